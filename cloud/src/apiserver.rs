@@ -1,0 +1,209 @@
+//! Requests to kube-apiserver, as the cloud or as a caller, and whose fault a failure is.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use holdfast_proto::status::Status;
+use holdfast_proto::wire::{Cause, Credential, Rejected, Reply, Who};
+use http::{HeaderValue, Request, Response, header};
+use http_body_util::{BodyExt, Limited};
+use kube::client::Body;
+
+/// How long a reply that is not a stream may take.
+pub const TIMEOUT: Duration = Duration::from_secs(20);
+/// Room for a page of 500 objects of the largest usual size.
+const MAX_REPLY: usize = 1 << 30;
+
+/// An edge, as its connection has shown it to be.
+#[derive(Debug)]
+pub struct Identity {
+    pub name: String,
+    pub service_account: String,
+    pub may_be_kubelet: bool,
+}
+
+/// Whom a request acts as.
+#[derive(Clone)]
+pub enum Actor {
+    Cloud,
+    Edge(Arc<Identity>),
+    Kubelet(Arc<Identity>),
+    Bearer(HeaderValue),
+}
+
+impl Actor {
+    /// The edge chooses only among the callers of its own device.
+    pub fn of(edge: &Arc<Identity>, credential: Option<Credential>) -> Result<Self, Rejected> {
+        let answer = |status| Rejected::new(Cause::Answer, status);
+        match credential.unwrap_or_default().who {
+            None => Ok(Self::Edge(edge.clone())),
+            Some(Who::Kubelet(_)) if edge.may_be_kubelet => Ok(Self::Kubelet(edge.clone())),
+            Some(Who::Kubelet(_)) => Err(answer(Status::forbidden(format!(
+                "edge {} may not act as a node: join it with a token from `token create --kubelet`",
+                edge.name
+            )))),
+            Some(Who::Token(token)) => {
+                let value = HeaderValue::try_from(format!("Bearer {token}"))
+                    .ok()
+                    .filter(|_| !token.trim().is_empty() && token.len() < 64 << 10);
+                let mut value = value.ok_or_else(|| answer(Status::new(401, "Unauthorized", "Unauthorized")))?;
+                value.set_sensitive(true);
+                Ok(Self::Bearer(value))
+            }
+        }
+    }
+
+    /// Whether a failure is about the cloud's credentials, and so says nothing of the caller.
+    pub fn is_blameless(&self, reply: &Reply) -> bool {
+        match self {
+            Self::Bearer(_) => false,
+            _ => reply.code == 401 || (reply.code == 403 && reply.message().contains("cannot impersonate")),
+        }
+    }
+}
+
+/// A request that got no reply.
+#[derive(Debug, thiserror::Error)]
+pub enum Lost {
+    #[error("the cloud cannot reach its apiserver: {0}")]
+    NotSent(String),
+    #[error("the cloud lost its apiserver's reply: {0}")]
+    MaybeSent(String),
+}
+
+impl From<Lost> for Rejected {
+    fn from(lost: Lost) -> Self {
+        Rejected::unavailable(lost)
+    }
+}
+
+#[derive(Clone)]
+pub struct ApiServer {
+    own: kube::Client,
+    /// Has no credentials, so that a caller's token is all that the apiserver sees.
+    bare: kube::Client,
+}
+
+impl ApiServer {
+    pub fn new(mut config: kube::Config) -> kube::Result<Self> {
+        config.default_retry = false;
+        config.connect_timeout = Some(Duration::from_secs(3));
+        config.read_timeout = None;
+        let mut bare = config.clone();
+        bare.auth_info = Default::default();
+        Ok(Self { own: config.try_into()?, bare: bare.try_into()? })
+    }
+
+    /// For Holdfast's own objects.
+    pub fn client(&self) -> kube::Client {
+        self.own.clone()
+    }
+
+    pub async fn send(
+        &self,
+        actor: &Actor,
+        request: http::request::Builder,
+        body: Bytes,
+    ) -> Result<Response<Body>, Lost> {
+        let impersonate = |request: http::request::Builder, user: &str, group| {
+            (&self.own, request.header("impersonate-user", user).header("impersonate-group", group))
+        };
+        let (client, request) = match actor {
+            Actor::Cloud => (&self.own, request),
+            Actor::Edge(edge) => impersonate(request, &edge.service_account, "holdfast:edges"),
+            Actor::Kubelet(edge) => impersonate(request, &format!("system:node:{}", edge.name), "system:nodes"),
+            Actor::Bearer(value) => (&self.bare, request.header(header::AUTHORIZATION, value)),
+        };
+        let request = request.body(body.into()).map_err(|error| Lost::NotSent(error.to_string()))?;
+        Box::pin(client.send(request)).await.map_err(|error| {
+            let unsent = match &error {
+                kube::Error::Service(error) => {
+                    error.downcast_ref().is_some_and(hyper_util::client::legacy::Error::is_connect)
+                }
+                error => matches!(error, kube::Error::Auth(_)),
+            };
+            let cause = anyhow::Error::from(error).root_cause().to_string();
+            if unsent { Lost::NotSent(cause) } else { Lost::MaybeSent(cause) }
+        })
+    }
+
+    /// Any whole reply.
+    pub async fn fetch(&self, actor: &Actor, request: http::request::Builder, body: Bytes) -> Result<Reply, Lost> {
+        within(TIMEOUT, async { collect(self.send(actor, request, body).await?).await }).await
+    }
+
+    /// The body of a successful GET.
+    pub async fn get(&self, actor: &Actor, target: &str, accept: &str) -> Result<Bytes, Rejected> {
+        judge(actor, self.fetch(actor, get(target, accept), Bytes::new()).await?)
+    }
+
+    /// The body of a successful POST of JSON.
+    pub async fn post(&self, actor: &Actor, target: &str, body: Bytes) -> Result<Bytes, Rejected> {
+        let request = Request::post(target).header(header::CONTENT_TYPE, "application/json");
+        judge(actor, self.fetch(actor, request, body).await?)
+    }
+
+    /// The stream of a successful GET.
+    pub async fn open(&self, actor: &Actor, target: &str, accept: &str) -> Result<Body, Rejected> {
+        let response = within(TIMEOUT, self.send(actor, get(target, accept), Bytes::new())).await?;
+        if response.status().is_success() {
+            return Ok(response.into_body());
+        }
+        Err(reject(actor, within(TIMEOUT, collect(response)).await?))
+    }
+
+    /// Runs `attempt`, and believes a refusal only from an apiserver that is ready. One that is starting denies
+    /// everything until it has read its RBAC rules, and a refusal makes an edge forget what it holds.
+    pub async fn confirmed<T, F>(&self, attempt: impl Fn() -> F) -> Result<T, Rejected>
+    where
+        F: Future<Output = Result<T, Rejected>>,
+    {
+        match attempt().await {
+            Err(rejected) if rejected.cause() == Cause::Answer => {
+                self.ready().await?;
+                attempt().await
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub async fn ready(&self) -> Result<(), Rejected> {
+        let ready = self.get(&Actor::Cloud, "/readyz", "*/*").await;
+        ready.map(drop).map_err(|_| Rejected::unavailable("the cloud's apiserver is not ready"))
+    }
+}
+
+pub fn get(target: &str, accept: &str) -> http::request::Builder {
+    Request::get(target).header(header::ACCEPT, accept).header(header::USER_AGENT, "holdfast-cloud")
+}
+
+pub async fn within<T, E: From<Lost>>(time: Duration, work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+    let late = |_| Lost::MaybeSent(format!("no answer within {} s", time.as_secs()));
+    tokio::time::timeout(time, Box::pin(work)).await.map_err(late)?
+}
+
+pub async fn collect(response: Response<Body>) -> Result<Reply, Lost> {
+    let (head, body) = response.into_parts();
+    let body = Limited::new(body, MAX_REPLY).collect().await.map_err(|error| Lost::MaybeSent(error.to_string()))?;
+    let content_type = head.headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
+    Ok(Reply {
+        code: head.status.as_u16().into(),
+        content_type: content_type.unwrap_or_default().into(),
+        body: body.to_bytes(),
+    })
+}
+
+fn judge(actor: &Actor, reply: Reply) -> Result<Bytes, Rejected> {
+    if (200..300).contains(&reply.code) { Ok(reply.body) } else { Err(reject(actor, reply)) }
+}
+
+pub fn reject(actor: &Actor, reply: Reply) -> Rejected {
+    match reply.code {
+        _ if actor.is_blameless(&reply) => {
+            Rejected::unavailable(format!("the apiserver refuses the cloud's own account: {}", reply.message()))
+        }
+        400..=407 | 422 => Rejected::new(Cause::Answer, reply),
+        code => Rejected::unavailable(format!("the cloud's apiserver answers {code}: {}", reply.message())),
+    }
+}

@@ -1,0 +1,147 @@
+//! The command line.
+
+use std::io::IsTerminal;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use holdfast_common::process::Logging;
+use holdfast_proto::labels::is_subdomain;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+
+use crate::hub::{ca, edge_node};
+use crate::run::{Settings, run};
+
+const EXAMPLES: &str = "Examples:
+  holdfast-cloud run --namespace holdfast --listen 0.0.0.0:10000
+  holdfast-cloud token create --namespace holdfast --node shop-17";
+
+/// The cloud side of Holdfast, which keeps the Kubernetes API working at the edge
+#[derive(Parser)]
+#[command(name = "holdfast-cloud", version, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve edges
+    Run(Run),
+    /// Manage join tokens
+    #[command(subcommand)]
+    Token(Token),
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+enum Token {
+    /// Make a join token for one edge, and print it
+    Create(Create),
+}
+
+#[derive(Args)]
+struct Cluster {
+    /// Without it: $KUBECONFIG, ~/.kube/config, or the pod's service account
+    #[arg(long, env = "HOLDFAST_KUBECONFIG", value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The namespace that the chart is installed in
+    #[arg(long, short, env = "HOLDFAST_NAMESPACE", default_value = "holdfast", value_parser = name)]
+    namespace: String,
+}
+
+#[derive(Args)]
+struct Run {
+    #[command(flatten)]
+    cluster: Cluster,
+    /// Where edges connect
+    #[arg(long, env = "HOLDFAST_LISTEN", default_value = "0.0.0.0:10000", value_name = "ADDR")]
+    listen: SocketAddr,
+    /// Where /healthz, /readyz and /metrics are served
+    #[arg(long, env = "HOLDFAST_ADMIN_LISTEN", default_value = "127.0.0.1:10001", value_name = "ADDR")]
+    admin_listen: SocketAddr,
+    /// How often the access of connected edges is checked again; from 1s to 10m
+    #[arg(long, env = "HOLDFAST_RECHECK_INTERVAL", default_value = "9m", value_parser = recheck_interval, value_name = "TIME")]
+    recheck_interval: Duration,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+#[derive(Args)]
+struct Create {
+    #[command(flatten)]
+    cluster: Cluster,
+    /// The edge's name
+    #[arg(long, env = "HOLDFAST_NODE", value_parser = name, value_name = "NAME")]
+    node: String,
+    /// How long the token can be used to join
+    #[arg(long, env = "HOLDFAST_TTL", default_value = "24h", value_parser = humantime::parse_duration, value_name = "TIME")]
+    ttl: Duration,
+    /// Let the edge act as the node of the same name
+    #[arg(long, env = "HOLDFAST_KUBELET")]
+    kubelet: bool,
+}
+
+fn name(text: &str) -> Result<String, &'static str> {
+    is_subdomain(text).then(|| text.into()).ok_or("use lower-case letters, digits, '-' and '.'")
+}
+
+fn recheck_interval(text: &str) -> anyhow::Result<Duration> {
+    let interval = humantime::parse_duration(text)?;
+    anyhow::ensure!((1..=600).contains(&interval.as_secs()), "it must be from 1s to 10m");
+    Ok(interval)
+}
+
+impl Cluster {
+    async fn config(&self) -> anyhow::Result<kube::Config> {
+        let Some(path) = &self.kubeconfig else {
+            return kube::Config::infer()
+                .await
+                .map_err(|error| anyhow::anyhow!("no cluster to use; give --kubeconfig: {error}"));
+        };
+        // The parser's own message may quote the file, credentials included.
+        let file = Kubeconfig::read_from(path).map_err(|error| match error {
+            kube::config::KubeconfigError::ReadConfig(error, _) => anyhow::Error::from(error),
+            _ => anyhow::anyhow!("it is not a kubeconfig in YAML or JSON"),
+        });
+        let config =
+            async { anyhow::Ok(kube::Config::from_custom_kubeconfig(file?, &KubeConfigOptions::default()).await?) };
+        config.await.with_context(|| format!("cannot use --kubeconfig {}", path.display()))
+    }
+}
+
+pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
+    tokio::runtime::Runtime::new()?.block_on(async {
+        match cli.command {
+            Command::Run(Run { cluster, listen, admin_listen, recheck_interval, logging }) => {
+                logging.init();
+                let config = cluster.config().await?;
+                run(config, Settings { namespace: cluster.namespace, listen, admin_listen, recheck_interval }).await?;
+            }
+            Command::Token(Token::Create(create)) => {
+                let created = tokio::time::timeout(Duration::from_secs(30), create_token(create));
+                created.await.context("the apiserver does not answer")??;
+            }
+            Command::Completions { shell } => {
+                clap_complete::generate(shell, &mut Cli::command(), "holdfast-cloud", &mut std::io::stdout());
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    })
+}
+
+async fn create_token(Create { cluster, node, ttl, kubelet }: Create) -> anyhow::Result<()> {
+    let client = kube::Client::try_from(cluster.config().await?)?;
+    let ca = ca::ensure(&client, &cluster.namespace).await?;
+    let token = edge_node::create_token(&client, &ca, &node, ttl, kubelet).await?.reveal();
+    println!("{token}");
+    if std::io::stderr().is_terminal() {
+        eprintln!("\nOn the device, within {}, with the hub's address for HOST:PORT:", humantime::format_duration(ttl));
+        eprintln!("  holdfast-edge run --cloud wss://HOST:PORT --node-name {node} --token {token}");
+    }
+    Ok(())
+}

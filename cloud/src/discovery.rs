@@ -1,0 +1,143 @@
+//! Keeps the cluster's discovery documents current, for every edge to store.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{FutureExt, StreamExt, stream};
+use holdfast_proto::digest::{self, Digest};
+use holdfast_proto::wire::{self, AGGREGATED_DISCOVERY, Rejected, Reply, aggregated_name};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use kube::core::PartialObjectMeta;
+use kube::runtime::{WatchStreamExt, watcher};
+use serde::Deserialize;
+use tokio::sync::watch;
+
+use crate::apiserver::{self, Actor, ApiServer};
+
+/// An aggregated API that hangs must not hold up the others.
+const GROUP_TIMEOUT: Duration = Duration::from_secs(2);
+/// The pauses between reads after a change, since discovery follows a CRD only a moment later. The last repeats.
+const PAUSES: [Duration; 4] =
+    [Duration::from_millis(100), Duration::from_millis(500), Duration::from_secs(3), Duration::from_secs(60)];
+
+#[derive(Default, PartialEq)]
+pub struct Documents {
+    pub digest: u64,
+    by_name: BTreeMap<String, Reply>,
+}
+
+impl Documents {
+    fn new(by_name: BTreeMap<String, Reply>) -> Self {
+        let mut digest = Digest::default();
+        for (name, reply) in &by_name {
+            digest.add(name.as_bytes(), digest::hash(&reply.body));
+        }
+        Self { digest: digest.0, by_name }
+    }
+
+    /// What an edge needs that holds the documents with `digest`. If they are at hand, it gets only the changes.
+    pub fn update(&self, digest: u64, held: Option<&Documents>) -> wire::Discovery {
+        let mut update = wire::Discovery { digest: self.digest, ..Default::default() };
+        if digest != self.digest {
+            let is_new =
+                |(name, reply): &(&String, &Reply)| held.is_none_or(|held| held.by_name.get(*name) != Some(reply));
+            update.names = self.by_name.keys().cloned().collect();
+            update.changed =
+                self.by_name.iter().filter(is_new).map(|(name, reply)| (name.clone(), reply.clone())).collect();
+        }
+        update
+    }
+}
+
+/// `None` until the documents have been read once.
+pub type Discovery = watch::Receiver<Option<Arc<Documents>>>;
+
+pub fn follow(api: ApiServer) -> (Discovery, impl Future<Output = ()>) {
+    let (publish, discovery) = watch::channel(None);
+    let following = async move {
+        let mut changes = stream::select(
+            changes(&api, "apiextensions.k8s.io", "CustomResourceDefinition"),
+            changes(&api, "apiregistration.k8s.io", "APIService"),
+        );
+        let (mut round, mut failing) = (0, false);
+        loop {
+            match read(&api).await {
+                Ok(documents) => {
+                    failing = false;
+                    if publish.borrow().as_deref() != Some(&documents) {
+                        publish.send_replace(Some(Arc::new(documents)));
+                    }
+                }
+                Err(rejected) => {
+                    if !std::mem::replace(&mut failing, true) {
+                        tracing::warn!(reason = rejected.message(), "cannot read discovery");
+                    }
+                    round = round.min(1);
+                }
+            }
+            round = match tokio::time::timeout(PAUSES[round], changes.next()).await {
+                Ok(_) => {
+                    tokio::time::sleep(PAUSES[0]).await;
+                    while let Some(Some(())) = changes.next().now_or_never() {}
+                    0
+                }
+                Err(_) => (round + 1).min(PAUSES.len() - 1),
+            };
+        }
+    };
+    (discovery, following)
+}
+
+fn changes(api: &ApiServer, group: &str, kind: &str) -> stream::BoxStream<'static, ()> {
+    let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
+    let objects = kube::Api::<PartialObjectMeta<DynamicObject>>::all_with(api.client(), &resource);
+    watcher(objects, watcher::Config::default()).default_backoff().map(drop).boxed()
+}
+
+#[derive(Deserialize)]
+struct GroupList {
+    groups: Vec<Group>,
+}
+
+#[derive(Deserialize)]
+struct Group {
+    name: String,
+    versions: Vec<GroupVersion>,
+}
+
+#[derive(Deserialize)]
+struct GroupVersion {
+    version: String,
+}
+
+async fn read(api: &ApiServer) -> Result<Documents, Rejected> {
+    // An apiserver that is starting leaves out the custom resources.
+    api.ready().await?;
+    let mut documents = BTreeMap::new();
+    let roots = ["/version", "/api", "/api/v1", "/apis"].map(|path| (path.to_owned(), path, "application/json"));
+    let aggregated = ["/api", "/apis"].map(|path| (aggregated_name(path), path, AGGREGATED_DISCOVERY));
+    for (name, path, accept) in roots.into_iter().chain(aggregated) {
+        let reply = api.fetch(&Actor::Cloud, apiserver::get(path, accept), Bytes::new()).await?;
+        if reply.code != 200 {
+            return Err(apiserver::reject(&Actor::Cloud, reply));
+        }
+        documents.insert(name, reply);
+    }
+    let list: GroupList = serde_json::from_slice(&documents["/apis"].body).map_err(Rejected::unavailable)?;
+    let mut paths = Vec::new();
+    for Group { name, versions } in &list.groups {
+        paths.push(format!("/apis/{name}"));
+        paths.extend(versions.iter().map(|it| format!("/apis/{name}/{}", it.version)));
+    }
+    let groups = stream::iter(paths).map(|path| async move {
+        let fetch = api.fetch(&Actor::Cloud, apiserver::get(&path, "application/json"), Bytes::new());
+        let reply = apiserver::within(GROUP_TIMEOUT, fetch).await.ok().filter(|reply| reply.code == 200);
+        (path, reply.unwrap_or_else(|| Reply::text(503, "service unavailable\n")))
+    });
+    documents.extend(groups.buffer_unordered(16).collect::<Vec<_>>().await);
+    // Nor must an outage in the middle pass for a cluster whose groups are all down.
+    api.ready().await?;
+    Ok(Documents::new(documents))
+}

@@ -1,0 +1,183 @@
+//! Asks the apiserver what a caller may read, and what it would see.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use holdfast_proto::digest::Digest;
+use holdfast_proto::fields::Operator;
+use holdfast_proto::object::{Metadata, Partial, parse_version};
+use holdfast_proto::scope::{Resource, Scope, is_segment};
+use holdfast_proto::status::Status;
+use holdfast_proto::wire::{Cause, Rejected, Verb};
+use holdfast_proto::{Malformed, json};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+
+use super::cache::Target;
+use super::source::{ListMeta, not_replicable};
+use crate::apiserver::{self, Actor, ApiServer};
+
+const METADATA: &str = "application/json;as=PartialObjectMetadata;v=v1;g=meta.k8s.io,application/json";
+const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io,application/json";
+/// These keep a fleet that reconnects from flooding the apiserver.
+const CONCURRENT_REVIEWS: usize = 32;
+/// For each resource, so that one that hangs holds up no other.
+const CONCURRENT_READS: usize = 32;
+
+#[derive(Deserialize)]
+struct PartialList {
+    metadata: ListMeta,
+    items: Option<Vec<Partial>>,
+}
+
+pub struct Access {
+    api: ApiServer,
+    reviews: Semaphore,
+    reads: Mutex<HashMap<Resource, Weak<Semaphore>>>,
+}
+
+impl Access {
+    pub fn new(api: ApiServer) -> Self {
+        Self { api, reviews: Semaphore::new(CONCURRENT_REVIEWS), reads: Mutex::default() }
+    }
+
+    /// The caller's verbs on the scope. `known` is one that it was just seen to have.
+    pub async fn verbs(&self, actor: &Actor, scope: &Scope, known: Option<Verb>) -> Result<Vec<Verb>, Rejected> {
+        let review = || async {
+            let _turn = self.reviews.acquire().await;
+            let mut verbs = Vec::new();
+            for verb in Verb::ALL {
+                if known == Some(verb) || self.review(actor, scope, verb).await? {
+                    verbs.push(verb);
+                }
+            }
+            Ok::<_, Rejected>(verbs)
+        };
+        let verbs = self.api.confirmed(review).await?;
+        // An apiserver that is starting denies everything.
+        if known.is_none() && verbs.len() < Verb::ALL.len() {
+            self.api.ready().await?;
+            return review().await;
+        }
+        Ok(verbs)
+    }
+
+    async fn review(&self, actor: &Actor, scope: &Scope, verb: Verb) -> Result<bool, Rejected> {
+        let review = json!({ "spec": { "resourceAttributes": attributes(scope, verb) } }).to_string();
+        let reply = self.api.post(actor, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review.into()).await;
+        let reply = reply.map_err(|why| if why.code() == 401 { why } else { Rejected::unavailable(why.message()) })?;
+        let allowed = json::scalar(&reply, "status.allowed").is_some_and(|allowed| allowed == "true");
+        Ok(allowed)
+    }
+
+    /// Makes the caller's own read, which authorises it and validates its selectors, and notes what it saw. A
+    /// caller that may watch but not list sees nothing.
+    pub async fn probe(&self, actor: &Actor, scope: &Scope, verb: Verb) -> Result<Option<Target>, Rejected> {
+        let turns = self.turns(&scope.resource);
+        let probe = self.api.confirmed(|| async {
+            let _turn = turns.acquire().await;
+            match verb {
+                Verb::Get => self.get(actor, scope).await.map(Some),
+                Verb::List => self.list(actor, scope).await.map(Some),
+                Verb::Watch => {
+                    let (listed, may_watch) = tokio::join!(self.list(actor, scope), self.review(actor, scope, verb));
+                    if may_watch? && let Ok(target) = listed {
+                        return Ok(Some(target));
+                    }
+                    // Only a real watch gets the apiserver's own words for what is wrong with it.
+                    let watch =
+                        scope.list_target(&[("watch", "true"), ("resourceVersion", "0"), ("timeoutSeconds", "1")]);
+                    self.api.open(actor, &watch, METADATA).await?;
+                    match self.list(actor, scope).await {
+                        Err(why) if why.code() == 403 => Ok(None),
+                        listed => listed.map(Some),
+                    }
+                }
+            }
+        });
+        apiserver::within(apiserver::TIMEOUT, probe).await
+    }
+
+    fn turns(&self, resource: &Resource) -> Arc<Semaphore> {
+        let mut reads = self.reads.lock();
+        reads.get(resource).and_then(Weak::upgrade).unwrap_or_else(|| {
+            reads.retain(|_, turns| turns.strong_count() > 0);
+            let turns = Arc::new(Semaphore::new(CONCURRENT_READS));
+            reads.insert(resource.clone(), Arc::downgrade(&turns));
+            turns
+        })
+    }
+
+    async fn get(&self, actor: &Actor, scope: &Scope) -> Result<Target, Rejected> {
+        let name = scope
+            .single()
+            .ok_or_else(|| Rejected::new(Cause::Answer, Status::bad_request("a get names one object")))?;
+        let mut target = Target { scope: scope.clone(), version: None, identities: Digest::default() };
+        match self.api.get(actor, &scope.object_path(name), METADATA).await {
+            Ok(body) => {
+                let mut read = || {
+                    let Partial { metadata } = serde_json::from_slice(&body)?;
+                    target.version = Some(metadata.version()?);
+                    note(&mut target.identities, &metadata)
+                };
+                read().map_err(|why| not_replicable(scope, why))?;
+            }
+            Err(why) if why.reply.as_ref().is_some_and(|reply| reply.lacks_object(name)) => {}
+            Err(why) => return Err(why),
+        }
+        Ok(target)
+    }
+
+    async fn list(&self, actor: &Actor, scope: &Scope) -> Result<Target, Rejected> {
+        let mut target = Target { scope: scope.clone(), version: None, identities: Digest::default() };
+        let mut next = String::new();
+        loop {
+            let body = self
+                .api
+                .get(actor, &scope.list_target(&[("limit", "2000"), ("continue", &next)]), METADATA_LIST)
+                .await?;
+            let mut read = || {
+                let PartialList { metadata, items } = serde_json::from_slice(&body)?;
+                target.version = Some(parse_version(&metadata.resource_version)?);
+                items.iter().flatten().try_for_each(|item| note(&mut target.identities, &item.metadata))?;
+                Ok::<_, Malformed>(metadata.r#continue)
+            };
+            next = read().map_err(|why| not_replicable(scope, why))?;
+            if next.is_empty() {
+                return Ok(target);
+            }
+        }
+    }
+}
+
+fn note(identities: &mut Digest, metadata: &Metadata) -> Result<(), Malformed> {
+    identities.add_identity(&metadata.key(), &metadata.uid, metadata.version()?);
+    Ok(())
+}
+
+/// What the apiserver would derive from the read itself.
+fn attributes(scope: &Scope, verb: Verb) -> Value {
+    let name = scope.name().filter(|name| is_segment(name)).unwrap_or_default();
+    let inside_itself = verb == Verb::Get && scope.resource.is_core("namespaces");
+    let mut attributes = json!({
+        "verb": verb.name(),
+        "group": scope.resource.group,
+        "version": scope.resource.version,
+        "resource": scope.resource.plural,
+        "namespace": if inside_itself { name } else { scope.namespace.as_deref().unwrap_or_default() },
+        "name": name,
+    });
+    if verb != Verb::Get && !scope.fields.is_empty() {
+        let requirements = scope.fields.0.iter().map(|term| {
+            let operator = if term.operator == Operator::Is { "In" } else { "NotIn" };
+            json!({ "key": term.field, "operator": operator, "values": [term.value] })
+        });
+        attributes["fieldSelector"] = json!({ "requirements": requirements.collect::<Vec<_>>() });
+    }
+    if verb != Verb::Get && !scope.labels.is_empty() {
+        attributes["labelSelector"] = json!({ "rawSelector": scope.labels.to_string() });
+    }
+    attributes
+}

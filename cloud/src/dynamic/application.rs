@@ -1,0 +1,287 @@
+//! One Application from start to end: authorises it, finds its informer, and runs its feed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_common::connection::Sender;
+use holdfast_proto::scope::Scope;
+use holdfast_proto::status::Status;
+use holdfast_proto::wire::{Approved, Body, Cause, Empty, Held, Inventory, Passed, Rejected, Verb};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+
+use super::Controller;
+use super::cache::{Cache, Target};
+use super::feed::{Feed, Output};
+use super::informers::Lease;
+use super::source::not_replicable;
+use crate::apiserver::{Actor, Identity};
+
+/// What a frame should weigh on the link: little enough to cross a slow one between two cuts.
+const FRAME_ON_LINK: usize = 24 << 10;
+const BUDGET: std::ops::RangeInclusive<usize> = (16 << 10)..=(256 << 10);
+const RECHECK_RETRY: Duration = Duration::from_secs(30);
+
+/// What reaches an Application while it runs. Boxed, as a channel allocates room for 32 at once.
+pub type Inbox = mpsc::Sender<Box<Message>>;
+
+pub enum Message {
+    Held(Held),
+    /// With its share of the memory that the edge may occupy, until the sync that it leads to is over.
+    Inventory(Inventory, OwnedSemaphorePermit),
+    Barrier {
+        target: Option<Target>,
+        wants_progress: bool,
+        passed: oneshot::Sender<Passed>,
+    },
+}
+
+/// What the Applications and barriers of one connection share.
+pub struct Applicant {
+    pub controller: Arc<Controller>,
+    pub identity: Arc<Identity>,
+    pub sender: Sender,
+    /// So that one edge cannot take all of the cloud's turns at the apiserver.
+    pub application_turns: Semaphore,
+    pub barrier_turns: Semaphore,
+    /// Ticks when access is to be checked again: for all at once, so that the edge's disk wakes once.
+    pub recheck: watch::Sender<()>,
+}
+
+pub struct Application {
+    pub applicant: Arc<Applicant>,
+    pub stream: u64,
+    pub actor: Actor,
+    pub scope: Arc<Scope>,
+}
+
+struct Following {
+    lease: Lease,
+    cache: Arc<Mutex<Cache>>,
+    feed: Feed<oneshot::Sender<Passed>>,
+    wake: Arc<Notify>,
+    budget: usize,
+    inventory_room: Option<OwnedSemaphorePermit>,
+}
+
+/// How an Application ends, unless the edge cancels it.
+pub enum End {
+    Rejected(Rejected),
+    Restored,
+}
+
+impl From<Rejected> for End {
+    fn from(rejected: Rejected) -> Self {
+        Self::Rejected(rejected)
+    }
+}
+
+impl Application {
+    pub async fn run(
+        self,
+        verb: Option<Verb>,
+        held: Option<Held>,
+        inbox: mpsc::Receiver<Box<Message>>,
+    ) -> Result<(), Rejected> {
+        let recheck = self.applicant.recheck.subscribe();
+        // The futures of the start are large, and would otherwise be kept for as long as the Application lives.
+        let started = Box::pin(self.start(verb, held)).await;
+        let outcome = match &started {
+            Ok(_) | Err(End::Restored) => "approved",
+            Err(End::Rejected(why)) => match why.cause() {
+                Cause::Answer => "denied",
+                Cause::NotReplicable => "not_replicable",
+                Cause::Limit => "limited",
+                Cause::Unavailable => "unavailable",
+            },
+        };
+        self.applicant.controller.metrics.applications.get_or_create(&[("outcome", outcome)]).inc();
+        let Err(end) = match started {
+            Ok(following) => self.serve(following, inbox, recheck).await,
+            Err(end) => Err(end),
+        };
+        match end {
+            End::Rejected(why) => Err(why),
+            End::Restored => self.send(Body::Restored(Empty {})).await.map(drop),
+        }
+    }
+
+    async fn send(&self, body: Body) -> Result<usize, Rejected> {
+        self.applicant.sender.send(self.stream, body).await.map_err(Rejected::unavailable)
+    }
+
+    async fn start(&self, verb: Option<Verb>, held: Option<Held>) -> Result<Option<Box<Following>>, End> {
+        let Applicant { controller, identity, application_turns, .. } = &*self.applicant;
+        let turn = application_turns.acquire().await;
+        let gate = match verb {
+            Some(verb) => controller.access.probe(&self.actor, &self.scope, verb).await?,
+            None => None,
+        };
+        let verbs = self.verbs(verb).await?;
+        drop(turn);
+
+        let mut following = None;
+        if let Some(held) = held {
+            let lease = controller.informers.lease(&self.scope, &identity.name)?;
+            let cache = lease.informer.synced().await.map_err(|why| self.explain(why))?;
+            let wake = Arc::new(Notify::new());
+            wake.notify_one();
+            let feed = Feed::new(cache.clone(), self.scope.clone(), held, gate, wake.clone());
+            let following = following.insert(Box::new(Following {
+                lease,
+                cache,
+                feed,
+                wake,
+                budget: 2 * BUDGET.start(),
+                inventory_room: None,
+            }));
+            self.check_restored(following, held).await?;
+        }
+        self.send(Body::Approved(Approved::new(&verbs))).await?;
+        Ok(following)
+    }
+
+    async fn verbs(&self, known: Option<Verb>) -> Result<Vec<Verb>, Rejected> {
+        let verbs = self.applicant.controller.access.verbs(&self.actor, &self.scope, known).await?;
+        if !self.scope.is_revealed_by(&verbs) {
+            return Err(Rejected::new(
+                Cause::Answer,
+                Status::forbidden(format!("access to {} was withdrawn", self.scope)),
+            ));
+        }
+        Ok(verbs)
+    }
+
+    async fn check_restored(&self, following: &Following, held: Held) -> Result<(), End> {
+        let _turn = self.applicant.application_turns.acquire().await;
+        let restored = following.lease.informer.is_restored(&following.cache, held.version.max(held.floor)).await?;
+        if restored { Err(End::Restored) } else { Ok(()) }
+    }
+
+    /// An informer fails as the cloud, which is not always an answer to the caller.
+    fn explain(&self, why: Rejected) -> Rejected {
+        match (why.cause(), why.code()) {
+            (Cause::Answer, 403) => {
+                let resource = &self.scope.resource;
+                let message = format!(
+                    "the cloud's account may not list and watch {resource}: add the rule \
+                     {{apiGroups: [{:?}], resources: [{:?}], verbs: [list, watch]}} to the chart's edgeAccess.rules \
+                     or cloudAccess.rules",
+                    resource.group, resource.plural
+                );
+                Rejected::new(Cause::NotReplicable, Status::forbidden(message))
+            }
+            (Cause::Answer, 405 | 406) => not_replicable(&self.scope, why.message()),
+            _ => why,
+        }
+    }
+
+    async fn serve(
+        &self,
+        mut following: Option<Box<Following>>,
+        mut inbox: mpsc::Receiver<Box<Message>>,
+        mut recheck: watch::Receiver<()>,
+    ) -> Result<std::convert::Infallible, End> {
+        let mut retry = None;
+        loop {
+            let step = async {
+                match &mut following {
+                    Some(following) => self.idle(following, &mut inbox).await,
+                    None => std::future::pending().await,
+                }
+            };
+            let due = async {
+                match retry {
+                    Some(at) => Box::pin(tokio::time::sleep_until(at)).await,
+                    None => recheck.changed().await.unwrap_or_default(),
+                }
+            };
+            tokio::select! {
+                biased;
+                () = due => {
+                    retry = Box::pin(self.recheck()).await?;
+                    following.iter_mut().for_each(|following| following.feed.report_progress());
+                }
+                message = step => {
+                    let Some(following) = &mut following else { continue };
+                    if let Some(message) = message? {
+                        Box::pin(self.receive(following, *message)).await?;
+                    }
+                }
+            }
+            if let Some(following) = &mut following {
+                self.flush(following).await?;
+            }
+        }
+    }
+
+    /// Waits until there may be something to do.
+    async fn idle(
+        &self,
+        following: &Following,
+        inbox: &mut mpsc::Receiver<Box<Message>>,
+    ) -> Result<Option<Box<Message>>, Rejected> {
+        tokio::select! {
+            biased;
+            Some(message) = inbox.recv() => Ok(Some(message)),
+            () = following.wake.notified() => Ok(None),
+            why = following.lease.informer.failed() => Err(self.explain(why)),
+        }
+    }
+
+    /// Gives the time to try again, if the apiserver could not say.
+    async fn recheck(&self) -> Result<Option<tokio::time::Instant>, Rejected> {
+        let turn = self.applicant.application_turns.acquire().await;
+        let verbs = self.verbs(None).await;
+        drop(turn);
+        match verbs {
+            Ok(verbs) => self.send(Body::Approved(Approved::new(&verbs))).await.map(|_| None),
+            Err(why) if why.cause() == Cause::Unavailable => Ok(Some(tokio::time::Instant::now() + RECHECK_RETRY)),
+            Err(why) => Err(why),
+        }
+    }
+
+    async fn receive(&self, following: &mut Following, message: Message) -> Result<(), End> {
+        match message {
+            Message::Held(held) => {
+                self.check_restored(following, held).await?;
+                following.feed.held(held);
+            }
+            Message::Inventory(inventory, room) => {
+                following.inventory_room.get_or_insert(room);
+                following.feed.inventory(inventory);
+            }
+            Message::Barrier { target, wants_progress, passed } => {
+                following.feed.retain_barriers(|passed| !passed.is_closed());
+                if wants_progress {
+                    following.feed.report_progress();
+                }
+                // For a caller that may not list, the informer as it is will do.
+                let any = || Target { scope: (*self.scope).clone(), version: Some(0), identities: Default::default() };
+                following.feed.barrier(target.unwrap_or_else(any), passed);
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends one step of the feed, and makes sure of another turn if there was one.
+    async fn flush(&self, following: &mut Following) -> Result<(), Rejected> {
+        for output in following.feed.next(following.budget) {
+            following.wake.notify_one();
+            match output {
+                Output::Send(body) => {
+                    let raw = body.encoded_len();
+                    let is_objects = matches!(body, Body::Objects(_));
+                    let is_commit = matches!(body, Body::Commit(_));
+                    let on_link = self.send(body).await?;
+                    following.inventory_room.take_if(|_| is_commit);
+                    if is_objects {
+                        following.budget = (raw * FRAME_ON_LINK / on_link.max(1)).clamp(*BUDGET.start(), *BUDGET.end());
+                    }
+                }
+                Output::Passed(ticket, passed) => _ = ticket.send(passed),
+            }
+        }
+        Ok(())
+    }
+}

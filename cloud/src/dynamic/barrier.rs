@@ -1,0 +1,43 @@
+//! One barrier: the caller's own read at the apiserver, then a wait for the informer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_proto::scope::Scope;
+use holdfast_proto::wire::{Body, Rejected, Verb};
+use tokio::sync::oneshot;
+
+use super::application::{Applicant, Inbox, Message};
+use crate::apiserver::Actor;
+
+/// The edge has stopped waiting by then.
+const TIMEOUT: Duration = Duration::from_secs(6);
+
+pub struct Barrier {
+    pub applicant: Arc<Applicant>,
+    pub stream: u64,
+    pub actor: Actor,
+    pub scope: Scope,
+    pub verb: Verb,
+    pub wants_progress: bool,
+    /// The Application whose changes must reach the edge first.
+    pub application: Inbox,
+}
+
+impl Barrier {
+    pub async fn run(self) -> Result<(), Rejected> {
+        let Self { applicant, stream, actor, scope, verb, wants_progress, application } = self;
+        let pass = async {
+            let turn = applicant.barrier_turns.acquire().await;
+            let target = applicant.controller.access.probe(&actor, &scope, verb).await?;
+            drop(turn);
+            let (passed, passing) = oneshot::channel();
+            let _ = application.send(Box::new(Message::Barrier { target, wants_progress, passed })).await;
+            passing.await.map_err(|_| Rejected::unavailable("the subscription has ended"))
+        };
+        let late = |_| Rejected::unavailable("the cloud could not catch up with its apiserver in time");
+        let passed = tokio::time::timeout(TIMEOUT, pass).await.map_err(late)??;
+        applicant.sender.post(stream, Body::Passed(passed));
+        Ok(())
+    }
+}

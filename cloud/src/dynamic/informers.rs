@@ -1,0 +1,105 @@
+//! The running informers. Each is shared by all Applications that it covers, and stops once it has none.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_proto::fields::FieldSelector;
+use holdfast_proto::scope::Scope;
+use holdfast_proto::wire::Rejected;
+use parking_lot::Mutex;
+
+use super::informer::Informer;
+use super::source::Source;
+use crate::apiserver::ApiServer;
+use crate::metrics::Metrics;
+
+/// An informer stops once it has been without subscribers at two checks in a row.
+const IDLE_CHECK: Duration = Duration::from_secs(15);
+/// How many running informers one edge may have caused.
+const MAX_PER_EDGE: usize = 256;
+const MAX_INFORMERS: usize = 16_384;
+
+/// Keeps an informer running.
+pub struct Lease {
+    pub informer: Arc<Informer>,
+    _count: Arc<()>,
+}
+
+struct Entry {
+    informer: Arc<Informer>,
+    leases: Arc<()>,
+    used: bool,
+    started_by: String,
+}
+
+impl Entry {
+    fn lease(&mut self) -> Lease {
+        self.used = true;
+        Lease { informer: self.informer.clone(), _count: self.leases.clone() }
+    }
+}
+
+pub struct Informers {
+    api: ApiServer,
+    metrics: Arc<Metrics>,
+    running: Mutex<HashMap<Scope, Entry>>,
+}
+
+impl Informers {
+    pub fn new(api: ApiServer, metrics: Arc<Metrics>) -> Self {
+        Self { api, metrics, running: Mutex::default() }
+    }
+
+    /// The informer that covers `scope`, which may still be starting.
+    pub fn lease(self: &Arc<Self>, scope: &Scope, edge: &str) -> Result<Lease, Rejected> {
+        let fields = FieldSelector(scope.opaque().cloned().collect());
+        let own = Scope { fields, ..Scope::all(scope.resource.clone(), scope.namespace.as_deref()) };
+        let everywhere = Scope { namespace: None, ..own.clone() };
+        let mut running = self.running.lock();
+        if let Some(entry) = running.get_mut(&everywhere)
+            && entry.informer.cache().is_some_and(|cache| cache.lock().kinds.namespaced)
+        {
+            return Ok(entry.lease());
+        }
+        if let Some(entry) = running.get_mut(&own) {
+            return Ok(entry.lease());
+        }
+        if running.len() >= MAX_INFORMERS {
+            return Err(Rejected::limit(format!("the cloud runs {MAX_INFORMERS} informers, its limit")));
+        }
+        if running.values().filter(|entry| entry.started_by == edge).count() >= MAX_PER_EDGE {
+            return Err(Rejected::limit(format!("this edge has started {MAX_PER_EDGE} informers, its limit")));
+        }
+        let informer = Arc::new(Informer::new(Source { api: self.api.clone(), scope: own.clone() }));
+        tokio::spawn(self.clone().supervise(informer.clone()));
+        let entry = Entry { informer, leases: Arc::default(), used: true, started_by: edge.into() };
+        Ok(running.entry(own).or_insert(entry).lease())
+    }
+
+    async fn supervise(self: Arc<Self>, informer: Arc<Informer>) {
+        let scope = &informer.source.scope;
+        tokio::select! {
+            why = informer.run(&self.metrics) => {
+                tracing::warn!(%scope, reason = why.message(), "an informer has failed");
+                // First, so that whoever learns of the failure and asks again starts afresh.
+                self.running.lock().remove(scope);
+                informer.fail(why);
+            }
+            () = self.remove_when_idle(scope) => tracing::info!(%scope, "an informer has no subscribers and stops"),
+        }
+    }
+
+    async fn remove_when_idle(&self, scope: &Scope) {
+        loop {
+            tokio::time::sleep(IDLE_CHECK).await;
+            let mut running = self.running.lock();
+            let Some(entry) = running.get_mut(scope) else { return };
+            let leased = Arc::strong_count(&entry.leases) > 1;
+            if !std::mem::replace(&mut entry.used, leased) && !leased {
+                running.remove(scope);
+                return;
+            }
+        }
+    }
+}

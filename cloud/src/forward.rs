@@ -1,0 +1,144 @@
+//! Passes a request on to the apiserver as its caller, and streams the reply back.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use holdfast_common::connection::{self, Sender};
+use holdfast_proto::status::Status;
+use holdfast_proto::wire::{Body, Cause, Data, Header, Rejected, Request, Response};
+use http::uri::PathAndQuery;
+use http_body_util::BodyExt;
+use hyper::body::Body as _;
+use tokio::sync::Semaphore;
+
+use crate::apiserver::{self, Actor, ApiServer, Lost};
+
+/// The apiserver gives up on a request after a minute.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(70);
+const STALL_TIMEOUT: Duration = Duration::from_secs(120);
+const PIECE: usize = 64 << 10;
+const DROPPED_HEADERS: [&str; 9] = [
+    "audit-id",
+    "connection",
+    "content-length",
+    "date",
+    "keep-alive",
+    "transfer-encoding",
+    "upgrade",
+    "x-kubernetes-pf-flowschema-uid",
+    "x-kubernetes-pf-prioritylevel-uid",
+];
+
+pub struct Forward {
+    pub api: ApiServer,
+    pub actor: Actor,
+    pub sender: Sender,
+    pub stream: u64,
+    /// One permit for each byte that the edge has room for.
+    pub credit: Arc<Semaphore>,
+}
+
+impl Forward {
+    pub async fn run(self, request: Request) -> Result<(), Rejected> {
+        let (head, mut body) = self.open(request).await?.into_parts();
+        let headers = head.headers.iter().filter(|(name, _)| !DROPPED_HEADERS.contains(&name.as_str()));
+        let headers =
+            headers.map(|(name, value)| Header { name: name.to_string(), value: value.as_bytes().to_vec().into() });
+        let mut head = Some(Response { code: head.status.as_u16().into(), headers: headers.collect(), data: None });
+        // A reply of known length is no live stream, so its head can wait and share a frame with its start.
+        let mut wait = body.size_hint().exact().is_some();
+        let mut pending = BytesMut::new();
+        loop {
+            if wait
+                && pending.is_empty()
+                && let Some(frame) = body.frame().await
+            {
+                let frame = frame.map_err(|error| Lost::MaybeSent(error.to_string()))?;
+                pending.extend_from_slice(&frame.into_data().unwrap_or_default());
+            } else if wait && pending.is_empty() {
+                return self.send(head, Data { last: true, ..Data::default() }).await;
+            }
+            wait = true;
+            let bytes = pending.split_to(pending.len().min(PIECE)).freeze();
+            let last = pending.is_empty() && body.is_end_stream();
+            self.send(head.take(), Data { bytes, last }).await?;
+            if last {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn open(&self, mut request: Request) -> Result<http::Response<kube::client::Body>, Rejected> {
+        let refuse = |why| Rejected::new(Cause::Answer, Status::bad_request(why));
+        let target = checked_target(&request.target)
+            .ok_or_else(|| refuse("the path must be absolute, without . or .. in it"))?;
+        if !["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"].contains(&request.method.as_str()) {
+            return Err(refuse("the method is not one that the apiserver has"));
+        }
+        let mut builder = http::Request::builder().method(request.method.as_str()).uri(target);
+        for (name, value) in request.headers().into_iter().filter(|(_, value)| !value.is_empty()) {
+            builder = builder.header(name, value.as_str());
+        }
+        let is_read = request.is_read();
+        let sent = apiserver::within(HEAD_TIMEOUT, self.api.send(&self.actor, builder, request.body)).await;
+        let response = sent.map_err(|lost| match lost {
+            Lost::MaybeSent(why) if !is_read => Rejected::new(Cause::Unavailable, Status::outcome_unknown(&why)),
+            lost => lost.into(),
+        })?;
+        if matches!(response.status().as_u16(), 401 | 403) {
+            let reply = apiserver::within(apiserver::TIMEOUT, apiserver::collect(response)).await?;
+            return Err(apiserver::reject(&self.actor, reply));
+        }
+        Ok(response)
+    }
+
+    async fn send(&self, head: Option<Response>, data: Data) -> Result<(), Rejected> {
+        let room = tokio::time::timeout(STALL_TIMEOUT, self.credit.acquire_many(data.bytes.len() as u32)).await;
+        room.ok().and_then(Result::ok).ok_or_else(|| Rejected::limit("the client stopped reading"))?.forget();
+        let body = match head {
+            Some(head) => Body::Response(Response { data: Some(data), ..head }),
+            None => Body::Data(data),
+        };
+        self.sender
+            .send(self.stream, body)
+            .await
+            .map(drop)
+            .map_err(|error: connection::Error| Rejected::unavailable(error))
+    }
+}
+
+/// The target is appended to the apiserver's URL, which may have a path of its own to stay inside.
+fn checked_target(target: &str) -> Option<PathAndQuery> {
+    let parsed: PathAndQuery = target.parse().ok()?;
+    let path = percent_encoding::percent_decode_str(parsed.path()).decode_utf8_lossy();
+    let climbs = path.split(['/', '\\']).any(|segment| segment == "." || segment == "..");
+    (target.starts_with('/') && !path.starts_with("//") && !climbs).then(|| parsed.clone())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::checked_target;
+
+    #[test]
+    fn a_target_cannot_leave_the_apiserver() {
+        for target in [
+            "",
+            "*",
+            "api",
+            "?a",
+            "//localhost/",
+            "https://localhost/",
+            "/a/../b",
+            "/a/%2e%2E/b",
+            "/a%2f..%2fb",
+            "/a b",
+            "/a\r\nb: c",
+        ] {
+            assert_eq!(checked_target(target), None, "{target}");
+        }
+        for target in ["/", "/api/v1/namespaces/a/configmaps/a..b?x=../y"] {
+            assert_eq!(checked_target(target).unwrap(), target);
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The `EdgeNode` object, and the rules for joining.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use holdfast_common::tls::Authority;
+use holdfast_proto::digest::sha256_hex;
+use holdfast_proto::token::JoinToken;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
+use kube::{Api, Client};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+pub const API_VERSION: &str = "holdfast.io/v1alpha1";
+
+#[derive(Debug, Clone, Deserialize)]
+pub struct EdgeNode {
+    pub metadata: ObjectMeta,
+    #[serde(default)]
+    pub spec: Spec,
+}
+
+/// The key is here and not in the status, which backups leave out.
+#[derive(Debug, Clone, Default, Deserialize)]
+pub struct Spec {
+    pub token: Option<Token>,
+    pub key: Option<Key>,
+}
+
+/// The newest join token.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Token {
+    pub sha256: String,
+    pub expires: String,
+    pub kubelet: bool,
+}
+
+/// The key that has joined.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Key {
+    pub sha256: String,
+    /// Of the token that it joined with.
+    pub token_sha256: String,
+    pub kubelet: bool,
+}
+
+impl k8s_openapi::Resource for EdgeNode {
+    const API_VERSION: &str = API_VERSION;
+    const GROUP: &str = "holdfast.io";
+    const KIND: &str = "EdgeNode";
+    const VERSION: &str = "v1alpha1";
+    const URL_PATH_SEGMENT: &str = "edgenodes";
+    type Scope = k8s_openapi::ClusterResourceScope;
+}
+
+impl k8s_openapi::Metadata for EdgeNode {
+    type Ty = ObjectMeta;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn metadata_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+impl EdgeNode {
+    /// One that waits for a finalizer is as good as gone.
+    pub fn live_spec(self) -> Spec {
+        if self.metadata.deletion_timestamp.is_some() { Spec::default() } else { self.spec }
+    }
+}
+
+impl Spec {
+    /// The binding that results if `key` joins with `secret`, or why it may not.
+    pub fn join(&self, secret: &[u8], key: &str, now: Timestamp) -> Result<Key, String> {
+        let hash = sha256_hex(secret);
+        match (&self.key, &self.token) {
+            (Some(bound), _) if bound.token_sha256 == hash && bound.sha256 == key => Ok(bound.clone()),
+            (Some(bound), _) if bound.token_sha256 == hash => Err("it was already used, with another key".into()),
+            (_, Some(token)) if token.sha256 == hash => match token.expires.parse::<Timestamp>() {
+                Ok(expires) if now < expires => {
+                    Ok(Key { sha256: key.into(), token_sha256: hash, kubelet: token.kubelet })
+                }
+                _ => Err(format!("it expired at {}", token.expires)),
+            },
+            _ => Err("it was made for another name, or has been replaced or revoked".into()),
+        }
+    }
+}
+
+/// A key that has joined stays valid until the new token is used.
+pub async fn create_token(
+    client: &Client,
+    ca: &Authority,
+    name: &str,
+    ttl: Duration,
+    kubelet: bool,
+) -> anyhow::Result<JoinToken> {
+    let token = JoinToken::generate(&ca.certificate)?;
+    let expires = Timestamp::now().checked_add(ttl).context("--ttl is too long")?;
+    let stored = Token { sha256: sha256_hex(&token.secret), expires: format!("{expires:.0}"), kubelet };
+    let object = json!({ "apiVersion": API_VERSION, "kind": "EdgeNode", "metadata": { "name": name }, "spec": { "token": stored } });
+    let nodes = Api::<EdgeNode>::all(client.clone());
+    let create =
+        kube::core::Request::new(nodes.resource_url()).create(&PostParams::default(), object.to_string().into())?;
+    let stored = match client.request(create).await {
+        Err(kube::Error::Api(status)) if status.code == 409 => {
+            nodes.patch(name, &PatchParams::default(), &Patch::Merge(object)).await
+        }
+        created => created,
+    };
+    stored.with_context(|| format!("cannot store the EdgeNode {name}"))?;
+    Ok(token)
+}

@@ -1,0 +1,153 @@
+//! The hub: accepts edges, decides who they are, and hands each to a session.
+
+pub mod ca;
+pub mod edge_node;
+mod members;
+mod report;
+mod session;
+mod streams;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_common::connection::{self, websocket_config};
+use holdfast_common::{process, tls};
+use holdfast_proto::PROTOCOLS;
+use holdfast_proto::transfer::Peer;
+use holdfast_proto::wire::{Body, Reason, Refusal};
+use parking_lot::Mutex;
+use tokio::net::{TcpListener, TcpStream};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub(crate) use self::members::Members;
+pub(crate) use self::report::Reporter;
+use self::session::{Receiver, Session};
+use crate::apiserver::ApiServer;
+use crate::discovery::Discovery;
+use crate::dynamic::Controller;
+use crate::metrics::Metrics;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
+/// Past this the oldest is dropped, so that those who never finish cannot keep others out.
+const MAX_HANDSHAKES: usize = 1024;
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a refused edge gets to read why.
+const FAREWELL: Duration = Duration::from_secs(3);
+
+pub(crate) struct Hub {
+    pub tls: tokio_rustls::TlsAcceptor,
+    pub edges_namespace: String,
+    pub api: ApiServer,
+    pub members: Arc<Members>,
+    pub reporter: Reporter,
+    pub controller: Arc<Controller>,
+    pub discovery: Discovery,
+    pub recheck_interval: Duration,
+    pub metrics: Arc<Metrics>,
+    pub draining: CancellationToken,
+}
+
+/// A place among the connections that have not been admitted yet.
+struct Handshake {
+    number: u64,
+    all: Arc<Mutex<BTreeMap<u64, CancellationToken>>>,
+    evicted: CancellationToken,
+}
+
+impl Handshake {
+    /// Gives up after `limit`, or to make room.
+    async fn run<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+        self.evicted.run_until_cancelled(tokio::time::timeout(limit, work)).await?.ok()
+    }
+}
+
+impl Drop for Handshake {
+    fn drop(&mut self) {
+        self.all.lock().remove(&self.number);
+    }
+}
+
+impl Hub {
+    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+        let connections = TaskTracker::new();
+        let handshakes = Arc::new(Mutex::new(BTreeMap::new()));
+        for number in 0.. {
+            let Some(socket) = self.draining.run_until_cancelled(process::accept(&listener)).await else { break };
+            let handshake = Handshake { number, all: handshakes.clone(), evicted: CancellationToken::new() };
+            let mut all = handshakes.lock();
+            all.insert(number, handshake.evicted.clone());
+            if all.len() > MAX_HANDSHAKES
+                && let Some((_, oldest)) = all.pop_first()
+            {
+                oldest.cancel();
+            }
+            drop(all);
+            connections.spawn(self.clone().connection(socket, handshake));
+        }
+        drop(listener);
+        connections.close();
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT, connections.wait()).await;
+        self.reporter.flush().await;
+    }
+
+    async fn connection(self: Arc<Self>, socket: TcpStream, handshake: Handshake) -> Option<()> {
+        let upgrade = async {
+            let socket = self.tls.accept(socket).await.ok()?;
+            let key = tls::key_hash(socket.get_ref().1.peer_certificates()?.first()?).ok()?;
+            let socket =
+                tokio_tungstenite::accept_async_with_config(Box::new(socket), Some(websocket_config())).await.ok()?;
+            Some((key, connection::split(socket, Peer::Stranger, self.metrics.traffic.clone())))
+        };
+        let (key, (sender, mut receiver, writer)) = Box::pin(handshake.run(HANDSHAKE_TIMEOUT, upgrade)).await??;
+        let converse = async {
+            let admitted = Box::pin(handshake.run(HANDSHAKE_TIMEOUT, self.admit(&mut receiver, key, &sender))).await?;
+            let (refusal, handshake) = match admitted {
+                Ok(session) => {
+                    drop(handshake);
+                    receiver.set_peer(Peer::Edge);
+                    (session.run(&mut receiver).await?, None)
+                }
+                Err(refusal) => (refusal, Some(handshake)),
+            };
+            self.metrics.refusals.get_or_create(&[("reason", refusal.reason().name())]).inc();
+            sender.post(0, Body::Refusal(refusal));
+            // Closing with bytes unread would reset the connection, and the refusal with it.
+            let farewell = tokio::time::timeout(FAREWELL, async { while receiver.discard().await {} });
+            match handshake {
+                Some(handshake) => Box::pin(handshake.run(FAREWELL, farewell)).await?.ok(),
+                None => Box::pin(farewell).await.ok(),
+            }
+        };
+        tokio::select! {
+            done = converse => done,
+            _ = writer.run() => None,
+        }
+    }
+
+    async fn admit(
+        self: &Arc<Self>,
+        receiver: &mut Receiver,
+        key: String,
+        sender: &connection::Sender,
+    ) -> Result<Box<Session>, Refusal> {
+        let frame = receiver.frame().await.map_err(Refusal::try_later)?;
+        let Some(Body::Hello(hello)) = frame.body else {
+            return Err(Refusal::try_later("the first frame must be Hello"));
+        };
+        let protocol = hello.max_protocol.min(*PROTOCOLS.end());
+        if protocol < hello.min_protocol.max(*PROTOCOLS.start()) {
+            let (min, max) = (hello.min_protocol, hello.max_protocol);
+            return Err(Refusal::try_later(format!(
+                "the edge speaks protocols {min}..={max} and the cloud {PROTOCOLS:?}; upgrade the older"
+            )));
+        }
+        let seat = self.members.admit(&hello, key).await.inspect_err(|refusal| {
+            if refusal.reason() != Reason::TryLater {
+                self.reporter.refused(&hello.node_name, refusal);
+            }
+        })?;
+        Ok(Box::new(Session::new(self.clone(), seat, sender.clone(), &hello, protocol)))
+    }
+}

@@ -1,0 +1,128 @@
+//! One admitted edge's connection, from Welcome to its end.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_common::connection::{self, Heard, Sender};
+use holdfast_proto::wire::{Body, Hello, Refusal, Welcome};
+use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::Instant;
+
+use super::Hub;
+use super::members::Seat;
+use super::streams::Streams;
+use crate::apiserver::Identity;
+use crate::discovery::{Discovery, Documents};
+use crate::dynamic::application::Applicant;
+use crate::metrics::Counted;
+
+pub type Receiver = connection::Receiver<Box<tokio_rustls::server::TlsStream<TcpStream>>>;
+
+/// An edge pings every 20 s.
+const SILENCE: Duration = Duration::from_secs(75);
+/// How many requests one edge's Applications, and its barriers, may have at the apiserver at once.
+const TURNS: usize = 8;
+
+pub struct Session {
+    hub: Arc<Hub>,
+    seat: Seat,
+    applicant: Arc<Applicant>,
+    protocol: u32,
+    discovery_digest: u64,
+    _counted: Counted,
+}
+
+impl Session {
+    pub fn new(hub: Arc<Hub>, seat: Seat, sender: Sender, hello: &Hello, protocol: u32) -> Self {
+        hub.reporter.connected(&seat.name, &hello.agent_version);
+        let identity = Identity {
+            name: seat.name.clone(),
+            service_account: format!("system:serviceaccount:{}:{}", hub.edges_namespace, seat.name),
+            may_be_kubelet: seat.key.kubelet,
+        };
+        let applicant = Applicant {
+            controller: hub.controller.clone(),
+            identity: Arc::new(identity),
+            sender,
+            application_turns: Semaphore::new(TURNS),
+            barrier_turns: Semaphore::new(TURNS),
+            recheck: watch::Sender::new(()),
+        };
+        let _counted = Counted::new(hub.metrics.connections.clone());
+        Self { hub, seat, applicant: Arc::new(applicant), protocol, discovery_digest: hello.discovery_digest, _counted }
+    }
+
+    /// Gives what the edge is to be told, if it can still be told anything.
+    pub async fn run(self: Box<Self>, receiver: &mut Receiver) -> Option<Refusal> {
+        self.applicant.sender.post(0, Body::Welcome(Welcome { protocol: self.protocol }));
+        let (fresh, is_fresh) = watch::channel(false);
+        let mut streams = Streams::new(self.hub.clone(), self.applicant.clone(), is_fresh);
+        let end = tokio::select! {
+            end = self.converse(receiver, &mut streams) => end,
+            refusal = self.seat.lost() => Ok(refusal),
+            error = self.send_discovery(self.hub.discovery.clone(), fresh) => Err(error),
+        };
+        end.or_else(|error| match error {
+            connection::Error::Malformed(why) => Ok(Refusal::try_later(why)),
+            other => Err(other),
+        })
+        .ok()
+    }
+
+    async fn converse(&self, receiver: &mut Receiver, streams: &mut Streams) -> Result<Refusal, connection::Error> {
+        // The first comes early by a random part, so that a fleet that connects together does not recheck together.
+        let interval = self.hub.recheck_interval;
+        let mut recheck =
+            tokio::time::interval_at(Instant::now() + interval.mul_f32(0.5 + fastrand::f32() / 2.0), interval);
+        recheck.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let mut silence = pin!(tokio::time::sleep(SILENCE));
+        let mut draining = pin!(self.hub.draining.cancelled());
+        loop {
+            // A write that is under way gets its reply before the edge is sent to another replica.
+            if self.hub.draining.is_cancelled() && !streams.has_writes() {
+                return Ok(Refusal::try_later("this cloud replica is shutting down"));
+            }
+            tokio::select! {
+                heard = receiver.hear() => {
+                    silence.as_mut().reset(Instant::now() + SILENCE);
+                    if let Heard::Frame(frame) = heard? {
+                        streams.receive(frame);
+                    }
+                }
+                () = streams.reap() => {}
+                _ = recheck.tick() => self.applicant.recheck.send_replace(()),
+                () = &mut silence => return Err(connection::Error::Closed),
+                () = &mut draining, if !self.hub.draining.is_cancelled() => {}
+            }
+        }
+    }
+
+    async fn send_discovery(&self, mut discovery: Discovery, fresh: watch::Sender<bool>) -> connection::Error {
+        let mut sent: Option<Arc<Documents>> = None;
+        loop {
+            let current = discovery.borrow_and_update().clone();
+            if let Some(current) = current {
+                let held = sent.as_ref().map_or(self.discovery_digest, |sent| sent.digest);
+                let update = Body::Discovery(current.update(held, sent.as_deref()));
+                if let Err(error) = Box::pin(self.applicant.sender.send(0, update)).await {
+                    return error;
+                }
+                sent = Some(current);
+                fresh.send_replace(true);
+            }
+            if discovery.changed().await.is_err() {
+                return connection::Error::Closed;
+            }
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if !self.seat.is_replaced() {
+            self.hub.reporter.disconnected(&self.seat.name);
+        }
+    }
+}

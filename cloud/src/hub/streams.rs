@@ -1,0 +1,226 @@
+//! The streams of one connection: a task for each, within the edge's limits.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_proto::scope::Scope;
+use holdfast_proto::status::Status;
+use holdfast_proto::wire::{
+    self, Body, Cause, Frame, MAX_APPLICATIONS, MAX_BARRIERS, MAX_REQUESTS, REPLY_WINDOW, Rejected,
+};
+use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::task::{AbortHandle, JoinSet};
+
+use super::Hub;
+use crate::apiserver::Actor;
+use crate::dynamic::application::{Applicant, Application, Inbox, Message};
+use crate::dynamic::barrier::Barrier;
+use crate::forward::Forward;
+
+/// How many bytes of an edge's frames its open streams may hold.
+const MAX_HELD_BYTES: usize = 16 << 20;
+const DISCOVERY_WAIT: Duration = Duration::from_secs(3);
+
+enum Role {
+    Application { inbox: Inbox },
+    Barrier,
+    Request { credit: Arc<Semaphore>, is_write: bool },
+}
+
+struct Stream {
+    role: Role,
+    task: AbortHandle,
+    bytes: usize,
+}
+
+#[derive(Default)]
+struct Usage {
+    applications: usize,
+    barriers: usize,
+    requests: usize,
+    bytes: usize,
+}
+
+impl Usage {
+    fn of(&mut self, role: &Role) -> (&mut usize, usize, &'static str) {
+        match role {
+            Role::Application { .. } => (&mut self.applications, MAX_APPLICATIONS, "Applications"),
+            Role::Barrier => (&mut self.barriers, MAX_BARRIERS, "barriers"),
+            Role::Request { .. } => (&mut self.requests, MAX_REQUESTS, "forwarded requests"),
+        }
+    }
+}
+
+pub struct Streams {
+    hub: Arc<Hub>,
+    applicant: Arc<Applicant>,
+    discovery_sent: watch::Receiver<bool>,
+    open: HashMap<u64, Stream>,
+    tasks: JoinSet<u64>,
+    usage: Usage,
+    inventory_bytes: Arc<Semaphore>,
+}
+
+impl Streams {
+    pub fn new(hub: Arc<Hub>, applicant: Arc<Applicant>, discovery_sent: watch::Receiver<bool>) -> Self {
+        let inventory_bytes = Arc::new(Semaphore::new(MAX_HELD_BYTES));
+        Self {
+            hub,
+            applicant,
+            discovery_sent,
+            inventory_bytes,
+            open: HashMap::new(),
+            tasks: JoinSet::new(),
+            usage: Usage::default(),
+        }
+    }
+
+    pub fn has_writes(&self) -> bool {
+        self.open.values().any(|stream| matches!(stream.role, Role::Request { is_write: true, .. }))
+    }
+
+    /// Resolves when a stream's task has ended.
+    pub async fn reap(&mut self) {
+        match self.tasks.join_next().await {
+            Some(Ok(id)) => self.close(id),
+            Some(Err(_)) => {}
+            None => std::future::pending().await,
+        }
+    }
+
+    pub fn receive(&mut self, frame: Frame) {
+        while let Some(ended) = self.tasks.try_join_next() {
+            ended.into_iter().for_each(|id| self.close(id));
+        }
+        let Frame { stream: id, body: Some(body) } = frame else { return };
+        if let Err(why) = self.dispatch(id, body) {
+            self.close(id);
+            self.applicant.sender.post(id, Body::Rejected(why));
+        }
+    }
+
+    fn dispatch(&mut self, id: u64, body: Body) -> Result<(), Rejected> {
+        let bytes = body.encoded_len();
+        let tell = |inbox: &Inbox, message| {
+            inbox.try_send(Box::new(message)).map_err(|_| Rejected::limit("too many frames wait for this Application"))
+        };
+        match (body, self.open.get_mut(&id).map(|stream| &mut stream.role)) {
+            (Body::Application(application), None) => self.apply(id, bytes, application)?,
+            (Body::Barrier(barrier), None) => self.barrier(id, bytes, barrier)?,
+            (Body::Request(request), None) => self.forward(id, bytes, request)?,
+            (Body::Cancel(_), _) => self.close(id),
+            (Body::Held(held), Some(Role::Application { inbox })) => tell(inbox, Message::Held(held))?,
+            (Body::Inventory(inventory), Some(Role::Application { inbox })) => {
+                let room = self.inventory_bytes.clone().try_acquire_many_owned(bytes as u32);
+                let room = room.map_err(|_| Rejected::limit("too many inventories are being compared"))?;
+                tell(inbox, Message::Inventory(inventory, room))?;
+            }
+            (Body::Credit(bytes), Some(Role::Request { credit, .. })) => {
+                credit.add_permits((bytes as usize).min(REPLY_WINDOW.saturating_sub(credit.available_permits())));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, id: u64, bytes: usize, application: wire::Application) -> Result<(), Rejected> {
+        let verb = application.verb.map(|_| application.verb());
+        let scope = Arc::new(scope(application.scope)?);
+        let actor = Actor::of(&self.applicant.identity, application.credential)?;
+        let (inbox, messages) = mpsc::channel(2 * MAX_BARRIERS);
+        let (hub, applicant, mut discovery_sent) =
+            (self.hub.clone(), self.applicant.clone(), self.discovery_sent.clone());
+        self.spawn(id, Role::Application { inbox }, bytes, async move {
+            if hub.discovery.borrow().is_none() {
+                let mut discovery = hub.discovery.clone();
+                let read =
+                    Box::pin(tokio::time::timeout(DISCOVERY_WAIT, discovery.wait_for(Option::is_some))).await.is_ok();
+                read.then_some(())
+                    .ok_or_else(|| Rejected::unavailable("the cloud cannot read discovery from its apiserver"))?;
+            }
+            let _ = discovery_sent.wait_for(|&sent| sent).await;
+            let identity = applicant.identity.clone();
+            let run = Application { applicant, stream: id, actor, scope: scope.clone() }.run(
+                verb,
+                application.held,
+                messages,
+            );
+            run.await.inspect_err(|why| {
+                if why.cause() != Cause::Unavailable {
+                    hub.reporter.rejected(&identity.name, &scope, why);
+                }
+            })
+        })
+    }
+
+    fn barrier(&mut self, id: u64, bytes: usize, barrier: wire::Barrier) -> Result<(), Rejected> {
+        let Some(Role::Application { inbox }) = self.open.get(&barrier.application).map(|stream| &stream.role) else {
+            return Err(Rejected::unavailable("the subscription has ended"));
+        };
+        let barrier = Barrier {
+            applicant: self.applicant.clone(),
+            stream: id,
+            verb: barrier.verb(),
+            wants_progress: barrier.version > 0,
+            actor: Actor::of(&self.applicant.identity, barrier.credential)?,
+            scope: scope(barrier.scope)?,
+            application: inbox.clone(),
+        };
+        self.spawn(id, Role::Barrier, bytes, barrier.run())
+    }
+
+    fn forward(&mut self, id: u64, bytes: usize, mut request: wire::Request) -> Result<(), Rejected> {
+        if self.hub.draining.is_cancelled() {
+            return Err(Rejected::unavailable("this cloud replica is shutting down"));
+        }
+        let credit = Arc::new(Semaphore::new(REPLY_WINDOW));
+        let forward = Forward {
+            api: self.hub.api.clone(),
+            actor: Actor::of(&self.applicant.identity, request.credential.take())?,
+            sender: self.applicant.sender.clone(),
+            stream: id,
+            credit: credit.clone(),
+        };
+        self.spawn(id, Role::Request { credit, is_write: !request.is_read() }, bytes, forward.run(request))
+    }
+
+    fn spawn(
+        &mut self,
+        id: u64,
+        role: Role,
+        bytes: usize,
+        work: impl Future<Output = Result<(), Rejected>> + Send + 'static,
+    ) -> Result<(), Rejected> {
+        if self.usage.bytes + bytes > MAX_HELD_BYTES {
+            return Err(Rejected::limit(format!("this edge has {MAX_HELD_BYTES} bytes of requests open, its limit")));
+        }
+        let (count, limit, what) = self.usage.of(&role);
+        if *count >= limit {
+            return Err(Rejected::limit(format!("this edge has {limit} {what} open, its limit")));
+        }
+        *count += 1;
+        self.usage.bytes += bytes;
+        let (sender, work) = (self.applicant.sender.clone(), Box::pin(work));
+        let task = self.tasks.spawn(async move {
+            if let Err(why) = work.await {
+                sender.post(id, Body::Rejected(why));
+            }
+            id
+        });
+        self.open.insert(id, Stream { role, task, bytes });
+        Ok(())
+    }
+
+    fn close(&mut self, id: u64) {
+        if let Some(Stream { role, task, bytes }) = self.open.remove(&id) {
+            task.abort();
+            *self.usage.of(&role).0 -= 1;
+            self.usage.bytes -= bytes;
+        }
+    }
+}
+
+fn scope(scope: Option<wire::Scope>) -> Result<Scope, Rejected> {
+    Scope::try_from(scope.unwrap_or_default()).map_err(|why| Rejected::new(Cause::Answer, Status::bad_request(why.0)))
+}

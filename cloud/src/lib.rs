@@ -1,0 +1,11 @@
+//! Holdfast's cloud: the hub that edges connect to, and the dynamic controller behind it.
+
+mod admin;
+mod apiserver;
+pub mod cli;
+mod discovery;
+pub mod dynamic;
+mod forward;
+pub mod hub;
+mod metrics;
+mod run;

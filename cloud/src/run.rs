@@ -1,0 +1,69 @@
+//! Builds the parts of `holdfast-cloud run` and runs them until SIGTERM.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_common::{process, tls};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::admin::Admin;
+use crate::apiserver::ApiServer;
+use crate::discovery;
+use crate::dynamic::Controller;
+use crate::hub::{Hub, Members, Reporter, ca};
+use crate::metrics::Metrics;
+
+pub struct Settings {
+    pub namespace: String,
+    pub listen: SocketAddr,
+    pub admin_listen: SocketAddr,
+    pub recheck_interval: Duration,
+}
+
+pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()> {
+    let terminated = process::termination()?;
+    let listener = process::listen(settings.listen, "--listen")?;
+    let admin_listener = process::listen(settings.admin_listen, "--admin-listen")?;
+    let api = ApiServer::new(config)?;
+    let metrics = Arc::new(Metrics::new());
+    let admin = Arc::new(Admin::new(metrics.clone()));
+    let _admin = AbortOnDropHandle::new(tokio::spawn(admin.clone().serve(admin_listener)));
+
+    let draining = CancellationToken::new();
+    tokio::spawn({
+        let (draining, admin) = (draining.clone(), admin.clone());
+        async move {
+            terminated.await;
+            tracing::info!("draining");
+            admin.set_ready(false);
+            draining.cancel();
+        }
+    });
+
+    let client = api.client();
+    let Some(ca) = draining.run_until_cancelled(ca::wait(&client, &settings.namespace)).await else { return Ok(()) };
+    let members = Arc::new(Members::new(client.clone()));
+    let (reporter, reporting) = Reporter::new(client);
+    let (discovery, discovering) = discovery::follow(api.clone());
+    let _background = [tokio::spawn(members.clone().follow()), tokio::spawn(reporting), tokio::spawn(discovering)]
+        .map(AbortOnDropHandle::new);
+
+    let hub = Hub {
+        tls: Arc::new(tls::hub_config(&ca?)?).into(),
+        edges_namespace: format!("{}-edges", settings.namespace),
+        controller: Arc::new(Controller::new(api.clone(), metrics.clone())),
+        recheck_interval: settings.recheck_interval,
+        api,
+        members,
+        reporter,
+        discovery,
+        metrics,
+        draining,
+    };
+    admin.set_ready(true);
+    tracing::info!(address = %listener.local_addr()?, "the hub listens");
+    Arc::new(hub).serve(listener).await;
+    Ok(())
+}

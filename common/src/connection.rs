@@ -1,0 +1,228 @@
+//! Frames over a WebSocket.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures::stream::{SplitSink, SplitStream};
+use futures::{SinkExt, StreamExt};
+use holdfast_proto::Malformed;
+use holdfast_proto::transfer::{self, Inbox, Outbox, Overflow, Peer, Received};
+use holdfast_proto::wire::{Body, Frame};
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{Notify, oneshot};
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
+use tokio_tungstenite::tungstenite::{self, Message};
+
+const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the connection was closed")]
+    Closed,
+    #[error(transparent)]
+    Overflow(#[from] Overflow),
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+    #[error("{0}")]
+    Socket(Box<tungstenite::Error>),
+}
+
+impl From<tungstenite::Error> for Error {
+    fn from(error: tungstenite::Error) -> Self {
+        match error {
+            tungstenite::Error::Io(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => Self::Closed,
+            error => Self::Socket(Box::new(error)),
+        }
+    }
+}
+
+/// Small buffers, since a cloud replica holds thousands of connections.
+pub fn websocket_config() -> WebSocketConfig {
+    WebSocketConfig::default()
+        .read_buffer_size(1024)
+        .write_buffer_size(2048)
+        .max_write_buffer_size(64 << 10)
+        .max_message_size(Some(transfer::MAX_MESSAGE))
+        .max_frame_size(Some(transfer::MAX_MESSAGE))
+}
+
+/// The bytes of frames, without WebSocket's and TLS's own.
+#[derive(Clone, Default)]
+pub struct Traffic {
+    pub sent: Counter,
+    pub received: Counter,
+}
+
+type Receipt = Option<oneshot::Sender<()>>;
+
+struct Queue {
+    /// `None` once the connection has ended or overflowed.
+    outbox: Option<Outbox<Receipt>>,
+    ping: bool,
+}
+
+struct Shared {
+    queue: Mutex<Queue>,
+    work: Notify,
+    traffic: Traffic,
+}
+
+impl Shared {
+    fn with_outbox<T>(&self, change: impl FnOnce(&mut Outbox<Receipt>) -> T) -> Option<T> {
+        let result = self.queue.lock().outbox.as_mut().map(change);
+        self.work.notify_one();
+        result
+    }
+}
+
+/// Nothing is sent unless [`Writer::run`] is being polled.
+pub fn split<S>(socket: WebSocketStream<S>, peer: Peer, traffic: Traffic) -> (Sender, Receiver<S>, Writer<S>)
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+{
+    let (sink, stream) = socket.split();
+    let queue = Mutex::new(Queue { outbox: Some(Outbox::default()), ping: false });
+    let shared = Arc::new(Shared { queue, work: Notify::new(), traffic });
+    let receiver = Receiver { stream, inbox: Inbox::new(peer), shared: shared.clone() };
+    (Sender(shared.clone()), receiver, Writer { sink, shared })
+}
+
+#[derive(Clone)]
+pub struct Sender(Arc<Shared>);
+
+impl Sender {
+    /// Waits until no later frame can overtake this one. Gives its size on the link.
+    pub async fn send(&self, stream: u64, body: Body) -> Result<usize, Error> {
+        let (receipt, sent) = oneshot::channel();
+        let size = self.push(Frame::new(stream, body), Some(receipt));
+        sent.await.map(|()| size).map_err(|_| Error::Closed)
+    }
+
+    /// Does not wait. If too many frames are waiting, the connection ends.
+    pub fn post(&self, stream: u64, body: Body) {
+        self.push(Frame::new(stream, body), None);
+    }
+
+    pub fn ping(&self) {
+        self.0.queue.lock().ping = true;
+        self.0.work.notify_one();
+    }
+
+    fn push(&self, frame: Frame, receipt: Receipt) -> usize {
+        let encoded = transfer::encode(&frame);
+        let size = encoded.len();
+        if let Some(Err(Overflow)) = self.0.with_outbox(|outbox| outbox.push(encoded, receipt)) {
+            self.0.queue.lock().outbox = None;
+            self.0.work.notify_one();
+        }
+        size
+    }
+}
+
+#[expect(clippy::large_enum_variant, reason = "it is matched at once and never stored")]
+pub enum Heard {
+    Frame(Frame),
+    Pong,
+    /// A sign of life, and no more.
+    Other,
+}
+
+pub struct Receiver<S> {
+    stream: SplitStream<WebSocketStream<S>>,
+    inbox: Inbox,
+    shared: Arc<Shared>,
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
+    pub fn set_peer(&mut self, peer: Peer) {
+        self.inbox.peer = peer;
+    }
+
+    /// Safe to cancel.
+    pub async fn hear(&mut self) -> Result<Heard, Error> {
+        // Messages that are buffered already would otherwise never let another task run.
+        tokio::task::coop::consume_budget().await;
+        let message = match self.stream.next().await.ok_or(Error::Closed)?? {
+            Message::Binary(message) => message,
+            Message::Pong(_) => return Ok(Heard::Pong),
+            Message::Close(_) => return Err(Error::Closed),
+            _ => return Ok(Heard::Other),
+        };
+        self.shared.traffic.received.inc_by(message.len() as u64);
+        Ok(match self.inbox.receive(message)? {
+            Received::Frame(frame) => Heard::Frame(frame),
+            Received::Chunk(frame) => {
+                self.shared.with_outbox(Outbox::owe_ack);
+                frame.map_or(Heard::Other, Heard::Frame)
+            }
+            Received::Ack(chunks) => {
+                self.shared.with_outbox(|outbox| outbox.acked(chunks, Instant::now()));
+                Heard::Other
+            }
+        })
+    }
+
+    /// Reads one message without looking at it. False once the connection has ended.
+    pub async fn discard(&mut self) -> bool {
+        tokio::task::coop::consume_budget().await;
+        matches!(self.stream.next().await, Some(Ok(_)))
+    }
+
+    pub async fn frame(&mut self) -> Result<Frame, Error> {
+        loop {
+            if let Heard::Frame(frame) = self.hear().await? {
+                return Ok(frame);
+            }
+        }
+    }
+}
+
+pub struct Writer<S> {
+    sink: SplitSink<WebSocketStream<S>, Message>,
+    shared: Arc<Shared>,
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Writer<S> {
+    /// Ends only when the connection has failed.
+    pub async fn run(mut self) -> Error {
+        loop {
+            self.shared.work.notified().await;
+            if let Err(error) = self.drain().await {
+                return error;
+            }
+        }
+    }
+
+    async fn drain(&mut self) -> Result<(), Error> {
+        while let Some(message) = self.next()? {
+            tokio::time::timeout(WRITE_TIMEOUT, self.sink.feed(message)).await.map_err(|_| Overflow)??;
+        }
+        Ok(tokio::time::timeout(WRITE_TIMEOUT, self.sink.flush()).await.map_err(|_| Overflow)??)
+    }
+
+    fn next(&self) -> Result<Option<Message>, Overflow> {
+        let mut queue = self.shared.queue.lock();
+        if std::mem::take(&mut queue.ping) {
+            return Ok(Some(Message::Ping(Bytes::new())));
+        }
+        let Some((message, receipt)) = queue.outbox.as_mut().ok_or(Overflow)?.pop(Instant::now()) else {
+            return Ok(None);
+        };
+        if let Some(receipt) = receipt.flatten() {
+            let _ = receipt.send(());
+        }
+        self.shared.traffic.sent.inc_by(message.len() as u64);
+        Ok(Some(Message::Binary(message)))
+    }
+}
+
+impl<S> Drop for Writer<S> {
+    /// Drops the receipts, which tells those who wait.
+    fn drop(&mut self) {
+        self.shared.queue.lock().outbox = None;
+    }
+}

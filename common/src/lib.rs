@@ -1,0 +1,6 @@
+//! The I/O that the cloud and the edge share.
+
+pub mod connection;
+pub mod metrics;
+pub mod process;
+pub mod tls;

@@ -1,0 +1,108 @@
+//! What both programs do as processes: flags, logs, signals and the exit status.
+
+use std::io;
+use std::net::SocketAddr;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::error::ErrorKind;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Logging {
+    /// How to write logs
+    #[arg(long, env = "HOLDFAST_LOG_FORMAT", default_value = "text")]
+    log_format: LogFormat,
+    /// error, warn, info or debug
+    #[arg(long, env = "HOLDFAST_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
+    log_level: Level,
+}
+
+impl Logging {
+    pub fn init(&self) {
+        // Libraries log each retry, and at finer levels the bytes that they carry.
+        let ours = Targets::new().with_target("holdfast", self.log_level);
+        let layer = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
+        let layer = match self.log_format {
+            LogFormat::Text => layer.boxed(),
+            LogFormat::Json => layer.json().flatten_event(true).boxed(),
+        };
+        tracing_subscriber::registry().with(layer.with_filter(ours)).init();
+    }
+}
+
+/// Parses the command line and runs the program. A failure of either is one line on stderr.
+pub fn main<Cli: clap::Parser>(run: impl FnOnce(Cli) -> anyhow::Result<ExitCode>) -> ExitCode {
+    match Cli::try_parse() {
+        Ok(cli) => {
+            // Each edge and each watch is a socket, and the usual soft limit is 1,024.
+            let _ = rlimit::increase_nofile_limit(1 << 20);
+            crate::tls::install_provider();
+            run(cli).unwrap_or_else(|error| {
+                eprintln!("error: {}", one_line(&format!("{error:#}")));
+                ExitCode::FAILURE
+            })
+        }
+        Err(error) if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+            error.exit()
+        }
+        Err(error) => {
+            let text = error.to_string();
+            eprintln!("{}; see --help", one_line(text.split("\n\n").next().unwrap_or_default()));
+            ExitCode::from(2)
+        }
+    }
+}
+
+/// Makes text from elsewhere safe for a terminal or a log.
+pub fn one_line(text: &str) -> String {
+    let words = text.split(|c: char| c.is_whitespace() || c.is_control()).filter(|word| !word.is_empty());
+    words.collect::<Vec<_>>().join(" ")
+}
+
+/// Resolves on SIGTERM or SIGINT. The handlers are in place when this returns.
+pub fn termination() -> io::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+/// `flag` is the option that gave the address.
+pub fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(4096)
+    };
+    bind().with_context(|| format!("cannot listen on {address} ({flag})"))
+}
+
+/// Waits out errors, such as a lack of file descriptors.
+pub async fn accept(listener: &TcpListener) -> TcpStream {
+    loop {
+        match listener.accept().await {
+            Ok((socket, _)) if socket.set_nodelay(true).is_ok() => return socket,
+            Ok(_) => {}
+            Err(error) => {
+                tracing::debug!(%error, "cannot accept a connection");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,48 @@
+apiVersion: v1
+kind: ServiceAccount
+{{ include "holdfast.metadata" (list $ "holdfast-cloud" .Release.Namespace) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "holdfast.metadata" (list $ "holdfast-cloud" .Release.Namespace) }}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [holdfast-ca], verbs: [get]}
+  # RBAC cannot limit a create to one name.
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+---
+{{ include "holdfast.binding" (list $ .Release.Namespace) }}
+---
+# Events about cluster-scoped objects live in the default namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "holdfast.metadata" (list $ "holdfast-cloud-events" "default") }}
+rules:
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+{{ include "holdfast.metadata" (list $ "holdfast-cloud-events" "default") }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: holdfast-cloud-events}
+subjects:
+  - {kind: ServiceAccount, name: holdfast-cloud, namespace: {{ .Release.Namespace | quote }}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "holdfast.metadata" (list $ "holdfast-cloud" "") }}
+rules:
+  - {apiGroups: [holdfast.io], resources: [edgenodes], verbs: [get, list, watch, create, patch]}
+  - {apiGroups: [holdfast.io], resources: [edgenodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [groups], resourceNames: ["holdfast:edges"], verbs: [impersonate]}
+  # To keep discovery current.
+  - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}
+  - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list, watch]}
+  # For informers. These have no resourceNames, since an informer follows all objects of a namespace.
+  {{- range concat (.Values.edgeAccess.rules | default list) (.Values.cloudAccess.rules | default list) }}
+  {{- $resources := list }}
+  {{- range .resources }}{{ if not (contains "/" .) }}{{ $resources = append $resources . }}{{ end }}{{ end }}
+  {{- if and $resources (or (has "get" .verbs) (has "list" .verbs) (has "watch" .verbs) (has "*" .verbs)) }}
+  - {apiGroups: {{ toJson .apiGroups }}, resources: {{ toJson $resources }}, verbs: [list, watch]}
+  {{- end }}
+  {{- end }}
+---
+{{ include "holdfast.binding" (list $ "") }}

@@ -1,0 +1,57 @@
+apiVersion: apps/v1
+kind: Deployment
+{{ include "holdfast.metadata" (list $ "holdfast-cloud" .Release.Namespace) }}
+spec:
+  replicas: {{ .Values.replicas }}
+  selector:
+    matchLabels:
+      {{- include "holdfast.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "holdfast.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: holdfast-cloud
+      # Kubernetes would add variables whose names start with HOLDFAST_, as those of the flags do.
+      enableServiceLinks: false
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "holdfast.selector" . | nindent 14 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: cloud
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [run]
+          env:
+            - {name: HOLDFAST_NAMESPACE, value: {{ .Release.Namespace | quote }}}
+            - {name: HOLDFAST_LISTEN, value: "{{ .Values.listenAddress }}:10000"}
+            - {name: HOLDFAST_ADMIN_LISTEN, value: "{{ .Values.listenAddress }}:10001"}
+            - {name: HOLDFAST_LOG_FORMAT, value: {{ .Values.log.format | quote }}}
+            - {name: HOLDFAST_LOG_LEVEL, value: {{ .Values.log.level | quote }}}
+          ports:
+            - {name: hub, containerPort: 10000}
+            - {name: admin, containerPort: 10001}
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: admin}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}

@@ -1,0 +1,52 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+{{ include "holdfast.metadata" (list $ "edgenodes.holdfast.io" "") }}
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: holdfast.io
+  scope: Cluster
+  names: {plural: edgenodes, singular: edgenode, kind: EdgeNode, listKind: EdgeNodeList}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Connected, type: date, jsonPath: .status.connectedAt}
+        - {name: Disconnected, type: date, jsonPath: .status.disconnectedAt}
+        - {name: Replica, type: string, jsonPath: .status.replica}
+        - {name: Version, type: string, jsonPath: .status.agentVersion}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: A device that may connect to Holdfast. `holdfast-cloud token create` makes it, and deleting it revokes the device.
+          type: object
+          properties:
+            spec:
+              type: object
+              properties:
+                token:
+                  description: The newest join token.
+                  type: object
+                  required: [sha256, expires]
+                  properties:
+                    sha256: {type: string}
+                    expires: {type: string, format: date-time}
+                    kubelet: {type: boolean, description: The device may act as the node of the same name.}
+                key:
+                  description: The key that has joined.
+                  type: object
+                  required: [sha256]
+                  properties:
+                    sha256: {type: string}
+                    tokenSha256: {type: string, description: The token that it joined with.}
+                    kubelet: {type: boolean, description: The device may act as the node of the same name.}
+            status:
+              type: object
+              properties:
+                connectedAt: {type: string, format: date-time}
+                disconnectedAt: {type: string, format: date-time}
+                replica: {type: string, description: The cloud replica that it last connected to.}
+                agentVersion: {type: string}

@@ -1,0 +1,45 @@
+replicas: 2
+
+image:
+  # No image is published: build deploy/Containerfile and push it to your registry.
+  repository: holdfast-cloud
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# The address that the pods listen on. In an IPv6 cluster: "[::]".
+listenAddress: 0.0.0.0
+
+service:
+  # ClusterIP, NodePort or LoadBalancer. A load balancer must pass TLS through.
+  type: ClusterIP
+  port: 10000
+  # 0 lets Kubernetes choose.
+  nodePort: 0
+  annotations: {}
+
+edgeAccess:
+  # RBAC rules for every edge. The cloud gets list and watch on the resources that they let an edge read.
+  rules:
+    - apiGroups: [""]
+      resources: [services, nodes, namespaces]
+      verbs: [get, list, watch]
+    - apiGroups: [discovery.k8s.io]
+      resources: [endpointslices]
+      verbs: [get, list, watch]
+
+cloudAccess:
+  # Further resources that the cloud may list and watch: those that pods or single edges read by roles of their own.
+  rules: []
+
+log:
+  format: text
+  level: info
+
+resources:
+  requests: {cpu: 50m, memory: 128Mi}
+  limits: {memory: 1Gi}
+
+nodeSelector: {}
+tolerations: []

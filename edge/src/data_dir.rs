@@ -1,0 +1,63 @@
+//! The data directory, and the small files in it.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+
+#[derive(Clone)]
+pub struct DataDir(PathBuf);
+
+impl DataDir {
+    /// Only its owner can enter it: the store may hold Secrets.
+    pub fn create(path: &Path) -> anyhow::Result<Self> {
+        let create = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+            if path.metadata()?.permissions().mode() & 0o777 != 0o700 {
+                fs::set_permissions(path, Permissions::from_mode(0o700))?;
+            }
+            path.canonicalize()
+        };
+        create().map(Self).with_context(|| format!("cannot use {} (--data-dir)", path.display()))
+    }
+
+    /// Keeps other agents out for as long as the result lives.
+    pub fn lock(&self) -> anyhow::Result<File> {
+        let directory = File::open(&self.0)?;
+        match directory.try_lock() {
+            Ok(()) => Ok(directory),
+            Err(TryLockError::WouldBlock) => bail!("another holdfast-edge is using {}", self.0.display()),
+            Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {}", self.0.display())),
+        }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    pub fn read(&self, name: &str) -> anyhow::Result<Option<Vec<u8>>> {
+        match fs::read(self.path(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            other => other.map(Some).with_context(|| format!("cannot read {}", self.path(name).display())),
+        }
+    }
+
+    /// After a power cut the file is whole, old or new.
+    pub fn write(&self, name: &str, content: &[u8]) -> anyhow::Result<()> {
+        let write = || {
+            let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
+            file.write_all(content)?;
+            file.as_file().sync_all()?;
+            file.persist(self.path(name))?;
+            File::open(&self.0)?.sync_all()
+        };
+        write().with_context(|| format!("cannot write {}", self.path(name).display()))
+    }
+
+    pub fn remove(&self, name: &str) -> anyhow::Result<()> {
+        let removed = fs::remove_file(self.path(name)).and_then(|()| File::open(&self.0)?.sync_all());
+        removed.with_context(|| format!("cannot remove {}", self.path(name).display()))
+    }
+}

@@ -1,0 +1,208 @@
+//! Keeps a connection to the hub up: joins, reconnects, and carries frames to the replica.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use backon::{BackoffBuilder, ExponentialBuilder};
+use holdfast_common::connection::{self, Heard, Receiver, Sender};
+use holdfast_common::process::one_line;
+use holdfast_common::tls;
+use holdfast_proto::PROTOCOLS;
+use holdfast_proto::transfer::Peer;
+use holdfast_proto::wire::{Body, Frame, Hello, Reason, Refusal};
+use tokio::time::{Instant, timeout};
+
+use super::dial::{Address, Stream, WrongCa, dial};
+use super::membership::{Membership, Standing};
+use super::{Connection, Link, Phase};
+use crate::replica::Replica;
+use crate::replica::engine::Keep;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
+const PING_INTERVAL: Duration = Duration::from_secs(20);
+const PONG_TIMEOUT: Duration = Duration::from_secs(15);
+/// A connection that lasts this long resets the backoff.
+const STABLE: Duration = Duration::from_secs(2);
+/// While the link is down, each reason is logged once, up to this many.
+const LOGGED_REASONS: usize = 8;
+
+enum End {
+    Lost(anyhow::Error),
+    Revoked(String),
+    /// A join was refused. Trying again cannot help.
+    Fatal(anyhow::Error),
+}
+
+impl<E: Into<anyhow::Error>> From<E> for End {
+    fn from(error: E) -> Self {
+        Self::Lost(error.into())
+    }
+}
+
+fn refused(refusal: Refusal) -> End {
+    match refusal.reason() {
+        Reason::TryLater => End::Lost(anyhow!("the cloud says: {}", refusal.message)),
+        Reason::BadToken => End::Fatal(anyhow!("the cloud refused the join: {}", refusal.message)),
+        Reason::Revoked => End::Revoked(refusal.message),
+    }
+}
+
+/// The jitter adds up to as much again: the first pause is under 1 s, and none is over 20 s.
+fn pauses() -> impl Iterator<Item = Duration> {
+    let backoff =
+        ExponentialBuilder::new().with_min_delay(Duration::from_millis(200)).with_max_delay(Duration::from_secs(10));
+    backoff.with_factor(1.5).with_jitter().without_max_times().build()
+}
+
+pub struct Dialer {
+    pub cloud: Address,
+    pub membership: Membership,
+    pub link: Link,
+    pub replica: Replica,
+}
+
+impl Dialer {
+    /// Ends only if a join is refused.
+    pub async fn run(mut self) -> anyhow::Error {
+        let (mut backoff, mut logged) = (pauses(), VecDeque::new());
+        loop {
+            let mut connected_at = None;
+            let Err(end) = self.attempt(&mut connected_at).await;
+            let why = match &end {
+                End::Lost(error) | End::Fatal(error) => one_line(&error.to_string()),
+                End::Revoked(why) => format!("this edge was revoked ({}); give it a new token", one_line(why)),
+            };
+            if let Phase::Up(connection) = self.link.0.state.borrow().phase.clone() {
+                connection.requests.close();
+            }
+            self.link.enter(Phase::Down(why.as_str().into()));
+            if let Some(connected_at) = connected_at {
+                self.replica.disconnected(self.link.silent_for()).await;
+                logged.clear();
+                if Instant::now() > connected_at + STABLE {
+                    backoff = pauses();
+                }
+            }
+            match end {
+                End::Fatal(error) => return error,
+                End::Revoked(_) if self.membership.has_joined() => {
+                    if let Err(error) = self.membership.revoke() {
+                        tracing::error!(error = format!("{error:#}"), "cannot record the revocation");
+                    }
+                    self.replica.keep(Keep::Nothing).await;
+                }
+                _ => {}
+            }
+            if logged.len() < LOGGED_REASONS && !logged.contains(&why) {
+                tracing::warn!(reason = why, "the link is down");
+                logged.push_back(why.clone());
+            }
+            while matches!(self.membership.standing(), Standing::Revoked) {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                backoff = pauses();
+            }
+            tokio::time::sleep(backoff.next().unwrap_or_default()).await;
+        }
+    }
+
+    async fn attempt(&mut self, connected_at: &mut Option<Instant>) -> Result<std::convert::Infallible, End> {
+        let (ca_hash, token) = match self.membership.standing() {
+            Standing::Member { ca_hash } => (ca_hash, None),
+            Standing::Joining(token) => (token.ca_hash, Some(token)),
+            Standing::Revoked => return Err(End::Revoked("it has no new token".into())),
+        };
+        let dialing = timeout(HANDSHAKE_TIMEOUT, dial(&self.cloud, tls::edge_config(&self.membership.key, ca_hash)?));
+        let (socket, ca) = match dialing
+            .await
+            .with_context(|| format!("{} does not answer; check the network and --cloud", self.cloud))?
+        {
+            Err(error) if token.is_some() && error.is::<WrongCa>() => {
+                return Err(End::Fatal(error.context("the token was not shown")));
+            }
+            dialed => dialed?,
+        };
+        let (sender, mut receiver, writer) = connection::split(socket, Peer::Cloud, self.link.0.traffic.clone());
+        let converse = async {
+            sender.post(
+                0,
+                Body::Hello(Hello {
+                    min_protocol: *PROTOCOLS.start(),
+                    max_protocol: *PROTOCOLS.end(),
+                    node_name: self.membership.node_name.clone(),
+                    agent_version: env!("CARGO_PKG_VERSION").into(),
+                    join_secret: token.iter().flat_map(|token| token.secret).collect(),
+                    discovery_digest: self.replica.catalog().discovery.digest,
+                }),
+            );
+            match timeout(HANDSHAKE_TIMEOUT, receiver.frame()).await.context("the hub does not answer")??.body {
+                Some(Body::Welcome(welcome)) if PROTOCOLS.contains(&welcome.protocol) => {}
+                Some(Body::Refusal(refusal)) => return Err(refused(refusal)),
+                _ => return Err(anyhow!("the hub speaks a protocol that this edge does not").into()),
+            }
+            if let Some(token) = &token {
+                self.membership.join(token, &ca)?;
+                tracing::info!(name = self.membership.node_name, "joined");
+            }
+            *connected_at = Some(Instant::now());
+            self.converse(sender, &mut receiver).await
+        };
+        tokio::select! {
+            biased;
+            end = converse => end,
+            error = writer.run() => Err(error.into()),
+        }
+    }
+
+    async fn converse(&self, sender: Sender, receiver: &mut Receiver<Stream>) -> Result<std::convert::Infallible, End> {
+        let connection = Arc::new(Connection { sender: sender.clone(), requests: Default::default() });
+        self.replica.connected(sender.clone()).await;
+        self.link.hear();
+        self.link.enter(Phase::Up(connection.clone()));
+        tracing::info!(cloud = %self.cloud, "the link is up");
+        // Only a pong shows that both directions work.
+        let mut awaits_pong = false;
+        let mut alarm = std::pin::pin!(tokio::time::sleep(PING_INTERVAL));
+        loop {
+            let heard = tokio::select! {
+                biased;
+                heard = receiver.hear() => Some(heard.map_err(|error| anyhow!("the connection was lost ({error})"))?),
+                () = &mut alarm => None,
+            };
+            if heard.is_some() {
+                self.link.hear();
+            }
+            match heard {
+                Some(Heard::Frame(Frame { body: Some(Body::Refusal(refusal)), .. })) => return Err(refused(refusal)),
+                Some(Heard::Frame(frame)) if frame.stream > 0 && frame.stream % 2 == 0 => {
+                    connection.requests.receive(frame)
+                }
+                Some(Heard::Frame(frame)) => self.replica.receive(frame).await,
+                Some(Heard::Pong) => {
+                    awaits_pong = false;
+                    alarm.as_mut().reset(Instant::now() + PING_INTERVAL);
+                }
+                Some(Heard::Other) => {}
+                None if awaits_pong => return Err(anyhow!("the hub stopped answering; check the network").into()),
+                None => {
+                    sender.ping();
+                    awaits_pong = true;
+                    alarm.as_mut().reset(Instant::now() + PONG_TIMEOUT);
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_first_retry_is_within_a_second_and_none_is_after_twenty() {
+        for _ in 0..100 {
+            let pauses: Vec<_> = super::pauses().take(40).map(|pause| pause.as_secs_f32()).collect();
+            assert!(pauses[0] < 1.0 && pauses.iter().all(|&pause| pause <= 20.0) && pauses[39] >= 10.0, "{pauses:?}");
+            assert_ne!(pauses[38], pauses[39]);
+        }
+    }
+}

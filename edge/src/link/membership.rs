@@ -1,0 +1,136 @@
+//! Who the edge is: its key, the CA that it trusts, and whether it has joined.
+
+use std::io::Read;
+use std::path::PathBuf;
+
+use anyhow::{Context, bail, ensure};
+use base64::prelude::*;
+use holdfast_proto::digest::{sha256, sha256_hex};
+use holdfast_proto::token::JoinToken;
+use rcgen::KeyPair;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use serde::{Deserialize, Serialize};
+
+use crate::data_dir::DataDir;
+
+const KEY: &str = "edge.key";
+/// The edge has joined for as long as this file exists.
+const CA: &str = "ca.crt";
+const JOINED: &str = "joined.json";
+const MAX_TOKEN_FILE: u64 = 4096;
+
+pub enum TokenSource {
+    Text(String),
+    File(PathBuf),
+}
+
+impl TokenSource {
+    fn read(&self) -> anyhow::Result<JoinToken> {
+        match self {
+            Self::Text(text) => text.parse().context("bad --token"),
+            Self::File(path) => {
+                let read = || {
+                    let text = std::io::read_to_string(std::fs::File::open(path)?.take(MAX_TOKEN_FILE))?;
+                    anyhow::Ok(text.parse()?)
+                };
+                read().with_context(|| format!("bad --token-file {}", path.display()))
+            }
+        }
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Joined {
+    node_name: String,
+    token_sha256: String,
+}
+
+/// How the edge shows itself to the hub.
+#[derive(Clone)]
+pub enum Standing {
+    Member {
+        ca_hash: [u8; 32],
+    },
+    Joining(JoinToken),
+    /// It has no token but the one that it was revoked with.
+    Revoked,
+}
+
+pub struct Membership {
+    data: DataDir,
+    pub node_name: String,
+    pub key: KeyPair,
+    token: Option<TokenSource>,
+    standing: Standing,
+    used_token: String,
+}
+
+impl Membership {
+    pub fn load(data: DataDir, node_name: String, token: Option<TokenSource>) -> anyhow::Result<Self> {
+        let damaged = |name| {
+            format!("{} is damaged: delete the data directory and join with a new token", data.path(name).display())
+        };
+        let joined: Joined = data.read(JOINED)?.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();
+        let standing = match (data.read(CA)?, &token) {
+            (Some(pem), _) => Standing::Member {
+                ca_hash: sha256(&CertificateDer::from_pem_slice(&pem).with_context(|| damaged(CA))?),
+            },
+            (None, Some(token)) => Standing::Joining(token.read()?),
+            (None, None) => {
+                bail!("this edge has not joined: give it --token or --token-file, from `holdfast-cloud token create`")
+            }
+        };
+        let is_member = matches!(standing, Standing::Member { .. });
+        // The hub would take another name for a revocation, and the replica would be lost.
+        ensure!(
+            !is_member || joined.node_name.is_empty() || joined.node_name == node_name,
+            "this data directory belongs to the edge {:?}, not to {node_name:?} (--node-name)",
+            joined.node_name
+        );
+        let key = match data.read(KEY)? {
+            Some(pem) => KeyPair::from_pem(&String::from_utf8_lossy(&pem)).with_context(|| damaged(KEY))?,
+            None if is_member => bail!(damaged(KEY)),
+            None => {
+                let key = KeyPair::generate()?;
+                data.write(KEY, key.serialize_pem().as_bytes())?;
+                key
+            }
+        };
+        Ok(Self { data, node_name, key, token, standing, used_token: joined.token_sha256 })
+    }
+
+    pub fn has_joined(&self) -> bool {
+        matches!(self.standing, Standing::Member { .. })
+    }
+
+    /// A revoked edge looks for a new token each time, so that replacing the token file is enough.
+    pub fn standing(&mut self) -> Standing {
+        if matches!(self.standing, Standing::Revoked)
+            && let Some(token) = self.token.as_ref().and_then(|source| source.read().ok())
+            && sha256_hex(&token.secret) != self.used_token
+        {
+            self.standing = Standing::Joining(token);
+        }
+        self.standing.clone()
+    }
+
+    pub fn join(&mut self, token: &JoinToken, ca: &CertificateDer<'_>) -> anyhow::Result<()> {
+        let joined = Joined { node_name: self.node_name.clone(), token_sha256: sha256_hex(&token.secret) };
+        self.data.write(JOINED, &serde_json::to_vec(&joined)?)?;
+        let text = BASE64_STANDARD.encode(ca);
+        let lines: Vec<_> = text.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
+        self.data.write(
+            CA,
+            format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n")).as_bytes(),
+        )?;
+        (self.standing, self.used_token) = (Standing::Member { ca_hash: token.ca_hash }, joined.token_sha256);
+        Ok(())
+    }
+
+    pub fn revoke(&mut self) -> anyhow::Result<()> {
+        self.standing = Standing::Revoked;
+        self.data.remove(CA)
+    }
+}

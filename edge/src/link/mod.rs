@@ -1,0 +1,131 @@
+//! The link: all networking to the cloud. [`Dialer`] keeps a connection up, and [`Link`] is how others use it.
+
+mod dial;
+mod dialer;
+mod forward;
+mod membership;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_common::connection::{Sender, Traffic};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+pub use self::dial::Address;
+pub use self::dialer::Dialer;
+pub use self::membership::{Membership, TokenSource};
+use crate::replica::handle::unix_time;
+
+/// With nothing received for this long while a read waits, the link counts as down.
+pub const SILENCE: Duration = Duration::from_secs(3);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+enum Phase {
+    Down(Arc<str>),
+    Up(Arc<Connection>),
+}
+
+#[derive(Clone)]
+struct State {
+    phase: Phase,
+    /// Unix time.
+    since: u64,
+}
+
+struct Connection {
+    sender: Sender,
+    requests: forward::Requests,
+}
+
+struct Pulse {
+    heard: Instant,
+    probed: Instant,
+    silent: bool,
+}
+
+struct Shared {
+    state: watch::Sender<State>,
+    pulse: Mutex<Pulse>,
+    traffic: Traffic,
+}
+
+#[derive(Clone)]
+pub struct Link(Arc<Shared>);
+
+impl Link {
+    pub fn new() -> Self {
+        let state =
+            watch::Sender::new(State { phase: Phase::Down("it is being connected".into()), since: unix_time() });
+        let pulse = Mutex::new(Pulse { heard: Instant::now(), probed: Instant::now(), silent: false });
+        Self(Arc::new(Shared { state, pulse, traffic: Traffic::default() }))
+    }
+
+    fn connection(&self) -> Result<Arc<Connection>, String> {
+        match &self.0.state.borrow().phase {
+            Phase::Down(why) => Err(format!("the link to the cloud is down: {why}")),
+            Phase::Up(connection) if self.0.pulse.lock().silent => {
+                self.probe(connection);
+                Err("the link to the cloud has gone silent".into())
+            }
+            Phase::Up(connection) => Ok(connection.clone()),
+        }
+    }
+
+    pub fn why_unusable(&self) -> Option<String> {
+        self.connection().err()
+    }
+
+    pub fn silent_for(&self) -> Duration {
+        self.0.pulse.lock().heard.elapsed()
+    }
+
+    pub async fn established(&self) {
+        let _ = self.0.state.subscribe().wait_for(|state| matches!(state.phase, Phase::Up(_))).await;
+    }
+
+    /// Resolves, with the reason, once nothing has been received for `limit`. Meanwhile it pings, to tell a silent
+    /// link from a slow answer.
+    pub async fn silence(&self, limit: Duration) -> String {
+        let start = Instant::now();
+        loop {
+            let quiet = self.0.pulse.lock().heard.max(start).elapsed();
+            if quiet >= limit {
+                if !std::mem::replace(&mut self.0.pulse.lock().silent, true) {
+                    tracing::warn!("the link has gone silent");
+                }
+                return "the link to the cloud has gone silent".into();
+            }
+            if quiet >= PROBE_INTERVAL / 2
+                && let Ok(connection) = self.connection()
+            {
+                self.probe(&connection);
+            }
+            tokio::time::sleep((PROBE_INTERVAL / 2).min(limit - quiet)).await;
+        }
+    }
+
+    fn probe(&self, connection: &Connection) {
+        let mut pulse = self.0.pulse.lock();
+        if pulse.probed.elapsed() >= PROBE_INTERVAL {
+            pulse.probed = Instant::now();
+            connection.sender.ping();
+        }
+    }
+
+    fn hear(&self) {
+        let mut pulse = self.0.pulse.lock();
+        (pulse.heard, pulse.silent) = (Instant::now(), false);
+    }
+
+    fn enter(&self, phase: Phase) {
+        self.0.state.send_modify(|state| {
+            if matches!(phase, Phase::Up(_)) != matches!(state.phase, Phase::Up(_)) {
+                state.since = unix_time();
+            }
+            state.phase = phase;
+        });
+    }
+}

@@ -1,0 +1,107 @@
+//! Whom a request acts as.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use holdfast_proto::digest::sha256;
+use holdfast_proto::status::Status;
+use holdfast_proto::wire::{Cause, Credential, Rejected, Reply, Request, Who};
+use http::header::AUTHORIZATION;
+use http::request::Parts;
+use parking_lot::Mutex;
+use serde::Deserialize;
+
+use super::Metaserver;
+use crate::replica::Caller;
+use crate::replica::catalog::TokenHash;
+use crate::replica::engine::Keep;
+use crate::store::rows::Token;
+
+/// While the link is up, a token is verified again after this long.
+const TRUSTED_FOR: Duration = Duration::from_secs(600);
+const REVIEW_TIMEOUT: Duration = Duration::from_millis(3500);
+const MAX_TOKEN: usize = 16 << 10;
+
+#[derive(Default)]
+pub struct Verified(Mutex<HashMap<TokenHash, Instant>>);
+
+#[derive(Deserialize)]
+struct UserInfo {
+    username: String,
+    #[serde(default)]
+    uid: String,
+    #[serde(default)]
+    groups: Vec<String>,
+    #[serde(default)]
+    extra: HashMap<String, Vec<String>>,
+}
+
+/// Credentials are never ignored: a request with some that the edge cannot use is refused.
+pub fn credential(head: &Parts) -> Result<Credential, Status> {
+    let Some(value) = head.headers.get(AUTHORIZATION) else { return Ok(Credential::EDGE) };
+    match value.to_str().ok().and_then(|value| value.trim().split_once(' ')) {
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") && token.len() <= MAX_TOKEN => {
+            Ok(Credential::bearer(token))
+        }
+        _ => Err(Status::new(401, "Unauthorized", "Unauthorized")),
+    }
+}
+
+impl Metaserver {
+    pub(super) async fn identify(&self, credential: &Credential) -> Result<Caller, Reply> {
+        let token = match &credential.who {
+            None => return Ok(Caller::Edge),
+            Some(Who::Kubelet(_)) => return Ok(Caller::Kubelet),
+            Some(Who::Token(token)) => token,
+        };
+        let hash = sha256(token.as_bytes());
+        let known = self.replica.catalog().tokens.get(&hash).map(|known| Caller::Account(known.account.clone()));
+        let is_trusted = self.verified.0.lock().get(&hash).is_some_and(|at| at.elapsed() < TRUSTED_FOR);
+        if let Some(caller) = known.clone().filter(|_| is_trusted) {
+            return Ok(caller);
+        }
+        match self.verify(token).await {
+            Ok(account) => Ok(Caller::Account(account)),
+            Err(why) if why.code() == 401 => {
+                self.replica.keep(Keep::RetireToken(hash)).await;
+                Err(why.into_reply())
+            }
+            Err(why) => known.ok_or_else(|| {
+                Status::unavailable(format!("this edge has not seen the token verified, and {}", why.message())).into()
+            }),
+        }
+    }
+
+    /// Asks the apiserver whose token it is, and remembers the answer.
+    pub(super) async fn verify(&self, token: &str) -> Result<String, Rejected> {
+        let request = Request {
+            credential: Some(Credential::bearer(token)),
+            method: "POST".into(),
+            target: "/apis/authentication.k8s.io/v1/selfsubjectreviews".into(),
+            content_type: "application/json".into(),
+            body: "{}".into(),
+            ..Request::default()
+        };
+        let review = async { self.link.forward(request).await?.collect(&self.link, 1 << 20).await };
+        let reply = tokio::select! {
+            reply = tokio::time::timeout(REVIEW_TIMEOUT, review) => reply.map_err(|_| Rejected::unavailable("the cloud does not answer"))??,
+            why = self.link.silence(crate::link::SILENCE) => return Err(Rejected::unavailable(why)),
+        };
+        let user = holdfast_proto::json::find(&reply.body, "status.userInfo")
+            .and_then(|json| serde_json::from_slice(json).ok());
+        let Some(UserInfo { username, uid, mut groups, mut extra }) = user else {
+            return Err(Rejected::new(Cause::Unavailable, reply));
+        };
+        groups.sort();
+        let account = serde_json::json!([username, uid, groups]).to_string();
+        let pod =
+            extra.remove("authentication.kubernetes.io/pod-uid").and_then(|mut uids| uids.pop()).unwrap_or_default();
+        self.replica.keep(Keep::Token(Token { token: token.into(), account: account.clone(), pod, serial: 0 })).await;
+
+        let catalog = self.replica.catalog();
+        let mut verified = self.verified.0.lock();
+        verified.retain(|hash, _| catalog.tokens.contains_key(hash));
+        verified.insert(sha256(token.as_bytes()), Instant::now());
+        Ok(account)
+    }
+}

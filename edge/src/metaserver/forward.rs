@@ -1,0 +1,96 @@
+//! Requests that only the apiserver can answer.
+
+use std::io;
+use std::time::Duration;
+
+use bytes::Bytes;
+use holdfast_proto::digest::sha256;
+use holdfast_proto::status::Status;
+use holdfast_proto::wire::{self, Credential, MAX_REQUEST_BODY, Rejected, Reply};
+use http::request::Parts;
+use http::{HeaderName, HeaderValue};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::{Body, Incoming};
+
+use super::Metaserver;
+use super::respond::{self, Response};
+use crate::replica::engine::Keep;
+
+/// What the bodies of all requests may add up to. It is below the cloud's limit for one edge.
+pub const BODY_KIBIBYTES: usize = 12 << 10;
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub fn header(head: &Parts, name: &str) -> String {
+    head.headers.get_all(name).iter().filter_map(|value| value.to_str().ok()).collect::<Vec<_>>().join(",")
+}
+
+pub fn request(head: &Parts, credential: Credential, body: Bytes) -> wire::Request {
+    let target = head.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
+    let mut request = wire::Request {
+        credential: Some(credential),
+        method: head.method.to_string(),
+        target,
+        body,
+        ..Default::default()
+    };
+    request.headers().into_iter().for_each(|(name, value)| *value = header(head, name));
+    request
+}
+
+impl Metaserver {
+    pub(super) async fn forward_with_body(
+        &self,
+        head: &Parts,
+        credential: Credential,
+        body: Incoming,
+    ) -> Result<Response, Reply> {
+        let too_large = || Status::too_large(format!("the request's body is over {MAX_REQUEST_BODY} bytes"));
+        if body.size_hint().lower() > MAX_REQUEST_BODY as u64 {
+            return Err(too_large().into());
+        }
+        let read = async {
+            let room = self
+                .bodies
+                .acquire_many((body.size_hint().upper().unwrap_or(MAX_REQUEST_BODY as u64) >> 10) as u32)
+                .await;
+            (Limited::new(body, MAX_REQUEST_BODY).collect().await, room)
+        };
+        let (body, _room) = tokio::time::timeout(BODY_TIMEOUT, read)
+            .await
+            .map_err(|_| Status::too_many("the request's body could not be read in time"))?;
+        let body = body.map_err(|error| {
+            if error.is::<LengthLimitError>() {
+                too_large()
+            } else {
+                Status::bad_request(format!("cannot read the request's body: {error}"))
+            }
+        })?;
+        self.forward(request(head, credential, body.to_bytes())).await.map_err(Rejected::into_reply)
+    }
+
+    pub(super) async fn forward(&self, request: wire::Request) -> Result<Response, Rejected> {
+        let token = request.credential.as_ref().and_then(Credential::token).map(|token| sha256(token.as_bytes()));
+        let mut reply = match (self.link.forward(request).await, token) {
+            (Err(why), Some(token)) if why.code() == 401 => {
+                self.replica.keep(Keep::RetireToken(token)).await;
+                return Err(why);
+            }
+            (reply, _) => reply?,
+        };
+        let (code, headers) = (reply.code, std::mem::take(&mut reply.headers));
+        let mut response = respond::stream(async_stream::try_stream! {
+            while let Some(piece) = reply.next().await.map_err(|why| io::Error::other(why.message()))? {
+                yield piece;
+            }
+        });
+        *response.status_mut() = respond::status_code(code);
+        for header in headers {
+            if let (Ok(name), Ok(value)) =
+                (HeaderName::try_from(header.name), HeaderValue::from_maybe_shared(header.value))
+            {
+                response.headers_mut().append(name, value);
+            }
+        }
+        Ok(response)
+    }
+}

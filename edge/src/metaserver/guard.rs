@@ -1,0 +1,36 @@
+//! What is refused before anything else looks at it.
+
+use std::net::IpAddr;
+
+use holdfast_proto::status::Status;
+use http::header::{HOST, ORIGIN, UPGRADE};
+use http::request::Parts;
+use http::uri::Authority;
+
+/// The plain listener needs no credentials, so a web page must not be able to reach it through a browser.
+pub fn check(head: &Parts) -> Result<(), Status> {
+    let hosts = head.headers.get_all(HOST).iter().map(|host| host.as_bytes());
+    if !hosts.chain(head.uri.authority().map(|it| it.as_str().as_bytes())).all(is_loopback) {
+        return Err(Status::forbidden("the Host header must be localhost or a loopback address"));
+    }
+    if head.headers.contains_key(ORIGIN) {
+        return Err(Status::forbidden("requests from web pages, which have an Origin header, are not allowed"));
+    }
+    if head.headers.keys().any(|name| name.as_str().starts_with("impersonate-")) {
+        return Err(Status::forbidden("impersonation is not allowed through an edge"));
+    }
+    // Some clients offer HTTP/2 on every request, and go on without it.
+    if head.headers.get(UPGRADE).is_some_and(|protocol| protocol != "h2c") {
+        return Err(Status::bad_request(
+            "upgrading the connection (exec, attach, port-forward) is not supported through an edge",
+        ));
+    }
+    Ok(())
+}
+
+fn is_loopback(host: &[u8]) -> bool {
+    Authority::try_from(host).is_ok_and(|authority| {
+        let host = authority.host().trim_matches(['[', ']']);
+        host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+    })
+}

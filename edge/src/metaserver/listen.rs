@@ -1,0 +1,56 @@
+//! Accepts connections, and bounds what each may cost.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use holdfast_common::process;
+use holdfast_proto::status::Status;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio_io_timeout::TimeoutWriter;
+
+use super::Metaserver;
+
+const MAX_CONNECTIONS: usize = 4096;
+/// For a request's head, and so also for an idle connection. Go's clients close theirs after 90 s.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
+/// A client that has read nothing for this long is closed.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_HEAD: usize = 64 << 10;
+
+impl Metaserver {
+    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+        let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        loop {
+            let socket = process::accept(&listener).await;
+            match connections.clone().try_acquire_owned() {
+                Ok(place) => _ = tokio::spawn(self.clone().converse(socket).map(|()| drop(place))),
+                Err(_) => turn_away(socket).await,
+            }
+        }
+    }
+
+    async fn converse(self: Arc<Self>, socket: impl AsyncRead + AsyncWrite + Send + 'static) {
+        let mut socket = TimeoutWriter::new(socket);
+        socket.set_timeout(Some(WRITE_TIMEOUT));
+        let service = service_fn(move |request| Box::pin(self.clone().handle(request).map(Ok::<_, Infallible>)));
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD).title_case_headers(true);
+        let _ = http.serve_connection(TokioIo::new(Box::pin(socket)), service).await;
+    }
+}
+
+async fn turn_away(mut socket: TcpStream) {
+    let body = Status::too_many(format!("the metaserver has {MAX_CONNECTIONS} connections open, its limit")).to_json();
+    let head = format!(
+        "HTTP/1.1 429 Too Many Requests\r\nConnection: close\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n",
+        body.len()
+    );
+    let _ = tokio::time::timeout(Duration::from_millis(10), socket.write_all(&[head.as_bytes(), &body].concat())).await;
+}

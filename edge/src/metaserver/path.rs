@@ -1,0 +1,100 @@
+//! What a GET's path asks for.
+
+use holdfast_proto::scope::Resource;
+use percent_encoding::percent_decode_str;
+
+#[derive(Debug, PartialEq)]
+pub enum Route {
+    Health,
+    Discovery(Document),
+    OpenApi,
+    Objects(ObjectsPath),
+    /// Only the apiserver can answer it.
+    Other,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Document {
+    pub path: String,
+    /// The group and perhaps the version that it describes.
+    pub about: Option<(String, Option<String>)>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct ObjectsPath {
+    pub resource: Resource,
+    pub namespace: Option<String>,
+    pub name: Option<String>,
+    /// It is one of the old `/watch/` paths.
+    pub watch: bool,
+}
+
+pub fn route(path: &str) -> Route {
+    let Ok(decoded) = percent_decode_str(path).decode_utf8() else { return Route::Other };
+    let path = decoded.strip_suffix('/').unwrap_or(&decoded);
+    let segments: Vec<_> = path.split('/').skip(1).collect();
+    if !path.starts_with('/') || segments.iter().any(|segment| matches!(*segment, "" | "." | "..")) {
+        return Route::Other;
+    }
+    let document = |about: Option<(&str, Option<&str>)>| {
+        Route::Discovery(Document {
+            path: path.into(),
+            about: about.map(|(group, version)| (group.into(), version.map(Into::into))),
+        })
+    };
+    match segments[..] {
+        ["healthz" | "livez" | "readyz"] => Route::Health,
+        ["version" | "api" | "apis"] => document(None),
+        ["api", version] => document(Some(("", Some(version)))),
+        ["apis", group] => document(Some((group, None))),
+        ["apis", group, version] => document(Some((group, Some(version)))),
+        ["openapi", ..] => Route::OpenApi,
+        ["api", version, ref rest @ ..] => objects("", version, rest),
+        ["apis", group, version, ref rest @ ..] => objects(group, version, rest),
+        _ => Route::Other,
+    }
+}
+
+fn objects(group: &str, version: &str, segments: &[&str]) -> Route {
+    let (watch, segments) = match segments {
+        ["watch", rest @ ..] => (true, rest),
+        all => (false, all),
+    };
+    let (namespace, plural, name) = match *segments {
+        ["namespaces", _, "status" | "finalize", ..] | ["proxy", ..] => return Route::Other,
+        ["namespaces", namespace, plural] => (Some(namespace), plural, None),
+        ["namespaces", namespace, plural, name] => (Some(namespace), plural, Some(name)),
+        [plural] => (None, plural, None),
+        [plural, name] => (None, plural, Some(name)),
+        _ => return Route::Other,
+    };
+    let resource = Resource::new(group, version, plural);
+    Route::Objects(ObjectsPath { resource, namespace: namespace.map(Into::into), name: name.map(Into::into), watch })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::metaserver::{accept, options};
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_parsed_read_stays_inside_its_path(
+            path in "/(api/v1|apis/g/v)(/(watch|namespaces|pods|a|%2[eEfF5]|\\.\\.|\\PC{0,3})){0,5}",
+            query in "((watch|limit|continue|resourceVersion|labelSelector|fieldSelector|timeoutSeconds)=(\\PC{0,6}|[0-9]{1,21})&){0,3}",
+            accept in "(application/json|\\*/\\*|\\PC{0,5})(;(as|q|v|g)=\\PC{0,4}){0,3}",
+        ) {
+            let _ = accept::negotiate(&accept, Default::default());
+            if let Route::Objects(objects) = route(&path) && let Ok(request) = options::parse(&objects, &query, "") {
+                let target = request.scope.list_target(&[]);
+                let Route::Objects(again) = route(target.split('?').next().unwrap()) else { panic!("{target}") };
+                prop_assert_eq!((again.resource, again.namespace), (objects.resource, objects.namespace));
+            }
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Get, list and watch: drives a read to its answer.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use holdfast_proto::object::Record;
+use holdfast_proto::scope::Scope;
+use holdfast_proto::status::Status;
+use holdfast_proto::table;
+use holdfast_proto::wire::{Cause, Credential, Rejected, Reply, Verb};
+use http::request::Parts;
+use tokio::time::Instant;
+
+use super::documents::no_such_path;
+use super::options::{self, ReadRequest};
+use super::path::ObjectsPath;
+use super::render::{PageEnd, Renderer};
+use super::respond::{self, Response};
+use super::{Metaserver, forward, watch};
+use crate::link::SILENCE;
+use crate::replica::cursor::{Cursor, Scan};
+use crate::replica::discovery::Lookup;
+use crate::replica::engine::{Ask, Need, Outcome};
+use crate::replica::handle::unix_time;
+use crate::replica::read::{Read, Served, Step};
+use crate::replica::{Replica, is_never_replicated};
+use crate::store;
+
+/// For all barriers of one read, so that it falls back within 5 s.
+const BARRIER_TIMEOUT: Duration = Duration::from_millis(4700);
+/// A first sync goes on after the read has given up on it.
+const FOLLOW_TIMEOUT: Duration = Duration::from_secs(55);
+
+enum Checked {
+    Read(ReadRequest),
+    Refuse(Status),
+    /// With the answer to give if the link is down, where there is a better one than 503.
+    Forward {
+        offline: Option<Reply>,
+    },
+}
+
+impl Metaserver {
+    pub(super) async fn read(
+        &self,
+        head: &Parts,
+        credential: Credential,
+        path: ObjectsPath,
+    ) -> Result<Response, Reply> {
+        let forward = || self.forward(forward::request(head, credential.clone(), Bytes::new()));
+        let request = match self.check(head, &path) {
+            Checked::Read(request) => request,
+            Checked::Refuse(status) => return Err(status.into()),
+            Checked::Forward { offline } => {
+                return forward().await.map_err(|why| {
+                    offline.filter(|_| why.cause() == Cause::Unavailable).unwrap_or_else(|| why.into_reply())
+                });
+            }
+        };
+        let started = Instant::now();
+        let caller = self.identify(&credential).await?;
+        let mut read =
+            Read::new(caller, credential.clone(), request.verb, Arc::new(request.scope.clone()), request.freshness);
+        read.offline = self.link.why_unusable();
+        let mut deadline = started + BARRIER_TIMEOUT;
+        let mut decided = None;
+        loop {
+            let catalog = self.replica.catalog();
+            decided = match decided.unwrap_or_else(|| read.step(&catalog, &self.replica.reader)) {
+                Step::Ask(ask) => read.learn(self.ask(ask, &mut deadline).await),
+                Step::Serve(served) => {
+                    let id = served.cursor.subscription.id;
+                    match self.answer(&read, &request, served) {
+                        Ok(response) => return Ok(response),
+                        Err(error) => Some(Step::Failed(id, error)),
+                    }
+                }
+                Step::Forward => match forward().await {
+                    Err(why) if why.cause() == Cause::Unavailable => read.learn(Outcome::Rejected(why)),
+                    forwarded => return forwarded.map_err(Rejected::into_reply),
+                },
+                Step::Failed(id, error) => {
+                    report(&self.replica, id, &error);
+                    let failed = Status::unavailable(format!("cannot read {}: {error}", read.scope));
+                    return forward().await.map_err(|why| {
+                        if why.cause() == Cause::Unavailable { failed.into() } else { why.into_reply() }
+                    });
+                }
+                Step::Refuse(reply) if reply.code == 410 && read.verb == Verb::Watch => {
+                    return Ok(watch::refusal(&reply));
+                }
+                Step::Refuse(reply) => return Err(reply),
+                Step::Uncovered => {
+                    return Err(match catalog.discovery.look_up(&path.resource) {
+                        Lookup::Absent => no_such_path(&catalog.discovery, &path.resource.group),
+                        _ => Status::unavailable(format!(
+                            "this edge does not hold {} for this caller, and {}",
+                            read.scope,
+                            read.offline.unwrap_or_default()
+                        ))
+                        .into(),
+                    });
+                }
+            };
+        }
+    }
+
+    fn check(&self, head: &Parts, path: &ObjectsPath) -> Checked {
+        let catalog = self.replica.catalog();
+        let no_such_path = || Some(no_such_path(&catalog.discovery, &path.resource.group));
+        let lookup = catalog.discovery.look_up(&path.resource);
+        if let Lookup::Found(described) = lookup {
+            let misplaced = if described.namespaced {
+                path.namespace.is_none() && path.name.is_some()
+            } else {
+                path.namespace.is_some()
+            };
+            if misplaced || !described.watchable {
+                return Checked::Forward { offline: no_such_path().filter(|_| misplaced) };
+            }
+        }
+        match options::parse(path, head.uri.query().unwrap_or_default(), &forward::header(head, "accept")) {
+            Ok(request) if is_never_replicated(&request.scope) => Checked::Forward { offline: None },
+            Ok(request) => Checked::Read(request),
+            Err(_) if matches!(lookup, Lookup::Absent) => Checked::Forward { offline: no_such_path() },
+            // A client that takes no JSON should learn of it before the day that the link is down.
+            Err(status) if status.code == 406 && !is_never_replicated(&Scope::all(path.resource.clone(), None)) => {
+                Checked::Refuse(status)
+            }
+            // The apiserver authorises first, and has its own words for the error.
+            Err(status) => Checked::Forward { offline: Some(status.into()) },
+        }
+    }
+
+    async fn ask(&self, ask: Ask, barrier_deadline: &mut Instant) -> Outcome {
+        let (need, scope) = (ask.need, ask.scope.clone());
+        let deadline = if need == Need::Follow { Instant::now() + FOLLOW_TIMEOUT } else { *barrier_deadline };
+        let why = tokio::select! {
+            outcome = self.replica.ask(ask) => {
+                if need == Need::Follow {
+                    *barrier_deadline = Instant::now() + BARRIER_TIMEOUT;
+                }
+                return outcome;
+            }
+            why = self.link.silence(SILENCE) => why,
+            () = tokio::time::sleep_until(deadline) => format!("the cloud has not finished sending {scope}"),
+        };
+        Outcome::Rejected(Rejected::unavailable(why))
+    }
+
+    fn answer(&self, read: &Read, request: &ReadRequest, Served { cursor, stale }: Served) -> store::Result<Response> {
+        let warning = stale.then(|| staleness(cursor.subscription.head.confirmed));
+        let renderer = Renderer::new(request.shape, cursor.subscription.kinds.clone());
+        let mut response = match request.verb {
+            Verb::Get => get(&cursor, renderer)?,
+            Verb::List => List::new(cursor, renderer, request)?.respond(self.replica.clone())?,
+            Verb::Watch => self.watch(read.caller.clone(), &read.credential, cursor, renderer, request.watch)?,
+        };
+        warning.iter().for_each(|text| respond::warn(&mut response, text));
+        Ok(response)
+    }
+}
+
+pub fn report(replica: &Replica, id: store::rows::SubscriptionId, error: &store::Error) {
+    if matches!(error, store::Error::Damaged(_) | store::Error::Corrupt(_)) {
+        replica.report_damage(id);
+    }
+}
+
+fn staleness(confirmed: u64) -> String {
+    let time =
+        humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(confirmed.min(u32::MAX.into())));
+    let age = unix_time().checked_sub(confirmed).map(|age| format!(", at most {} old", table::age(age as i64)));
+    format!(
+        "holdfast: the cluster cannot be reached; this is stored data, last confirmed at {time}{}",
+        age.unwrap_or_default()
+    )
+}
+
+fn get(cursor: &Cursor, mut renderer: Renderer) -> store::Result<Response> {
+    let Some(record) = cursor.get()? else {
+        return Ok(respond::reply(
+            Status::not_found(&cursor.scope.resource, cursor.scope.name().unwrap_or_default()).into(),
+        ));
+    };
+    renderer.object(Record::split(&record)?)?;
+    renderer.out.push(b'\n');
+    Ok(respond::json(renderer.out))
+}
+
+struct List {
+    cursor: Cursor,
+    scan: Scan,
+    renderer: Renderer,
+}
+
+impl List {
+    fn new(cursor: Cursor, mut renderer: Renderer, request: &ReadRequest) -> store::Result<Self> {
+        renderer.begin_list(request.limit.is_none().then_some(cursor.version));
+        Ok(Self { scan: cursor.scan(request.start.clone(), request.limit)?, cursor, renderer })
+    }
+
+    fn next(&mut self) -> store::Result<Vec<u8>> {
+        let Self { cursor, scan, renderer } = self;
+        cursor.list(scan, |record| Ok(renderer.item(record)?))?;
+        if scan.done {
+            let remaining = cursor.remaining(scan)?;
+            renderer.end_list(
+                cursor.version,
+                (remaining > 0).then(|| PageEnd {
+                    token: options::continue_token(&cursor.scope, cursor.version, &scan.range.start),
+                    // With selectors, the apiserver does not count.
+                    remaining: (!cursor.scope.has_selectors()).then_some(remaining),
+                }),
+            );
+        }
+        Ok(renderer.take())
+    }
+
+    /// The first piece is read at once, so that trouble in a short list is a clean error.
+    fn respond(mut self, replica: Replica) -> store::Result<Response> {
+        let first = self.next()?;
+        if self.scan.done {
+            return Ok(respond::json(first));
+        }
+        Ok(respond::json_stream(async_stream::try_stream! {
+            yield first.into();
+            while !self.scan.done {
+                tokio::task::yield_now().await;
+                let piece = self.next().inspect_err(|error| report(&replica, self.cursor.subscription.id, error));
+                yield piece.map_err(io::Error::other)?.into();
+            }
+        }))
+    }
+}

@@ -1,0 +1,51 @@
+//! HTTP responses.
+
+use std::io;
+
+use bytes::Bytes;
+use futures::{Stream, TryStreamExt};
+use holdfast_proto::wire::Reply;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, WARNING};
+use http::{HeaderValue, StatusCode};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::Frame;
+
+pub type Response = http::Response<UnsyncBoxBody<Bytes, io::Error>>;
+
+pub fn status_code(code: u32) -> StatusCode {
+    let code = u16::try_from(code).ok().filter(|code| *code >= 200).and_then(|code| StatusCode::from_u16(code).ok());
+    code.unwrap_or(StatusCode::BAD_GATEWAY)
+}
+
+fn with_headers(mut response: Response, content_type: HeaderValue) -> Response {
+    response.headers_mut().insert(CONTENT_TYPE, content_type);
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache, private"));
+    response
+}
+
+pub fn reply(Reply { code, content_type, body }: Reply) -> Response {
+    let mut response = Response::new(Full::new(body).map_err(|never| match never {}).boxed_unsync());
+    *response.status_mut() = status_code(code);
+    with_headers(response, content_type.try_into().unwrap_or(HeaderValue::from_static("application/octet-stream")))
+}
+
+pub fn json(body: Vec<u8>) -> Response {
+    reply(Reply { code: 200, content_type: "application/json".into(), body: body.into() })
+}
+
+/// An error in the stream breaks the connection, so that no client takes a part for the whole.
+pub fn stream(pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Response {
+    Response::new(StreamBody::new(pieces.map_ok(Frame::data)).boxed_unsync())
+}
+
+pub fn json_stream(pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Response {
+    with_headers(stream(pieces), HeaderValue::from_static("application/json"))
+}
+
+/// kubectl and client-go show this to their user.
+pub fn warn(response: &mut Response, text: &str) {
+    if let Ok(value) = HeaderValue::try_from(format!("299 - \"{text}\"")) {
+        response.headers_mut().append(WARNING, value);
+    }
+}

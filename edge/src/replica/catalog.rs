@@ -1,0 +1,179 @@
+//! What the replica holds, and who may read it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use holdfast_proto::Version;
+use holdfast_proto::fields::{NAMESPACE, Term};
+use holdfast_proto::scope::Scope;
+use holdfast_proto::wire::{Credential, Kinds, Verb};
+
+use super::discovery::Discovery;
+use crate::store::rows::{Head, State, SubscriptionId, Token};
+
+/// Whom a request acts as.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Caller {
+    Edge,
+    Kubelet,
+    /// The owner of a bearer token.
+    Account(String),
+}
+
+/// A flag that readers set and the engine looks at, shared by all copies of a catalog.
+#[derive(Debug, Clone, Default)]
+pub struct Mark(Arc<AtomicBool>);
+
+/// It is no part of what is stored.
+impl PartialEq for Mark {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Mark {
+    pub fn set(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    pub fn take(&self) -> bool {
+        self.0.swap(false, Ordering::Relaxed)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Following {
+    /// The link is down, or a sync is under way.
+    NotYet,
+    Live,
+    /// No caller with a grant for it has a usable token.
+    Orphaned,
+}
+
+#[derive(Debug, Clone)]
+pub struct Subscription {
+    pub id: SubscriptionId,
+    pub scope: Arc<Scope>,
+    pub kinds: Arc<Kinds>,
+    pub head: Head,
+    pub following: Following,
+    pub read: Mark,
+    /// Its rows were found to add up to its digest.
+    pub audited: Mark,
+}
+
+impl Subscription {
+    pub fn new(id: SubscriptionId, scope: Scope, kinds: Kinds, head: Head) -> Self {
+        let (read, audited) = Default::default();
+        Self { id, scope: scope.into(), kinds: kinds.into(), head, following: Following::NotYet, read, audited }
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.head.state() == State::Complete
+    }
+
+    /// Whether it is complete, and will stay current while the link is up.
+    pub fn is_followed(&self) -> bool {
+        self.is_complete() && self.following != Following::Orphaned
+    }
+
+    /// Whether it has stopped following, and another subscription has gone further with `scope`.
+    pub fn is_superseded(&self, catalog: &Catalog, scope: &Scope) -> bool {
+        self.following == Following::Orphaned
+            && catalog.covering(scope).any(|it| it.is_followed() && it.head.version > self.head.version)
+    }
+
+    /// The newest version that it may have served.
+    pub fn floor(&self) -> Version {
+        self.head.version.max(self.head.floor)
+    }
+
+    pub fn covers(&self, scope: &Scope) -> bool {
+        self.scope.covers(scope) && self.fits(scope)
+    }
+
+    /// For a resource without namespaces, only the apiserver can say what a request that names one means.
+    pub fn fits(&self, scope: &Scope) -> bool {
+        let is_new_namespace_term = |term: &Term| term.field == NAMESPACE && !self.scope.fields.0.contains(term);
+        self.kinds.namespaced
+            || !self.is_complete()
+            || (scope.namespace.is_none() && !scope.fields.0.iter().any(is_new_namespace_term))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Grant {
+    pub verbs: Vec<Verb>,
+    /// Connected time without a reader.
+    pub idle_hours: u32,
+    pub read: Mark,
+}
+
+pub type GrantKey = (Caller, Arc<Scope>);
+pub type TokenHash = [u8; 32];
+
+#[derive(Debug, Clone)]
+pub struct Rejection {
+    pub at: u64,
+    pub scope: Arc<Scope>,
+    pub code: u32,
+    pub message: String,
+}
+
+#[derive(Clone, Default)]
+pub struct Catalog {
+    pub subscriptions: BTreeMap<SubscriptionId, Arc<Subscription>>,
+    pub grants: Arc<BTreeMap<GrantKey, Grant>>,
+    pub tokens: Arc<BTreeMap<TokenHash, Token>>,
+    pub discovery: Arc<Discovery>,
+    /// Why the store cannot be written, if it cannot.
+    pub fault: Option<Arc<str>>,
+    pub rejections: Arc<VecDeque<Rejection>>,
+}
+
+impl Catalog {
+    /// The caller's grants that allow a read.
+    pub fn grants_for<'a>(
+        &'a self,
+        caller: &'a Caller,
+        verb: Verb,
+        scope: &'a Scope,
+    ) -> impl Iterator<Item = (&'a GrantKey, &'a Grant)> {
+        self.grants.iter().filter(move |((holder, granted), grant)| {
+            // A get is authorised without selectors.
+            let covers = if verb == Verb::Get { granted.may_hold(scope) } else { granted.covers(scope) };
+            covers && holder == caller && grant.verbs.contains(&verb)
+        })
+    }
+
+    /// Also notes that the grants are in use.
+    pub fn allows(&self, caller: &Caller, verb: Verb, scope: &Scope) -> bool {
+        self.grants_for(caller, verb, scope).inspect(|(_, grant)| grant.read.set()).count() > 0
+    }
+
+    /// Complete or not.
+    pub fn covering<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Arc<Subscription>> {
+        self.subscriptions.values().filter(|subscription| subscription.covers(scope))
+    }
+
+    pub fn exactly(&self, scope: &Scope) -> Option<&Arc<Subscription>> {
+        self.subscriptions.values().find(|subscription| *subscription.scope == *scope)
+    }
+
+    /// What to act as the caller with while it has no request open.
+    pub fn credential(&self, caller: &Caller) -> Option<Credential> {
+        match caller {
+            Caller::Edge => Some(Credential::EDGE),
+            Caller::Kubelet => Some(Credential::KUBELET),
+            Caller::Account(account) => {
+                let tokens = self.tokens.values().filter(|token| token.account == *account);
+                tokens.max_by_key(|token| token.serial).map(|newest| Credential::bearer(&*newest.token))
+            }
+        }
+    }
+}

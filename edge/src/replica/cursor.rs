@@ -1,0 +1,221 @@
+//! Reads one scope out of a subscription: as it was at one version, and its events from there on.
+
+use std::ops::{Bound, ControlFlow};
+use std::sync::Arc;
+
+use holdfast_proto::object::{Header, Record};
+use holdfast_proto::scope::Scope;
+use holdfast_proto::{Version, json};
+
+use super::catalog::Subscription;
+use crate::store::rows::{Event, Revision, Seq};
+use crate::store::{Error, KeyRange, Reader, Result};
+
+/// How many bytes one step reads, so that a large list neither fills memory nor keeps others waiting.
+const STEP: usize = 96 << 10;
+
+pub struct Cursor {
+    pub subscription: Arc<Subscription>,
+    pub scope: Arc<Scope>,
+    pub version: Version,
+    seq: Seq,
+    reader: Reader,
+}
+
+/// How far a list has come.
+pub struct Scan {
+    pub range: KeyRange,
+    /// How many more objects it may return.
+    pub room: u64,
+    pub done: bool,
+}
+
+pub enum Notice<'a> {
+    Added(Record<'a>),
+    Modified(Record<'a>),
+    Deleted(Record<'a>),
+    /// A catch-up is complete.
+    CaughtUp(Version),
+}
+
+impl Cursor {
+    pub fn at_head(subscription: Arc<Subscription>, scope: Arc<Scope>, reader: Reader) -> Self {
+        Self { version: subscription.head.version, seq: subscription.head.seq, subscription, scope, reader }
+    }
+
+    /// Moves to `version`, unless that is before the log or inside a catch-up.
+    pub fn rewind(&mut self, version: Version) -> Result<()> {
+        let head = &self.subscription.head;
+        if version < head.tail_version {
+            return Err(Error::Expired);
+        }
+        self.seq = self.reader.at(self.subscription.id, head.tail, |snapshot| {
+            for seq in (head.tail + 1..=head.seq).rev() {
+                let event = snapshot.event(seq)?;
+                if event.version <= version {
+                    return Ok(seq);
+                }
+                check_gap(&event, version)?;
+            }
+            Ok(head.tail)
+        })?;
+        self.version = version;
+        Ok(())
+    }
+
+    /// Whether objects must be looked into, or their keys decide.
+    fn filters(&self) -> bool {
+        self.scope.has_selectors()
+            && (self.scope.labels != self.subscription.scope.labels
+                || self.scope.fields != self.subscription.scope.fields)
+    }
+
+    fn selects(&self, record: Record<'_>) -> Result<bool> {
+        Ok(!self.filters() || self.scope.matches(&Header::parse(&self.scope.resource, record.json)?))
+    }
+
+    fn range(&self) -> KeyRange {
+        KeyRange::new(self.scope.key_range(self.subscription.kinds.namespaced))
+    }
+
+    /// The record under the scope's name, if the subscription holds one.
+    pub fn find(&self) -> Result<Option<Vec<u8>>> {
+        let mut found = None;
+        if self.scope.key(self.subscription.kinds.namespaced).is_some() {
+            let keep = |_: &[u8], record: &[u8]| {
+                found = Some(record.to_vec());
+                Ok(ControlFlow::Break(()))
+            };
+            let _ = self.reader.at(self.subscription.id, self.seq, |snapshot| snapshot.objects(&self.range(), keep))?;
+        }
+        Ok(found)
+    }
+
+    /// As [`Cursor::find`], but it makes sure that a missing row is not mistaken for an absent object.
+    pub fn get(&self) -> Result<Option<Vec<u8>>> {
+        let found = self.find()?;
+        if found.is_none() && !self.subscription.audited.is_set() {
+            self.audit()?;
+        }
+        Ok(found)
+    }
+
+    /// Checks that no row is missing. Each row's own checksum is checked when it is read.
+    fn audit(&self) -> Result<()> {
+        let Subscription { id, head, audited, .. } = &*self.subscription;
+        let all = KeyRange::new((Bound::Unbounded, Bound::Unbounded));
+        if self.reader.at(*id, head.seq, |snapshot| snapshot.tally(&all))?.1.0 != head.digest {
+            audited.take();
+            return Err(Error::Damaged("the objects do not add up to their digest"));
+        }
+        audited.set();
+        Ok(())
+    }
+
+    /// Begins a list, or with `start` a further page of one.
+    pub fn scan(&self, start: Option<Vec<u8>>, limit: Option<u64>) -> Result<Scan> {
+        if !self.subscription.audited.is_set() || (start.is_none() && self.scope.name().is_none()) {
+            self.audit()?;
+        }
+        let mut range = self.range();
+        range.start = range.start.max(start.unwrap_or_default());
+        Ok(Scan { range, room: limit.unwrap_or(u64::MAX), done: false })
+    }
+
+    /// Gives the next few objects to `emit`.
+    pub fn list(&self, scan: &mut Scan, mut emit: impl FnMut(Record<'_>) -> Result<()>) -> Result<()> {
+        let (mut read, range) = (0, scan.range.clone());
+        let visit = |key: &[u8], bytes: &[u8]| {
+            let record = Record::split(bytes)?;
+            if self.selects(record)? {
+                emit(record)?;
+                scan.room -= 1;
+            }
+            read += bytes.len();
+            if read < STEP && scan.room > 0 {
+                return Ok(ControlFlow::Continue(()));
+            }
+            scan.range.start = KeyRange::after(key);
+            Ok(ControlFlow::Break(()))
+        };
+        let flow = self.reader.at(self.subscription.id, self.seq, |snapshot| snapshot.objects(&range, visit))?;
+        scan.done = flow.is_continue() || scan.room == 0;
+        Ok(())
+    }
+
+    /// How many objects follow a scan that is done, whether or not they are selected.
+    pub fn remaining(&self, scan: &Scan) -> Result<u64> {
+        if scan.room > 0 {
+            return Ok(0);
+        }
+        Ok(self.reader.at(self.subscription.id, self.seq, |snapshot| snapshot.tally(&scan.range))?.0)
+    }
+
+    /// Gives the next few events to `emit`, up to `subscription` as it is now. True if there are more.
+    pub fn watch(
+        &mut self,
+        subscription: &Arc<Subscription>,
+        mut emit: impl FnMut(Notice<'_>) -> Result<()>,
+    ) -> Result<bool> {
+        let (head, range) = (&subscription.head, self.range());
+        if self.seq < head.seq {
+            self.seq = self.reader.at(subscription.id, self.seq, |snapshot| {
+                let (mut seq, mut read) = (self.seq, 0);
+                while seq < head.seq && read < STEP {
+                    seq += 1;
+                    let event = snapshot.event(seq)?;
+                    read += 256;
+                    if event.version <= self.version {
+                        continue;
+                    }
+                    check_gap(&event, self.version)?;
+                    if event.old.is_none() && event.new.is_none() {
+                        emit(Notice::CaughtUp(event.version))?;
+                    } else if (&range.start..&range.end).contains(&&event.key) {
+                        let load = |it: Option<Revision>| {
+                            it.map(|revision| snapshot.record(&event.key, &revision)).transpose()
+                        };
+                        // The old object matters only if it may have left the scope.
+                        let (old, new) =
+                            (load(event.old.filter(|_| self.filters() || event.new.is_none()))?, load(event.new)?);
+                        read += old.iter().chain(&new).map(Vec::len).sum::<usize>();
+                        self.notify(&event, old.as_deref(), new.as_deref(), &mut emit)?;
+                    }
+                }
+                Ok(seq)
+            })?;
+        }
+        if self.seq >= head.seq {
+            self.version = self.version.max(head.version);
+        }
+        Ok(self.seq < head.seq)
+    }
+
+    fn notify(
+        &self,
+        event: &Event,
+        old: Option<&[u8]>,
+        new: Option<&[u8]>,
+        emit: &mut impl FnMut(Notice<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (old, new) = (old.map(Record::split).transpose()?, new.map(Record::split).transpose()?);
+        let was_in = old.map_or(Ok(event.old.is_some()), |old| self.selects(old))?;
+        let is_in = new.map_or(Ok(false), |new| self.selects(new))?;
+        match (old, new) {
+            (_, Some(new)) if is_in => emit(if was_in { Notice::Modified(new) } else { Notice::Added(new) }),
+            (Some(old), new) if was_in => {
+                // As at the apiserver: the last state that was in the scope, at the version at which it left.
+                let left_at = new.and_then(|new| json::scalar(new.json, "metadata.resourceVersion"));
+                let version = left_at.unwrap_or_else(|| event.gap_from.unwrap_or(event.version).to_string());
+                let json = json::replace(old.json, "metadata.resourceVersion", json::quote(&version).as_bytes());
+                emit(Notice::Deleted(Record { json: &json.ok_or(Error::Damaged("an object has no version"))?, ..old }))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Nothing is known of the versions inside a catch-up.
+fn check_gap(event: &Event, version: Version) -> Result<()> {
+    if event.gap_from.is_some_and(|from| from < version) { Err(Error::Expired) } else { Ok(()) }
+}

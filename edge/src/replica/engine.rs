@@ -1,0 +1,420 @@
+//! The replica's one writer: takes a batch of inputs, commits once, and only then lets anyone see the result.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_proto::Version;
+use holdfast_proto::scope::Scope;
+use holdfast_proto::wire::{self, Body, Credential, Frame, Passed, Rejected, Reply, Verb};
+use tokio::sync::{oneshot, watch};
+
+use super::applications::Application;
+use super::catalog::{Caller, Catalog, Following, GrantKey, Subscription, TokenHash};
+use super::discovery::Discovery;
+use super::persist;
+use super::sync::Sync;
+use crate::store::rows::{Shelf, SubscriptionId, Token};
+use crate::store::{self, Store};
+
+const MAX_WAITING: usize = 1024;
+const MAX_OPENAPI_DOCUMENTS: u32 = 256;
+
+pub enum Input {
+    Connected,
+    /// Nothing had been heard from the cloud for this long.
+    Disconnected {
+        silent_for: Duration,
+    },
+    Frame(Frame),
+    Ask(Ask, oneshot::Sender<Outcome>),
+    /// This much time has passed.
+    Tick(Duration),
+    /// A reader found damage in a subscription.
+    Damaged(SubscriptionId),
+    Keep(Keep, oneshot::Sender<()>),
+}
+
+/// A change that does not come from an Application.
+pub enum Keep {
+    OpenApi {
+        name: String,
+        reply: Reply,
+    },
+    Token(Token),
+    RetireToken(TokenHash),
+    /// Changes nothing; it is there to be waited for.
+    AllSoFar,
+    /// The edge is no longer the one that all this was granted to.
+    Nothing,
+}
+
+/// What a read needs from the cloud.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Ask {
+    pub need: Need,
+    pub caller: Caller,
+    pub credential: Credential,
+    pub verb: Verb,
+    pub scope: Arc<Scope>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Need {
+    /// A grant, and a subscription that covers the scope.
+    Follow,
+    /// `version` is one that the subscription is short of, or 0.
+    Barrier { subscription: SubscriptionId, version: Version },
+}
+
+#[derive(Debug, Clone)]
+pub enum Outcome {
+    /// The catalog has changed.
+    LookAgain,
+    /// With the subscription's version at that moment.
+    Passed(Passed, Version),
+    Rejected(Rejected),
+}
+
+pub(super) struct Waiting {
+    pub ask: Ask,
+    pub readers: Vec<oneshot::Sender<Outcome>>,
+}
+
+/// When to try again what has failed.
+#[derive(Default)]
+pub(super) struct Pause {
+    pub left: Duration,
+    pub next: Duration,
+}
+
+pub struct Engine {
+    pub(super) store: Store,
+    /// What the current batch has made of things.
+    pub(super) catalog: Catalog,
+    /// What is on disk.
+    durable: Catalog,
+    published: watch::Sender<Arc<Catalog>>,
+    /// Unix time, for people to read. No rule depends on it.
+    pub(super) now: u64,
+
+    pub(super) connected: bool,
+    last_stream: u64,
+    pub(super) last_subscription: SubscriptionId,
+    pub(super) applications: BTreeMap<u64, Application>,
+    pub(super) barriers: BTreeMap<u64, Waiting>,
+    pub(super) waiting: VecDeque<Waiting>,
+    /// Grants, subscriptions and Applications may no longer match.
+    pub(super) unsettled: bool,
+    /// Grants that the cloud could not renew, until the pause is over.
+    pub(super) paused: BTreeSet<GrantKey>,
+    pub(super) pause: Pause,
+    pub(super) connected_time: Duration,
+    /// To be fetched again once the link is up.
+    pub(super) damaged: BTreeSet<SubscriptionId>,
+    corrupt: bool,
+    unsaved_discovery: Option<wire::Discovery>,
+
+    frames: Vec<Frame>,
+    outcomes: Vec<(Vec<oneshot::Sender<Outcome>>, Outcome)>,
+}
+
+impl Engine {
+    pub fn new(mut store: Store) -> store::Result<Self> {
+        let (catalog, lost) = match persist::load(&store) {
+            Err(error @ (store::Error::Corrupt(_) | store::Error::Damaged(_))) => {
+                tracing::error!(%error, "starting with an empty store");
+                store.recreate()?;
+                Default::default()
+            }
+            loaded => loaded?,
+        };
+        let last_subscription = catalog.subscriptions.keys().chain(&lost).max().copied().unwrap_or_default();
+        if !lost.is_empty() {
+            tracing::error!(count = lost.len(), "the store is damaged: subscriptions must be fetched again");
+            if lost.iter().try_for_each(|&id| store.delete_subscription(id)).and_then(|()| store.commit()).is_err() {
+                store.rollback();
+            }
+        }
+        Ok(Self {
+            store,
+            published: watch::Sender::new(Arc::new(catalog.clone())),
+            durable: catalog.clone(),
+            catalog,
+            now: 0,
+            connected: false,
+            last_stream: 1,
+            last_subscription,
+            applications: BTreeMap::new(),
+            barriers: BTreeMap::new(),
+            waiting: VecDeque::new(),
+            unsettled: false,
+            paused: BTreeSet::new(),
+            pause: Pause::default(),
+            connected_time: Duration::ZERO,
+            damaged: BTreeSet::new(),
+            corrupt: false,
+            unsaved_discovery: None,
+            frames: Vec::new(),
+            outcomes: Vec::new(),
+        })
+    }
+
+    pub fn catalog(&self) -> watch::Receiver<Arc<Catalog>> {
+        self.published.subscribe()
+    }
+
+    pub fn reader(&self) -> store::Reader {
+        self.store.reader()
+    }
+
+    /// Gives the frames to send on the newest connection.
+    pub fn process(&mut self, inputs: impl IntoIterator<Item = Input>, now: u64) -> Vec<Frame> {
+        self.now = now;
+        let mut kept = Vec::new();
+        for input in inputs {
+            if let Err(error) = self.handle(input, &mut kept) {
+                self.fail(&error);
+            }
+        }
+        if let Err(error) = self.settle().and_then(|()| self.save()) {
+            self.fail(&error);
+        }
+        if !self.catalog.is_same(&self.published.borrow()) {
+            self.published.send_replace(Arc::new(self.catalog.clone()));
+        }
+        for (readers, outcome) in self.outcomes.drain(..) {
+            readers.into_iter().for_each(|reader| _ = reader.send(outcome.clone()));
+        }
+        kept.into_iter().for_each(|done| _ = done.send(()));
+        std::mem::take(&mut self.frames)
+    }
+
+    fn handle(&mut self, input: Input, kept: &mut Vec<oneshot::Sender<()>>) -> store::Result<()> {
+        match input {
+            Input::Connected => self.set_connected(true),
+            Input::Disconnected { silent_for } => {
+                for subscription in self.catalog.subscriptions.values_mut().filter(|it| it.following == Following::Live)
+                {
+                    Arc::make_mut(subscription).head.confirmed = self.now.saturating_sub(silent_for.as_secs());
+                }
+                self.set_connected(false);
+            }
+            Input::Frame(Frame { body: Some(Body::Discovery(update)), .. }) => self.note_discovery(update),
+            Input::Frame(Frame { stream, body: Some(body) }) => return self.receive(stream, body),
+            Input::Frame(_) => {}
+            Input::Ask(ask, reader) => self.enqueue(ask, reader),
+            Input::Tick(elapsed) => return self.tick(elapsed),
+            Input::Damaged(id) => {
+                if let Some(subscription) = self.catalog.subscriptions.get(&id)
+                    && self.damaged.insert(id)
+                {
+                    tracing::error!(scope = %subscription.scope, "the store is damaged: a subscription must be fetched again");
+                    self.unsettled = true;
+                }
+            }
+            Input::Keep(keep, done) => {
+                kept.push(done);
+                return self.keep(keep);
+            }
+        }
+        Ok(())
+    }
+
+    fn keep(&mut self, keep: Keep) -> store::Result<()> {
+        match keep {
+            Keep::OpenApi { .. } if self.catalog.fault.is_some() => {}
+            Keep::OpenApi { name, reply } => {
+                self.store.put_entry(Shelf::OpenApi, name.as_bytes(), &reply)?;
+                self.store.limit_entries(Shelf::OpenApi, MAX_OPENAPI_DOCUMENTS)?;
+            }
+            Keep::AllSoFar => {}
+            Keep::Token(token) => self.add_token(token),
+            Keep::RetireToken(hash) => self.retire_token(&hash),
+            Keep::Nothing => {
+                self.set_connected(false);
+                (self.catalog.grants, self.catalog.tokens, self.unsaved_discovery) = Default::default();
+                self.catalog.subscriptions.clear();
+                self.catalog.discovery = Arc::default();
+                // On a full disk, deleting the file works where deleting rows does not.
+                self.recreate()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn set_connected(&mut self, connected: bool) {
+        let streams: Vec<_> = self.applications.keys().copied().collect();
+        streams.into_iter().for_each(|stream| _ = self.end_application(stream));
+        self.frames.clear();
+        let interrupted: Vec<_> =
+            std::mem::take(&mut self.barriers).into_values().chain(self.waiting.drain(..)).collect();
+        for waiting in interrupted {
+            self.answer(waiting, Outcome::Rejected(Rejected::unavailable("the link to the cloud was lost")));
+        }
+        self.paused.clear();
+        (self.connected, self.unsettled) = (connected, true);
+    }
+
+    fn note_discovery(&mut self, mut update: wire::Discovery) {
+        if !update.names.is_empty() {
+            for (name, reply) in self.unsaved_discovery.take().unwrap_or_default().changed {
+                update.changed.entry(name).or_insert(reply);
+            }
+            self.unsaved_discovery = Some(update);
+        }
+    }
+
+    fn enqueue(&mut self, ask: Ask, reader: oneshot::Sender<Outcome>) {
+        self.waiting.retain_mut(|waiting| {
+            waiting.readers.retain(|reader| !reader.is_closed());
+            !waiting.readers.is_empty()
+        });
+        if let Some(same) = self.waiting.iter_mut().find(|waiting| waiting.ask == ask) {
+            return same.readers.push(reader);
+        }
+        let waiting = Waiting { ask, readers: vec![reader] };
+        match self.waiting.len() {
+            _ if !self.connected => {
+                self.answer(waiting, Outcome::Rejected(Rejected::unavailable("the link to the cloud is down")))
+            }
+            MAX_WAITING.. => {
+                self.answer(waiting, Outcome::Rejected(Rejected::limit("too many different reads wait for the cloud")))
+            }
+            _ => self.waiting.push_back(waiting),
+        }
+    }
+
+    fn save(&mut self) -> store::Result<()> {
+        if self.catalog.fault.is_some() {
+            return Ok(());
+        }
+        if let Some(update) = &self.unsaved_discovery {
+            self.catalog.discovery = Discovery::store(&self.store, update)?.into();
+        }
+        persist::save(&self.store, &self.durable, &self.catalog)?;
+        self.store.commit()?;
+        self.unsaved_discovery = None;
+        self.durable = self.catalog.clone();
+        Ok(())
+    }
+
+    /// Goes back to the objects that are on disk. Grants stay as they are: a withdrawal must hold even so.
+    fn fail(&mut self, error: &store::Error) {
+        self.store.rollback();
+        if self.published.borrow().fault.is_none() && self.catalog.fault.is_none() {
+            tracing::error!(%error, "cannot write the store; reads are forwarded while the link is up");
+        }
+        self.corrupt |= matches!(error, store::Error::Corrupt(_));
+        self.catalog.fault = Some(error.to_string().into());
+        self.catalog.subscriptions = self.durable.subscriptions.clone();
+        self.catalog.discovery = self.durable.discovery.clone();
+        self.cancel_where(|application| application.follows);
+        let ids: Vec<_> = self.catalog.subscriptions.keys().copied().collect();
+        ids.into_iter().for_each(|id| self.set_following(id, Following::NotYet));
+        self.outcomes
+            .iter_mut()
+            .filter(|(_, outcome)| matches!(outcome, Outcome::Passed(..)))
+            .for_each(|it| it.1 = Outcome::LookAgain);
+        let interrupted: Vec<_> =
+            self.barriers.values_mut().chain(&mut self.waiting).flat_map(|it| it.readers.drain(..)).collect();
+        self.outcomes.push((interrupted, Outcome::LookAgain));
+        self.waiting.clear();
+        self.pause.start();
+    }
+
+    /// Tries whether the store can be written again.
+    pub(super) fn repair(&mut self) -> store::Result<()> {
+        // While the link is down, the intact parts of a corrupt file are all that there is.
+        if self.catalog.fault.is_none() || (self.corrupt && !self.connected) {
+            return Ok(());
+        }
+        if self.corrupt {
+            let mut documents = wire::Discovery::default();
+            let _ = self.store.entries(Shelf::Discovery, |name, reply| {
+                _ = documents.changed.insert(String::from_utf8_lossy(name).into(), reply)
+            });
+            documents.names = documents.changed.keys().cloned().collect();
+            self.unsaved_discovery.get_or_insert(documents);
+            for subscription in self.catalog.subscriptions.values_mut() {
+                Arc::make_mut(subscription).head = subscription.cleared_head();
+            }
+            self.recreate()?;
+        }
+        self.store.probe()?;
+        let fault = self.catalog.fault.take();
+        self.save().inspect_err(|_| self.catalog.fault = fault)?;
+        tracing::info!("the store can be written again");
+        self.unsettled = true;
+        Ok(())
+    }
+
+    fn recreate(&mut self) -> store::Result<()> {
+        self.durable = Catalog::default();
+        self.corrupt = true;
+        self.store.recreate()?;
+        self.corrupt = false;
+        self.damaged.clear();
+        Ok(())
+    }
+
+    /// Odd numbers: the even ones are for forwarded requests.
+    pub(super) fn open_stream(&mut self, body: Body) -> u64 {
+        self.last_stream += 2;
+        self.send(self.last_stream, body);
+        self.last_stream
+    }
+
+    pub(super) fn send(&mut self, stream: u64, body: Body) {
+        self.frames.push(Frame::new(stream, body));
+    }
+
+    /// The readers get the outcome once the batch is on disk.
+    pub(super) fn answer(&mut self, waiting: Waiting, outcome: Outcome) {
+        self.outcomes.push((waiting.readers, outcome));
+    }
+
+    pub(super) fn subscription_mut(&mut self, id: SubscriptionId) -> Option<&mut Subscription> {
+        self.catalog.subscriptions.get_mut(&id).map(Arc::make_mut)
+    }
+
+    pub(super) fn sync(&mut self, id: SubscriptionId) -> Option<Sync<'_>> {
+        Some(Sync { store: &self.store, subscription: Arc::make_mut(self.catalog.subscriptions.get_mut(&id)?) })
+    }
+
+    pub(super) fn set_following(&mut self, id: SubscriptionId, following: Following) {
+        let changes = self.catalog.subscriptions.get(&id).is_some_and(|it| it.following != following);
+        if changes && let Some(subscription) = self.subscription_mut(id) {
+            subscription.following = following;
+        }
+    }
+}
+
+impl Pause {
+    const FIRST: Duration = Duration::from_secs(1);
+    const LONGEST: Duration = Duration::from_secs(20);
+
+    pub fn start(&mut self) {
+        if self.left.is_zero() {
+            self.left = self.next.max(Self::FIRST);
+            self.next = (self.left * 2).min(Self::LONGEST);
+        }
+    }
+}
+
+impl Catalog {
+    /// By identity, which is cheap and errs only towards "no".
+    fn is_same(&self, other: &Self) -> bool {
+        self.subscriptions.len() == other.subscriptions.len()
+            && self
+                .subscriptions
+                .values()
+                .zip(other.subscriptions.values())
+                .all(|(ours, theirs)| Arc::ptr_eq(ours, theirs))
+            && Arc::ptr_eq(&self.grants, &other.grants)
+            && Arc::ptr_eq(&self.tokens, &other.tokens)
+            && Arc::ptr_eq(&self.discovery, &other.discovery)
+            && Arc::ptr_eq(&self.rejections, &other.rejections)
+            && self.fault == other.fault
+    }
+}

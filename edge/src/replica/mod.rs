@@ -1,0 +1,28 @@
+//! The replica: the rules for what the edge holds and who may read it. Only [`handle`] has a thread and a clock.
+//!
+//! [`engine`] is the one writer. It publishes a [`Catalog`] after each commit, and readers go by that alone, so
+//! they never see what is not on disk.
+
+mod applications;
+pub mod catalog;
+pub mod cursor;
+pub mod discovery;
+pub mod engine;
+pub mod handle;
+mod persist;
+pub mod read;
+mod sync;
+mod upkeep;
+
+pub use self::catalog::{Caller, Catalog};
+pub use self::handle::Replica;
+
+/// Leases and events change too often to be worth their traffic. The events of one object are the exception, as
+/// `kubectl describe` fails without them.
+pub fn is_never_replicated(scope: &holdfast_proto::scope::Scope) -> bool {
+    match (scope.resource.group.as_str(), scope.resource.plural.as_str()) {
+        ("", "events") => scope.fields.required("involvedObject.name").is_none(),
+        ("events.k8s.io", "events") | ("coordination.k8s.io", "leases") => true,
+        _ => false,
+    }
+}

@@ -1,0 +1,100 @@
+//! Loads a catalog from the store, and writes the difference between two.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use holdfast_proto::digest::sha256;
+use holdfast_proto::scope::Scope;
+use holdfast_proto::wire::Verb;
+use prost::Message;
+
+use super::catalog::{Caller, Catalog, Grant, GrantKey, Mark, Subscription};
+use super::discovery::Discovery;
+use crate::store::rows::{self, Definition, Shelf, SubscriptionId};
+use crate::store::{Result, Store};
+
+/// Gives the catalog, and the subscriptions that are too damaged to be part of it.
+pub fn load(store: &Store) -> Result<(Catalog, Vec<SubscriptionId>)> {
+    let mut definitions = BTreeMap::new();
+    store.entries(Shelf::Definitions, |name, definition: Definition| {
+        _ = definitions.insert(name.to_vec(), definition)
+    })?;
+    let (mut subscriptions, mut lost) = (BTreeMap::new(), Vec::new());
+    for (id, head) in store.heads()? {
+        let definition = definitions.remove(&id.to_be_bytes()[..]);
+        match (head, definition.map(|it| (Scope::try_from(it.scope), it.kinds))) {
+            (Some(head), Some((Ok(scope), kinds))) => {
+                _ = subscriptions.insert(id, Arc::new(Subscription::new(id, scope, kinds, head)))
+            }
+            _ => lost.push(id),
+        }
+    }
+    lost.extend(definitions.keys().filter_map(|name| Some(u64::from_be_bytes(*name.first_chunk()?))));
+
+    let mut grants = BTreeMap::new();
+    store.entries(Shelf::Grants, |_, row: rows::Grant| {
+        let caller = match row.caller.as_str() {
+            "edge" => Caller::Edge,
+            "kubelet" => Caller::Kubelet,
+            other => Caller::Account(other.trim_start_matches("account ").into()),
+        };
+        let verbs = row.verbs.iter().filter_map(|&verb| Verb::try_from(verb).ok()).collect();
+        if let Ok(scope) = Scope::try_from(row.scope) {
+            grants
+                .insert((caller, Arc::new(scope)), Grant { verbs, idle_hours: row.idle_hours, read: Mark::default() });
+        }
+    })?;
+    let mut tokens = BTreeMap::new();
+    store.entries(Shelf::Tokens, |_, token: rows::Token| _ = tokens.insert(sha256(token.token.as_bytes()), token))?;
+    let discovery = Discovery::load(store)?.into();
+    Ok((Catalog { subscriptions, grants: grants.into(), tokens: tokens.into(), discovery, ..Catalog::default() }, lost))
+}
+
+pub fn save(store: &Store, old: &Catalog, new: &Catalog) -> Result<()> {
+    for id in old.subscriptions.keys().filter(|id| !new.subscriptions.contains_key(id)) {
+        store.delete_subscription(*id)?;
+    }
+    for (id, subscription) in &new.subscriptions {
+        let before = old.subscriptions.get(id);
+        if before.is_none_or(|before| !Arc::ptr_eq(&before.kinds, &subscription.kinds)) {
+            let definition = Definition { scope: (&*subscription.scope).into(), kinds: (*subscription.kinds).clone() };
+            store.put_entry(Shelf::Definitions, &id.to_be_bytes(), &definition)?;
+        }
+        if before.is_none_or(|before| before.head != subscription.head) {
+            store.put_head(*id, &subscription.head)?;
+        }
+    }
+    save_entries(store, Shelf::Grants, &old.grants, &new.grants, grant_row)?;
+    save_entries(store, Shelf::Tokens, &old.tokens, &new.tokens, |hash, token| (*hash, token.clone()))
+}
+
+fn grant_row((caller, scope): &GrantKey, grant: &Grant) -> ([u8; 32], rows::Grant) {
+    let caller = match caller {
+        Caller::Edge => "edge".into(),
+        Caller::Kubelet => "kubelet".into(),
+        Caller::Account(account) => format!("account {account}"),
+    };
+    let key = rows::Grant { caller, scope: (&**scope).into(), ..rows::Grant::default() };
+    let verbs = grant.verbs.iter().map(|&verb| verb.into()).collect();
+    (sha256(&key.encode_to_vec()), rows::Grant { verbs, idle_hours: grant.idle_hours, ..key })
+}
+
+fn save_entries<K: Ord, V: PartialEq, M: Message>(
+    store: &Store,
+    shelf: Shelf,
+    old: &Arc<BTreeMap<K, V>>,
+    new: &Arc<BTreeMap<K, V>>,
+    row: impl Fn(&K, &V) -> ([u8; 32], M),
+) -> Result<()> {
+    if Arc::ptr_eq(old, new) {
+        return Ok(());
+    }
+    for (key, value) in old.iter().filter(|(key, _)| !new.contains_key(key)) {
+        store.delete_entry(shelf, &row(key, value).0)?;
+    }
+    for (key, value) in new.iter().filter(|(key, value)| old.get(key) != Some(value)) {
+        let (name, row) = row(key, value);
+        store.put_entry(shelf, &name, &row)?;
+    }
+    Ok(())
+}

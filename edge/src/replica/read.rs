@@ -1,0 +1,226 @@
+//! The one read path, online and offline: decides what a get, list or watch needs next.
+
+use std::sync::Arc;
+
+use holdfast_proto::Version;
+use holdfast_proto::scope::Scope;
+use holdfast_proto::status::Status;
+use holdfast_proto::wire::{Cause, Credential, Passed, Reply, Verb};
+
+use super::catalog::{Caller, Catalog, Following, Subscription};
+use super::cursor::Cursor;
+use super::engine::{Ask, Need, Outcome};
+use crate::store::rows::SubscriptionId;
+use crate::store::{self, Reader};
+
+/// A read that needs the cloud more often than this is forwarded.
+const MAX_ROUNDS: u32 = 6;
+
+/// Which version a read asks for.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Freshness {
+    Newest,
+    /// With 0, any.
+    AtLeast(Version),
+    /// A list at exactly this version.
+    Exact(Version),
+    /// A further page of a list at this version.
+    Page(Version),
+    /// A watch from this version.
+    Resume(Version),
+}
+
+pub enum Step {
+    Ask(Ask),
+    Serve(Served),
+    /// The link is up, and the replica cannot answer.
+    Forward,
+    Refuse(Reply),
+    /// The link is down, and no subscription or no grant covers the read.
+    Uncovered,
+    /// The store has failed to read a subscription.
+    Failed(SubscriptionId, store::Error),
+}
+
+pub struct Served {
+    pub cursor: Cursor,
+    /// The read asked for the newest data, and got what there is.
+    pub stale: bool,
+}
+
+pub struct Read {
+    pub caller: Caller,
+    pub credential: Credential,
+    pub verb: Verb,
+    pub scope: Arc<Scope>,
+    pub freshness: Freshness,
+    /// Why the cloud cannot be asked. Once set, the read is an offline one.
+    pub offline: Option<String>,
+    passed: Option<(Passed, Version)>,
+    rounds: u32,
+}
+
+/// The subscriptions that can answer a read, the newest first.
+struct Sources<'a> {
+    complete: Vec<&'a Arc<Subscription>>,
+    /// What an earlier answer to the same read may have been as new as.
+    floor: Version,
+}
+
+impl Read {
+    pub fn new(caller: Caller, credential: Credential, verb: Verb, scope: Arc<Scope>, freshness: Freshness) -> Self {
+        Self { caller, credential, verb, scope, freshness, offline: None, passed: None, rounds: 0 }
+    }
+
+    /// Takes in the outcome of [`Step::Ask`]. Gives the last step, if that decides the read.
+    pub fn learn(&mut self, outcome: Outcome) -> Option<Step> {
+        self.passed = None;
+        match outcome {
+            Outcome::LookAgain => {}
+            Outcome::Passed(passed, version) => self.passed = Some((passed, version)),
+            Outcome::Rejected(why) => match why.cause() {
+                Cause::Unavailable => self.offline = Some(why.message()),
+                Cause::NotReplicable if self.verb != Verb::Watch || why.code() == 405 => return Some(Step::Forward),
+                _ => return Some(Step::Refuse(why.into_reply())),
+            },
+        }
+        None
+    }
+
+    pub fn step(&mut self, catalog: &Catalog, reader: &Reader) -> Step {
+        self.rounds += 1;
+        let online = self.offline.is_none();
+        if online
+            && (catalog.fault.is_some() || self.rounds > MAX_ROUNDS || matches!(self.freshness, Freshness::Exact(_)))
+        {
+            return Step::Forward;
+        }
+        self.plan(catalog, reader, online).unwrap_or_else(|(id, error)| Step::Failed(id, error))
+    }
+
+    fn plan(&self, catalog: &Catalog, reader: &Reader, online: bool) -> Result<Step, (SubscriptionId, store::Error)> {
+        let granted = catalog.allows(&self.caller, self.verb, &self.scope);
+        let sources = if granted { self.sources(catalog, reader)? } else { Sources { complete: Vec::new(), floor: 0 } };
+        let followed = sources.complete.iter().find(|it| it.is_followed());
+        let Some(&newest) = sources.complete.first().filter(|_| !online || followed.is_some()) else {
+            return Ok(match self.freshness {
+                _ if !online => Step::Uncovered,
+                Freshness::Page(_) => Step::Forward,
+                _ => Step::Ask(self.ask(Need::Follow)),
+            });
+        };
+        let version = newest.head.version;
+        let wanted = match self.freshness {
+            Freshness::AtLeast(wanted) | Freshness::Resume(wanted) => wanted.max(sources.floor),
+            Freshness::Newest => sources.floor,
+            Freshness::Exact(_) | Freshness::Page(_) => 0,
+        };
+        let behind = version < wanted;
+        let cursor = Cursor::at_head(newest.clone(), self.scope.clone(), reader.clone());
+
+        if let Some(followed) = followed.filter(|_| online) {
+            let needs_barrier = match self.passed {
+                None => behind || self.freshness == Freshness::Newest,
+                Some(passed) => {
+                    self.freshness == Freshness::Newest
+                        && !self.is_fresh(&cursor, passed).map_err(|error| (newest.id, error))?
+                }
+            };
+            if needs_barrier {
+                return Ok(Step::Ask(
+                    self.ask(Need::Barrier { subscription: followed.id, version: if behind { wanted } else { 0 } }),
+                ));
+            }
+        }
+        Ok(match self.freshness {
+            // A watch from the future just waits, as at the apiserver.
+            Freshness::Resume(from) if online || from <= version => self.rewind(&sources, from, reader, online)?,
+            Freshness::Page(at) => self.rewind(&sources, at, reader, online)?,
+            Freshness::Exact(at) if at != version => Step::Refuse(expired(at, version)),
+            _ if behind && online => Step::Forward,
+            _ if behind => Step::Refuse(
+                Status::unavailable(format!(
+                    "this edge holds {} at version {version}, not yet at {wanted}",
+                    self.scope
+                ))
+                .into(),
+            ),
+            freshness => serve(cursor, freshness == Freshness::Newest && !online),
+        })
+    }
+
+    fn ask(&self, need: Need) -> Ask {
+        Ask {
+            need,
+            caller: self.caller.clone(),
+            credential: self.credential.clone(),
+            verb: self.verb,
+            scope: self.scope.clone(),
+        }
+    }
+
+    /// Events that came after the barrier passed may lead through a state that is older than the barrier.
+    fn is_fresh(&self, cursor: &Cursor, (passed, passed_at): (Passed, Version)) -> store::Result<bool> {
+        let still_absent = || {
+            Ok::<_, store::Error>(self.verb == Verb::Get && passed.cluster == Version::MAX && cursor.get()?.is_none())
+        };
+        Ok(cursor.version >= passed_at && (passed.holds_at(cursor.version) || still_absent()?))
+    }
+
+    fn sources<'a>(
+        &'a self,
+        catalog: &'a Catalog,
+        reader: &Reader,
+    ) -> Result<Sources<'a>, (SubscriptionId, store::Error)> {
+        let covering: Vec<_> = catalog.covering(&self.scope).collect();
+        let mut floor = covering.iter().map(|it| it.floor()).max().unwrap_or_default();
+        let mut complete: Vec<_> = covering.into_iter().filter(|it| it.is_complete()).collect();
+        if complete.is_empty() && self.verb == Verb::Get {
+            // A subscription with selectors knows of an object that it holds, unless another has seen it go since.
+            for subscription in
+                catalog.subscriptions.values().filter(|it| it.scope.may_hold(&self.scope) && it.fits(&self.scope))
+            {
+                let cursor = Cursor::at_head(subscription.clone(), self.scope.clone(), reader.clone());
+                let holds = subscription.is_complete() && subscription.scope.opaque().next().is_none();
+                if holds && cursor.find().map_err(|error| (subscription.id, error))?.is_some() {
+                    complete.push(subscription);
+                }
+                floor = floor.max(subscription.head.lost_at);
+            }
+        }
+        complete.sort_by_key(|it| std::cmp::Reverse((it.head.version, it.following == Following::Live)));
+        Ok(Sources { complete, floor })
+    }
+
+    /// Serves from the first subscription whose log reaches back to `version`.
+    fn rewind(
+        &self,
+        sources: &Sources<'_>,
+        version: Version,
+        reader: &Reader,
+        online: bool,
+    ) -> Result<Step, (SubscriptionId, store::Error)> {
+        let is_page = self.verb != Verb::Watch;
+        let usable =
+            |it: &&&Arc<Subscription>| if is_page { version <= it.head.version } else { !online || it.is_followed() };
+        for &subscription in sources.complete.iter().filter(usable) {
+            let mut cursor = Cursor::at_head(subscription.clone(), self.scope.clone(), reader.clone());
+            match cursor.rewind(version) {
+                Ok(()) => return Ok(serve(cursor, false)),
+                Err(store::Error::Expired) => {}
+                Err(error) => return Err((subscription.id, error)),
+            }
+        }
+        let newest = sources.complete.first().map_or(0, |it| it.head.version);
+        Ok(if is_page && online { Step::Forward } else { Step::Refuse(expired(version, newest)) })
+    }
+}
+
+fn serve(cursor: Cursor, stale: bool) -> Step {
+    cursor.subscription.read.set();
+    Step::Serve(Served { cursor, stale })
+}
+
+fn expired(asked: Version, held: Version) -> Reply {
+    Status::expired(format!("too old resource version: {asked} ({held})")).into()
+}

@@ -1,0 +1,288 @@
+//! The edge's half of a subscription: applies what the cloud sends to the store.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use holdfast_proto::digest::{Buckets, Digest};
+use holdfast_proto::object::{Object, Record};
+use holdfast_proto::wire::change::What;
+use holdfast_proto::wire::{Change, Changes, Commit, Held, Inventory, MAX_FRAME_TO_EDGE, Objects, Offer};
+use holdfast_proto::{Malformed, Version, delta};
+
+use super::catalog::Subscription;
+use crate::store::rows::{Event, Head, Revision, State};
+use crate::store::{self, Store};
+
+/// How much of its past a subscription keeps, for watches that resume and lists that are paged.
+const LOG_EVENTS: u64 = 1024;
+const LOG_BYTES: u64 = 32 << 20;
+/// The log is cut in steps of this, which saves writes and lets watchers get through a long catch-up.
+const TRIM_STEP: u64 = 64;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// What is stored is still true, and a new sync can start from it.
+    #[error("{0}")]
+    OutOfStep(String),
+    #[error(transparent)]
+    Store(#[from] store::Error),
+}
+
+impl From<Malformed> for Error {
+    fn from(why: Malformed) -> Self {
+        Self::OutOfStep(why.0)
+    }
+}
+
+pub struct Sync<'a> {
+    pub store: &'a Store,
+    pub subscription: &'a mut Subscription,
+}
+
+impl Sync<'_> {
+    pub fn held(&self) -> store::Result<Held> {
+        let Subscription { id, head, kinds, .. } = &*self.subscription;
+        let (mut digest, mut count) = (Digest(head.digest), head.count);
+        if self.store.has_staged(*id)? {
+            (digest, count) = Default::default();
+            self.store.working_set(*id, |key, revision| {
+                digest.add(key, revision.hash);
+                count += 1;
+            })?;
+        }
+        Ok(Held { version: head.version, digest: digest.0, count, kinds: kinds.digest(), floor: head.floor })
+    }
+
+    pub fn inventory(&self, offer: &Offer) -> store::Result<Inventory> {
+        let id = self.subscription.id;
+        let mut buckets = Buckets::new(offer.buckets.len());
+        self.store.working_set(id, |key, revision| buckets.add(key, revision.hash))?;
+        let differs: Vec<bool> =
+            buckets.sums().iter().enumerate().map(|(index, sum)| offer.buckets.get(index) != Some(sum)).collect();
+        let mut hashes = Vec::new();
+        self.store
+            .working_set(id, |key, revision| hashes.extend(differs[buckets.index(key)].then_some(revision.hash)))?;
+        Ok(Inventory { buckets: (0..differs.len() as u32).filter(|&index| differs[index as usize]).collect(), hashes })
+    }
+
+    pub fn stage(&self, Objects { kinds, records }: Objects) -> Result<(), Error> {
+        for record in records {
+            self.store
+                .stage(self.subscription.id, &Object::parse(&self.subscription.scope.resource, kinds, record)?)?;
+        }
+        Ok(())
+    }
+
+    /// Makes a first sync or a catch-up visible, all at once.
+    pub fn commit(&mut self, commit: Commit) -> Result<(), Error> {
+        let Subscription { id, head, .. } = *self.subscription;
+        if commit.version < head.version {
+            return Err(Error::OutOfStep("the cloud would roll the subscription back".into()));
+        }
+        let first = head.state() != State::Complete;
+        let changed = first || !commit.dropped.is_empty() || self.store.has_staged(id)?;
+        if changed {
+            let gone = self.drop_objects(&commit)?;
+            if first { self.adopt(commit.version)? } else { self.catch_up(gone, commit.version)? }
+        } else if commit.version > head.version {
+            self.log(Event { version: commit.version, gap_from: Some(head.version), ..Event::default() })?;
+            self.trim(TRIM_STEP)?;
+        }
+        if self.subscription.head.digest != commit.digest {
+            return Err(store::Error::Damaged("the objects do not add up to the cloud's digest").into());
+        }
+        self.subscription.head.version = commit.version;
+        self.subscription.head.set_state(State::Complete);
+        if let Some(kinds) = commit.kinds {
+            self.subscription.kinds = Arc::new(kinds);
+            self.end_watches()?;
+        }
+        Ok(())
+    }
+
+    /// Takes the dropped objects off the stage, and gives their keys.
+    fn drop_objects(&self, commit: &Commit) -> store::Result<Vec<Vec<u8>>> {
+        let id = self.subscription.id;
+        let dropped: HashSet<_> = commit.dropped.iter().collect();
+        let mut gone = Vec::new();
+        if !dropped.is_empty() {
+            self.store
+                .working_set(id, |key, revision| gone.extend(dropped.contains(&revision.hash).then(|| key.to_vec())))?;
+        }
+        gone.iter().try_for_each(|key| self.store.unstage(id, key))?;
+        Ok(gone)
+    }
+
+    fn adopt(&mut self, version: Version) -> store::Result<()> {
+        let Subscription { id, head, .. } = self.subscription;
+        self.store.working_set(*id, |key, revision| count_in(head, key, &revision))?;
+        head.tail_version = version;
+        self.store.adopt_staged(*id, head.seq)?;
+        self.store.release_staged(*id)
+    }
+
+    /// Logs the deletions, then the rest in version order, then the end.
+    fn catch_up(&mut self, mut gone: Vec<Vec<u8>>, version: Version) -> store::Result<()> {
+        let (store, id, from) = (self.store, self.subscription.id, self.subscription.head.version);
+        let event = |key: &[u8], old, new| Event { version, gap_from: Some(from), key: key.into(), old, new };
+        self.trim(u64::MAX)?;
+        store.staged(id, |key, _, new| {
+            // Deleted, and made again under the same name.
+            gone.extend(store.current(id, key)?.filter(|old| old.uid != new.uid).map(|_| key.to_vec()));
+            Ok(())
+        })?;
+        for key in &gone {
+            if let Some(old) = store.current(id, key)? {
+                self.log(event(key, Some(old), None))?;
+            }
+        }
+        // A change that is not newer than what watchers have seen cannot be told to them as an event.
+        let mut rewrites_history = version == from && !gone.is_empty();
+        store.staged(id, |key, object_version, new| match store.current(id, key)? {
+            Some(old) if old.hash == new.hash => store.delete_record(&new),
+            old => {
+                rewrites_history |= object_version <= from;
+                self.log(event(key, old, Some(new)))
+            }
+        })?;
+        store.release_staged(id)?;
+        self.log(event(&[], None, None))?;
+        self.subscription.head.version = version;
+        if rewrites_history { self.end_watches() } else { Ok(()) }
+    }
+
+    pub fn apply(&mut self, Changes { version, changes }: Changes) -> Result<(), Error> {
+        if !self.subscription.is_complete() {
+            return Err(Error::OutOfStep("changes came before the first sync".into()));
+        }
+        let kinds = self.subscription.kinds.digest();
+        for change in changes {
+            self.apply_one(change, kinds)?;
+            self.trim(TRIM_STEP)?;
+        }
+        self.subscription.head.version = self.subscription.head.version.max(version);
+        Ok(())
+    }
+
+    fn apply_one(&mut self, Change { key, base, what }: Change, kinds: u64) -> Result<(), Error> {
+        let out_of_step = || Error::OutOfStep("a change does not fit what is stored".into());
+        let id = self.subscription.id;
+        let old = match key.as_str() {
+            "" => None,
+            key => {
+                Some(self.store.current(id, key.as_bytes())?.filter(|old| old.hash == base).ok_or_else(out_of_step)?)
+            }
+        };
+        let (version, new) = match what.ok_or_else(out_of_step)? {
+            What::DeletedAt(version) => (version, None),
+            What::Delta(packed) => {
+                let base = old.map(|old| self.store.record(key.as_bytes(), &old)).transpose()?;
+                let base = base.as_deref().map(Record::split).transpose()?.map_or(&[][..], |record| record.json);
+                let object = Object::parse(
+                    &self.subscription.scope.resource,
+                    kinds,
+                    delta::decode(base, &packed, MAX_FRAME_TO_EDGE)?,
+                )?;
+                (object.version, Some(object))
+            }
+        };
+        let key = new.as_ref().map_or(&key, |object| &object.key).as_bytes();
+        if version <= self.subscription.head.version || self.store.current(id, key)? != old {
+            return Err(out_of_step());
+        }
+        let new = new.as_ref().map(|object| self.store.add_record(object)).transpose()?;
+        self.log(Event { version, gap_from: None, key: key.into(), old, new })?;
+        self.subscription.head.version = version;
+        Ok(())
+    }
+
+    /// For a resource that is gone: open watches get DELETED for what remained, and nothing else is served.
+    pub fn close(&mut self) -> store::Result<()> {
+        let (id, from) = (self.subscription.id, self.subscription.head.version);
+        let mut keys = Vec::new();
+        self.store.working_set(id, |key, _| keys.push(key.to_vec()))?;
+        for key in keys {
+            if let Some(old) = self.store.current(id, &key)? {
+                self.log(Event { version: from + 1, gap_from: Some(from), key, old: Some(old), new: None })?;
+            }
+        }
+        self.subscription.head.set_state(State::Closed);
+        Ok(())
+    }
+
+    /// Forgets all but how far it had come.
+    pub fn clear(&mut self) -> store::Result<()> {
+        self.subscription.head = self.subscription.cleared_head();
+        self.store.clear(self.subscription.id)
+    }
+
+    fn log(&mut self, event: Event) -> store::Result<()> {
+        let head = &mut self.subscription.head;
+        head.seq += 1;
+        if let Some(old) = &event.old {
+            let mut digest = Digest(head.digest);
+            digest.remove(&event.key, old.hash);
+            head.digest = digest.0;
+            head.count = head.count.saturating_sub(1);
+            head.bytes = head.bytes.saturating_sub(old.size);
+            head.log_bytes = head.log_bytes.saturating_add(old.size);
+        }
+        match &event.new {
+            Some(new) => count_in(head, &event.key, new),
+            None if event.old.is_some() => head.lost_at = event.version,
+            None => {}
+        }
+        self.store.append(self.subscription.id, head.seq, &event)
+    }
+
+    /// If the log is past its bounds, forgets up to `most` of its oldest events. The newest always stays.
+    fn trim(&mut self, most: u64) -> store::Result<()> {
+        let is_past = |head: &Head, events| head.seq - head.tail > events || head.log_bytes > LOG_BYTES;
+        if is_past(&self.subscription.head, LOG_EVENTS + TRIM_STEP) {
+            for _ in 0..most {
+                let head = &self.subscription.head;
+                if !is_past(head, LOG_EVENTS) || head.tail + 1 >= head.seq {
+                    break;
+                }
+                self.forget_oldest()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn forget_oldest(&mut self) -> store::Result<()> {
+        let head = &mut self.subscription.head;
+        head.tail += 1;
+        let event = self.store.forget(self.subscription.id, head.tail)?;
+        head.tail_version = event.version;
+        head.log_bytes = head.log_bytes.saturating_sub(event.old.map_or(0, |old| old.size));
+        Ok(())
+    }
+
+    /// Empties the log and moves past every cursor, so that watches end with 410.
+    fn end_watches(&mut self) -> store::Result<()> {
+        while self.subscription.head.tail < self.subscription.head.seq {
+            self.forget_oldest()?;
+        }
+        let head = &mut self.subscription.head;
+        head.seq += 1;
+        (head.tail, head.tail_version) = (head.seq, head.version);
+        Ok(())
+    }
+}
+
+impl Subscription {
+    /// The head that remains once the objects are gone. It lies past every cursor.
+    pub(super) fn cleared_head(&self) -> Head {
+        let seq = self.head.seq + 1;
+        Head { floor: self.floor(), lost_at: self.floor(), seq, tail: seq, ..Head::default() }
+    }
+}
+
+fn count_in(head: &mut Head, key: &[u8], revision: &Revision) {
+    let mut digest = Digest(head.digest);
+    digest.add(key, revision.hash);
+    head.digest = digest.0;
+    head.count += 1;
+    head.bytes = head.bytes.saturating_add(revision.size);
+}

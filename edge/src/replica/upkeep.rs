@@ -1,0 +1,187 @@
+//! What the engine does unasked: keeps grants, subscriptions and Applications in line, and lets the unused lapse.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_proto::digest::sha256;
+use holdfast_proto::scope::Scope;
+
+use super::catalog::{Following, GrantKey, TokenHash};
+use super::engine::Engine;
+use crate::store::Result;
+use crate::store::rows::{State, SubscriptionId, Token};
+
+const HOUR: Duration = Duration::from_secs(3600);
+const LAPSE_HOURS: u32 = 7 * 24;
+/// Cleared subscriptions, which are kept for their floor.
+const MAX_CLEARED: usize = 256;
+/// A pod goes on using its previous token for a while after the kubelet has renewed it.
+const TOKENS_PER_POD: usize = 2;
+const TOKENS_PER_ACCOUNT: usize = 512;
+const MAX_TOKENS: usize = 2048;
+
+impl Engine {
+    pub(super) fn settle(&mut self) -> Result<()> {
+        for _ in 0..2 {
+            if std::mem::take(&mut self.unsettled) {
+                self.clear_unsupported()?;
+                if self.connected {
+                    self.renew()?;
+                }
+            }
+            self.serve_waiting()?;
+            if !self.unsettled {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn tick(&mut self, elapsed: Duration) -> Result<()> {
+        if self.connected {
+            self.connected_time += elapsed;
+            while self.connected_time >= HOUR {
+                self.connected_time -= HOUR;
+                self.pass_hour();
+            }
+        }
+        let was_running = !self.pause.left.is_zero();
+        self.pause.left = self.pause.left.saturating_sub(elapsed);
+        if !self.pause.left.is_zero() {
+            return Ok(());
+        }
+        if was_running {
+            self.paused.clear();
+            self.unsettled = true;
+        } else {
+            self.pause.next = self.pause.next.saturating_sub(elapsed);
+        }
+        self.repair()
+    }
+
+    /// One more hour of connected time.
+    fn pass_hour(&mut self) {
+        let read: BTreeSet<_> =
+            self.catalog.subscriptions.values().filter(|it| it.read.take()).map(|it| it.scope.clone()).collect();
+        let mut lapsed = BTreeSet::new();
+        for (key, grant) in Arc::make_mut(&mut self.catalog.grants) {
+            grant.idle_hours = if grant.read.take() || read.contains(&key.1) { 0 } else { grant.idle_hours + 1 };
+            if grant.idle_hours >= LAPSE_HOURS {
+                tracing::info!(scope = %key.1, "a scope has lapsed");
+                lapsed.insert(key.clone());
+            }
+        }
+        self.withdraw(|key| lapsed.contains(key));
+        let closed: Vec<_> = self.ids(|state| state == State::Closed);
+        self.damaged.extend(closed);
+        self.unsettled = true;
+    }
+
+    fn ids(&self, wanted: impl Fn(State) -> bool) -> Vec<SubscriptionId> {
+        self.catalog.subscriptions.values().filter(|it| wanted(it.head.state())).map(|it| it.id).collect()
+    }
+
+    /// Takes off the disk what is damaged, or has no grant left.
+    fn clear_unsupported(&mut self) -> Result<()> {
+        if self.catalog.fault.is_some() {
+            return Ok(());
+        }
+        let mut supported: BTreeSet<_> = self.catalog.grants.keys().map(|(_, scope)| scope.clone()).collect();
+        supported.extend(self.applications.values().filter(|it| it.follows && !it.approved).map(|it| it.scope.clone()));
+        let mut cleared = Vec::new();
+        for subscription in self.catalog.subscriptions.clone().into_values() {
+            let (id, state) = (subscription.id, subscription.head.state());
+            let unsupported = !supported.contains(&subscription.scope);
+            let holds_objects =
+                state == State::Complete || (state == State::Empty && unsupported && self.store.has_staged(id)?);
+            if (self.connected && self.damaged.remove(&id)) || (unsupported && holds_objects) {
+                // Renewing the others raises their versions to this one's floor.
+                self.cancel_where(|it| it.follows && it.approved && it.scope.resource == subscription.scope.resource);
+                self.cancel_where(|it| it.subscription == Some(id));
+                self.sync(id).map_or(Ok(()), |mut sync| sync.clear())?;
+            }
+            cleared.extend(unsupported.then_some(id));
+        }
+        for id in cleared.iter().rev().skip(MAX_CLEARED) {
+            self.catalog.subscriptions.remove(id);
+        }
+        Ok(())
+    }
+
+    /// Gives each grant one Application, and each scope that a grant needs a subscription that is followed.
+    fn renew(&mut self) -> Result<()> {
+        let mut open: BTreeMap<GrantKey, u64> = BTreeMap::new();
+        let mut applications: Vec<_> =
+            self.applications.iter().map(|(stream, it)| (!it.follows, *stream, it.key(), it.approved)).collect();
+        applications.sort();
+        for (only_access, stream, key, approved) in applications {
+            if *open.entry(key).or_insert(stream) != stream && only_access && approved {
+                self.cancel(stream);
+            }
+        }
+        let mut followed: BTreeSet<Arc<Scope>> =
+            self.applications.values().filter(|it| it.follows).map(|it| it.scope.clone()).collect();
+
+        let credentials: Vec<_> = self
+            .catalog
+            .grants
+            .keys()
+            .filter_map(|key| Some((key.clone(), self.catalog.credential(&key.0)?)))
+            .collect();
+        let usable: BTreeSet<_> = credentials.iter().map(|((_, scope), _)| scope.clone()).collect();
+        for subscription in self.catalog.subscriptions.clone().into_values() {
+            match (
+                usable.contains(&subscription.scope) || followed.contains(&subscription.scope),
+                subscription.following,
+            ) {
+                (false, _) => self.set_following(subscription.id, Following::Orphaned),
+                (true, Following::Orphaned) => self.set_following(subscription.id, Following::NotYet),
+                (true, _) => {}
+            }
+        }
+
+        for (key, credential) in credentials {
+            let scope = &key.1;
+            let follows = self.catalog.fault.is_none()
+                && !followed.contains(scope)
+                && (self.catalog.exactly(scope).is_some()
+                    || !self.catalog.covering(scope).any(|it| it.following != Following::Orphaned));
+            if self.paused.contains(&key) || (open.contains_key(&key) && !follows) {
+                continue;
+            }
+            followed.extend(follows.then(|| scope.clone()));
+            self.apply(key, credential, None, follows)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn add_token(&mut self, token: Token) {
+        let hash = sha256(token.token.as_bytes());
+        if self.catalog.tokens.get(&hash).is_some_and(|known| known.account == token.account) {
+            return;
+        }
+        let tokens = Arc::make_mut(&mut self.catalog.tokens);
+        let serial = tokens.values().map(|it| it.serial + 1).max().unwrap_or_default();
+        let (account, pod) = (token.account.clone(), token.pod.clone());
+        tokens.insert(hash, Token { serial, ..token });
+        let mut keep_newest = |count: usize, among: &dyn Fn(&Token) -> bool| {
+            let mut serials: Vec<_> = tokens.values().filter(|it| among(it)).map(|it| it.serial).collect();
+            serials.sort_unstable();
+            if let Some(&first) = serials.iter().rev().nth(count - 1) {
+                tokens.retain(|_, it| it.serial >= first || !among(it));
+            }
+        };
+        keep_newest(TOKENS_PER_POD, &|it| !pod.is_empty() && it.pod == pod && it.account == account);
+        keep_newest(TOKENS_PER_ACCOUNT, &|it| it.account == account);
+        keep_newest(MAX_TOKENS, &|_| true);
+        self.unsettled = true;
+    }
+
+    pub(super) fn retire_token(&mut self, hash: &TokenHash) {
+        if self.catalog.tokens.contains_key(hash) {
+            Arc::make_mut(&mut self.catalog.tokens).remove(hash);
+            self.unsettled = true;
+        }
+    }
+}

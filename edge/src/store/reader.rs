@@ -1,0 +1,147 @@
+//! Reads. Each is one short transaction, so a slow client holds nothing in the store.
+
+use std::ops::{Bound, ControlFlow};
+use std::sync::Arc;
+
+use holdfast_proto::digest::{self, Digest};
+use parking_lot::Mutex;
+use prost::Message;
+use rusqlite::{Connection, params};
+
+use super::rows::{Event, Head, Revision, Seq, Shelf, SubscriptionId, open, unseal};
+use super::{Error, Result};
+
+/// From `start`, up to but not including `end`.
+#[derive(Debug, Clone)]
+pub struct KeyRange {
+    pub start: Vec<u8>,
+    pub end: Vec<u8>,
+}
+
+impl KeyRange {
+    pub fn new((start, end): (Bound<String>, Bound<String>)) -> Self {
+        let start = match start {
+            Bound::Included(key) => key.into(),
+            Bound::Excluded(key) => Self::after(key.as_bytes()),
+            Bound::Unbounded => Vec::new(),
+        };
+        let end = match end {
+            Bound::Included(key) => Self::after(key.as_bytes()),
+            Bound::Excluded(key) => key.into(),
+            // No UTF-8 text holds this byte.
+            Bound::Unbounded => vec![0xff],
+        };
+        Self { start, end }
+    }
+
+    /// The first key after `key`.
+    pub fn after(key: &[u8]) -> Vec<u8> {
+        [key, &[0]].concat()
+    }
+}
+
+#[derive(Clone)]
+pub struct Reader(Arc<Mutex<Connection>>);
+
+impl Reader {
+    pub(super) fn new(connection: Connection) -> Self {
+        Self(Arc::new(Mutex::new(connection)))
+    }
+
+    pub(super) fn replace(&self, connection: Connection) {
+        *self.0.lock() = connection;
+    }
+
+    pub fn entry<M: Message + Default>(&self, shelf: Shelf, name: &[u8]) -> Result<Option<M>> {
+        let connection = self.0.lock();
+        let mut statement = connection.prepare_cached("SELECT data FROM entries WHERE shelf = ? AND name = ?")?;
+        let mut rows = statement.query(params![shelf as i64, name])?;
+        rows.next()?.map(|row| open(digest::hash(name), row.get_ref(0)?)).transpose()
+    }
+
+    /// Reads a subscription as it was after the event `at`, unless the log has moved past that.
+    pub fn at<T>(&self, id: SubscriptionId, at: Seq, read: impl FnOnce(&Snapshot<'_>) -> Result<T>) -> Result<T> {
+        let connection = self.0.lock();
+        let mut statement = connection.prepare_cached("SELECT data FROM subscriptions WHERE id = ?")?;
+        // For as long as this statement is open, all others see the same commit.
+        let mut rows = statement.query([id as i64])?;
+        let head: Head = open(id, rows.next()?.ok_or(Error::Expired)?.get_ref(0)?)?;
+        if at < head.tail {
+            return Err(Error::Expired);
+        }
+        read(&Snapshot { connection: &connection, id: id as i64, at: at as i64 })
+    }
+}
+
+pub struct Snapshot<'a> {
+    connection: &'a Connection,
+    id: i64,
+    at: i64,
+}
+
+impl Snapshot<'_> {
+    /// Visits keys and records in order. Breaks if `visit` does.
+    pub fn objects(
+        &self,
+        range: &KeyRange,
+        mut visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
+    ) -> Result<ControlFlow<()>> {
+        let mut statement = self.connection.prepare_cached(
+            "SELECT key, hash, data FROM objects LEFT JOIN records ON id = record
+             WHERE subscription = ?1 AND key >= ?2 AND key < ?3 AND born <= ?4 AND died > ?4 ORDER BY key",
+        )?;
+        let mut rows = statement.query(params![self.id, range.start, range.end, self.at])?;
+        while let Some(row) = rows.next()? {
+            let key = key_of(row)?;
+            let record = unseal(record_key(key, row.get::<_, i64>(1)? as u64), row.get_ref(2)?)?;
+            if visit(key, record)?.is_break() {
+                return Ok(ControlFlow::Break(()));
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    /// The number and the digest of the objects in a range, without reading them.
+    pub fn tally(&self, range: &KeyRange) -> Result<(u64, Digest)> {
+        let mut statement = self.connection.prepare_cached(
+            "SELECT key, hash FROM objects WHERE subscription = ?1 AND key >= ?2 AND key < ?3 AND born <= ?4 AND died > ?4",
+        )?;
+        let mut rows = statement.query(params![self.id, range.start, range.end, self.at])?;
+        let (mut count, mut digest) = (0, Digest::default());
+        while let Some(row) = rows.next()? {
+            count += 1;
+            digest.add(key_of(row)?, row.get::<_, i64>(1)? as u64);
+        }
+        Ok((count, digest))
+    }
+
+    pub fn event(&self, seq: Seq) -> Result<Event> {
+        event(self.connection, self.id as u64, seq)
+    }
+
+    pub fn record(&self, key: &[u8], revision: &Revision) -> Result<Vec<u8>> {
+        record(self.connection, key, revision)
+    }
+}
+
+pub(super) fn key_of<'a>(row: &'a rusqlite::Row<'_>) -> Result<&'a [u8]> {
+    row.get_ref(0)?.as_blob().map_err(|_| Error::Damaged("a key has the wrong type"))
+}
+
+/// What a record is sealed with, which ties it to the row that points to it.
+pub(super) fn record_key(key: &[u8], hash: u64) -> u64 {
+    digest::hash(key) ^ hash
+}
+
+pub(super) fn event(connection: &Connection, id: SubscriptionId, seq: Seq) -> Result<Event> {
+    let mut statement = connection.prepare_cached("SELECT data FROM events WHERE subscription = ? AND seq = ?")?;
+    let mut rows = statement.query([id as i64, seq as i64])?;
+    open(seq, rows.next()?.ok_or(Error::Damaged("an event is missing"))?.get_ref(0)?)
+}
+
+pub(super) fn record(connection: &Connection, key: &[u8], revision: &Revision) -> Result<Vec<u8>> {
+    let mut statement = connection.prepare_cached("SELECT data FROM records WHERE id = ?")?;
+    let mut rows = statement.query([revision.record])?;
+    let row = rows.next()?.ok_or(Error::Damaged("an object is missing"))?;
+    Ok(unseal(record_key(key, revision.hash), row.get_ref(0)?)?.to_vec())
+}

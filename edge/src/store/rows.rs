@@ -1,0 +1,156 @@
+//! What the store keeps in its `data` columns. These are a file format: never reuse a tag.
+
+use holdfast_proto::Version;
+use holdfast_proto::wire::{Kinds, Scope};
+use prost::{Enumeration, Message};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{Error, Result};
+
+pub type SubscriptionId = u64;
+/// An event's place in its subscription's log.
+pub type Seq = u64;
+
+/// Where in `entries` something is kept.
+#[derive(Debug, Clone, Copy)]
+pub enum Shelf {
+    Definitions = 1,
+    Grants = 2,
+    Tokens = 3,
+    Discovery = 4,
+    OpenApi = 5,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Definition {
+    #[prost(message, required, tag = "1")]
+    pub scope: Scope,
+    #[prost(message, required, tag = "2")]
+    pub kinds: Kinds,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Enumeration)]
+pub enum State {
+    /// Before the first sync, or cleared.
+    Empty = 0,
+    Complete = 1,
+    /// The resource is gone. Only its last events may still be read.
+    Closed = 2,
+}
+
+/// The part of a subscription that changes with every event.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Head {
+    #[prost(enumeration = "State", tag = "1")]
+    pub state: i32,
+    #[prost(uint64, tag = "2")]
+    pub version: Version,
+    /// Nothing in the scope may be served at an older version, even after the objects are gone.
+    #[prost(uint64, tag = "3")]
+    pub floor: Version,
+    /// When an object last left.
+    #[prost(uint64, tag = "4")]
+    pub lost_at: Version,
+    #[prost(fixed64, tag = "5")]
+    pub digest: u64,
+    #[prost(uint64, tag = "6")]
+    pub count: u64,
+    #[prost(uint64, tag = "7")]
+    pub bytes: u64,
+    /// The newest event.
+    #[prost(uint64, tag = "8")]
+    pub seq: Seq,
+    /// The log holds the events after this one.
+    #[prost(uint64, tag = "9")]
+    pub tail: Seq,
+    #[prost(uint64, tag = "10")]
+    pub tail_version: Version,
+    /// The size of the records that only the log still needs.
+    #[prost(uint64, tag = "11")]
+    pub log_bytes: u64,
+    /// The latest Unix time at which it is known to have been current.
+    #[prost(uint64, tag = "12")]
+    pub confirmed: u64,
+}
+
+/// One version of an object.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Revision {
+    #[prost(fixed64, tag = "1")]
+    pub hash: u64,
+    /// A hash of the UID.
+    #[prost(fixed64, tag = "2")]
+    pub uid: u64,
+    #[prost(uint64, tag = "3")]
+    pub size: u64,
+    #[prost(int64, tag = "4")]
+    pub record: i64,
+}
+
+/// With neither `old` nor `new`, it ends a catch-up.
+#[derive(Clone, PartialEq, Message)]
+pub struct Event {
+    /// The subscription's version after it, or after the catch-up that it is part of.
+    #[prost(uint64, tag = "1")]
+    pub version: Version,
+    /// For part of a catch-up, the version before. What happened in between is not known.
+    #[prost(uint64, optional, tag = "2")]
+    pub gap_from: Option<Version>,
+    #[prost(bytes, tag = "3")]
+    pub key: Vec<u8>,
+    #[prost(message, tag = "4")]
+    pub old: Option<Revision>,
+    #[prost(message, tag = "5")]
+    pub new: Option<Revision>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Grant {
+    #[prost(string, tag = "1")]
+    pub caller: String,
+    #[prost(message, required, tag = "2")]
+    pub scope: Scope,
+    #[prost(int32, repeated, tag = "3")]
+    pub verbs: Vec<i32>,
+    #[prost(uint32, tag = "4")]
+    pub idle_hours: u32,
+}
+
+/// A bearer token that the apiserver has accepted.
+#[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
+pub struct Token {
+    #[prost(string, tag = "1")]
+    pub token: String,
+    /// All that RBAC can tell of its owner.
+    #[prost(string, tag = "2")]
+    pub account: String,
+    /// The UID of the pod that it is bound to, if any.
+    #[prost(string, tag = "3")]
+    pub pod: String,
+    /// Higher for one that was seen later. The clock cannot be trusted for that.
+    #[prost(uint64, tag = "4")]
+    pub serial: u64,
+}
+
+impl std::fmt::Debug for Token {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "a token of {}", self.account)
+    }
+}
+
+pub(super) fn seal(key: u64, content: &[u8]) -> Vec<u8> {
+    [&xxh3_64_with_seed(content, key).to_le_bytes(), content].concat()
+}
+
+pub(super) fn unseal<'a>(key: u64, data: rusqlite::types::ValueRef<'a>) -> Result<&'a [u8]> {
+    let rusqlite::types::ValueRef::Blob(data) = data else { return Err(Error::Damaged("a row is missing")) };
+    match data.split_first_chunk() {
+        Some((sum, content)) if u64::from_le_bytes(*sum) == xxh3_64_with_seed(content, key) => Ok(content),
+        _ => Err(Error::Damaged("a row fails its checksum")),
+    }
+}
+
+pub(super) fn open<M: Message + Default>(key: u64, data: rusqlite::types::ValueRef<'_>) -> Result<M> {
+    M::decode(unseal(key, data)?).map_err(|_| Error::Damaged("a row cannot be decoded"))
+}

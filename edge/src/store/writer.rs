@@ -1,0 +1,213 @@
+//! Writes, and the reads that must see what is not yet committed.
+
+use holdfast_proto::object::Object;
+use holdfast_proto::{Version, digest};
+use prost::Message;
+use rusqlite::{Row, params};
+
+use super::reader::{self, key_of, record_key};
+use super::rows::{Event, Head, Revision, Seq, Shelf, SubscriptionId, open, seal};
+use super::{ALIVE, Result, Store};
+
+/// From the columns `hash, uid, size, record`, which follow the key.
+fn revision(row: &Row<'_>) -> rusqlite::Result<Revision> {
+    let number = |column| row.get::<_, i64>(column).map(|value| value as u64);
+    Ok(Revision { hash: number(1)?, uid: number(2)?, size: number(3)?, record: row.get(4)? })
+}
+
+impl Store {
+    fn each(
+        &self,
+        sql: &str,
+        params: impl rusqlite::Params,
+        mut visit: impl FnMut(&Row<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let mut statement = self.connection.prepare_cached(sql)?;
+        let mut rows = statement.query(params)?;
+        while let Some(row) = rows.next()? {
+            visit(row)?;
+        }
+        Ok(())
+    }
+
+    pub fn put_entry(&self, shelf: Shelf, name: &[u8], value: &impl Message) -> Result<()> {
+        let data = seal(digest::hash(name), &value.encode_to_vec());
+        self.execute("REPLACE INTO entries VALUES (?, ?, ?)", params![shelf as i64, name, data])
+    }
+
+    pub fn delete_entry(&self, shelf: Shelf, name: &[u8]) -> Result<()> {
+        self.execute("DELETE FROM entries WHERE shelf = ? AND name = ?", params![shelf as i64, name])
+    }
+
+    /// Keeps only the entries that were written last.
+    pub fn limit_entries(&self, shelf: Shelf, keep: u32) -> Result<()> {
+        self.execute(
+            "DELETE FROM entries WHERE rowid IN (SELECT rowid FROM entries WHERE shelf = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
+            params![shelf as i64, keep],
+        )
+    }
+
+    /// Visits the entries that are intact.
+    pub fn entries<M: Message + Default>(&self, shelf: Shelf, mut visit: impl FnMut(&[u8], M)) -> Result<()> {
+        self.each("SELECT name, data FROM entries WHERE shelf = ?", [shelf as i64], |row| {
+            match key_of(row).and_then(|name| Ok((name, open(digest::hash(name), row.get_ref(1)?)?))) {
+                Ok((name, value)) => visit(name, value),
+                Err(error) => tracing::error!(?shelf, %error, "an entry is left out"),
+            }
+            Ok(())
+        })
+    }
+
+    /// Every subscription, with its head if that is intact.
+    pub fn heads(&self) -> Result<Vec<(SubscriptionId, Option<Head>)>> {
+        let mut heads = Vec::new();
+        self.each("SELECT id, data FROM subscriptions", [], |row| {
+            let id = row.get::<_, i64>(0)? as u64;
+            heads.push((id, open(id, row.get_ref(1)?).ok()));
+            Ok(())
+        })?;
+        Ok(heads)
+    }
+
+    pub fn put_head(&self, id: SubscriptionId, head: &Head) -> Result<()> {
+        self.execute("REPLACE INTO subscriptions VALUES (?, ?)", params![id as i64, seal(id, &head.encode_to_vec())])
+    }
+
+    pub fn delete_subscription(&self, id: SubscriptionId) -> Result<()> {
+        self.clear(id)?;
+        self.delete_entry(Shelf::Definitions, &id.to_be_bytes())?;
+        self.execute("DELETE FROM subscriptions WHERE id = ?", [id as i64])
+    }
+
+    /// Deletes a subscription's objects and events.
+    pub fn clear(&self, id: SubscriptionId) -> Result<()> {
+        self.shrink.set(true);
+        [
+            "DELETE FROM records WHERE id IN (SELECT record FROM objects WHERE subscription = ?)",
+            "DELETE FROM records WHERE id IN (SELECT record FROM staged WHERE subscription = ?)",
+            "DELETE FROM objects WHERE subscription = ?",
+            "DELETE FROM staged WHERE subscription = ?",
+            "DELETE FROM events WHERE subscription = ?",
+        ]
+        .into_iter()
+        .try_for_each(|sql| self.execute(sql, [id as i64]))
+    }
+
+    pub fn add_record(&self, object: &Object) -> Result<Revision> {
+        let data = seal(record_key(object.key.as_bytes(), object.hash), &object.record);
+        self.execute("INSERT INTO records (data) VALUES (?)", [data])?;
+        let uid = digest::hash(object.header.metadata.uid.as_bytes());
+        Ok(Revision {
+            hash: object.hash,
+            uid,
+            size: object.record.len() as u64,
+            record: self.connection.last_insert_rowid(),
+        })
+    }
+
+    pub fn record(&self, key: &[u8], revision: &Revision) -> Result<Vec<u8>> {
+        reader::record(&self.connection, key, revision)
+    }
+
+    pub fn delete_record(&self, revision: &Revision) -> Result<()> {
+        self.execute("DELETE FROM records WHERE id = ?", [revision.record])
+    }
+
+    pub fn current(&self, id: SubscriptionId, key: &[u8]) -> Result<Option<Revision>> {
+        // Only the newest row of a key can be alive.
+        let sql = "SELECT died, hash, uid, size, record FROM objects WHERE subscription = ? AND key = ? ORDER BY born DESC LIMIT 1";
+        let mut found = None;
+        self.each(sql, params![id as i64, key], |row| {
+            found = (row.get::<_, i64>(0)? == ALIVE).then_some(revision(row)?);
+            Ok(())
+        })?;
+        Ok(found)
+    }
+
+    /// Logs an event and makes the change that it describes.
+    pub fn append(&self, id: SubscriptionId, seq: Seq, event: &Event) -> Result<()> {
+        let data = seal(seq, &event.encode_to_vec());
+        let (id, seq) = (id as i64, seq as i64);
+        self.execute("INSERT INTO events VALUES (?, ?, ?)", params![id, seq, data])?;
+        if event.old.is_some() {
+            self.execute(
+                "UPDATE objects SET died = ?3 WHERE subscription = ?1 AND key = ?2
+                 AND born = (SELECT max(born) FROM objects WHERE subscription = ?1 AND key = ?2)",
+                params![id, event.key, seq],
+            )?;
+        }
+        if let Some(Revision { hash, uid, size, record }) = event.new {
+            let row = params![id, event.key, seq, ALIVE, hash as i64, uid as i64, size as i64, record];
+            self.execute("INSERT INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)?;
+        }
+        Ok(())
+    }
+
+    /// Removes an event from the log, and with it the revision that it replaced.
+    pub fn forget(&self, id: SubscriptionId, seq: Seq) -> Result<Event> {
+        let event = reader::event(&self.connection, id, seq)?;
+        let (id, seq) = (id as i64, seq as i64);
+        self.execute("DELETE FROM events WHERE subscription = ? AND seq = ?", [id, seq])?;
+        if let Some(old) = &event.old {
+            self.execute(
+                "DELETE FROM objects WHERE subscription = ?1 AND key = ?2 AND died = ?3
+                 AND born = (SELECT min(born) FROM objects WHERE subscription = ?1 AND key = ?2)",
+                params![id, event.key, seq],
+            )?;
+            self.delete_record(old)?;
+        }
+        Ok(event)
+    }
+
+    pub fn stage(&self, id: SubscriptionId, object: &Object) -> Result<()> {
+        let key = object.key.as_bytes();
+        self.unstage(id, key)?;
+        let Revision { hash, uid, size, record } = self.add_record(object)?;
+        let row = params![id as i64, key, object.version as i64, hash as i64, uid as i64, size as i64, record];
+        self.execute("INSERT INTO staged VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+    }
+
+    pub fn unstage(&self, id: SubscriptionId, key: &[u8]) -> Result<()> {
+        self.execute(
+            "DELETE FROM records WHERE id = (SELECT record FROM staged WHERE subscription = ? AND key = ?)",
+            params![id as i64, key],
+        )?;
+        self.execute("DELETE FROM staged WHERE subscription = ? AND key = ?", params![id as i64, key])
+    }
+
+    pub fn has_staged(&self, id: SubscriptionId) -> Result<bool> {
+        Ok(self.connection.prepare_cached("SELECT 1 FROM staged WHERE subscription = ?")?.exists([id as i64])?)
+    }
+
+    /// Visits the staged objects in the order of their versions.
+    pub fn staged(
+        &self,
+        id: SubscriptionId,
+        mut visit: impl FnMut(&[u8], Version, Revision) -> Result<()>,
+    ) -> Result<()> {
+        let sql = "SELECT key, hash, uid, size, record, version FROM staged WHERE subscription = ? ORDER BY version";
+        self.each(sql, [id as i64], |row| visit(key_of(row)?, row.get::<_, i64>(5)? as u64, revision(row)?))
+    }
+
+    /// Makes the staged objects current, without events. For a subscription that has none yet.
+    pub fn adopt_staged(&self, id: SubscriptionId, seq: Seq) -> Result<()> {
+        let sql = "INSERT INTO objects SELECT subscription, key, ?, ?, hash, uid, size, record FROM staged WHERE subscription = ?";
+        self.execute(sql, [seq as i64, ALIVE, id as i64])
+    }
+
+    /// Empties the stage, whose records have been taken over.
+    pub fn release_staged(&self, id: SubscriptionId) -> Result<()> {
+        self.execute("DELETE FROM staged WHERE subscription = ?", [id as i64])
+    }
+
+    /// Visits what the subscription would hold if the staged objects were made current.
+    pub fn working_set(&self, id: SubscriptionId, mut visit: impl FnMut(&[u8], Revision)) -> Result<()> {
+        let sql = "SELECT key, hash, uid, size, record FROM staged WHERE subscription = ?1 UNION ALL
+                   SELECT key, hash, uid, size, record FROM objects WHERE subscription = ?1 AND died = ?2
+                   AND NOT EXISTS (SELECT 1 FROM staged WHERE subscription = ?1 AND staged.key = objects.key)";
+        self.each(sql, [id as i64, ALIVE], |row| {
+            visit(key_of(row)?, revision(row)?);
+            Ok(())
+        })
+    }
+}

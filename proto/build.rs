@@ -1,0 +1,9 @@
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=holdfast.proto");
+    prost_build::Config::new()
+        .bytes(["."])
+        // It may hold a bearer token.
+        .skip_debug([".holdfast.v1.Credential"])
+        .compile_fds(protox::compile(["holdfast.proto"], ["."])?)?;
+    Ok(())
+}

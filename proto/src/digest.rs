@@ -1,0 +1,79 @@
+//! Digests: sums of hashes, so that they ignore order and follow a change without a scan.
+
+use prost::Message;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::Version;
+use crate::wire::Kinds;
+
+pub const MAX_BUCKETS: usize = 8192;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Digest(pub u64);
+
+impl Digest {
+    pub fn add(&mut self, key: &[u8], hash: u64) {
+        self.0 = self.0.wrapping_add(xxh3_64_with_seed(key, hash));
+    }
+
+    pub fn remove(&mut self, key: &[u8], hash: u64) {
+        self.0 = self.0.wrapping_sub(xxh3_64_with_seed(key, hash));
+    }
+
+    /// Adds what a metadata-only read shows of an object.
+    pub fn add_identity(&mut self, key: &str, uid: &str, version: Version) {
+        self.add(key.as_bytes(), xxh3_64_with_seed(uid.as_bytes(), version));
+    }
+}
+
+/// Digests of parts of a set, to find where two sets differ.
+pub struct Buckets(Vec<Digest>);
+
+impl Buckets {
+    pub fn new(count: usize) -> Self {
+        Self(vec![Digest::default(); count.clamp(1, MAX_BUCKETS)])
+    }
+
+    pub fn for_objects(count: usize) -> Self {
+        Self::new(count / 16)
+    }
+
+    pub fn index(&self, key: &[u8]) -> usize {
+        (xxh3_64(key) % self.0.len() as u64) as usize
+    }
+
+    pub fn add(&mut self, key: &[u8], hash: u64) {
+        let index = self.index(key);
+        self.0[index].add(key, hash);
+    }
+
+    pub fn sums(&self) -> Vec<u64> {
+        self.0.iter().map(|digest| digest.0).collect()
+    }
+}
+
+impl Kinds {
+    pub fn digest(&self) -> u64 {
+        xxh3_64(&self.encode_to_vec())
+    }
+}
+
+pub fn hash(bytes: &[u8]) -> u64 {
+    xxh3_64(bytes)
+}
+
+/// For secrets and keys, where a hash must withstand an attacker.
+pub fn sha256(bytes: &[u8]) -> [u8; 32] {
+    let mut hash = [0; 32];
+    hash.copy_from_slice(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref());
+    hash
+}
+
+pub fn sha256_hex(bytes: &[u8]) -> String {
+    hex::encode(sha256(bytes))
+}
+
+/// The `ETag` that the apiserver gives an OpenAPI document.
+pub fn entity_tag(document: &[u8]) -> String {
+    format!("\"{}\"", hex::encode_upper(ring::digest::digest(&ring::digest::SHA512, document)))
+}

@@ -1,0 +1,38 @@
+//! What the cloud and the edge must agree on. No I/O.
+
+pub mod delta;
+pub mod digest;
+pub mod fields;
+pub mod json;
+pub mod labels;
+pub mod object;
+pub mod scope;
+pub mod selectable;
+pub mod status;
+pub mod table;
+pub mod token;
+pub mod transfer;
+pub mod wire;
+
+/// The protocol versions that this release speaks.
+pub const PROTOCOLS: std::ops::RangeInclusive<u32> = 1..=1;
+
+/// A resource version. Zero means none.
+pub type Version = u64;
+
+/// Input that does not parse. The text names the cause.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Malformed(pub String);
+
+impl From<serde_json::Error> for Malformed {
+    /// Leaves out serde's own text, which may quote a Secret.
+    fn from(error: serde_json::Error) -> Self {
+        Self(format!("unexpected JSON at column {}", error.column()))
+    }
+}
+
+#[macro_export]
+macro_rules! malformed {
+    ($($text:tt)*) => { $crate::Malformed(format!($($text)*)) };
+}

@@ -1,0 +1,223 @@
+//! Scopes: which objects a read is about, and when one scope covers another.
+
+use std::fmt;
+use std::ops::Bound;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::fields::{self, FieldSelector, Term};
+use crate::labels::{LabelSelector, is_subdomain};
+use crate::object::{self, Header};
+use crate::{Malformed, malformed, selectable, wire};
+
+/// The longest scope, as text.
+pub const MAX_SCOPE: usize = 16 << 10;
+
+const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Resource {
+    pub group: String,
+    pub version: String,
+    pub plural: String,
+}
+
+impl Resource {
+    pub fn new(group: &str, version: &str, plural: &str) -> Self {
+        Self { group: group.into(), version: version.into(), plural: plural.into() }
+    }
+
+    /// The path of the group and version.
+    pub fn prefix(&self) -> String {
+        match self.group.as_str() {
+            "" => format!("/api/{}", self.version),
+            group => format!("/apis/{group}/{}", self.version),
+        }
+    }
+
+    pub fn is_core(&self, plural: &str) -> bool {
+        self.group.is_empty() && self.plural == plural
+    }
+
+    fn can_evaluate(&self, term: &Term) -> bool {
+        [fields::NAME, fields::NAMESPACE].contains(&term.field.as_str())
+            || selectable::fields_of(self).iter().any(|field| field.name == term.field)
+    }
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}{}", self.plural, if self.group.is_empty() { "" } else { "." }, self.group)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Scope {
+    pub resource: Resource,
+    pub namespace: Option<String>,
+    pub labels: LabelSelector,
+    pub fields: FieldSelector,
+}
+
+/// Whether `text` can name an object in a path.
+pub fn is_segment(text: &str) -> bool {
+    !matches!(text, "" | "." | "..") && !text.contains(['/', '%'])
+}
+
+impl Scope {
+    pub fn all(resource: Resource, namespace: Option<&str>) -> Self {
+        let namespace = namespace.map(Into::into);
+        Self { resource, namespace, labels: LabelSelector::default(), fields: FieldSelector::default() }
+    }
+
+    pub fn named(mut self, name: &str) -> Self {
+        self.fields.0.insert(Term::is(fields::NAME, name));
+        self
+    }
+
+    /// The name that every object in the scope has.
+    pub fn name(&self) -> Option<&str> {
+        self.fields.required(fields::NAME)
+    }
+
+    /// The name, if this is the scope of a get.
+    pub fn single(&self) -> Option<&str> {
+        self.name().filter(|name| self.labels.is_empty() && self.fields.0.len() == 1 && is_segment(name))
+    }
+
+    /// Whether a caller with these verbs on the scope may see all that is in it.
+    pub fn is_revealed_by(&self, verbs: &[wire::Verb]) -> bool {
+        verbs.iter().any(|&verb| verb != wire::Verb::Get || self.single().is_some())
+    }
+
+    pub fn has_selectors(&self) -> bool {
+        !self.labels.is_empty() || !self.fields.is_empty()
+    }
+
+    /// The terms that only the apiserver can evaluate.
+    pub fn opaque(&self) -> impl Iterator<Item = &Term> {
+        self.fields.0.iter().filter(|term| !self.resource.can_evaluate(term))
+    }
+
+    /// Whether the object is in the scope, given that it meets the opaque terms.
+    pub fn matches(&self, header: &Header) -> bool {
+        let holds = |term: &Term| header.fields().all(|(field, value)| field != term.field || term.accepts(value));
+        self.namespace.as_ref().is_none_or(|namespace| *namespace == header.metadata.namespace)
+            && self.labels.matches(&header.metadata.labels)
+            && self.fields.0.iter().all(holds)
+    }
+
+    /// Whether resource and namespace include those of `other`.
+    pub fn surrounds(&self, other: &Scope) -> bool {
+        self.resource == other.resource && (self.namespace.is_none() || self.namespace == other.namespace)
+    }
+
+    /// Whether filtering this scope's objects with [`Scope::matches`] is sure to give those of `narrower`.
+    pub fn covers(&self, narrower: &Scope) -> bool {
+        self.surrounds(narrower)
+            && self.labels.covers(&narrower.labels)
+            && self.fields.0.is_subset(&narrower.fields.0)
+            && narrower.opaque().all(|term| self.fields.0.contains(term))
+    }
+
+    /// Whether the object that `single` names could be in this scope.
+    pub fn may_hold(&self, single: &Scope) -> bool {
+        self.surrounds(single) && self.name().is_none_or(|name| single.name() == Some(name))
+    }
+
+    /// The one key that the scope can hold, if there is only one.
+    pub fn key(&self, namespaced: bool) -> Option<String> {
+        let namespace = if namespaced { self.namespace.as_deref()? } else { "" };
+        Some(object::key(namespace, self.name()?))
+    }
+
+    /// The keys that objects in the scope can have.
+    pub fn key_range(&self, namespaced: bool) -> (Bound<String>, Bound<String>) {
+        match (self.key(namespaced), &self.namespace) {
+            (Some(key), _) => (Bound::Included(key.clone()), Bound::Included(key)),
+            // '0' follows '/'.
+            (None, Some(namespace)) => {
+                (Bound::Included(format!("{namespace}/")), Bound::Excluded(format!("{namespace}0")))
+            }
+            (None, None) => (Bound::Unbounded, Bound::Unbounded),
+        }
+    }
+
+    fn collection_path(&self) -> String {
+        let Resource { plural, .. } = &self.resource;
+        match &self.namespace {
+            Some(namespace) => {
+                format!("{}/namespaces/{}/{plural}", self.resource.prefix(), utf8_percent_encode(namespace, SEGMENT))
+            }
+            None => format!("{}/{plural}", self.resource.prefix()),
+        }
+    }
+
+    pub fn object_path(&self, name: &str) -> String {
+        format!("{}/{}", self.collection_path(), utf8_percent_encode(name, SEGMENT))
+    }
+
+    /// The path and query that list the scope. Empty options are left out.
+    pub fn list_target(&self, options: &[(&str, &str)]) -> String {
+        let (labels, fields) = (self.labels.to_string(), self.fields.to_string());
+        let selectors = [("labelSelector", labels.as_str()), ("fieldSelector", fields.as_str())];
+        let pairs = selectors.iter().chain(options).filter(|(_, value)| !value.is_empty());
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+        format!("{}?{query}", self.collection_path())
+    }
+}
+
+/// In kubectl's words.
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.resource)?;
+        if let Some(namespace) = &self.namespace {
+            write!(f, " -n {}", namespace.escape_debug())?;
+        }
+        if !self.labels.is_empty() {
+            write!(f, " -l '{}'", self.labels)?;
+        }
+        if !self.fields.is_empty() {
+            write!(f, " --field-selector '{}'", self.fields.to_string().escape_debug())?;
+        }
+        Ok(())
+    }
+}
+
+impl From<&Scope> for wire::Scope {
+    fn from(scope: &Scope) -> Self {
+        Self {
+            group: scope.resource.group.clone(),
+            version: scope.resource.version.clone(),
+            resource: scope.resource.plural.clone(),
+            namespace: scope.namespace.clone().unwrap_or_default(),
+            labels: scope.labels.to_string(),
+            fields: scope.fields.to_string(),
+        }
+    }
+}
+
+impl TryFrom<wire::Scope> for Scope {
+    type Error = Malformed;
+
+    fn try_from(scope: wire::Scope) -> Result<Self, Malformed> {
+        if prost::Message::encoded_len(&scope) > MAX_SCOPE {
+            return Err(malformed!("the selectors are longer than {MAX_SCOPE} bytes"));
+        }
+        let wire::Scope { group, version, resource, namespace, labels, fields } = scope;
+        // The apiserver reads these two as verbs, not as resources.
+        let is_plural = is_subdomain(&resource) && !["watch", "proxy"].contains(&resource.as_str());
+        if !((group.is_empty() || is_subdomain(&group)) && is_subdomain(&version) && is_plural) {
+            return Err(malformed!("{group:?}, {version:?} and {resource:?} do not name a resource"));
+        }
+        if !namespace.is_empty() && !is_segment(&namespace) {
+            return Err(malformed!("{namespace:?} cannot be a namespace"));
+        }
+        Ok(Self {
+            resource: Resource { group, version, plural: resource },
+            namespace: Some(namespace).filter(|namespace| !namespace.is_empty()),
+            labels: labels.parse()?,
+            fields: fields.parse()?,
+        })
+    }
+}

@@ -1,0 +1,102 @@
+//! Kubernetes `Status` objects, the body of every error.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::scope::Resource;
+use crate::wire::Reply;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub message: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reason: String,
+    #[serde(skip_serializing_if = "Value::is_null")]
+    pub details: Value,
+    pub code: u32,
+}
+
+impl Status {
+    pub fn new(code: u32, reason: &str, message: impl Into<String>) -> Self {
+        Self { message: message.into(), reason: reason.into(), details: Value::Null, code }
+    }
+
+    pub fn with_details(self, details: Value) -> Self {
+        Self { details, ..self }
+    }
+
+    pub fn bad_request(message: impl Into<String>) -> Self {
+        Self::new(400, "BadRequest", message)
+    }
+
+    pub fn forbidden(message: impl Into<String>) -> Self {
+        Self::new(403, "Forbidden", message)
+    }
+
+    pub fn not_found(resource: &Resource, name: &str) -> Self {
+        let mut details = json!({ "name": name, "kind": resource.plural });
+        if !resource.group.is_empty() {
+            details["group"] = resource.group.as_str().into();
+        }
+        Self::new(404, "NotFound", format!("{resource} {name:?} not found")).with_details(details)
+    }
+
+    pub fn expired(message: impl Into<String>) -> Self {
+        Self::new(410, "Expired", message)
+    }
+
+    pub fn too_large(message: impl Into<String>) -> Self {
+        Self::new(413, "RequestEntityTooLarge", message)
+    }
+
+    pub fn too_many(message: impl Into<String>) -> Self {
+        Self::new(429, "TooManyRequests", message)
+    }
+
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(503, "ServiceUnavailable", message)
+    }
+
+    /// For a write that may or may not have happened.
+    pub fn outcome_unknown(why: &str) -> Self {
+        Self::new(504, "Timeout", format!("the request was sent, but its outcome is unknown: {why}"))
+    }
+
+    pub fn to_json(&self) -> Vec<u8> {
+        let fields = serde_json::to_vec(self).unwrap_or_default();
+        let head = br#"{"kind":"Status","apiVersion":"v1","metadata":{},"status":"Failure","#;
+        [head, fields.get(1..).unwrap_or_default()].concat()
+    }
+}
+
+impl From<Status> for Reply {
+    fn from(status: Status) -> Self {
+        let mut body = status.to_json();
+        body.push(b'\n');
+        Reply { code: status.code, content_type: "application/json".into(), body: body.into() }
+    }
+}
+
+impl Reply {
+    pub fn text(code: u32, body: impl Into<bytes::Bytes>) -> Self {
+        Self { code, content_type: "text/plain; charset=utf-8".into(), body: body.into() }
+    }
+
+    pub fn status(&self) -> Option<Status> {
+        serde_json::from_slice(&self.body).ok()
+    }
+
+    /// What an error says, for people.
+    pub fn message(&self) -> String {
+        match self.status() {
+            Some(status) => status.message,
+            None => String::from_utf8_lossy(&self.body).trim().chars().take(300).collect(),
+        }
+    }
+
+    /// Whether this says that the resource exists and has no object called `name`.
+    pub fn lacks_object(&self, name: &str) -> bool {
+        self.code == 404 && self.status().is_some_and(|status| status.details["name"] == name)
+    }
+}

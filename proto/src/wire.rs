@@ -1,0 +1,154 @@
+//! The messages of `holdfast.proto`, and the limits that both sides keep.
+
+use std::fmt;
+
+pub use credential::Who;
+pub use frame::Body;
+pub use refusal::Reason;
+pub use rejected::Cause;
+
+use crate::status::Status;
+
+include!(concat!(env!("OUT_DIR"), "/holdfast.v1.rs"));
+
+/// The largest frame for an edge. The apiserver takes 3 MiB, which JSON's escapes can make six times as long.
+pub const MAX_FRAME_TO_EDGE: usize = 32 << 20;
+pub const MAX_FRAME_TO_CLOUD: usize = 5 << 20;
+/// The largest body of a forwarded request.
+pub const MAX_REQUEST_BODY: usize = 4 << 20;
+/// How many bytes of a forwarded reply may be on their way to a client.
+pub const REPLY_WINDOW: usize = 256 << 10;
+/// How many Applications one edge may have open.
+pub const MAX_APPLICATIONS: usize = 2048;
+/// How many barriers one edge may have open.
+pub const MAX_BARRIERS: usize = 64;
+/// How many forwarded requests one edge may have open.
+pub const MAX_REQUESTS: usize = 256;
+
+/// The `Accept` value of aggregated discovery.
+pub const AGGREGATED_DISCOVERY: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
+
+/// The name of the aggregated discovery document at `path`. The other documents are named by their path.
+pub fn aggregated_name(path: &str) -> String {
+    format!("{path} aggregated")
+}
+
+impl Frame {
+    pub fn new(stream: u64, body: Body) -> Self {
+        Self { stream, body: Some(body) }
+    }
+}
+
+impl Request {
+    /// The headers that are forwarded, by name. An empty one is absent.
+    pub fn headers(&mut self) -> [(&'static str, &mut String); 5] {
+        [
+            ("accept", &mut self.accept),
+            ("content-type", &mut self.content_type),
+            ("content-encoding", &mut self.content_encoding),
+            ("if-none-match", &mut self.if_none_match),
+            ("user-agent", &mut self.user_agent),
+        ]
+    }
+
+    pub fn is_read(&self) -> bool {
+        ["GET", "HEAD"].contains(&self.method.as_str())
+    }
+}
+
+impl Verb {
+    pub const ALL: [Verb; 3] = [Verb::Get, Verb::List, Verb::Watch];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Verb::Get => "get",
+            Verb::List => "list",
+            Verb::Watch => "watch",
+        }
+    }
+}
+
+impl Approved {
+    pub fn new(verbs: &[Verb]) -> Self {
+        Self { verbs: verbs.iter().map(|&verb| verb.into()).collect() }
+    }
+}
+
+impl Rejected {
+    pub fn new(cause: Cause, reply: impl Into<Reply>) -> Self {
+        Self { cause: cause.into(), reply: Some(reply.into()) }
+    }
+
+    pub fn unavailable(why: impl fmt::Display) -> Self {
+        Self::new(Cause::Unavailable, Status::unavailable(why.to_string()))
+    }
+
+    pub fn limit(why: impl Into<String>) -> Self {
+        Self::new(Cause::Limit, Status::too_many(why))
+    }
+
+    pub fn code(&self) -> u32 {
+        self.reply.as_ref().map_or(0, |reply| reply.code)
+    }
+
+    pub fn message(&self) -> String {
+        self.reply.as_ref().map(Reply::message).unwrap_or_default()
+    }
+
+    pub fn into_reply(self) -> Reply {
+        self.reply.unwrap_or_else(|| Status::unavailable("the cloud gave no reason").into())
+    }
+}
+
+impl Refusal {
+    pub fn new(reason: Reason, message: impl fmt::Display) -> Self {
+        Self { reason: reason.into(), message: message.to_string() }
+    }
+
+    pub fn try_later(message: impl fmt::Display) -> Self {
+        Self::new(Reason::TryLater, message)
+    }
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Reason::TryLater => "try_later",
+            Reason::BadToken => "bad_token",
+            Reason::Revoked => "revoked",
+        }
+    }
+}
+
+impl Passed {
+    /// Whether the scope, as it was at `version`, is as new as the barrier demands.
+    pub fn holds_at(&self, version: crate::Version) -> bool {
+        version <= self.equal_until || version >= self.cluster
+    }
+}
+
+impl Credential {
+    pub const EDGE: Self = Self { who: None };
+    pub const KUBELET: Self = Self { who: Some(Who::Kubelet(Empty {})) };
+
+    pub fn bearer(token: impl Into<String>) -> Self {
+        Self { who: Some(Who::Token(token.into())) }
+    }
+
+    pub fn token(&self) -> Option<&str> {
+        match &self.who {
+            Some(Who::Token(token)) => Some(token),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Debug for Credential {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.who {
+            None => "edge",
+            Some(Who::Kubelet(_)) => "kubelet",
+            Some(Who::Token(_)) => "token",
+        })
+    }
+}

@@ -1,0 +1,85 @@
+//! `holdfast-cloud`, run with the chart's ServiceAccount.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::Command;
+
+use crate::api::Api;
+use crate::cluster::{Cluster, NAMESPACE};
+use crate::process::{Process, free_address, program, run};
+
+pub const ACCOUNT: &str = "system:serviceaccount:holdfast:holdfast-cloud";
+
+pub struct Cloud {
+    pub address: SocketAddr,
+    pub admin: Api,
+    pub process: Process,
+    pub command: Command,
+    log: PathBuf,
+}
+
+/// `server` is the apiserver's address, or that of something in front of it.
+pub async fn kubeconfig(cluster: &Cluster, server: &str) -> PathBuf {
+    cluster.write_kubeconfig(
+        &format!("cloud-{}", fastrand::u32(..)),
+        server,
+        &cluster.token(NAMESPACE, "holdfast-cloud").await,
+    )
+}
+
+impl Cloud {
+    /// Does not wait until it is ready.
+    pub async fn spawn(cluster: &Cluster, server: &str, flags: &[&str]) -> Self {
+        let (address, admin) = (free_address(), free_address());
+        let mut command = cluster.command(program("holdfast-cloud"));
+        command.args([
+            "run",
+            "--namespace",
+            NAMESPACE,
+            "--listen",
+            &address.to_string(),
+            "--admin-listen",
+            &admin.to_string(),
+        ]);
+        command.arg("--kubeconfig").arg(kubeconfig(cluster, server).await).args(flags);
+        let log = cluster.path(&format!("holdfast-cloud-{}.log", address.port()));
+        Self {
+            address,
+            admin: Api::new(format!("http://{admin}")),
+            process: Process::spawn(&mut command, log.clone()),
+            command,
+            log,
+        }
+    }
+
+    pub async fn start(cluster: &Cluster, server: &str, flags: &[&str]) -> Self {
+        let mut cloud = Self::spawn(cluster, server, flags).await;
+        cloud.ready().await;
+        cloud
+    }
+
+    pub async fn ready(&mut self) {
+        self.process.until("the cloud is ready", async || self.admin.get("/readyz").await.code == 200).await;
+    }
+
+    pub async fn restart(&mut self) {
+        self.process.kill();
+        self.process = Process::spawn(&mut self.command, self.log.clone());
+        self.ready().await;
+    }
+
+    pub async fn informers(&self, state: &str) -> f64 {
+        self.admin.metric("holdfast_cloud_informers", &[state]).await
+    }
+
+    pub async fn connections(&self) -> f64 {
+        self.admin.metric("holdfast_cloud_connections", &[]).await
+    }
+}
+
+pub async fn join_token(cluster: &Cluster, name: &str, flags: &[&str]) -> String {
+    let mut command = cluster.command(program("holdfast-cloud"));
+    command.env("KUBECONFIG", kubeconfig(cluster, &cluster.admin.base).await);
+    command.args(["token", "create", "--namespace", NAMESPACE, "--node", name]).args(flags);
+    run(command).await.success().strip_suffix('\n').unwrap().into()
+}

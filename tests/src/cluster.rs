@@ -1,0 +1,229 @@
+//! A private etcd and kube-apiserver.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::api::Api;
+use crate::objects::{CRDS, random_hex};
+use crate::process::{Output, Process, command, free_address, run};
+use crate::tools::tool;
+use crate::{repository, until};
+
+pub const NAMESPACE: &str = "holdfast";
+const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
+
+pub struct Cluster {
+    pub admin: Api,
+    pub address: SocketAddr,
+    /// The admin's.
+    pub kubeconfig: PathBuf,
+    etcd_addresses: [SocketAddr; 2],
+    apiserver: Option<Process>,
+    etcd: Option<Process>,
+    directory: TempDir,
+}
+
+impl Cluster {
+    pub async fn start() -> Self {
+        let directory = tempfile::Builder::new().prefix("holdfast-").tempdir().unwrap();
+        let (address, token) = (free_address(), random_hex(&mut fastrand::Rng::new(), 16));
+        let key = rcgen::KeyPair::generate().unwrap();
+        fs::write(directory.path().join("sa.key"), key.serialize_pem()).unwrap();
+        fs::write(directory.path().join("sa.pub"), key.public_key_pem()).unwrap();
+        fs::write(directory.path().join("tokens.csv"), format!("{token},admin,admin,system:masters\n")).unwrap();
+        let admin = Api::new(format!("https://{address}")).with_token(&token);
+        let etcd_addresses = [free_address(), free_address()];
+        let mut cluster =
+            Self { admin, address, kubeconfig: PathBuf::new(), etcd_addresses, apiserver: None, etcd: None, directory };
+        cluster.kubeconfig = cluster.write_kubeconfig("admin", &cluster.admin.base, &token);
+        cluster.start_etcd().await;
+        cluster.start_apiserver().await;
+        cluster
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    pub fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = command(program, self.directory.path());
+        command.current_dir(self.directory.path());
+        command
+    }
+
+    pub async fn start_etcd(&mut self) {
+        let [client, peer] = self.etcd_addresses.map(|address| format!("http://{address}"));
+        let mut etcd = self.command(tool("etcd").await);
+        etcd.args(["--data-dir=etcd", "--unsafe-no-fsync", "--experimental-watch-progress-notify-interval=1s"]);
+        etcd.args(["--listen-client-urls", &client, "--advertise-client-urls", &client, "--listen-peer-urls", &peer]);
+        etcd.args(["--initial-advertise-peer-urls", &peer, &format!("--initial-cluster=default={peer}")]);
+        etcd.envs(cfg!(target_arch = "aarch64").then_some(("ETCD_UNSUPPORTED_ARCH", "arm64")));
+        let health = Api::new(client);
+        let etcd = self.etcd.insert(Process::spawn(&mut etcd, self.directory.path().join("etcd.log")));
+        etcd.until("etcd is ready", async || health.get("/health").await.code == 200).await;
+    }
+
+    pub async fn start_apiserver(&mut self) {
+        let mut apiserver = self.command(tool("kube-apiserver").await);
+        apiserver.args([
+            format!("--etcd-servers=http://{}", self.etcd_addresses[0]),
+            format!("--secure-port={}", self.address.port()),
+        ]);
+        apiserver.args([
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            "--cert-dir=certs",
+            "--authorization-mode=Node,RBAC",
+            "--enable-admission-plugins=NodeRestriction",
+            "--disable-admission-plugins=ServiceAccount",
+            "--token-auth-file=tokens.csv",
+            "--service-account-key-file=sa.pub",
+            "--service-account-signing-key-file=sa.key",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            "--service-cluster-ip-range=10.96.0.0/16",
+        ]);
+        let apiserver =
+            self.apiserver.insert(Process::spawn(&mut apiserver, self.directory.path().join("apiserver.log")));
+        let ready = async || {
+            self.admin.get("/readyz").await.code == 200
+                && self.admin.get("/api/v1/namespaces/default").await.code == 200
+        };
+        apiserver.until("kube-apiserver is ready", ready).await;
+    }
+
+    pub fn stop_apiserver(&mut self) {
+        self.apiserver = None;
+    }
+
+    async fn etcdctl(&self, arguments: &[&str]) {
+        let mut etcdctl = self.command(tool("etcdctl").await);
+        etcdctl.arg(format!("--endpoints=http://{}", self.etcd_addresses[0])).args(arguments);
+        run(etcdctl).await.success();
+    }
+
+    pub async fn compact(&self, version: u64) {
+        self.etcdctl(&["compact", &version.to_string()]).await;
+    }
+
+    pub async fn back_up(&self) {
+        self.etcdctl(&["snapshot", "save", "backup.db"]).await;
+    }
+
+    pub async fn restore(&mut self) {
+        (self.apiserver, self.etcd) = (None, None);
+        fs::remove_dir_all(self.path("etcd")).unwrap();
+        self.etcdctl(&["snapshot", "restore", "backup.db", "--data-dir=etcd"]).await;
+        self.start_etcd().await;
+        self.start_apiserver().await;
+    }
+
+    pub fn write_kubeconfig(&self, name: &str, server: &str, token: &str) -> PathBuf {
+        let ca = server.starts_with("https").then(|| self.path("certs/apiserver.crt"));
+        let config = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{ "name": "it", "cluster": { "server": server, "certificate-authority": ca } }],
+            "users": [{ "name": "it", "user": { "token": token } }],
+            "contexts": [{ "name": "it", "context": { "cluster": "it", "user": "it" } }],
+            "current-context": "it",
+        });
+        let path = self.path(&format!("{name}.kubeconfig"));
+        fs::write(&path, config.to_string()).unwrap();
+        path
+    }
+
+    /// Runs kubectl or helm as the admin.
+    pub async fn run(&self, name: &str, arguments: &[&str]) -> Output {
+        let mut command = self.command(tool(name).await);
+        command.env("KUBECONFIG", &self.kubeconfig).args(arguments);
+        run(command).await
+    }
+
+    /// Installs or upgrades the chart, and gives what Helm printed.
+    pub async fn install(&self, values: &Value) -> String {
+        fs::write(self.path("values.json"), values.to_string()).unwrap();
+        let chart = repository().join("deploy/helm/holdfast");
+        let arguments = [
+            "upgrade",
+            "--install",
+            "holdfast",
+            chart.to_str().unwrap(),
+            "-n",
+            NAMESPACE,
+            "--create-namespace",
+            "-f",
+            "values.json",
+        ];
+        let notes = self.run("helm", &arguments).await.success();
+        until("EdgeNodes are served", async || {
+            self.admin.get("/apis/holdfast.io/v1alpha1/edgenodes").await.code == 200
+        })
+        .await;
+        notes
+    }
+
+    pub async fn token(&self, namespace: &str, account: &str) -> String {
+        let request = json!({ "spec": { "expirationSeconds": 86_400 } });
+        let reply =
+            self.admin.post(&format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"), &request).await;
+        reply.ok()["status"]["token"].as_str().unwrap().into()
+    }
+
+    pub async fn create_namespace(&self, name: &str) {
+        self.admin.post("/api/v1/namespaces", &json!({ "metadata": { "name": name } })).await.ok();
+    }
+
+    pub async fn create_crd(&self, crd: &Value) {
+        self.admin.post(CRDS, crd).await.ok();
+        let spec = &crd["spec"];
+        let text = |value: &Value| value.as_str().unwrap().to_owned();
+        let path = format!(
+            "/apis/{}/{}/{}",
+            text(&spec["group"]),
+            text(&spec["versions"][0]["name"]),
+            text(&spec["names"]["plural"])
+        );
+        until("the CRD is served", async || self.admin.get(&path).await.code == 200).await;
+    }
+
+    /// Binds a ClusterRole called `name` to a user, and waits until its first rule is in force.
+    pub async fn grant(&self, name: &str, user: &str, rules: &[Value]) {
+        let metadata = json!({ "name": name });
+        self.admin.post(&format!("{RBAC}/clusterroles"), &json!({ "metadata": metadata, "rules": rules })).await.ok();
+        let role = json!({ "apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name });
+        let binding = json!({ "metadata": metadata, "roleRef": role, "subjects": [{ "kind": "User", "name": user }] });
+        self.admin.post(&format!("{RBAC}/clusterrolebindings"), &binding).await.ok();
+        until("the rule is in force", async || self.allows(user, &rules[0]).await).await;
+    }
+
+    /// Undoes [`Cluster::grant`].
+    pub async fn withdraw(&self, name: &str) {
+        let rule = self.admin.get(&format!("{RBAC}/clusterroles/{name}")).await.ok()["rules"][0].take();
+        let binding = self.admin.get(&format!("{RBAC}/clusterrolebindings/{name}")).await.ok();
+        for resource in ["clusterrolebindings", "clusterroles"] {
+            self.admin.delete(&format!("{RBAC}/{resource}/{name}")).await.ok();
+        }
+        until("the rule is gone", async || !self.allows(binding["subjects"][0]["name"].as_str().unwrap(), &rule).await)
+            .await;
+    }
+
+    async fn allows(&self, user: &str, rule: &Value) -> bool {
+        let attributes = json!({ "group": rule["apiGroups"][0], "resource": rule["resources"][0], "verb": rule["verbs"][0], "name": rule["resourceNames"][0] });
+        let review = json!({ "spec": { "user": user, "resourceAttributes": attributes } });
+        self.admin.post("/apis/authorization.k8s.io/v1/subjectaccessreviews", &review).await.ok()["status"]["allowed"]
+            == true
+    }
+
+    /// How many watches of a resource the apiserver has open.
+    pub async fn watches(&self, resource: &str) -> f64 {
+        self.admin
+            .metric("apiserver_longrunning_requests", &[&format!("resource=\"{resource}\""), "verb=\"WATCH\""])
+            .await
+    }
+}

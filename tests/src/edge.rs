@@ -1,0 +1,134 @@
+//! `holdfast-edge`, behind a link of its own.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::Command;
+
+use crate::api::Api;
+use crate::process::{Output, Process, command, free_address, program, run};
+use crate::relay::{Mode, Relay};
+use crate::tools::tool;
+use crate::until;
+
+/// How to start an edge.
+#[derive(Clone)]
+pub struct Setup {
+    pub name: String,
+    pub token: Option<String>,
+    pub listen: SocketAddr,
+    pub home: PathBuf,
+    pub data: PathBuf,
+    pub flags: Vec<String>,
+    pub environment: Vec<(String, String)>,
+}
+
+impl Setup {
+    pub fn new(name: &str, token: &str, home: PathBuf) -> Self {
+        std::fs::create_dir_all(&home).unwrap();
+        let (name, token, data) = (name.into(), Some(token.into()), home.join("data"));
+        Self { name, token, listen: free_address(), home, data, flags: Vec::new(), environment: Vec::new() }
+    }
+
+    pub fn with_flags(mut self, flags: &[&str]) -> Self {
+        self.flags.extend(flags.iter().map(ToString::to_string));
+        self
+    }
+
+    pub fn command(&self, hub: SocketAddr) -> Command {
+        let mut command = command(program("holdfast-edge"), &self.home);
+        command.args([
+            "run",
+            "--cloud",
+            &format!("wss://{hub}"),
+            "--node-name",
+            &self.name,
+            "--listen",
+            &self.listen.to_string(),
+        ]);
+        command.arg("--data-dir").arg(&self.data).args(self.token.iter().flat_map(|token| ["--token", token]));
+        command.args(&self.flags).envs(self.environment.clone());
+        command
+    }
+
+    fn spawn(&self, hub: SocketAddr) -> Process {
+        Process::spawn(&mut self.command(hub), self.home.join("holdfast-edge.log"))
+    }
+
+    /// Does not wait for the link.
+    pub async fn start(self, link: Relay) -> Edge {
+        let mut edge = Edge {
+            api: Api::new(format!("http://{}", self.listen)),
+            process: self.spawn(link.address),
+            link,
+            setup: self,
+        };
+        edge.serving().await;
+        edge
+    }
+}
+
+pub struct Edge {
+    pub api: Api,
+    pub process: Process,
+    pub link: Relay,
+    pub setup: Setup,
+}
+
+impl Edge {
+    /// The user that it acts as.
+    pub fn account(&self) -> String {
+        format!("system:serviceaccount:holdfast-edges:{}", self.setup.name)
+    }
+
+    async fn serving(&mut self) {
+        self.process.until("the edge serves", async || self.api.get("/healthz").await.code == 200).await;
+    }
+
+    /// Whether a request that is always forwarded gets through.
+    pub async fn is_online(&self) -> bool {
+        self.api.get("/readyz/ping").await.code != 503
+    }
+
+    pub async fn online(&self) {
+        until("the edge is online", async || self.is_online().await && self.api.get("/version").await.code == 200)
+            .await;
+    }
+
+    pub async fn cut(&self) {
+        self.link.set(Mode::Cut);
+        until("the edge is offline", async || !self.is_online().await).await;
+    }
+
+    pub async fn reconnect(&self) {
+        self.link.set(Mode::Up);
+        self.online().await;
+    }
+
+    /// `kill -9`, and a new start.
+    pub async fn restart(&mut self) {
+        self.process.kill();
+        self.process = self.setup.spawn(self.link.address);
+        self.serving().await;
+    }
+
+    pub async fn restart_offline(&mut self) {
+        self.link.set(Mode::Cut);
+        self.restart().await;
+    }
+
+    /// kubectl with an empty discovery cache.
+    pub async fn kubectl_command(&self, arguments: &str) -> Command {
+        let mut kubectl = command(tool("kubectl").await, &self.setup.home);
+        kubectl.current_dir(&self.setup.home).args([
+            "--server",
+            &self.api.base,
+            &format!("--cache-dir=cache-{}", fastrand::u32(..)),
+        ]);
+        kubectl.args(arguments.split(' '));
+        kubectl
+    }
+
+    pub async fn kubectl(&self, arguments: &str) -> Output {
+        run(self.kubectl_command(arguments).await).await
+    }
+}

@@ -1,0 +1,36 @@
+//! The harness: a real control plane, the real binaries, and a link that can be broken.
+//!
+//! It panics where it cannot go on, which fails a test. Whatever it starts ends when its value is dropped.
+
+pub mod api;
+pub mod cloud;
+pub mod cluster;
+pub mod edge;
+pub mod gate;
+pub mod objects;
+pub mod process;
+pub mod relay;
+pub mod tools;
+pub mod world;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use self::world::World;
+
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is in the workspace").into()
+}
+
+/// Waits until `check` holds, for at most a minute.
+pub async fn until(what: &str, mut check: impl AsyncFnMut() -> bool) {
+    within(Duration::from_secs(60), what, &mut check).await;
+}
+
+pub async fn within(limit: Duration, what: &str, mut check: impl AsyncFnMut() -> bool) {
+    let start = Instant::now();
+    while !check().await {
+        assert!(start.elapsed() < limit, "gave up after {limit:?} waiting until {what}");
+        tokio::time::sleep((start.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(100))).await;
+    }
+}

@@ -1,0 +1,172 @@
+//! A link that can be broken: a TCP relay that counts what crosses it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Direction {
+    ToServer,
+    ToClient,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Mode {
+    Up,
+    /// Connections are closed.
+    Cut,
+    /// Connections stay open, and nothing arrives in one direction, or with `None` in either.
+    Silent(Option<Direction>),
+    Slow {
+        bits_per_second: u32,
+        round_trip: Duration,
+    },
+    /// Each connection is closed after this many bytes to the client.
+    Flapping(u64),
+}
+
+struct Shared {
+    mode: watch::Sender<Mode>,
+    target: watch::Sender<SocketAddr>,
+    /// The connections up to this number stay silent for ever.
+    dead_up_to: AtomicU64,
+    connections: AtomicU64,
+    bytes: AtomicU64,
+}
+
+pub struct Relay {
+    pub address: SocketAddr,
+    shared: Arc<Shared>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Relay {
+    pub async fn to(target: SocketAddr) -> Self {
+        Self::at(([127, 0, 0, 1], 0).into(), target).await
+    }
+
+    pub async fn at(address: SocketAddr, target: SocketAddr) -> Self {
+        let listener = TcpListener::bind(address).await.unwrap();
+        let (dead_up_to, connections, bytes) = Default::default();
+        let shared = Arc::new(Shared {
+            mode: watch::Sender::new(Mode::Up),
+            target: watch::Sender::new(target),
+            dead_up_to,
+            connections,
+            bytes,
+        });
+        let (address, relay) = (listener.local_addr().unwrap(), shared.clone());
+        let task = tokio::spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((client, _)) = listener.accept().await {
+                connections.spawn(relay.clone().carry(client));
+            }
+        });
+        Self { address, shared, _task: AbortOnDropHandle::new(task) }
+    }
+
+    pub fn set(&self, mode: Mode) {
+        self.shared.mode.send_replace(mode);
+    }
+
+    /// For new connections.
+    pub fn retarget(&self, target: SocketAddr) {
+        self.shared.target.send_replace(target);
+    }
+
+    /// As when a NAT forgets them: the open connections carry nothing more, not even their end. New ones work.
+    pub fn strand(&self) {
+        self.shared.dead_up_to.store(self.connections(), Ordering::SeqCst);
+    }
+
+    pub fn connections(&self) -> u64 {
+        self.shared.connections.load(Ordering::SeqCst)
+    }
+
+    /// TCP payload so far, in both directions.
+    pub fn bytes(&self) -> u64 {
+        self.shared.bytes.load(Ordering::SeqCst)
+    }
+}
+
+impl Shared {
+    async fn carry(self: Arc<Self>, client: TcpStream) -> Option<()> {
+        let mut mode = self.mode.subscribe();
+        (*mode.borrow() != Mode::Cut).then_some(())?;
+        let target = *self.target.borrow();
+        let server = TcpStream::connect(target).await.ok()?;
+        let number = self.connections.fetch_add(1, Ordering::SeqCst) + 1;
+        client.set_nodelay(true).and(server.set_nodelay(true)).ok()?;
+        let ((from_client, to_client), (from_server, to_server)) = (client.into_split(), server.into_split());
+        tokio::select! {
+            biased;
+            _ = mode.wait_for(|mode| *mode == Mode::Cut) => None,
+            end = self.pump(number, Direction::ToServer, from_client, to_server) => end,
+            end = self.pump(number, Direction::ToClient, from_server, to_client) => end,
+        }
+    }
+
+    async fn pump(
+        &self,
+        number: u64,
+        direction: Direction,
+        mut from: OwnedReadHalf,
+        mut to: OwnedWriteHalf,
+    ) -> Option<()> {
+        let (send, mut pieces) = mpsc::channel(64);
+        let read = async move {
+            let (mut buffer, mut line_free) = (vec![0; 16 << 10], Instant::now());
+            while let Ok(size @ 1..) = from.read(&mut buffer).await {
+                let mode = *self.mode.borrow();
+                if let Mode::Slow { bits_per_second, round_trip } = mode {
+                    for packet in buffer[..size].chunks(1400) {
+                        line_free = line_free.max(Instant::now())
+                            + Duration::from_secs(8) * packet.len() as u32 / bits_per_second;
+                        let _ = send.send((Some(line_free + round_trip / 2), packet.to_vec())).await;
+                    }
+                } else {
+                    let _ = send.send((None, buffer[..size].to_vec())).await;
+                }
+            }
+            let _ = send.send((None, Vec::new())).await;
+            std::future::pending().await
+        };
+        let write = async {
+            let (mut mode, mut carried) = (self.mode.subscribe(), 0);
+            loop {
+                let (due, piece) = pieces.recv().await?;
+                if let Some(due) = due {
+                    tokio::time::sleep_until(due).await;
+                }
+                let now = *mode
+                    .wait_for(|mode| ![Mode::Silent(None), Mode::Silent(Some(direction))].contains(mode))
+                    .await
+                    .ok()?;
+                if number <= self.dead_up_to.load(Ordering::SeqCst) {
+                    std::future::pending::<()>().await;
+                }
+                carried += piece.len() as u64;
+                if piece.is_empty()
+                    || matches!(now, Mode::Flapping(limit) if direction == Direction::ToClient && carried > limit)
+                {
+                    return None;
+                }
+                self.bytes.fetch_add(piece.len() as u64, Ordering::SeqCst);
+                to.write_all(&piece).await.ok()?;
+            }
+        };
+        tokio::select! {
+            end = read => end,
+            end = write => end,
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! A cluster with the chart installed and the cloud running.
+
+use serde_json::{Value, json};
+
+use crate::api::Api;
+use crate::cloud::{Cloud, join_token};
+use crate::cluster::Cluster;
+use crate::edge::{Edge, Setup};
+use crate::gate::Gate;
+use crate::objects::{CONFIGMAPS, GROUP, configmap, rule};
+use crate::relay::Relay;
+
+pub struct World {
+    pub admin: Api,
+    pub cloud: Cloud,
+    pub cluster: Cluster,
+}
+
+/// Chart values that give edges these rules.
+pub fn access(rules: &[Value]) -> Value {
+    json!({ "edgeAccess": { "rules": rules } })
+}
+
+fn usual_access() -> Value {
+    access(&[rule("", "configmaps", "*"), rule(GROUP, "*", "*")])
+}
+
+impl World {
+    /// Edges may do anything with ConfigMaps and with the example group.
+    pub async fn start() -> Self {
+        Self::with(&usual_access(), &[]).await
+    }
+
+    pub async fn with(values: &Value, cloud_flags: &[&str]) -> Self {
+        let cluster = Cluster::start().await;
+        cluster.install(values).await;
+        Self {
+            admin: cluster.admin.clone(),
+            cloud: Cloud::start(&cluster, &cluster.admin.base, cloud_flags).await,
+            cluster,
+        }
+    }
+
+    /// As [`World::start`], with a gate between the cloud and the apiserver.
+    pub async fn gated(cloud_flags: &[&str]) -> (Self, Gate) {
+        let cluster = Cluster::start().await;
+        cluster.install(&usual_access()).await;
+        let gate = Gate::to(&cluster.admin.base).await;
+        (
+            Self {
+                admin: cluster.admin.clone(),
+                cloud: Cloud::start(&cluster, &gate.base, cloud_flags).await,
+                cluster,
+            },
+            gate,
+        )
+    }
+
+    /// With a new token and an empty data directory.
+    pub async fn setup(&self, name: &str) -> Setup {
+        Setup::new(
+            name,
+            &join_token(&self.cluster, name, &[]).await,
+            self.cluster.path(&format!("{name}-{}", fastrand::u32(..))),
+        )
+    }
+
+    pub async fn connect(&self, setup: Setup) -> Edge {
+        let edge = setup.start(Relay::to(self.cloud.address).await).await;
+        edge.online().await;
+        edge
+    }
+
+    pub async fn edge(&self, name: &str) -> Edge {
+        self.connect(self.setup(name).await).await
+    }
+
+    /// Makes ConfigMaps in the default namespace.
+    pub async fn create(&self, names: &[&str]) {
+        for name in names {
+            self.admin.post(CONFIGMAPS, &configmap(name, json!({}))).await.ok();
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! End-to-end tests: the real programs against a real etcd and kube-apiserver, a new pair for each test.
+
+mod informers;
+mod kinds;
+mod offline;
+mod programs;
+mod tools;
+
+use std::time::{Duration, Instant};
+
+/// For the waits that Holdfast promises to bound.
+async fn at_most<T>(seconds: u64, work: impl Future<Output = T>) -> T {
+    let start = Instant::now();
+    let result = work.await;
+    assert!(start.elapsed() < Duration::from_secs(seconds), "took {:?}, over {seconds} s", start.elapsed());
+    result
+}
