@@ -35,6 +35,7 @@ impl From<tungstenite::Error> for Error {
     fn from(error: tungstenite::Error) -> Self {
         match error {
             tungstenite::Error::Io(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => Self::Closed,
+            tungstenite::Error::Capacity(error) => Self::Malformed(Malformed(error.to_string())),
             error => Self::Socket(Box::new(error)),
         }
     }

@@ -46,8 +46,7 @@ impl Logging {
 pub fn main<Cli: clap::Parser>(run: impl FnOnce(Cli) -> anyhow::Result<ExitCode>) -> ExitCode {
     match Cli::try_parse() {
         Ok(cli) => {
-            // Each edge and each watch is a socket, and the usual soft limit is 1,024.
-            let _ = rlimit::increase_nofile_limit(1 << 20);
+            raise_file_limit();
             crate::tls::install_provider();
             run(cli).unwrap_or_else(|error| {
                 eprintln!("error: {}", one_line(&format!("{error:#}")));
@@ -63,6 +62,11 @@ pub fn main<Cli: clap::Parser>(run: impl FnOnce(Cli) -> anyhow::Result<ExitCode>
             ExitCode::from(2)
         }
     }
+}
+
+/// Each edge and each watch is a socket, and the usual soft limit is 1,024.
+pub fn raise_file_limit() {
+    let _ = rlimit::increase_nofile_limit(1 << 20);
 }
 
 /// Makes text from elsewhere safe for a terminal or a log.

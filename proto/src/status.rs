@@ -1,7 +1,6 @@
 //! Kubernetes `Status` objects, the body of every error.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use crate::scope::Resource;
 use crate::wire::Reply;
@@ -12,18 +11,39 @@ pub struct Status {
     pub message: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub reason: String,
-    #[serde(skip_serializing_if = "Value::is_null")]
-    pub details: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub details: Option<Box<Details>>,
     pub code: u32,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Details {
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub name: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub group: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub kind: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub causes: Vec<FieldCause>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FieldCause {
+    pub reason: String,
+    pub message: String,
+    pub field: String,
 }
 
 impl Status {
     pub fn new(code: u32, reason: &str, message: impl Into<String>) -> Self {
-        Self { message: message.into(), reason: reason.into(), details: Value::Null, code }
+        Self { message: message.into(), reason: reason.into(), details: None, code }
     }
 
-    pub fn with_details(self, details: Value) -> Self {
-        Self { details, ..self }
+    pub fn with_details(self, details: Details) -> Self {
+        Self { details: Some(details.into()), ..self }
     }
 
     pub fn bad_request(message: impl Into<String>) -> Self {
@@ -35,10 +55,12 @@ impl Status {
     }
 
     pub fn not_found(resource: &Resource, name: &str) -> Self {
-        let mut details = json!({ "name": name, "kind": resource.plural });
-        if !resource.group.is_empty() {
-            details["group"] = resource.group.as_str().into();
-        }
+        let details = Details {
+            name: name.into(),
+            group: resource.group.clone(),
+            kind: resource.plural.clone(),
+            causes: Vec::new(),
+        };
         Self::new(404, "NotFound", format!("{resource} {name:?} not found")).with_details(details)
     }
 
@@ -97,6 +119,6 @@ impl Reply {
 
     /// Whether this says that the resource exists and has no object called `name`.
     pub fn lacks_object(&self, name: &str) -> bool {
-        self.code == 404 && self.status().is_some_and(|status| status.details["name"] == name)
+        self.code == 404 && self.status().and_then(|status| status.details).is_some_and(|details| details.name == name)
     }
 }

@@ -13,7 +13,7 @@ use serde_json::Value;
 #[derive(Clone)]
 pub struct Api {
     pub base: String,
-    token: Option<String>,
+    headers: Vec<(&'static str, String)>,
     client: reqwest::Client,
 }
 
@@ -89,16 +89,20 @@ impl Api {
             .no_proxy()
             .tls_danger_accept_invalid_certs(true)
             .redirect(reqwest::redirect::Policy::none());
-        Self { base, token: None, client: adjust(client.user_agent("holdfast-tests")).build().unwrap() }
+        Self { base, headers: Vec::new(), client: adjust(client.user_agent("holdfast-tests")).build().unwrap() }
     }
 
     pub fn with_token(&self, token: &str) -> Self {
-        Self { token: Some(token.into()), ..self.clone() }
+        Self { headers: vec![("authorization", format!("Bearer {token}"))], ..self.clone() }
+    }
+
+    pub fn with_headers(&self, more: &[(&'static str, String)]) -> Self {
+        Self { headers: [&self.headers, more].concat(), ..self.clone() }
     }
 
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let request = self.client.request(method, format!("{}{path}", self.base)).timeout(Duration::from_secs(300));
-        self.token.iter().fold(request, |request, token| request.bearer_auth(token))
+        self.headers.iter().fold(request, |request, (name, value)| request.header(*name, value))
     }
 
     pub async fn get(&self, path: &str) -> Answer {
@@ -175,9 +179,13 @@ pub struct Watch {
 
 impl Watch {
     pub async fn open(request: RequestBuilder) -> Self {
-        let response = request.timeout(Duration::from_secs(86_400)).send().await.unwrap();
-        assert_eq!(response.status(), 200, "{}", response.text().await.unwrap());
-        Self { pieces: response.bytes_stream().boxed(), buffer: Vec::new(), seen: Identities::new() }
+        Self::try_open(request).await.unwrap()
+    }
+
+    pub async fn try_open(request: RequestBuilder) -> anyhow::Result<Self> {
+        let response = request.timeout(Duration::from_secs(86_400)).send().await?;
+        anyhow::ensure!(response.status() == 200, "{}", response.text().await?);
+        Ok(Self { pieces: response.bytes_stream().boxed(), buffer: Vec::new(), seen: Identities::new() })
     }
 
     /// `None` once the watch has ended.

@@ -9,7 +9,9 @@ pub mod edge;
 pub mod gate;
 pub mod objects;
 pub mod process;
+pub mod raw;
 pub mod relay;
+pub mod shim;
 pub mod tools;
 pub mod world;
 

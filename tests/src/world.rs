@@ -7,7 +7,7 @@ use crate::cloud::{Cloud, join_token};
 use crate::cluster::Cluster;
 use crate::edge::{Edge, Setup};
 use crate::gate::Gate;
-use crate::objects::{CONFIGMAPS, GROUP, configmap, rule};
+use crate::objects::{CONFIGMAPS, GROUP, configmap, random_hex, rule};
 use crate::relay::Relay;
 
 pub struct World {
@@ -73,6 +73,26 @@ impl World {
 
     pub async fn edge(&self, name: &str) -> Edge {
         self.connect(self.setup(name).await).await
+    }
+
+    /// Makes ConfigMaps that take `bytes` each on the link.
+    pub async fn create_bulky(&self, count: usize, bytes: usize) {
+        let mut random = fastrand::Rng::with_seed(1);
+        for number in 0..count {
+            let mut object = configmap(&format!("bulky-{number}"), json!({}));
+            object["data"]["of"] = random_hex(&mut random, bytes).into();
+            self.admin.post(CONFIGMAPS, &object).await.ok();
+        }
+    }
+
+    /// Waits until an edge has what the cluster has, without a barrier to help it.
+    pub async fn converged(&self, edge: &Edge, path: &str) {
+        let expected = self.admin.items(path).await;
+        crate::until("the edge equals the cluster", async || {
+            let answer = edge.api.get(&format!("{path}?resourceVersion=0")).await;
+            answer.code == 200 && answer.json()["items"].as_array() == Some(&expected)
+        })
+        .await;
     }
 
     /// Makes ConfigMaps in the default namespace.

@@ -9,7 +9,7 @@ use holdfast_proto::object::{Metadata, Partial, parse_version};
 use holdfast_proto::scope::{Resource, Scope, is_segment};
 use holdfast_proto::status::Status;
 use holdfast_proto::wire::{Cause, Rejected, Verb};
-use holdfast_proto::{Malformed, json};
+use holdfast_proto::{Malformed, Version, json};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -114,24 +114,32 @@ impl Access {
         let name = scope
             .single()
             .ok_or_else(|| Rejected::new(Cause::Answer, Status::bad_request("a get names one object")))?;
-        let mut target = Target { scope: scope.clone(), version: None, identities: Digest::default() };
+        let mut target = Target { scope: scope.clone(), version: 0, identities: Digest::default() };
         match self.api.get(actor, &scope.object_path(name), METADATA).await {
             Ok(body) => {
                 let mut read = || {
                     let Partial { metadata } = serde_json::from_slice(&body)?;
-                    target.version = Some(metadata.version()?);
+                    target.version = metadata.version()?;
                     note(&mut target.identities, &metadata)
                 };
                 read().map_err(|why| not_replicable(scope, why))?;
             }
-            Err(why) if why.reply.as_ref().is_some_and(|reply| reply.lacks_object(name)) => {}
+            Err(why) if why.reply.as_ref().is_some_and(|reply| reply.lacks_object(name)) => {
+                // A 404 has no version, and the informer may never be seen without the object again.
+                target.version = match self.list(&Actor::Cloud, scope).await {
+                    Ok(later) => later.version,
+                    // Then there is no informer either.
+                    Err(why) if why.cause() != Cause::Unavailable => Version::MAX,
+                    Err(why) => return Err(why),
+                };
+            }
             Err(why) => return Err(why),
         }
         Ok(target)
     }
 
     async fn list(&self, actor: &Actor, scope: &Scope) -> Result<Target, Rejected> {
-        let mut target = Target { scope: scope.clone(), version: None, identities: Digest::default() };
+        let mut target = Target { scope: scope.clone(), version: 0, identities: Digest::default() };
         let mut next = String::new();
         loop {
             let body = self
@@ -140,7 +148,7 @@ impl Access {
                 .await?;
             let mut read = || {
                 let PartialList { metadata, items } = serde_json::from_slice(&body)?;
-                target.version = Some(parse_version(&metadata.resource_version)?);
+                target.version = parse_version(&metadata.resource_version)?;
                 items.iter().flatten().try_for_each(|item| note(&mut target.identities, &item.metadata))?;
                 Ok::<_, Malformed>(metadata.r#continue)
             };

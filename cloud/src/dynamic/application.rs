@@ -257,7 +257,7 @@ impl Application {
                     following.feed.report_progress();
                 }
                 // For a caller that may not list, the informer as it is will do.
-                let any = || Target { scope: (*self.scope).clone(), version: Some(0), identities: Default::default() };
+                let any = || Target { scope: (*self.scope).clone(), version: 0, identities: Default::default() };
                 following.feed.barrier(target.unwrap_or_else(any), passed);
             }
         }

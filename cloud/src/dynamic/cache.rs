@@ -28,8 +28,8 @@ pub enum Event {
 #[derive(Debug, Clone)]
 pub struct Target {
     pub scope: Scope,
-    /// A version that is new enough. A get that finds nothing gives none.
-    pub version: Option<Version>,
+    /// A version that is new enough.
+    pub version: Version,
     /// Of names, UIDs and versions.
     pub identities: Digest,
 }
@@ -91,7 +91,7 @@ impl Cache {
 
     /// Whether the cache has passed the target's version, or holds the same objects.
     pub(super) fn has_reached(&self, target: &Target) -> bool {
-        if target.version.is_some_and(|version| self.version >= version) {
+        if self.version >= target.version {
             return true;
         }
         let mut identities = Digest::default();

@@ -200,7 +200,7 @@ impl<T> Feed<T> {
             outputs.push(Output::Send(Body::Changes(Changes { version, changes })));
         }
         outputs.extend(passed.into_iter().map(|Barrier { target, ticket }| {
-            Output::Passed(ticket, Passed { equal_until: version, cluster: target.version.unwrap_or(Version::MAX) })
+            Output::Passed(ticket, Passed { equal_until: version, cluster: target.version })
         }));
         outputs
     }

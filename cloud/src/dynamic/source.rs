@@ -112,11 +112,20 @@ impl Source {
                 other => other.map(|_| true)?,
             }
         };
-        let table = self.get(&self.scope, &[one[0], ("includeObject", "None")], TABLE).await?;
+        let table = self.get(&self.scope, &[("labelSelector", "none,!none"), ("resourceVersion", "0")], TABLE).await?;
+        let null_rows = holdfast_proto::json::find(&table, "rows") == Some(b"null");
         let columns = holdfast_proto::json::find(&table, "columnDefinitions");
         let columns = columns.ok_or_else(|| self.unfit(malformed!("it has no table")))?.to_vec().into();
         let kind = self.kind().await?;
-        Ok(Kinds { api_version, kind, list_kind, namespaced, custom: !body.starts_with(br#"{"kind":"#), columns })
+        Ok(Kinds {
+            api_version,
+            kind,
+            list_kind,
+            namespaced,
+            null_rows,
+            custom: !body.starts_with(br#"{"kind":"#),
+            columns,
+        })
     }
 
     /// An empty list does not show the kind of its items, but a bookmark needs it.

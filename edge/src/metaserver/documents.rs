@@ -4,7 +4,6 @@ use bytes::Bytes;
 use holdfast_proto::status::Status;
 use holdfast_proto::wire::{Cause, Credential, Rejected, Reply, aggregated_name};
 use http::request::Parts;
-use serde_json::json;
 
 use super::accept::{DiscoveryShape, negotiate_discovery};
 use super::options::not_acceptable;
@@ -22,7 +21,9 @@ pub fn no_such_path(discovery: &Discovery, group: &str) -> Reply {
     let is_built_in =
         (!group.contains('.') || group.ends_with(".k8s.io")) && discovery.lists(group, None) == Some(true);
     if is_built_in {
-        Status::new(404, "NotFound", "the server could not find the requested resource").with_details(json!({})).into()
+        Status::new(404, "NotFound", "the server could not find the requested resource")
+            .with_details(Default::default())
+            .into()
     } else {
         Reply::text(404, "404 page not found\n")
     }

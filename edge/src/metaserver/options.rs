@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use base64::prelude::*;
 use holdfast_proto::scope::{Scope, is_segment};
-use holdfast_proto::status::Status;
+use holdfast_proto::status::{Details, FieldCause, Status};
 use holdfast_proto::wire::{self, Verb};
 use holdfast_proto::{Version, object};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use super::accept::{self, Include, Shape};
 use super::path::ObjectsPath;
@@ -194,11 +193,16 @@ impl Causes {
         };
         let causes: Vec<_> = self
             .0
-            .iter()
-            .map(|(reason, field, message)| json!({ "reason": reason, "message": message, "field": field }))
+            .into_iter()
+            .map(|(reason, field, message)| FieldCause { reason: reason.into(), message, field: field.into() })
             .collect();
         let status = Status::new(422, "Invalid", format!("ListOptions.meta.k8s.io \"\" is invalid: {text}"));
-        Err(status.with_details(json!({ "group": "meta.k8s.io", "kind": "ListOptions", "causes": causes })))
+        Err(status.with_details(Details {
+            name: String::new(),
+            group: "meta.k8s.io".into(),
+            kind: "ListOptions".into(),
+            causes,
+        }))
     }
 }
 
@@ -236,7 +240,8 @@ fn list(query: &Query<'_>, request: &mut ReadRequest) -> Result<(), Status> {
         if !matches!(version, "" | "0") {
             return Err(Status::bad_request("specifying resource version is not allowed when using continue"));
         }
-        request.start = Some((key_prefix(&request.scope) + &start).into());
+        // The apiserver writes a leading slash in some of its tokens.
+        request.start = Some((key_prefix(&request.scope) + start.trim_start_matches('/')).into());
         // A negative version asks for the rest of the list as it is now.
         request.freshness = u64::try_from(rv).map_or(Freshness::Newest, Freshness::Page);
         return Ok(());

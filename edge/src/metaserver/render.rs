@@ -67,6 +67,7 @@ impl Renderer {
                 self.open_meta("Table", version);
                 self.write(format!(r#""metadata":{{"resourceVersion":{}}},"#, quote(&resource_version)));
                 self.open_rows();
+                self.write("[");
                 self.row(record, version, include)?;
                 self.write("]}");
             }
@@ -87,7 +88,7 @@ impl Renderer {
             if std::mem::replace(&mut self.wrote_columns, true) { "null".into() } else { self.kinds.columns.clone() };
         self.write(r#""columnDefinitions":"#);
         self.write(columns);
-        self.write(r#","rows":["#);
+        self.write(r#","rows":"#);
     }
 
     fn row(&mut self, record: Record<'_>, version: &str, include: Include) -> Result<(), Malformed> {
@@ -123,17 +124,13 @@ impl Renderer {
         }
         match self.shape {
             Shape::Table(..) => self.open_rows(),
-            Shape::Objects => self.write(r#""items":["#),
-            // The apiserver writes null here for an empty list.
             _ => self.write(r#""items":"#),
         }
     }
 
     pub fn item(&mut self, record: Record<'_>) -> Result<(), Malformed> {
         self.items += 1;
-        if self.items > 1 {
-            self.write(",");
-        }
+        self.write(if self.items == 1 { "[" } else { "," });
         match (self.shape, record.json.strip_prefix(self.type_meta.as_bytes())) {
             (Shape::Objects, Some(rest)) if !self.kinds.custom => {
                 self.write("{");
@@ -141,17 +138,18 @@ impl Renderer {
             }
             (Shape::Objects, _) => self.write(record.json),
             (Shape::Table(version, include), _) => self.row(record, version, include)?,
-            (Shape::Metadata(version) | Shape::MetadataList(version), _) => {
-                self.write(if self.items == 1 { "[" } else { "" });
-                self.metadata(version, metadata(record)?);
-            }
+            (Shape::Metadata(version) | Shape::MetadataList(version), _) => self.metadata(version, metadata(record)?),
         }
         Ok(())
     }
 
     pub fn end_list(&mut self, version: Version, page_end: Option<PageEnd>) {
-        let is_null = self.items == 0 && matches!(self.shape, Shape::Metadata(_) | Shape::MetadataList(_));
-        self.write(if is_null { "null" } else { "]" });
+        self.write(match self.shape {
+            _ if self.items > 0 => "]",
+            Shape::Metadata(_) | Shape::MetadataList(_) => "null",
+            Shape::Table(..) if self.kinds.null_rows => "null",
+            _ => "[]",
+        });
         if !self.wrote_list_meta {
             self.write(",");
             self.list_meta(version, page_end);
@@ -193,7 +191,7 @@ impl Renderer {
                 self.open_meta("Table", meta);
                 self.write(format!(r#""metadata":{{"resourceVersion":"{version}"}},"#));
                 self.open_rows();
-                self.write(r#"{"cells":[],"object":"#);
+                self.write(r#"[{"cells":[],"object":"#);
                 self.metadata(meta, metadata.as_bytes());
                 self.write("}]}");
             }

@@ -121,9 +121,9 @@ impl Read {
         if let Some(followed) = followed.filter(|_| online) {
             let needs_barrier = match self.passed {
                 None => behind || self.freshness == Freshness::Newest,
-                Some(passed) => {
-                    self.freshness == Freshness::Newest
-                        && !self.is_fresh(&cursor, passed).map_err(|error| (newest.id, error))?
+                // Events that came after the barrier passed may lead through a state that is older than the barrier.
+                Some((passed, passed_at)) => {
+                    self.freshness == Freshness::Newest && !(version >= passed_at && passed.holds_at(version))
                 }
             };
             if needs_barrier {
@@ -134,7 +134,9 @@ impl Read {
         }
         Ok(match self.freshness {
             // A watch from the future just waits, as at the apiserver.
-            Freshness::Resume(from) if online || from <= version => self.rewind(&sources, from, reader, online)?,
+            Freshness::Resume(from) if version >= sources.floor && (online || from <= version) => {
+                self.rewind(&sources, from, reader, online)?
+            }
             Freshness::Page(at) => self.rewind(&sources, at, reader, online)?,
             Freshness::Exact(at) if at != version => Step::Refuse(expired(at, version)),
             _ if behind && online => Step::Forward,
@@ -157,14 +159,6 @@ impl Read {
             verb: self.verb,
             scope: self.scope.clone(),
         }
-    }
-
-    /// Events that came after the barrier passed may lead through a state that is older than the barrier.
-    fn is_fresh(&self, cursor: &Cursor, (passed, passed_at): (Passed, Version)) -> store::Result<bool> {
-        let still_absent = || {
-            Ok::<_, store::Error>(self.verb == Verb::Get && passed.cluster == Version::MAX && cursor.get()?.is_none())
-        };
-        Ok(cursor.version >= passed_at && (passed.holds_at(cursor.version) || still_absent()?))
     }
 
     fn sources<'a>(
@@ -201,8 +195,10 @@ impl Read {
         online: bool,
     ) -> Result<Step, (SubscriptionId, store::Error)> {
         let is_page = self.verb != Verb::Watch;
-        let usable =
-            |it: &&&Arc<Subscription>| if is_page { version <= it.head.version } else { !online || it.is_followed() };
+        // A client may have seen part of a catch-up in one subscription, so it must not resume in an older one.
+        let usable = |it: &&&Arc<Subscription>| {
+            if is_page { version <= it.head.version } else { it.head.version >= sources.floor }
+        };
         for &subscription in sources.complete.iter().filter(usable) {
             let mut cursor = Cursor::at_head(subscription.clone(), self.scope.clone(), reader.clone());
             match cursor.rewind(version) {

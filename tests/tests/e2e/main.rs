@@ -1,10 +1,21 @@
 //! End-to-end tests: the real programs against a real etcd and kube-apiserver, a new pair for each test.
 
+mod access;
+mod chaos;
+mod clients;
+mod cluster_faults;
+mod differential;
 mod informers;
 mod kinds;
+mod limits;
+mod link_faults;
 mod offline;
+mod passthrough;
+mod pins;
 mod programs;
+mod store_faults;
 mod tools;
+mod watches;
 
 use std::time::{Duration, Instant};
 

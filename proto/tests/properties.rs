@@ -1,0 +1,170 @@
+//! Seeded property tests of the parsers, the selectors and the transfer of frames.
+
+use std::time::{Duration, Instant};
+
+use holdfast_proto::fields::FieldSelector;
+use holdfast_proto::labels::LabelSelector;
+use holdfast_proto::object::Header;
+use holdfast_proto::scope::{Resource, Scope};
+use holdfast_proto::token::JoinToken;
+use holdfast_proto::transfer::{self, Inbox, Outbox, Peer, Received};
+use holdfast_proto::wire::{self, Body, Data, Frame};
+use holdfast_proto::{delta, table};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::json;
+
+fn scope() -> impl Strategy<Value = Scope> {
+    let label = "!?[ab]|[ab](=|!=)[12]?|[ab] (in|notin) \\([12](,[23])?\\)|[ab][<>][12]";
+    let field = "(metadata\\.name|spec\\.nodeName)!?=[xy]?";
+    ("[mn]?", vec(label, 0..3), vec(field, 0..2)).prop_map(|(namespace, labels, fields)| Scope {
+        labels: labels.join(",").parse().unwrap(),
+        fields: fields.join(",").parse().unwrap(),
+        ..Scope::all(Resource::new("", "v1", "pods"), Some(&*namespace).filter(|it| !it.is_empty()))
+    })
+}
+
+fn pod() -> impl Strategy<Value = Header> {
+    ("[mn]", "[xy]", "[xy]?", proptest::collection::btree_map("[ab]", "[123]?", 0..3)).prop_map(|(namespace, name, node, labels)| {
+        let pod = json!({ "metadata": { "namespace": namespace, "name": name, "labels": labels }, "spec": { "nodeName": node } });
+        Header::parse(&Resource::new("", "v1", "pods"), pod.to_string().as_bytes()).unwrap()
+    })
+}
+
+fn data(stream: u64, bytes: Vec<u8>) -> Frame {
+    Frame::new(stream, Body::Data(Data { bytes: bytes.into(), last: true }))
+}
+
+fn noise(size: usize) -> Vec<u8> {
+    (0..size as u64).map(|index| holdfast_proto::digest::hash(&index.to_le_bytes()) as u8).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_label_selector_survives_printing(text in "([ab1=!(),<> /.é]| in | notin ){0,10}|[ab] (in|notin) \\([ab,]{0,5}\\)") {
+        if let Ok(selector) = text.parse::<LabelSelector>() {
+            prop_assert_eq!(selector.to_string().parse(), Ok(selector));
+        }
+    }
+
+    #[test]
+    fn a_field_selector_survives_printing(text in "[ab=!,\\\\ é]{0,10}") {
+        if let Ok(selector) = text.parse::<FieldSelector>() {
+            prop_assert_eq!(selector.to_string().parse(), Ok(selector));
+        }
+    }
+
+    #[test]
+    fn a_scope_that_covers_another_selects_all_that_it_does(wide in scope(), narrow in scope(), pods in vec(pod(), 20)) {
+        prop_assert!(wide.covers(&wide));
+        prop_assert_eq!(Scope::try_from(wire::Scope::from(&wide)), Ok(wide.clone()));
+        for pod in pods.iter().filter(|pod| narrow.matches(pod)) {
+            prop_assert!(!wide.covers(&narrow) || wide.matches(pod));
+            prop_assert!(std::ops::RangeBounds::contains(&narrow.key_range(true), &pod.metadata.key()));
+        }
+    }
+
+    #[test]
+    fn a_token_that_was_changed_is_refused(ca_hash: [u8; 32], secret: [u8; 16], at in 0..104usize, other in "\\PC{0,2}") {
+        let token = JoinToken { ca_hash, secret };
+        let mut text = token.reveal();
+        let saved = format!("\u{feff}{text}\r\n");
+        prop_assert!(saved.parse() == Ok(token.clone()));
+        text.replace_range(at..=at, &other);
+        prop_assert!(text.parse::<JoinToken>().is_err() || text.trim() == token.reveal());
+    }
+
+    #[test]
+    fn a_delta_gives_its_text_or_an_error(base in "[a-c]{0,200}", tail in "[a-z]{0,20}", other in "[a-c]{0,200}") {
+        let text = base.clone() + &tail;
+        let packed = delta::encode(base.as_bytes(), text.as_bytes());
+        prop_assert_eq!(delta::decode(base.as_bytes(), &packed, 220).unwrap(), text.as_bytes());
+        prop_assert!(delta::decode(other.as_bytes(), &packed, 220).ok().is_none_or(|decoded| decoded == text));
+    }
+
+    #[test]
+    fn garbled_frames_do_not_panic(size in 0..600usize, damage in vec(any::<(prop::sample::Index, u8)>(), 1..4), junk: Vec<u8>) {
+        let mut encoded = transfer::encode(&data(2, vec![b'a'; size])).to_vec();
+        damage.iter().for_each(|(at, byte)| *at.get_mut(&mut encoded) = *byte);
+        let mut inbox = Inbox::new(Peer::Edge);
+        let _ = (inbox.receive(encoded.into()), inbox.receive(junk.into()));
+        let intact = data(2, vec![b'a'; size]);
+        prop_assert_eq!(inbox.receive(transfer::encode(&intact)), Ok(Received::Frame(intact)));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 100, failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn interleaved_frames_all_arrive_and_small_ones_first(sizes in vec(0..30_000usize, 1..10)) {
+        let mut frames: Vec<_> = sizes.iter().zip(1..).map(|(&size, stream)| data(stream, noise(size))).collect();
+        frames.push(data(99, Vec::new()));
+        let (mut outbox, mut inbox, now) = (Outbox::default(), Inbox::new(Peer::Edge), Instant::now());
+        frames.iter().for_each(|frame| outbox.push(transfer::encode(frame), ()).unwrap());
+        let mut arrived: Vec<Frame> = Vec::new();
+        while let Some((message, _)) = outbox.pop(now) {
+            prop_assert!(message.len() <= transfer::MAX_MESSAGE);
+            match inbox.receive(message).unwrap() {
+                Received::Frame(frame) => arrived.push(frame),
+                Received::Chunk(frame) => {
+                    prop_assert!(arrived.iter().any(|frame| frame.stream == 99));
+                    arrived.extend(frame);
+                    outbox.acked(1, now);
+                }
+                Received::Ack(_) => {}
+            }
+        }
+        arrived.sort_by_key(|frame| frame.stream);
+        prop_assert_eq!(arrived, frames);
+    }
+}
+
+#[test]
+fn fewer_chunks_are_sent_while_they_queue_in_the_network() {
+    let (mut outbox, mut now) = (Outbox::default(), Instant::now());
+    outbox.push(noise(1 << 20).into(), ()).unwrap();
+    let mut round = |round_trip| {
+        let sent = std::iter::from_fn(|| outbox.pop(now)).count();
+        now += Duration::from_millis(round_trip);
+        outbox.acked(sent as u32, now);
+        sent
+    };
+    assert_eq!([600, 600, 600, 3000, 3000].map(&mut round), [4, 8, 16, 32, 2]);
+}
+
+#[test]
+fn a_small_frame_may_not_inflate_past_the_limit() {
+    let bomb = transfer::encode(&data(2, vec![0; wire::MAX_FRAME_TO_CLOUD]));
+    assert!(bomb.len() < 1000);
+    assert!(Inbox::new(Peer::Edge).receive(bomb).unwrap_err().0.contains("inflate"));
+    let objects = transfer::encode(&Frame::new(1, Body::Objects(Default::default())));
+    assert!(Inbox::new(Peer::Edge).receive(objects).unwrap_err().0.contains("only the cloud"));
+}
+
+#[test]
+fn ages_read_as_the_apiservers_do() {
+    let (minute, hour, day) = (60, 3600, 86_400);
+    let seconds = [
+        -2,
+        -1,
+        119,
+        120,
+        121,
+        10 * minute + 1,
+        179 * minute,
+        3 * hour + minute,
+        47 * hour,
+        49 * hour,
+        729 * day,
+        731 * day,
+        3000 * day,
+    ];
+    assert_eq!(
+        seconds.map(table::age),
+        ["<invalid>", "0s", "119s", "2m", "2m1s", "10m", "179m", "3h1m", "47h", "2d1h", "729d", "2y1d", "8y"]
+    );
+}

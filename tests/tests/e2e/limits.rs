@@ -1,0 +1,163 @@
+//! One edge, or one client, that misbehaves.
+
+use futures::{SinkExt, StreamExt};
+use holdfast_proto::scope::{Resource, Scope};
+use holdfast_proto::transfer::encode;
+use holdfast_proto::wire::{Body, Cause, Chunk, Frame, MAX_APPLICATIONS, MAX_REQUEST_BODY, Request, Verb};
+use holdfast_tests::api::Answer;
+use holdfast_tests::cloud::join_token;
+use holdfast_tests::edge::Edge;
+use holdfast_tests::objects::{CONFIGMAPS, labels};
+use holdfast_tests::raw::{Identity, application};
+use holdfast_tests::{World, until};
+use http::Method;
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio_tungstenite::tungstenite::Message;
+
+use crate::at_most;
+
+fn configmaps(namespace: &str) -> Scope {
+    Scope::all(Resource::new("", "v1", "configmaps"), Some(namespace))
+}
+
+async fn is_served(edge: &Edge) {
+    assert!(edge.api.get(CONFIGMAPS).await.is_fresh());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_edge_that_asks_for_too_much_is_refused_and_hurts_no_other() {
+    holdfast_common::process::raise_file_limit();
+    let world = World::start().await;
+    let good = world.edge("good").await;
+    let bad = Identity::joining("bad", &join_token(&world.cluster, "bad", &[]).await);
+
+    let mut raw = bad.welcomed(world.cloud.address).await;
+    for stream in 1..=5000 {
+        raw.sender.post(stream, Body::Application(application(&configmaps(&format!("n{stream}")), Verb::List)));
+    }
+    let mut refusals = [0, 0];
+    while refusals[0] < 2000 || refusals[1] == 0 {
+        if let (_, Body::Rejected(why)) = raw.next().await.unwrap() {
+            assert_eq!((why.cause(), why.code()), (Cause::Limit, 429), "{why:?}");
+            refusals[usize::from(!why.message().contains(&format!("{MAX_APPLICATIONS} Applications")))] += 1;
+        }
+    }
+    is_served(&good).await;
+    assert!(world.cloud.informers("").await <= 257.0);
+    drop(raw);
+
+    let chunk = |last| encode_plain(Body::Chunk(Chunk { transfer: 1, data: vec![0; 4096].into(), last }));
+    let bomb = Frame::new(2, Body::Request(Request { body: vec![0; 64 << 20].into(), ..Request::default() }));
+    let abuses = [
+        (vec![vec![0xff; 40].into()], "garbled"),
+        (vec![encode(&bomb)], "inflate"),
+        (vec![chunk(false); 1400], "larger than"),
+        (vec![vec![0; 5000].into()], "too long"),
+    ];
+    for (messages, reason) in abuses {
+        let mut socket = bad.socket(world.cloud.address).await.unwrap();
+        socket.send(Message::Binary(encode_plain(Body::Hello(bad.hello.clone())))).await.unwrap();
+        socket.next().await.unwrap().unwrap();
+        for message in messages {
+            let _ = socket.send(Message::Binary(message)).await;
+        }
+        let heard: Vec<u8> = at_most(
+            5,
+            socket.take_while(|it| std::future::ready(it.is_ok())).map(|it| it.unwrap().into_data().to_vec()).concat(),
+        )
+        .await;
+        assert!(String::from_utf8_lossy(&heard).contains(reason), "{reason}");
+        is_served(&good).await;
+    }
+
+    let mut stalled = Vec::new();
+    for _ in 0..1500 {
+        stalled.push(TcpStream::connect(world.cloud.address).await.unwrap());
+    }
+    assert_eq!(at_most(5, stalled[0].read(&mut [0])).await.unwrap(), 0);
+    good.cut().await;
+    at_most(5, good.reconnect()).await;
+    is_served(&good).await;
+    assert_eq!(at_most(20, stalled[1499].read(&mut [0])).await.unwrap(), 0);
+}
+
+fn encode_plain(body: Body) -> bytes::Bytes {
+    prost::Message::encode_to_vec(&Frame::new(0, body)).into()
+}
+
+#[tokio::test]
+async fn an_edge_that_never_reads_is_resynced_and_not_buffered() {
+    let world = World::start().await;
+    let good = world.edge("good").await;
+    world.create_bulky(1, 400_000).await;
+    let mut raw =
+        Identity::joining("bad", &join_token(&world.cluster, "bad", &[]).await).welcomed(world.cloud.address).await;
+    raw.sender.post(1, Body::Application(application(&configmaps("default"), Verb::List)));
+    raw.sender
+        .post(2, Body::Request(Request { method: "GET".into(), target: CONFIGMAPS.into(), ..Request::default() }));
+    // It reads nothing, and so acknowledges nothing, while 48 MB of changes pass.
+    for round in 0..30 {
+        world.admin.patch(&format!("{CONFIGMAPS}/bulky-0"), &labels(json!({ "round": round.to_string() }))).await.ok();
+        is_served(&good).await;
+    }
+    let mut forwarded = 0;
+    loop {
+        match raw.next().await.unwrap() {
+            (_, Body::Resync(_)) => break,
+            (_, Body::Changes(_)) => panic!("the changes were kept"),
+            (_, Body::Data(data)) => forwarded += data.bytes.len(),
+            _ => {}
+        }
+    }
+    assert!(forwarded <= holdfast_proto::wire::REPLY_WINDOW);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_client_that_asks_for_too_much_is_refused_and_hurts_no_other() {
+    holdfast_common::process::raise_file_limit();
+    let world = World::start().await;
+    let edge = world.edge("a").await;
+    is_served(&edge).await;
+    let open = async |head: String| {
+        let mut socket = TcpStream::connect(edge.setup.listen).await.unwrap();
+        socket.write_all(format!("{head} HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes()).await.unwrap();
+        let mut status = [0; 12];
+        socket.read_exact(&mut status).await.unwrap();
+        (socket, String::from_utf8_lossy(&status[9..]).into_owned())
+    };
+    let watch = format!("GET {CONFIGMAPS}?watch=1&resourceVersion=0");
+    let descriptors = || std::fs::read_dir(format!("/proc/{}/fd", edge.process.id())).unwrap().count();
+    let idle = descriptors();
+    for _ in 0..2 {
+        let mut watches = Vec::new();
+        for number in 0..2050 {
+            let (socket, code) = open(watch.clone()).await;
+            assert_eq!(code, if number < 2048 { "200" } else { "429" });
+            watches.push(socket);
+        }
+        is_served(&edge).await;
+        drop(watches);
+        until("the abandoned watches are gone", async || descriptors() <= idle).await;
+    }
+
+    assert_eq!(open(format!("GET {CONFIGMAPS}?labelSelector={}", "a".repeat(70_000))).await.1, "431");
+    assert_eq!(open("\u{1}\u{2} garbage".into()).await.1, "400");
+    let oversized = edge
+        .api
+        .request(Method::POST, CONFIGMAPS)
+        .header("content-length", MAX_REQUEST_BODY + 1)
+        .body(reqwest::Body::wrap_stream(futures::stream::pending::<std::io::Result<Vec<u8>>>()));
+    at_most(2, Answer::of(oversized)).await.expect(413);
+
+    // Past the limit on scopes a list is still right, but it is not kept, and nothing that was kept is lost.
+    let distinct = |number: usize| format!("/api/v1/configmaps?resourceVersion=0&labelSelector=n={number}");
+    futures::stream::iter(0..1600)
+        .for_each_concurrent(8, async |number| _ = edge.api.get(&distinct(number)).await.ok())
+        .await;
+    assert!(edge.api.get(&format!("{}&watch=1", distinct(9999))).await.expect(429).contains("scopes"));
+    edge.cut().await;
+    edge.api.get(&distinct(1599)).await.expect(503);
+    edge.api.get(CONFIGMAPS).await.ok();
+}

@@ -1,0 +1,103 @@
+//! Links that are silent, slow or flapping.
+
+use std::time::Duration;
+
+use holdfast_tests::gate::Action;
+use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, configmap, crontab_crd};
+use holdfast_tests::relay::{Direction, Mode};
+use holdfast_tests::{World, until};
+use serde_json::json;
+
+use crate::at_most;
+
+#[tokio::test]
+async fn a_read_falls_back_when_the_link_goes_silent() {
+    let world = World::start().await;
+    let edge = world.edge("a").await;
+    world.create(&["one"]).await;
+    for direction in [None, Some(Direction::ToServer), Some(Direction::ToClient)] {
+        until("the link works", async || edge.api.get(CONFIGMAPS).await.is_fresh()).await;
+        edge.link.set(Mode::Silent(direction));
+        let answer = at_most(5, edge.api.get(CONFIGMAPS)).await;
+        assert!(answer.code == 200 && !answer.is_fresh(), "{answer:?}");
+        // From then on nothing waits.
+        at_most(1, edge.api.get(CRONTABS)).await.expect(404);
+        at_most(1, edge.api.post(CONFIGMAPS, &configmap("two", json!({})))).await.expect(503);
+        edge.link.set(Mode::Up);
+    }
+}
+
+#[tokio::test]
+async fn a_dead_link_is_replaced_and_the_new_connection_is_kept() {
+    let world = World::start().await;
+    let edge = world.edge("a").await;
+    let mut watch = edge.api.watch(&format!("{CONFIGMAPS}?watch=1")).await;
+    edge.link.strand();
+    world.create(&["one"]).await;
+    assert_eq!(at_most(60, watch.next_line()).await, "ADDED one");
+    // The cloud never saw the first connection end.
+    until("the old connection is gone", async || world.cloud.connections().await == 1.0).await;
+    world.create(&["two"]).await;
+    assert_eq!(watch.next_line().await, "ADDED two");
+    assert_eq!(edge.link.connections(), 2);
+}
+
+#[tokio::test]
+async fn a_first_sync_on_a_slow_link_starves_no_barrier() {
+    let world = World::start().await;
+    world.cluster.create_crd(&crontab_crd()).await;
+    let edge = world.edge("a").await;
+    edge.api.get(CRONTABS).await.ok();
+    world.create_bulky(60, 2000).await;
+    edge.link.set(Mode::Slow { bits_per_second: 64_000, round_trip: Duration::from_millis(600) });
+    let api = edge.api.clone();
+    let sync = tokio::spawn(async move { api.get(CONFIGMAPS).await });
+    let mut barriers = 0;
+    while !sync.is_finished() {
+        assert!(edge.api.get(CRONTABS).await.is_fresh());
+        barriers += 1;
+    }
+    assert!(barriers >= 4, "{barriers}");
+    assert_eq!(sync.await.unwrap().ok()["items"], world.admin.get(CONFIGMAPS).await.ok()["items"]);
+    assert_eq!(edge.link.connections(), 1);
+}
+
+#[tokio::test]
+async fn a_sync_that_is_longer_than_any_connection_finishes() {
+    let world = World::start().await;
+    let mut edge = world.edge("a").await;
+    world.create_bulky(100, 4000).await;
+    edge.link.set(Mode::Flapping(100_000));
+    edge.api.get(CONFIGMAPS).await.expect(503);
+    // Nor does a crash lose what has arrived.
+    edge.restart().await;
+    until("the list is there", async || {
+        let answer = edge.api.get(&format!("{CONFIGMAPS}?resourceVersion=0")).await;
+        assert!(answer.code == 503 || answer.ok()["items"].as_array().unwrap().len() == 100);
+        answer.code == 200
+    })
+    .await;
+    assert!(edge.link.connections() > 4);
+    world.converged(&edge, CONFIGMAPS).await;
+}
+
+#[tokio::test]
+async fn a_write_whose_reply_is_lost_is_never_sent_again() {
+    let (world, gate) = World::gated(&[]).await;
+    let edge = world.edge("a").await;
+    let object = json!({ "metadata": { "generateName": "once-" } });
+    let write = async || {
+        let answer = edge.api.post(CONFIGMAPS, &object).await;
+        assert!(answer.expect(504).contains("outcome is unknown") && answer.header("retry-after").is_none());
+    };
+    edge.link.set(Mode::Silent(Some(Direction::ToClient)));
+    tokio::join!(write(), async {
+        until("the write has happened", async || world.admin.items(CONFIGMAPS).await.len() == 1).await;
+        edge.link.set(Mode::Cut);
+    });
+    edge.reconnect().await;
+
+    gate.set(|head| if head.method == "POST" && head.uri == CONFIGMAPS { Action::LoseReply } else { Action::Pass });
+    write().await;
+    assert_eq!((edge.api.items(CONFIGMAPS).await.len(), gate.count(&format!("POST {CONFIGMAPS}"))), (2, 2));
+}

@@ -1,0 +1,161 @@
+//! Trouble with the device: its disk, its store and its clock.
+
+use std::fs;
+
+use holdfast_tests::edge::Edge;
+use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, crontab_crd, custom};
+use holdfast_tests::process::{free_address, run};
+use holdfast_tests::relay::Mode;
+use holdfast_tests::shim::Shim;
+use holdfast_tests::{World, until};
+use rusqlite::Connection;
+
+use crate::programs::assert_one_line;
+
+fn open(edge: &Edge) -> Connection {
+    Connection::open(edge.setup.data.join("edge.db")).unwrap()
+}
+
+/// Waits until the edge would serve what the cluster has without its link.
+async fn healed(world: &World, edge: &mut Edge) {
+    let expected = world.admin.items(CONFIGMAPS).await;
+    edge.reconnect().await;
+    until("the store has healed", async || {
+        assert_eq!(edge.api.items(CONFIGMAPS).await, expected);
+        edge.cut().await;
+        let stored = edge.api.get(CONFIGMAPS).await;
+        edge.reconnect().await;
+        // A link that keeps failing is tried ever more slowly.
+        let settled = std::time::Instant::now() + std::time::Duration::from_millis(2100);
+        let is_right = stored.code == 200 && stored.json()["items"].as_array() == Some(&expected);
+        while !is_right && std::time::Instant::now() < settled {
+            assert_eq!(edge.api.items(CONFIGMAPS).await, expected);
+        }
+        is_right
+    })
+    .await;
+    edge.restart_offline().await;
+    assert_eq!(edge.api.items(CONFIGMAPS).await, expected);
+}
+
+#[tokio::test]
+async fn a_store_that_cannot_be_written_keeps_serving_and_heals() {
+    let world = World::start().await;
+    let mut setup = world.setup("a").await;
+    let shim = Shim::install(&mut setup).await;
+    let mut edge = world.connect(setup).await;
+    for (name, reason) in [("full", "disk is full"), ("locked", "database is locked")] {
+        edge.reconnect().await;
+        let before = edge.api.items(CONFIGMAPS).await;
+        let other = open(&edge);
+        match name {
+            "full" => shim.set_disk_full(true),
+            _ => other.execute_batch("BEGIN EXCLUSIVE").unwrap(),
+        }
+        world.create(&[name]).await;
+        until("the edge says what is wrong", async || edge.process.log().contains(reason)).await;
+        assert_eq!(edge.api.items(CONFIGMAPS).await, world.admin.items(CONFIGMAPS).await);
+        edge.cut().await;
+        assert_eq!(edge.api.items(CONFIGMAPS).await, before);
+
+        shim.set_disk_full(false);
+        drop(other);
+        healed(&world, &mut edge).await;
+    }
+}
+
+#[tokio::test]
+async fn damage_is_never_served_and_heals_without_a_new_join() {
+    let world = World::start().await;
+    world.cluster.create_crd(&crontab_crd()).await;
+    world.admin.post(CRONTABS, &custom("CronTab", "one")).await.ok();
+    world.create(&["one", "two"]).await;
+    let mut edge = world.edge("a").await;
+    edge.setup.token = None;
+    let two = "subscription = (SELECT subscription FROM objects WHERE key = CAST('default/two' AS BLOB)) AND key = CAST('default/two' AS BLOB)";
+    let damages = [
+        format!(
+            "UPDATE records SET data = CAST(replace(data, '\"of\":\"two', '\"of\":\"ten') AS BLOB) WHERE id = (SELECT record FROM objects WHERE {two})"
+        ),
+        format!("DELETE FROM records WHERE id = (SELECT record FROM objects WHERE {two})"),
+        format!("DELETE FROM objects WHERE {two}"),
+        format!("UPDATE objects SET key = CAST('default/too' AS BLOB) WHERE {two}"),
+        format!(
+            "UPDATE subscriptions SET data = zeroblob(40) WHERE id = (SELECT subscription FROM objects WHERE {two})"
+        ),
+    ];
+    for path in [CONFIGMAPS, CRONTABS] {
+        edge.api.get(path).await.ok();
+    }
+    for damage in damages {
+        edge.process.kill();
+        assert_eq!(open(&edge).execute(&damage, []).unwrap(), 1);
+        let complaints = edge.process.log().matches("damaged").count();
+        edge.restart_offline().await;
+        for rest in ["/two", "", "?watch=1&labelSelector=!a"] {
+            let answer = edge.api.get(&format!("{CONFIGMAPS}{rest}")).await;
+            assert!(answer.code == 503 || answer.text().contains("\"ERROR\""), "{damage}: {answer:?}");
+        }
+        assert_eq!(edge.api.items(CRONTABS).await.len(), 1);
+        until("the edge says what is wrong", async || edge.process.log().matches("damaged").count() > complaints).await;
+        healed(&world, &mut edge).await;
+    }
+
+    // The file's header, and then the root page of one table after another.
+    for table in [None, Some("records"), Some("objects"), Some("entries")] {
+        edge.process.kill();
+        let (store, path) = (open(&edge), edge.setup.data.join("edge.db"));
+        let page = table.map_or(1, |table| {
+            store
+                .query_one("SELECT rootpage FROM sqlite_schema WHERE name = ?", [table], |row| row.get::<_, u32>(0))
+                .unwrap()
+        }) as usize;
+        drop(store);
+        let mut bytes = fs::read(&path).unwrap();
+        bytes[(page - 1) * 4096..page * 4096].fill(0x55);
+        fs::write(&path, bytes).unwrap();
+        edge.restart_offline().await;
+        edge.api.get(CONFIGMAPS).await.expect(503);
+        healed(&world, &mut edge).await;
+    }
+    assert_eq!(edge.process.log().matches(" joined ").count(), 1);
+}
+
+#[tokio::test]
+async fn a_data_directory_that_is_not_ours_to_use_is_left_alone() {
+    let world = World::start().await;
+    let mut edge = world.edge("a").await;
+    let mut second = edge.setup.clone();
+    second.listen = free_address();
+    assert_one_line(&run(second.command(world.cloud.address)).await, "another holdfast-edge is using");
+    assert!(edge.api.get(CONFIGMAPS).await.is_fresh());
+
+    edge.process.kill();
+    second.name = "b".into();
+    assert_one_line(&run(second.command(world.cloud.address)).await, "belongs to the edge \"a\"");
+    open(&edge).pragma_update(None, "user_version", 1000).unwrap();
+    let before = fs::read(edge.setup.data.join("edge.db")).unwrap();
+    assert_one_line(&run(edge.setup.command(world.cloud.address)).await, "newer release");
+    assert!(fs::read(edge.setup.data.join("edge.db")).unwrap() == before);
+}
+
+#[tokio::test]
+async fn a_wrong_clock_deletes_nothing_and_the_link_works() {
+    let world = World::start().await;
+    world.create(&["one"]).await;
+    let mut setup = world.setup("a").await;
+    let shim = Shim::install(&mut setup).await;
+    shim.set_year(1970);
+    let mut edge = world.connect(setup).await;
+    assert!(edge.api.get(CONFIGMAPS).await.is_fresh());
+    for year in [2090, 1970, 2002] {
+        shim.set_year(year);
+        world.create(&[&format!("year-{year}")]).await;
+        world.converged(&edge, CONFIGMAPS).await;
+        edge.restart_offline().await;
+        assert_eq!(edge.api.items(CONFIGMAPS).await, world.admin.items(CONFIGMAPS).await);
+        assert!(edge.process.log().lines().last().unwrap().starts_with(&format!("{year}-")));
+        edge.link.set(Mode::Up);
+        until("reads are fresh", async || edge.api.get(CONFIGMAPS).await.is_fresh()).await;
+    }
+}

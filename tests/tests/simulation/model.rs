@@ -1,0 +1,150 @@
+//! The cluster: every state that it has ever had.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use holdfast_cloud::dynamic::cache::{Event, Listing, Target};
+use holdfast_proto::Version;
+use holdfast_proto::digest::Digest;
+use holdfast_proto::object::{Object, Record};
+use holdfast_proto::scope::{Resource, Scope};
+use holdfast_proto::wire::{Kinds, Verb};
+use serde_json::{Value, json};
+
+const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
+
+/// Objects by name.
+pub type State = BTreeMap<String, Value>;
+
+/// What a client asks for. The model selects by its own reading of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Query {
+    All,
+    Label(&'static str),
+    NotLabel(&'static str),
+    Name(&'static str),
+}
+
+impl Query {
+    pub fn draw(random: &mut Rng) -> Self {
+        let choices = [
+            Self::All,
+            Self::Label("1"),
+            Self::Label("1"),
+            Self::Label("2"),
+            Self::NotLabel("2"),
+            Self::Name("a"),
+            Self::Name("b"),
+        ];
+        choices[random.usize(..choices.len())]
+    }
+
+    pub fn scope(self) -> Scope {
+        let all = Scope::all(resource(), Some("n"));
+        match self {
+            Self::All => all,
+            Self::Label(value) => Scope { labels: format!("k={value}").parse().unwrap(), ..all },
+            Self::NotLabel(value) => Scope { labels: format!("k!={value}").parse().unwrap(), ..all },
+            Self::Name(name) => all.named(name),
+        }
+    }
+
+    fn selects(self, object: &Value) -> bool {
+        match self {
+            Self::All => true,
+            Self::Label(value) => object["metadata"]["labels"]["k"] == value,
+            Self::NotLabel(value) => object["metadata"]["labels"]["k"] != value,
+            Self::Name(name) => object["metadata"]["name"] == name,
+        }
+    }
+}
+
+fn resource() -> Resource {
+    Resource::new("example.com", "v1", "things")
+}
+
+fn kinds() -> Kinds {
+    Kinds { kind: "Thing".into(), namespaced: true, ..Kinds::default() }
+}
+
+fn object(value: &Value) -> Object {
+    Object::parse(&resource(), kinds().digest(), Record { row: b"{}", json: value.to_string().as_bytes() }.join())
+        .unwrap()
+}
+
+/// Indexed by version.
+pub struct Model(Vec<State>);
+
+impl Model {
+    pub fn new() -> Self {
+        Self(vec![State::new(), State::new()])
+    }
+
+    pub fn version(&self) -> Version {
+        self.0.len() as Version - 1
+    }
+
+    pub fn write(&mut self, random: &mut Rng) {
+        let (mut state, version) = (self.0.last().unwrap().clone(), self.0.len().to_string());
+        let name = NAMES[random.usize(..NAMES.len()).min(random.usize(..NAMES.len()))];
+        match random.u8(..10) {
+            // A write to some other resource.
+            0 => {}
+            1..=3 if state.contains_key(name) => _ = state.remove(name),
+            _ => {
+                let uid = state.get(name).map_or(json!(version), |old| old["metadata"]["uid"].clone());
+                let labels = json!({ "k": random.u8(..3).to_string() });
+                let metadata =
+                    json!({ "namespace": "n", "name": name, "uid": uid, "resourceVersion": version, "labels": labels });
+                state.insert(name.into(), json!({ "metadata": metadata }));
+            }
+        }
+        self.0.push(state);
+    }
+
+    pub fn select(&self, query: Query, version: Version) -> State {
+        self.0[version as usize]
+            .iter()
+            .filter(|(_, object)| query.selects(object))
+            .map(|(name, object)| (name.clone(), object.clone()))
+            .collect()
+    }
+
+    /// The first version from `from` on at which `answer` was right.
+    pub fn first_true(&self, query: Query, answer: &State, from: Version) -> Option<Version> {
+        (from..=self.version()).find(|&version| self.select(query, version) == *answer)
+    }
+
+    pub fn listing(&self) -> Listing {
+        Listing {
+            kinds: kinds(),
+            version: self.version(),
+            objects: self.0.last().unwrap().values().map(object).collect(),
+        }
+    }
+
+    /// What a watch of the apiserver would say of a version.
+    pub fn event(&self, version: Version) -> Option<Event> {
+        let (before, after) = (&self.0[version as usize - 1], &self.0[version as usize]);
+        let put = after
+            .iter()
+            .find(|(name, value)| before.get(*name) != Some(value))
+            .map(|(_, value)| Event::Put(object(value)));
+        put.or_else(|| {
+            before
+                .keys()
+                .find(|name| !after.contains_key(*name))
+                .map(|name| Event::Delete { key: format!("n/{name}"), version })
+        })
+    }
+
+    /// What a barrier's read at the apiserver would see now.
+    pub fn target(&self, scope: Scope, verb: Verb) -> Target {
+        let objects: Vec<_> =
+            self.listing().objects.into_iter().filter(|object| scope.matches(&object.header)).collect();
+        let mut identities = Digest::default();
+        objects.iter().for_each(|it| identities.add_identity(&it.key, &it.header.metadata.uid, it.version));
+        let version = objects.first().filter(|_| verb == Verb::Get).map_or(self.version(), |it| it.version);
+        Target { scope, version, identities }
+    }
+}
