@@ -112,9 +112,11 @@ impl Hub {
                 Err(refusal) => (refusal, Some(handshake)),
             };
             self.metrics.refusals.get_or_create(&[("reason", refusal.reason().name())]).inc();
-            sender.post(0, Body::Refusal(refusal));
-            // Closing with bytes unread would reset the connection, and the refusal with it.
-            let farewell = tokio::time::timeout(FAREWELL, async { while receiver.discard().await {} });
+            let farewell = tokio::time::timeout(FAREWELL, async {
+                let _ = sender.send(0, Body::Refusal(refusal)).await;
+                // Closing with bytes unread would reset the connection, and the refusal with it.
+                while receiver.discard().await {}
+            });
             match handshake {
                 Some(handshake) => Box::pin(handshake.run(FAREWELL, farewell)).await?.ok(),
                 None => Box::pin(farewell).await.ok(),

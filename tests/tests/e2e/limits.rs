@@ -142,7 +142,7 @@ async fn a_client_that_asks_for_too_much_is_refused_and_hurts_no_other() {
         until("the abandoned watches are gone", async || descriptors() <= idle).await;
     }
 
-    assert_eq!(open(format!("GET {CONFIGMAPS}?labelSelector={}", "a".repeat(70_000))).await.1, "431");
+    assert_eq!(open(format!("GET {CONFIGMAPS}?labelSelector={}", "a".repeat(70_000))).await.1, "414");
     assert_eq!(open("\u{1}\u{2} garbage".into()).await.1, "400");
     let oversized = edge
         .api
