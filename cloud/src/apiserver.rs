@@ -47,7 +47,7 @@ impl Actor {
                 let value = HeaderValue::try_from(format!("Bearer {token}"))
                     .ok()
                     .filter(|_| !token.trim().is_empty() && token.len() < 64 << 10);
-                let mut value = value.ok_or_else(|| answer(Status::new(401, "Unauthorized", "Unauthorized")))?;
+                let mut value = value.ok_or_else(|| answer(Status::unauthorized()))?;
                 value.set_sensitive(true);
                 Ok(Self::Bearer(value))
             }
@@ -201,7 +201,9 @@ fn judge(actor: &Actor, reply: Reply) -> Result<Bytes, Rejected> {
 pub fn reject(actor: &Actor, reply: Reply) -> Rejected {
     match reply.code {
         _ if actor.is_blameless(&reply) => {
-            Rejected::unavailable(format!("the apiserver refuses the cloud's own account: {}", reply.message()))
+            let is_node = matches!(actor, Actor::Kubelet(_)) && reply.code == 403;
+            let hint = if is_node { "; check the chart's kubelet.enabled and kubelet.nodeNames" } else { "" };
+            Rejected::unavailable(format!("the apiserver refuses the cloud's own account: {}{hint}", reply.message()))
         }
         400..=407 | 422 => Rejected::new(Cause::Answer, reply),
         code => Rejected::unavailable(format!("the cloud's apiserver answers {code}: {}", reply.message())),

@@ -7,9 +7,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
-use clap::{Args, CommandFactory, Parser, Subcommand};
-use holdfast_common::process::Logging;
-use holdfast_proto::labels::is_subdomain;
+use clap::{Args, Parser, Subcommand};
+use holdfast_common::process::{self, Logging, Shell, name};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
 use crate::hub::{ca, edge_node};
@@ -35,7 +34,7 @@ enum Command {
     #[command(subcommand)]
     Token(Token),
     /// Print completions for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions { shell: Shell },
 }
 
 #[derive(Subcommand)]
@@ -67,6 +66,9 @@ struct Run {
     /// How often the access of connected edges is checked again; from 1s to 10m
     #[arg(long, env = "HOLDFAST_RECHECK_INTERVAL", default_value = "9m", value_parser = recheck_interval, value_name = "TIME")]
     recheck_interval: Duration,
+    /// Keep the pods of edges' nodes from being evicted while their link is down
+    #[arg(long, env = "HOLDFAST_AUTONOMY")]
+    autonomy: bool,
     #[command(flatten)]
     logging: Logging,
 }
@@ -84,10 +86,6 @@ struct Create {
     /// Let the edge act as the node of the same name
     #[arg(long, env = "HOLDFAST_KUBELET")]
     kubelet: bool,
-}
-
-fn name(text: &str) -> Result<String, &'static str> {
-    is_subdomain(text).then(|| text.into()).ok_or("use lower-case letters, digits, '-' and '.'")
 }
 
 fn recheck_interval(text: &str) -> anyhow::Result<Duration> {
@@ -117,18 +115,20 @@ impl Cluster {
 pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
     tokio::runtime::Runtime::new()?.block_on(async {
         match cli.command {
-            Command::Run(Run { cluster, listen, admin_listen, recheck_interval, logging }) => {
+            Command::Run(Run { cluster, listen, admin_listen, recheck_interval, autonomy, logging }) => {
                 logging.init();
                 let config = cluster.config().await?;
-                run(config, Settings { namespace: cluster.namespace, listen, admin_listen, recheck_interval }).await?;
+                run(
+                    config,
+                    Settings { namespace: cluster.namespace, listen, admin_listen, recheck_interval, autonomy },
+                )
+                .await?;
             }
             Command::Token(Token::Create(create)) => {
                 let created = tokio::time::timeout(Duration::from_secs(30), create_token(create));
                 created.await.context("the apiserver does not answer")??;
             }
-            Command::Completions { shell } => {
-                clap_complete::generate(shell, &mut Cli::command(), "holdfast-cloud", &mut std::io::stdout());
-            }
+            Command::Completions { shell } => process::completions::<Cli>(shell)?,
         }
         Ok(ExitCode::SUCCESS)
     })
@@ -141,7 +141,8 @@ async fn create_token(Create { cluster, node, ttl, kubelet }: Create) -> anyhow:
     println!("{token}");
     if std::io::stderr().is_terminal() {
         eprintln!("\nOn the device, within {}, with the hub's address for HOST:PORT:", humantime::format_duration(ttl));
-        eprintln!("  holdfast-edge run --cloud wss://HOST:PORT --node-name {node} --token {token}");
+        let tls = if kubelet { " --tls-listen 169.254.20.1:10443" } else { "" };
+        eprintln!("  holdfast-edge run --cloud wss://HOST:PORT --node-name {node} --token {token}{tls}");
     }
     Ok(())
 }

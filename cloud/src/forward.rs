@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use holdfast_common::connection::{self, Sender};
+use holdfast_common::connection::Sender;
 use holdfast_proto::status::Status;
 use holdfast_proto::wire::{Body, Cause, Data, Header, Rejected, Request, Response};
 use http::uri::PathAndQuery;
@@ -37,6 +37,8 @@ pub struct Forward {
     pub stream: u64,
     /// One permit for each byte that the edge has room for.
     pub credit: Arc<Semaphore>,
+    /// See [`Request::repeats`].
+    pub repeats: bool,
 }
 
 impl Forward {
@@ -100,11 +102,7 @@ impl Forward {
             Some(head) => Body::Response(Response { data: Some(data), ..head }),
             None => Body::Data(data),
         };
-        self.sender
-            .send(self.stream, body)
-            .await
-            .map(drop)
-            .map_err(|error: connection::Error| Rejected::unavailable(error))
+        self.sender.send_repeating(self.stream, body, self.repeats).await.map_err(Rejected::unavailable)
     }
 }
 

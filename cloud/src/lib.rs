@@ -2,6 +2,7 @@
 
 mod admin;
 mod apiserver;
+mod autonomy;
 pub mod cli;
 mod discovery;
 pub mod dynamic;

@@ -10,6 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::admin::Admin;
 use crate::apiserver::ApiServer;
+use crate::autonomy::Autonomy;
 use crate::discovery;
 use crate::dynamic::Controller;
 use crate::hub::{Hub, Members, Reporter, ca};
@@ -20,6 +21,7 @@ pub struct Settings {
     pub listen: SocketAddr,
     pub admin_listen: SocketAddr,
     pub recheck_interval: Duration,
+    pub autonomy: bool,
 }
 
 pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()> {
@@ -45,6 +47,7 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     let client = api.client();
     let Some(ca) = draining.run_until_cancelled(ca::wait(&client, &settings.namespace)).await else { return Ok(()) };
     let members = Arc::new(Members::new(client.clone()));
+    let _autonomy = settings.autonomy.then(|| AbortOnDropHandle::new(tokio::spawn(Autonomy::run(client.clone()))));
     let (reporter, reporting) = Reporter::new(client);
     let (discovery, discovering) = discovery::follow(api.clone());
     let _background = [tokio::spawn(members.clone().follow()), tokio::spawn(reporting), tokio::spawn(discovering)]

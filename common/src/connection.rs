@@ -99,13 +99,26 @@ impl Sender {
     /// Waits until no later frame can overtake this one. Gives its size on the link.
     pub async fn send(&self, stream: u64, body: Body) -> Result<usize, Error> {
         let (receipt, sent) = oneshot::channel();
-        let size = self.push(Frame::new(stream, body), Some(receipt));
+        let encoded = transfer::encode(&Frame::new(stream, body));
+        let size = encoded.len();
+        self.push(|outbox| outbox.push(encoded, Some(receipt)));
         sent.await.map(|()| size).map_err(|_| Error::Closed)
+    }
+
+    /// As [`Sender::send`]. `repeats` says that the frame will be much like the last one for which that was said.
+    pub async fn send_repeating(&self, stream: u64, body: Body, repeats: bool) -> Result<(), Error> {
+        if !repeats {
+            return self.send(stream, body).await.map(drop);
+        }
+        let (receipt, sent) = oneshot::channel();
+        self.push(|outbox| outbox.push_repeated(&Frame::new(stream, body), Some(receipt)));
+        sent.await.map_err(|_| Error::Closed)
     }
 
     /// Does not wait. If too many frames are waiting, the connection ends.
     pub fn post(&self, stream: u64, body: Body) {
-        self.push(Frame::new(stream, body), None);
+        let encoded = transfer::encode(&Frame::new(stream, body));
+        self.push(|outbox| outbox.push(encoded, None));
     }
 
     pub fn ping(&self) {
@@ -113,14 +126,11 @@ impl Sender {
         self.0.work.notify_one();
     }
 
-    fn push(&self, frame: Frame, receipt: Receipt) -> usize {
-        let encoded = transfer::encode(&frame);
-        let size = encoded.len();
-        if let Some(Err(Overflow)) = self.0.with_outbox(|outbox| outbox.push(encoded, receipt)) {
+    fn push(&self, push: impl FnOnce(&mut Outbox<Receipt>) -> Result<(), Overflow>) {
+        if let Some(Err(Overflow)) = self.0.with_outbox(push) {
             self.0.queue.lock().outbox = None;
             self.0.work.notify_one();
         }
-        size
     }
 }
 

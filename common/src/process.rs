@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::error::ErrorKind;
+pub use clap_complete::Shell;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
@@ -62,6 +63,19 @@ pub fn main<Cli: clap::Parser>(run: impl FnOnce(Cli) -> anyhow::Result<ExitCode>
             ExitCode::from(2)
         }
     }
+}
+
+/// Parses the name of a node or a namespace.
+pub fn name(text: &str) -> Result<String, &'static str> {
+    holdfast_proto::labels::is_subdomain(text).then(|| text.into()).ok_or("use lower-case letters, digits, '-' and '.'")
+}
+
+pub fn completions<Cli: clap::CommandFactory>(shell: Shell) -> io::Result<()> {
+    let (mut command, mut script) = (Cli::command(), Vec::new());
+    let name = command.get_name().to_owned();
+    // It would panic on a closed pipe.
+    clap_complete::generate(shell, &mut command, name, &mut script);
+    io::Write::write_all(&mut io::stdout(), &script)
 }
 
 /// Each edge and each watch is a socket, and the usual soft limit is 1,024.

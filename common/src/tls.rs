@@ -41,6 +41,11 @@ pub fn params(common_name: &str, hosts: &[String]) -> Result<CertificateParams, 
     Ok(params)
 }
 
+/// P-256. rcgen's default is P-384, whose handshakes cost a hub many times as much.
+pub fn generate_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 pub fn private_key(key: &KeyPair) -> PrivateKeyDer<'static> {
     PrivateKeyDer::Pkcs8(key.serialize_der().into())
 }
@@ -54,7 +59,7 @@ pub struct Authority {
 
 impl Authority {
     pub fn generate(name: &str) -> anyhow::Result<Self> {
-        let key = KeyPair::generate()?;
+        let key = generate_key()?;
         let mut params = params(name, &[])?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
@@ -78,7 +83,7 @@ pub fn key_hash(certificate: &CertificateDer<'_>) -> Result<String, Error> {
 
 /// The hub's side. Any client that proves some key gets through; the hub then looks that key up.
 pub fn hub_config(ca: &Authority) -> anyhow::Result<ServerConfig> {
-    let key = KeyPair::generate()?;
+    let key = generate_key()?;
     let certificate = params("holdfast hub", &["holdfast".into()])?.signed_by(&key, &ca.issuer)?;
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?

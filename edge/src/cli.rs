@@ -1,21 +1,24 @@
 //! The command line.
 
+use std::io::Write;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, CommandFactory, Parser, Subcommand};
-use holdfast_common::process::Logging;
-use holdfast_proto::labels::is_subdomain;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use holdfast_common::process::{self, Logging, Shell, name};
 
 use crate::link::{Address, TokenSource};
 use crate::pin::Pin;
 use crate::run::{Settings, run};
+use crate::status::Status;
 
 const EXAMPLES: &str = "Examples:
   holdfast-edge run --cloud wss://hub.example.com:10000 --node-name shop-17 --token-file token.txt
   holdfast-edge run ... --pin 'services -A' --pin 'configmaps -n shop -l app=till'
-  kubectl --server http://127.0.0.1:10550 get services";
+  kubectl --server http://127.0.0.1:10550 get services
+  holdfast-edge status
+  holdfast-edge kubeconfig --tls-listen 169.254.20.1:10443 > /etc/kubernetes/kubelet.conf";
 
 /// Holdfast's edge agent, which serves the Kubernetes API with or without a link to the cluster
 #[derive(Parser)]
@@ -29,8 +32,30 @@ pub struct Cli {
 enum Command {
     /// Serve the Kubernetes API on this device
     Run(Box<Run>),
+    /// Show the link, the subscriptions and recent rejections. Exits with 0 if connected, 1 if serving offline, 2 if not running
+    Status {
+        #[command(flatten)]
+        listen: Listen,
+        /// How to print it
+        #[arg(long, short, env = "HOLDFAST_OUTPUT", default_value = "text")]
+        output: Output,
+    },
+    /// Print the kubelet's kubeconfig
+    Kubeconfig {
+        #[command(flatten)]
+        data: Data,
+        /// The same as for `run`
+        #[arg(long, env = "HOLDFAST_TLS_LISTEN", value_parser = reachable, value_name = "ADDR")]
+        tls_listen: SocketAddr,
+    },
     /// Print completions for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions { shell: Shell },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Output {
+    Text,
+    Json,
 }
 
 #[derive(Args)]
@@ -65,15 +90,14 @@ struct Run {
     data: Data,
     #[command(flatten)]
     listen: Listen,
+    /// Also serve the kubelet and pods, over TLS, at an address of this device that pods can reach
+    #[arg(long, env = "HOLDFAST_TLS_LISTEN", value_parser = reachable, value_name = "ADDR")]
+    tls_listen: Option<SocketAddr>,
     /// Follow a scope from the start, in kubectl's words: 'pods -n shop -l app=till'. Repeat it, or separate with ';'
     #[arg(long, env = "HOLDFAST_PIN", value_delimiter = ';', value_name = "SCOPE", allow_hyphen_values = true)]
     pin: Vec<Pin>,
     #[command(flatten)]
     logging: Logging,
-}
-
-fn name(text: &str) -> Result<String, &'static str> {
-    is_subdomain(text).then(|| text.into()).ok_or("use lower-case letters, digits, '-' and '.'")
 }
 
 fn loopback(text: &str) -> anyhow::Result<SocketAddr> {
@@ -82,23 +106,59 @@ fn loopback(text: &str) -> anyhow::Result<SocketAddr> {
     Ok(address)
 }
 
+fn reachable(text: &str) -> anyhow::Result<SocketAddr> {
+    let address: SocketAddr = text.parse()?;
+    let is_definite = !address.ip().is_unspecified() && address.port() != 0;
+    anyhow::ensure!(
+        is_definite,
+        "pods are told this address, so it must be a definite one, such as 169.254.20.1:10443"
+    );
+    Ok(address)
+}
+
+async fn status(address: SocketAddr, output: Output) -> anyhow::Result<ExitCode> {
+    let status = match Status::fetch(address).await {
+        Ok(status) => status,
+        Err(error) => {
+            eprintln!("holdfast-edge is not running at {address} ({}); start it, or give --listen", error.root_cause());
+            return Ok(ExitCode::from(2));
+        }
+    };
+    let text = match output {
+        Output::Text => status.to_string(),
+        Output::Json => serde_json::to_string_pretty(&status)? + "\n",
+    };
+    // A pipe that is closed early changes nothing about the edge.
+    let _ = std::io::stdout().write_all(text.as_bytes());
+    Ok(ExitCode::from(u8::from(!status.link.up)))
+}
+
 pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match cli.command {
         Command::Run(options) => {
-            let Run { cloud, node_name, token, token_file, data, listen, pin, logging } = *options;
+            let Run { cloud, node_name, token, token_file, data, listen, tls_listen, pin, logging } = *options;
             logging.init();
             let token = token_file.map(TokenSource::File).or(token.map(TokenSource::Text));
-            let settings =
-                Settings { cloud, node_name, token, data_dir: data.data_dir, listen: listen.listen, pins: pin };
+            let settings = Settings {
+                cloud,
+                node_name,
+                token,
+                data_dir: data.data_dir,
+                listen: listen.listen,
+                tls_listen,
+                pins: pin,
+            };
             let ended = runtime.block_on(run(settings));
             // A name lookup that hangs must not hold up the exit.
             runtime.shutdown_background();
             ended?;
         }
-        Command::Completions { shell } => {
-            clap_complete::generate(shell, &mut Cli::command(), "holdfast-edge", &mut std::io::stdout());
+        Command::Status { listen, output } => return runtime.block_on(status(listen.listen, output)),
+        Command::Kubeconfig { data, tls_listen } => {
+            std::io::stdout().write_all(crate::node::kubeconfig(&data.data_dir, tls_listen)?.as_bytes())?;
         }
+        Command::Completions { shell } => process::completions::<Cli>(shell)?,
     }
     Ok(ExitCode::SUCCESS)
 }

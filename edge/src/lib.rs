@@ -4,7 +4,12 @@ pub mod cli;
 mod data_dir;
 mod link;
 mod metaserver;
+mod metrics;
+mod node;
 mod pin;
 pub mod replica;
 mod run;
+mod status;
 pub mod store;
+
+pub use self::link::reconnect_pauses;

@@ -9,10 +9,9 @@ use holdfast_common::process::one_line;
 use holdfast_proto::fields::FieldSelector;
 use holdfast_proto::labels::LabelSelector;
 use holdfast_proto::scope::{Scope, is_segment};
-use holdfast_proto::wire::{Credential, Verb};
+use holdfast_proto::wire::Verb;
 
 use crate::link::Link;
-use crate::replica::engine::{Ask, Need, Outcome};
 use crate::replica::{Caller, Catalog, Replica};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -74,14 +73,7 @@ impl Pin {
         let scope = Arc::new(self.scope(&catalog)?);
         let is_get = scope.single().is_some() && (scope.namespace.is_some() || !self.all_namespaces);
         let verb = if is_get { Verb::Get } else { Verb::List };
-        // Asking marks the grant as read, which keeps it from lapsing.
-        match replica
-            .ask(Ask { need: Need::Follow, caller: Caller::Edge, credential: Credential::EDGE, verb, scope })
-            .await
-        {
-            Outcome::Rejected(why) => Err(why.message()),
-            _ => Ok(()),
-        }
+        replica.hold(Caller::Edge, verb, scope).await.map_err(|why| why.message())
     }
 
     pub async fn follow(self, replica: Replica, link: Link) {

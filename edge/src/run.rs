@@ -7,10 +7,13 @@ use std::time::Duration;
 
 use anyhow::Context;
 use holdfast_common::process;
+use sd_notify::NotifyState;
 
 use crate::data_dir::DataDir;
 use crate::link::{Address, Dialer, Link, Membership, TokenSource};
-use crate::metaserver::Metaserver;
+use crate::metaserver::{LocalApi, Metaserver};
+use crate::metrics::Metrics;
+use crate::node::{Certificates, Keeper};
 use crate::pin::Pin;
 use crate::replica::Replica;
 use crate::replica::engine::{Engine, Keep};
@@ -22,6 +25,7 @@ pub struct Settings {
     pub token: Option<TokenSource>,
     pub data_dir: PathBuf,
     pub listen: SocketAddr,
+    pub tls_listen: Option<SocketAddr>,
     pub pins: Vec<Pin>,
 }
 
@@ -30,7 +34,8 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let data = DataDir::create(&settings.data_dir)?;
     let _lock = data.lock()?;
     let listener = process::listen(settings.listen, "--listen")?;
-    let membership = Membership::load(data.clone(), settings.node_name, settings.token)?;
+    let tls_listener = settings.tls_listen.map(|address| process::listen(address, "--tls-listen")).transpose()?;
+    let membership = Membership::load(data.clone(), settings.node_name.clone(), settings.token)?;
     let path = data.path(store::FILE_NAME);
     let engine = Store::open(&path).and_then(Engine::new).with_context(|| format!("cannot use {}", path.display()))?;
     let replica = Replica::spawn(engine)?;
@@ -39,11 +44,23 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         replica.keep(Keep::Nothing).await;
     }
 
-    let link = Link::new();
+    let metrics = Metrics::new(path);
+    let link = Link::new(metrics.traffic.clone(), metrics.connections.clone());
     let dialer = Dialer { cloud: settings.cloud, membership, link: link.clone(), replica: replica.clone() };
-    let metaserver = Arc::new(Metaserver::new(replica.clone(), link.clone()));
-    tracing::info!(address = %listener.local_addr()?, "the metaserver listens");
-    tokio::spawn(metaserver.serve(listener));
+    let (mut local_api, mut secure) = (None, None);
+    if let Some(listener) = tls_listener {
+        let address = listener.local_addr()?;
+        let Certificates { ca_pem, server } = Certificates::ensure(&data, address.ip())?;
+        (local_api, secure) = (Some(LocalApi { address, ca_pem }), Some((listener, Arc::new(server).into())));
+    }
+    let metaserver = Arc::new(Metaserver::new(replica.clone(), link.clone(), metrics, local_api));
+    tracing::info!(address = %listener.local_addr()?, tls = settings.tls_listen.map(display), "the metaserver listens");
+    tokio::spawn(metaserver.clone().serve(listener, None));
+    if let Some((listener, tls)) = secure {
+        tokio::spawn(metaserver.serve(listener, Some(tls)));
+        tokio::spawn(Keeper::new(&settings.node_name, replica.clone(), link.clone()).run());
+    }
+    tokio::spawn(notify_systemd(replica.clone()));
     for pin in settings.pins {
         tokio::spawn(pin.follow(replica.clone(), link.clone()));
     }
@@ -54,4 +71,15 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     }
     let _ = tokio::time::timeout(Duration::from_secs(2), replica.stop(link.silent_for())).await;
     Ok(())
+}
+
+/// Ready means serving, with or without a link. The watchdog is fed only while the engine answers.
+async fn notify_systemd(replica: Replica) {
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    let Some(limit) = sd_notify::watchdog_enabled() else { return };
+    loop {
+        tokio::time::sleep(limit / 3).await;
+        replica.keep(Keep::AllSoFar).await;
+        let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+    }
 }

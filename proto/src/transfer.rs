@@ -17,6 +17,8 @@ pub const MAX_MESSAGE: usize = CHUNK + 64;
 /// A frame up to this size is sent at once.
 const SMALL: usize = 1024;
 const WORTH_PACKING: usize = 200;
+/// The largest frame that is kept as the base of the next one like it.
+const MAX_REPEATED: usize = 2048;
 /// How many large frames may be interleaved.
 const TRANSFERS: usize = 4;
 const MAX_QUEUED: usize = 16_384;
@@ -51,6 +53,7 @@ pub struct Outbox<R> {
     in_flight: VecDeque<Instant>,
     window: usize,
     best_round_trip: Duration,
+    last_repeated: Vec<u8>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -67,6 +70,7 @@ impl<R> Default for Outbox<R> {
             in_flight: VecDeque::new(),
             window: 4,
             best_round_trip: Duration::from_secs(60),
+            last_repeated: Vec::new(),
         }
     }
 }
@@ -83,6 +87,20 @@ impl<R> Outbox<R> {
             self.large.push_back(Transfer { id: self.last_id, rest: encoded, receipt });
         }
         Ok(())
+    }
+
+    /// For a frame that comes again and again with little changed. It travels as a delta against the last one.
+    pub fn push_repeated(&mut self, frame: &Frame, receipt: R) -> Result<(), Overflow> {
+        if frame.encoded_len() <= MAX_REPEATED {
+            let plain = frame.encode_to_vec();
+            let packed = Frame::new(0, Body::Repeated(delta::encode(&self.last_repeated, &plain))).encode_to_vec();
+            // Only small frames are sure to arrive in order.
+            if packed.len() <= SMALL {
+                self.last_repeated = plain;
+                return self.push(packed.into(), receipt);
+            }
+        }
+        self.push(encode(frame), receipt)
     }
 
     /// The next WebSocket message.
@@ -176,11 +194,12 @@ enum CloudOnlyBody {
 pub struct Inbox {
     pub peer: Peer,
     partial: HashMap<u32, Vec<u8>>,
+    last_repeated: Bytes,
 }
 
 impl Inbox {
     pub fn new(peer: Peer) -> Self {
-        Self { peer, partial: HashMap::new() }
+        Self { peer, partial: HashMap::new(), last_repeated: Bytes::new() }
     }
 
     pub fn receive(&mut self, message: Bytes) -> Result<Received, Malformed> {
@@ -200,15 +219,20 @@ impl Inbox {
         }
         bytes.extend_from_slice(&data);
         if last {
-            return Ok(Received::Chunk(Some(self.unpack(self.decode(bytes.into())?)?)));
+            let frame = self.decode(bytes.into())?;
+            return Ok(Received::Chunk(Some(self.unpack(frame)?)));
         }
         self.partial.insert(transfer, bytes);
         Ok(Received::Chunk(None))
     }
 
-    fn unpack(&self, frame: Frame) -> Result<Frame, Malformed> {
+    fn unpack(&mut self, frame: Frame) -> Result<Frame, Malformed> {
         match &frame.body {
             Some(Body::Packed(packed)) => self.decode(delta::decode(&[], packed, self.peer.limit())?),
+            Some(Body::Repeated(packed)) => {
+                self.last_repeated = delta::decode(&self.last_repeated, packed, MAX_REPEATED)?;
+                self.decode(self.last_repeated.clone())
+            }
             _ => Ok(frame),
         }
     }

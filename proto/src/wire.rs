@@ -51,6 +51,13 @@ impl Request {
         ]
     }
 
+    /// Whether it, and its reply, will be much like the last such one: a lease's renewal. One with a token is left
+    /// out, so that the size of a frame never depends on one caller's secret and another's text.
+    pub fn repeats(&self) -> bool {
+        let has_token = self.credential.as_ref().is_some_and(|credential| credential.token().is_some());
+        self.method == "PUT" && self.target.starts_with("/apis/coordination.k8s.io/") && !has_token
+    }
+
     pub fn is_read(&self) -> bool {
         ["GET", "HEAD"].contains(&self.method.as_str())
     }

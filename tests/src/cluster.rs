@@ -22,6 +22,9 @@ pub struct Cluster {
     pub address: SocketAddr,
     /// The admin's.
     pub kubeconfig: PathBuf,
+    /// The admin's. With `-node` after it, that of the node `direct`.
+    pub token: String,
+    apiserver_flags: Vec<&'static str>,
     etcd_addresses: [SocketAddr; 2],
     apiserver: Option<Process>,
     etcd: Option<Process>,
@@ -30,16 +33,34 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn start() -> Self {
+        // That plugin needs kube-controller-manager.
+        Self::with_flags(&["--disable-admission-plugins=ServiceAccount"]).await
+    }
+
+    pub async fn with_flags(apiserver_flags: &[&'static str]) -> Self {
         let directory = tempfile::Builder::new().prefix("holdfast-").tempdir().unwrap();
         let (address, token) = (free_address(), random_hex(&mut fastrand::Rng::new(), 16));
-        let key = rcgen::KeyPair::generate().unwrap();
+        let key = holdfast_common::tls::generate_key().unwrap();
         fs::write(directory.path().join("sa.key"), key.serialize_pem()).unwrap();
         fs::write(directory.path().join("sa.pub"), key.public_key_pem()).unwrap();
-        fs::write(directory.path().join("tokens.csv"), format!("{token},admin,admin,system:masters\n")).unwrap();
+        fs::write(
+            directory.path().join("tokens.csv"),
+            format!("{token},admin,admin,system:masters\n{token}-node,system:node:direct,direct,system:nodes\n"),
+        )
+        .unwrap();
         let admin = Api::new(format!("https://{address}")).with_token(&token);
         let etcd_addresses = [free_address(), free_address()];
-        let mut cluster =
-            Self { admin, address, kubeconfig: PathBuf::new(), etcd_addresses, apiserver: None, etcd: None, directory };
+        let mut cluster = Self {
+            admin,
+            address,
+            kubeconfig: PathBuf::new(),
+            token: token.clone(),
+            apiserver_flags: apiserver_flags.into(),
+            etcd_addresses,
+            apiserver: None,
+            etcd: None,
+            directory,
+        };
         cluster.kubeconfig = cluster.write_kubeconfig("admin", &cluster.admin.base, &token);
         cluster.start_etcd().await;
         cluster.start_apiserver().await;
@@ -81,13 +102,13 @@ impl Cluster {
             "--cert-dir=certs",
             "--authorization-mode=Node,RBAC",
             "--enable-admission-plugins=NodeRestriction",
-            "--disable-admission-plugins=ServiceAccount",
             "--token-auth-file=tokens.csv",
             "--service-account-key-file=sa.pub",
             "--service-account-signing-key-file=sa.key",
             "--service-account-issuer=https://kubernetes.default.svc",
             "--service-cluster-ip-range=10.96.0.0/16",
         ]);
+        apiserver.args(&self.apiserver_flags);
         let apiserver =
             self.apiserver.insert(Process::spawn(&mut apiserver, self.directory.path().join("apiserver.log")));
         let ready = async || {

@@ -50,7 +50,7 @@ impl Setup {
         command
     }
 
-    fn spawn(&self, hub: SocketAddr) -> Process {
+    pub fn spawn(&self, hub: SocketAddr) -> Process {
         Process::spawn(&mut self.command(hub), self.home.join("holdfast-edge.log"))
     }
 

@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::api::Api;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum Action {
     Pass,
     Hang,
@@ -27,6 +27,8 @@ pub enum Action {
     SpoilToken,
     /// The request reaches the apiserver, and then the connection breaks.
     LoseReply,
+    /// The reply's body is changed.
+    Edit(Arc<dyn Fn(Bytes) -> Bytes + Send + Sync>),
 }
 
 type Rule = Box<dyn Fn(&Parts) -> Action + Send>;
@@ -78,7 +80,7 @@ impl Shared {
         let (mut head, body) = request.into_parts();
         self.requests.lock().push(format!("{} {}", head.method, head.uri));
         let action = self.rule.lock()(&head);
-        match action {
+        match &action {
             Action::Hang => std::future::pending().await,
             Action::Throttle => {
                 let body =
@@ -86,13 +88,17 @@ impl Shared {
                 return Ok(Response::builder().status(429).header("retry-after", "1").body(body)?);
             }
             Action::SpoilToken => _ = head.headers.insert("authorization", "Bearer expired".parse()?),
-            Action::Pass | Action::LoseReply => {}
+            Action::Pass | Action::LoseReply | Action::Edit(_) => {}
         }
         let request = self.apiserver.request(head.method, &head.uri.to_string()).headers(head.headers);
         let reply = request.body(body.collect().await?.to_bytes()).send().await?;
         anyhow::ensure!(!matches!(action, Action::LoseReply), "the reply is lost");
         let mut response = Response::builder().status(reply.status());
         response.headers_mut().unwrap().extend(reply.headers().clone());
+        if let Action::Edit(edit) = action {
+            response.headers_mut().unwrap().remove("content-length");
+            return Ok(response.body(Full::from(edit(reply.bytes().await?)).map_err(Into::into).boxed_unsync())?);
+        }
         Ok(response.body(StreamBody::new(reply.bytes_stream().map_ok(Frame::data).err_into()).boxed_unsync())?)
     }
 }

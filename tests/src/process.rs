@@ -146,6 +146,14 @@ impl Process {
         self.child.wait().unwrap()
     }
 
+    /// Of all its threads.
+    pub fn processor_time(&self) -> std::time::Duration {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten();
+        let nanoseconds = |text: String| text.split(' ').next()?.parse::<u64>().ok();
+        let times = threads.filter_map(|thread| nanoseconds(fs::read_to_string(thread.path().join("schedstat")).ok()?));
+        std::time::Duration::from_nanos(times.sum())
+    }
+
     /// A number from a file in `/proc/PID`, such as `RssAnon` from `status`, in bytes.
     pub fn figure(&self, file: &str, name: &str) -> u64 {
         let text = fs::read_to_string(format!("/proc/{}/{file}", self.id())).unwrap();

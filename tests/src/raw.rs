@@ -33,7 +33,7 @@ impl Identity {
     /// With a new key.
     pub fn joining(name: &str, token: &str) -> Self {
         let token: JoinToken = token.parse().unwrap();
-        let mut identity = Self::new(name, &KeyPair::generate().unwrap(), token.ca_hash);
+        let mut identity = Self::new(name, &holdfast_common::tls::generate_key().unwrap(), token.ca_hash);
         identity.hello.join_secret = token.secret.to_vec().into();
         identity
     }

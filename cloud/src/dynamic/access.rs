@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use holdfast_proto::digest::Digest;
 use holdfast_proto::fields::Operator;
@@ -25,6 +26,8 @@ const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;v=v1;
 const CONCURRENT_REVIEWS: usize = 32;
 /// For each resource, so that one that hangs holds up no other.
 const CONCURRENT_READS: usize = 32;
+/// For all pages of a large scope. Each has its own, shorter limit.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Deserialize)]
 struct PartialList {
@@ -97,7 +100,7 @@ impl Access {
                 }
             }
         });
-        apiserver::within(apiserver::TIMEOUT, probe).await
+        apiserver::within(PROBE_TIMEOUT, probe).await
     }
 
     fn turns(&self, resource: &Resource) -> Arc<Semaphore> {

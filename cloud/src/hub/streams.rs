@@ -140,14 +140,16 @@ impl Streams {
                     .ok_or_else(|| Rejected::unavailable("the cloud cannot read discovery from its apiserver"))?;
             }
             let _ = discovery_sent.wait_for(|&sent| sent).await;
-            let identity = applicant.identity.clone();
+            let (identity, is_kubelet) = (applicant.identity.clone(), matches!(actor, Actor::Kubelet(_)));
             let run = Application { applicant, stream: id, actor, scope: scope.clone() }.run(
                 verb,
                 application.held,
                 messages,
             );
             run.await.inspect_err(|why| {
-                if why.cause() != Cause::Unavailable {
+                // A node loses its rights with each pod that ends, which is no news to the admin.
+                let is_routine = is_kubelet && why.cause() == Cause::Answer;
+                if why.cause() != Cause::Unavailable && !is_routine {
                     hub.reporter.rejected(&identity.name, &scope, why);
                 }
             })
@@ -177,6 +179,7 @@ impl Streams {
         let credit = Arc::new(Semaphore::new(REPLY_WINDOW));
         let forward = Forward {
             api: self.hub.api.clone(),
+            repeats: request.repeats(),
             actor: Actor::of(&self.applicant.identity, request.credential.take())?,
             sender: self.applicant.sender.clone(),
             stream: id,

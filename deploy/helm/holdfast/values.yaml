@@ -33,6 +33,26 @@ cloudAccess:
   # Further resources that the cloud may list and watch: those that pods or single edges read by roles of their own.
   rules: []
 
+kubelet:
+  # Lets edges that joined with `token create --kubelet` act as nodes. The cloud may then read all pods and Secrets.
+  enabled: false
+  # The only nodes that the cloud may act as. If there are none, it may act as any user: RBAC has no wildcard for names.
+  nodeNames: []
+
+autonomy:
+  # Keeps the pods of edges' nodes from being evicted while their link is down. The cloud may then patch all pods.
+  enabled: false
+
+podDisruptionBudget:
+  enabled: true
+
+# These need the Prometheus Operator.
+monitoring:
+  serviceMonitor: false
+  alerts: false
+  # For both objects, so that your Prometheus selects them.
+  labels: {}
+
 log:
   format: text
   level: info

@@ -50,7 +50,7 @@ fn refused(refusal: Refusal) -> End {
 }
 
 /// The jitter adds up to as much again: the first pause is under 1 s, and none is over 20 s.
-fn pauses() -> impl Iterator<Item = Duration> {
+pub fn reconnect_pauses() -> impl Iterator<Item = Duration> {
     let backoff =
         ExponentialBuilder::new().with_min_delay(Duration::from_millis(200)).with_max_delay(Duration::from_secs(10));
     backoff.with_factor(1.5).with_jitter().without_max_times().build()
@@ -66,7 +66,7 @@ pub struct Dialer {
 impl Dialer {
     /// Ends only if a join is refused.
     pub async fn run(mut self) -> anyhow::Error {
-        let (mut backoff, mut logged) = (pauses(), VecDeque::new());
+        let (mut backoff, mut logged) = (reconnect_pauses(), VecDeque::new());
         loop {
             let mut connected_at = None;
             let Err(end) = self.attempt(&mut connected_at).await;
@@ -82,7 +82,7 @@ impl Dialer {
                 self.replica.disconnected(self.link.silent_for()).await;
                 logged.clear();
                 if Instant::now() > connected_at + STABLE {
-                    backoff = pauses();
+                    backoff = reconnect_pauses();
                 }
             }
             match end {
@@ -101,7 +101,7 @@ impl Dialer {
             }
             while matches!(self.membership.standing(), Standing::Revoked) {
                 tokio::time::sleep(Duration::from_secs(1)).await;
-                backoff = pauses();
+                backoff = reconnect_pauses();
             }
             tokio::time::sleep(backoff.next().unwrap_or_default()).await;
         }
@@ -159,6 +159,7 @@ impl Dialer {
         let connection = Arc::new(Connection { sender: sender.clone(), requests: Default::default() });
         self.replica.connected(sender.clone()).await;
         self.link.hear();
+        self.link.0.connections.inc();
         self.link.enter(Phase::Up(connection.clone()));
         tracing::info!(cloud = %self.cloud, "the link is up");
         // Only a pong shows that both directions work.
@@ -200,7 +201,7 @@ mod tests {
     #[test]
     fn the_first_retry_is_within_a_second_and_none_is_after_twenty() {
         for _ in 0..100 {
-            let pauses: Vec<_> = super::pauses().take(40).map(|pause| pause.as_secs_f32()).collect();
+            let pauses: Vec<_> = super::reconnect_pauses().take(40).map(|pause| pause.as_secs_f32()).collect();
             assert!(pauses[0] < 1.0 && pauses.iter().all(|&pause| pause <= 20.0) && pauses[39] >= 10.0, "{pauses:?}");
             assert_ne!(pauses[38], pauses[39]);
         }

@@ -91,10 +91,10 @@ impl Link {
             owed: 0,
             finished: false,
         };
-        let is_read = request.is_read();
+        let (is_read, repeats) = (request.is_read(), request.repeats());
         let exchange = async {
             // Waiting keeps a later Cancel from overtaking the request.
-            reply.connection.sender.send(stream, Body::Request(request)).await.ok()?;
+            reply.connection.sender.send_repeating(stream, Body::Request(request), repeats).await.ok()?;
             reply.frames.recv().await
         };
         let head = tokio::select! {

@@ -93,7 +93,7 @@ impl Membership {
             Some(pem) => KeyPair::from_pem(&String::from_utf8_lossy(&pem)).with_context(|| damaged(KEY))?,
             None if is_member => bail!(damaged(KEY)),
             None => {
-                let key = KeyPair::generate()?;
+                let key = holdfast_common::tls::generate_key()?;
                 data.write(KEY, key.serialize_pem().as_bytes())?;
                 key
             }

@@ -10,11 +10,12 @@ use std::time::Duration;
 
 use holdfast_common::connection::{Sender, Traffic};
 use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 pub use self::dial::Address;
-pub use self::dialer::Dialer;
+pub use self::dialer::{Dialer, reconnect_pauses};
 pub use self::membership::{Membership, TokenSource};
 use crate::replica::handle::unix_time;
 
@@ -50,17 +51,18 @@ struct Shared {
     state: watch::Sender<State>,
     pulse: Mutex<Pulse>,
     traffic: Traffic,
+    connections: Counter,
 }
 
 #[derive(Clone)]
 pub struct Link(Arc<Shared>);
 
 impl Link {
-    pub fn new() -> Self {
+    pub fn new(traffic: Traffic, connections: Counter) -> Self {
         let state =
             watch::Sender::new(State { phase: Phase::Down("it is being connected".into()), since: unix_time() });
         let pulse = Mutex::new(Pulse { heard: Instant::now(), probed: Instant::now(), silent: false });
-        Self(Arc::new(Shared { state, pulse, traffic: Traffic::default() }))
+        Self(Arc::new(Shared { state, pulse, traffic, connections }))
     }
 
     fn connection(&self) -> Result<Arc<Connection>, String> {
@@ -76,6 +78,12 @@ impl Link {
 
     pub fn why_unusable(&self) -> Option<String> {
         self.connection().err()
+    }
+
+    /// Whether there is a connection, and since which Unix time that has been so.
+    pub fn state(&self) -> (bool, u64) {
+        let state = self.0.state.borrow();
+        (matches!(state.phase, Phase::Up(_)), state.since)
     }
 
     pub fn silent_for(&self) -> Duration {

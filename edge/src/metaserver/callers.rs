@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::Metaserver;
+use super::listen::Door;
 use crate::replica::Caller;
 use crate::replica::catalog::TokenHash;
 use crate::replica::engine::Keep;
@@ -19,7 +20,6 @@ use crate::store::rows::Token;
 
 /// While the link is up, a token is verified again after this long.
 const TRUSTED_FOR: Duration = Duration::from_secs(600);
-const REVIEW_TIMEOUT: Duration = Duration::from_millis(3500);
 const MAX_TOKEN: usize = 16 << 10;
 
 #[derive(Default)]
@@ -36,14 +36,26 @@ struct UserInfo {
     extra: HashMap<String, Vec<String>>,
 }
 
+/// All that RBAC can tell of a token's owner.
+pub fn account(username: &str, uid: &str, mut groups: Vec<String>) -> String {
+    groups.sort();
+    serde_json::json!([username, uid, groups]).to_string()
+}
+
 /// Credentials are never ignored: a request with some that the edge cannot use is refused.
-pub fn credential(head: &Parts) -> Result<Credential, Status> {
-    let Some(value) = head.headers.get(AUTHORIZATION) else { return Ok(Credential::EDGE) };
+pub fn credential(head: &Parts, door: Door) -> Result<Credential, Status> {
+    let Some(value) = head.headers.get(AUTHORIZATION) else {
+        return match door {
+            Door::Plain => Ok(Credential::EDGE),
+            Door::Kubelet => Ok(Credential::KUBELET),
+            Door::Tls => Err(Status::unauthorized()),
+        };
+    };
     match value.to_str().ok().and_then(|value| value.trim().split_once(' ')) {
         Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") && token.len() <= MAX_TOKEN => {
             Ok(Credential::bearer(token))
         }
-        _ => Err(Status::new(401, "Unauthorized", "Unauthorized")),
+        _ => Err(Status::unauthorized()),
     }
 }
 
@@ -73,7 +85,7 @@ impl Metaserver {
     }
 
     /// Asks the apiserver whose token it is, and remembers the answer.
-    pub(super) async fn verify(&self, token: &str) -> Result<String, Rejected> {
+    async fn verify(&self, token: &str) -> Result<String, Rejected> {
         let request = Request {
             credential: Some(Credential::bearer(token)),
             method: "POST".into(),
@@ -82,18 +94,13 @@ impl Metaserver {
             body: "{}".into(),
             ..Request::default()
         };
-        let review = async { self.link.forward(request).await?.collect(&self.link, 1 << 20).await };
-        let reply = tokio::select! {
-            reply = tokio::time::timeout(REVIEW_TIMEOUT, review) => reply.map_err(|_| Rejected::unavailable("the cloud does not answer"))??,
-            why = self.link.silence(crate::link::SILENCE) => return Err(Rejected::unavailable(why)),
-        };
+        let reply = self.fetch(request, 1 << 20).await?;
         let user = holdfast_proto::json::find(&reply.body, "status.userInfo")
             .and_then(|json| serde_json::from_slice(json).ok());
-        let Some(UserInfo { username, uid, mut groups, mut extra }) = user else {
+        let Some(UserInfo { username, uid, groups, mut extra }) = user else {
             return Err(Rejected::new(Cause::Unavailable, reply));
         };
-        groups.sort();
-        let account = serde_json::json!([username, uid, groups]).to_string();
+        let account = account(&username, &uid, groups);
         let pod =
             extra.remove("authentication.kubernetes.io/pod-uid").and_then(|mut uids| uids.pop()).unwrap_or_default();
         self.replica.keep(Keep::Token(Token { token: token.into(), account: account.clone(), pod, serial: 0 })).await;

@@ -8,17 +8,20 @@ use holdfast_proto::digest::sha256;
 use holdfast_proto::status::Status;
 use holdfast_proto::wire::{self, Credential, MAX_REQUEST_BODY, Rejected, Reply};
 use http::request::Parts;
-use http::{HeaderName, HeaderValue};
+use http::{HeaderName, HeaderValue, Method};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::{Body, Incoming};
 
-use super::Metaserver;
 use super::respond::{self, Response};
+use super::{Metaserver, path};
+use crate::link::SILENCE;
+use crate::metrics::Source;
 use crate::replica::engine::Keep;
 
 /// What the bodies of all requests may add up to. It is below the cloud's limit for one edge.
 pub const BODY_KIBIBYTES: usize = 12 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+const FETCH_TIMEOUT: Duration = Duration::from_millis(4500);
 
 pub fn header(head: &Parts, name: &str) -> String {
     head.headers.get_all(name).iter().filter_map(|value| value.to_str().ok()).collect::<Vec<_>>().join(",")
@@ -65,7 +68,19 @@ impl Metaserver {
                 Status::bad_request(format!("cannot read the request's body: {error}"))
             }
         })?;
+        if credential == Credential::KUBELET && head.method == Method::POST && path::is_token_request(head.uri.path()) {
+            return self.token_request(head, body.to_bytes()).await;
+        }
         self.forward(request(head, credential, body.to_bytes())).await.map_err(Rejected::into_reply)
+    }
+
+    /// For a request that is safe to give up on, and whose reply the edge itself must read.
+    pub(super) async fn fetch(&self, request: wire::Request, limit: usize) -> Result<Reply, Rejected> {
+        let fetch = async { self.link.forward(request).await?.collect(&self.link, limit).await };
+        tokio::select! {
+            reply = tokio::time::timeout(FETCH_TIMEOUT, fetch) => reply.map_err(|_| Rejected::unavailable("the cloud does not answer"))?,
+            why = self.link.silence(SILENCE) => Err(Rejected::unavailable(why)),
+        }
     }
 
     pub(super) async fn forward(&self, request: wire::Request) -> Result<Response, Rejected> {
@@ -83,6 +98,7 @@ impl Metaserver {
                 yield piece;
             }
         });
+        response.extensions_mut().insert(Source::Forwarded);
         *response.status_mut() = respond::status_code(code);
         for header in headers {
             if let (Ok(name), Ok(value)) =

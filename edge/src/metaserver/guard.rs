@@ -8,7 +8,7 @@ use http::request::Parts;
 use http::uri::Authority;
 
 /// The plain listener needs no credentials, so a web page must not be able to reach it through a browser.
-pub fn check(head: &Parts) -> Result<(), Status> {
+pub fn check_plain(head: &Parts) -> Result<(), Status> {
     let hosts = head.headers.get_all(HOST).iter().map(|host| host.as_bytes());
     if !hosts.chain(head.uri.authority().map(|it| it.as_str().as_bytes())).all(is_loopback) {
         return Err(Status::forbidden("the Host header must be localhost or a loopback address"));
@@ -16,6 +16,10 @@ pub fn check(head: &Parts) -> Result<(), Status> {
     if head.headers.contains_key(ORIGIN) {
         return Err(Status::forbidden("requests from web pages, which have an Origin header, are not allowed"));
     }
+    Ok(())
+}
+
+pub fn check(head: &Parts) -> Result<(), Status> {
     if head.headers.keys().any(|name| name.as_str().starts_with("impersonate-")) {
         return Err(Status::forbidden("impersonation is not allowed through an edge"));
     }

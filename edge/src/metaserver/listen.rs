@@ -14,32 +14,58 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_io_timeout::TimeoutWriter;
+use tokio_rustls::{Accept, TlsAcceptor};
 
 use super::Metaserver;
 
+/// For each listener.
 const MAX_CONNECTIONS: usize = 4096;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// For a request's head, and so also for an idle connection. Go's clients close theirs after 90 s.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
 /// A client that has read nothing for this long is closed.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_HEAD: usize = 64 << 10;
 
+/// How a client has come in.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Door {
+    Plain,
+    Tls,
+    /// Over TLS, with the kubelet's certificate.
+    Kubelet,
+}
+
 impl Metaserver {
-    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, tls: Option<TlsAcceptor>) {
         let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         loop {
             let socket = process::accept(&listener).await;
             match connections.clone().try_acquire_owned() {
-                Ok(place) => _ = tokio::spawn(self.clone().converse(socket).map(|()| drop(place))),
-                Err(_) => turn_away(socket).await,
+                Ok(place) => {
+                    let conversation = match &tls {
+                        None => self.clone().converse(socket, Door::Plain).boxed(),
+                        Some(tls) => self.clone().converse_securely(tls.accept(socket)).boxed(),
+                    };
+                    tokio::spawn(conversation.map(|()| drop(place)));
+                }
+                Err(_) if tls.is_none() => turn_away(socket).await,
+                Err(_) => {}
             }
         }
     }
 
-    async fn converse(self: Arc<Self>, socket: impl AsyncRead + AsyncWrite + Send + 'static) {
+    async fn converse_securely(self: Arc<Self>, handshake: Accept<TcpStream>) {
+        if let Ok(Ok(socket)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await {
+            let door = if socket.get_ref().1.peer_certificates().is_some() { Door::Kubelet } else { Door::Tls };
+            self.converse(socket, door).await;
+        }
+    }
+
+    async fn converse(self: Arc<Self>, socket: impl AsyncRead + AsyncWrite + Send + 'static, door: Door) {
         let mut socket = TimeoutWriter::new(socket);
         socket.set_timeout(Some(WRITE_TIMEOUT));
-        let service = service_fn(move |request| Box::pin(self.clone().handle(request).map(Ok::<_, Infallible>)));
+        let service = service_fn(move |request| Box::pin(self.clone().handle(request, door).map(Ok::<_, Infallible>)));
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD).title_case_headers(true);
         let _ = http.serve_connection(TokioIo::new(Box::pin(socket)), service).await;

@@ -10,25 +10,33 @@ mod options;
 mod path;
 mod read;
 mod render;
+mod report;
 mod respond;
+mod rewrite;
+mod token_request;
 mod watch;
 
 use std::sync::Arc;
 
-use holdfast_proto::wire::Reply;
+use holdfast_proto::wire::{Credential, Reply};
 use http::request::Parts;
 use http::{Method, Request};
 use hyper::body::Incoming;
 use tokio::sync::Semaphore;
 
+use self::listen::Door;
 use self::path::Route;
 use self::respond::Response;
+pub use self::rewrite::LocalApi;
 use crate::link::Link;
+use crate::metrics::{Metrics, Source};
 use crate::replica::Replica;
 
 pub struct Metaserver {
     replica: Replica,
     link: Link,
+    metrics: Metrics,
+    local_api: Option<Arc<LocalApi>>,
     verified: callers::Verified,
     watches: Arc<Semaphore>,
     /// One permit for each KiB of request bodies in memory.
@@ -36,31 +44,43 @@ pub struct Metaserver {
 }
 
 impl Metaserver {
-    pub fn new(replica: Replica, link: Link) -> Self {
+    pub fn new(replica: Replica, link: Link, metrics: Metrics, local_api: Option<LocalApi>) -> Self {
         Self {
             replica,
             link,
+            metrics,
+            local_api: local_api.map(Arc::new),
             verified: callers::Verified::default(),
             watches: Semaphore::new(watch::MAX_WATCHES).into(),
             bodies: Semaphore::new(forward::BODY_KIBIBYTES),
         }
     }
 
-    async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Response {
+    async fn handle(self: Arc<Self>, request: Request<Incoming>, door: Door) -> Response {
         let (head, body) = request.into_parts();
-        self.route(&head, body).await.unwrap_or_else(respond::reply)
+        let route = if head.method == Method::GET { path::route(head.uri.path()) } else { Route::Other };
+        let is_read = matches!(route, Route::Objects(_));
+        let response = self.route(route, door, &head, body).await.unwrap_or_else(respond::reply);
+        if is_read {
+            self.metrics.count_read(response.extensions().get().copied().unwrap_or(Source::Refused), response.status());
+        }
+        response
     }
 
-    async fn route(&self, head: &Parts, body: Incoming) -> Result<Response, Reply> {
+    async fn route(&self, route: Route, door: Door, head: &Parts, body: Incoming) -> Result<Response, Reply> {
+        if door == Door::Plain {
+            guard::check_plain(head)?;
+        }
         guard::check(head)?;
-        let credential = callers::credential(head)?;
-        let route = if head.method == Method::GET { path::route(head.uri.path()) } else { Route::Other };
+        let credential = callers::credential(head, door);
         match route {
             Route::Health => Ok(respond::reply(Reply::text(200, "ok"))),
-            Route::Discovery(document) => self.discovery(head, credential, document).await,
-            Route::OpenApi => self.openapi(head, credential).await,
-            Route::Objects(path) => self.read(head, credential, path).await,
-            Route::Other => self.forward_with_body(head, credential, body).await,
+            Route::Metrics if credential == Ok(Credential::EDGE) => Ok(self.render_metrics()),
+            Route::Status if credential == Ok(Credential::EDGE) => Ok(self.status().await),
+            Route::Discovery(document) => self.discovery(head, credential?, document).await,
+            Route::OpenApi => self.openapi(head, credential?).await,
+            Route::Objects(path) => self.read(head, credential?, path).await,
+            _ => self.forward_with_body(head, credential?, body).await,
         }
     }
 }

@@ -22,6 +22,8 @@ pub struct ReadRequest {
     pub limit: Option<u64>,
     /// The first key of a further page.
     pub start: Option<Vec<u8>>,
+    /// How many objects there are from `start` on, if the last page knew.
+    pub left: Option<u64>,
     pub watch: WatchOptions,
 }
 
@@ -41,6 +43,9 @@ struct Continue {
     v: String,
     rv: i64,
     start: String,
+    /// Ours alone. It saves counting the rest again for each page.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    left: Option<u64>,
 }
 
 const CONTINUE_VERSION: &str = "meta.k8s.io/v1";
@@ -50,9 +55,9 @@ fn key_prefix(scope: &Scope) -> String {
     scope.namespace.as_deref().map(|namespace| object::key(namespace, "")).unwrap_or_default()
 }
 
-pub fn continue_token(scope: &Scope, version: Version, start: &[u8]) -> String {
+pub fn continue_token(scope: &Scope, version: Version, start: &[u8], left: Option<u64>) -> String {
     let start = String::from_utf8_lossy(start.get(key_prefix(scope).len()..).unwrap_or_default()).into();
-    let token = Continue { v: CONTINUE_VERSION.into(), rv: version as i64, start };
+    let token = Continue { v: CONTINUE_VERSION.into(), rv: version as i64, start, left };
     BASE64_URL_SAFE_NO_PAD.encode(serde_json::to_vec(&token).unwrap_or_default())
 }
 
@@ -122,6 +127,7 @@ pub fn parse(path: &ObjectsPath, query: &str, accept: &str) -> Result<ReadReques
         shape,
         limit: None,
         start: None,
+        left: None,
         watch: WatchOptions::default(),
     };
     match verb {
@@ -236,12 +242,13 @@ fn list(query: &Query<'_>, request: &mut ReadRequest) -> Result<(), Status> {
         let decoded =
             BASE64_URL_SAFE_NO_PAD.decode(token).ok().and_then(|json| serde_json::from_slice::<Continue>(&json).ok());
         let decoded = decoded.filter(|it| it.v == CONTINUE_VERSION && it.rv != 0 && !it.start.is_empty());
-        let Continue { rv, start, .. } = decoded.ok_or_else(|| Status::bad_request("invalid continue token"))?;
+        let Continue { rv, start, left, .. } = decoded.ok_or_else(|| Status::bad_request("invalid continue token"))?;
         if !matches!(version, "" | "0") {
             return Err(Status::bad_request("specifying resource version is not allowed when using continue"));
         }
         // The apiserver writes a leading slash in some of its tokens.
         request.start = Some((key_prefix(&request.scope) + start.trim_start_matches('/')).into());
+        request.left = left.filter(|_| rv > 0);
         // A negative version asks for the rest of the list as it is now.
         request.freshness = u64::try_from(rv).map_or(Freshness::Newest, Freshness::Page);
         return Ok(());

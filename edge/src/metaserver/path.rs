@@ -6,6 +6,9 @@ use percent_encoding::percent_decode_str;
 #[derive(Debug, PartialEq)]
 pub enum Route {
     Health,
+    /// The edge's own.
+    Metrics,
+    Status,
     Discovery(Document),
     OpenApi,
     Objects(ObjectsPath),
@@ -44,6 +47,8 @@ pub fn route(path: &str) -> Route {
     };
     match segments[..] {
         ["healthz" | "livez" | "readyz"] => Route::Health,
+        ["metrics"] => Route::Metrics,
+        ["holdfast", "status"] => Route::Status,
         ["version" | "api" | "apis"] => document(None),
         ["api", version] => document(Some(("", Some(version)))),
         ["apis", group] => document(Some((group, None))),
@@ -53,6 +58,10 @@ pub fn route(path: &str) -> Route {
         ["apis", group, version, ref rest @ ..] => objects(group, version, rest),
         _ => Route::Other,
     }
+}
+
+pub fn is_token_request(path: &str) -> bool {
+    matches!(path.split('/').collect::<Vec<_>>()[..], ["", "api", "v1", "namespaces", _, "serviceaccounts", _, "token"])
 }
 
 fn objects(group: &str, version: &str, segments: &[&str]) -> Route {

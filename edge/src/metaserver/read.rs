@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bytes::Bytes;
 use holdfast_proto::object::Record;
@@ -18,8 +18,10 @@ use super::options::{self, ReadRequest};
 use super::path::ObjectsPath;
 use super::render::{PageEnd, Renderer};
 use super::respond::{self, Response};
+use super::rewrite::LocalApi;
 use super::{Metaserver, forward, watch};
 use crate::link::SILENCE;
+use crate::metrics::Source;
 use crate::replica::cursor::{Cursor, Scan};
 use crate::replica::discovery::Lookup;
 use crate::replica::engine::{Ask, Need, Outcome};
@@ -33,6 +35,7 @@ const BARRIER_TIMEOUT: Duration = Duration::from_millis(4700);
 /// A first sync goes on after the read has given up on it.
 const FOLLOW_TIMEOUT: Duration = Duration::from_secs(55);
 
+#[expect(clippy::large_enum_variant, reason = "it is matched at once and never stored")]
 enum Checked {
     Read(ReadRequest),
     Refuse(Status),
@@ -59,6 +62,15 @@ impl Metaserver {
                 });
             }
         };
+        let local_api =
+            self.local_api.clone().filter(|_| credential == Credential::KUBELET && LocalApi::concerns(&request.scope));
+        let forward = || async {
+            match local_api {
+                // The apiserver's answer would send pods past the edge.
+                Some(_) => Err(Rejected::unavailable("the kubelet gets this from the replica alone")),
+                None => forward().await,
+            }
+        };
         let started = Instant::now();
         let caller = self.identify(&credential).await?;
         let mut read =
@@ -72,7 +84,9 @@ impl Metaserver {
                 Step::Ask(ask) => read.learn(self.ask(ask, &mut deadline).await),
                 Step::Serve(served) => {
                     let id = served.cursor.subscription.id;
-                    match self.answer(&read, &request, served) {
+                    let mut renderer = Renderer::new(request.shape, served.cursor.subscription.kinds.clone());
+                    renderer.local_api = local_api.clone();
+                    match self.answer(&read, &request, served, renderer) {
                         Ok(response) => return Ok(response),
                         Err(error) => Some(Step::Failed(id, error)),
                     }
@@ -150,15 +164,21 @@ impl Metaserver {
         Outcome::Rejected(Rejected::unavailable(why))
     }
 
-    fn answer(&self, read: &Read, request: &ReadRequest, Served { cursor, stale }: Served) -> store::Result<Response> {
+    fn answer(
+        &self,
+        read: &Read,
+        request: &ReadRequest,
+        Served { cursor, stale }: Served,
+        renderer: Renderer,
+    ) -> store::Result<Response> {
         let warning = stale.then(|| staleness(cursor.subscription.head.confirmed));
-        let renderer = Renderer::new(request.shape, cursor.subscription.kinds.clone());
         let mut response = match request.verb {
             Verb::Get => get(&cursor, renderer)?,
             Verb::List => List::new(cursor, renderer, request)?.respond(self.replica.clone())?,
             Verb::Watch => self.watch(read.caller.clone(), &read.credential, cursor, renderer, request.watch)?,
         };
         warning.iter().for_each(|text| respond::warn(&mut response, text));
+        response.extensions_mut().insert(if read.offline.is_some() { Source::Offline } else { Source::Replica });
         Ok(response)
     }
 }
@@ -170,8 +190,7 @@ pub fn report(replica: &Replica, id: store::rows::SubscriptionId, error: &store:
 }
 
 fn staleness(confirmed: u64) -> String {
-    let time =
-        humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(confirmed.min(u32::MAX.into())));
+    let time = crate::status::timestamp(confirmed);
     let age = unix_time().checked_sub(confirmed).map(|age| format!(", at most {} old", table::age(age as i64)));
     format!(
         "holdfast: the cluster cannot be reached; this is stored data, last confirmed at {time}{}",
@@ -199,22 +218,22 @@ struct List {
 impl List {
     fn new(cursor: Cursor, mut renderer: Renderer, request: &ReadRequest) -> store::Result<Self> {
         renderer.begin_list(request.limit.is_none().then_some(cursor.version));
-        Ok(Self { scan: cursor.scan(request.start.clone(), request.limit)?, cursor, renderer })
+        let scan = Scan { left: request.left, ..cursor.scan(request.start.clone(), request.limit)? };
+        Ok(Self { scan, cursor, renderer })
     }
 
     fn next(&mut self) -> store::Result<Vec<u8>> {
         let Self { cursor, scan, renderer } = self;
         cursor.list(scan, |record| Ok(renderer.item(record)?))?;
         if scan.done {
-            let remaining = cursor.remaining(scan)?;
-            renderer.end_list(
-                cursor.version,
-                (remaining > 0).then(|| PageEnd {
-                    token: options::continue_token(&cursor.scope, cursor.version, &scan.range.start),
-                    // With selectors, the apiserver does not count.
-                    remaining: (!cursor.scope.has_selectors()).then_some(remaining),
-                }),
-            );
+            let mut page_end = None;
+            if cursor.has_more(scan)? {
+                // With selectors, the apiserver does not count.
+                let remaining = (!cursor.scope.has_selectors()).then(|| cursor.remaining(scan)).transpose()?;
+                let token = options::continue_token(&cursor.scope, cursor.version, &scan.range.start, remaining);
+                page_end = Some(PageEnd { token, remaining });
+            }
+            renderer.end_list(cursor.version, page_end);
         }
         Ok(renderer.take())
     }

@@ -9,6 +9,7 @@ use holdfast_proto::wire::Kinds;
 use holdfast_proto::{Malformed, Version, malformed, table};
 
 use super::accept::{Include, Shape};
+use super::rewrite::LocalApi;
 use crate::replica::handle::unix_time;
 
 /// The end of a page that is not the last.
@@ -27,6 +28,8 @@ pub struct Renderer {
     items: u64,
     wrote_list_meta: bool,
     wrote_columns: bool,
+    /// Only for the kubelet.
+    pub local_api: Option<Arc<LocalApi>>,
 }
 
 impl Renderer {
@@ -42,6 +45,7 @@ impl Renderer {
             items: 0,
             wrote_list_meta: false,
             wrote_columns: false,
+            local_api: None,
         }
     }
 
@@ -59,6 +63,8 @@ impl Renderer {
 
     /// The answer to a get, or the object of an event.
     pub fn object(&mut self, record: Record<'_>) -> Result<(), Malformed> {
+        let rewritten = self.rewrite(record);
+        let record = Record { json: rewritten.as_deref().unwrap_or(record.json), ..record };
         match self.shape {
             Shape::Objects => self.write(record.json),
             Shape::Metadata(version) | Shape::MetadataList(version) => self.metadata(version, metadata(record)?),
@@ -73,6 +79,10 @@ impl Renderer {
             }
         }
         Ok(())
+    }
+
+    fn rewrite(&self, record: Record<'_>) -> Option<Vec<u8>> {
+        self.local_api.as_ref()?.rewrite(&self.kinds.kind, record.json)
     }
 
     fn metadata(&mut self, version: &str, metadata: &[u8]) {
@@ -129,6 +139,8 @@ impl Renderer {
     }
 
     pub fn item(&mut self, record: Record<'_>) -> Result<(), Malformed> {
+        let rewritten = self.rewrite(record);
+        let record = Record { json: rewritten.as_deref().unwrap_or(record.json), ..record };
         self.items += 1;
         self.write(if self.items == 1 { "[" } else { "," });
         match (self.shape, record.json.strip_prefix(self.type_meta.as_bytes())) {

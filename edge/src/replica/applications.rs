@@ -274,7 +274,10 @@ impl Engine {
         scope: &Arc<Scope>,
         why: &Rejected,
     ) {
-        self.note_rejection(scope, why);
+        // A node loses its rights with each pod that ends.
+        if *caller != Caller::Kubelet || verb.is_some() {
+            self.note_rejection(scope, why);
+        }
         match (why.code(), credential.token(), verb) {
             (401, Some(token), _) => self.retire_token(&sha256(token.as_bytes())),
             (401 | 403, _, None) => self.withdraw(|(holder, granted)| holder == caller && granted == scope),
@@ -327,7 +330,8 @@ impl Engine {
         for id in ids {
             if let Some(mut sync) = self.sync(id) {
                 sync.clear()?;
-                (sync.subscription.head.floor, sync.subscription.head.lost_at) = (0, 0);
+                let head = &mut sync.subscription.head;
+                (head.floor, head.lost_at, head.caught_up_at) = (0, 0, 0);
             }
         }
         Ok(())

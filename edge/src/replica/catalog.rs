@@ -10,7 +10,7 @@ use holdfast_proto::scope::Scope;
 use holdfast_proto::wire::{Credential, Kinds, Verb};
 
 use super::discovery::Discovery;
-use crate::store::rows::{Head, State, SubscriptionId, Token};
+use crate::store::rows::{Head, Issued, State, SubscriptionId, Token};
 
 /// Whom a request acts as.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -130,6 +130,8 @@ pub struct Catalog {
     pub subscriptions: BTreeMap<SubscriptionId, Arc<Subscription>>,
     pub grants: Arc<BTreeMap<GrantKey, Grant>>,
     pub tokens: Arc<BTreeMap<TokenHash, Token>>,
+    /// By the hash of their request.
+    pub issued: Arc<BTreeMap<[u8; 32], Issued>>,
     pub discovery: Arc<Discovery>,
     /// Why the store cannot be written, if it cannot.
     pub fault: Option<Arc<str>>,

@@ -9,7 +9,7 @@ use holdfast_proto::{Version, json};
 
 use super::catalog::Subscription;
 use crate::store::rows::{Event, Revision, Seq};
-use crate::store::{Error, KeyRange, Reader, Result};
+use crate::store::{Error, KeyRange, Reader, Result, Snapshot};
 
 /// How many bytes one step reads, so that a large list neither fills memory nor keeps others waiting.
 const STEP: usize = 96 << 10;
@@ -27,6 +27,8 @@ pub struct Scan {
     pub range: KeyRange,
     /// How many more objects it may return.
     pub room: u64,
+    /// How many objects the rest of the range holds, if an earlier page has counted them.
+    pub left: Option<u64>,
     pub done: bool,
 }
 
@@ -119,7 +121,7 @@ impl Cursor {
         }
         let mut range = self.range();
         range.start = range.start.max(start.unwrap_or_default());
-        Ok(Scan { range, room: limit.unwrap_or(u64::MAX), done: false })
+        Ok(Scan { range, room: limit.unwrap_or(u64::MAX), left: None, done: false })
     }
 
     /// Gives the next few objects to `emit`.
@@ -132,6 +134,7 @@ impl Cursor {
                 scan.room -= 1;
             }
             read += bytes.len();
+            scan.left = scan.left.map(|left| left.saturating_sub(1));
             if read < STEP && scan.room > 0 {
                 return Ok(ControlFlow::Continue(()));
             }
@@ -143,12 +146,16 @@ impl Cursor {
         Ok(())
     }
 
-    /// How many objects follow a scan that is done, whether or not they are selected.
+    /// Whether any object follows a scan that is done, selected or not.
+    pub fn has_more(&self, scan: &Scan) -> Result<bool> {
+        let first = |snapshot: &Snapshot<'_>| snapshot.objects(&scan.range, |_, _| Ok(ControlFlow::Break(())));
+        Ok(scan.room == 0 && self.reader.at(self.subscription.id, self.seq, first)?.is_break())
+    }
+
+    /// How many do.
     pub fn remaining(&self, scan: &Scan) -> Result<u64> {
-        if scan.room > 0 {
-            return Ok(0);
-        }
-        Ok(self.reader.at(self.subscription.id, self.seq, |snapshot| snapshot.tally(&scan.range))?.0)
+        let count = || Ok(self.reader.at(self.subscription.id, self.seq, |snapshot| snapshot.tally(&scan.range))?.0);
+        scan.left.map_or_else(count, Ok)
     }
 
     /// Gives the next few events to `emit`, up to `subscription` as it is now. True if there are more.

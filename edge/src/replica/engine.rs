@@ -14,7 +14,7 @@ use super::catalog::{Caller, Catalog, Following, GrantKey, Subscription, TokenHa
 use super::discovery::Discovery;
 use super::persist;
 use super::sync::Sync;
-use crate::store::rows::{Shelf, SubscriptionId, Token};
+use crate::store::rows::{Issued, Shelf, SubscriptionId, Token};
 use crate::store::{self, Store};
 
 const MAX_WAITING: usize = 1024;
@@ -43,6 +43,10 @@ pub enum Keep {
     },
     Token(Token),
     RetireToken(TokenHash),
+    /// The reply to the TokenRequest with this hash, or that it is now refused.
+    Issued([u8; 32], Option<Issued>),
+    /// The pods with these UIDs are gone, and their tokens go with them.
+    ForgetPods(BTreeSet<String>),
     /// Changes nothing; it is there to be waited for.
     AllSoFar,
     /// The edge is no longer the one that all this was granted to.
@@ -231,9 +235,12 @@ impl Engine {
             Keep::AllSoFar => {}
             Keep::Token(token) => self.add_token(token),
             Keep::RetireToken(hash) => self.retire_token(&hash),
+            Keep::Issued(request, reply) => self.set_issued(request, reply),
+            Keep::ForgetPods(pods) => self.forget_pods(&pods),
             Keep::Nothing => {
                 self.set_connected(false);
-                (self.catalog.grants, self.catalog.tokens, self.unsaved_discovery) = Default::default();
+                (self.catalog.grants, self.catalog.tokens, self.catalog.issued, self.unsaved_discovery) =
+                    Default::default();
                 self.catalog.subscriptions.clear();
                 self.catalog.discovery = Arc::default();
                 // On a full disk, deleting the file works where deleting rows does not.
@@ -413,6 +420,7 @@ impl Catalog {
                 .all(|(ours, theirs)| Arc::ptr_eq(ours, theirs))
             && Arc::ptr_eq(&self.grants, &other.grants)
             && Arc::ptr_eq(&self.tokens, &other.tokens)
+            && Arc::ptr_eq(&self.issued, &other.issued)
             && Arc::ptr_eq(&self.discovery, &other.discovery)
             && Arc::ptr_eq(&self.rejections, &other.rejections)
             && self.fault == other.fault

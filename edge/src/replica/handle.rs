@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use holdfast_common::connection::Sender;
-use holdfast_proto::wire::{Frame, Rejected};
+use holdfast_proto::scope::Scope;
+use holdfast_proto::wire::{Frame, Rejected, Verb};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
-use super::catalog::Catalog;
-use super::engine::{Ask, Engine, Input, Keep, Outcome};
+use super::catalog::{Caller, Catalog};
+use super::engine::{Ask, Engine, Input, Keep, Need, Outcome};
 use crate::store::Reader;
 use crate::store::rows::SubscriptionId;
 
@@ -92,6 +93,15 @@ impl Replica {
         let (reader, outcome) = oneshot::channel();
         let _ = self.inbox.send(Input::Ask(ask, reader).into()).await;
         outcome.await.unwrap_or_else(|_| Outcome::Rejected(Rejected::unavailable("the replica has stopped")))
+    }
+
+    /// Has a scope followed without reading it. Asking marks the grant as read, which keeps it from lapsing.
+    pub async fn hold(&self, caller: Caller, verb: Verb, scope: Arc<Scope>) -> Result<(), Rejected> {
+        let credential = self.catalog().credential(&caller).unwrap_or_default();
+        match self.ask(Ask { need: Need::Follow, caller, credential, verb, scope }).await {
+            Outcome::Rejected(why) => Err(why),
+            _ => Ok(()),
+        }
     }
 
     /// Resolves once the change is on disk, or has failed to get there.

@@ -12,6 +12,7 @@ pub mod handle;
 mod persist;
 pub mod read;
 mod sync;
+mod tokens;
 mod upkeep;
 
 pub use self::catalog::{Caller, Catalog};

@@ -46,8 +46,11 @@ pub fn load(store: &Store) -> Result<(Catalog, Vec<SubscriptionId>)> {
     })?;
     let mut tokens = BTreeMap::new();
     store.entries(Shelf::Tokens, |_, token: rows::Token| _ = tokens.insert(sha256(token.token.as_bytes()), token))?;
-    let discovery = Discovery::load(store)?.into();
-    Ok((Catalog { subscriptions, grants: grants.into(), tokens: tokens.into(), discovery, ..Catalog::default() }, lost))
+    let mut issued = BTreeMap::new();
+    store.entries(Shelf::Issued, |name, reply| issued.extend(name.first_chunk().map(|name| (*name, reply))))?;
+    let (grants, tokens, issued, discovery) =
+        (grants.into(), tokens.into(), issued.into(), Discovery::load(store)?.into());
+    Ok((Catalog { subscriptions, grants, tokens, issued, discovery, ..Catalog::default() }, lost))
 }
 
 pub fn save(store: &Store, old: &Catalog, new: &Catalog) -> Result<()> {
@@ -65,6 +68,7 @@ pub fn save(store: &Store, old: &Catalog, new: &Catalog) -> Result<()> {
         }
     }
     save_entries(store, Shelf::Grants, &old.grants, &new.grants, grant_row)?;
+    save_entries(store, Shelf::Issued, &old.issued, &new.issued, |hash, reply| (*hash, reply.clone()))?;
     save_entries(store, Shelf::Tokens, &old.tokens, &new.tokens, |hash, token| (*hash, token.clone()))
 }
 

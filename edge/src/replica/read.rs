@@ -135,7 +135,10 @@ impl Read {
         Ok(match self.freshness {
             // A watch from the future just waits, as at the apiserver.
             Freshness::Resume(from) if version >= sources.floor && (online || from <= version) => {
-                self.rewind(&sources, from, reader, online)?
+                match self.may_be_inside_catch_up(catalog, from, reader) {
+                    true => Step::Refuse(expired(from, version)),
+                    false => self.rewind(&sources, from, reader, online)?,
+                }
             }
             Freshness::Page(at) => self.rewind(&sources, at, reader, online)?,
             Freshness::Exact(at) if at != version => Step::Refuse(expired(at, version)),
@@ -184,6 +187,15 @@ impl Read {
         }
         complete.sort_by_key(|it| std::cmp::Reverse((it.head.version, it.following == Following::Live)));
         Ok(Sources { complete, floor })
+    }
+
+    /// A client that left in the middle of a catch-up holds a mix of moments. No other subscription's events can
+    /// complete that, even if they reach back to its version.
+    fn may_be_inside_catch_up(&self, catalog: &Catalog, version: Version, reader: &Reader) -> bool {
+        catalog.covering(&self.scope).filter(|it| version < it.head.caught_up_at).any(|it| {
+            let mut cursor = Cursor::at_head(it.clone(), self.scope.clone(), reader.clone());
+            !it.is_complete() || cursor.rewind(version).is_err()
+        })
     }
 
     /// Serves from the first subscription whose log reaches back to `version`.

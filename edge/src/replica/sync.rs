@@ -147,7 +147,7 @@ impl Sync<'_> {
         })?;
         store.release_staged(id)?;
         self.log(event(&[], None, None))?;
-        self.subscription.head.version = version;
+        (self.subscription.head.version, self.subscription.head.caught_up_at) = (version, version);
         if rewrites_history { self.end_watches() } else { Ok(()) }
     }
 
@@ -275,7 +275,8 @@ impl Subscription {
     /// The head that remains once the objects are gone. It lies past every cursor.
     pub(super) fn cleared_head(&self) -> Head {
         let seq = self.head.seq + 1;
-        Head { floor: self.floor(), lost_at: self.floor(), seq, tail: seq, ..Head::default() }
+        let (floor, caught_up_at) = (self.floor(), self.head.caught_up_at);
+        Head { floor, lost_at: floor, caught_up_at, seq, tail: seq, ..Head::default() }
     }
 }
 

@@ -4,22 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_proto::digest::sha256;
 use holdfast_proto::scope::Scope;
 
-use super::catalog::{Following, GrantKey, TokenHash};
+use super::catalog::{Following, GrantKey};
 use super::engine::Engine;
 use crate::store::Result;
-use crate::store::rows::{State, SubscriptionId, Token};
+use crate::store::rows::{State, SubscriptionId};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const LAPSE_HOURS: u32 = 7 * 24;
 /// Cleared subscriptions, which are kept for their floor.
 const MAX_CLEARED: usize = 256;
-/// A pod goes on using its previous token for a while after the kubelet has renewed it.
-const TOKENS_PER_POD: usize = 2;
-const TOKENS_PER_ACCOUNT: usize = 512;
-const MAX_TOKENS: usize = 2048;
 
 impl Engine {
     pub(super) fn settle(&mut self) -> Result<()> {
@@ -154,34 +149,5 @@ impl Engine {
             self.apply(key, credential, None, follows)?;
         }
         Ok(())
-    }
-
-    pub(super) fn add_token(&mut self, token: Token) {
-        let hash = sha256(token.token.as_bytes());
-        if self.catalog.tokens.get(&hash).is_some_and(|known| known.account == token.account) {
-            return;
-        }
-        let tokens = Arc::make_mut(&mut self.catalog.tokens);
-        let serial = tokens.values().map(|it| it.serial + 1).max().unwrap_or_default();
-        let (account, pod) = (token.account.clone(), token.pod.clone());
-        tokens.insert(hash, Token { serial, ..token });
-        let mut keep_newest = |count: usize, among: &dyn Fn(&Token) -> bool| {
-            let mut serials: Vec<_> = tokens.values().filter(|it| among(it)).map(|it| it.serial).collect();
-            serials.sort_unstable();
-            if let Some(&first) = serials.iter().rev().nth(count - 1) {
-                tokens.retain(|_, it| it.serial >= first || !among(it));
-            }
-        };
-        keep_newest(TOKENS_PER_POD, &|it| !pod.is_empty() && it.pod == pod && it.account == account);
-        keep_newest(TOKENS_PER_ACCOUNT, &|it| it.account == account);
-        keep_newest(MAX_TOKENS, &|_| true);
-        self.unsettled = true;
-    }
-
-    pub(super) fn retire_token(&mut self, hash: &TokenHash) {
-        if self.catalog.tokens.contains_key(hash) {
-            Arc::make_mut(&mut self.catalog.tokens).remove(hash);
-            self.unsettled = true;
-        }
     }
 }

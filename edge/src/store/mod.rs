@@ -10,7 +10,7 @@ use std::time::Duration;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
-pub use self::reader::{KeyRange, Reader};
+pub use self::reader::{KeyRange, Reader, Snapshot};
 
 pub const FILE_NAME: &str = "edge.db";
 const SCHEMA_VERSION: i64 = 1;

@@ -19,6 +19,7 @@ pub enum Shelf {
     Tokens = 3,
     Discovery = 4,
     OpenApi = 5,
+    Issued = 6,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -71,6 +72,9 @@ pub struct Head {
     /// The latest Unix time at which it is known to have been current.
     #[prost(uint64, tag = "12")]
     pub confirmed: u64,
+    /// Where the latest catch-up that watchers were told of ended.
+    #[prost(uint64, tag = "13")]
+    pub caught_up_at: Version,
 }
 
 /// One version of an object.
@@ -136,6 +140,23 @@ pub struct Token {
 impl std::fmt::Debug for Token {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "a token of {}", self.account)
+    }
+}
+
+/// The apiserver's reply to a TokenRequest of the kubelet.
+#[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
+pub struct Issued {
+    /// The UID of the pod that it is bound to.
+    #[prost(string, tag = "1")]
+    pub pod: String,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub json: bytes::Bytes,
+}
+
+impl std::fmt::Debug for Issued {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "a token for the pod {}", self.pod)
     }
 }
 

@@ -46,7 +46,8 @@ async fn an_apiserver_that_throttles_hangs_or_refuses_the_cloud_counts_as_a_link
     let edge = world.edge("a").await;
     let mut watch = edge.api.watch(&format!("{CONFIGMAPS}?watch=1")).await;
     for (action, name) in [(Action::Throttle, "throttled"), (Action::SpoilToken, "expired"), (Action::Hang, "hung")] {
-        gate.set(move |_| action);
+        let chosen = action.clone();
+        gate.set(move |_| chosen.clone());
         let reviews = gate.count("selfsubjectaccessreviews");
         let answer = at_most(5, edge.api.get(CONFIGMAPS)).await;
         assert!(answer.code == 200 && !answer.is_fresh(), "{answer:?}");

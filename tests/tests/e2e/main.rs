@@ -1,15 +1,21 @@
 //! End-to-end tests: the real programs against a real etcd and kube-apiserver, a new pair for each test.
 
 mod access;
+mod autonomy;
 mod chaos;
+mod chart;
 mod clients;
 mod cluster_faults;
 mod differential;
 mod informers;
 mod kinds;
+mod kubelet;
 mod limits;
 mod link_faults;
+mod manual;
+mod networks;
 mod offline;
+mod operating;
 mod passthrough;
 mod pins;
 mod programs;

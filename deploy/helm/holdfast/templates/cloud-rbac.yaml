@@ -36,6 +36,23 @@ rules:
   # To keep discovery current.
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list, watch]}
+  {{- if .Values.kubelet.enabled }}
+  - {apiGroups: [""], resources: [groups], resourceNames: ["system:nodes"], verbs: [impersonate]}
+  {{- $users := list }}
+  {{- range .Values.kubelet.nodeNames }}{{ $users = append $users (print "system:node:" .) }}{{ end }}
+  - {apiGroups: [""], resources: [users], resourceNames: {{ toJson $users }}, verbs: [impersonate]}
+  # What a kubelet and kube-proxy read.
+  - apiGroups: [""]
+    resources: [configmaps, nodes, persistentvolumeclaims, persistentvolumes, pods, secrets, serviceaccounts, services]
+    verbs: [list, watch]
+  - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+  - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceslices], verbs: [list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [csidrivers, csinodes, volumeattachments], verbs: [list, watch]}
+  {{- end }}
+  {{- if .Values.autonomy.enabled }}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
+  {{- end }}
   # For informers. These have no resourceNames, since an informer follows all objects of a namespace.
   {{- range concat (.Values.edgeAccess.rules | default list) (.Values.cloudAccess.rules | default list) }}
   {{- $resources := list }}

@@ -38,6 +38,7 @@ spec:
             - {name: HOLDFAST_NAMESPACE, value: {{ .Release.Namespace | quote }}}
             - {name: HOLDFAST_LISTEN, value: "{{ .Values.listenAddress }}:10000"}
             - {name: HOLDFAST_ADMIN_LISTEN, value: "{{ .Values.listenAddress }}:10001"}
+            - {name: HOLDFAST_AUTONOMY, value: {{ .Values.autonomy.enabled | quote }}}
             - {name: HOLDFAST_LOG_FORMAT, value: {{ .Values.log.format | quote }}}
             - {name: HOLDFAST_LOG_LEVEL, value: {{ .Values.log.level | quote }}}
           ports:

@@ -17,7 +17,12 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 {{ include "holdfast.metadata" (list $ "holdfast-edges" "") }}
-rules: {{ toJson (.Values.edgeAccess.rules | default list) }}
+{{- $rules := .Values.edgeAccess.rules | default list }}
+{{- if .Values.kubelet.enabled }}
+{{- /* kube-proxy acts as the edge, and needs this beside the default rules. */}}
+{{- $rules = append $rules (fromYaml "{apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}") }}
+{{- end }}
+rules: {{ toJson $rules }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -133,7 +133,7 @@ pub async fn fill(world: &World) {
         let slice = json!({ "driver": name, "nodeName": (["one", "two"][n % 2]), "pool": { "name": "one", "generation": 1, "resourceSliceCount": 1 } });
         create("/apis/resource.k8s.io/v1/resourceslices".into(), json!({ "spec": slice }), name, n).await;
         let request = rcgen::CertificateParams::default()
-            .serialize_request(&rcgen::KeyPair::generate().unwrap())
+            .serialize_request(&holdfast_common::tls::generate_key().unwrap())
             .unwrap()
             .pem()
             .unwrap();

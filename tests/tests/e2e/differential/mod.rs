@@ -152,11 +152,7 @@ impl Comparison<'_> {
         let is_collection =
             !self.request.accept.contains("as=Table") || RESOURCES.iter().any(|it| path.ends_with(it.1));
         // A Table of one object has that object's version.
-        if (ours != theirs || self.actual.documents.len() > 1)
-            && !ours.is_empty()
-            && is_collection
-            && !self.request.target.contains("watch")
-        {
+        if (ours != theirs || self.actual.documents.len() > 1) && !ours.is_empty() && is_collection {
             let items = self.actual.documents.iter().flat_map(|page| page["items"].as_array()).flatten();
             assert!(
                 ours.len() == 1 && items.map(version).max() <= ours.first().copied(),

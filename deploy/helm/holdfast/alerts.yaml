@@ -1,0 +1,28 @@
+# Prometheus alert rules. The chart's monitoring.alerts installs them; a plain Prometheus can load this file as it is.
+groups:
+  - name: holdfast
+    rules:
+      - alert: HoldfastCloudDown
+        expr: absent(holdfast_cloud_connections)
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: No cloud replica reports. Edges serve what they have stored.}
+      - alert: HoldfastFleetDisconnected
+        expr: sum(holdfast_cloud_connections) < 0.5 * sum(holdfast_cloud_connections offset 1h)
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: Fewer than half as many edges are connected as an hour ago.}
+      - alert: HoldfastApplicationsFail
+        expr: sum by (outcome) (rate(holdfast_cloud_applications_total{outcome=~"not_replicable|limited|unavailable"}[10m])) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: Edges cannot follow what they read. See kubectl describe edgenode and the cloud's log.}
+      - alert: HoldfastReplicaOld
+        expr: holdfast_edge_replica_age_seconds > 86400
+        labels: {severity: warning}
+        annotations: {summary: An edge serves data that is over a day old. See holdfast-edge status.}
+      - alert: HoldfastStoreNotWritable
+        expr: holdfast_edge_store_writable == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: An edge cannot write its store. Check its disk.}

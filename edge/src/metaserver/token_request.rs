@@ -1,0 +1,123 @@
+//! The kubelet's TokenRequests. Replies are stored, so that its pods start offline.
+
+use base64::prelude::*;
+use bytes::Bytes;
+use holdfast_proto::digest::sha256;
+use holdfast_proto::json;
+use holdfast_proto::status::Status;
+use holdfast_proto::wire::{Cause, Credential, Rejected, Reply};
+use http::request::Parts;
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+use super::accept::{Shape, negotiate};
+use super::callers::account;
+use super::respond::{self, Response};
+use super::{Metaserver, forward};
+use crate::replica::engine::Keep;
+use crate::store::rows::{Issued, Token};
+
+const MAX_REPLY: usize = 64 << 10;
+
+/// What follows the magic number of a protobuf body.
+#[derive(Message)]
+struct Envelope {
+    #[prost(message, required, tag = "2")]
+    raw: TokenRequest,
+}
+
+#[derive(Message, Deserialize)]
+struct TokenRequest {
+    #[prost(message, required, tag = "2")]
+    spec: Spec,
+}
+
+#[derive(Message, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    #[prost(string, repeated, tag = "1")]
+    #[serde(deserialize_with = "null_is_none")]
+    audiences: Vec<String>,
+    #[prost(message, required, tag = "3")]
+    bound_object_ref: BoundObject,
+    #[prost(int64, optional, tag = "4")]
+    expiration_seconds: Option<i64>,
+}
+
+#[derive(Message, Serialize, Deserialize)]
+#[serde(default)]
+struct BoundObject {
+    #[prost(string, tag = "1")]
+    kind: String,
+    #[prost(string, tag = "3")]
+    name: String,
+    #[prost(string, tag = "4")]
+    uid: String,
+}
+
+fn null_is_none<'de, D: serde::Deserializer<'de>>(list: D) -> Result<Vec<String>, D::Error> {
+    Option::deserialize(list).map(Option::unwrap_or_default)
+}
+
+/// `None` unless it asks for a token that is bound to a pod.
+fn parse(body: &[u8]) -> Option<Spec> {
+    let TokenRequest { spec } = match body.strip_prefix(b"k8s\0") {
+        Some(protobuf) => Envelope::decode(protobuf).ok()?.raw,
+        None => serde_json::from_slice(body).ok()?,
+    };
+    (spec.bound_object_ref.kind == "Pod" && !spec.bound_object_ref.uid.is_empty()).then_some(spec)
+}
+
+/// The token in a reply, with the owner that the apiserver will see in it.
+fn owner(reply: &[u8], pod: &str) -> Option<Token> {
+    let token = json::scalar(reply, "status.token")?;
+    let claims: serde_json::Value =
+        serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()?;
+    let (namespace, uid) =
+        (claims["kubernetes.io"]["namespace"].as_str()?, claims["kubernetes.io"]["serviceaccount"]["uid"].as_str()?);
+    let groups = vec![
+        "system:authenticated".into(),
+        "system:serviceaccounts".into(),
+        format!("system:serviceaccounts:{namespace}"),
+    ];
+    Some(Token { account: account(claims["sub"].as_str()?, uid, groups), token, pod: pod.into(), serial: 0 })
+}
+
+impl Metaserver {
+    pub(super) async fn token_request(&self, head: &Parts, body: Bytes) -> Result<Response, Reply> {
+        let mut request = forward::request(head, Credential::KUBELET, body.clone());
+        let takes_json = negotiate(&request.accept, Default::default()) == Some(Shape::Objects);
+        let is_dry_run = head.uri.query().is_some_and(|query| query.contains("dryRun"));
+        let Some(spec) = parse(&body).filter(|_| takes_json && !is_dry_run) else {
+            return self.forward(request).await.map_err(Rejected::into_reply);
+        };
+        request.accept = "application/json".into();
+        let key = sha256(serde_json::json!([head.uri.path(), spec]).to_string().as_bytes());
+        let pod = spec.bound_object_ref.uid;
+
+        let why = match self.fetch(request, MAX_REPLY).await {
+            Ok(reply) if reply.code == 201 => {
+                // Whether the apiserver accepts other audiences, only it can say.
+                if let Some(token) = owner(&reply.body, &pod).filter(|_| spec.audiences.is_empty()) {
+                    self.replica.keep(Keep::Token(token)).await;
+                }
+                self.replica.keep(Keep::Issued(key, Some(Issued { pod, json: reply.body.clone() }))).await;
+                return Ok(respond::reply(reply));
+            }
+            Ok(reply) if reply.code == 429 || reply.code >= 500 => {
+                format!("the cloud's apiserver answers {}", reply.code)
+            }
+            Err(why) if matches!(why.cause(), Cause::Unavailable | Cause::Limit) => why.message(),
+            refused => {
+                self.replica.keep(Keep::Issued(key, None)).await;
+                return Err(refused.unwrap_or_else(Rejected::into_reply));
+            }
+        };
+        let stored = self.replica.catalog().issued.get(&key).map(|issued| issued.json.clone());
+        let body = stored
+            .ok_or_else(|| Status::unavailable(format!("this edge has no such token for this pod, and {why}")))?;
+        let mut response = respond::reply(Reply { code: 201, content_type: "application/json".into(), body });
+        respond::warn(&mut response, "holdfast: the cluster cannot be reached; this token was issued earlier");
+        Ok(response)
+    }
+}

@@ -1,0 +1,109 @@
+//! Which other objects the kubelet reads to start a pod.
+
+use holdfast_proto::scope::{Resource, Scope, is_segment};
+use serde_json::Value;
+
+const SECRETS: &str = "secrets";
+const CONFIGMAPS: &str = "configmaps";
+pub const CLAIMS: &str = "persistentvolumeclaims";
+pub const VOLUMES: &str = "persistentvolumes";
+
+/// Where a pod's volume names another object.
+const IN_VOLUME: [(&str, &str); 6] = [
+    (CONFIGMAPS, "configMap.name"),
+    (CONFIGMAPS, "projected.sources.configMap.name"),
+    (SECRETS, "secret.secretName"),
+    (SECRETS, "projected.sources.secret.name"),
+    (SECRETS, "csi.nodePublishSecretRef.name"),
+    (CLAIMS, "persistentVolumeClaim.claimName"),
+];
+const IN_CONTAINER: [(&str, &str); 4] = [
+    (CONFIGMAPS, "env.valueFrom.configMapKeyRef.name"),
+    (CONFIGMAPS, "envFrom.configMapRef.name"),
+    (SECRETS, "env.valueFrom.secretKeyRef.name"),
+    (SECRETS, "envFrom.secretRef.name"),
+];
+
+/// The values at a dotted path, through any arrays on the way.
+fn at<'a>(root: &'a Value, path: &str) -> Vec<&'a Value> {
+    let each = |value: &'a Value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    path.split('.')
+        .fold(vec![root], |values, key| values.into_iter().filter_map(|it| it.get(key)).flat_map(each).collect())
+}
+
+fn scope(plural: &str, namespace: Option<&str>, name: &str) -> Option<Scope> {
+    is_segment(name).then(|| Scope::all(Resource::new("", "v1", plural), namespace).named(name))
+}
+
+/// What a pod, a claim or a volume names directly.
+pub fn of(object: &Value) -> Vec<Scope> {
+    let namespace = object["metadata"]["namespace"].as_str();
+    let named = |root: &Value, (plural, path): (&str, &str)| -> Vec<Scope> {
+        at(root, path).into_iter().filter_map(|name| scope(plural, namespace, name.as_str()?)).collect()
+    };
+    let mut needs = named(object, (SECRETS, "spec.imagePullSecrets.name"));
+    for volume in at(object, "spec.volumes") {
+        needs.extend(IN_VOLUME.into_iter().flat_map(|place| named(volume, place)));
+        // Such as an iSCSI volume's.
+        needs.extend(
+            volume.as_object().into_iter().flatten().flat_map(|(_, it)| named(it, (SECRETS, "secretRef.name"))),
+        );
+        if let (Some(_), Some(pod), Some(name)) =
+            (volume.get("ephemeral"), object["metadata"]["name"].as_str(), volume["name"].as_str())
+        {
+            needs.extend(scope(CLAIMS, namespace, &format!("{pod}-{name}")));
+        }
+    }
+    for container in ["spec.initContainers", "spec.containers"].into_iter().flat_map(|path| at(object, path)) {
+        needs.extend(IN_CONTAINER.into_iter().flat_map(|place| named(container, place)));
+    }
+    needs.extend(object["spec"]["volumeName"].as_str().and_then(|name| scope(VOLUMES, None, name)));
+    for secret in
+        ["spec.csi.nodeStageSecretRef", "spec.csi.nodePublishSecretRef"].into_iter().flat_map(|it| at(object, it))
+    {
+        needs.extend(secret["name"].as_str().and_then(|name| scope(SECRETS, secret["namespace"].as_str(), name)));
+    }
+    needs
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    fn needs(object: serde_json::Value) -> Vec<String> {
+        let words = |scope: &holdfast_proto::scope::Scope| {
+            format!("{} {}/{}", scope.resource, scope.namespace.as_deref().unwrap_or_default(), scope.name().unwrap())
+        };
+        super::of(&object).iter().map(words).collect()
+    }
+
+    #[test]
+    fn every_reference_is_found() {
+        let spec = json!({
+            "imagePullSecrets": [{ "name": "pull" }, { "name": "" }],
+            "volumes": [
+                { "name": "a", "projected": { "sources": [{ "configMap": { "name": "ca" } }, { "secret": { "name": "tls" } }] } },
+                { "name": "b", "ephemeral": {} },
+                { "name": "c", "iscsi": { "secretRef": { "name": "chap" } } },
+            ],
+            "initContainers": [{ "envFrom": [{ "secretRef": { "name": "init" } }] }],
+            "containers": [{ "env": [{ "value": "1" }, { "valueFrom": { "configMapKeyRef": { "name": "env" } } }] }],
+        });
+        let expected = [
+            "secrets n/pull",
+            "configmaps n/ca",
+            "secrets n/tls",
+            "persistentvolumeclaims n/p-b",
+            "secrets n/chap",
+            "secrets n/init",
+            "configmaps n/env",
+        ];
+        assert_eq!(needs(json!({ "metadata": { "namespace": "n", "name": "p" }, "spec": spec })), expected);
+        assert_eq!(
+            needs(json!({ "metadata": { "namespace": "n" }, "spec": { "volumeName": "v" } })),
+            ["persistentvolumes /v"]
+        );
+        let csi = json!({ "nodeStageSecretRef": { "namespace": "m", "name": "s" } });
+        assert_eq!(needs(json!({ "spec": { "csi": csi } })), ["secrets m/s"]);
+    }
+}

@@ -1,0 +1,120 @@
+//! `holdfast-edge status`: what a running edge reports, how to fetch it, and how it reads.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Context;
+use bytesize::ByteSize;
+use holdfast_common::process::one_line;
+use holdfast_proto::table::age;
+use http_body_util::{BodyExt, Limited};
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::TokioExecutor;
+use serde::{Deserialize, Serialize};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_REPLY: usize = 64 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub link: Link,
+    pub store: Store,
+    pub subscriptions: Vec<Subscription>,
+    /// The newest first.
+    pub rejections: Vec<Rejection>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Link {
+    pub up: bool,
+    /// Unknown for a connection that is open and of no use.
+    pub since: Option<String>,
+    pub reason: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Store {
+    pub bytes: u64,
+    pub fault: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SubscriptionState {
+    Live,
+    Stored,
+    /// It cannot be served yet.
+    Syncing,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Subscription {
+    pub scope: String,
+    pub state: SubscriptionState,
+    pub objects: u64,
+    pub bytes: u64,
+    /// Since it was last known to be current. Unknown if the clock has gone back.
+    pub age_seconds: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Rejection {
+    pub time: String,
+    pub scope: String,
+    pub code: u32,
+    pub message: String,
+}
+
+pub fn timestamp(unix_time: u64) -> String {
+    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(unix_time.min(u32::MAX.into()));
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+impl Status {
+    pub async fn fetch(address: SocketAddr) -> anyhow::Result<Self> {
+        let fetch = async {
+            let client = Client::builder(TokioExecutor::new()).build_http::<String>();
+            let response = client.get(format!("http://{address}/holdfast/status").parse()?).await?;
+            let body =
+                Limited::new(response.into_body(), MAX_REPLY).collect().await.map_err(anyhow::Error::from_boxed)?;
+            serde_json::from_slice(&body.to_bytes()).ok().context("something else answers there")
+        };
+        tokio::time::timeout(TIMEOUT, fetch).await.ok().context("it does not answer")?
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let size = |bytes| ByteSize(bytes).display().si().to_string();
+        let Link { up, since, reason } = &self.link;
+        let since = since.as_ref().map(|since| format!(" since {}", one_line(since))).unwrap_or_default();
+        writeln!(f, "Link:   {}{since}", if *up { "up" } else { "down" })?;
+        if let Some(reason) = reason {
+            writeln!(f, "        {}", one_line(reason.trim_start_matches("the link to the cloud is down: ")))?;
+        }
+        writeln!(f, "Store:  {}", size(self.store.bytes))?;
+        if let Some(fault) = &self.store.fault {
+            writeln!(f, "        it cannot be written ({}); check the disk", one_line(fault))?;
+        }
+
+        if self.subscriptions.is_empty() {
+            writeln!(f, "\nNo subscriptions. Read through this edge while the link is up, or use --pin.")?;
+        } else {
+            writeln!(f, "\nSTATE    OBJECTS       SIZE      AGE  SCOPE")?;
+        }
+        for Subscription { scope, state, objects, bytes, age_seconds } in &self.subscriptions {
+            let (state, age) =
+                (format!("{state:?}").to_lowercase(), age_seconds.map_or("-".into(), |it| age(it as i64)));
+            writeln!(f, "{state:<7} {objects:>8} {:>10} {age:>8}  {}", size(*bytes), one_line(scope))?;
+        }
+        if !self.rejections.is_empty() {
+            writeln!(f, "\nRecent rejections:")?;
+        }
+        self.rejections.iter().try_for_each(|Rejection { time, scope, code, message }| {
+            writeln!(f, "  {}", one_line(&format!("{time} {code} {scope}: {message}")))
+        })
+    }
+}

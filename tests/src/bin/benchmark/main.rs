@@ -1,0 +1,71 @@
+//! Measures the release binaries against a real apiserver. `docs/performance.md` has the method and the results.
+
+mod fleet;
+mod growth;
+mod node;
+mod one_edge;
+mod report;
+mod simulated;
+mod workload;
+
+use clap::{Parser, ValueEnum};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Edge,
+    Idle,
+    Growth,
+    Fleet,
+    /// Needs root
+    Node,
+}
+
+#[derive(Parser)]
+#[command(name = "cargo benchmark")]
+struct Cli {
+    /// All of them by default
+    parts: Vec<Part>,
+    /// The sizes that growth is measured at
+    #[arg(long, value_delimiter = ',', default_value = "1000,10000,100000")]
+    objects: Vec<usize>,
+    /// The size of the fleet
+    #[arg(long, default_value = "10000")]
+    edges: usize,
+}
+
+fn main() -> anyhow::Result<()> {
+    let cli = Cli::parse();
+    anyhow::ensure!(!cfg!(debug_assertions), "only a release build is worth measuring: run `cargo benchmark`");
+    holdfast_common::process::raise_file_limit();
+    let wants = |part| cli.parts.is_empty() || cli.parts.contains(&part);
+    let measure = async {
+        if wants(Part::Edge) {
+            one_edge::measure().await;
+        }
+        // It takes nine minutes and counts only bytes, so it runs beside the rest.
+        let idle = async { if wants(Part::Idle) { Some(one_edge::idle().await) } else { None } };
+        let rest = async {
+            if wants(Part::Growth) {
+                growth::measure(&cli.objects).await;
+            }
+            if wants(Part::Fleet) {
+                fleet::measure(cli.edges).await;
+            }
+        };
+        tokio::join!(idle, rest).0.into_iter().for_each(one_edge::Idle::report);
+    };
+    tokio::runtime::Runtime::new()?.block_on(interruptible(measure))?;
+    let mut outcome = Ok(());
+    if wants(Part::Node) {
+        holdfast_tests::node::in_private_network(async |network| outcome = interruptible(node::measure(network)).await);
+    }
+    outcome
+}
+
+/// Dropping a measurement ends its processes and removes its files.
+async fn interruptible(measure: impl Future<Output = ()>) -> anyhow::Result<()> {
+    tokio::select! {
+        () = holdfast_common::process::termination()? => anyhow::bail!("interrupted"),
+        () = Box::pin(measure) => Ok(()),
+    }
+}

@@ -1,0 +1,157 @@
+//! A simulated edge: the real protocol over real TLS, with its replica in memory.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use holdfast_common::connection::Heard;
+use holdfast_proto::delta;
+use holdfast_proto::digest::{Buckets, Digest};
+use holdfast_proto::object::Object;
+use holdfast_proto::scope::Scope;
+use holdfast_proto::wire::change::What;
+use holdfast_proto::wire::{Application, Body, Frame, Held, Inventory, MAX_FRAME_TO_EDGE, Verb};
+use holdfast_tests::raw::{Identity, application};
+use tokio::sync::{mpsc, watch};
+
+/// What the fleet shares with the benchmark.
+pub struct Board {
+    /// As behind a load balancer, each connection goes to any one of them.
+    pub hubs: watch::Sender<Vec<SocketAddr>>,
+    /// Edges whose subscriptions are all live.
+    pub in_sync: AtomicUsize,
+    /// The moment at which each change was applied.
+    pub applied: mpsc::UnboundedSender<Instant>,
+}
+
+struct Subscription {
+    scope: Scope,
+    objects: HashMap<String, Object>,
+    version: u64,
+    kinds: u64,
+    live: bool,
+}
+
+impl Subscription {
+    fn held(&self) -> Held {
+        let mut digest = Digest::default();
+        self.objects.values().for_each(|object| digest.add(object.key.as_bytes(), object.hash));
+        Held { version: self.version, digest: digest.0, count: self.objects.len() as u64, kinds: self.kinds, floor: 0 }
+    }
+
+    /// Gives the reply, if there is one.
+    fn receive(&mut self, body: Body, board: &Board) -> anyhow::Result<Option<Body>> {
+        match body {
+            Body::Approved(_) => {}
+            Body::Resync(_) => return Ok(Some(Body::Held(self.held()))),
+            Body::Offer(offer) => {
+                let mut ours = Buckets::new(offer.buckets.len());
+                self.objects.values().for_each(|object| ours.add(object.key.as_bytes(), object.hash));
+                let sums = ours.sums();
+                let differs = |index: usize| sums[index] != offer.buckets[index];
+                let inside = self.objects.values().filter(|object| differs(ours.index(object.key.as_bytes())));
+                return Ok(Some(Body::Inventory(Inventory {
+                    buckets: (0..sums.len() as u32).filter(|&index| differs(index as usize)).collect(),
+                    hashes: inside.map(|object| object.hash).collect(),
+                })));
+            }
+            Body::Objects(objects) => {
+                for record in objects.records {
+                    let object = Object::parse(&self.scope.resource, objects.kinds, record)?;
+                    self.objects.insert(object.key.clone(), object);
+                }
+            }
+            Body::Commit(commit) => {
+                self.objects.retain(|_, object| !commit.dropped.contains(&object.hash));
+                self.kinds = commit.kinds.map_or(self.kinds, |kinds| kinds.digest());
+                assert_eq!(self.held().digest, commit.digest);
+                (self.version, self.live) = (commit.version, true);
+            }
+            Body::Changes(changes) => {
+                for change in changes.changes {
+                    let base = self.objects.remove(&change.key);
+                    if let Some(What::Delta(packed)) = change.what {
+                        let record =
+                            delta::decode(base.as_ref().map_or(&[], Object::json), &packed, MAX_FRAME_TO_EDGE)?;
+                        let object = Object::parse(&self.scope.resource, self.kinds, record)?;
+                        self.objects.insert(object.key.clone(), object);
+                    }
+                    board.applied.send(Instant::now())?;
+                }
+                self.version = changes.version;
+            }
+            other => bail!("{other:?}"),
+        }
+        Ok(None)
+    }
+}
+
+pub struct Simulated {
+    identity: Identity,
+    subscriptions: [Subscription; 2],
+    board: Arc<Board>,
+}
+
+impl Simulated {
+    pub fn new(identity: Identity, scopes: [Scope; 2], board: Arc<Board>) -> Self {
+        let empty = |scope| Subscription { scope, objects: HashMap::new(), version: 0, kinds: 0, live: false };
+        Self { identity, subscriptions: scopes.map(empty), board }
+    }
+
+    fn is_in_sync(&self) -> bool {
+        self.subscriptions.iter().all(|subscription| subscription.live)
+    }
+
+    /// Reconnects with the real edge's pauses.
+    pub async fn run(mut self) {
+        let mut pauses = holdfast_edge::reconnect_pauses();
+        loop {
+            let _ = self.converse().await;
+            if self.is_in_sync() {
+                self.board.in_sync.fetch_sub(1, Ordering::SeqCst);
+                pauses = holdfast_edge::reconnect_pauses();
+            }
+            self.subscriptions.iter_mut().for_each(|subscription| subscription.live = false);
+            tokio::time::sleep(pauses.next().unwrap()).await;
+        }
+    }
+
+    async fn converse(&mut self) -> anyhow::Result<()> {
+        let hub = *fastrand::choice(self.board.hubs.borrow().iter()).context("no hub")?;
+        let mut edge = tokio::time::timeout(Duration::from_secs(20), self.identity.connect(hub)).await??;
+        ensure!(matches!(edge.receiver.frame().await?.body, Some(Body::Welcome(_))));
+        for (stream, subscription) in (1..).zip(&self.subscriptions) {
+            let first = application(&subscription.scope, Verb::List);
+            let verb = first.verb.filter(|_| subscription.version == 0);
+            edge.sender.post(stream, Body::Application(Application { verb, held: Some(subscription.held()), ..first }));
+        }
+        let period = Duration::from_secs(20);
+        let mut ping = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
+        loop {
+            let heard = tokio::select! {
+                heard = edge.receiver.hear() => heard?,
+                _ = ping.tick() => {
+                    edge.sender.ping();
+                    continue;
+                }
+            };
+            match heard {
+                Heard::Frame(Frame { body: Some(Body::Discovery(it)), .. }) => {
+                    self.identity.hello.discovery_digest = it.digest
+                }
+                Heard::Frame(Frame { stream, body: Some(body) }) => {
+                    let was_in_sync = self.is_in_sync();
+                    let subscription = self.subscriptions.get_mut((stream as usize).wrapping_sub(1));
+                    if let Some(reply) = subscription.context("refused")?.receive(body, &self.board)? {
+                        edge.sender.post(stream, reply);
+                    }
+                    self.board.in_sync.fetch_add(usize::from(self.is_in_sync() && !was_in_sync), Ordering::SeqCst);
+                }
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+# A device's init. It runs in the device's directory, in new namespaces, and its end is a power cut.
+# File 9 is the network that the control plane is in.
+set -eu
+[ $$ = 1 ]
+
+hierarchies=$(cut -d: -f2 /proc/self/cgroup)
+mount -t tmpfs tmpfs /sys/fs/cgroup
+for hierarchy in $hierarchies; do
+    directory=/sys/fs/cgroup/${hierarchy#name=}
+    case $hierarchy in name=*) hierarchy=none,$hierarchy ;; esac
+    mkdir "$directory"
+    mount -t cgroup -o "$hierarchy" cgroup "$directory"
+done
+
+for directory in /run /var/lib /var/log /usr/libexec; do
+    mount -t tmpfs tmpfs $directory
+done
+mount --make-rshared /var/lib
+# What outlasts a power cut.
+for name in cni containerd holdfast kubelet; do
+    mkdir -p disk/$name /var/lib/$name
+    mount --bind disk/$name /var/lib/$name
+    mount --make-shared /var/lib/$name
+done
+
+# These are the host's. The kubelet is told to check them and never to write them, and finds what it wants.
+for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
+    kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
+    file=$(mktemp -p /run)
+    echo "${setting#*=}" >"$file"
+    mount --bind "$file" "/proc/sys/${setting%=*}"
+done
+
+outside() { nsenter --net=/proc/self/fd/9 "$@"; }
+hostname "$NODE"
+outside ip link delete "$NODE" 2>/dev/null || true
+ip link add eth0 type veth peer name "$NODE" netns /proc/self/fd/9
+outside ip link set "$NODE" up
+outside ip route add "$ADDRESS" dev "$NODE"
+exec 9<&-
+ip link set lo up
+ip link set eth0 up
+ip address add "$ADDRESS/24" dev eth0
+ip route add default via "$GATEWAY"
+
+# Runs a program, and again whenever it ends.
+service() {
+    name=$1
+    shift
+    while :; do
+        "$@" >>"$name.log" 2>&1 &
+        echo $! >"/run/$name.pid"
+        wait $! || sleep 0.2
+    done &
+}
+await() { until "$@" >/dev/null 2>&1; do sleep 0.02; done; }
+
+service containerd containerd --config containerd.toml
+if [ -f token ]; then
+    # The steps of docs/nodes.md.
+    ip address add 169.254.20.1/32 dev lo
+    service edge bin/holdfast-edge run --cloud "wss://$UPLINK" --node-name "$NODE" --token-file token \
+        --tls-listen 169.254.20.1:10443
+    bin/holdfast-edge kubeconfig --tls-listen 169.254.20.1:10443 >kubelet.conf
+    await busybox wget -O- http://127.0.0.1:10550/healthz
+fi
+await test -S /run/containerd/containerd.sock
+if [ -f image.tar ]; then
+    await ctr -n k8s.io images import --snapshotter native image.tar
+    rm image.tar
+fi
+service kubelet bin/kubelet --config kubelet.json --kubeconfig kubelet.conf --hostname-override "$NODE" --node-ip "$ADDRESS"
+service kube-proxy bin/kube-proxy --config kube-proxy.json
+wait

@@ -1,0 +1,171 @@
+//! A device with containerd, a kubelet and kube-proxy, whose power can be cut.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::cgroups::Cgroups;
+use super::{GATEWAY, Pace, image};
+use crate::cluster::Cluster;
+use crate::process::{Output, Process, command, program, run};
+use crate::relay::Relay;
+use crate::tools::tool;
+
+pub(super) const CNI_PLUGIN: &str = "/usr/lib/cni/ptp";
+/// Takes the cgroups as its arguments.
+const ENTER: &str = r#"for cgroup; do echo $$ >"$cgroup/cgroup.procs" || exit; done
+exec 9</proc/self/ns/net
+exec unshare --cgroup --mount --net --uts --ipc --pid --fork --kill-child --mount-proc sh boot.sh"#;
+
+pub enum Uplink {
+    Edge { token: String },
+    Direct,
+}
+
+pub struct Device {
+    pub link: Relay,
+    /// The process ends before its cgroups go.
+    power: Option<(Process, Cgroups)>,
+    home: PathBuf,
+    environment: [(&'static str, String); 4],
+}
+
+impl Device {
+    pub(super) async fn new(
+        cluster: &Cluster,
+        name: &str,
+        number: u8,
+        link: Relay,
+        uplink: Uplink,
+        pace: Pace,
+    ) -> Self {
+        let home = cluster.path(name);
+        ["bin", "cni"].iter().for_each(|directory| fs::create_dir_all(home.join(directory)).unwrap());
+        let write = |name: &str, text: String| fs::write(home.join(name), text).unwrap();
+        for path in [program("holdfast-edge"), tool("kubelet").await, tool("kube-proxy").await] {
+            symlink(&path, home.join("bin").join(path.file_name().unwrap())).unwrap();
+        }
+        fs::write(home.join("image.tar"), image::build()).unwrap();
+        write("boot.sh", include_str!("boot.sh").into());
+
+        let kubeconfig = |server: String, token: String| {
+            let cluster = json!({ "server": server, "insecure-skip-tls-verify": server.starts_with("https") });
+            let config = json!({
+                "clusters": [{ "name": "it", "cluster": cluster }],
+                "users": [{ "name": "it", "user": { "token": token } }],
+                "contexts": [{ "name": "it", "context": { "cluster": "it", "user": "it" } }],
+                "current-context": "it",
+            });
+            config.to_string()
+        };
+        match uplink {
+            Uplink::Edge { token } => {
+                write("token", token);
+                write("kube-proxy.conf", kubeconfig("http://127.0.0.1:10550".into(), String::new()));
+            }
+            Uplink::Direct => {
+                let server = format!("https://{}", link.address);
+                write("kubelet.conf", kubeconfig(server.clone(), format!("{}-node", cluster.token)));
+                write("kube-proxy.conf", kubeconfig(server, cluster.token.clone()));
+            }
+        }
+
+        let ipam = json!({ "type": "host-local", "subnet": format!("10.244.{number}.0/24"), "routes": [{ "dst": "0.0.0.0/0" }] });
+        let network = json!({ "cniVersion": "1.0.0", "name": "pods", "plugins": [{ "type": "ptp", "ipam": ipam }] });
+        write("cni/pods.conflist", network.to_string());
+        write(
+            "containerd.toml",
+            format!(
+                r#"version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{}"
+restrict_oom_score_adj = true
+disable_apparmor = true
+containerd.snapshotter = "native"
+cni = {{ bin_dir = "/usr/lib/cni", conf_dir = {} }}
+"#,
+                image::NAME,
+                json!(home.join("cni")),
+            ),
+        );
+        let mut kubelet = json!({
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            // These keep it from changing the host.
+            "protectKernelDefaults": true,
+            "cgroupsPerQOS": false,
+            "enforceNodeAllocatable": [],
+            "makeIPTablesUtilChains": false,
+            "oomScoreAdj": 0,
+            // And these keep the host's state from mattering.
+            "failSwapOn": false,
+            "resolvConf": "",
+            "evictionHard": { "memory.available": "1Mi" },
+            "imageGCHighThresholdPercent": 100,
+        });
+        if pace == Pace::Quick {
+            (kubelet["nodeLeaseDurationSeconds"], kubelet["syncFrequency"]) = (8.into(), "5s".into());
+        }
+        write("kubelet.json", kubelet.to_string());
+        let kube_proxy = json!({
+            "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+            "kind": "KubeProxyConfiguration",
+            "mode": "nftables",
+            "clientConnection": { "kubeconfig": "kube-proxy.conf" },
+            // With other values it would set sysctls of the host.
+            "conntrack": { "maxPerCore": 0, "min": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s" },
+            "oomScoreAdj": 0,
+        });
+        write("kube-proxy.json", kube_proxy.to_string());
+
+        let environment = [
+            ("NODE", name.into()),
+            ("ADDRESS", format!("10.200.0.{number}")),
+            ("GATEWAY", GATEWAY.to_string()),
+            ("UPLINK", link.address.to_string()),
+        ];
+        Self { link, power: None, home, environment }
+    }
+
+    pub fn power_on(&mut self) {
+        let (cgroups, mut init) = (Cgroups::create(), command("sh", &self.home));
+        init.current_dir(&self.home).envs(self.environment.clone()).args(["-c", ENTER, "sh"]).args(&cgroups.0);
+        self.power = Some((Process::spawn(&mut init, self.home.join("holdfast-boot.log")), cgroups));
+    }
+
+    /// Kills every process, containers included. Mounts, addresses and firewall rules go with them.
+    pub fn cut_power(&mut self) {
+        self.power = None;
+    }
+
+    /// Runs a script on the device.
+    pub async fn run(&self, script: &str) -> Output {
+        let unshare = self.power.as_ref().expect("the device is on").0.id();
+        let mut nsenter = command("nsenter", &self.home);
+        nsenter.args([format!("--target={unshare}"), format!("--pid=/proc/{unshare}/ns/pid_for_children")]);
+        nsenter.args(["--mount", "--net", "--wd", "sh", "-c", script]);
+        run(nsenter).await
+    }
+
+    pub fn log(&self, service: &str) -> String {
+        String::from_utf8_lossy(&fs::read(self.home.join(format!("{service}.log"))).unwrap_or_default()).into()
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        for service in ["containerd", "kube-proxy", "kubelet", "edge"].into_iter().filter(|_| std::thread::panicking())
+        {
+            let log = self.log(service);
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!(
+                "--- {service} on {}\n{}",
+                self.environment[0].1,
+                lines[lines.len().saturating_sub(20)..].join("\n")
+            );
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Real nodes: a control plane with its controllers, and devices that run a stock kubelet. All of it is in private
+//! namespaces, since a kubelet would otherwise change its host.
+
+mod cgroups;
+pub mod device;
+mod image;
+pub mod pod;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::process::Command;
+
+use nix::sched::{CloneFlags, unshare};
+use serde_json::{Value, json};
+
+use self::device::{Device, Uplink};
+use crate::api::Api;
+use crate::cloud::{Cloud, join_token};
+use crate::cluster::Cluster;
+use crate::gate::Gate;
+use crate::objects::rule;
+use crate::process::{Process, program};
+use crate::relay::Relay;
+use crate::tools::tool;
+use crate::until;
+
+/// Where devices find the hub, or the apiserver.
+const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
+
+/// Shows that the code runs in a network namespace of its own.
+pub struct PrivateNetwork(());
+
+/// Runs `work` on threads that, with all processes that they start, have a network of their own.
+pub fn in_private_network(work: impl AsyncFnOnce(PrivateNetwork) + Send) {
+    let runtime = || tokio::runtime::Runtime::new().unwrap();
+    let inside = || {
+        // Whatever must be fetched needs the host's network.
+        program("holdfast-edge");
+        let programs = "etcd helm kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy kubectl";
+        programs.split(' ').for_each(|name| _ = runtime().block_on(tool(name)));
+        for name in ["busybox", "containerd", "ctr", "ip", "nft", "nsenter", "runc", "unshare", device::CNI_PLUGIN] {
+            assert!(which::which(name).is_ok(), "{name} is missing; CONTRIBUTING.md lists the packages to install");
+        }
+        unshare(CloneFlags::CLONE_NEWNET).expect("running a kubelet needs root");
+        let script = format!("ip link set lo up && ip address add {GATEWAY}/32 dev lo");
+        assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());
+        runtime().block_on(Box::pin(work(PrivateNetwork(()))));
+    };
+    std::thread::scope(|scope| scope.spawn(inside).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pace {
+    /// Kubernetes' defaults.
+    Usual,
+    /// A silent node's pods are evicted after some 20 s, and volumes are refreshed every 5 s.
+    Quick,
+}
+
+pub struct Site {
+    pub admin: Api,
+    pub cloud: Cloud,
+    /// Between the cloud and the apiserver.
+    pub gate: Gate,
+    pace: Pace,
+    _controllers: Vec<Process>,
+    pub cluster: Cluster,
+}
+
+impl Site {
+    pub async fn start(_: PrivateNetwork, pace: Pace) -> Self {
+        let quick = |flags: &'static [&'static str]| if pace == Pace::Quick { flags } else { &[] };
+        let cluster = Cluster::with_flags(quick(&["--default-unreachable-toleration-seconds=3"])).await;
+        let controller_flags = ["--service-account-private-key-file=sa.key", "--root-ca-file=certs/apiserver.crt"];
+        let controller_flags =
+            [&controller_flags, quick(&["--node-monitor-grace-period=15s", "--node-monitor-period=1s"])];
+        let mut controllers = Vec::new();
+        for (name, flags) in [("kube-controller-manager", controller_flags.concat()), ("kube-scheduler", Vec::new())] {
+            let mut command = cluster.command(tool(name).await);
+            command.args(["--leader-elect=false", "--secure-port=0", "--kubeconfig"]).arg(&cluster.kubeconfig);
+            controllers.push(Process::spawn(command.args(flags), cluster.path(&format!("{name}.log"))));
+        }
+        let values = json!({
+            "kubelet": { "enabled": true, "nodeNames": ["shop"] },
+            "autonomy": { "enabled": true },
+            "cloudAccess": { "rules": [rule("", "configmaps", "list watch")] },
+            "replicas": 0,
+        });
+        cluster.install(&values).await;
+        let gate = Gate::to(&cluster.admin.base).await;
+        let cloud = Cloud::start(&cluster, &gate.base, &["--autonomy"]).await;
+        let admin = cluster.admin.clone();
+        let account = "/api/v1/namespaces/default/serviceaccounts/default";
+        until("the controllers run", async || admin.get(account).await.code == 200).await;
+        Self { admin, cloud, gate, pace, _controllers: controllers, cluster }
+    }
+
+    /// The node `shop`, behind an edge.
+    pub async fn edge_device(&self) -> Device {
+        let token = join_token(&self.cluster, "shop", &["--kubelet"]).await;
+        self.device("shop", 2, self.cloud.address, Uplink::Edge { token }).await
+    }
+
+    /// The node `direct`, whose kubelet talks straight to the apiserver.
+    pub async fn direct_device(&self) -> Device {
+        self.device("direct", 3, self.cluster.address, Uplink::Direct).await
+    }
+
+    async fn device(&self, name: &str, number: u8, server: SocketAddr, uplink: Uplink) -> Device {
+        let link = Relay::at((GATEWAY, 0).into(), server).await;
+        let mut device = Device::new(&self.cluster, name, number, link, uplink, self.pace).await;
+        device.power_on();
+        until("the node is Ready", async || self.readiness(&format!("/api/v1/nodes/{name}")).await == "True").await;
+        device
+    }
+
+    /// The `Ready` condition of a node or a pod.
+    pub async fn readiness(&self, path: &str) -> Value {
+        let object = self.admin.get(path).await.json();
+        let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+        conditions.find(|condition| condition["type"] == "Ready").map(|it| it["status"].clone()).unwrap_or_default()
+    }
+}

@@ -1,0 +1,44 @@
+//! Which pods are made to tolerate a node that is unreachable. The test `node` shows that they then stay.
+
+use holdfast_tests::objects::pod_spec;
+use holdfast_tests::{World, until};
+use serde_json::{Value, json};
+
+use crate::kubelet::node_edge;
+
+const PODS: &str = "/api/v1/namespaces/default/pods";
+
+#[tokio::test]
+async fn the_pods_of_edge_nodes_lose_their_limits_until_they_opt_out() {
+    let world = World::with(&json!({ "autonomy": { "enabled": true } }), &["--autonomy"]).await;
+    let create = async |name: &str, node: &str, tolerations: Value| {
+        let mut spec = pod_spec();
+        (spec["nodeName"], spec["tolerations"]) = (node.into(), tolerations);
+        world.admin.post(PODS, &json!({ "metadata": { "name": name }, "spec": spec })).await.ok();
+    };
+    let expect = async |name: &str, limits: Value| {
+        until(&format!("{name} has the limits {limits}"), async || {
+            let tolerations = world.admin.get(&format!("{PODS}/{name}")).await.ok()["spec"]["tolerations"].take();
+            tolerations.as_array().unwrap().iter().map(|it| it["tolerationSeconds"].clone()).collect::<Value>()
+                == limits
+        })
+        .await;
+    };
+    let _plain = node_edge(&world, "plain", &[]).await;
+    for (name, node) in [("early", "a"), ("elsewhere", "b"), ("no-node", "plain")] {
+        create(name, node, Value::Null).await;
+    }
+    let _edge = node_edge(&world, "a", &["--kubelet"]).await;
+    let limited = |key: &str, seconds: u32| json!({ "key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": seconds });
+    create("own", "a", json!([limited("other", 7), limited("node.kubernetes.io/unreachable", 20)])).await;
+    expect("early", json!([null, null])).await;
+    expect("own", json!([7, null, null])).await;
+    expect("elsewhere", json!([300, 300])).await;
+    expect("no-node", json!([300, 300])).await;
+
+    let opt_out = json!({ "metadata": { "annotations": { "holdfast.io/autonomy": "false" } } });
+    world.admin.patch(&format!("{PODS}/own"), &opt_out).await.ok();
+    expect("own", json!([7, 20, 300])).await;
+    world.admin.delete("/apis/holdfast.io/v1alpha1/edgenodes/a").await.ok();
+    expect("early", json!([300, 300])).await;
+}

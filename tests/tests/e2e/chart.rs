@@ -1,0 +1,141 @@
+//! The chart, from install to uninstall.
+
+use std::collections::HashMap;
+
+use holdfast_tests::api::Api;
+use holdfast_tests::cloud::{join_token, kubeconfig};
+use holdfast_tests::cluster::{Cluster, NAMESPACE};
+use holdfast_tests::edge::Setup;
+use holdfast_tests::objects::{CONFIGMAPS, crd, rule};
+use holdfast_tests::process::{Process, program, run};
+use holdfast_tests::relay::Relay;
+use holdfast_tests::world::access;
+use holdfast_tests::{World, repository, until};
+use serde_json::{Value, json};
+
+const OURS: &str = "namespaces/holdfast";
+const CA: &str = "/api/v1/namespaces/holdfast/secrets/holdfast-ca";
+
+#[tokio::test]
+async fn an_upgrade_or_a_reinstall_keeps_the_ca_and_every_membership() {
+    let mut world = World::with(&json!({}), &[]).await;
+    let mut edge = world.edge("a").await;
+    edge.setup.token = None;
+    let ca = world.admin.get(CA).await.ok();
+    edge.api.get("/api/v1/services").await.ok();
+    edge.api.get(CONFIGMAPS).await.expect(403);
+
+    let values = access(&[rule("", "configmaps", "get list watch")]);
+    world.cluster.install(&values).await;
+    until("the new rule is in force", async || edge.api.get(CONFIGMAPS).await.is_fresh()).await;
+
+    world.cloud.process.kill();
+    world.cluster.run("helm", &["uninstall", "holdfast", "-n", NAMESPACE]).await.success();
+    for path in [
+        "/apis/rbac.authorization.k8s.io/v1/clusterroles/holdfast-cloud",
+        &format!("/apis/apps/v1/{OURS}/deployments/holdfast-cloud"),
+    ] {
+        world.admin.get(path).await.expect(404);
+    }
+    world.cluster.install(&values).await;
+    world.cloud = holdfast_tests::cloud::Cloud::start(&world.cluster, &world.admin.base, &[]).await;
+    edge.link.retarget(world.cloud.address);
+    edge.restart().await;
+    until("the edge is served again", async || edge.api.get(CONFIGMAPS).await.is_fresh()).await;
+    assert_eq!(world.admin.get(CA).await.ok(), ca);
+}
+
+#[tokio::test]
+async fn the_cloud_runs_as_the_deployment_says() {
+    let cluster = Cluster::start().await;
+    // The ports are fixed, so the address is this test's own.
+    let host = format!("127.{}.{}.1", fastrand::u8(1..255), fastrand::u8(..));
+    let values = json!({ "listenAddress": host, "log": { "format": "json" }, "autonomy": { "enabled": true } });
+    assert!(cluster.install(&values).await.contains("exec deploy/holdfast-cloud -- holdfast-cloud token create"));
+    let deployment = cluster.admin.get(&format!("/apis/apps/v1/{OURS}/deployments/holdfast-cloud")).await.ok();
+    assert_eq!(deployment["spec"]["replicas"], 2);
+    cluster.admin.get(&format!("/apis/policy/v1/{OURS}/poddisruptionbudgets/holdfast-cloud")).await.ok();
+
+    let pod = &deployment["spec"]["template"]["spec"];
+    let restricted = json!({ "metadata": { "labels": { "pod-security.kubernetes.io/enforce": "restricted" } } });
+    cluster.admin.patch(&format!("/api/v1/{OURS}"), &restricted).await.ok();
+    let admit = async |spec: &Value| {
+        cluster
+            .admin
+            .post(&format!("/api/v1/{OURS}/pods?dryRun=All"), &json!({ "metadata": { "name": "a" }, "spec": spec }))
+            .await
+    };
+    until("the level is enforced", async || admit(&holdfast_tests::objects::pod_spec()).await.code == 403).await;
+    admit(pod).await.ok();
+
+    let container = &pod["containers"][0];
+    let text = |value: &Value| value.as_str().unwrap().to_owned();
+    let list = |name: &str| container[name].as_array().unwrap().iter();
+    let account = kubeconfig(&cluster, &cluster.admin.base).await;
+    let in_pod = || {
+        let mut command = cluster.command(program("holdfast-cloud"));
+        command.envs(list("env").map(|it| (text(&it["name"]), text(&it["value"])))).env("KUBECONFIG", &account);
+        command
+    };
+    let mut cloud = Process::spawn(in_pod().args(list("args").map(text)), cluster.path("holdfast-cloud.log"));
+    let ports: HashMap<_, _> =
+        list("ports").map(|it| (text(&it["name"]), format!("{host}:{}", it["containerPort"]))).collect();
+    for probe in ["livenessProbe", "readinessProbe"].map(|name| &container[name]["httpGet"]) {
+        let admin = Api::new(format!("http://{}", ports[&text(&probe["port"])]));
+        cloud.until("the probe passes", async || admin.get(&text(&probe["path"])).await.code == 200).await;
+    }
+
+    // As `kubectl exec` would run it.
+    let mut exec = in_pod();
+    exec.args(["token", "create", "--node", "a"]);
+    let output = run(exec).await;
+    assert_eq!((output.stdout.lines().count(), &*output.stderr), (1, ""));
+    assert_ne!(output.stdout.trim(), join_token(&cluster, "b", &[]).await);
+    let service = cluster.admin.get(&format!("/api/v1/{OURS}/services/holdfast-cloud")).await.ok();
+    let hub = Relay::to(ports[&text(&service["spec"]["ports"][0]["targetPort"])].parse().unwrap()).await;
+    let edge = Setup::new("a", output.stdout.trim(), cluster.path("a")).start(hub).await;
+    until("the edge reads", async || edge.api.get("/api/v1/services").await.is_fresh()).await;
+    for line in cloud.log().lines() {
+        assert_eq!(serde_json::from_str::<Value>(line).unwrap()["level"], "INFO", "{line}");
+    }
+}
+
+#[tokio::test]
+async fn each_option_installs_and_a_mistake_is_named() {
+    let cluster = Cluster::start().await;
+    for (plural, kind) in [("servicemonitors", "ServiceMonitor"), ("prometheusrules", "PrometheusRule")] {
+        let mut crd = crd(plural, kind, &format!("{kind}List"));
+        crd["spec"]["group"] = "monitoring.coreos.com".into();
+        crd["metadata"]["name"] = format!("{plural}.monitoring.coreos.com").into();
+        cluster.create_crd(&crd).await;
+    }
+    let monitoring = json!({ "serviceMonitor": true, "alerts": true, "labels": { "release": "ours" } });
+    for kind in ["NodePort", "LoadBalancer"] {
+        let notes =
+            cluster.install(&json!({ "service": { "type": kind, "nodePort": 31000 }, "monitoring": monitoring })).await;
+        assert!(notes.contains("get service holdfast-cloud"));
+        let service = cluster.admin.get(&format!("/api/v1/{OURS}/services/holdfast-cloud")).await.ok()["spec"].take();
+        assert_eq!((&service["type"], &service["ports"][0]["nodePort"]), (&json!(kind), &json!(31000)));
+    }
+    let operator = async |plural: &str| {
+        let path = format!("/apis/monitoring.coreos.com/v1/{OURS}/{plural}?labelSelector=release=ours");
+        cluster.admin.items(&path).await.remove(0)["spec"].take()
+    };
+    assert_eq!(operator("prometheusrules").await["groups"][0]["rules"][0]["alert"], "HoldfastCloudDown");
+    let monitor = operator("servicemonitors").await;
+    let labels = monitor["selector"]["matchLabels"].as_object().unwrap().iter();
+    let selector: Vec<_> = labels.map(|(key, value)| format!("{key}={}", value.as_str().unwrap())).collect();
+    let services = cluster.admin.items(&format!("/api/v1/{OURS}/services?labelSelector={}", selector.join(","))).await;
+    assert_eq!((services.len(), &services[0]["spec"]["ports"][0]["name"]), (1, &monitor["endpoints"][0]["port"]));
+
+    let chart = repository().join("deploy/helm/holdfast");
+    for (setting, named) in
+        [("replica=3", "replica"), ("service.type=Public", "type"), ("edgeAccess.rules[0].verb=get", "verb")]
+    {
+        let output = cluster.run("helm", &["template", chart.to_str().unwrap(), "--set", setting]).await;
+        assert!(
+            output.code == Some(1) && output.stderr.contains("schema") && output.stderr.contains(named),
+            "{output:?}"
+        );
+    }
+}
