@@ -2,6 +2,7 @@
 
 use holdfast_common::connection::Traffic;
 use holdfast_common::metrics::{Labelled, add, traffic};
+use holdfast_proto::wire::Reason;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
@@ -17,14 +18,25 @@ pub struct Metrics {
 impl Metrics {
     pub fn new() -> Self {
         let mut registry = Registry::with_prefix("holdfast_cloud");
-        Self {
+        let metrics = Self {
             connections: add(&mut registry, "connections", "Edges that are connected"),
             refusals: add(&mut registry, "refusals", "Connections that were refused, by reason"),
             traffic: traffic(&mut registry),
             applications: add(&mut registry, "applications", "Applications, by outcome"),
             informers: add(&mut registry, "informers", "Informers, by state"),
             registry,
+        };
+        // `rate` misses the first increase of a series that did not exist before.
+        for reason in [Reason::TryLater, Reason::BadToken, Reason::Revoked] {
+            metrics.refusals.get_or_create_owned(&[("reason", reason.name())]);
         }
+        for outcome in ["approved", "denied", "not_replicable", "limited", "unavailable"] {
+            metrics.applications.get_or_create_owned(&[("outcome", outcome)]);
+        }
+        for state in ["starting", "synced"] {
+            metrics.informers.get_or_create_owned(&[("state", state)]);
+        }
+        metrics
     }
 }
 

@@ -100,6 +100,26 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 100, failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
+    fn repeated_frames_arrive_whole_among_others(frames in vec((0..3000usize, any::<bool>()), 1..20)) {
+        let (mut outbox, mut inbox, now) = (Outbox::default(), Inbox::new(Peer::Edge), Instant::now());
+        let mut sent = Vec::new();
+        for ((size, repeats), stream) in frames.into_iter().zip(1..) {
+            let frame = data(stream, noise(size));
+            if repeats { outbox.push_repeated(&frame, ()) } else { outbox.push(transfer::encode(&frame), ()) }.unwrap();
+            sent.push(frame);
+        }
+        let mut arrived = Vec::new();
+        while let Some((message, _)) = outbox.pop(now) {
+            if let Received::Frame(frame) | Received::Chunk(Some(frame)) = inbox.receive(message).unwrap() {
+                arrived.push(frame);
+            }
+            outbox.acked(1, now);
+        }
+        arrived.sort_by_key(|frame| frame.stream);
+        prop_assert_eq!(arrived, sent);
+    }
+
+    #[test]
     fn interleaved_frames_all_arrive_and_small_ones_first(sizes in vec(0..30_000usize, 1..10)) {
         let mut frames: Vec<_> = sizes.iter().zip(1..).map(|(&size, stream)| data(stream, noise(size))).collect();
         frames.push(data(99, Vec::new()));

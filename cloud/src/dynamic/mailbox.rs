@@ -211,3 +211,32 @@ impl Mailboxes {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use holdfast_proto::scope::Resource;
+
+    use super::*;
+
+    #[test]
+    fn a_shared_update_is_encoded_once_and_reaches_only_whom_it_concerns() {
+        let all = Scope::all(Resource::new("", "v1", "configmaps"), Some("shop"));
+        let object = |version| {
+            let record = format!(
+                "{{}}\n{{\"metadata\":{{\"namespace\":\"shop\",\"name\":\"a\",\"resourceVersion\":\"{version}\"}}}}"
+            );
+            Some(Arc::new(Object::parse(&all.resource, 0, record.into()).unwrap()))
+        };
+        let mut mailboxes = Mailboxes::default();
+        let ids = [all.clone(), all.clone().named("a"), all.clone().named("b")].map(|scope| {
+            let id = mailboxes.add(scope.into(), Arc::default());
+            mailboxes.get(id).unwrap().open();
+            id
+        });
+        mailboxes.deliver(Update::new(2, object(1), object(2)));
+        let [wide, named, other] = ids.map(|id| mailboxes.get(id).unwrap().take(1).pop()?.encode().what);
+        let (Some(What::Delta(wide)), Some(What::Delta(named)), None) = (wide, named, other) else { panic!() };
+        assert_eq!(wide.as_ptr(), named.as_ptr());
+        assert_eq!(mailboxes.shelves.len(), 3);
+    }
+}

@@ -121,3 +121,34 @@ impl Metaserver {
         Ok(response)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::{json, to_value};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn both_encodings_name_the_same_token(
+            audiences in proptest::collection::vec("\\PC{0,5}", 0..3),
+            (kind, uid) in ("Pod|Secret", "[a-f]{0,2}"),
+            expiration_seconds: Option<i64>,
+            damage: (prop::sample::Index, u8),
+        ) {
+            let is_for_pod = kind == "Pod" && !uid.is_empty();
+            let spec = Spec { audiences, bound_object_ref: BoundObject { kind, name: "a".into(), uid }, expiration_seconds };
+            let (expected, text) = (is_for_pod.then(|| to_value(&spec).unwrap()), json!({ "spec": spec }).to_string());
+            let protobuf = [&b"k8s\0"[..], &Envelope { raw: TokenRequest { spec } }.encode_to_vec()].concat();
+            for mut body in [text.into_bytes(), protobuf] {
+                prop_assert_eq!(&parse(&body).map(|spec| to_value(spec).unwrap()), &expected);
+                *damage.0.get_mut(&mut body) = damage.1;
+                prop_assert!(parse(&body).is_none_or(|spec| spec.bound_object_ref.kind == "Pod"));
+            }
+        }
+    }
+}

@@ -39,6 +39,7 @@ async fn create_pod(world: &World, name: &str, node: &str) -> Value {
     spec["volumes"] = json!([
         { "name": "a", "secret": { "secretName": name } },
         { "name": "b", "persistentVolumeClaim": { "claimName": "claim" } },
+        { "name": "c", "projected": { "sources": [{ "serviceAccountToken": { "path": "token" } }] } },
     ]);
     create(world, "pods", name, json!({ "spec": spec })).await
 }

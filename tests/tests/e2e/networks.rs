@@ -46,7 +46,7 @@ async fn the_link_works_through_a_proxy_and_over_ipv6() {
     setup.listen.set_ip(Ipv6Addr::LOCALHOST.into());
     let mut edge = setup.start(Relay::at((Ipv6Addr::LOCALHOST, 0).into(), world.cloud.address).await).await;
     until("the edge says what is wrong", async || edge.process.log().contains("check HTTPS_PROXY")).await;
-    assert!(edge.process.log().contains("authentication") && !edge.process.log().contains("mistyped"));
+    assert!(edge.process.log().contains("authorization required") && !edge.process.log().contains("mistyped"));
 
     for (environment, is_proxied) in [
         (vec![through("p%40ss")], true),

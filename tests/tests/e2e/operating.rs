@@ -95,7 +95,7 @@ async fn the_admin_sees_connections_and_rejections_on_the_edge_node() {
     assert_eq!((rows[1].len(), rows[1][4]), (6, env!("CARGO_PKG_VERSION")));
     let described = world.cluster.run("kubectl", &["describe", "edgenode", "a"]).await.success();
     assert_eq!(described.matches("secrets is forbidden").count(), 1, "{described}");
-    assert_eq!((gate.count("edgenodes/a/status"), gate.count("/events")), (2, 1));
+    assert_eq!((gate.count("edgenodes/a/status"), gate.count("POST /apis/events.k8s.io")), (2, 1));
 }
 
 #[tokio::test]
