@@ -15,6 +15,9 @@ pub const TIMEOUT: Duration = Duration::from_secs(20);
 /// Room for a page of 500 objects of the largest usual size.
 const MAX_REPLY: usize = 1 << 30;
 
+/// How the apiserver's 403 shows that it is the cloud that was refused.
+pub const CANNOT_IMPERSONATE: &str = "cannot impersonate";
+
 /// An edge, as its connection has shown it to be.
 #[derive(Debug)]
 pub struct Identity {
@@ -58,7 +61,7 @@ impl Actor {
     pub fn is_blameless(&self, reply: &Reply) -> bool {
         match self {
             Self::Bearer(_) => false,
-            _ => reply.code == 401 || (reply.code == 403 && reply.message().contains("cannot impersonate")),
+            _ => reply.code == 401 || (reply.code == 403 && reply.message().contains(CANNOT_IMPERSONATE)),
         }
     }
 }

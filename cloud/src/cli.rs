@@ -142,6 +142,9 @@ async fn create_token(Create { cluster, node, ttl, kubelet }: Create) -> anyhow:
     if std::io::stderr().is_terminal() {
         eprintln!("\nOn the device, within {}, with the hub's address for HOST:PORT:", humantime::format_duration(ttl));
         let tls = if kubelet { " --tls-listen 169.254.20.1:10443" } else { "" };
+        if kubelet {
+            eprintln!("  ip address add 169.254.20.1/32 dev lo");
+        }
         eprintln!("  holdfast-edge run --cloud wss://HOST:PORT --node-name {node} --token {token}{tls}");
     }
     Ok(())

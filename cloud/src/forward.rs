@@ -43,7 +43,11 @@ pub struct Forward {
 
 impl Forward {
     pub async fn run(self, request: Request) -> Result<(), Rejected> {
-        let (head, mut body) = self.open(request).await?.into_parts();
+        let is_read = request.is_read();
+        let open = || self.open(request.clone());
+        // A read's refusal withdraws a grant. A write is never sent twice.
+        let (head, mut body) = if is_read { self.api.confirmed(open).await } else { open().await }?.into_parts();
+        drop(request);
         let headers = head.headers.iter().filter(|(name, _)| !DROPPED_HEADERS.contains(&name.as_str()));
         let headers =
             headers.map(|(name, value)| Header { name: name.to_string(), value: value.as_bytes().to_vec().into() });
@@ -56,7 +60,7 @@ impl Forward {
                 && pending.is_empty()
                 && let Some(frame) = body.frame().await
             {
-                let frame = frame.map_err(|error| Lost::MaybeSent(error.to_string()))?;
+                let frame = frame.map_err(|error| explain(Lost::MaybeSent(error.to_string()), is_read))?;
                 pending.extend_from_slice(&frame.into_data().unwrap_or_default());
             } else if wait && pending.is_empty() {
                 return self.send(head, Data { last: true, ..Data::default() }).await;
@@ -84,10 +88,7 @@ impl Forward {
         }
         let is_read = request.is_read();
         let sent = apiserver::within(HEAD_TIMEOUT, self.api.send(&self.actor, builder, request.body)).await;
-        let response = sent.map_err(|lost| match lost {
-            Lost::MaybeSent(why) if !is_read => Rejected::new(Cause::Unavailable, Status::outcome_unknown(&why)),
-            lost => lost.into(),
-        })?;
+        let response = sent.map_err(|lost| explain(lost, is_read))?;
         if matches!(response.status().as_u16(), 401 | 403) {
             let reply = apiserver::within(apiserver::TIMEOUT, apiserver::collect(response)).await?;
             return Err(apiserver::reject(&self.actor, reply));
@@ -103,6 +104,13 @@ impl Forward {
             None => Body::Data(data),
         };
         self.sender.send_repeating(self.stream, body, self.repeats).await.map_err(Rejected::unavailable)
+    }
+}
+
+fn explain(lost: Lost, is_read: bool) -> Rejected {
+    match lost {
+        Lost::MaybeSent(why) if !is_read => Rejected::new(Cause::Unavailable, Status::outcome_unknown(&why)),
+        lost => lost.into(),
     }
 }
 

@@ -12,12 +12,14 @@ use holdfast_proto::wire::{Body, Frame};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::tungstenite::{self, Message};
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
+/// How many bytes of large frames may be encoded and wait for the link. Further senders wait their turn.
+const ROOM: usize = 4 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -58,7 +60,12 @@ pub struct Traffic {
     pub received: Counter,
 }
 
-type Receipt = Option<oneshot::Sender<()>>;
+/// It stays with its frame, so a sender that gives up frees no room.
+#[derive(Default)]
+struct Receipt {
+    sent: Option<oneshot::Sender<()>>,
+    _room: Option<OwnedSemaphorePermit>,
+}
 
 struct Queue {
     /// `None` once the connection has ended or overflowed.
@@ -69,6 +76,7 @@ struct Queue {
 struct Shared {
     queue: Mutex<Queue>,
     work: Notify,
+    room: Arc<Semaphore>,
     traffic: Traffic,
 }
 
@@ -87,7 +95,7 @@ where
 {
     let (sink, stream) = socket.split();
     let queue = Mutex::new(Queue { outbox: Some(Outbox::default()), ping: false });
-    let shared = Arc::new(Shared { queue, work: Notify::new(), traffic });
+    let shared = Arc::new(Shared { queue, work: Notify::new(), room: Semaphore::new(ROOM).into(), traffic });
     let receiver = Receiver { stream, inbox: Inbox::new(peer), shared: shared.clone() };
     (Sender(shared.clone()), receiver, Writer { sink, shared })
 }
@@ -98,10 +106,15 @@ pub struct Sender(Arc<Shared>);
 impl Sender {
     /// Waits until no later frame can overtake this one. Gives its size on the link.
     pub async fn send(&self, stream: u64, body: Body) -> Result<usize, Error> {
+        let (bytes, mut _room) = (body.encoded_len(), None);
+        if bytes > transfer::SMALL {
+            _room = Box::pin(self.0.room.clone().acquire_many_owned(bytes.min(ROOM) as u32)).await.ok();
+        }
+        let push = if matches!(body, Body::Changes(_) | Body::Data(_)) { Outbox::push_paced } else { Outbox::push };
         let (receipt, sent) = oneshot::channel();
         let encoded = transfer::encode(&Frame::new(stream, body));
         let size = encoded.len();
-        self.push(|outbox| outbox.push(encoded, Some(receipt)));
+        self.push(|outbox| push(outbox, encoded, Receipt { sent: Some(receipt), _room }));
         sent.await.map(|()| size).map_err(|_| Error::Closed)
     }
 
@@ -111,14 +124,16 @@ impl Sender {
             return self.send(stream, body).await.map(drop);
         }
         let (receipt, sent) = oneshot::channel();
-        self.push(|outbox| outbox.push_repeated(&Frame::new(stream, body), Some(receipt)));
+        self.push(|outbox| {
+            outbox.push_repeated(&Frame::new(stream, body), Receipt { sent: Some(receipt), _room: None })
+        });
         sent.await.map_err(|_| Error::Closed)
     }
 
     /// Does not wait. If too many frames are waiting, the connection ends.
     pub fn post(&self, stream: u64, body: Body) {
         let encoded = transfer::encode(&Frame::new(stream, body));
-        self.push(|outbox| outbox.push(encoded, None));
+        self.push(|outbox| outbox.push(encoded, Receipt::default()));
     }
 
     pub fn ping(&self) {
@@ -223,8 +238,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Writer<S> {
         let Some((message, receipt)) = queue.outbox.as_mut().ok_or(Overflow)?.pop(Instant::now()) else {
             return Ok(None);
         };
-        if let Some(receipt) = receipt.flatten() {
-            let _ = receipt.send(());
+        if let Some(sent) = receipt.and_then(|receipt| receipt.sent) {
+            let _ = sent.send(());
         }
         self.shared.traffic.sent.inc_by(message.len() as u64);
         Ok(Some(Message::Binary(message)))

@@ -43,6 +43,11 @@ impl Logging {
     }
 }
 
+/// Starting again would not help. Like a bad flag it ends the process with status 2, so systemd leaves it at that.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadSettings(pub String);
+
 /// Parses the command line and runs the program. A failure of either is one line on stderr.
 pub fn main<Cli: clap::Parser>(run: impl FnOnce(Cli) -> anyhow::Result<ExitCode>) -> ExitCode {
     match Cli::try_parse() {
@@ -51,7 +56,7 @@ pub fn main<Cli: clap::Parser>(run: impl FnOnce(Cli) -> anyhow::Result<ExitCode>
             crate::tls::install_provider();
             run(cli).unwrap_or_else(|error| {
                 eprintln!("error: {}", one_line(&format!("{error:#}")));
-                ExitCode::FAILURE
+                ExitCode::from(if error.is::<BadSettings>() { 2 } else { 1 })
             })
         }
         Err(error) if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {

@@ -120,7 +120,8 @@ async fn status(address: SocketAddr, output: Output) -> anyhow::Result<ExitCode>
     let status = match Status::fetch(address).await {
         Ok(status) => status,
         Err(error) => {
-            eprintln!("holdfast-edge is not running at {address} ({}); start it, or give --listen", error.root_cause());
+            let advice = "start it, or give --listen; `journalctl -u holdfast-edge` shows why it ended";
+            eprintln!("holdfast-edge is not running at {address} ({}); {advice}", error.root_cause());
             return Ok(ExitCode::from(2));
         }
     };

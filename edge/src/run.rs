@@ -41,7 +41,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let replica = Replica::spawn(engine)?;
     if !membership.has_joined() {
         // The edge may have stopped between being revoked and acting on it.
-        replica.keep(Keep::Nothing).await;
+        replica.keep(Keep::EraseAll).await;
     }
 
     let metrics = Metrics::new(path);

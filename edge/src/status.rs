@@ -45,6 +45,8 @@ pub struct Store {
 pub enum SubscriptionState {
     Live,
     Stored,
+    /// The link is up, but none of its readers has a valid token.
+    Waiting,
     /// It cannot be served yet.
     Syncing,
 }

@@ -15,13 +15,14 @@ const CHUNK: usize = 4096;
 /// The largest WebSocket message.
 pub const MAX_MESSAGE: usize = CHUNK + 64;
 /// A frame up to this size is sent at once.
-const SMALL: usize = 1024;
+pub const SMALL: usize = 1024;
 const WORTH_PACKING: usize = 200;
 /// The largest frame that is kept as the base of the next one like it.
 const MAX_REPEATED: usize = 2048;
 /// How many large frames may be interleaved.
 const TRANSFERS: usize = 4;
 const MAX_QUEUED: usize = 16_384;
+const MAX_QUEUED_BYTES: usize = 16 << 20;
 /// How long chunks may queue in the network before fewer are sent.
 const TOLERATED_DELAY: Duration = Duration::from_millis(750);
 const WINDOW: std::ops::RangeInclusive<usize> = 2..=256;
@@ -47,6 +48,9 @@ struct Transfer<R> {
 pub struct Outbox<R> {
     small: VecDeque<(Bytes, R)>,
     large: VecDeque<Transfer<R>>,
+    queued_bytes: usize,
+    /// Bytes of small paced frames since the last chunk.
+    unpaced: usize,
     last_id: u32,
     owed_acks: u32,
     /// When each unacknowledged chunk was sent.
@@ -65,6 +69,8 @@ impl<R> Default for Outbox<R> {
         Self {
             small: VecDeque::new(),
             large: VecDeque::new(),
+            queued_bytes: 0,
+            unpaced: 0,
             last_id: 0,
             owed_acks: 0,
             in_flight: VecDeque::new(),
@@ -77,10 +83,22 @@ impl<R> Default for Outbox<R> {
 
 impl<R> Outbox<R> {
     pub fn push(&mut self, encoded: Bytes, receipt: R) -> Result<(), Overflow> {
-        if self.small.len() + self.large.len() >= MAX_QUEUED {
+        self.enqueue(encoded.len() <= SMALL, encoded, receipt)
+    }
+
+    /// For one of a run of frames that could fill the link. Now and then a small one goes as a chunk, so that the
+    /// window holds the run back too.
+    pub fn push_paced(&mut self, encoded: Bytes, receipt: R) -> Result<(), Overflow> {
+        self.unpaced += encoded.len();
+        self.enqueue(encoded.len() <= SMALL && self.unpaced <= CHUNK, encoded, receipt)
+    }
+
+    fn enqueue(&mut self, at_once: bool, encoded: Bytes, receipt: R) -> Result<(), Overflow> {
+        if self.small.len() + self.large.len() >= MAX_QUEUED || self.queued_bytes > MAX_QUEUED_BYTES {
             return Err(Overflow);
         }
-        if encoded.len() <= SMALL {
+        self.queued_bytes += encoded.len();
+        if at_once {
             self.small.push_back((encoded, receipt));
         } else {
             self.last_id = self.last_id.wrapping_add(1);
@@ -110,6 +128,7 @@ impl<R> Outbox<R> {
             return Some((message(Body::Ack(std::mem::take(&mut self.owed_acks))), None));
         }
         if let Some((encoded, receipt)) = self.small.pop_front() {
+            self.queued_bytes -= encoded.len();
             return Some((encoded, Some(receipt)));
         }
         if self.in_flight.len() >= self.window {
@@ -117,6 +136,7 @@ impl<R> Outbox<R> {
         }
         let mut transfer = self.large.pop_front()?;
         let data = transfer.rest.split_to(transfer.rest.len().min(CHUNK));
+        (self.queued_bytes, self.unpaced) = (self.queued_bytes - data.len(), 0);
         let last = transfer.rest.is_empty();
         let chunk = message(Body::Chunk(Chunk { transfer: transfer.id, data, last }));
         self.in_flight.push_back(now);

@@ -157,6 +157,26 @@ fn fewer_chunks_are_sent_while_they_queue_in_the_network() {
 }
 
 #[test]
+fn a_run_of_small_frames_is_held_back_by_the_window() {
+    let (mut outbox, now) = (Outbox::default(), Instant::now());
+    let run = |outbox: &mut Outbox<()>| {
+        let send = || outbox.push_paced(noise(200).into(), ()).ok().and_then(|()| outbox.pop(now));
+        std::iter::from_fn(send).take(10_000).count()
+    };
+    assert_eq!(run(&mut outbox), 4 * 21 + 20);
+    outbox.push(noise(20).into(), ()).unwrap();
+    assert_eq!(outbox.pop(now).unwrap().0.len(), 20, "a barrier's answer still passes");
+    outbox.acked(4, now);
+    assert!(run(&mut outbox) > 4 * 21);
+}
+
+#[test]
+fn an_outbox_is_bounded_in_bytes() {
+    let (mut outbox, frame) = (Outbox::default(), bytes::Bytes::from(noise(1 << 20)));
+    assert_eq!((0..100).take_while(|_| outbox.push(frame.clone(), ()).is_ok()).count(), 17);
+}
+
+#[test]
 fn a_small_frame_may_not_inflate_past_the_limit() {
     let bomb = transfer::encode(&data(2, vec![0; wire::MAX_FRAME_TO_CLOUD]));
     assert!(bomb.len() < 1000);

@@ -27,6 +27,8 @@ pub enum Action {
     SpoilToken,
     /// The request reaches the apiserver, and then the connection breaks.
     LoseReply,
+    /// The same, after the reply's head.
+    LoseBody,
     /// The reply's body is changed.
     Edit(Arc<dyn Fn(Bytes) -> Bytes + Send + Sync>),
 }
@@ -88,13 +90,20 @@ impl Shared {
                 return Ok(Response::builder().status(429).header("retry-after", "1").body(body)?);
             }
             Action::SpoilToken => _ = head.headers.insert("authorization", "Bearer expired".parse()?),
-            Action::Pass | Action::LoseReply | Action::Edit(_) => {}
+            Action::Pass | Action::LoseReply | Action::LoseBody | Action::Edit(_) => {}
         }
         let request = self.apiserver.request(head.method, &head.uri.to_string()).headers(head.headers);
         let reply = request.body(body.collect().await?.to_bytes()).send().await?;
         anyhow::ensure!(!matches!(action, Action::LoseReply), "the reply is lost");
         let mut response = Response::builder().status(reply.status());
         response.headers_mut().unwrap().extend(reply.headers().clone());
+        if matches!(action, Action::LoseBody) {
+            let broken = futures::stream::once(async {
+                tokio::task::yield_now().await;
+                Err(anyhow::anyhow!("the body is lost"))
+            });
+            return Ok(response.body(StreamBody::new(broken).boxed_unsync())?);
+        }
         if let Action::Edit(edit) = action {
             response.headers_mut().unwrap().remove("content-length");
             return Ok(response.body(Full::from(edit(reply.bytes().await?)).map_err(Into::into).boxed_unsync())?);

@@ -25,6 +25,14 @@ pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is in the workspace").into()
 }
 
+/// On Ctrl-C it drops `work`, which ends its processes and removes its files.
+pub async fn interruptible(work: impl Future<Output = ()>) -> anyhow::Result<()> {
+    tokio::select! {
+        () = holdfast_common::process::termination()? => anyhow::bail!("interrupted"),
+        () = Box::pin(work) => Ok(()),
+    }
+}
+
 /// Waits until `check` holds, for at most a minute.
 pub async fn until(what: &str, mut check: impl AsyncFnMut() -> bool) {
     within(Duration::from_secs(60), what, &mut check).await;

@@ -124,7 +124,8 @@ impl Workload {
         })
         .await;
         // Its account may read nothing.
-        assert!(!self.server.run(READ).await.contains("configmap/"));
+        let refused = self.server.run(READ).await;
+        assert!(["(Forbidden)", "(ServiceUnavailable)"].iter().any(|it| refused.contains(it)), "{refused}");
     }
 
     /// The same pods are Ready, and none has started more often than `starts`.

@@ -4,8 +4,8 @@
 mod tolerations;
 
 use std::collections::{BTreeSet, HashSet};
-use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ListParams, Patch, PatchParams};
@@ -17,8 +17,6 @@ use tokio::sync::Notify;
 
 use crate::apiserver::TIMEOUT;
 use crate::hub::edge_node::EdgeNode;
-
-const RETRY: Duration = Duration::from_secs(1);
 
 pub struct Autonomy {
     client: Client,
@@ -107,7 +105,8 @@ impl Autonomy {
     }
 
     async fn work(&self) {
-        let mut failing = BTreeSet::new();
+        let backoff = ExponentialBuilder::new().with_max_delay(std::time::Duration::from_secs(30)).without_max_times();
+        let (mut failing, mut pauses) = (BTreeSet::new(), backoff.build());
         loop {
             self.work.notified().await;
             let mut failed = BTreeSet::new();
@@ -125,8 +124,10 @@ impl Autonomy {
                 }
             }
             failing = failed;
-            if !failing.is_empty() {
-                tokio::time::sleep(RETRY).await;
+            if failing.is_empty() {
+                pauses = backoff.build();
+            } else {
+                tokio::time::sleep(pauses.next().unwrap_or_default()).await;
                 failing.iter().for_each(|node| self.enqueue(node.clone()));
             }
         }

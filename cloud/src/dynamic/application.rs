@@ -32,8 +32,14 @@ pub enum Message {
     Barrier {
         target: Option<Target>,
         wants_progress: bool,
-        passed: oneshot::Sender<Passed>,
+        ticket: Ticket,
     },
+}
+
+pub struct Ticket {
+    pub passed: oneshot::Sender<Passed>,
+    /// A barrier that has timed out takes memory until its Application gets to it.
+    pub _room: OwnedSemaphorePermit,
 }
 
 /// What the Applications and barriers of one connection share.
@@ -58,7 +64,7 @@ pub struct Application {
 struct Following {
     lease: Lease,
     cache: Arc<Mutex<Cache>>,
-    feed: Feed<oneshot::Sender<Passed>>,
+    feed: Feed<Ticket>,
     wake: Arc<Notify>,
     budget: usize,
     inventory_room: Option<OwnedSemaphorePermit>,
@@ -251,14 +257,14 @@ impl Application {
                 following.inventory_room.get_or_insert(room);
                 following.feed.inventory(inventory);
             }
-            Message::Barrier { target, wants_progress, passed } => {
-                following.feed.retain_barriers(|passed| !passed.is_closed());
+            Message::Barrier { target, wants_progress, ticket } => {
+                following.feed.retain_barriers(|ticket| !ticket.passed.is_closed());
                 if wants_progress {
                     following.feed.report_progress();
                 }
                 // For a caller that may not list, the informer as it is will do.
                 let any = || Target { scope: (*self.scope).clone(), version: 0, identities: Default::default() };
-                following.feed.barrier(target.unwrap_or_else(any), passed);
+                following.feed.barrier(target.unwrap_or_else(any), ticket);
             }
         }
         Ok(())
@@ -279,7 +285,7 @@ impl Application {
                         following.budget = (raw * FRAME_ON_LINK / on_link.max(1)).clamp(*BUDGET.start(), *BUDGET.end());
                     }
                 }
-                Output::Passed(ticket, passed) => _ = ticket.send(passed),
+                Output::Passed(ticket, passed) => _ = ticket.passed.send(passed),
             }
         }
         Ok(())

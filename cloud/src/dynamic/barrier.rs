@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use holdfast_proto::scope::Scope;
 use holdfast_proto::wire::{Body, Rejected, Verb};
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::application::{Applicant, Inbox, Message};
+use super::application::{Applicant, Inbox, Message, Ticket};
 use crate::apiserver::Actor;
 
 /// The edge has stopped waiting by then.
@@ -22,17 +22,19 @@ pub struct Barrier {
     pub wants_progress: bool,
     /// The Application whose changes must reach the edge first.
     pub application: Inbox,
+    pub room: OwnedSemaphorePermit,
 }
 
 impl Barrier {
     pub async fn run(self) -> Result<(), Rejected> {
-        let Self { applicant, stream, actor, scope, verb, wants_progress, application } = self;
+        let Self { applicant, stream, actor, scope, verb, wants_progress, application, room } = self;
         let pass = async {
             let turn = applicant.barrier_turns.acquire().await;
             let target = applicant.controller.access.probe(&actor, &scope, verb).await?;
             drop(turn);
             let (passed, passing) = oneshot::channel();
-            let _ = application.send(Box::new(Message::Barrier { target, wants_progress, passed })).await;
+            let ticket = Ticket { passed, _room: room };
+            let _ = application.send(Box::new(Message::Barrier { target, wants_progress, ticket })).await;
             passing.await.map_err(|_| Rejected::unavailable("the subscription has ended"))
         };
         let late = |_| Rejected::unavailable("the cloud could not catch up with its apiserver in time");

@@ -81,7 +81,10 @@ impl Informers {
         let scope = &informer.source.scope;
         tokio::select! {
             why = informer.run(&self.metrics) => {
-                tracing::warn!(%scope, reason = why.message(), "an informer has failed");
+                // One that never synced is tried again and again, and the edges' Events tell of it.
+                if informer.cache().is_some() {
+                    tracing::warn!(%scope, reason = why.message(), "an informer has failed");
+                }
                 // First, so that whoever learns of the failure and asks again starts afresh.
                 self.running.lock().remove(scope);
                 informer.fail(why);

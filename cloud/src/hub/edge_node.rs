@@ -19,6 +19,19 @@ pub struct EdgeNode {
     pub metadata: ObjectMeta,
     #[serde(default)]
     pub spec: Spec,
+    pub status: Option<Status>,
+}
+
+/// The latest connection.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Status {
+    /// RFC 3339 in UTC, so these compare as text.
+    pub connected_at: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disconnected_at: Option<String>,
+    pub replica: String,
+    pub agent_version: String,
 }
 
 /// The key is here and not in the status, which backups leave out.

@@ -12,14 +12,16 @@ use kube::api::{Patch, PatchParams};
 use kube::runtime::events::{Event, EventType, Recorder};
 use kube::{Api, Client, Resource};
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::Notify;
+use tokio::time::timeout;
 
-use super::edge_node::EdgeNode;
+use super::edge_node::{EdgeNode, Status};
 use crate::apiserver::TIMEOUT;
 
 /// At most 20 writes a second.
 const WRITE_PAUSE: Duration = Duration::from_millis(50);
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const MAX_QUEUED_EVENTS: usize = 64;
 /// In each period, an edge gets this many different Events, and no repeats.
 const EVENTS_PER_EDGE: usize = 5;
@@ -34,8 +36,8 @@ struct Note {
 
 #[derive(Default)]
 struct Pending {
-    /// A newer status is merged into one that still waits.
-    statuses: HashMap<String, Value>,
+    /// A newer status takes the place of one that still waits.
+    statuses: HashMap<String, Status>,
     order: VecDeque<String>,
     notes: VecDeque<Note>,
     noted: HashMap<String, Vec<String>>,
@@ -73,15 +75,19 @@ impl Reporter {
         })
     }
 
-    pub fn connected(&self, edge: &str, agent_version: &str) {
-        let version: String = one_line(agent_version).chars().take(64).collect();
-        tracing::info!(edge, version, "an edge has connected");
-        self.set(edge, [("connectedAt", now()), ("replica", self.0.replica.clone()), ("agentVersion", version)]);
+    pub fn connected(&self, edge: &str, agent_version: &str) -> Status {
+        let agent_version: String = one_line(agent_version).chars().take(64).collect();
+        tracing::info!(edge, version = agent_version, "an edge has connected");
+        let status =
+            Status { connected_at: now(), disconnected_at: None, replica: self.0.replica.clone(), agent_version };
+        self.set(edge, status.clone());
+        status
     }
 
-    pub fn disconnected(&self, edge: &str) {
+    /// `connection` is what [`Reporter::connected`] gave.
+    pub fn disconnected(&self, edge: &str, connection: Status) {
         tracing::info!(edge, "an edge has disconnected");
-        self.set(edge, [("disconnectedAt", now())]);
+        self.set(edge, Status { disconnected_at: Some(now()), ..connection });
     }
 
     pub fn refused(&self, edge: &str, refusal: &Refusal) {
@@ -92,13 +98,13 @@ impl Reporter {
         self.note(edge, "Rejected", &format!("{scope}: {}", why.message()));
     }
 
-    fn set<const N: usize>(&self, edge: &str, fields: [(&str, String); N]) {
+    fn set(&self, edge: &str, mut status: Status) {
         let mut pending = self.0.pending.lock();
-        if !pending.statuses.contains_key(edge) {
-            pending.order.push_back(edge.into());
+        match pending.statuses.remove(edge) {
+            Some(older) => status.disconnected_at = status.disconnected_at.or(older.disconnected_at),
+            None => pending.order.push_back(edge.into()),
         }
-        let status = pending.statuses.entry(edge.into()).or_default();
-        fields.into_iter().for_each(|(name, value)| status[name] = value.into());
+        pending.statuses.insert(edge.into(), status);
         self.0.work.notify_one();
     }
 
@@ -123,30 +129,47 @@ impl Reporter {
 
     /// Writes what there is time for before the process ends.
     pub async fn flush(&self) {
-        let _ = tokio::time::timeout(Duration::from_secs(1), self.write_all()).await;
+        let _ = timeout(Duration::from_secs(1), self.write_all()).await;
     }
 
     async fn write_all(&self) {
-        while let Ok(Some(written)) = tokio::time::timeout(TIMEOUT, self.write_one()).await {
-            if let Err(error) = written {
-                tracing::debug!(%error, "cannot report on an edge");
-            }
-            tokio::time::sleep(WRITE_PAUSE).await;
+        while let Some(pause) = self.write_one().await {
+            tokio::time::sleep(pause).await;
         }
     }
 
-    async fn write_one(&self) -> Option<kube::Result<()>> {
+    /// Gives how long to wait before the next, unless there was nothing to write.
+    async fn write_one(&self) -> Option<Duration> {
         let note = self.0.pending.lock().notes.pop_front();
         if let Some(note) = note {
-            return Some(self.write_note(note).await);
+            // The log has it too, and a rejection that lasts is noted again.
+            let _ = timeout(TIMEOUT, self.write_note(note)).await;
+            return Some(WRITE_PAUSE);
         }
         let (edge, status) = {
             let mut pending = self.0.pending.lock();
             let edge = pending.order.pop_front()?;
             pending.statuses.remove_entry(&edge)?
         };
-        let patch = Patch::Merge(json!({ "status": status }));
-        Some(self.0.nodes.patch_status(&edge, &PatchParams::default(), &patch).await.map(drop))
+        match timeout(TIMEOUT, self.write_status(&edge, &status)).await {
+            Ok(Ok(())) => return Some(WRITE_PAUSE),
+            Ok(Err(kube::Error::Api(refusal))) if matches!(refusal.code, 404 | 422) => return Some(WRITE_PAUSE),
+            failure => tracing::debug!(edge, ?failure, "cannot write a status"),
+        }
+        if !self.0.pending.lock().statuses.contains_key(&edge) {
+            self.set(&edge, status);
+        }
+        Some(RETRY_PAUSE)
+    }
+
+    async fn write_status(&self, edge: &str, status: &Status) -> kube::Result<()> {
+        let EdgeNode { metadata, status: stored, .. } = self.0.nodes.get(edge).await?;
+        // The edge has moved on to another replica, long before this one noticed or had its turn to write.
+        if stored.is_some_and(|it| it.replica != status.replica && it.connected_at > status.connected_at) {
+            return Ok(());
+        }
+        let patch = json!({ "metadata": { "resourceVersion": metadata.resource_version }, "status": status });
+        self.0.nodes.patch_status(edge, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
     }
 
     async fn write_note(&self, Note { edge, reason, text }: Note) -> kube::Result<()> {

@@ -11,6 +11,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 
 use super::Hub;
+use super::edge_node::Status;
 use super::members::Seat;
 use super::streams::Streams;
 use crate::apiserver::Identity;
@@ -31,12 +32,13 @@ pub struct Session {
     applicant: Arc<Applicant>,
     protocol: u32,
     discovery_digest: u64,
+    status: Status,
     _counted: Counted,
 }
 
 impl Session {
     pub fn new(hub: Arc<Hub>, seat: Seat, sender: Sender, hello: &Hello, protocol: u32) -> Self {
-        hub.reporter.connected(&seat.name, &hello.agent_version);
+        let status = hub.reporter.connected(&seat.name, &hello.agent_version);
         let identity = Identity {
             name: seat.name.clone(),
             service_account: format!("system:serviceaccount:{}:{}", hub.edges_namespace, seat.name),
@@ -51,7 +53,15 @@ impl Session {
             recheck: watch::Sender::new(()),
         };
         let _counted = Counted::new(hub.metrics.connections.clone());
-        Self { hub, seat, applicant: Arc::new(applicant), protocol, discovery_digest: hello.discovery_digest, _counted }
+        Self {
+            hub,
+            seat,
+            applicant: Arc::new(applicant),
+            protocol,
+            discovery_digest: hello.discovery_digest,
+            status,
+            _counted,
+        }
     }
 
     /// Gives what the edge is to be told, if it can still be told anything.
@@ -122,7 +132,7 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         if !self.seat.is_replaced() {
-            self.hub.reporter.disconnected(&self.seat.name);
+            self.hub.reporter.disconnected(&self.seat.name, std::mem::take(&mut self.status));
         }
     }
 }

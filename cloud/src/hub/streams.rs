@@ -9,17 +9,19 @@ use holdfast_proto::status::Status;
 use holdfast_proto::wire::{
     self, Body, Cause, Frame, MAX_APPLICATIONS, MAX_BARRIERS, MAX_REQUESTS, REPLY_WINDOW, Rejected,
 };
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::Hub;
-use crate::apiserver::Actor;
+use crate::apiserver::{Actor, CANNOT_IMPERSONATE};
 use crate::dynamic::application::{Applicant, Application, Inbox, Message};
 use crate::dynamic::barrier::Barrier;
 use crate::forward::Forward;
 
 /// How many bytes of an edge's frames its open streams may hold.
 const MAX_HELD_BYTES: usize = 16 << 20;
+/// What a selector's term or value takes once it is parsed.
+const TERM_BYTES: usize = 512;
 const DISCOVERY_WAIT: Duration = Duration::from_secs(3);
 
 enum Role {
@@ -59,17 +61,17 @@ pub struct Streams {
     open: HashMap<u64, Stream>,
     tasks: JoinSet<u64>,
     usage: Usage,
-    inventory_bytes: Arc<Semaphore>,
+    /// For what has been handed to an Application, which may be too busy to take it.
+    handed_bytes: Arc<Semaphore>,
 }
 
 impl Streams {
     pub fn new(hub: Arc<Hub>, applicant: Arc<Applicant>, discovery_sent: watch::Receiver<bool>) -> Self {
-        let inventory_bytes = Arc::new(Semaphore::new(MAX_HELD_BYTES));
         Self {
             hub,
             applicant,
             discovery_sent,
-            inventory_bytes,
+            handed_bytes: Arc::new(Semaphore::new(MAX_HELD_BYTES)),
             open: HashMap::new(),
             tasks: JoinSet::new(),
             usage: Usage::default(),
@@ -101,7 +103,7 @@ impl Streams {
     }
 
     fn dispatch(&mut self, id: u64, body: Body) -> Result<(), Rejected> {
-        let bytes = body.encoded_len();
+        let bytes = weight(&body);
         let tell = |inbox: &Inbox, message| {
             inbox.try_send(Box::new(message)).map_err(|_| Rejected::limit("too many frames wait for this Application"))
         };
@@ -112,9 +114,7 @@ impl Streams {
             (Body::Cancel(_), _) => self.close(id),
             (Body::Held(held), Some(Role::Application { inbox })) => tell(inbox, Message::Held(held))?,
             (Body::Inventory(inventory), Some(Role::Application { inbox })) => {
-                let room = self.inventory_bytes.clone().try_acquire_many_owned(bytes as u32);
-                let room = room.map_err(|_| Rejected::limit("too many inventories are being compared"))?;
-                tell(inbox, Message::Inventory(inventory, room))?;
+                tell(inbox, Message::Inventory(inventory, room(&self.handed_bytes, bytes)?))?;
             }
             (Body::Credit(bytes), Some(Role::Request { credit, .. })) => {
                 credit.add_permits((bytes as usize).min(REPLY_WINDOW.saturating_sub(credit.available_permits())));
@@ -148,8 +148,12 @@ impl Streams {
             );
             run.await.inspect_err(|why| {
                 // A node loses its rights with each pod that ends, which is no news to the admin.
-                let is_routine = is_kubelet && why.cause() == Cause::Answer;
-                if why.cause() != Cause::Unavailable && !is_routine {
+                let is_news = match why.cause() {
+                    Cause::Answer => !is_kubelet,
+                    Cause::Unavailable => is_kubelet && why.message().contains(CANNOT_IMPERSONATE),
+                    Cause::NotReplicable | Cause::Limit => true,
+                };
+                if is_news {
                     hub.reporter.rejected(&identity.name, &scope, why);
                 }
             })
@@ -168,6 +172,7 @@ impl Streams {
             actor: Actor::of(&self.applicant.identity, barrier.credential)?,
             scope: scope(barrier.scope)?,
             application: inbox.clone(),
+            room: room(&self.handed_bytes, bytes + TERM_BYTES)?,
         };
         self.spawn(id, Role::Barrier, bytes, barrier.run())
     }
@@ -222,6 +227,22 @@ impl Streams {
             self.usage.bytes -= bytes;
         }
     }
+}
+
+/// The memory that a frame stands for.
+fn weight(body: &Body) -> usize {
+    let scope = match body {
+        Body::Application(application) => application.scope.as_ref(),
+        Body::Barrier(barrier) => barrier.scope.as_ref(),
+        _ => None,
+    };
+    let commas = scope.map_or(0, |it| it.labels.matches(',').count() + it.fields.matches(',').count());
+    (body.encoded_len() + commas * TERM_BYTES).min(MAX_HELD_BYTES)
+}
+
+fn room(budget: &Arc<Semaphore>, bytes: usize) -> Result<OwnedSemaphorePermit, Rejected> {
+    let room = budget.clone().try_acquire_many_owned(bytes as u32);
+    room.map_err(|_| Rejected::limit("too many inventories and barriers wait for this edge's Applications"))
 }
 
 fn scope(scope: Option<wire::Scope>) -> Result<Scope, Rejected> {

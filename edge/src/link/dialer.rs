@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use holdfast_common::connection::{self, Heard, Receiver, Sender};
-use holdfast_common::process::one_line;
+use holdfast_common::process::{BadSettings, one_line};
 use holdfast_common::tls;
 use holdfast_proto::PROTOCOLS;
 use holdfast_proto::transfer::Peer;
@@ -44,7 +44,7 @@ impl<E: Into<anyhow::Error>> From<E> for End {
 fn refused(refusal: Refusal) -> End {
     match refusal.reason() {
         Reason::TryLater => End::Lost(anyhow!("the cloud says: {}", refusal.message)),
-        Reason::BadToken => End::Fatal(anyhow!("the cloud refused the join: {}", refusal.message)),
+        Reason::BadToken => End::Fatal(BadSettings(format!("the cloud refused the join: {}", refusal.message)).into()),
         Reason::Revoked => End::Revoked(refusal.message),
     }
 }
@@ -91,7 +91,7 @@ impl Dialer {
                     if let Err(error) = self.membership.revoke() {
                         tracing::error!(error = format!("{error:#}"), "cannot record the revocation");
                     }
-                    self.replica.keep(Keep::Nothing).await;
+                    self.replica.keep(Keep::EraseAll).await;
                 }
                 _ => {}
             }

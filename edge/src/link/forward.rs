@@ -18,6 +18,9 @@ use super::{Connection, Link, SILENCE};
 const WRITE_SILENCE: Duration = Duration::from_secs(10);
 const HEAD_TIMEOUT: Duration = Duration::from_secs(90);
 
+/// Reads can stay open for hours, and must not keep a kubelet from renewing its lease.
+const KEPT_FOR_WRITES: usize = 32;
+
 struct Slot {
     frames: mpsc::UnboundedSender<(Body, OwnedSemaphorePermit)>,
     /// Bounds the channel, should the cloud ignore the window.
@@ -71,10 +74,9 @@ impl Link {
         let (sender, frames) = mpsc::unbounded_channel();
         let stream = {
             let mut open = connection.requests.0.lock();
-            if open.slots.len() >= MAX_REQUESTS {
-                return Err(Rejected::limit(format!(
-                    "this edge has {MAX_REQUESTS} forwarded requests open, its limit"
-                )));
+            let limit = if request.is_read() { MAX_REQUESTS - KEPT_FOR_WRITES } else { MAX_REQUESTS };
+            if open.slots.len() >= limit {
+                return Err(Rejected::limit(format!("this edge has {limit} forwarded requests open, its limit")));
             }
             open.last_stream += 2;
             let stream = open.last_stream;

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
-use base64::prelude::*;
+use holdfast_common::process::BadSettings;
 use holdfast_proto::digest::{sha256, sha256_hex};
 use holdfast_proto::token::JoinToken;
 use rcgen::KeyPair;
@@ -77,9 +77,10 @@ impl Membership {
             (Some(pem), _) => Standing::Member {
                 ca_hash: sha256(&CertificateDer::from_pem_slice(&pem).with_context(|| damaged(CA))?),
             },
-            (None, Some(token)) => Standing::Joining(token.read()?),
+            (None, Some(token)) => Standing::Joining(token.read().map_err(|error| BadSettings(format!("{error:#}")))?),
             (None, None) => {
-                bail!("this edge has not joined: give it --token or --token-file, from `holdfast-cloud token create`")
+                let advice = "give it --token or --token-file, from `holdfast-cloud token create`";
+                bail!(BadSettings(format!("this edge has not joined: {advice}")))
             }
         };
         let is_member = matches!(standing, Standing::Member { .. });
@@ -119,12 +120,7 @@ impl Membership {
     pub fn join(&mut self, token: &JoinToken, ca: &CertificateDer<'_>) -> anyhow::Result<()> {
         let joined = Joined { node_name: self.node_name.clone(), token_sha256: sha256_hex(&token.secret) };
         self.data.write(JOINED, &serde_json::to_vec(&joined)?)?;
-        let text = BASE64_STANDARD.encode(ca);
-        let lines: Vec<_> = text.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
-        self.data.write(
-            CA,
-            format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n")).as_bytes(),
-        )?;
+        self.data.write(CA, pem::encode(&pem::Pem::new("CERTIFICATE", ca.to_vec())).as_bytes())?;
         (self.standing, self.used_token) = (Standing::Member { ca_hash: token.ca_hash }, joined.token_sha256);
         Ok(())
     }

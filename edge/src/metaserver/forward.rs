@@ -9,8 +9,9 @@ use holdfast_proto::status::Status;
 use holdfast_proto::wire::{self, Credential, MAX_REQUEST_BODY, Rejected, Reply};
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Method};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
+use tokio::sync::SemaphorePermit;
 
 use super::respond::{self, Response};
 use super::{Metaserver, path};
@@ -19,7 +20,9 @@ use crate::metrics::Source;
 use crate::replica::engine::Keep;
 
 /// What the bodies of all requests may add up to. It is below the cloud's limit for one edge.
-pub const BODY_KIBIBYTES: usize = 12 << 10;
+pub const BODY_BYTES: usize = 12 << 20;
+/// A body up to this size, such as a lease, is always read.
+const FREE_BODY: usize = 8 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 const FETCH_TIMEOUT: Duration = Duration::from_millis(4500);
 
@@ -47,39 +50,41 @@ impl Metaserver {
         credential: Credential,
         body: Incoming,
     ) -> Result<Response, Reply> {
-        let too_large = || Status::too_large(format!("the request's body is over {MAX_REQUEST_BODY} bytes"));
-        if body.size_hint().lower() > MAX_REQUEST_BODY as u64 {
-            return Err(too_large().into());
-        }
-        let read = async {
-            let room = self
-                .bodies
-                .acquire_many((body.size_hint().upper().unwrap_or(MAX_REQUEST_BODY as u64) >> 10) as u32)
-                .await;
-            (Limited::new(body, MAX_REQUEST_BODY).collect().await, room)
-        };
-        let (body, _room) = tokio::time::timeout(BODY_TIMEOUT, read)
-            .await
-            .map_err(|_| Status::too_many("the request's body could not be read in time"))?;
-        let body = body.map_err(|error| {
-            if error.is::<LengthLimitError>() {
-                too_large()
-            } else {
-                Status::bad_request(format!("cannot read the request's body: {error}"))
-            }
-        })?;
+        let read = tokio::time::timeout(BODY_TIMEOUT, self.read_body(body)).await;
+        let (body, _room) = read.map_err(|_| Status::too_many("the request's body could not be read in time"))??;
         if credential == Credential::KUBELET && head.method == Method::POST && path::is_token_request(head.uri.path()) {
-            return self.token_request(head, body.to_bytes()).await;
+            return self.token_request(head, body).await;
         }
-        self.forward(request(head, credential, body.to_bytes())).await.map_err(Rejected::into_reply)
+        self.forward(request(head, credential, body)).await.map_err(Rejected::into_reply)
+    }
+
+    /// Room is taken as bytes arrive, so a client that only announces a body keeps no other waiting.
+    async fn read_body(&self, mut body: Incoming) -> Result<(Bytes, Vec<SemaphorePermit<'_>>), Status> {
+        let (mut bytes, mut room, mut paid) = (Vec::new(), Vec::new(), FREE_BODY);
+        while bytes.len() as u64 + body.size_hint().lower() <= MAX_REQUEST_BODY as u64 {
+            let Some(frame) = body.frame().await else { return Ok((bytes.into(), room)) };
+            let frame =
+                frame.map_err(|error| Status::bad_request(format!("cannot read the request's body: {error}")))?;
+            bytes.extend_from_slice(&frame.into_data().unwrap_or_default());
+            while paid < bytes.len() {
+                let busy = |_| Status::too_many(format!("this edge holds {BODY_BYTES} bytes of bodies, its limit"));
+                room.push(self.bodies.try_acquire_many(FREE_BODY as u32).map_err(busy)?);
+                paid += FREE_BODY;
+            }
+        }
+        Err(Status::too_large(format!("the request's body is over {MAX_REQUEST_BODY} bytes")))
     }
 
     /// For a request that is safe to give up on, and whose reply the edge itself must read.
     pub(super) async fn fetch(&self, request: wire::Request, limit: usize) -> Result<Reply, Rejected> {
         let fetch = async { self.link.forward(request).await?.collect(&self.link, limit).await };
-        tokio::select! {
+        let reply = tokio::select! {
             reply = tokio::time::timeout(FETCH_TIMEOUT, fetch) => reply.map_err(|_| Rejected::unavailable("the cloud does not answer"))?,
             why = self.link.silence(SILENCE) => Err(Rejected::unavailable(why)),
+        }?;
+        match reply.code {
+            code @ (429 | 500..) => Err(Rejected::unavailable(format!("the cloud's apiserver answers {code}"))),
+            _ => Ok(reply),
         }
     }
 

@@ -13,15 +13,17 @@ pub fn check_plain(head: &Parts) -> Result<(), Status> {
     if !hosts.chain(head.uri.authority().map(|it| it.as_str().as_bytes())).all(is_loopback) {
         return Err(Status::forbidden("the Host header must be localhost or a loopback address"));
     }
-    if head.headers.contains_key(ORIGIN) {
-        return Err(Status::forbidden("requests from web pages, which have an Origin header, are not allowed"));
+    // A page's plain GET has no Origin.
+    if head.headers.contains_key(ORIGIN) || head.headers.get("sec-fetch-site").is_some_and(|site| site != "none") {
+        return Err(Status::forbidden("requests from web pages (Origin, Sec-Fetch-Site) are not allowed"));
     }
     Ok(())
 }
 
 pub fn check(head: &Parts) -> Result<(), Status> {
     if head.headers.keys().any(|name| name.as_str().starts_with("impersonate-")) {
-        return Err(Status::forbidden("impersonation is not allowed through an edge"));
+        // The apiserver's words, so that a hub that runs behind an edge by mistake does not blame its callers.
+        return Err(Status::forbidden("a request through an edge cannot impersonate"));
     }
     // Some clients offer HTTP/2 on every request, and go on without it.
     if head.headers.get(UPGRADE).is_some_and(|protocol| protocol != "h2c") {

@@ -39,7 +39,7 @@ pub struct Metaserver {
     local_api: Option<Arc<LocalApi>>,
     verified: callers::Verified,
     watches: Arc<Semaphore>,
-    /// One permit for each KiB of request bodies in memory.
+    /// One permit for each byte of request bodies in memory.
     bodies: Semaphore,
 }
 
@@ -52,7 +52,7 @@ impl Metaserver {
             local_api: local_api.map(Arc::new),
             verified: callers::Verified::default(),
             watches: Semaphore::new(watch::MAX_WATCHES).into(),
-            bodies: Semaphore::new(forward::BODY_KIBIBYTES),
+            bodies: Semaphore::new(forward::BODY_BYTES),
         }
     }
 

@@ -24,7 +24,7 @@ use crate::link::SILENCE;
 use crate::metrics::Source;
 use crate::replica::cursor::{Cursor, Scan};
 use crate::replica::discovery::Lookup;
-use crate::replica::engine::{Ask, Need, Outcome};
+use crate::replica::engine::{Ask, Keep, Need, Outcome};
 use crate::replica::handle::unix_time;
 use crate::replica::read::{Read, Served, Step};
 use crate::replica::{Replica, is_never_replicated};
@@ -93,14 +93,15 @@ impl Metaserver {
                 }
                 Step::Forward => match forward().await {
                     Err(why) if why.cause() == Cause::Unavailable => read.learn(Outcome::Rejected(why)),
-                    forwarded => return forwarded.map_err(Rejected::into_reply),
+                    forwarded => return self.heed(&read, forwarded).await,
                 },
                 Step::Failed(id, error) => {
                     report(&self.replica, id, &error);
                     let failed = Status::unavailable(format!("cannot read {}: {error}", read.scope));
-                    return forward().await.map_err(|why| {
-                        if why.cause() == Cause::Unavailable { failed.into() } else { why.into_reply() }
-                    });
+                    return match forward().await {
+                        Err(why) if why.cause() == Cause::Unavailable => Err(failed.into()),
+                        forwarded => self.heed(&read, forwarded).await,
+                    };
                 }
                 Step::Refuse(reply) if reply.code == 410 && read.verb == Verb::Watch => {
                     return Ok(watch::refusal(&reply));
@@ -119,6 +120,18 @@ impl Metaserver {
                 }
             };
         }
+    }
+
+    /// A caller's own 403 withdraws its grant, whichever way the read went.
+    async fn heed(&self, read: &Read, forwarded: Result<Response, Rejected>) -> Result<Response, Reply> {
+        let why = match forwarded {
+            Ok(response) => return Ok(response),
+            Err(why) => why,
+        };
+        if why.code() == 403 {
+            self.replica.keep(Keep::Denied(read.ask(Need::Follow), why.clone())).await;
+        }
+        Err(why.into_reply())
     }
 
     fn check(&self, head: &Parts, path: &ObjectsPath) -> Checked {

@@ -19,6 +19,7 @@ fn subscriptions(catalog: &Catalog, is_up: bool, silent_for: u64) -> Vec<Subscri
         let (state, age_seconds) = match it.following {
             _ if !it.is_complete() => (SubscriptionState::Syncing, None),
             Following::Live if is_up => (SubscriptionState::Live, Some(0)),
+            Following::Orphaned if is_up => (SubscriptionState::Waiting, unix_time().checked_sub(it.head.confirmed)),
             Following::Live => (SubscriptionState::Stored, Some(silent_for)),
             _ => (SubscriptionState::Stored, unix_time().checked_sub(it.head.confirmed)),
         };
@@ -35,7 +36,12 @@ impl Metaserver {
         let text = self.metrics.render(Levels {
             link_up,
             subscriptions: served.len(),
-            replica_age: served.iter().filter_map(|it| it.age_seconds).max().unwrap_or_default(),
+            replica_age: served
+                .iter()
+                .filter(|it| it.state != SubscriptionState::Waiting)
+                .filter_map(|it| it.age_seconds)
+                .max()
+                .unwrap_or_default(),
             store_writable: catalog.fault.is_none(),
         });
         respond::reply(Reply { content_type: holdfast_common::metrics::CONTENT_TYPE.into(), ..Reply::text(200, text) })
@@ -44,13 +50,8 @@ impl Metaserver {
     pub(super) async fn status(&self) -> Response {
         // Only a real request shows a link that has just gone silent, or an apiserver that is down.
         let probe = Request { method: "GET".into(), target: "/readyz/ping".into(), ..Request::default() };
-        let reason = match self.fetch(probe, 1 << 16).await {
-            Ok(reply) if reply.code == 429 || reply.code >= 500 => {
-                Some(format!("the cloud's apiserver answers {}", reply.code))
-            }
-            Err(why) if why.cause() == Cause::Unavailable => Some(why.message()),
-            _ => None,
-        };
+        let failure = self.fetch(probe, 1 << 16).await.err();
+        let reason = failure.filter(|why| why.cause() == Cause::Unavailable).map(|why| why.message());
         let (catalog, (is_connected, since)) = (self.replica.catalog(), self.link.state());
         let rejections = catalog.rejections.iter().map(|it| Rejection {
             time: status::timestamp(it.at),

@@ -104,9 +104,6 @@ impl Metaserver {
                 self.replica.keep(Keep::Issued(key, Some(Issued { pod, json: reply.body.clone() }))).await;
                 return Ok(respond::reply(reply));
             }
-            Ok(reply) if reply.code == 429 || reply.code >= 500 => {
-                format!("the cloud's apiserver answers {}", reply.code)
-            }
             Err(why) if matches!(why.cause(), Cause::Unavailable | Cause::Limit) => why.message(),
             refused => {
                 self.replica.keep(Keep::Issued(key, None)).await;

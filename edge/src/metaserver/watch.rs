@@ -104,6 +104,7 @@ impl Metaserver {
         let token = credential.token().map(|token| sha256(token.as_bytes()));
         let mut watch = Watch { caller, token, cursor, initial, renderer, options };
         let (replica, mut changes) = (self.replica.clone(), self.replica.changes());
+        let link = self.link.clone();
         let deadline = Instant::now() + options.timeout.unwrap_or(LONGEST).min(LONGEST);
         Ok(respond::json_stream(async_stream::stream! {
             let _place = place;
@@ -131,10 +132,16 @@ impl Metaserver {
                 match progress {
                     Progress::Over => break,
                     Progress::More => tokio::task::yield_now().await,
-                    Progress::UpToDate => tokio::select! {
-                        changed = changes.changed() => if changed.is_err() { break },
-                        () = &mut alarm => {}
-                    },
+                    Progress::UpToDate => {
+                        tokio::select! {
+                            changed = changes.changed() => if changed.is_err() { break },
+                            () = &mut alarm => {}
+                        }
+                        // No event reaches a store that cannot be written, but the client's next watch is forwarded.
+                        if changes.borrow().fault.is_some() && link.why_unusable().is_none() {
+                            break;
+                        }
+                    }
                 }
             }
         }))

@@ -81,6 +81,11 @@ impl Keeper {
             wanted.extend(needs::of(&pod));
         });
         let Some(cursor) = listed else { return };
+        if !pods.is_empty() {
+            // The kubelet reads some things, such as its CSINode, only when it starts.
+            let grants = self.replica.catalog().grants.clone();
+            grants.iter().filter(|((caller, _), _)| *caller == Caller::Kubelet).for_each(|(_, grant)| grant.read.set());
+        }
         self.forget_tokens(pods, &cursor).await;
         // Pods name claims, claims name volumes, and volumes name Secrets.
         for _ in 0..3 {

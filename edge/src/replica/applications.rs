@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use holdfast_proto::digest::sha256;
 use holdfast_proto::scope::Scope;
-use holdfast_proto::status::Status;
 use holdfast_proto::wire::{self, Body, Cause, Credential, Empty, Held, Kinds, MAX_BARRIERS, Rejected, Verb};
 
 use super::catalog::{Caller, Following, Grant, GrantKey, Mark, Rejection, Subscription};
@@ -14,7 +13,9 @@ use crate::store::rows::{Head, State, SubscriptionId};
 use crate::store::{self, Result};
 
 /// Each has an Application open while the link is up, so this stays below the cloud's limit for those.
-pub const MAX_GRANTS: usize = 1536;
+const MAX_GRANTS: usize = 1536;
+/// So that one caller cannot take them all.
+const MAX_GRANTS_PER_CALLER: usize = 1024;
 const RECENT_REJECTIONS: usize = 16;
 
 pub struct Application {
@@ -81,6 +82,15 @@ impl Engine {
         others.filter(|_| takes_gets).map(|other| other.floor()).max().unwrap_or_default()
     }
 
+    /// The others have gone on answering while its first sync was under way.
+    fn inherit_floor(&mut self, id: SubscriptionId) {
+        let complete = self.catalog.subscriptions.get(&id).filter(|it| it.is_complete());
+        let floor = complete.map_or(0, |it| self.inherited_floor(&it.scope));
+        if let Some(subscription) = self.subscription_mut(id) {
+            subscription.head.floor = subscription.head.floor.max(floor);
+        }
+    }
+
     /// Forgets an Application that the cloud knows to be over.
     pub(super) fn end_application(&mut self, stream: u64) -> Option<Application> {
         let application = self.applications.remove(&stream)?;
@@ -129,16 +139,23 @@ impl Engine {
         let key = (caller, scope);
         if asked || (granted && syncing) {
             self.waiting.push_back(waiting);
-        } else if self.applications.len().max(self.catalog.grants.len()) >= MAX_GRANTS
-            && !self.catalog.grants.contains_key(&key)
-        {
-            let full = Status::too_many(format!("this edge follows {MAX_GRANTS} scopes, its limit"));
-            self.answer(waiting, Outcome::Rejected(Rejected::new(Cause::NotReplicable, full)));
+        } else if !self.has_room_for(&key) {
+            let full =
+                format!("this edge follows at most {MAX_GRANTS} scopes, and {MAX_GRANTS_PER_CALLER} for one caller");
+            self.answer(waiting, Outcome::Rejected(Rejected::limit(full)));
         } else {
             self.waiting.push_back(waiting);
             self.apply(key, credential, Some(verb), !covered && !syncing)?;
         }
         Ok(())
+    }
+
+    fn has_room_for(&self, key: &GrantKey) -> bool {
+        let (grants, applications) = (&self.catalog.grants, &self.applications);
+        let granted = grants.keys().filter(|(caller, _)| *caller == key.0).count();
+        let open = applications.values().filter(|it| it.caller == key.0).count();
+        grants.contains_key(key)
+            || (grants.len().max(applications.len()) < MAX_GRANTS && granted.max(open) < MAX_GRANTS_PER_CALLER)
     }
 
     fn barrier(&mut self, ask: Ask, waiting: Waiting, id: SubscriptionId, version: u64) {
@@ -208,7 +225,10 @@ impl Engine {
     }
 
     fn approve(&mut self, stream: u64, verbs: Vec<Verb>) {
-        let Some(application) = self.applications.get_mut(&stream) else { return };
+        let Some(application) = self.applications.get_mut(&stream) else {
+            // A Cancel is small, and may have overtaken its Application.
+            return self.send(stream, Body::Cancel(Empty {}));
+        };
         self.unsettled |= !std::mem::replace(&mut application.approved, true);
         application.verb = None;
         let (key, needs_subscription) = (application.key(), application.follows && application.subscription.is_none());
@@ -266,7 +286,7 @@ impl Engine {
     }
 
     /// The apiserver has refused a caller: one of its reads, or without a verb, all of a scope.
-    fn denied(
+    pub(super) fn denied(
         &mut self,
         caller: &Caller,
         credential: &Credential,
@@ -364,6 +384,9 @@ impl Engine {
                     self.unsettled = true;
                 }
                 reply.into_iter().for_each(|reply| self.send(stream, reply));
+                if before.state() != State::Complete {
+                    self.inherit_floor(id);
+                }
             }
             Err(sync::Error::Store(error)) if !matches!(error, store::Error::Damaged(_)) => return Err(error),
             Err(error) => {

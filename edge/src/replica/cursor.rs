@@ -84,9 +84,9 @@ impl Cursor {
     pub fn find(&self) -> Result<Option<Vec<u8>>> {
         let mut found = None;
         if self.scope.key(self.subscription.kinds.namespaced).is_some() {
-            let keep = |_: &[u8], record: &[u8]| {
-                found = Some(record.to_vec());
-                Ok(ControlFlow::Break(()))
+            let keep = |_: &[u8], record: &[u8]| match found.replace(record.to_vec()) {
+                None => Ok(ControlFlow::Continue(())),
+                Some(_) => Err(Error::Damaged("an object has two versions at once")),
             };
             let _ = self.reader.at(self.subscription.id, self.seq, |snapshot| snapshot.objects(&self.range(), keep))?;
         }

@@ -18,7 +18,7 @@ use crate::store::rows::{Issued, Shelf, SubscriptionId, Token};
 use crate::store::{self, Store};
 
 const MAX_WAITING: usize = 1024;
-const MAX_OPENAPI_DOCUMENTS: u32 = 256;
+const MAX_OPENAPI_BYTES: u32 = 64 << 20;
 
 pub enum Input {
     Connected,
@@ -47,10 +47,12 @@ pub enum Keep {
     Issued([u8; 32], Option<Issued>),
     /// The pods with these UIDs are gone, and their tokens go with them.
     ForgetPods(BTreeSet<String>),
+    /// The apiserver has refused a read that was forwarded.
+    Denied(Ask, Rejected),
     /// Changes nothing; it is there to be waited for.
     AllSoFar,
     /// The edge is no longer the one that all this was granted to.
-    Nothing,
+    EraseAll,
 }
 
 /// What a read needs from the cloud.
@@ -230,14 +232,15 @@ impl Engine {
             Keep::OpenApi { .. } if self.catalog.fault.is_some() => {}
             Keep::OpenApi { name, reply } => {
                 self.store.put_entry(Shelf::OpenApi, name.as_bytes(), &reply)?;
-                self.store.limit_entries(Shelf::OpenApi, MAX_OPENAPI_DOCUMENTS)?;
+                self.store.limit_entries(Shelf::OpenApi, MAX_OPENAPI_BYTES)?;
             }
+            Keep::Denied(ask, why) => self.denied(&ask.caller, &ask.credential, Some(ask.verb), &ask.scope, &why),
             Keep::AllSoFar => {}
             Keep::Token(token) => self.add_token(token),
             Keep::RetireToken(hash) => self.retire_token(&hash),
             Keep::Issued(request, reply) => self.set_issued(request, reply),
             Keep::ForgetPods(pods) => self.forget_pods(&pods),
-            Keep::Nothing => {
+            Keep::EraseAll => {
                 self.set_connected(false);
                 (self.catalog.grants, self.catalog.tokens, self.catalog.issued, self.unsaved_discovery) =
                     Default::default();

@@ -80,7 +80,9 @@ impl Read {
             Outcome::Passed(passed, version) => self.passed = Some((passed, version)),
             Outcome::Rejected(why) => match why.cause() {
                 Cause::Unavailable => self.offline = Some(why.message()),
-                Cause::NotReplicable if self.verb != Verb::Watch || why.code() == 405 => return Some(Step::Forward),
+                Cause::NotReplicable | Cause::Limit if self.verb != Verb::Watch || why.code() == 405 => {
+                    return Some(Step::Forward);
+                }
                 _ => return Some(Step::Refuse(why.into_reply())),
             },
         }
@@ -154,7 +156,7 @@ impl Read {
         })
     }
 
-    fn ask(&self, need: Need) -> Ask {
+    pub fn ask(&self, need: Need) -> Ask {
         Ask {
             need,
             caller: self.caller.clone(),

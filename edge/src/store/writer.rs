@@ -39,11 +39,13 @@ impl Store {
         self.execute("DELETE FROM entries WHERE shelf = ? AND name = ?", params![shelf as i64, name])
     }
 
-    /// Keeps only the entries that were written last.
-    pub fn limit_entries(&self, shelf: Shelf, keep: u32) -> Result<()> {
+    /// Keeps as many of the entries that were written last as fit in `bytes`.
+    pub fn limit_entries(&self, shelf: Shelf, bytes: u32) -> Result<()> {
         self.execute(
-            "DELETE FROM entries WHERE rowid IN (SELECT rowid FROM entries WHERE shelf = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
-            params![shelf as i64, keep],
+            "DELETE FROM entries WHERE rowid IN (SELECT id FROM (
+                 SELECT rowid AS id, sum(length(name) + length(data)) OVER (ORDER BY rowid DESC) AS total
+                 FROM entries WHERE shelf = ?) WHERE total > ?)",
+            params![shelf as i64, bytes],
         )
     }
 

@@ -69,6 +69,7 @@ if [ -f image.tar ]; then
     await ctr -n k8s.io images import --snapshotter native image.tar
     rm image.tar
 fi
-service kubelet bin/kubelet --config kubelet.json --kubeconfig kubelet.conf --hostname-override "$NODE" --node-ip "$ADDRESS"
-service kube-proxy bin/kube-proxy --config kube-proxy.json
+service kubelet bin/kubelet --config kubelet.json --kubeconfig kubelet.conf --hostname-override "$NODE" --node-ip "$ADDRESS" \
+    --node-labels holdfast.io/edge=true
+service kube-proxy bin/kube-proxy --config kube-proxy.json --hostname-override "$NODE"
 wait

@@ -17,7 +17,7 @@ pub(super) const CNI_PLUGIN: &str = "/usr/lib/cni/ptp";
 /// Takes the cgroups as its arguments.
 const ENTER: &str = r#"for cgroup; do echo $$ >"$cgroup/cgroup.procs" || exit; done
 exec 9</proc/self/ns/net
-exec unshare --cgroup --mount --net --uts --ipc --pid --fork --kill-child --mount-proc sh boot.sh"#;
+exec setpriv --pdeathsig KILL unshare --cgroup --mount --net --uts --ipc --pid --fork --kill-child --mount-proc sh boot.sh"#;
 
 pub enum Uplink {
     Edge { token: String },

@@ -43,7 +43,7 @@ pub fn in_private_network(work: impl AsyncFnOnce(PrivateNetwork) + Send) {
         unshare(CloneFlags::CLONE_NEWNET).expect("running a kubelet needs root");
         let script = format!("ip link set lo up && ip address add {GATEWAY}/32 dev lo");
         assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());
-        runtime().block_on(Box::pin(work(PrivateNetwork(()))));
+        runtime().block_on(crate::interruptible(work(PrivateNetwork(())))).unwrap();
     };
     std::thread::scope(|scope| scope.spawn(inside).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
 }

@@ -33,7 +33,9 @@ async fn each_bad_token_is_refused_with_its_reason() {
             holdfast_tests::edge::Setup::new(name, token, world.cluster.path(&format!("try-{}", fastrand::u32(..))));
         run(setup.command(world.cloud.address)).await
     };
-    assert_one_line(&attempt("a", &used).await, "already used, with another key");
+    let refused = attempt("a", &used).await;
+    assert_one_line(&refused, "already used, with another key");
+    assert_eq!(refused.code, Some(2), "systemd must not try again and again");
     assert_one_line(&attempt("b", &join_token(&world.cluster, "b", &["--ttl", "0s"]).await).await, "expired at");
     let fresh = join_token(&world.cluster, "b", &[]).await;
     for name in ["a", "nobody"] {
@@ -115,7 +117,7 @@ async fn a_withdrawn_rule_ends_reads_and_watches_and_stays_withdrawn() {
     let mut world = World::with(&cloud_only(), &[]).await;
     world.create(&["one"]).await;
     let mut edge = world.edge("a").await;
-    for noticed in ["by a read", "on a reconnect", "by the cloud's own check"] {
+    for noticed in ["by a read", "by a forwarded read", "on a reconnect", "by the cloud's own check"] {
         if noticed == "by the cloud's own check" {
             world.cloud.command.args(["--recheck-interval", "1s"]);
             world.cloud.restart().await;
@@ -127,6 +129,9 @@ async fn a_withdrawn_rule_ends_reads_and_watches_and_stays_withdrawn() {
         world.cluster.withdraw("reader").await;
         match noticed {
             "by a read" => _ = edge.api.get(&format!("{CONFIGMAPS}/one")).await.expect(403),
+            "by a forwarded read" => {
+                edge.api.get(&format!("{CONFIGMAPS}?resourceVersion=1&resourceVersionMatch=Exact")).await.expect(403);
+            }
             "on a reconnect" => {
                 edge.cut().await;
                 edge.reconnect().await;
@@ -138,6 +143,24 @@ async fn a_withdrawn_rule_ends_reads_and_watches_and_stays_withdrawn() {
         for rest in ["", "/one", "?watch=1", "?resourceVersion=0"] {
             edge.api.get(&format!("{CONFIGMAPS}{rest}")).await.expect(503);
         }
+    }
+}
+
+#[tokio::test]
+async fn a_caller_that_may_only_watch_can_watch_and_nothing_more() {
+    let world = World::with(&cloud_only(), &[]).await;
+    world.create(&["one"]).await;
+    let mut edge = world.edge("a").await;
+    world.cluster.grant("watcher", &edge.account(), &[rule("", "configmaps", "watch")]).await;
+    for refusal in [403, 503] {
+        // The second one needs a barrier.
+        for _ in 0..2 {
+            assert_eq!(edge.api.watch(&format!("{CONFIGMAPS}?watch=1")).await.next_line().await, "ADDED one");
+        }
+        for rest in ["", "/one", "?resourceVersion=0"] {
+            edge.api.get(&format!("{CONFIGMAPS}{rest}")).await.expect(refusal);
+        }
+        edge.restart_offline().await;
     }
 }
 
@@ -196,6 +219,7 @@ async fn no_header_and_no_frame_acts_as_someone_else() {
         ("impersonate-user", "admin"),
         ("Impersonate-Extra-x", "y"),
         ("origin", "http://localhost"),
+        ("sec-fetch-site", "cross-site"),
         ("host", "example.com"),
         ("host", "127.0.0.1.example.com"),
     ] {

@@ -57,10 +57,17 @@ async fn a_node_needs_both_opt_ins_and_reads_only_what_is_its_own() {
         assert!(kubelet(&edge, address).get(&format!("{DEFAULT}/secrets/theirs")).await.expect(code).contains(advice));
     }
 
+    until("the admin is told", async || world.admin.get("/api/v1/events").await.text().contains("kubelet.nodeNames"))
+        .await;
+
     let (edge, address) = node_edge(&world, "a", &["--kubelet"]).await;
     let node = kubelet(&edge, address);
     node.get(&format!("{DEFAULT}/secrets/mine")).await.ok();
-    for path in ["secrets/theirs", "secrets", "pods"] {
+    // As the kubelet itself asks.
+    let by_name = format!("{DEFAULT}/secrets?fieldSelector=metadata.name=mine");
+    assert_eq!(node.items(&by_name).await.len(), 1);
+    assert_eq!(node.watch(&format!("{by_name}&watch=1")).await.next_line().await, "ADDED mine");
+    for path in ["secrets/theirs", "secrets?fieldSelector=metadata.name=theirs", "secrets", "pods"] {
         assert!(node.get(&format!("{DEFAULT}/{path}")).await.expect(403).contains("system:node:a"));
     }
     node.post("/api/v1/nodes", &json!({ "metadata": { "name": "b" } })).await.expect(403);

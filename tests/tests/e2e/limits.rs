@@ -7,7 +7,7 @@ use holdfast_proto::wire::{Body, Cause, Chunk, Frame, MAX_APPLICATIONS, MAX_REQU
 use holdfast_tests::api::Answer;
 use holdfast_tests::cloud::join_token;
 use holdfast_tests::edge::Edge;
-use holdfast_tests::objects::{CONFIGMAPS, labels};
+use holdfast_tests::objects::{CONFIGMAPS, labels, rule};
 use holdfast_tests::raw::{Identity, application};
 use holdfast_tests::{World, until};
 use http::Method;
@@ -83,6 +83,35 @@ async fn an_edge_that_asks_for_too_much_is_refused_and_hurts_no_other() {
     assert_eq!(at_most(20, stalled[1499].read(&mut [0])).await.unwrap(), 0);
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn what_one_edge_leaves_unread_does_not_fill_the_clouds_memory() {
+    let world = World::start().await;
+    world.create_bulky(1, 400_000).await;
+    let good = world.edge("good").await;
+    is_served(&good).await;
+    let bad = Identity::joining("bad", &join_token(&world.cluster, "bad", &[]).await);
+    let memory = || world.cloud.process.figure("status", "RssAnon");
+    let before = memory();
+
+    // Were each to have its frame encoded, that would be 400 MB.
+    let raw = bad.welcomed(world.cloud.address).await;
+    (1..=1000)
+        .for_each(|stream| raw.sender.post(stream, Body::Application(application(&configmaps("default"), Verb::List))));
+    let approved = async || world.cloud.admin.metric("holdfast_cloud_applications_total", &["approved"]).await;
+    until("all are approved", async || approved().await > 1000.0).await;
+    is_served(&good).await;
+    assert!(memory() < before + 100_000_000, "{before} and {}", memory());
+
+    // A selector takes far more room once it is parsed.
+    let mut raw = bad.welcomed(world.cloud.address).await;
+    let terms: Vec<_> = (0..2000).map(|number| format!("k{number}")).collect();
+    let heavy = Scope { labels: terms.join(",").parse().unwrap(), ..configmaps("default") };
+    (1..=100).for_each(|stream| raw.sender.post(stream, Body::Application(application(&heavy, Verb::List))));
+    while !matches!(raw.next().await.unwrap(), (_, Body::Rejected(why)) if why.message().contains("bytes of requests"))
+    {
+    }
+}
+
 fn encode_plain(body: Body) -> bytes::Bytes {
     prost::Message::encode_to_vec(&Frame::new(0, body)).into()
 }
@@ -151,13 +180,34 @@ async fn a_client_that_asks_for_too_much_is_refused_and_hurts_no_other() {
         .body(reqwest::Body::wrap_stream(futures::stream::pending::<std::io::Result<Vec<u8>>>()));
     at_most(2, Answer::of(oversized)).await.expect(413);
 
+    // Neither bodies that never come nor forwarded watches keep a write out.
+    let mut stalled = Vec::new();
+    for _ in 0..4 {
+        let mut socket = TcpStream::connect(edge.setup.listen).await.unwrap();
+        let head = format!("POST {CONFIGMAPS} HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n");
+        socket.write_all(head.as_bytes()).await.unwrap();
+        stalled.push(socket);
+    }
+    world.cluster.grant("events", &edge.account(), &[rule("", "events", "watch")]).await;
+    while let (socket, code) = open("GET /api/v1/events?watch=1&resourceVersion=0".into()).await
+        && code == "200"
+    {
+        stalled.push(socket);
+    }
+    assert_eq!(stalled.len(), 4 + 224);
+    let large = json!({ "metadata": { "name": "large" }, "data": { "of": "a".repeat(100_000) } });
+    at_most(5, edge.api.post(CONFIGMAPS, &large)).await.ok();
+    drop(stalled);
+    edge.api.delete(&format!("{CONFIGMAPS}/large")).await.ok();
+    until("reads are forwarded again", async || descriptors() <= idle + 2).await;
+
     // Past the limit on scopes a list is still right, but it is not kept, and nothing that was kept is lost.
     let distinct = |number: usize| format!("/api/v1/configmaps?resourceVersion=0&labelSelector=n={number}");
-    futures::stream::iter(0..1600)
+    futures::stream::iter(0..1100)
         .for_each_concurrent(8, async |number| _ = edge.api.get(&distinct(number)).await.ok())
         .await;
     assert!(edge.api.get(&format!("{}&watch=1", distinct(9999))).await.expect(429).contains("scopes"));
     edge.cut().await;
-    edge.api.get(&distinct(1599)).await.expect(503);
+    edge.api.get(&distinct(1099)).await.expect(503);
     edge.api.get(CONFIGMAPS).await.ok();
 }

@@ -97,7 +97,9 @@ async fn a_write_whose_reply_is_lost_is_never_sent_again() {
     });
     edge.reconnect().await;
 
-    gate.set(|head| if head.method == "POST" && head.uri == CONFIGMAPS { Action::LoseReply } else { Action::Pass });
-    write().await;
-    assert_eq!((edge.api.items(CONFIGMAPS).await.len(), gate.count(&format!("POST {CONFIGMAPS}"))), (2, 2));
+    for loss in [Action::LoseReply, Action::LoseBody] {
+        gate.set(move |head| if head.method == "POST" && head.uri == CONFIGMAPS { loss.clone() } else { Action::Pass });
+        write().await;
+    }
+    assert_eq!((edge.api.items(CONFIGMAPS).await.len(), gate.count(&format!("POST {CONFIGMAPS}"))), (3, 3));
 }

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use holdfast_tests::cloud::{Cloud, join_token};
 use holdfast_tests::edge::Edge;
 use holdfast_tests::gate::Action;
 use holdfast_tests::objects::CONFIGMAPS;
 use holdfast_tests::process::{Output, command, program, run};
+use holdfast_tests::raw::Identity;
 use holdfast_tests::relay::Mode;
 use holdfast_tests::{World, repository, until};
 use nix::sys::signal::Signal;
@@ -96,6 +98,31 @@ async fn the_admin_sees_connections_and_rejections_on_the_edge_node() {
     let described = world.cluster.run("kubectl", &["describe", "edgenode", "a"]).await.success();
     assert_eq!(described.matches("secrets is forbidden").count(), 1, "{described}");
     assert_eq!((gate.count("edgenodes/a/status"), gate.count("POST /apis/events.k8s.io")), (2, 1));
+}
+
+#[tokio::test]
+async fn a_replica_that_writes_late_does_not_undo_a_newer_status() {
+    let (world, gate) = World::gated(&[]).await;
+    let second = Cloud::start(&world.cluster, &world.admin.base, &[]).await;
+    let status = async |name| {
+        world.admin.get(&format!("/apis/holdfast.io/v1alpha1/edgenodes/{name}")).await.ok()["status"].take()
+    };
+    let join = async |name| Identity::joining(name, &join_token(&world.cluster, name, &[]).await);
+    let (moving, staying) = (join("moving").await, join("staying").await);
+    gate.set(|head| if head.uri.path().ends_with("/status") { Action::Throttle } else { Action::Pass });
+    let stale = moving.welcomed(world.cloud.address).await;
+    until("over a second has passed, in retries", async || gate.count("moving/status") > 3).await;
+    let _current = moving.welcomed(second.address).await;
+    until("the second replica has written", async || status("moving").await.is_object()).await;
+    let expected = status("moving").await;
+    drop(stale);
+    until("the first has noticed", async || world.cloud.connections().await == 0.0).await;
+
+    let _later = staying.welcomed(world.cloud.address).await;
+    until("a write has failed", async || gate.count("staying/status") > 0).await;
+    gate.set(|_| Action::Pass);
+    until("it is tried again", async || status("staying").await.is_object()).await;
+    assert_eq!(status("moving").await, expected);
 }
 
 #[tokio::test]

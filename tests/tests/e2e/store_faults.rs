@@ -47,6 +47,7 @@ async fn a_store_that_cannot_be_written_keeps_serving_and_heals() {
     for (name, reason) in [("full", "disk is full"), ("locked", "database is locked")] {
         edge.reconnect().await;
         let before = edge.api.items(CONFIGMAPS).await;
+        let mut watch = edge.api.watch(&format!("{CONFIGMAPS}?watch=1")).await;
         let other = open(&edge);
         match name {
             "full" => shim.set_disk_full(true),
@@ -55,6 +56,9 @@ async fn a_store_that_cannot_be_written_keeps_serving_and_heals() {
         world.create(&[name]).await;
         until("the edge says what is wrong", async || edge.process.log().contains(reason)).await;
         assert_eq!(edge.api.items(CONFIGMAPS).await, world.admin.items(CONFIGMAPS).await);
+        watch.rest().await;
+        let again = format!("{CONFIGMAPS}?watch=1&fieldSelector=metadata.name={name}");
+        assert_eq!(edge.api.watch(&again).await.next_line().await, format!("ADDED {name}"));
         edge.cut().await;
         assert_eq!(edge.api.items(CONFIGMAPS).await, before);
 
@@ -79,6 +83,9 @@ async fn damage_is_never_served_and_heals_without_a_new_join() {
         ),
         format!("DELETE FROM records WHERE id = (SELECT record FROM objects WHERE {two})"),
         format!("DELETE FROM objects WHERE {two}"),
+        format!(
+            "INSERT INTO objects SELECT subscription, key, born - 1, died, hash, uid, size, record FROM objects WHERE {two}"
+        ),
         format!("UPDATE objects SET key = CAST('default/too' AS BLOB) WHERE {two}"),
         format!(
             "UPDATE subscriptions SET data = zeroblob(40) WHERE id = (SELECT subscription FROM objects WHERE {two})"

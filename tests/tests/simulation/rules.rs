@@ -1,10 +1,11 @@
-//! Rules that take days, in virtual time.
+//! Rules that take days, or an order of events that seeds rarely draw.
 
 use std::time::Duration;
 
 use holdfast_edge::replica::engine::Input;
 use holdfast_edge::replica::read::Freshness;
 use holdfast_edge::store::FILE_NAME;
+use holdfast_proto::wire::{Body, Verb};
 
 use crate::model::Query;
 use crate::world::Simulation;
@@ -40,4 +41,40 @@ fn a_scope_lapses_after_a_week_of_connected_time_without_a_reader() {
     simulation.cut();
     assert_eq!(simulation.read(unread, Freshness::Newest), None);
     assert!(simulation.read(read, Freshness::Newest).is_some());
+}
+
+#[test]
+fn a_get_does_not_go_back_when_a_wider_first_sync_ends() {
+    let mut simulation = Simulation::new(1);
+    let (narrow, one) = (Query::NotLabel("9"), Query::Name("a"));
+    let change_it = |simulation: &mut Simulation| {
+        let current = |simulation: &Simulation| simulation.model.select(one, simulation.model.version());
+        let before = current(simulation);
+        while current(simulation).is_empty() || current(simulation) == before {
+            simulation.model.write(&mut simulation.random);
+        }
+    };
+    change_it(&mut simulation);
+    simulation.connect();
+    simulation.read(narrow, Freshness::Newest).unwrap();
+
+    let mut wide = simulation.request(Query::All, Verb::List, Freshness::AtLeast(0));
+    assert!(simulation.poll(&mut wide).is_none());
+    while simulation.carry(0) || simulation.carry(1) {}
+    let commit = simulation.connection.as_mut().unwrap().to_edge.pop_back().unwrap();
+    assert!(matches!(commit.body, Some(Body::Commit(_))));
+    while simulation.carry(2) {}
+
+    change_it(&mut simulation);
+    for replica in &mut simulation.replicas {
+        while replica.advance(&simulation.model) {}
+    }
+    while simulation.carry(1) {}
+    simulation.connection.as_mut().unwrap().to_edge.retain(|frame| frame.stream != commit.stream);
+    while simulation.carry(2) {}
+    assert!(simulation.read_with(Verb::Get, one, Freshness::AtLeast(0)).is_some());
+
+    simulation.process(vec![Input::Frame(commit)]);
+    simulation.cut();
+    assert_eq!(simulation.read_with(Verb::Get, one, Freshness::AtLeast(0)), None);
 }

@@ -117,7 +117,7 @@ impl Simulation {
     }
 
     /// Moves frames one step, in one of three places. False if there was nothing to move.
-    fn carry(&mut self, place: u8) -> bool {
+    pub fn carry(&mut self, place: u8) -> bool {
         let Some(connection) = &mut self.connection else { return false };
         match place {
             0 => connection.receive(&self.replicas[connection.replica], &self.model),
@@ -225,7 +225,11 @@ impl Simulation {
 
     /// A whole read, on a link without faults.
     pub fn read(&mut self, query: Query, freshness: Freshness) -> Option<State> {
-        let mut request = self.request(query, Verb::List, freshness);
+        self.read_with(Verb::List, query, freshness)
+    }
+
+    pub fn read_with(&mut self, verb: Verb, query: Query, freshness: Freshness) -> Option<State> {
+        let mut request = self.request(query, verb, freshness);
         for _ in 0..10 {
             match self.poll(&mut request) {
                 None => self.drain(),

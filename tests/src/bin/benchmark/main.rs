@@ -54,18 +54,9 @@ fn main() -> anyhow::Result<()> {
         };
         tokio::join!(idle, rest).0.into_iter().for_each(one_edge::Idle::report);
     };
-    tokio::runtime::Runtime::new()?.block_on(interruptible(measure))?;
-    let mut outcome = Ok(());
+    tokio::runtime::Runtime::new()?.block_on(holdfast_tests::interruptible(measure))?;
     if wants(Part::Node) {
-        holdfast_tests::node::in_private_network(async |network| outcome = interruptible(node::measure(network)).await);
+        holdfast_tests::node::in_private_network(node::measure);
     }
-    outcome
-}
-
-/// Dropping a measurement ends its processes and removes its files.
-async fn interruptible(measure: impl Future<Output = ()>) -> anyhow::Result<()> {
-    tokio::select! {
-        () = holdfast_common::process::termination()? => anyhow::bail!("interrupted"),
-        () = Box::pin(measure) => Ok(()),
-    }
+    Ok(())
 }

@@ -183,7 +183,21 @@ impl Comparison<'_> {
     }
 }
 
-async fn compare(direct: &Api, edge: &Api, request: &Request, offline: bool) -> Result<Vec<&'static str>, String> {
+#[derive(Clone, Copy, PartialEq)]
+enum Condition {
+    /// Online, and it learns of each scope from the requests.
+    Cold,
+    /// Online, and it has followed everything since before the changes.
+    Warm,
+    Offline,
+}
+
+async fn compare(
+    direct: &Api,
+    edge: &Api,
+    request: &Request,
+    condition: Condition,
+) -> Result<Vec<&'static str>, String> {
     // Where the edge answers in JSON although the client prefers protobuf, the apiserver's JSON is the reference.
     let json_only = request.accept.strip_prefix("application/vnd.kubernetes.protobuf, ");
     // Ages move on between two requests, and a Table is then asked for again.
@@ -200,7 +214,8 @@ async fn compare(direct: &Api, edge: &Api, request: &Request, offline: bool) -> 
             Some(_) => (expected, vec!["json-only"]),
             None => (expected, Vec::new()),
         };
-        let verdict = Comparison { request, offline, has_history: offline, expected, actual, allowed }.judge();
+        let (offline, has_history) = (condition == Condition::Offline, condition != Condition::Cold);
+        let verdict = Comparison { request, offline, has_history, expected, actual, allowed }.judge();
         tries -= 1;
         if verdict.is_ok() || tries == 0 {
             return verdict;
@@ -223,7 +238,7 @@ async fn reads_are_those_of_the_apiserver() {
     let world = World::with(&access(&groups.map(|group| rule(group, "*", "get list watch"))), &[]).await;
     fixtures::install_crds(&world).await;
     fixtures::fill(&world).await;
-    let (online, mut offline) = (world.edge("a").await, world.edge("b").await);
+    let (online, mut offline, warm) = (world.edge("a").await, world.edge("b").await, world.edge("c").await);
     let everything: Vec<_> = RESOURCES
         .iter()
         .map(|(prefix, plural, _)| format!("{prefix}/{plural}"))
@@ -231,6 +246,7 @@ async fn reads_are_those_of_the_apiserver() {
         .collect();
     for path in &everything {
         offline.api.get(path).await.ok();
+        warm.api.get(path).await.ok();
     }
     let from = version(&world.admin.get("/api/v1/nodes").await.ok());
     fixtures::change(&world).await;
@@ -251,7 +267,10 @@ async fn reads_are_those_of_the_apiserver() {
     requests.extend(requests::table(from));
 
     let comparisons = requests.iter().flat_map(|request| {
-        [compare(&direct, &online.api, request, false), compare(&direct, &offline.api, request, true)]
+        let resumes = request.target.contains("watch=") && request.target.contains(&format!("resourceVersion={from}"));
+        let edges = [(&online, Condition::Cold), (&offline, Condition::Offline), (&warm, Condition::Warm)];
+        let (edges, direct) = (edges.into_iter().take(if resumes { 3 } else { 2 }), &direct);
+        edges.map(move |(edge, condition)| compare(direct, &edge.api, request, condition))
     });
     let (mut allowed, mut failures) = (BTreeSet::new(), Vec::new());
     for verdict in futures::stream::iter(comparisons).buffer_unordered(12).collect::<Vec<_>>().await {
