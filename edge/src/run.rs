@@ -16,7 +16,8 @@ use crate::metrics::Metrics;
 use crate::node::{Certificates, Keeper};
 use crate::pin::Pin;
 use crate::replica::Replica;
-use crate::replica::engine::{Engine, Keep};
+use crate::replica::engine::Engine;
+use crate::replica::input::Keep;
 use crate::store::{self, Store};
 
 pub struct Settings {

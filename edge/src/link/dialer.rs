@@ -18,7 +18,7 @@ use super::dial::{Address, Stream, WrongCa, dial};
 use super::membership::{Membership, Standing};
 use super::{Connection, Link, Phase};
 use crate::replica::Replica;
-use crate::replica::engine::Keep;
+use crate::replica::input::Keep;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 const PING_INTERVAL: Duration = Duration::from_secs(20);

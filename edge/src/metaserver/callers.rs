@@ -15,7 +15,7 @@ use super::Metaserver;
 use super::listen::Door;
 use crate::replica::Caller;
 use crate::replica::catalog::TokenHash;
-use crate::replica::engine::Keep;
+use crate::replica::input::Keep;
 use crate::store::rows::Token;
 
 /// While the link is up, a token is verified again after this long.

@@ -11,7 +11,7 @@ use super::path::Document;
 use super::respond::{self, Response};
 use super::{Metaserver, forward};
 use crate::replica::discovery::Discovery;
-use crate::replica::engine::Keep;
+use crate::replica::input::Keep;
 use crate::store::rows::Shelf;
 
 const MAX_OPENAPI: usize = 64 << 20;

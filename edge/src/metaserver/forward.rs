@@ -17,7 +17,7 @@ use super::respond::{self, Response};
 use super::{Metaserver, path};
 use crate::link::SILENCE;
 use crate::metrics::Source;
-use crate::replica::engine::Keep;
+use crate::replica::input::Keep;
 
 /// What the bodies of all requests may add up to. It is below the cloud's limit for one edge.
 pub const BODY_BYTES: usize = 12 << 20;

@@ -14,7 +14,7 @@ use super::accept::{Shape, negotiate};
 use super::callers::account;
 use super::respond::{self, Response};
 use super::{Metaserver, forward};
-use crate::replica::engine::Keep;
+use crate::replica::input::Keep;
 use crate::store::rows::{Issued, Token};
 
 const MAX_REPLY: usize = 64 << 10;

@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::needs::{self, CLAIMS, VOLUMES};
 use crate::link::Link;
 use crate::replica::cursor::Cursor;
-use crate::replica::engine::{Ask, Keep, Need, Outcome};
+use crate::replica::input::{Ask, Keep, Need, Outcome};
 use crate::replica::read::{Freshness, Read, Step};
 use crate::replica::{Caller, Catalog, Replica};
 

@@ -178,4 +178,20 @@ impl Catalog {
             }
         }
     }
+
+    /// By identity, which is cheap and errs only towards "no".
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        self.subscriptions.len() == other.subscriptions.len()
+            && self
+                .subscriptions
+                .values()
+                .zip(other.subscriptions.values())
+                .all(|(ours, theirs)| Arc::ptr_eq(ours, theirs))
+            && Arc::ptr_eq(&self.grants, &other.grants)
+            && Arc::ptr_eq(&self.tokens, &other.tokens)
+            && Arc::ptr_eq(&self.issued, &other.issued)
+            && Arc::ptr_eq(&self.discovery, &other.discovery)
+            && Arc::ptr_eq(&self.rejections, &other.rejections)
+            && self.fault == other.fault
+    }
 }

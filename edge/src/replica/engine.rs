@@ -4,94 +4,25 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_proto::Version;
-use holdfast_proto::scope::Scope;
-use holdfast_proto::wire::{self, Body, Credential, Frame, Passed, Rejected, Reply, Verb};
+use holdfast_proto::wire::{self, Body, Frame, Rejected};
 use tokio::sync::{oneshot, watch};
 
 use super::applications::Application;
-use super::catalog::{Caller, Catalog, Following, GrantKey, Subscription, TokenHash};
+use super::catalog::{Catalog, Following, GrantKey, Subscription};
 use super::discovery::Discovery;
+use super::input::{Ask, Input, Keep, Outcome};
 use super::persist;
 use super::sync::Sync;
-use crate::store::rows::{Issued, Shelf, SubscriptionId, Token};
+use super::upkeep::Pause;
+use crate::store::rows::{Shelf, SubscriptionId};
 use crate::store::{self, Store};
 
 const MAX_WAITING: usize = 1024;
 const MAX_OPENAPI_BYTES: u32 = 64 << 20;
 
-pub enum Input {
-    Connected,
-    /// Nothing had been heard from the cloud for this long.
-    Disconnected {
-        silent_for: Duration,
-    },
-    Frame(Frame),
-    Ask(Ask, oneshot::Sender<Outcome>),
-    /// This much time has passed.
-    Tick(Duration),
-    /// A reader found damage in a subscription.
-    Damaged(SubscriptionId),
-    Keep(Keep, oneshot::Sender<()>),
-}
-
-/// A change that does not come from an Application.
-pub enum Keep {
-    OpenApi {
-        name: String,
-        reply: Reply,
-    },
-    Token(Token),
-    RetireToken(TokenHash),
-    /// The reply to the TokenRequest with this hash, or that it is now refused.
-    Issued([u8; 32], Option<Issued>),
-    /// The pods with these UIDs are gone, and their tokens go with them.
-    ForgetPods(BTreeSet<String>),
-    /// The apiserver has refused a read that was forwarded.
-    Denied(Ask, Rejected),
-    /// Changes nothing; it is there to be waited for.
-    AllSoFar,
-    /// The edge is no longer the one that all this was granted to.
-    EraseAll,
-}
-
-/// What a read needs from the cloud.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Ask {
-    pub need: Need,
-    pub caller: Caller,
-    pub credential: Credential,
-    pub verb: Verb,
-    pub scope: Arc<Scope>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Need {
-    /// A grant, and a subscription that covers the scope.
-    Follow,
-    /// `version` is one that the subscription is short of, or 0.
-    Barrier { subscription: SubscriptionId, version: Version },
-}
-
-#[derive(Debug, Clone)]
-pub enum Outcome {
-    /// The catalog has changed.
-    LookAgain,
-    /// With the subscription's version at that moment.
-    Passed(Passed, Version),
-    Rejected(Rejected),
-}
-
 pub(super) struct Waiting {
     pub ask: Ask,
     pub readers: Vec<oneshot::Sender<Outcome>>,
-}
-
-/// When to try again what has failed.
-#[derive(Default)]
-pub(super) struct Pause {
-    pub left: Duration,
-    pub next: Duration,
 }
 
 pub struct Engine {
@@ -99,8 +30,8 @@ pub struct Engine {
     /// What the current batch has made of things.
     pub(super) catalog: Catalog,
     /// What is on disk.
-    durable: Catalog,
-    published: watch::Sender<Arc<Catalog>>,
+    pub(super) durable: Catalog,
+    pub(super) published: watch::Sender<Arc<Catalog>>,
     /// Unix time, for people to read. No rule depends on it.
     pub(super) now: u64,
 
@@ -118,11 +49,11 @@ pub struct Engine {
     pub(super) connected_time: Duration,
     /// To be fetched again once the link is up.
     pub(super) damaged: BTreeSet<SubscriptionId>,
-    corrupt: bool,
-    unsaved_discovery: Option<wire::Discovery>,
+    pub(super) corrupt: bool,
+    pub(super) unsaved_discovery: Option<wire::Discovery>,
 
     frames: Vec<Frame>,
-    outcomes: Vec<(Vec<oneshot::Sender<Outcome>>, Outcome)>,
+    pub(super) outcomes: Vec<(Vec<oneshot::Sender<Outcome>>, Outcome)>,
 }
 
 impl Engine {
@@ -295,7 +226,7 @@ impl Engine {
         }
     }
 
-    fn save(&mut self) -> store::Result<()> {
+    pub(super) fn save(&mut self) -> store::Result<()> {
         if self.catalog.fault.is_some() {
             return Ok(());
         }
@@ -306,65 +237,6 @@ impl Engine {
         self.store.commit()?;
         self.unsaved_discovery = None;
         self.durable = self.catalog.clone();
-        Ok(())
-    }
-
-    /// Goes back to the objects that are on disk. Grants stay as they are: a withdrawal must hold even so.
-    fn fail(&mut self, error: &store::Error) {
-        self.store.rollback();
-        if self.published.borrow().fault.is_none() && self.catalog.fault.is_none() {
-            tracing::error!(%error, "cannot write the store; reads are forwarded while the link is up");
-        }
-        self.corrupt |= matches!(error, store::Error::Corrupt(_));
-        self.catalog.fault = Some(error.to_string().into());
-        self.catalog.subscriptions = self.durable.subscriptions.clone();
-        self.catalog.discovery = self.durable.discovery.clone();
-        self.cancel_where(|application| application.follows);
-        let ids: Vec<_> = self.catalog.subscriptions.keys().copied().collect();
-        ids.into_iter().for_each(|id| self.set_following(id, Following::NotYet));
-        self.outcomes
-            .iter_mut()
-            .filter(|(_, outcome)| matches!(outcome, Outcome::Passed(..)))
-            .for_each(|it| it.1 = Outcome::LookAgain);
-        let interrupted: Vec<_> =
-            self.barriers.values_mut().chain(&mut self.waiting).flat_map(|it| it.readers.drain(..)).collect();
-        self.outcomes.push((interrupted, Outcome::LookAgain));
-        self.waiting.clear();
-        self.pause.start();
-    }
-
-    /// Tries whether the store can be written again.
-    pub(super) fn repair(&mut self) -> store::Result<()> {
-        // While the link is down, the intact parts of a corrupt file are all that there is.
-        if self.catalog.fault.is_none() || (self.corrupt && !self.connected) {
-            return Ok(());
-        }
-        if self.corrupt {
-            let mut documents = wire::Discovery::default();
-            let _ = self.store.entries(Shelf::Discovery, |name, reply| {
-                _ = documents.changed.insert(String::from_utf8_lossy(name).into(), reply)
-            });
-            documents.names = documents.changed.keys().cloned().collect();
-            self.unsaved_discovery.get_or_insert(documents);
-            for subscription in self.catalog.subscriptions.values_mut() {
-                Arc::make_mut(subscription).head = subscription.cleared_head();
-            }
-            self.recreate()?;
-        }
-        self.store.probe()?;
-        let fault = self.catalog.fault.take();
-        self.save().inspect_err(|_| self.catalog.fault = fault)?;
-        tracing::info!("the store can be written again");
-        self.unsettled = true;
-        Ok(())
-    }
-
-    fn recreate(&mut self) -> store::Result<()> {
-        self.durable = Catalog::default();
-        self.corrupt = true;
-        self.store.recreate()?;
-        self.corrupt = false;
-        self.damaged.clear();
         Ok(())
     }
 
@@ -397,35 +269,5 @@ impl Engine {
         if changes && let Some(subscription) = self.subscription_mut(id) {
             subscription.following = following;
         }
-    }
-}
-
-impl Pause {
-    const FIRST: Duration = Duration::from_secs(1);
-    const LONGEST: Duration = Duration::from_secs(20);
-
-    pub fn start(&mut self) {
-        if self.left.is_zero() {
-            self.left = self.next.max(Self::FIRST);
-            self.next = (self.left * 2).min(Self::LONGEST);
-        }
-    }
-}
-
-impl Catalog {
-    /// By identity, which is cheap and errs only towards "no".
-    fn is_same(&self, other: &Self) -> bool {
-        self.subscriptions.len() == other.subscriptions.len()
-            && self
-                .subscriptions
-                .values()
-                .zip(other.subscriptions.values())
-                .all(|(ours, theirs)| Arc::ptr_eq(ours, theirs))
-            && Arc::ptr_eq(&self.grants, &other.grants)
-            && Arc::ptr_eq(&self.tokens, &other.tokens)
-            && Arc::ptr_eq(&self.issued, &other.issued)
-            && Arc::ptr_eq(&self.discovery, &other.discovery)
-            && Arc::ptr_eq(&self.rejections, &other.rejections)
-            && self.fault == other.fault
     }
 }

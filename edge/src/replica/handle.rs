@@ -9,7 +9,8 @@ use holdfast_proto::wire::{Frame, Rejected, Verb};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
 use super::catalog::{Caller, Catalog};
-use super::engine::{Ask, Engine, Input, Keep, Need, Outcome};
+use super::engine::Engine;
+use super::input::{Ask, Input, Keep, Need, Outcome};
 use crate::store::Reader;
 use crate::store::rows::SubscriptionId;
 

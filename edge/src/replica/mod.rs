@@ -3,12 +3,15 @@
 //! [`engine`] is the one writer. It publishes a [`Catalog`] after each commit, and readers go by that alone, so
 //! they never see what is not on disk.
 
+mod answers;
 mod applications;
 pub mod catalog;
 pub mod cursor;
 pub mod discovery;
 pub mod engine;
+mod faults;
 pub mod handle;
+pub mod input;
 mod persist;
 pub mod read;
 mod sync;

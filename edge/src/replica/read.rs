@@ -9,7 +9,7 @@ use holdfast_proto::wire::{Cause, Credential, Passed, Reply, Verb};
 
 use super::catalog::{Caller, Catalog, Following, Subscription};
 use super::cursor::Cursor;
-use super::engine::{Ask, Need, Outcome};
+use super::input::{Ask, Need, Outcome};
 use crate::store::rows::SubscriptionId;
 use crate::store::{self, Reader};
 

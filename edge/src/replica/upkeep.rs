@@ -16,6 +16,25 @@ const LAPSE_HOURS: u32 = 7 * 24;
 /// Cleared subscriptions, which are kept for their floor.
 const MAX_CLEARED: usize = 256;
 
+/// When to try again what has failed.
+#[derive(Default)]
+pub(super) struct Pause {
+    left: Duration,
+    next: Duration,
+}
+
+impl Pause {
+    const FIRST: Duration = Duration::from_secs(1);
+    const LONGEST: Duration = Duration::from_secs(20);
+
+    pub fn start(&mut self) {
+        if self.left.is_zero() {
+            self.left = self.next.max(Self::FIRST);
+            self.next = (self.left * 2).min(Self::LONGEST);
+        }
+    }
+}
+
 impl Engine {
     pub(super) fn settle(&mut self) -> Result<()> {
         for _ in 0..2 {

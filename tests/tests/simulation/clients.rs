@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use holdfast_edge::replica::Caller;
 use holdfast_edge::replica::cursor::{Cursor, Notice};
-use holdfast_edge::replica::engine::{Input, Outcome};
+use holdfast_edge::replica::input::{Input, Outcome};
 use holdfast_edge::replica::read::{Freshness, Read, Served, Step};
 use holdfast_edge::store::Error;
 use holdfast_proto::Version;

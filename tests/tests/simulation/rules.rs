@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use holdfast_edge::replica::engine::Input;
+use holdfast_edge::replica::input::Input;
 use holdfast_edge::replica::read::Freshness;
 use holdfast_edge::store::FILE_NAME;
 use holdfast_proto::wire::{Body, Verb};

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use holdfast_edge::replica::Catalog;
-use holdfast_edge::replica::engine::{Engine, Input};
+use holdfast_edge::replica::engine::Engine;
+use holdfast_edge::replica::input::Input;
 use holdfast_edge::replica::read::Freshness;
 use holdfast_edge::store::{FILE_NAME, Store};
 use holdfast_proto::Version;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use holdfast_proto::digest::sha256_hex;
 use holdfast_proto::scope::{Resource, Scope};
 use holdfast_proto::token::JoinToken;
+use holdfast_tests::api::Api;
 use holdfast_tests::cloud::{Cloud, join_token};
 use holdfast_tests::objects::{CONFIGMAPS, configmap};
 use holdfast_tests::raw::Identity;
@@ -65,15 +66,22 @@ impl Fleet {
         let admin = &self.world.admin;
         let start = Instant::now();
         let before = admin.metric("apiserver_request_total", &[]).await;
-        let (mut slowest, mut gets) = (Duration::ZERO, 0.0);
-        while self.board.in_sync.load(Ordering::SeqCst) < self.edges.len() {
-            assert!(start.elapsed() < Duration::from_secs(900), "the fleet does not sync");
-            let (answer, took) = timed(admin.get("/api/v1/namespaces/default")).await;
-            answer.ok();
-            (slowest, gets) = (slowest.max(took), gets + 1.0);
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
-        let took = start.elapsed();
+        let (board, size) = (self.board.clone(), self.edges.len());
+        let client = Api::new(admin.base.clone()).with_token(&self.world.cluster.token);
+        let probe = async move {
+            let (mut slowest, mut gets) = (Duration::ZERO, 0.0);
+            while board.in_sync.load(Ordering::SeqCst) < size {
+                assert!(start.elapsed() < Duration::from_secs(900), "the fleet does not sync");
+                let (answer, took) = timed(client.get("/api/v1/namespaces/default")).await;
+                answer.ok();
+                (slowest, gets) = (slowest.max(took), gets + 1.0);
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            (start.elapsed(), slowest, gets)
+        };
+        // On a runtime of its own, or it would measure the queue of the simulated edges' tasks.
+        let apart = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(probe);
+        let (took, slowest, gets) = tokio::task::spawn_blocking(apart).await.unwrap();
         [time(took), (admin.metric("apiserver_request_total", &[]).await - before - gets).to_string(), time(slowest)]
     }
 

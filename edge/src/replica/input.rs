@@ -1,0 +1,75 @@
+//! What the engine is told and asked, and what it answers.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_proto::Version;
+use holdfast_proto::scope::Scope;
+use holdfast_proto::wire::{Credential, Frame, Passed, Rejected, Reply, Verb};
+use tokio::sync::oneshot;
+
+use super::catalog::{Caller, TokenHash};
+use crate::store::rows::{Issued, SubscriptionId, Token};
+
+pub enum Input {
+    Connected,
+    /// Nothing had been heard from the cloud for this long.
+    Disconnected {
+        silent_for: Duration,
+    },
+    Frame(Frame),
+    Ask(Ask, oneshot::Sender<Outcome>),
+    /// This much time has passed.
+    Tick(Duration),
+    /// A reader found damage in a subscription.
+    Damaged(SubscriptionId),
+    Keep(Keep, oneshot::Sender<()>),
+}
+
+/// A change that does not come from an Application.
+pub enum Keep {
+    OpenApi {
+        name: String,
+        reply: Reply,
+    },
+    Token(Token),
+    RetireToken(TokenHash),
+    /// The reply to the TokenRequest with this hash, or that it is now refused.
+    Issued([u8; 32], Option<Issued>),
+    /// The pods with these UIDs are gone, and their tokens go with them.
+    ForgetPods(BTreeSet<String>),
+    /// The apiserver has refused a read that was forwarded.
+    Denied(Ask, Rejected),
+    /// Changes nothing; it is there to be waited for.
+    AllSoFar,
+    /// The edge is no longer the one that all this was granted to.
+    EraseAll,
+}
+
+/// What a read needs from the cloud.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Ask {
+    pub need: Need,
+    pub caller: Caller,
+    pub credential: Credential,
+    pub verb: Verb,
+    pub scope: Arc<Scope>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Need {
+    /// A grant, and a subscription that covers the scope.
+    Follow,
+    /// `version` is one that the subscription is short of, or 0.
+    Barrier { subscription: SubscriptionId, version: Version },
+}
+
+#[derive(Debug, Clone)]
+pub enum Outcome {
+    /// The catalog has changed.
+    LookAgain,
+    /// With the subscription's version at that moment.
+    Passed(Passed, Version),
+    Rejected(Rejected),
+}
