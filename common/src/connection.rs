@@ -20,6 +20,7 @@ use tokio_tungstenite::tungstenite::{self, Message};
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How many bytes of large frames may be encoded and wait for the link. Further senders wait their turn.
 const ROOM: usize = 4 << 20;
+const LARGE: usize = 8 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -107,7 +108,7 @@ impl Sender {
     /// Waits until no later frame can overtake this one. Gives its size on the link.
     pub async fn send(&self, stream: u64, body: Body) -> Result<usize, Error> {
         let (bytes, mut _room) = (body.encoded_len(), None);
-        if bytes > transfer::SMALL {
+        if bytes > LARGE {
             _room = Box::pin(self.0.room.clone().acquire_many_owned(bytes.min(ROOM) as u32)).await.ok();
         }
         let push = if matches!(body, Body::Changes(_) | Body::Data(_)) { Outbox::push_paced } else { Outbox::push };

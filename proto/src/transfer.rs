@@ -15,14 +15,14 @@ const CHUNK: usize = 4096;
 /// The largest WebSocket message.
 pub const MAX_MESSAGE: usize = CHUNK + 64;
 /// A frame up to this size is sent at once.
-pub const SMALL: usize = 1024;
+const SMALL: usize = 1024;
 const WORTH_PACKING: usize = 200;
 /// The largest frame that is kept as the base of the next one like it.
 const MAX_REPEATED: usize = 2048;
 /// How many large frames may be interleaved.
 const TRANSFERS: usize = 4;
 const MAX_QUEUED: usize = 16_384;
-const MAX_QUEUED_BYTES: usize = 16 << 20;
+const MAX_QUEUED_BYTES: usize = 32 << 20;
 /// How long chunks may queue in the network before fewer are sent.
 const TOLERATED_DELAY: Duration = Duration::from_millis(750);
 const WINDOW: std::ops::RangeInclusive<usize> = 2..=256;

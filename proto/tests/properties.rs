@@ -173,7 +173,7 @@ fn a_run_of_small_frames_is_held_back_by_the_window() {
 #[test]
 fn an_outbox_is_bounded_in_bytes() {
     let (mut outbox, frame) = (Outbox::default(), bytes::Bytes::from(noise(1 << 20)));
-    assert_eq!((0..100).take_while(|_| outbox.push(frame.clone(), ()).is_ok()).count(), 17);
+    assert_eq!((0..100).take_while(|_| outbox.push(frame.clone(), ()).is_ok()).count(), 33);
 }
 
 #[test]

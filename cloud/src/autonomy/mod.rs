@@ -14,6 +14,7 @@ use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use crate::apiserver::TIMEOUT;
 use crate::hub::edge_node::EdgeNode;
@@ -106,29 +107,25 @@ impl Autonomy {
 
     async fn work(&self) {
         let backoff = ExponentialBuilder::new().with_max_delay(std::time::Duration::from_secs(30)).without_max_times();
-        let (mut failing, mut pauses) = (BTreeSet::new(), backoff.build());
+        let (mut failing, mut pauses, mut retry) = (BTreeSet::new(), backoff.build(), Instant::now());
         loop {
-            self.work.notified().await;
-            let mut failed = BTreeSet::new();
-            let pending = std::mem::take(&mut *self.pending.lock());
-            for node in pending {
-                if let Err(error) = self.reconcile(&node).await {
-                    if !failing.contains(&node) {
-                        tracing::warn!(
-                            node,
-                            error = format!("{error:#}"),
-                            "cannot patch a pod's tolerations; trying again"
-                        );
-                    }
-                    failed.insert(node);
+            let mut pending = tokio::select! {
+                () = self.work.notified() => BTreeSet::new(),
+                () = tokio::time::sleep_until(retry), if !failing.is_empty() => {
+                    retry = Instant::now() + pauses.next().unwrap_or_default();
+                    failing.clone()
                 }
-            }
-            failing = failed;
-            if failing.is_empty() {
-                pauses = backoff.build();
-            } else {
-                tokio::time::sleep(pauses.next().unwrap_or_default()).await;
-                failing.iter().for_each(|node| self.enqueue(node.clone()));
+            };
+            pending.append(&mut self.pending.lock());
+            for node in pending {
+                match self.reconcile(&node).await.map_err(|error| format!("{error:#}")) {
+                    Ok(()) => _ = failing.remove(&node),
+                    Err(error) if failing.insert(node.clone()) => {
+                        tracing::warn!(node, error, "cannot patch a pod's tolerations; trying again");
+                        (pauses, retry) = (backoff.build(), Instant::now());
+                    }
+                    Err(_) => {}
+                }
             }
         }
     }

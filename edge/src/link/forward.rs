@@ -18,8 +18,8 @@ use super::{Connection, Link, SILENCE};
 const WRITE_SILENCE: Duration = Duration::from_secs(10);
 const HEAD_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// Reads can stay open for hours, and must not keep a kubelet from renewing its lease.
-const KEPT_FOR_WRITES: usize = 32;
+/// Watches and logs can stay open for hours, and must not keep a kubelet from renewing its lease.
+const KEPT_FREE: usize = 32;
 
 struct Slot {
     frames: mpsc::UnboundedSender<(Body, OwnedSemaphorePermit)>,
@@ -74,7 +74,8 @@ impl Link {
         let (sender, frames) = mpsc::unbounded_channel();
         let stream = {
             let mut open = connection.requests.0.lock();
-            let limit = if request.is_read() { MAX_REQUESTS - KEPT_FOR_WRITES } else { MAX_REQUESTS };
+            let may_last = request.is_read() && ["watch", "follow"].iter().any(|word| request.target.contains(word));
+            let limit = if may_last { MAX_REQUESTS - KEPT_FREE } else { MAX_REQUESTS };
             if open.slots.len() >= limit {
                 return Err(Rejected::limit(format!("this edge has {limit} forwarded requests open, its limit")));
             }

@@ -213,7 +213,7 @@ impl Engine {
                 }
                 reply.into_iter().for_each(|reply| self.send(stream, reply));
                 if before.state() != State::Complete {
-                    self.inherit_floor(id);
+                    self.inherit_floor(stream, id);
                 }
             }
             Err(sync::Error::Store(error)) if !matches!(error, store::Error::Damaged(_)) => return Err(error),

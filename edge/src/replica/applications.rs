@@ -73,19 +73,24 @@ impl Engine {
 
     /// A new subscription takes over gets that subscriptions with selectors have answered so far.
     pub(super) fn inherited_floor(&self, scope: &Scope) -> u64 {
-        let overlaps =
-            |other: &Scope| other.resource == scope.resource && other.has_selectors() && other.single().is_none();
+        let overlaps = |other: &Scope| {
+            let meets =
+                other.namespace.as_ref().zip(scope.namespace.as_ref()).is_none_or(|(theirs, ours)| theirs == ours);
+            meets && other.resource == scope.resource && other.has_selectors() && other.single().is_none()
+        };
         let others = self.catalog.subscriptions.values().filter(|other| overlaps(&other.scope));
         let takes_gets = scope.single().is_some() || !scope.has_selectors();
         others.filter(|_| takes_gets).map(|other| other.floor()).max().unwrap_or_default()
     }
 
     /// The others have gone on answering while its first sync was under way.
-    pub(super) fn inherit_floor(&mut self, id: SubscriptionId) {
+    pub(super) fn inherit_floor(&mut self, stream: u64, id: SubscriptionId) {
         let complete = self.catalog.subscriptions.get(&id).filter(|it| it.is_complete());
         let floor = complete.map_or(0, |it| self.inherited_floor(&it.scope));
-        if let Some(subscription) = self.subscription_mut(id) {
-            subscription.head.floor = subscription.head.floor.max(floor);
+        if let Some(subscription) = self.subscription_mut(id).filter(|it| it.floor() < floor) {
+            subscription.head.floor = floor;
+            // Renewing it raises its version, so that it can be served offline.
+            self.cancel(stream);
         }
     }
 

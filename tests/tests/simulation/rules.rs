@@ -75,6 +75,12 @@ fn a_get_does_not_go_back_when_a_wider_first_sync_ends() {
     assert!(simulation.read_with(Verb::Get, one, Freshness::AtLeast(0)).is_some());
 
     simulation.process(vec![Input::Frame(commit)]);
-    simulation.cut();
+    let connection = simulation.connection.take();
     assert_eq!(simulation.read_with(Verb::Get, one, Freshness::AtLeast(0)), None);
+
+    // It gets there without a reader's help.
+    simulation.connection = connection;
+    simulation.drain();
+    simulation.cut();
+    assert!(simulation.read_with(Verb::Get, one, Freshness::AtLeast(0)).is_some());
 }

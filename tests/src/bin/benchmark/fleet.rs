@@ -10,9 +10,10 @@ use holdfast_proto::scope::{Resource, Scope};
 use holdfast_proto::token::JoinToken;
 use holdfast_tests::api::Api;
 use holdfast_tests::cloud::{Cloud, join_token};
-use holdfast_tests::objects::{CONFIGMAPS, configmap};
+use holdfast_tests::objects::{CONFIGMAPS, configmap, rule};
 use holdfast_tests::raw::Identity;
 use holdfast_tests::{World, until};
+use nix::sys::signal::Signal;
 use rcgen::PublicKeyData;
 use serde_json::json;
 use tokio::sync::{mpsc, watch};
@@ -24,12 +25,18 @@ use crate::workload::{fill, update};
 
 const OWN: &str = "/api/v1/namespaces/own/configmaps";
 const FEW: usize = 100;
+/// Long enough for the edges' pauses to have stopped growing.
+const OUTAGE: Duration = Duration::from_secs(60);
 
 struct Fleet {
     world: World,
     board: Arc<Board>,
     applied: mpsc::UnboundedReceiver<Instant>,
     edges: JoinSet<()>,
+    /// Of an ordinary account. The apiserver never keeps an admin waiting.
+    probe_token: String,
+    /// The apiserver's count of requests when the edges last had to sync.
+    requests: f64,
 }
 
 fn name(number: usize) -> String {
@@ -51,12 +58,13 @@ impl Fleet {
         let all = |namespace| Scope::all(Resource::new("", "v1", "configmaps"), Some(namespace));
         let edge = |number| {
             let identity = Identity::new(&name(number), key(number), token.ca_hash);
-            Simulated::new(identity, [all("default"), all("own").named(&name(number))], self.board.clone())
+            Simulated::new(number, identity, [all("default"), all("own").named(&name(number))], self.board.clone())
         };
         numbers.clone().map(edge).collect()
     }
 
     async fn start(&mut self, edges: Vec<Simulated>) -> [String; 3] {
+        self.requests = self.world.admin.metric("apiserver_request_total", &[]).await;
         edges.into_iter().for_each(|edge| _ = self.edges.spawn(edge.run()));
         self.sync().await
     }
@@ -65,9 +73,8 @@ impl Fleet {
     async fn sync(&self) -> [String; 3] {
         let admin = &self.world.admin;
         let start = Instant::now();
-        let before = admin.metric("apiserver_request_total", &[]).await;
         let (board, size) = (self.board.clone(), self.edges.len());
-        let client = Api::new(admin.base.clone()).with_token(&self.world.cluster.token);
+        let client = Api::new(admin.base.clone()).with_token(&self.probe_token);
         let probe = async move {
             let (mut slowest, mut gets) = (Duration::ZERO, 0.0);
             while board.in_sync.load(Ordering::SeqCst) < size {
@@ -82,7 +89,11 @@ impl Fleet {
         // On a runtime of its own, or it would measure the queue of the simulated edges' tasks.
         let apart = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(probe);
         let (took, slowest, gets) = tokio::task::spawn_blocking(apart).await.unwrap();
-        [time(took), (admin.metric("apiserver_request_total", &[]).await - before - gets).to_string(), time(slowest)]
+        [
+            time(took),
+            (admin.metric("apiserver_request_total", &[]).await - self.requests - gets).to_string(),
+            time(slowest),
+        ]
     }
 
     /// From sending a change to the apiserver until `count` edges have applied it.
@@ -109,9 +120,12 @@ impl Fleet {
 
     /// Kills the first replica, and changes the cluster behind its edges' backs.
     async fn kill_cloud(&mut self) {
+        self.world.cloud.process.signal(Signal::SIGSTOP);
+        let version = update(&self.world.admin, &format!("{CONFIGMAPS}/shared-0")).await;
+        self.board.changed_at.store(version, Ordering::SeqCst);
+        self.requests = self.world.admin.metric("apiserver_request_total", &[]).await;
         self.world.cloud.process.kill();
         until("its edges have noticed", async || self.board.in_sync.load(Ordering::SeqCst) < self.edges.len()).await;
-        update(&self.world.admin, &format!("{CONFIGMAPS}/shared-0")).await;
     }
 }
 
@@ -121,9 +135,16 @@ pub async fn measure(size: usize) {
     fill(&world.admin, CONFIGMAPS, 0..100, |number| configmap(&format!("shared-{number}"), json!({}))).await;
     let (sender, applied) = mpsc::unbounded_channel();
     let hubs = watch::Sender::new(vec![world.cloud.address]);
-    let board = Arc::new(Board { hubs, in_sync: 0.into(), applied: sender });
+    let board = Arc::new(Board { hubs, in_sync: 0.into(), changed_at: 0.into(), applied: sender });
     let other_watches = world.cluster.watches("configmaps").await;
-    let mut fleet = Fleet { world, board, applied, edges: JoinSet::new() };
+    world
+        .admin
+        .post("/api/v1/namespaces/default/serviceaccounts", &json!({ "metadata": { "name": "probe" } }))
+        .await
+        .ok();
+    world.cluster.grant("probe", "system:serviceaccount:default:probe", &[rule("", "namespaces", "get")]).await;
+    let probe_token = world.cluster.token("default", "probe").await;
+    let mut fleet = Fleet { world, board, applied, edges: JoinSet::new(), probe_token, requests: 0.0 };
     let memory = |fleet: &Fleet| fleet.world.cloud.process.figure("status", "RssAnon");
     let each = |fleet: &Fleet| [format!("{}; {} each", bytes(memory(fleet)), bytes(memory(fleet) / size as u64))];
 
@@ -138,12 +159,14 @@ pub async fn measure(size: usize) {
     }
     row("A shared update reaches all", &[time(median(times))]);
     row("The cloud's anonymous memory", &each(&fleet));
-    row("The cloud's peak resident memory", &[bytes(fleet.world.cloud.process.figure("status", "VmHWM"))]);
+    let first_peak = fleet.world.cloud.process.figure("status", "VmHWM");
 
     fleet.kill_cloud().await;
+    tokio::time::sleep(OUTAGE).await;
     fleet.world.cloud.restart().await;
     let restarted = fleet.sync().await;
     row("Its anonymous memory after a restart", &each(&fleet));
+    row("Its peak resident memory", &[bytes(fleet.world.cloud.process.figure("status", "VmHWM").max(first_peak))]);
     let second = Cloud::start(&fleet.world.cluster, &fleet.world.admin.base, &[]).await;
     fleet.board.hubs.send_modify(|hubs| hubs.push(second.address));
     fleet.kill_cloud().await;
@@ -159,6 +182,6 @@ pub async fn measure(size: usize) {
 
     table(&["Until all are in sync", "Time", "Requests to the apiserver", "Its slowest answer to a get"]);
     row("First sync", &first);
-    row("The only replica is killed and returns", &restarted);
+    row("The only replica is killed, and returns a minute later", &restarted);
     row(&format!("One of two is killed, with {moved} edges"), &failed_over);
 }

@@ -95,6 +95,7 @@ pub async fn measure() {
     row("With 200 watchers: one update on disk", &[bytes(updates.disk_bytes), none()]);
     let each = edge.process.figure("status", "RssAnon").saturating_sub(before) / 200;
     row("With 200 watchers: memory for each", &[bytes(each), none()]);
+    row("With 200 watchers: peak resident memory", &[bytes(edge.process.figure("status", "VmHWM")), none()]);
 }
 
 pub struct Idle {

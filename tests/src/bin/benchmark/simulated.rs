@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
@@ -19,10 +19,12 @@ use tokio::sync::{mpsc, watch};
 
 /// What the fleet shares with the benchmark.
 pub struct Board {
-    /// As behind a load balancer, each connection goes to any one of them.
+    /// As behind a load balancer, the edges are spread evenly over them.
     pub hubs: watch::Sender<Vec<SocketAddr>>,
     /// Edges whose subscriptions are all live.
     pub in_sync: AtomicUsize,
+    /// The version of the latest change to the shared scope that was made behind the edges' backs.
+    pub changed_at: AtomicU64,
     /// The moment at which each change was applied.
     pub applied: mpsc::UnboundedSender<Instant>,
 }
@@ -68,6 +70,7 @@ impl Subscription {
                 self.objects.retain(|_, object| !commit.dropped.contains(&object.hash));
                 self.kinds = commit.kinds.map_or(self.kinds, |kinds| kinds.digest());
                 assert_eq!(self.held().digest, commit.digest);
+                assert!(self.scope.name().is_some() || commit.version >= board.changed_at.load(Ordering::SeqCst));
                 (self.version, self.live) = (commit.version, true);
             }
             Body::Changes(changes) => {
@@ -90,15 +93,16 @@ impl Subscription {
 }
 
 pub struct Simulated {
+    number: usize,
     identity: Identity,
     subscriptions: [Subscription; 2],
     board: Arc<Board>,
 }
 
 impl Simulated {
-    pub fn new(identity: Identity, scopes: [Scope; 2], board: Arc<Board>) -> Self {
+    pub fn new(number: usize, identity: Identity, scopes: [Scope; 2], board: Arc<Board>) -> Self {
         let empty = |scope| Subscription { scope, objects: HashMap::new(), version: 0, kinds: 0, live: false };
-        Self { identity, subscriptions: scopes.map(empty), board }
+        Self { number, identity, subscriptions: scopes.map(empty), board }
     }
 
     fn is_in_sync(&self) -> bool {
@@ -120,7 +124,8 @@ impl Simulated {
     }
 
     async fn converse(&mut self) -> anyhow::Result<()> {
-        let hub = *fastrand::choice(self.board.hubs.borrow().iter()).context("no hub")?;
+        let hubs = self.board.hubs.borrow().clone();
+        let hub = hubs[self.number % hubs.len()];
         let mut edge = tokio::time::timeout(Duration::from_secs(20), self.identity.connect(hub)).await??;
         ensure!(matches!(edge.receiver.frame().await?.body, Some(Body::Welcome(_))));
         for (stream, subscription) in (1..).zip(&self.subscriptions) {
