@@ -40,7 +40,7 @@ impl Engine {
             Need::Follow => None,
         };
         let outcome = match (body, live) {
-            (Body::Passed(passed), Some(subscription)) => Outcome::Passed(passed, subscription.head.version),
+            (Body::Passed(passed), Some(subscription)) => Outcome::Passed(passed, subscription.clone()),
             (Body::Rejected(why), _) if why.cause() == Cause::Answer => {
                 self.denied(&caller, &credential, Some(verb), &scope, &why);
                 Outcome::Rejected(why)

@@ -9,7 +9,7 @@ use holdfast_proto::scope::Scope;
 use holdfast_proto::wire::{Credential, Frame, Passed, Rejected, Reply, Verb};
 use tokio::sync::oneshot;
 
-use super::catalog::{Caller, TokenHash};
+use super::catalog::{Caller, Subscription, TokenHash};
 use crate::store::rows::{Issued, SubscriptionId, Token};
 
 pub enum Input {
@@ -69,7 +69,7 @@ pub enum Need {
 pub enum Outcome {
     /// The catalog has changed.
     LookAgain,
-    /// With the subscription's version at that moment.
-    Passed(Passed, Version),
+    /// With the barrier's subscription as it was at that moment.
+    Passed(Passed, Arc<Subscription>),
     Rejected(Rejected),
 }

@@ -56,7 +56,7 @@ pub struct Read {
     pub freshness: Freshness,
     /// Why the cloud cannot be asked. Once set, the read is an offline one.
     pub offline: Option<String>,
-    passed: Option<(Passed, Version)>,
+    passed: Option<(Passed, Arc<Subscription>)>,
     rounds: u32,
 }
 
@@ -77,7 +77,7 @@ impl Read {
         self.passed = None;
         match outcome {
             Outcome::LookAgain => {}
-            Outcome::Passed(passed, version) => self.passed = Some((passed, version)),
+            Outcome::Passed(passed, through) => self.passed = Some((passed, through)),
             Outcome::Rejected(why) => match why.cause() {
                 Cause::Unavailable => self.offline = Some(why.message()),
                 Cause::NotReplicable | Cause::Limit if self.verb != Verb::Watch || why.code() == 405 => {
@@ -121,11 +121,14 @@ impl Read {
         let cursor = Cursor::at_head(newest.clone(), self.scope.clone(), reader.clone());
 
         if let Some(followed) = followed.filter(|_| online) {
-            let needs_barrier = match self.passed {
+            let needs_barrier = match &self.passed {
                 None => behind || self.freshness == Freshness::Newest,
                 // Events that came after the barrier passed may lead through a state that is older than the barrier.
-                Some((passed, passed_at)) => {
-                    self.freshness == Freshness::Newest && !(version >= passed_at && passed.holds_at(version))
+                Some((passed, through)) => {
+                    // One with selectors does not see what becomes of an object outside them.
+                    let sees_all = through.id == newest.id || through.covers(&self.scope);
+                    let equal_from = if sees_all { through.head.version } else { passed.equal_until };
+                    self.freshness == Freshness::Newest && !(version >= equal_from && passed.holds_at(version))
                 }
             };
             if needs_barrier {
