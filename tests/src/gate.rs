@@ -13,6 +13,7 @@ use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::api::Api;
@@ -21,6 +22,8 @@ use crate::api::Api;
 pub enum Action {
     Pass,
     Hang,
+    /// The request goes on once the token is cancelled.
+    Hold(CancellationToken),
     /// As an apiserver does that is overloaded.
     Throttle,
     /// The request reaches the apiserver with a token that it does not know.
@@ -84,6 +87,7 @@ impl Shared {
         let action = self.rule.lock()(&head);
         match &action {
             Action::Hang => std::future::pending().await,
+            Action::Hold(release) => release.cancelled().await,
             Action::Throttle => {
                 let body =
                     Full::from("Too many requests, please try again later.\n").map_err(Into::into).boxed_unsync();

@@ -8,6 +8,7 @@ use holdfast_tests::objects::{CONFIGMAPS, CRDS, CRONTABS, GROUP, configmap, crd,
 use holdfast_tests::{World, until};
 use nix::sys::signal::Signal;
 use serde_json::json;
+use tokio_util::sync::CancellationToken;
 
 use crate::at_most;
 
@@ -38,6 +39,24 @@ async fn replicas_agree_on_one_ca_and_take_over_from_each_other() {
     let log = orphan.process.log();
     assert!(log.lines().count() == 1 && log.contains("holdfast-ca is missing, but EdgeNodes exist"), "{log}");
     world.admin.get(CA).await.expect(404);
+}
+
+#[tokio::test]
+async fn a_write_under_way_gets_its_reply_from_a_replica_that_drains() {
+    let (mut world, gate) = World::gated(&[]).await;
+    let (writing, idle) = (world.edge("writing").await, world.edge("idle").await);
+    let release = CancellationToken::new();
+    let hold = Action::Hold(release.clone());
+    gate.set(move |head| if head.method == "POST" && head.uri == CONFIGMAPS { hold.clone() } else { Action::Pass });
+    let object = configmap("late", json!({}));
+    let (answer, ()) = tokio::join!(writing.api.post(CONFIGMAPS, &object), async {
+        until("the write is under way", async || gate.count(&format!("POST {CONFIGMAPS}")) == 1).await;
+        world.cloud.process.signal(Signal::SIGTERM);
+        until("the other edge is sent away", async || idle.process.log().contains("shutting down")).await;
+        release.cancel();
+    });
+    answer.expect(201);
+    assert!(at_most(8, world.cloud.process.exit()).await.success());
 }
 
 #[tokio::test]

@@ -1,11 +1,14 @@
-//! Rules that take days, or an order of events that seeds rarely draw.
+//! Rules that take days or much data, or an order of events that seeds rarely draw.
 
 use std::time::Duration;
 
-use holdfast_edge::replica::input::Input;
+use holdfast_edge::replica::Caller;
+use holdfast_edge::replica::input::{Ask, Input, Keep, Need};
 use holdfast_edge::replica::read::Freshness;
 use holdfast_edge::store::FILE_NAME;
-use holdfast_proto::wire::{Body, Verb};
+use holdfast_edge::store::rows::Shelf;
+use holdfast_proto::wire::{Body, Credential, Reply, Verb};
+use tokio::sync::oneshot;
 
 use crate::model::Query;
 use crate::world::Simulation;
@@ -41,6 +44,39 @@ fn a_scope_lapses_after_a_week_of_connected_time_without_a_reader() {
     simulation.cut();
     assert_eq!(simulation.read(unread, Freshness::Newest), None);
     assert!(simulation.read(read, Freshness::Newest).is_some());
+}
+
+#[test]
+fn a_scope_that_a_pin_holds_never_lapses() {
+    let mut simulation = Simulation::new(1);
+    let (pinned, unread) = (Query::Name("a"), Query::Name("absent"));
+    let (caller, credential) = (Caller::Edge, Credential::EDGE);
+    let hold = Ask { need: Need::Follow, caller, credential, verb: Verb::List, scope: pinned.scope().into() };
+    simulation.connect();
+    simulation.read(unread, Freshness::Newest).unwrap();
+    for _ in 0..20 {
+        let (reader, _outcome) = oneshot::channel();
+        simulation.process(vec![Input::Ask(hold.clone(), reader)]);
+        simulation.drain();
+        pass_days(&mut simulation, 1);
+        assert!(simulation.catalog().exactly(&hold.scope).is_some_and(|it| it.is_complete()));
+    }
+    simulation.cut();
+    assert!(simulation.read(pinned, Freshness::Newest).is_some());
+    assert_eq!(simulation.read(unread, Freshness::Newest), None);
+}
+
+#[test]
+fn the_oldest_openapi_documents_make_room() {
+    let mut simulation = Simulation::new(1);
+    for name in ["a", "b", "a", "c"] {
+        let keep =
+            Keep::OpenApi { name: name.into(), reply: Reply { body: vec![0; 22 << 20].into(), ..Reply::default() } };
+        simulation.process(vec![Input::Keep(keep, oneshot::channel().0)]);
+    }
+    let reader = simulation.engine().reader();
+    let is_kept = |name: &str| reader.entry::<Reply>(Shelf::OpenApi, name.as_bytes()).unwrap().is_some();
+    assert_eq!(["a", "b", "c"].map(is_kept), [true, false, true]);
 }
 
 #[test]
