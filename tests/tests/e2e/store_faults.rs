@@ -112,6 +112,8 @@ async fn damage_is_never_served_and_heals_without_a_new_join() {
     for table in [None, Some("records"), Some("objects"), Some("entries")] {
         edge.process.kill();
         let (store, path) = (open(&edge), edge.setup.data.join("edge.db"));
+        // A newer copy of the page in the write-ahead log would hide the damage.
+        assert_eq!(store.query_one("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get("busy")), Ok(false));
         let page = table.map_or(1, |table| {
             store
                 .query_one("SELECT rootpage FROM sqlite_schema WHERE name = ?", [table], |row| row.get::<_, u32>(0))
