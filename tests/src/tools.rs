@@ -12,9 +12,30 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use holdfast_proto::digest::sha256_hex;
 
-const KUBERNETES: &str = "1.34.3";
+/// The releases that the tests pass on. They use the last, unless `HOLDFAST_KUBERNETES` names another.
+const KUBERNETES: [&str; 5] = ["1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3"];
 const ETCD: &str = "3.5.21";
 const HELM: &str = "3.19.0";
+
+/// The Debian release whose etcd is new enough. conda-forge's is not.
+const DEBIAN: &str = "trixie";
+
+/// The release that `HOLDFAST_KUBERNETES` names, as `1.31` or `1.31.4`.
+fn chosen_kubernetes() -> Option<String> {
+    let wanted = env::var("HOLDFAST_KUBERNETES").ok().filter(|it| !it.is_empty())?;
+    let known = KUBERNETES.into_iter().find(|it| it.starts_with(&format!("{wanted}.")));
+    Some(known.map_or(wanted, Into::into))
+}
+
+fn kubernetes() -> String {
+    chosen_kubernetes().unwrap_or_else(|| KUBERNETES[KUBERNETES.len() - 1].into())
+}
+
+/// Where fetched and built tools are kept.
+pub fn cache() -> PathBuf {
+    let home = || env::home_dir().map(|home| home.join(".cache"));
+    env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(home).unwrap_or(env::temp_dir()).join("holdfast")
+}
 
 /// Where to look, in the order of the fields.
 pub struct Finder {
@@ -43,7 +64,7 @@ pub fn release(name: &str) -> Release {
             }
         }
         "helm" => beside(format!("get.helm.sh/helm-v{HELM}-linux-{arch}.tar.gz"), "sha256sum"),
-        _ => beside(format!("dl.k8s.io/release/v{KUBERNETES}/bin/linux/{arch}/{name}"), "sha256"),
+        _ => beside(format!("dl.k8s.io/release/v{}/bin/linux/{arch}/{name}", kubernetes()), "sha256"),
     }
 }
 
@@ -53,11 +74,7 @@ pub async fn tool(name: &str) -> PathBuf {
     let finder = Finder {
         assets: env::var_os("KUBEBUILDER_ASSETS").map(Into::into),
         path: env::var_os("PATH").unwrap_or_default(),
-        cache: env::var_os("XDG_CACHE_HOME")
-            .map(PathBuf::from)
-            .or(env::home_dir().map(|home| home.join(".cache")))
-            .unwrap_or(env::temp_dir())
-            .join("holdfast"),
+        cache: cache(),
         download_prefix: "https://".into(),
     };
     finder.find(name).await.unwrap_or_else(|error| {
@@ -66,34 +83,43 @@ pub async fn tool(name: &str) -> PathBuf {
 }
 
 /// Unlike `eprintln!`, this shows during a test too.
-fn progress(text: &str) {
+pub(crate) fn progress(text: &str) {
     let _ = std::io::stderr().write_all(text.as_bytes());
 }
 
 impl Finder {
     pub async fn find(&self, name: &str) -> Result<PathBuf> {
         let on_path = |name: &str| which::which_in(name, Some(&self.path), "/").ok();
-        if let Some(found) =
-            self.assets.as_ref().map(|assets| assets.join(name)).filter(|it| it.is_file()).or(on_path(name))
-        {
+        let is_etcd = name.starts_with("etcd");
+        // What the machine has is of whichever release it is.
+        let any_will_do = chosen_kubernetes().is_none() || !name.starts_with("kube");
+        let at_hand = self.assets.as_ref().map(|assets| assets.join(name)).filter(|it| it.is_file()).or(on_path(name));
+        if let Some(found) = at_hand.filter(|_| any_will_do) {
             return Ok(found);
         }
-        let cache = self.cache.join(KUBERNETES);
+        let cache = self.cache.join(if is_etcd { "etcd".into() } else { kubernetes() });
         fs::create_dir_all(&cache)?;
         let lock = File::open(&cache)?;
         lock.lock()?;
-        let (prefix, installed, downloaded) = (cache.join("conda"), cache.join("conda-installed"), cache.join(name));
+        let (source, managers, bin, install): (_, &[_], _, fn(&Path, &Path) -> Result<()>) = match is_etcd {
+            true => ("debian", &["apt-get"], "usr/bin", unpack_etcd),
+            false => ("conda", &["micromamba", "mamba", "conda"], "bin", install_kubernetes),
+        };
+        let (prefix, installed) = (cache.join(source), cache.join(format!("{source}-installed")));
+        let downloaded = cache.join(name);
         if !installed.exists()
             && !downloaded.exists()
-            && let Some(conda) = ["micromamba", "mamba", "conda"].into_iter().find_map(on_path)
+            && let Some(manager) = managers.iter().find_map(|name| on_path(name))
         {
-            match install(&conda, &prefix) {
+            let _ = fs::remove_dir_all(&prefix);
+            match install(&manager, &prefix) {
                 Ok(()) => fs::write(&installed, "")?,
                 Err(error) => progress(&format!("{error:#}; trying the makers' downloads\n")),
             }
         }
-        if installed.exists() && prefix.join("bin").join(name).exists() {
-            return Ok(prefix.join("bin").join(name));
+        let packaged = prefix.join(bin).join(name);
+        if installed.exists() && packaged.exists() {
+            return Ok(packaged);
         }
         if !downloaded.exists() {
             self.download(name, &downloaded).await?;
@@ -144,20 +170,45 @@ impl Finder {
     }
 }
 
-fn install(conda: &Path, prefix: &Path) -> Result<()> {
-    progress(&format!(
-        "Installing etcd, Kubernetes {KUBERNETES} and Helm from conda-forge into {}\n",
-        prefix.display()
-    ));
-    let _ = fs::remove_dir_all(prefix);
+/// Gives what the command printed.
+pub(crate) fn output_of(command: &mut Command) -> Result<String> {
+    let output = command.stderr(std::io::stderr()).output()?;
+    ensure!(output.status.success(), "{} failed", command.get_program().display());
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+fn install_kubernetes(conda: &Path, prefix: &Path) -> Result<()> {
+    let release = kubernetes();
+    progress(&format!("Installing Kubernetes {release} and Helm from conda-forge into {}\n", prefix.display()));
     let mut command = Command::new(conda);
     command.args(["create", "--yes", "--override-channels", "-c", "conda-forge", "-p"]).arg(prefix);
-    command.args([
-        &format!("kubernetes-server={KUBERNETES}"),
-        &format!("kubernetes-client={KUBERNETES}"),
-        "etcd",
-        "kubernetes-helm",
-    ]);
-    ensure!(command.stdout(std::io::stderr()).status()?.success(), "{} failed", conda.display());
+    command.args([&format!("kubernetes-server={release}"), &format!("kubernetes-client={release}"), "kubernetes-helm"]);
+    output_of(&mut command).map(drop)
+}
+
+/// From the machine's own Debian mirror, with package lists of its own, so that the machine is left as it is.
+fn unpack_etcd(apt: &Path, prefix: &Path) -> Result<()> {
+    progress(&format!("Unpacking etcd from Debian {DEBIAN} into {}\n", prefix.display()));
+    let mirrors = output_of(Command::new(apt).args(["indextargets", "--no-release-info", "--format", "$(REPO_URI)"]))?;
+    let mirror = mirrors.lines().find(|it| it.ends_with("/debian/")).context("apt has no Debian mirror")?;
+    let scratch = tempfile::tempdir()?;
+    let sources = scratch.path().join("sources.list");
+    let keys = "/usr/share/keyrings/debian-archive-keyring.gpg";
+    fs::write(&sources, format!("deb [signed-by={keys}] {mirror} {DEBIAN} main\n"))?;
+    let [packages, lists, none] = ["packages", "lists", "none"].map(|name| scratch.path().join(name));
+    [&packages, &lists, &none].into_iter().try_for_each(fs::create_dir)?;
+    let settings =
+        [("Etc::SourceList", &sources), ("Etc::SourceParts", &none), ("State::Lists", &lists), ("Cache", &lists)];
+    for arguments in [&["update"][..], &["download", "etcd-server", "etcd-client"]] {
+        let mut command = Command::new(apt);
+        command.current_dir(&packages).args(["-o", "APT::Sandbox::User=root"]);
+        for (name, path) in settings {
+            command.arg("-o").arg(format!("Dir::{name}={}", path.display()));
+        }
+        output_of(command.args(arguments))?;
+    }
+    for package in fs::read_dir(&packages)? {
+        output_of(Command::new("dpkg-deb").arg("--extract").arg(package?.path()).arg(prefix))?;
+    }
     Ok(())
 }
