@@ -1,7 +1,7 @@
 //! `holdfast-cloud`, run with the chart's ServiceAccount.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::api::Api;
@@ -30,8 +30,12 @@ pub async fn kubeconfig(cluster: &Cluster, server: &str) -> PathBuf {
 impl Cloud {
     /// Does not wait until it is ready.
     pub async fn spawn(cluster: &Cluster, server: &str, flags: &[&str]) -> Self {
+        Self::spawn_as(cluster.command(program("holdfast-cloud")), cluster, server, flags).await
+    }
+
+    /// `command` has the program and its environment.
+    pub async fn spawn_as(mut command: Command, cluster: &Cluster, server: &str, flags: &[&str]) -> Self {
         let (address, admin) = (free_address(), free_address());
-        let mut command = cluster.command(program("holdfast-cloud"));
         command.args([
             "run",
             "--namespace",
@@ -78,7 +82,11 @@ impl Cloud {
 }
 
 pub async fn join_token(cluster: &Cluster, name: &str, flags: &[&str]) -> String {
-    let mut command = cluster.command(program("holdfast-cloud"));
+    join_token_from(&program("holdfast-cloud"), cluster, name, flags).await
+}
+
+pub async fn join_token_from(program: &Path, cluster: &Cluster, name: &str, flags: &[&str]) -> String {
+    let mut command = cluster.command(program);
     command.env("KUBECONFIG", kubeconfig(cluster, &cluster.admin.base).await);
     command.args(["token", "create", "--namespace", NAMESPACE, "--node", name]).args(flags);
     run(command).await.success().strip_suffix('\n').unwrap().into()

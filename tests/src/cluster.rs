@@ -67,6 +67,11 @@ impl Cluster {
         cluster
     }
 
+    /// 34 for Kubernetes 1.34.
+    pub async fn minor_version(&self) -> u32 {
+        self.admin.get("/version").await.ok()["minor"].as_str().unwrap().trim_end_matches('+').parse().unwrap()
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.directory.path().join(name)
     }
@@ -87,6 +92,10 @@ impl Cluster {
         let health = Api::new(client);
         let etcd = self.etcd.insert(Process::spawn(&mut etcd, self.directory.path().join("etcd.log")));
         etcd.until("etcd is ready", async || health.get("/health").await.code == 200).await;
+        let version = health.get("/version").await.ok()["etcdserver"].as_str().unwrap().to_owned();
+        let numbers: Vec<u32> = version.split('.').map_while(|number| number.parse().ok()).collect();
+        // With an older one the apiserver serves no consistent list from its cache, and no streaming list.
+        assert!(numbers[..] >= [3, 5, 13][..], "etcd {version} is too old: the tests need 3.5.13 or later");
     }
 
     pub async fn start_apiserver(&mut self) {
@@ -168,8 +177,11 @@ impl Cluster {
 
     /// Installs or upgrades the chart, and gives what Helm printed.
     pub async fn install(&self, values: &Value) -> String {
+        self.install_chart(&repository().join("deploy/helm/holdfast"), values).await
+    }
+
+    pub async fn install_chart(&self, chart: &Path, values: &Value) -> String {
         fs::write(self.path("values.json"), values.to_string()).unwrap();
-        let chart = repository().join("deploy/helm/holdfast");
         let arguments = [
             "upgrade",
             "--install",

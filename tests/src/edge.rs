@@ -13,6 +13,7 @@ use crate::until;
 /// How to start an edge.
 #[derive(Clone)]
 pub struct Setup {
+    pub program: PathBuf,
     pub name: String,
     pub token: Option<String>,
     pub listen: SocketAddr,
@@ -26,7 +27,8 @@ impl Setup {
     pub fn new(name: &str, token: &str, home: PathBuf) -> Self {
         std::fs::create_dir_all(&home).unwrap();
         let (name, token, data) = (name.into(), Some(token.into()), home.join("data"));
-        Self { name, token, listen: free_address(), home, data, flags: Vec::new(), environment: Vec::new() }
+        let (program, listen) = (program("holdfast-edge"), free_address());
+        Self { program, name, token, listen, home, data, flags: Vec::new(), environment: Vec::new() }
     }
 
     pub fn with_flags(mut self, flags: &[&str]) -> Self {
@@ -35,7 +37,7 @@ impl Setup {
     }
 
     pub fn command(&self, hub: SocketAddr) -> Command {
-        let mut command = command(program("holdfast-edge"), &self.home);
+        let mut command = command(&self.program, &self.home);
         command.args([
             "run",
             "--cloud",
@@ -114,6 +116,11 @@ impl Edge {
     pub async fn restart_offline(&mut self) {
         self.link.set(Mode::Cut);
         self.restart().await;
+    }
+
+    /// What `holdfast-edge status -o json` prints.
+    pub async fn status(&self) -> serde_json::Value {
+        self.api.get("/holdfast/status").await.ok()
     }
 
     /// kubectl with an empty discovery cache.

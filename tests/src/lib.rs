@@ -12,6 +12,7 @@ pub mod objects;
 pub mod process;
 pub mod raw;
 pub mod relay;
+pub mod released;
 pub mod shim;
 pub mod tools;
 pub mod world;

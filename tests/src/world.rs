@@ -21,7 +21,7 @@ pub fn access(rules: &[Value]) -> Value {
     json!({ "edgeAccess": { "rules": rules } })
 }
 
-fn usual_access() -> Value {
+pub fn usual_access() -> Value {
     access(&[rule("", "configmaps", "*"), rule(GROUP, "*", "*")])
 }
 

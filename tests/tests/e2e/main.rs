@@ -6,6 +6,7 @@ mod chaos;
 mod chart;
 mod clients;
 mod cluster_faults;
+mod compatibility;
 mod differential;
 mod informers;
 mod kinds;

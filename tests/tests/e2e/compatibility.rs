@@ -1,0 +1,121 @@
+//! What the released Holdfast has stored still opens, and its programs work with today's.
+
+use std::path::Path;
+
+use holdfast_tests::api::version;
+use holdfast_tests::cloud::{Cloud, join_token_from};
+use holdfast_tests::cluster::Cluster;
+use holdfast_tests::edge::{Edge, Setup};
+use holdfast_tests::objects::{CONFIGMAPS, configmap, labels, rule};
+use holdfast_tests::process::program;
+use holdfast_tests::world::usual_access;
+use holdfast_tests::{World, released, until};
+use serde_json::json;
+
+const CA: &str = "/api/v1/namespaces/holdfast/secrets/holdfast-ca";
+const EDGE_NODE: &str = "/apis/holdfast.io/v1alpha1/edgenodes/a";
+
+async fn start_cloud(cluster: &Cluster, program: &Path) -> Cloud {
+    let mut cloud = Cloud::spawn_as(cluster.command(program), cluster, &cluster.admin.base, &[]).await;
+    cloud.ready().await;
+    cloud
+}
+
+/// The released chart and cloud.
+async fn released_world() -> World {
+    let cloud = released::program("holdfast-cloud");
+    let cluster = Cluster::start().await;
+    cluster.install_chart(&released::chart(), &usual_access()).await;
+    World { admin: cluster.admin.clone(), cloud: start_cloud(&cluster, &cloud).await, cluster }
+}
+
+/// With a token that the released cloud has made.
+async fn released_setup(world: &World, name: &str) -> Setup {
+    let token = join_token_from(&released::program("holdfast-cloud"), &world.cluster, name, &[]).await;
+    Setup { program: released::program("holdfast-edge"), ..Setup::new(name, &token, world.cluster.path(name)) }
+}
+
+#[tokio::test]
+async fn what_the_release_stored_opens_after_an_upgrade_offline_too() {
+    let mut world = released_world().await;
+    world.create(&["one", "two"]).await;
+    let account = json!({ "metadata": { "name": "reader" } });
+    world.admin.post("/api/v1/namespaces/default/serviceaccounts", &account).await.ok();
+    world.cluster.grant("reader", "system:serviceaccount:default:reader", &[rule("", "configmaps", "list")]).await;
+    let tls = holdfast_tests::process::free_address().to_string();
+    let mut edge = world.connect(released_setup(&world, "a").await.with_flags(&["--tls-listen", &tls])).await;
+    let unused = Setup { program: program("holdfast-edge"), ..released_setup(&world, "b").await };
+    let reader = edge.api.with_token(&world.cluster.token("default", "reader").await);
+    let from = version(&edge.api.get(CONFIGMAPS).await.ok());
+    world.admin.patch(&format!("{CONFIGMAPS}/one"), &labels(json!({ "a": "1" }))).await.ok();
+    let list = reader.get(CONFIGMAPS).await.ok();
+    let (groups, openapi) = (edge.api.get("/apis").await.ok(), edge.api.get("/openapi/v3").await.ok());
+    let (ca, spec) = (world.admin.get(CA).await.ok(), world.admin.get(EDGE_NODE).await.ok()["spec"].take());
+    let keys = |edge: &Edge| {
+        ["edge.key", "ca.crt", "local-ca.key", "kubelet.pem"]
+            .map(|name| std::fs::read(edge.setup.data.join(name)).unwrap())
+    };
+    let keys_before = keys(&edge);
+
+    (edge.setup.program, edge.setup.token) = (program("holdfast-edge"), None);
+    edge.restart_offline().await;
+    for api in [&edge.api, &reader] {
+        assert_eq!(api.get(CONFIGMAPS).await.ok(), list);
+    }
+    assert_eq!((edge.api.get("/apis").await.ok(), edge.api.get("/openapi/v3").await.ok()), (groups, openapi));
+    let mut watch = edge.api.watch(&format!("{CONFIGMAPS}?watch=1&resourceVersion={from}")).await;
+    assert_eq!(watch.next_line().await, "MODIFIED one");
+    assert!(keys(&edge) == keys_before);
+
+    world.cluster.install(&usual_access()).await;
+    world.cloud = start_cloud(&world.cluster, &program("holdfast-cloud")).await;
+    world.create(&["three"]).await;
+    edge.link.retarget(world.cloud.address);
+    edge.reconnect().await;
+    assert_eq!(watch.next_line().await, "ADDED three", "the upgrade ends no watch");
+    assert!(reader.get(CONFIGMAPS).await.is_fresh());
+    assert!(world.connect(unused).await.api.get(CONFIGMAPS).await.is_fresh());
+    assert_eq!((world.admin.get(CA).await.ok(), world.admin.get(EDGE_NODE).await.ok()["spec"].take()), (ca, spec));
+}
+
+#[tokio::test]
+async fn the_released_edge_works_with_todays_cloud() {
+    released::program("holdfast-edge");
+    let world = World::start().await;
+    let setup = Setup { program: released::program("holdfast-edge"), ..world.setup("a").await };
+    exercise(&world, world.connect(setup).await).await;
+}
+
+#[tokio::test]
+async fn todays_edge_works_with_the_released_cloud() {
+    let world = released_world().await;
+    let setup = Setup { program: program("holdfast-edge"), ..released_setup(&world, "a").await };
+    exercise(&world, world.connect(setup).await).await;
+}
+
+/// Has each kind of frame cross the link.
+async fn exercise(world: &World, mut edge: Edge) {
+    world.create_bulky(2, 100_000).await;
+    let mut watch = edge.api.watch(&format!("{CONFIGMAPS}?watch=1")).await;
+    edge.api.post(CONFIGMAPS, &configmap("written", json!({}))).await.ok();
+    let mut large = configmap("large", json!({}));
+    large["data"]["of"] = holdfast_tests::objects::random_hex(&mut fastrand::Rng::with_seed(2), 100_000).into();
+    edge.api.post(CONFIGMAPS, &large).await.ok();
+    world.admin.patch(&format!("{CONFIGMAPS}/bulky-0"), &labels(json!({ "a": "1" }))).await.ok();
+    assert!(edge.api.get(&format!("{CONFIGMAPS}/written")).await.is_fresh());
+    assert_eq!(edge.api.items(CONFIGMAPS).await, world.admin.items(CONFIGMAPS).await);
+    edge.api.get("/api/v1/secrets").await.expect(403);
+
+    edge.cut().await;
+    world.admin.delete(&format!("{CONFIGMAPS}/bulky-1")).await.ok();
+    world.create(&["missed"]).await;
+    edge.reconnect().await;
+    let items = world.admin.items(CONFIGMAPS).await;
+    watch.reach(&items).await;
+    edge.restart_offline().await;
+    assert_eq!(edge.api.items(CONFIGMAPS).await, items);
+
+    edge.reconnect().await;
+    world.admin.delete(EDGE_NODE).await.ok();
+    until("it is revoked", async || edge.api.get(CONFIGMAPS).await.text().contains("revoked")).await;
+}
