@@ -10,6 +10,8 @@ use http::{HeaderValue, Request, Response, header};
 use http_body_util::{BodyExt, Limited};
 use kube::client::Body;
 
+use crate::transport::{self, Purpose};
+
 /// How long a reply that is not a stream may take.
 pub const TIMEOUT: Duration = Duration::from_secs(20);
 /// Room for a page of 500 objects of the largest usual size.
@@ -30,6 +32,8 @@ pub struct Identity {
 #[derive(Clone)]
 pub enum Actor {
     Cloud,
+    /// The cloud, on a connection that is pinged.
+    Informer,
     Edge(Arc<Identity>),
     Kubelet(Arc<Identity>),
     Bearer(HeaderValue),
@@ -86,21 +90,25 @@ pub struct ApiServer {
     own: kube::Client,
     /// Has no credentials, so that a caller's token is all that the apiserver sees.
     bare: kube::Client,
+    own_objects: kube::Client,
+    watches: kube::Client,
 }
 
 impl ApiServer {
-    pub fn new(mut config: kube::Config) -> kube::Result<Self> {
-        config.default_retry = false;
-        config.connect_timeout = Some(Duration::from_secs(3));
-        config.read_timeout = None;
+    pub fn new(config: kube::Config) -> anyhow::Result<Self> {
         let mut bare = config.clone();
         bare.auth_info = Default::default();
-        Ok(Self { own: config.try_into()?, bare: bare.try_into()? })
+        Ok(Self {
+            own: transport::client(&config, Purpose::Requests)?,
+            bare: transport::client(&bare, Purpose::Requests)?,
+            own_objects: transport::client(&config, Purpose::OwnObjects)?,
+            watches: transport::client(&config, Purpose::Watches)?,
+        })
     }
 
     /// For Holdfast's own objects.
     pub fn client(&self) -> kube::Client {
-        self.own.clone()
+        self.own_objects.clone()
     }
 
     pub async fn send(
@@ -114,6 +122,7 @@ impl ApiServer {
         };
         let (client, request) = match actor {
             Actor::Cloud => (&self.own, request),
+            Actor::Informer => (&self.watches, request),
             Actor::Edge(edge) => impersonate(request, &edge.service_account, "holdfast:edges"),
             Actor::Kubelet(edge) => impersonate(request, &format!("system:node:{}", edge.name), "system:nodes"),
             Actor::Bearer(value) => (&self.bare, request.header(header::AUTHORIZATION, value)),
@@ -148,10 +157,10 @@ impl ApiServer {
     }
 
     /// The stream of a successful GET.
-    pub async fn open(&self, actor: &Actor, target: &str, accept: &str) -> Result<Body, Rejected> {
+    pub async fn open(&self, actor: &Actor, target: &str, accept: &str) -> Result<Response<Body>, Rejected> {
         let response = within(TIMEOUT, self.send(actor, get(target, accept), Bytes::new())).await?;
         if response.status().is_success() {
-            return Ok(response.into_body());
+            return Ok(response);
         }
         Err(reject(actor, within(TIMEOUT, collect(response)).await?))
     }

@@ -13,6 +13,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 
 use crate::hub::{ca, edge_node};
 use crate::run::{Settings, run};
+use crate::transport::{self, Purpose};
 
 const EXAMPLES: &str = "Examples:
   holdfast-cloud run --namespace holdfast --listen 0.0.0.0:10000
@@ -135,7 +136,7 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
 }
 
 async fn create_token(Create { cluster, node, ttl, kubelet }: Create) -> anyhow::Result<()> {
-    let client = kube::Client::try_from(cluster.config().await?)?;
+    let client = transport::client(&cluster.config().await?, Purpose::OwnObjects)?;
     let ca = ca::ensure(&client, &cluster.namespace).await?;
     let token = edge_node::create_token(&client, &ca, &node, ttl, kubelet).await?.reveal();
     println!("{token}");

@@ -10,7 +10,7 @@ use holdfast_proto::digest::{self, Digest};
 use holdfast_proto::wire::{self, AGGREGATED_DISCOVERY, Rejected, Reply, aggregated_name};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::core::PartialObjectMeta;
-use kube::runtime::{WatchStreamExt, watcher};
+use kube::runtime::watcher;
 use serde::Deserialize;
 use tokio::sync::watch;
 
@@ -93,7 +93,7 @@ pub fn follow(api: ApiServer) -> (Discovery, impl Future<Output = ()>) {
 fn changes(api: &ApiServer, group: &str, kind: &str) -> stream::BoxStream<'static, ()> {
     let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
     let objects = kube::Api::<PartialObjectMeta<DynamicObject>>::all_with(api.client(), &resource);
-    watcher(objects, watcher::Config::default()).default_backoff().map(drop).boxed()
+    crate::transport::follow(objects, watcher::Config::default(), PAUSES[2]).map(drop).boxed()
 }
 
 #[derive(Deserialize)]

@@ -10,3 +10,4 @@ mod forward;
 pub mod hub;
 mod metrics;
 mod run;
+mod transport;

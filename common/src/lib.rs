@@ -3,4 +3,5 @@
 pub mod connection;
 pub mod metrics;
 pub mod process;
+pub mod proxy;
 pub mod tls;

@@ -9,8 +9,8 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ListParams, Patch, PatchParams};
+use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{Config, Event};
-use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -18,6 +18,9 @@ use tokio::time::Instant;
 
 use crate::apiserver::TIMEOUT;
 use crate::hub::edge_node::EdgeNode;
+use crate::transport::follow;
+
+const RELIST_PAUSE: std::time::Duration = std::time::Duration::from_secs(10);
 
 pub struct Autonomy {
     client: Client,
@@ -55,8 +58,7 @@ impl Autonomy {
     }
 
     async fn follow_edges(&self, known: &Notify) {
-        let mut events =
-            watcher(Api::<EdgeNode>::all(self.client.clone()), Config::default()).default_backoff().boxed();
+        let mut events = follow(Api::<EdgeNode>::all(self.client.clone()), Config::default(), RELIST_PAUSE);
         let mut listed = HashSet::new();
         while let Some(event) = events.next().await {
             let (name, is_node) = match event {
@@ -88,8 +90,7 @@ impl Autonomy {
 
     async fn follow_pods(&self) {
         let scheduled = Config::default().fields("spec.nodeName!=");
-        let mut pods =
-            watcher(Api::<Pod>::all(self.client.clone()), scheduled).default_backoff().applied_objects().boxed();
+        let mut pods = follow(Api::<Pod>::all(self.client.clone()), scheduled, RELIST_PAUSE).applied_objects().boxed();
         let mut failing = false;
         while let Some(pod) = pods.next().await {
             let was_failing = std::mem::replace(&mut failing, pod.is_err());

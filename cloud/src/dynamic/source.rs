@@ -181,7 +181,7 @@ impl Source {
             ("resourceVersion", &from),
             ("timeoutSeconds", &timeout),
         ];
-        let body = self.api.open(&Actor::Cloud, &self.scope.list_target(&options), TABLE).await?;
+        let body = self.api.open(&Actor::Informer, &self.scope.list_target(&options), TABLE).await?.into_body();
         let bytes = StreamReader::new(body.into_data_stream().map_err(std::io::Error::other));
         let lines =
             FramedRead::new(bytes, AnyDelimiterCodec::new_with_max_length(vec![b'\n'], Vec::new(), MAX_FRAME_TO_EDGE));

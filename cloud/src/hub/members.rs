@@ -9,8 +9,7 @@ use holdfast_proto::labels::is_subdomain;
 use holdfast_proto::wire::{Hello, Reason, Refusal};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
-use kube::runtime::watcher::Event;
-use kube::runtime::{WatchStreamExt, watcher};
+use kube::runtime::watcher::{Config, Event};
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::json;
@@ -20,6 +19,8 @@ use super::edge_node::{EdgeNode, Key};
 use crate::apiserver::TIMEOUT;
 
 const CONCURRENT_LOOKUPS: usize = 32;
+/// Short, since a revocation must be seen soon.
+const RELIST_PAUSE: Duration = Duration::from_secs(1);
 
 /// What a session must know of its membership.
 #[derive(Clone, Copy, PartialEq)]
@@ -57,7 +58,7 @@ impl Members {
 
     /// Keeps a cache of the keys, so that a fleet can reconnect without a read for each edge.
     pub async fn follow(self: Arc<Self>) {
-        let mut events = watcher(self.nodes.clone(), watcher::Config::default()).backoff(Steady).boxed();
+        let mut events = crate::transport::follow(self.nodes.clone(), Config::default(), RELIST_PAUSE);
         let mut listed = HashSet::new();
         while let Some(event) = events.next().await {
             match event {
@@ -159,21 +160,6 @@ impl Members {
         }
         Ok(key)
     }
-}
-
-/// kube's own backoff grows to half a minute, and a revocation must be seen sooner.
-struct Steady;
-
-impl Iterator for Steady {
-    type Item = Duration;
-
-    fn next(&mut self) -> Option<Duration> {
-        Some(Duration::from_secs(1))
-    }
-}
-
-impl kube::runtime::utils::Backoff for Steady {
-    fn reset(&mut self) {}
 }
 
 impl Seat {

@@ -7,17 +7,14 @@ use std::time::Duration;
 
 use anyhow::Context;
 use holdfast_common::connection::websocket_config;
+use holdfast_common::proxy::{self, Connector, Setting};
 use holdfast_common::tls;
 use http::Uri;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::client::legacy::connect::proxy::Tunnel;
-use hyper_util::client::proxy::matcher::Matcher;
 use rustls::ClientConfig;
 use rustls::pki_types::{CertificateDer, ServerName};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_tungstenite::WebSocketStream;
-use tower_service::Service;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -62,27 +59,25 @@ impl fmt::Display for Address {
 )]
 pub struct WrongCa(String);
 
+/// Go ignores `ALL_PROXY`. An HTTP proxy there still counts, since a device may have no other way out.
+fn proxy_for(address: &Address) -> Option<Setting> {
+    let for_all =
+        || Setting::variable("ALL_PROXY").filter(|it| it.url.starts_with("http://") || !it.url.contains("://"));
+    Setting::for_scheme(&address.uri).or_else(for_all).filter(|_| !proxy::is_exempt(&address.uri))
+}
+
 async fn connect(address: &Address) -> anyhow::Result<TcpStream> {
-    let mut connector = HttpConnector::new();
-    connector.enforce_http(false);
-    connector.set_nodelay(true);
-    connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    let cause = |error: anyhow::Error| error.root_cause().to_string();
-    let Some(proxy) = Matcher::from_env().intercept(&address.uri) else {
-        let socket = connector.call(address.uri.clone()).await.map_err(|error| cause(error.into()));
-        return socket
-            .map(|it| it.into_inner())
-            .map_err(|why| anyhow::anyhow!("cannot reach {address} ({why}); check the network and --cloud"));
-    };
-    anyhow::ensure!(proxy.uri().scheme_str() == Some("http"), "the proxy must be an http:// one; check HTTPS_PROXY");
-    let mut tunnel = Tunnel::new(proxy.uri().clone(), connector);
-    if let Some(credentials) = proxy.basic_auth() {
-        tunnel = tunnel.with_auth(credentials.clone());
-    }
-    let socket = tunnel.call(address.uri.clone()).await.map_err(|error| cause(error.into()));
-    socket
-        .map(|it| it.into_inner())
-        .map_err(|why| anyhow::anyhow!("cannot reach {address} through the proxy ({why}); check HTTPS_PROXY"))
+    let proxy = proxy_for(address);
+    let socket = Connector::new(proxy.as_ref(), CONNECT_TIMEOUT)?.connect(address.uri.clone()).await;
+    socket.map(|it| it.into_inner()).map_err(|error| {
+        let why = error.root_cause();
+        match proxy {
+            Some(Setting { source, .. }) => {
+                anyhow::anyhow!("cannot reach {address} through the proxy ({why}); check {source}")
+            }
+            None => anyhow::anyhow!("cannot reach {address} ({why}); check the network and --cloud"),
+        }
+    })
 }
 
 /// Gives the socket and the hub's CA, which has been checked.
