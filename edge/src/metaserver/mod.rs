@@ -58,7 +58,10 @@ impl Metaserver {
 
     async fn handle(self: Arc<Self>, request: Request<Incoming>, door: Door) -> Response {
         let (head, body) = request.into_parts();
-        let route = if head.method == Method::GET { path::route(head.uri.path()) } else { Route::Other };
+        let route = match (&head.method, path::route(head.uri.path())) {
+            (&Method::GET, route) | (&Method::HEAD, route @ (Route::Health | Route::Metrics | Route::Status)) => route,
+            _ => Route::Other,
+        };
         let is_read = matches!(route, Route::Objects(_));
         let response = self.route(route, door, &head, body).await.unwrap_or_else(respond::reply);
         if is_read {

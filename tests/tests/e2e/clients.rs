@@ -3,6 +3,7 @@
 use std::process::Stdio;
 
 use futures::StreamExt;
+use holdfast_tests::api::Answer;
 use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, GROUP, configmap, crontab_crd, custom, deployment, labels, rule};
 use holdfast_tests::world::access;
 use holdfast_tests::{World, until};
@@ -16,6 +17,8 @@ fn without_ages(table: &str) -> Vec<Vec<&str>> {
     let is_age = |word: &&str| word.starts_with(char::is_numeric) && word.ends_with(['s', 'm']);
     table.lines().map(|line| line.split_whitespace().filter(|word| !is_age(word)).collect()).collect()
 }
+
+const HEALTH: [&str; 3] = ["/healthz", "/livez", "/readyz"];
 
 #[tokio::test]
 async fn kubectl_works_offline_with_an_empty_cache() {
@@ -103,5 +106,17 @@ async fn reflectors_end_equal_to_the_cluster() {
             })
             .await;
         }
+    }
+}
+
+#[tokio::test]
+async fn a_health_check_may_use_head() {
+    let world = World::start().await;
+    let mut edge = world.edge("a").await;
+    for _ in ["online", "offline"] {
+        for (api, path) in [&world.admin, &edge.api].into_iter().flat_map(|api| HEALTH.map(|path| (api, path))) {
+            assert_eq!(Answer::of(api.request(http::Method::HEAD, path)).await.expect(200), "");
+        }
+        edge.restart_offline().await;
     }
 }
