@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::{Args, Parser, Subcommand};
-use holdfast_common::process::{self, Logging, Shell, name};
+use holdfast_common::process::{self, Logging, Shell, address, name};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
 use crate::hub::{ca, edge_node};
@@ -59,10 +59,10 @@ struct Run {
     #[command(flatten)]
     cluster: Cluster,
     /// Where edges connect
-    #[arg(long, env = "HOLDFAST_LISTEN", default_value = "0.0.0.0:10000", value_name = "ADDR")]
+    #[arg(long, env = "HOLDFAST_LISTEN", default_value = "0.0.0.0:10000", value_parser = address, value_name = "ADDR")]
     listen: SocketAddr,
     /// Where /healthz, /readyz and /metrics are served
-    #[arg(long, env = "HOLDFAST_ADMIN_LISTEN", default_value = "127.0.0.1:10001", value_name = "ADDR")]
+    #[arg(long, env = "HOLDFAST_ADMIN_LISTEN", default_value = "127.0.0.1:10001", value_parser = address, value_name = "ADDR")]
     admin_listen: SocketAddr,
     /// How often the access of connected edges is checked again; from 1s to 10m
     #[arg(long, env = "HOLDFAST_RECHECK_INTERVAL", default_value = "9m", value_parser = recheck_interval, value_name = "TIME")]

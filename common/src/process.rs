@@ -50,7 +50,8 @@ pub struct BadSettings(pub String);
 
 /// Parses the command line and runs the program. A failure of either is one line on stderr.
 pub fn main<Cli: clap::Parser>(run: impl FnOnce(Cli) -> anyhow::Result<ExitCode>) -> ExitCode {
-    match Cli::try_parse() {
+    let matches = without_empty_variables(Cli::command()).try_get_matches();
+    match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => {
             raise_file_limit();
             crate::tls::install_provider();
@@ -70,9 +71,26 @@ pub fn main<Cli: clap::Parser>(run: impl FnOnce(Cli) -> anyhow::Result<ExitCode>
     }
 }
 
+/// An environment file has `NAME=` for a setting that is not used.
+fn without_empty_variables(command: clap::Command) -> clap::Command {
+    let is_blank = |name| std::env::var(name).is_ok_and(|value| value.trim().is_empty());
+    let unset = |flag: clap::Arg| match flag.get_env().map(ToOwned::to_owned).is_some_and(is_blank) {
+        true => flag.env(None),
+        false => flag,
+    };
+    command.mut_args(unset).mut_subcommands(without_empty_variables)
+}
+
 /// Parses the name of a node or a namespace.
 pub fn name(text: &str) -> Result<String, &'static str> {
-    holdfast_proto::labels::is_subdomain(text).then(|| text.into()).ok_or("use lower-case letters, digits, '-' and '.'")
+    holdfast_proto::labels::check_subdomain(text).map(|()| text.into())
+}
+
+/// Parses an address to listen on. No resolver is asked, since there may be none.
+pub fn address(text: &str) -> anyhow::Result<SocketAddr> {
+    let text = text.trim().to_lowercase();
+    let numeric = text.strip_prefix("localhost:").map_or(text.clone(), |port| format!("127.0.0.1:{port}"));
+    numeric.parse().ok().context("it must look like 127.0.0.1:PORT, [::1]:PORT or localhost:PORT")
 }
 
 pub fn completions<Cli: clap::CommandFactory>(shell: Shell) -> io::Result<()> {

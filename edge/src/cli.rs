@@ -1,15 +1,17 @@
 //! The command line.
 
+use std::cmp::Ordering;
 use std::io::Write;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::error::ErrorKind;
+use clap::{ArgMatches, Args, FromArgMatches, Parser, Subcommand, ValueEnum};
 use holdfast_common::process::{self, Logging, Shell, name};
 
 use crate::link::{Address, TokenSource};
-use crate::pin::Pin;
+use crate::pin::PinList;
 use crate::run::{Settings, run};
 use crate::status::Status;
 
@@ -80,12 +82,8 @@ struct Run {
     /// The name that the join token was made for
     #[arg(long, env = "HOLDFAST_NODE_NAME", value_parser = name, value_name = "NAME")]
     node_name: String,
-    /// The join token; ignored once the edge has joined
-    #[arg(long, env = "HOLDFAST_TOKEN", hide_env_values = true)]
-    token: Option<String>,
-    /// A file with the join token, which keeps it out of `ps`
-    #[arg(long, env = "HOLDFAST_TOKEN_FILE", value_name = "FILE", conflicts_with = "token")]
-    token_file: Option<PathBuf>,
+    #[command(flatten)]
+    token: Token,
     #[command(flatten)]
     data: Data,
     #[command(flatten)]
@@ -94,20 +92,62 @@ struct Run {
     #[arg(long, env = "HOLDFAST_TLS_LISTEN", value_parser = reachable, value_name = "ADDR")]
     tls_listen: Option<SocketAddr>,
     /// Follow a scope from the start, in kubectl's words: 'pods -n shop -l app=till'. Repeat it, or separate with ';'
-    #[arg(long, env = "HOLDFAST_PIN", value_delimiter = ';', value_name = "SCOPE", allow_hyphen_values = true)]
-    pin: Vec<Pin>,
+    #[arg(long, env = "HOLDFAST_PIN", value_name = "SCOPE", allow_hyphen_values = true)]
+    pin: Vec<PinList>,
     #[command(flatten)]
     logging: Logging,
 }
 
+#[derive(Args)]
+struct TokenFlags {
+    /// The join token; ignored once the edge has joined
+    #[arg(long, env = "HOLDFAST_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// A file with the join token, which keeps it out of `ps`
+    #[arg(long, env = "HOLDFAST_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
+}
+
+/// The one of [`TokenFlags`] that counts: either flag wins over the other's variable.
+struct Token(Option<TokenSource>);
+
+impl FromArgMatches for Token {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let TokenFlags { token, token_file } = TokenFlags::from_arg_matches(matches)?;
+        Ok(Self(match matches.value_source("token").cmp(&matches.value_source("token_file")) {
+            Ordering::Greater => token.map(TokenSource::Text),
+            Ordering::Less => token_file.map(TokenSource::File),
+            Ordering::Equal if token.is_none() => TokenSource::from_systemd(),
+            Ordering::Equal => {
+                let message = "give --token (HOLDFAST_TOKEN) or --token-file (HOLDFAST_TOKEN_FILE), not both";
+                return Err(clap::Error::raw(ErrorKind::ArgumentConflict, message));
+            }
+        }))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|token| *self = token)
+    }
+}
+
+impl Args for Token {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        TokenFlags::augment_args(command)
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        TokenFlags::augment_args_for_update(command)
+    }
+}
+
 fn loopback(text: &str) -> anyhow::Result<SocketAddr> {
-    let address: SocketAddr = text.parse()?;
+    let address = process::address(text)?;
     anyhow::ensure!(address.ip().is_loopback(), "it needs no credentials, so it must be a loopback address");
     Ok(address)
 }
 
 fn reachable(text: &str) -> anyhow::Result<SocketAddr> {
-    let address: SocketAddr = text.parse()?;
+    let address = process::address(text)?;
     let is_definite = !address.ip().is_unspecified() && address.port() != 0;
     anyhow::ensure!(
         is_definite,
@@ -138,9 +178,8 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match cli.command {
         Command::Run(options) => {
-            let Run { cloud, node_name, token, token_file, data, listen, tls_listen, pin, logging } = *options;
+            let Run { cloud, node_name, token: Token(token), data, listen, tls_listen, pin, logging } = *options;
             logging.init();
-            let token = token_file.map(TokenSource::File).or(token.map(TokenSource::Text));
             let settings = Settings {
                 cloud,
                 node_name,
@@ -148,7 +187,7 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
                 data_dir: data.data_dir,
                 listen: listen.listen,
                 tls_listen,
-                pins: pin,
+                pins: pin.into_iter().flat_map(|list| list.0).collect(),
             };
             let ended = runtime.block_on(run(settings));
             // A name lookup that hangs must not hold up the exit.

@@ -32,6 +32,18 @@ pub struct Pin {
     field_selector: FieldSelector,
 }
 
+/// Pins with `;` between them. There may be none between two of those, or at an end.
+#[derive(Debug, Clone)]
+pub struct PinList(pub Vec<Pin>);
+
+impl FromStr for PinList {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.split(';').filter(|pin| !pin.trim().is_empty()).map(str::parse).collect::<Result<_, _>>().map(Self)
+    }
+}
+
 impl FromStr for Pin {
     type Err = String;
 

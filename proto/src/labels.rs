@@ -226,6 +226,18 @@ fn is_key(text: &str) -> bool {
     }
 }
 
+/// As [`is_subdomain`], with what is wrong.
+pub fn check_subdomain(text: &str) -> Result<(), &'static str> {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c);
+    match text {
+        _ if is_subdomain(text) => Ok(()),
+        "" => Err("it is empty"),
+        _ if !text.chars().all(is_allowed) => Err("use lower-case letters, digits, '-' and '.'"),
+        _ if text.len() > 253 => Err("it is too long: a name has at most 253 characters"),
+        _ => Err("it must have a letter or a digit at each end, and on both sides of each '.'"),
+    }
+}
+
 /// Whether `text` is a DNS subdomain as Kubernetes defines it, and so fit to name a node.
 pub fn is_subdomain(text: &str) -> bool {
     let edge = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use holdfast_proto::labels::is_subdomain;
+use holdfast_proto::labels::check_subdomain;
 use holdfast_proto::wire::{Hello, Reason, Refusal};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
@@ -117,9 +117,8 @@ impl Members {
 
     pub async fn admit(self: &Arc<Self>, hello: &Hello, key_hash: String) -> Result<Seat, Refusal> {
         let name = &hello.node_name;
-        if !is_subdomain(name) {
-            return Err(Refusal::new(Reason::BadToken, "the node name is not a valid name"));
-        }
+        check_subdomain(name)
+            .map_err(|why| Refusal::new(Reason::BadToken, format!("the node name is not valid: {why}")))?;
         let cached = self.state.lock().keys.get(name).filter(|key| key.sha256 == key_hash).cloned();
         let key = match cached {
             _ if !hello.join_secret.is_empty() => self.join(name, &hello.join_secret, &key_hash).await?,

@@ -27,6 +27,20 @@ pub struct Address {
     uri: Uri,
     server_name: ServerName<'static>,
     authority: String,
+    has_port: bool,
+}
+
+impl Address {
+    /// What to add to any message that says why the hub was not reached.
+    pub fn port_advice(&self) -> String {
+        let host = self.uri.host().unwrap_or_default();
+        match self.has_port {
+            true => String::new(),
+            false => {
+                format!("; --cloud has no port, so 443 is used, but the chart serves 10000: try wss://{host}:10000")
+            }
+        }
+    }
 }
 
 impl FromStr for Address {
@@ -41,7 +55,8 @@ impl FromStr for Address {
                 && [host, &authority].contains(&uri.authority()?.as_str())
                 && uri.path() == "/";
             let server_name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).ok()?;
-            is_plain.then_some(Self { uri: format!("https://{authority}").parse().ok()?, server_name, authority })
+            let (has_port, uri) = (uri.port().is_some(), format!("https://{authority}").parse().ok()?);
+            is_plain.then_some(Self { uri, server_name, authority, has_port })
         };
         parse().ok_or("it must look like wss://HOST:PORT")
     }

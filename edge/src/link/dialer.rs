@@ -114,15 +114,14 @@ impl Dialer {
             Standing::Revoked => return Err(End::Revoked("it has no new token".into())),
         };
         let dialing = timeout(HANDSHAKE_TIMEOUT, dial(&self.cloud, tls::edge_config(&self.membership.key, ca_hash)?));
-        let (socket, ca) = match dialing
-            .await
-            .with_context(|| format!("{} does not answer; check the network and --cloud", self.cloud))?
-        {
-            Err(error) if token.is_some() && error.is::<WrongCa>() => {
-                return Err(End::Fatal(error.context("the token was not shown")));
+        let late = |_| Err(anyhow!("{} does not answer; check the network and --cloud", self.cloud));
+        let (socket, ca) = dialing.await.unwrap_or_else(late).map_err(|error| {
+            let explained = anyhow!("{error}{}", self.cloud.port_advice());
+            match token.is_some() && error.is::<WrongCa>() {
+                true => End::Fatal(explained.context("the token was not shown")),
+                false => End::Lost(explained),
             }
-            dialed => dialed?,
-        };
+        })?;
         let (sender, mut receiver, writer) = connection::split(socket, Peer::Cloud, self.link.0.traffic.clone());
         let converse = async {
             sender.post(

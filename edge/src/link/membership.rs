@@ -26,6 +26,12 @@ pub enum TokenSource {
 }
 
 impl TokenSource {
+    /// The credential `token`, if the unit has one.
+    pub fn from_systemd() -> Option<Self> {
+        let path = PathBuf::from(std::env::var_os("CREDENTIALS_DIRECTORY")?).join("token");
+        path.exists().then_some(Self::File(path))
+    }
+
     fn read(&self) -> anyhow::Result<JoinToken> {
         match self {
             Self::Text(text) => text.parse().context("bad --token"),

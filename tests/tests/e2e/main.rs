@@ -20,6 +20,7 @@ mod operating;
 mod passthrough;
 mod pins;
 mod programs;
+mod settings;
 mod store_faults;
 mod tools;
 mod watches;

@@ -25,6 +25,8 @@ async fn mistakes_end_the_process_with_one_clear_line() {
         ("edge", "run --node-name a --cloud http://localhost".into(), "wss://HOST:PORT"),
         ("edge", format!("run --node-name a --cloud wss://{taken} --listen 0.0.0.0:1"), "loopback"),
         ("edge", format!("{start} Not_A_Name"), "lower-case"),
+        ("edge", format!("{start} {}", "a".repeat(254)), "at most 253 characters"),
+        ("edge", format!("{start} shop-"), "at each end"),
         ("edge", format!("{start} b"), "has not joined"),
         ("edge", format!("{start} b --token nonsense"), "bad --token"),
         ("edge", format!("{start} b --token-file missing"), "bad --token-file missing"),
@@ -40,6 +42,7 @@ async fn mistakes_end_the_process_with_one_clear_line() {
         ("cloud", "run".into(), "give --kubeconfig"),
         ("cloud", format!("run --kubeconfig {kubeconfig} --listen {taken}"), "in use"),
         ("cloud", "token create".into(), "--node"),
+        ("cloud", format!("token create --node {}", "a".repeat(254)), "at most 253 characters"),
     ];
     for (name, arguments, part) in cases {
         let mut command = world.cluster.command(program(&format!("holdfast-{name}")));
