@@ -44,6 +44,8 @@ pub struct Finder {
     pub cache: PathBuf,
     /// Takes the place of `https://` in the makers' addresses.
     pub download_prefix: String,
+    /// Whether what is in `assets` or on `path` will do, whose release is not known.
+    pub any_release: bool,
 }
 
 pub struct Release {
@@ -76,6 +78,7 @@ pub async fn tool(name: &str) -> PathBuf {
         path: env::var_os("PATH").unwrap_or_default(),
         cache: cache(),
         download_prefix: "https://".into(),
+        any_release: chosen_kubernetes().is_none() || !name.starts_with("kube"),
     };
     finder.find(name).await.unwrap_or_else(|error| {
         panic!("{name} is not in KUBEBUILDER_ASSETS or on PATH, and cannot be fetched: {error:#}")
@@ -91,17 +94,15 @@ impl Finder {
     pub async fn find(&self, name: &str) -> Result<PathBuf> {
         let on_path = |name: &str| which::which_in(name, Some(&self.path), "/").ok();
         let is_etcd = name.starts_with("etcd");
-        // What the machine has is of whichever release it is.
-        let any_will_do = chosen_kubernetes().is_none() || !name.starts_with("kube");
         let at_hand = self.assets.as_ref().map(|assets| assets.join(name)).filter(|it| it.is_file()).or(on_path(name));
-        if let Some(found) = at_hand.filter(|_| any_will_do) {
+        if let Some(found) = at_hand.filter(|_| self.any_release) {
             return Ok(found);
         }
         let cache = self.cache.join(if is_etcd { "etcd".into() } else { kubernetes() });
         fs::create_dir_all(&cache)?;
         let lock = File::open(&cache)?;
         lock.lock()?;
-        let (source, managers, bin, install): (_, &[_], _, fn(&Path, &Path) -> Result<()>) = match is_etcd {
+        let (source, managers, bin, install): (_, &[_], _, Installer) = match is_etcd {
             true => ("debian", &["apt-get"], "usr/bin", unpack_etcd),
             false => ("conda", &["micromamba", "mamba", "conda"], "bin", install_kubernetes),
         };
@@ -169,6 +170,9 @@ impl Finder {
         Ok(bytes)
     }
 }
+
+/// Takes a package manager, and the directory to fill.
+type Installer = fn(&Path, &Path) -> Result<()>;
 
 /// Gives what the command printed.
 pub(crate) fn output_of(command: &mut Command) -> Result<String> {

@@ -32,7 +32,8 @@ async fn tools_are_found_in_order_and_downloads_are_checked() {
     let home = tempfile::tempdir().unwrap();
     let [assets, bin, cache] = ["assets", "bin", "cache"].map(|name| home.path().join(name));
     let download_prefix = format!("http://{}/", listener.local_addr().unwrap());
-    let finder = Finder { assets: Some(assets.clone()), path: bin.clone().into(), cache, download_prefix };
+    let finder =
+        Finder { assets: Some(assets.clone()), path: bin.clone().into(), cache, download_prefix, any_release: true };
     let served = files.clone();
     tokio::spawn(async move {
         while let Ok((socket, _)) = listener.accept().await {
