@@ -182,7 +182,10 @@ impl ApiServer {
 
     pub async fn ready(&self) -> Result<(), Rejected> {
         let ready = self.get(&Actor::Cloud, "/readyz", "*/*").await;
-        ready.map(drop).map_err(|_| Rejected::unavailable("the cloud's apiserver is not ready"))
+        ready.map(drop).map_err(|why| match why.retry() {
+            Some(_) => why,
+            None => Rejected::unavailable("the cloud's apiserver is not ready"),
+        })
     }
 }
 
@@ -198,12 +201,11 @@ pub async fn within<T, E: From<Lost>>(time: Duration, work: impl Future<Output =
 pub async fn collect(response: Response<Body>) -> Result<Reply, Lost> {
     let (head, body) = response.into_parts();
     let body = Limited::new(body, MAX_REPLY).collect().await.map_err(|error| Lost::MaybeSent(error.to_string()))?;
-    let content_type = head.headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
-    Ok(Reply {
-        code: head.status.as_u16().into(),
-        content_type: content_type.unwrap_or_default().into(),
-        body: body.to_bytes(),
-    })
+    let mut reply = Reply { code: head.status.as_u16().into(), body: body.to_bytes(), ..Reply::default() };
+    for (name, value) in &head.headers {
+        reply.note_header(name.as_str(), value.as_bytes());
+    }
+    Ok(reply)
 }
 
 fn judge(actor: &Actor, reply: Reply) -> Result<Bytes, Rejected> {
@@ -218,6 +220,6 @@ pub fn reject(actor: &Actor, reply: Reply) -> Rejected {
             Rejected::unavailable(format!("the apiserver refuses the cloud's own account: {}{hint}", reply.message()))
         }
         400..=407 | 422 => Rejected::new(Cause::Answer, reply),
-        code => Rejected::unavailable(format!("the cloud's apiserver answers {code}: {}", reply.message())),
+        _ => Rejected::apiserver_failed(reply),
     }
 }

@@ -100,13 +100,28 @@ impl From<Status> for Reply {
     fn from(status: Status) -> Self {
         let mut body = status.to_json();
         body.push(b'\n');
-        Reply { code: status.code, content_type: "application/json".into(), body: body.into() }
+        Reply::json(status.code, body)
     }
 }
 
 impl Reply {
     pub fn text(code: u32, body: impl Into<bytes::Bytes>) -> Self {
-        Self { code, content_type: "text/plain; charset=utf-8".into(), body: body.into() }
+        Self { code, content_type: "text/plain; charset=utf-8".into(), body: body.into(), ..Self::default() }
+    }
+
+    pub fn json(code: u32, body: impl Into<bytes::Bytes>) -> Self {
+        Self { content_type: "application/json".into(), ..Self::text(code, body) }
+    }
+
+    /// Takes in a header, if it is one that a reply keeps. `name` is in lower case.
+    pub fn note_header(&mut self, name: &str, value: &[u8]) {
+        let value = String::from_utf8_lossy(value);
+        match name {
+            "content-type" => self.content_type = value.into(),
+            "retry-after" => self.retry_after = value.parse().unwrap_or_default(),
+            "warning" => self.warnings.push(value.into()),
+            _ => {}
+        }
     }
 
     pub fn status(&self) -> Option<Status> {

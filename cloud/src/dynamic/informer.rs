@@ -69,7 +69,7 @@ impl Informer {
         if version <= cache.lock().version() {
             return Ok(false);
         }
-        let current = self.source.current_version().await.map_err(|why| Rejected::unavailable(why.message()))?;
+        let current = self.source.current_version().await.map_err(Rejected::into_unavailable)?;
         Ok(current < version)
     }
 

@@ -141,7 +141,7 @@ impl Source {
                     }
                 }
                 Err(rejected) if rejected.code() == 404 => {}
-                Err(rejected) => return Err(Rejected::unavailable(rejected.message())),
+                Err(rejected) => return Err(rejected.into_unavailable()),
             }
             tokio::time::sleep(Duration::from_millis(100)).await;
         }

@@ -170,11 +170,11 @@ impl Forwarded {
             read = read => read?,
             why = link.silence(SILENCE) => return Err(Rejected::unavailable(why)),
         }
-        Ok(Reply {
-            code: self.code,
-            content_type: self.header("content-type").unwrap_or_default().into(),
-            body: body.into(),
-        })
+        let mut reply = Reply { code: self.code, body: body.into(), ..Reply::default() };
+        for Header { name, value } in &self.headers {
+            reply.note_header(name, value);
+        }
+        Ok(reply)
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use holdfast_proto::digest::sha256;
 use holdfast_proto::status::Status;
-use holdfast_proto::wire::{Cause, Credential, Rejected, Reply, Request, Who};
+use holdfast_proto::wire::{Credential, Rejected, Reply, Request, Who};
 use http::header::AUTHORIZATION;
 use http::request::Parts;
 use parking_lot::Mutex;
@@ -78,9 +78,7 @@ impl Metaserver {
                 self.replica.keep(Keep::RetireToken(hash)).await;
                 Err(why.into_reply())
             }
-            Err(why) => known.ok_or_else(|| {
-                Status::unavailable(format!("this edge has not seen the token verified, and {}", why.message())).into()
-            }),
+            Err(why) => known.ok_or_else(|| why.explain("this edge has not seen the token verified")),
         }
     }
 
@@ -98,7 +96,7 @@ impl Metaserver {
         let user = holdfast_proto::json::find(&reply.body, "status.userInfo")
             .and_then(|json| serde_json::from_slice(json).ok());
         let Some(UserInfo { username, uid, groups, mut extra }) = user else {
-            return Err(Rejected::new(Cause::Unavailable, reply));
+            return Err(Rejected::apiserver_failed(reply));
         };
         let account = account(&username, &uid, groups);
         let pod =

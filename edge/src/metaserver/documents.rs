@@ -60,7 +60,7 @@ impl Metaserver {
             Some((group, version)) if catalog.discovery.lists(&group, version.as_deref()) == Some(false) => {
                 no_such_path(&catalog.discovery, &group)
             }
-            _ => Status::unavailable(format!("this edge does not hold {path:?}, and {}", why.message())).into(),
+            _ => why.explain(format_args!("this edge does not hold {path:?}")),
         })
     }
 
@@ -89,10 +89,7 @@ impl Metaserver {
             }
             (Err(why), _) if why.cause() != Cause::Unavailable => Err(why.into_reply()),
             (Err(_), Some(kept)) => Ok(respond::reply(kept)),
-            (Err(why), None) => {
-                Err(Status::unavailable(format!("this edge has not kept {:?}, and {}", head.uri.path(), why.message()))
-                    .into())
-            }
+            (Err(why), None) => Err(why.explain(format_args!("this edge has not kept {:?}", head.uri.path()))),
         }
     }
 }

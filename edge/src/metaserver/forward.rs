@@ -83,7 +83,7 @@ impl Metaserver {
             why = self.link.silence(SILENCE) => Err(Rejected::unavailable(why)),
         }?;
         match reply.code {
-            code @ (429 | 500..) => Err(Rejected::unavailable(format!("the cloud's apiserver answers {code}"))),
+            429 | 500.. => Err(Rejected::apiserver_failed(reply)),
             _ => Ok(reply),
         }
     }

@@ -35,7 +35,6 @@ const BARRIER_TIMEOUT: Duration = Duration::from_millis(4700);
 /// A first sync goes on after the read has given up on it.
 const FOLLOW_TIMEOUT: Duration = Duration::from_secs(55);
 
-#[expect(clippy::large_enum_variant, reason = "it is matched at once and never stored")]
 enum Checked {
     Read(ReadRequest),
     Refuse(Status),
@@ -97,9 +96,10 @@ impl Metaserver {
                 },
                 Step::Failed(id, error) => {
                     report(&self.replica, id, &error);
-                    let failed = Status::unavailable(format!("cannot read {}: {error}", read.scope));
                     return match forward().await {
-                        Err(why) if why.cause() == Cause::Unavailable => Err(failed.into()),
+                        Err(why) if why.cause() == Cause::Unavailable => {
+                            Err(why.explain(format_args!("cannot read {}: {error}", read.scope)))
+                        }
                         forwarded => self.heed(&read, forwarded).await,
                     };
                 }
@@ -109,13 +109,11 @@ impl Metaserver {
                 Step::Refuse(reply) => return Err(reply),
                 Step::Uncovered => {
                     return Err(match catalog.discovery.look_up(&path.resource) {
-                        Lookup::Absent => no_such_path(&catalog.discovery, &path.resource.group),
-                        _ => Status::unavailable(format!(
-                            "this edge does not hold {} for this caller, and {}",
-                            read.scope,
-                            read.offline.unwrap_or_default()
-                        ))
-                        .into(),
+                        // A resource that is being set up can be missing from discovery.
+                        Lookup::Absent if !read.is_to_be_retried() => {
+                            no_such_path(&catalog.discovery, &path.resource.group)
+                        }
+                        _ => read.refusal(format_args!("this edge does not hold {} for this caller", read.scope)),
                     });
                 }
             };

@@ -5,7 +5,7 @@ use std::io;
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
 use holdfast_proto::wire::Reply;
-use http::header::{CACHE_CONTROL, CONTENT_TYPE, WARNING};
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER, WARNING};
 use http::{HeaderValue, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
@@ -24,14 +24,18 @@ fn with_headers(mut response: Response, content_type: HeaderValue) -> Response {
     response
 }
 
-pub fn reply(Reply { code, content_type, body }: Reply) -> Response {
+pub fn reply(Reply { code, content_type, body, retry_after, warnings }: Reply) -> Response {
     let mut response = Response::new(Full::new(body).map_err(|never| match never {}).boxed_unsync());
     *response.status_mut() = status_code(code);
+    if retry_after > 0 {
+        response.headers_mut().insert(RETRY_AFTER, retry_after.into());
+    }
+    pass_on_warnings(&mut response, &warnings);
     with_headers(response, content_type.try_into().unwrap_or(HeaderValue::from_static("application/octet-stream")))
 }
 
 pub fn json(body: Vec<u8>) -> Response {
-    reply(Reply { code: 200, content_type: "application/json".into(), body: body.into() })
+    reply(Reply::json(200, body))
 }
 
 /// An error in the stream breaks the connection, so that no client takes a part for the whole.
@@ -41,6 +45,13 @@ pub fn stream(pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static) ->
 
 pub fn json_stream(pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Response {
     with_headers(stream(pieces), HeaderValue::from_static("application/json"))
+}
+
+/// `warnings` are the apiserver's own headers.
+pub fn pass_on_warnings(response: &mut Response, warnings: &[String]) {
+    for value in warnings.iter().filter_map(|warning| HeaderValue::try_from(warning).ok()) {
+        response.headers_mut().append(WARNING, value);
+    }
 }
 
 /// kubectl and client-go show this to their user.

@@ -4,7 +4,6 @@ use base64::prelude::*;
 use bytes::Bytes;
 use holdfast_proto::digest::sha256;
 use holdfast_proto::json;
-use holdfast_proto::status::Status;
 use holdfast_proto::wire::{Cause, Credential, Rejected, Reply};
 use http::request::Parts;
 use prost::Message;
@@ -104,16 +103,15 @@ impl Metaserver {
                 self.replica.keep(Keep::Issued(key, Some(Issued { pod, json: reply.body.clone() }))).await;
                 return Ok(respond::reply(reply));
             }
-            Err(why) if matches!(why.cause(), Cause::Unavailable | Cause::Limit) => why.message(),
+            Err(why) if matches!(why.cause(), Cause::Unavailable | Cause::Limit) => why,
             refused => {
                 self.replica.keep(Keep::Issued(key, None)).await;
                 return Err(refused.unwrap_or_else(Rejected::into_reply));
             }
         };
         let stored = self.replica.catalog().issued.get(&key).map(|issued| issued.json.clone());
-        let body = stored
-            .ok_or_else(|| Status::unavailable(format!("this edge has no such token for this pod, and {why}")))?;
-        let mut response = respond::reply(Reply { code: 201, content_type: "application/json".into(), body });
+        let body = stored.ok_or_else(|| why.explain("this edge has no such token for this pod"))?;
+        let mut response = respond::reply(Reply::json(201, body));
         respond::warn(&mut response, "holdfast: the cluster cannot be reached; this token was issued earlier");
         Ok(response)
     }

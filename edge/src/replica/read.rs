@@ -5,7 +5,7 @@ use std::sync::Arc;
 use holdfast_proto::Version;
 use holdfast_proto::scope::Scope;
 use holdfast_proto::status::Status;
-use holdfast_proto::wire::{Cause, Credential, Passed, Reply, Verb};
+use holdfast_proto::wire::{Cause, Credential, Passed, Rejected, Reply, Verb};
 
 use super::catalog::{Caller, Catalog, Following, Subscription};
 use super::cursor::Cursor;
@@ -56,6 +56,8 @@ pub struct Read {
     pub freshness: Freshness,
     /// Why the cloud cannot be asked. Once set, the read is an offline one.
     pub offline: Option<String>,
+    /// The cloud's own word on that, if it has given one.
+    rejection: Option<Rejected>,
     passed: Option<(Passed, Arc<Subscription>)>,
     rounds: u32,
 }
@@ -69,7 +71,17 @@ struct Sources<'a> {
 
 impl Read {
     pub fn new(caller: Caller, credential: Credential, verb: Verb, scope: Arc<Scope>, freshness: Freshness) -> Self {
-        Self { caller, credential, verb, scope, freshness, offline: None, passed: None, rounds: 0 }
+        Self { caller, credential, verb, scope, freshness, offline: None, rejection: None, passed: None, rounds: 0 }
+    }
+
+    pub fn is_to_be_retried(&self) -> bool {
+        self.rejection.as_ref().is_some_and(|why| why.retry().is_some())
+    }
+
+    /// The refusal of an offline read. `lack` says what the edge does not have.
+    pub fn refusal(&self, lack: impl std::fmt::Display) -> Reply {
+        let no_link = || Rejected::unavailable(self.offline.as_deref().unwrap_or_default());
+        self.rejection.clone().unwrap_or_else(no_link).explain(lack)
     }
 
     /// Takes in the outcome of [`Step::Ask`]. Gives the last step, if that decides the read.
@@ -79,7 +91,7 @@ impl Read {
             Outcome::LookAgain => {}
             Outcome::Passed(passed, through) => self.passed = Some((passed, through)),
             Outcome::Rejected(why) => match why.cause() {
-                Cause::Unavailable => self.offline = Some(why.message()),
+                Cause::Unavailable => (self.offline, self.rejection) = (Some(why.message()), Some(why)),
                 Cause::NotReplicable | Cause::Limit if self.verb != Verb::Watch || why.code() == 405 => {
                     return Some(Step::Forward);
                 }
@@ -149,11 +161,7 @@ impl Read {
             Freshness::Exact(at) if at != version => Step::Refuse(expired(at, version)),
             _ if behind && online => Step::Forward,
             _ if behind => Step::Refuse(
-                Status::unavailable(format!(
-                    "this edge holds {} at version {version}, not yet at {wanted}",
-                    self.scope
-                ))
-                .into(),
+                self.refusal(format_args!("this edge holds {} at version {version}, not yet at {wanted}", self.scope)),
             ),
             freshness => serve(cursor, freshness == Freshness::Newest && !online),
         })

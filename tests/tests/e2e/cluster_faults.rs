@@ -198,3 +198,19 @@ async fn a_crd_is_deleted_or_replaced_while_in_use() {
     let table = connected.api.get_as(CRONTABS, "application/json;as=Table;v=v1;g=meta.k8s.io").await.ok();
     assert_eq!(table["rows"][0]["cells"], json!(["two", "two"]));
 }
+
+#[tokio::test]
+async fn a_client_is_asked_to_retry_when_the_apiserver_asks_for_that() {
+    let (world, gate) = World::gated(&[]).await;
+    let edge = world.edge("a").await;
+    let bearer = edge.api.with_token(&world.cluster.token);
+    // The caller's own read, a review, the informer's list and watch, and the check of a token.
+    for part in ["configmaps", "accessreviews", "limit=500", "watch=true&allowWatchBookmarks", "selfsubjectreviews"] {
+        gate.set(move |head| if head.uri.to_string().contains(part) { Action::Throttle } else { Action::Pass });
+        let api = if part == "selfsubjectreviews" { &bearer } else { &edge.api };
+        for rest in ["", "/one", "?watch=1&timeoutSeconds=1"] {
+            let answer = api.get(&format!("{CONFIGMAPS}{rest}")).await;
+            assert_eq!((answer.code, answer.header("retry-after")), (429, Some("1")), "{part} {rest}: {answer:?}");
+        }
+    }
+}
