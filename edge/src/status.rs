@@ -60,6 +60,9 @@ pub struct Subscription {
     pub bytes: u64,
     /// Since it was last known to be current. Unknown if the clock has gone back.
     pub age_seconds: Option<u64>,
+    /// Why the cloud does not keep it current.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -107,10 +110,13 @@ impl fmt::Display for Status {
         } else {
             writeln!(f, "\nSTATE    OBJECTS       SIZE      AGE  SCOPE")?;
         }
-        for Subscription { scope, state, objects, bytes, age_seconds } in &self.subscriptions {
+        for Subscription { scope, state, objects, bytes, age_seconds, reason } in &self.subscriptions {
             let (state, age) =
                 (format!("{state:?}").to_lowercase(), age_seconds.map_or("-".into(), |it| age(it as i64)));
             writeln!(f, "{state:<7} {objects:>8} {:>10} {age:>8}  {}", size(*bytes), one_line(scope))?;
+            if let Some(reason) = reason {
+                writeln!(f, "        {}", one_line(reason))?;
+            }
         }
         if !self.rejections.is_empty() {
             writeln!(f, "\nRecent rejections:")?;

@@ -81,5 +81,6 @@ impl RawEdge {
 
 /// A first Application, as the edge itself.
 pub fn application(scope: &Scope, verb: Verb) -> Application {
-    Application { scope: Some(scope.into()), credential: None, verb: Some(verb.into()), held: Some(Held::default()) }
+    let held = Some(Held::default());
+    Application { scope: Some(scope.into()), verb: Some(verb.into()), held, ..Application::default() }
 }

@@ -35,6 +35,20 @@ struct PartialList {
     items: Option<Vec<Partial>>,
 }
 
+/// What the authorizers say of a caller's verbs on a scope. The verbs that neither list has are denied.
+#[derive(Default)]
+pub struct Verdicts {
+    pub allowed: Vec<Verb>,
+    /// Each with the reason.
+    pub undecided: Vec<(Verb, Rejected)>,
+}
+
+enum Verdict {
+    Allowed,
+    Denied,
+    Undecided(Rejected),
+}
+
 pub struct Access {
     api: ApiServer,
     reviews: Semaphore,
@@ -47,32 +61,39 @@ impl Access {
     }
 
     /// The caller's verbs on the scope. `known` is one that it was just seen to have.
-    pub async fn verbs(&self, actor: &Actor, scope: &Scope, known: Option<Verb>) -> Result<Vec<Verb>, Rejected> {
+    pub async fn verbs(&self, actor: &Actor, scope: &Scope, known: Option<Verb>) -> Result<Verdicts, Rejected> {
         let review = || async {
             let _turn = self.reviews.acquire().await;
-            let mut verbs = Vec::new();
+            let mut verdicts = Verdicts::default();
             for verb in Verb::ALL {
-                if known == Some(verb) || self.review(actor, scope, verb).await? {
-                    verbs.push(verb);
+                match if known == Some(verb) { Verdict::Allowed } else { self.review(actor, scope, verb).await? } {
+                    Verdict::Allowed => verdicts.allowed.push(verb),
+                    Verdict::Undecided(why) => verdicts.undecided.push((verb, why)),
+                    Verdict::Denied => {}
                 }
             }
-            Ok::<_, Rejected>(verbs)
+            Ok::<_, Rejected>(verdicts)
         };
-        let verbs = self.api.confirmed(review).await?;
+        let verdicts = self.api.confirmed(review).await?;
         // An apiserver that is starting denies everything.
-        if known.is_none() && verbs.len() < Verb::ALL.len() {
+        if known.is_none() && verdicts.allowed.len() < Verb::ALL.len() {
             self.api.ready().await?;
             return review().await;
         }
-        Ok(verbs)
+        Ok(verdicts)
     }
 
-    async fn review(&self, actor: &Actor, scope: &Scope, verb: Verb) -> Result<bool, Rejected> {
+    async fn review(&self, actor: &Actor, scope: &Scope, verb: Verb) -> Result<Verdict, Rejected> {
         let review = json!({ "spec": { "resourceAttributes": attributes(scope, verb) } }).to_string();
         let reply = self.api.post(actor, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review.into()).await;
-        let reply = reply.map_err(|why| if why.code() == 401 { why } else { Rejected::unavailable(why.message()) })?;
-        let allowed = json::scalar(&reply, "status.allowed").is_some_and(|allowed| allowed == "true");
-        Ok(allowed)
+        let reply = reply.map_err(|why| if why.code() == 401 { why } else { why.into_unavailable() })?;
+        let undecided = |why| Verdict::Undecided(Rejected::unavailable(format!("access cannot be checked: {why}")));
+        let error = json::scalar(&reply, "status.evaluationError").filter(|error| !error.is_empty());
+        Ok(match (json::scalar(&reply, "status.allowed").as_deref(), error) {
+            (Some("true"), _) => Verdict::Allowed,
+            (Some("false"), None) => Verdict::Denied,
+            (_, error) => undecided(error.unwrap_or_else(|| "a review has no result".into())),
+        })
     }
 
     /// Makes the caller's own read, which authorises it and validates its selectors, and notes what it saw. A
@@ -86,7 +107,9 @@ impl Access {
                 Verb::List => self.list(actor, scope).await.map(Some),
                 Verb::Watch => {
                     let (listed, may_watch) = tokio::join!(self.list(actor, scope), self.review(actor, scope, verb));
-                    if may_watch? && let Ok(target) = listed {
+                    if matches!(may_watch?, Verdict::Allowed)
+                        && let Ok(target) = listed
+                    {
                         return Ok(Some(target));
                     }
                     // Only a real watch gets the apiserver's own words for what is wrong with it.

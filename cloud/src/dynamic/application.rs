@@ -13,6 +13,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch}
 use super::Controller;
 use super::cache::{Cache, Target};
 use super::feed::{Feed, Output};
+use super::grant::{self, Grant};
 use super::informers::Lease;
 use super::source::not_replicable;
 use crate::apiserver::{Actor, Identity};
@@ -21,6 +22,9 @@ use crate::apiserver::{Actor, Identity};
 const FRAME_ON_LINK: usize = 24 << 10;
 const BUDGET: std::ops::RangeInclusive<usize> = (16 << 10)..=(256 << 10);
 const RECHECK_RETRY: Duration = Duration::from_secs(30);
+
+/// How a message shows that a rule for the cloud is missing.
+pub const MAY_NOT_INFORM: &str = "the cloud's account may not list and watch";
 
 /// What reaches an Application while it runs. Boxed, as a channel allocates room for 32 at once.
 pub type Inbox = mpsc::Sender<Box<Message>>;
@@ -59,6 +63,8 @@ pub struct Application {
     pub stream: u64,
     pub actor: Actor,
     pub scope: Arc<Scope>,
+    /// The verbs of the edge's grant.
+    pub granted: Vec<Verb>,
 }
 
 struct Following {
@@ -82,9 +88,14 @@ impl From<Rejected> for End {
     }
 }
 
+/// An edge of the first release erases a scope that it is told cannot be replicated.
+fn keep_replica(why: Rejected) -> Rejected {
+    if why.cause() == Cause::NotReplicable { why.into_unavailable() } else { why }
+}
+
 impl Application {
     pub async fn run(
-        self,
+        mut self,
         verb: Option<Verb>,
         held: Option<Held>,
         inbox: mpsc::Receiver<Box<Message>>,
@@ -116,20 +127,32 @@ impl Application {
         self.applicant.sender.send(self.stream, body).await.map_err(Rejected::unavailable)
     }
 
-    async fn start(&self, verb: Option<Verb>, held: Option<Held>) -> Result<Option<Box<Following>>, End> {
-        let Applicant { controller, identity, application_turns, .. } = &*self.applicant;
+    async fn start(&mut self, verb: Option<Verb>, held: Option<Held>) -> Result<Option<Box<Following>>, End> {
+        let applicant = self.applicant.clone();
+        let Applicant { controller, identity, application_turns, .. } = &*applicant;
         let turn = application_turns.acquire().await;
         let gate = match verb {
             Some(verb) => controller.access.probe(&self.actor, &self.scope, verb).await?,
             None => None,
         };
-        let verbs = self.verbs(verb).await?;
+        let Grant { verbs, unproven } = self.check_access(verb).await?;
         drop(turn);
+        // A grant that exists is narrowed at once, whatever becomes of the informer.
+        let is_renewal = verb.is_none() || !self.granted.is_empty();
+        if is_renewal {
+            self.approve(verbs.clone()).await?;
+        }
+        if let Some(why) = unproven {
+            return Err(why.into());
+        }
 
         let mut following = None;
         if let Some(held) = held {
             let lease = controller.informers.lease(&self.scope, &identity.name)?;
-            let cache = lease.informer.synced().await.map_err(|why| self.explain(why))?;
+            let cache = lease.informer.synced().await.map_err(|why| match self.explain(why) {
+                why if verb.is_none() || held.version > 0 => keep_replica(why),
+                why => why,
+            })?;
             let wake = Arc::new(Notify::new());
             wake.notify_one();
             let feed = Feed::new(cache.clone(), self.scope.clone(), held, gate, wake.clone());
@@ -143,19 +166,25 @@ impl Application {
             }));
             self.check_restored(following, held).await?;
         }
-        self.send(Body::Approved(Approved::new(&verbs))).await?;
+        if !is_renewal {
+            self.approve(verbs).await?;
+        }
         Ok(following)
     }
 
-    async fn verbs(&self, known: Option<Verb>) -> Result<Vec<Verb>, Rejected> {
-        let verbs = self.applicant.controller.access.verbs(&self.actor, &self.scope, known).await?;
-        if !self.scope.is_revealed_by(&verbs) {
-            return Err(Rejected::new(
-                Cause::Answer,
-                Status::forbidden(format!("access to {} was withdrawn", self.scope)),
-            ));
+    /// `known` is a verb that the caller was just seen to have.
+    async fn check_access(&self, known: Option<Verb>) -> Result<Grant, Rejected> {
+        let verdicts = self.applicant.controller.access.verbs(&self.actor, &self.scope, known).await?;
+        match verdicts.undecided.first() {
+            // The edge has a grant and has not said of what, so any answer might narrow it.
+            Some((_, why)) if known.is_none() && self.granted.is_empty() => Err(why.clone()),
+            _ => grant::decide(&self.scope, &self.granted, verdicts),
         }
-        Ok(verbs)
+    }
+
+    async fn approve(&mut self, verbs: Vec<Verb>) -> Result<(), Rejected> {
+        self.granted = verbs;
+        self.send(Body::Approved(Approved::new(&self.granted))).await.map(drop)
     }
 
     async fn check_restored(&self, following: &Following, held: Held) -> Result<(), End> {
@@ -170,7 +199,7 @@ impl Application {
             (Cause::Answer, 403) => {
                 let resource = &self.scope.resource;
                 let message = format!(
-                    "the cloud's account may not list and watch {resource}: add the rule \
+                    "{MAY_NOT_INFORM} {resource}: add the rule \
                      {{apiGroups: [{:?}], resources: [{:?}], verbs: [list, watch]}} to the chart's edgeAccess.rules \
                      or cloudAccess.rules",
                     resource.group, resource.plural
@@ -183,7 +212,7 @@ impl Application {
     }
 
     async fn serve(
-        &self,
+        &mut self,
         mut following: Option<Box<Following>>,
         mut inbox: mpsc::Receiver<Box<Message>>,
         mut recheck: watch::Receiver<()>,
@@ -231,18 +260,19 @@ impl Application {
             biased;
             Some(message) = inbox.recv() => Ok(Some(message)),
             () = following.wake.notified() => Ok(None),
-            why = following.lease.informer.failed() => Err(self.explain(why)),
+            why = following.lease.informer.failed() => Err(keep_replica(self.explain(why))),
         }
     }
 
     /// Gives the time to try again, if the apiserver could not say.
-    async fn recheck(&self) -> Result<Option<tokio::time::Instant>, Rejected> {
+    async fn recheck(&mut self) -> Result<Option<tokio::time::Instant>, Rejected> {
         let turn = self.applicant.application_turns.acquire().await;
-        let verbs = self.verbs(None).await;
+        let grant = self.check_access(None).await;
         drop(turn);
-        match verbs {
-            Ok(verbs) => self.send(Body::Approved(Approved::new(&verbs))).await.map(|_| None),
-            Err(why) if why.cause() == Cause::Unavailable => Ok(Some(tokio::time::Instant::now() + RECHECK_RETRY)),
+        let later = Some(tokio::time::Instant::now() + RECHECK_RETRY);
+        match grant {
+            Ok(Grant { verbs, unproven }) => self.approve(verbs).await.map(|()| unproven.and(later)),
+            Err(why) if why.cause() == Cause::Unavailable => Ok(later),
             Err(why) => Err(why),
         }
     }

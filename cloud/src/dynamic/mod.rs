@@ -8,6 +8,7 @@ pub(crate) mod application;
 pub(crate) mod barrier;
 pub mod cache;
 pub mod feed;
+mod grant;
 mod informer;
 mod informers;
 mod mailbox;

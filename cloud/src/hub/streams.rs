@@ -14,7 +14,7 @@ use tokio::task::{AbortHandle, JoinSet};
 
 use super::Hub;
 use crate::apiserver::{Actor, CANNOT_IMPERSONATE};
-use crate::dynamic::application::{Applicant, Application, Inbox, Message};
+use crate::dynamic::application::{Applicant, Application, Inbox, MAY_NOT_INFORM, Message};
 use crate::dynamic::barrier::Barrier;
 use crate::forward::Forward;
 
@@ -126,6 +126,7 @@ impl Streams {
 
     fn apply(&mut self, id: u64, bytes: usize, application: wire::Application) -> Result<(), Rejected> {
         let verb = application.verb.map(|_| application.verb());
+        let granted = wire::Verb::ALL.into_iter().filter(|verb| application.granted().any(|it| it == *verb)).collect();
         let scope = Arc::new(scope(application.scope)?);
         let actor = Actor::of(&self.applicant.identity, application.credential)?;
         let (inbox, messages) = mpsc::channel(2 * MAX_BARRIERS);
@@ -141,7 +142,7 @@ impl Streams {
             }
             let _ = discovery_sent.wait_for(|&sent| sent).await;
             let (identity, is_kubelet) = (applicant.identity.clone(), matches!(actor, Actor::Kubelet(_)));
-            let run = Application { applicant, stream: id, actor, scope: scope.clone() }.run(
+            let run = Application { applicant, stream: id, actor, scope: scope.clone(), granted }.run(
                 verb,
                 application.held,
                 messages,
@@ -150,6 +151,7 @@ impl Streams {
                 // A node loses its rights with each pod that ends, which is no news to the admin.
                 let is_news = match why.cause() {
                     Cause::Answer => !is_kubelet,
+                    Cause::Unavailable if why.message().starts_with(MAY_NOT_INFORM) => true,
                     Cause::Unavailable => is_kubelet && why.message().contains(CANNOT_IMPERSONATE),
                     Cause::NotReplicable | Cause::Limit => true,
                 };

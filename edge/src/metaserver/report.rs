@@ -18,12 +18,13 @@ fn subscriptions(catalog: &Catalog, is_up: bool, silent_for: u64) -> Vec<Subscri
     let subscriptions = catalog.subscriptions.values().filter(|it| granted.contains(&it.scope)).map(|it| {
         let (state, age_seconds) = match it.following {
             _ if !it.is_complete() => (SubscriptionState::Syncing, None),
-            Following::Live if is_up => (SubscriptionState::Live, Some(0)),
+            Following::Live if is_up && it.is_current() => (SubscriptionState::Live, Some(0)),
             Following::Orphaned if is_up => (SubscriptionState::Waiting, unix_time().checked_sub(it.head.confirmed)),
-            Following::Live => (SubscriptionState::Stored, Some(silent_for)),
+            Following::Live if it.is_current() => (SubscriptionState::Stored, Some(silent_for)),
             _ => (SubscriptionState::Stored, unix_time().checked_sub(it.head.confirmed)),
         };
-        Subscription { scope: it.scope.to_string(), state, objects: it.head.count, bytes: it.head.bytes, age_seconds }
+        let (scope, reason) = (it.scope.to_string(), it.trouble.as_deref().map(Into::into));
+        Subscription { scope, state, objects: it.head.count, bytes: it.head.bytes, age_seconds, reason }
     });
     subscriptions.collect()
 }

@@ -76,22 +76,33 @@ impl Engine {
     }
 
     fn reject(&mut self, stream: u64, why: Rejected) -> Result<()> {
+        if why.cause() != Cause::Answer {
+            self.note_trouble(stream, &why.message(), 0);
+        }
         let Some(application) = self.end_application(stream) else { return Ok(()) };
         let Application { caller, scope, credential, verb, subscription, .. } = &application;
         let is_news = |ask: &Ask| match (why.cause(), ask.need) {
             (Cause::Answer, Need::Follow) => {
                 *verb == Some(ask.verb) && ask.credential == *credential && ask.scope == *scope
             }
-            (Cause::Answer | Cause::NotReplicable, Need::Barrier { .. }) => false,
+            (Cause::Answer, Need::Barrier { .. }) => false,
             (_, Need::Follow) => ask.scope == *scope,
             (_, Need::Barrier { subscription: id, .. }) => Some(id) == *subscription,
         };
         let (told, others) = std::mem::take(&mut self.waiting).into_iter().partition(|waiting| is_news(&waiting.ask));
         self.waiting = others;
-        told.into_iter().for_each(|waiting| self.answer(waiting, Outcome::Rejected(why.clone())));
+        for waiting in told {
+            // What is stored is served, as in any other outage.
+            let is_held = waiting.ask.need != Need::Follow && why.cause() == Cause::NotReplicable;
+            self.answer(waiting, Outcome::Rejected(if is_held { why.clone().into_unavailable() } else { why.clone() }));
+        }
 
         match (why.cause(), why.code()) {
-            (Cause::Unavailable | Cause::Limit, _) => {
+            // None of these is a verdict on the caller, so the grant stays.
+            (cause @ (Cause::Unavailable | Cause::Limit | Cause::NotReplicable), _) => {
+                if cause == Cause::NotReplicable {
+                    self.note_rejection(scope, &why);
+                }
                 self.paused.insert(application.key());
                 self.pause.start();
             }
@@ -111,6 +122,18 @@ impl Engine {
             }
         }
         Ok(())
+    }
+
+    /// The cloud has not been able to keep an Application's subscription current for `seconds`.
+    fn note_trouble(&mut self, stream: u64, reason: &str, seconds: u64) {
+        let since = self.now.saturating_sub(seconds);
+        let id = self.applications.get(&stream).and_then(|it| it.subscription);
+        if let Some(subscription) = id.and_then(|id| self.subscription_mut(id)) {
+            if subscription.is_current() {
+                subscription.head.confirmed = since;
+            }
+            subscription.trouble = Some(reason.into());
+        }
     }
 
     /// The apiserver has refused a caller: one of its reads, or without a verb, all of a scope.
@@ -190,6 +213,9 @@ impl Engine {
         let Some(id) = self.applications.get(&stream).and_then(|it| it.subscription) else { return Ok(()) };
         let Some(mut sync) = self.sync(id) else { return Ok(()) };
         let before = sync.subscription.head;
+        if matches!(body, Body::Commit(_)) {
+            sync.subscription.trouble = None;
+        }
         let step = || {
             Ok::<_, sync::Error>(match body {
                 Body::Resync(_) => (Following::NotYet, Some(Body::Held(sync.held()?))),
@@ -203,7 +229,7 @@ impl Engine {
         match step() {
             Ok((following, reply)) => {
                 // Only beside a change, which is written anyway.
-                if sync.subscription.head != before {
+                if sync.subscription.head != before && sync.subscription.trouble.is_none() {
                     sync.subscription.head.confirmed = now;
                 }
                 if std::mem::replace(&mut sync.subscription.following, following) != following

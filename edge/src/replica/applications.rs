@@ -59,7 +59,9 @@ impl Engine {
             }
             None => follows.then(|| Held { floor: self.inherited_floor(&scope), ..Held::default() }),
         };
+        let grant = self.catalog.grants.get(&(caller.clone(), scope.clone()));
         let application = wire::Application {
+            granted: grant.iter().flat_map(|grant| &grant.verbs).map(|&verb| verb.into()).collect(),
             scope: Some((&*scope).into()),
             credential: Some(credential.clone()),
             verb: verb.map(Into::into),

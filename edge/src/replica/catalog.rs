@@ -62,6 +62,8 @@ pub struct Subscription {
     pub kinds: Arc<Kinds>,
     pub head: Head,
     pub following: Following,
+    /// Why the cloud does not keep it current, if it has said so. `head.confirmed` then stands still.
+    pub trouble: Option<Arc<str>>,
     pub read: Mark,
     /// Its rows were found to add up to its digest.
     pub audited: Mark,
@@ -70,7 +72,21 @@ pub struct Subscription {
 impl Subscription {
     pub fn new(id: SubscriptionId, scope: Scope, kinds: Kinds, head: Head) -> Self {
         let (read, audited) = Default::default();
-        Self { id, scope: scope.into(), kinds: kinds.into(), head, following: Following::NotYet, read, audited }
+        Self {
+            id,
+            scope: scope.into(),
+            kinds: kinds.into(),
+            head,
+            following: Following::NotYet,
+            trouble: None,
+            read,
+            audited,
+        }
+    }
+
+    /// Whether changes in the cluster reach it, given a link that works.
+    pub fn is_current(&self) -> bool {
+        self.following == Following::Live && self.trouble.is_none()
     }
 
     pub fn is_complete(&self) -> bool {

@@ -131,8 +131,7 @@ impl Engine {
         match input {
             Input::Connected => self.set_connected(true),
             Input::Disconnected { silent_for } => {
-                for subscription in self.catalog.subscriptions.values_mut().filter(|it| it.following == Following::Live)
-                {
+                for subscription in self.catalog.subscriptions.values_mut().filter(|it| it.is_current()) {
                     Arc::make_mut(subscription).head.confirmed = self.now.saturating_sub(silent_for.as_secs());
                 }
                 self.set_connected(false);

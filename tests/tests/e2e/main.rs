@@ -23,6 +23,7 @@ mod programs;
 mod settings;
 mod store_faults;
 mod tools;
+mod verdicts;
 mod watches;
 
 use std::time::{Duration, Instant};

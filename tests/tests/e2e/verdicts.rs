@@ -1,0 +1,101 @@
+//! A verdict on the caller changes its grant, whatever else goes wrong. Nothing else does.
+
+use std::sync::Arc;
+
+use holdfast_tests::edge::{Edge, Setup};
+use holdfast_tests::gate::Action;
+use holdfast_tests::objects::{CONFIGMAPS, rule};
+use holdfast_tests::relay::Mode;
+use holdfast_tests::{World, released, until};
+use serde_json::json;
+
+const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
+const REVIEWS: &str = "selfsubjectaccessreviews";
+
+async fn says_why(edge: &Edge, reason: &str) {
+    until(&format!("status says {reason:?}"), async || {
+        let subscription = edge.status().await["subscriptions"][0].take();
+        subscription["state"] == "stored" && subscription["reason"].as_str().is_some_and(|it| it.contains(reason))
+    })
+    .await;
+}
+
+async fn still_serves(edge: &mut Edge) {
+    assert_eq!(edge.api.items(CONFIGMAPS).await.len(), 1);
+    edge.restart_offline().await;
+    assert_eq!(edge.api.items(CONFIGMAPS).await.len(), 1);
+    edge.link.set(Mode::Up);
+}
+
+#[tokio::test]
+async fn a_cloud_that_has_lost_its_rights_empties_no_edge() {
+    let old = released::program("holdfast-edge");
+    let mut world = World::start().await;
+    world.create(&["one"]).await;
+    let mut edge = world.edge("a").await;
+    let mut old = world.connect(Setup { program: old, ..world.setup("old").await }).await;
+    for edge in [&edge, &old] {
+        edge.api.get(CONFIGMAPS).await.ok();
+    }
+
+    // First it may not inform, and then not impersonate either.
+    let role = format!("{RBAC}/clusterroles/holdfast-cloud");
+    let all = world.admin.get(&role).await.ok()["rules"].take();
+    let others: Vec<_> = all.as_array().unwrap().iter().filter(|it| it["resources"][0] != "configmaps").collect();
+    for (rules, reason) in [(json!(others), "may not list and watch configmaps"), (json!([]), "cannot impersonate")] {
+        world.admin.patch(&role, &json!({ "rules": rules })).await.ok();
+        world.cluster.stop_apiserver();
+        world.cluster.start_apiserver().await;
+        says_why(&edge, reason).await;
+        for edge in [&mut edge, &mut old] {
+            let is_told = async || edge.api.get(CONFIGMAPS).await.header("warning").is_some();
+            until("it knows that it is stale", is_told).await;
+            still_serves(edge).await;
+        }
+    }
+
+    world.admin.patch(&role, &json!({ "rules": all })).await.ok();
+    world.create(&["two"]).await;
+    for edge in [&edge, &old] {
+        world.converged(edge, CONFIGMAPS).await;
+    }
+    assert_eq!(edge.status().await["subscriptions"][0].get("reason"), None);
+}
+
+#[tokio::test]
+async fn a_review_that_could_not_be_decided_is_no_denial() {
+    let (world, gate) = World::gated(&["--recheck-interval", "1s"]).await;
+    world.create(&["one"]).await;
+    let mut edge = world.edge("a").await;
+    edge.api.get(CONFIGMAPS).await.ok();
+    let undecided = Action::Edit(Arc::new(|body| {
+        let status = br#"{"allowed":false,"evaluationError":"the webhook is down"}"#;
+        holdfast_proto::json::replace(&body, "status", status).unwrap().into()
+    }));
+    gate.set(move |head| if head.uri.path().ends_with(REVIEWS) { undecided.clone() } else { Action::Pass });
+    let before = gate.count(REVIEWS);
+    until("access was checked again", async || gate.count(REVIEWS) >= before + 6).await;
+    still_serves(&mut edge).await;
+    says_why(&edge, "the webhook is down").await;
+    still_serves(&mut edge).await;
+}
+
+#[tokio::test]
+async fn verbs_are_narrowed_while_the_informer_cannot_start() {
+    let (mut world, gate) = World::gated(&[]).await;
+    world.create(&["one"]).await;
+    let mut edge = world.edge("a").await;
+    edge.api.get(CONFIGMAPS).await.ok();
+    edge.cut().await;
+    let narrowed = json!({ "rules": [rule("", "configmaps", "list")] });
+    world.admin.patch(&format!("{RBAC}/clusterroles/holdfast-edges"), &narrowed).await.ok();
+    gate.set(|head| if head.uri.to_string().contains("includeObject") { Action::Throttle } else { Action::Pass });
+    world.cloud.restart().await;
+    edge.reconnect().await;
+    says_why(&edge, "answers 429").await;
+    edge.restart_offline().await;
+    edge.api.get(CONFIGMAPS).await.ok();
+    for rest in ["/one", "?watch=1&timeoutSeconds=1"] {
+        edge.api.get(&format!("{CONFIGMAPS}{rest}")).await.expect(503);
+    }
+}
