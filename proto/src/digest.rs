@@ -39,7 +39,11 @@ impl Buckets {
     }
 
     pub fn index(&self, key: &[u8]) -> usize {
-        (xxh3_64(key) % self.0.len() as u64) as usize
+        Self::index_among(self.0.len(), key)
+    }
+
+    pub fn index_among(count: usize, key: &[u8]) -> usize {
+        (xxh3_64(key) % count.max(1) as u64) as usize
     }
 
     pub fn add(&mut self, key: &[u8], hash: u64) {

@@ -33,6 +33,30 @@ pub fn aggregated_name(path: &str) -> String {
     format!("{path} aggregated")
 }
 
+/// What both ends of a connection can do.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Capabilities(u32);
+
+impl Capabilities {
+    /// Those of this release.
+    pub const ALL: Self = Self(u32::MAX);
+
+    pub fn has(self, capability: Capability) -> bool {
+        self.0 & (1 << capability as u32) != 0
+    }
+
+    /// For Hello and Welcome.
+    pub fn ours() -> Vec<i32> {
+        (1..).map_while(|number| Capability::try_from(number).ok()).map(Into::into).collect()
+    }
+}
+
+impl FromIterator<Capability> for Capabilities {
+    fn from_iter<I: IntoIterator<Item = Capability>>(theirs: I) -> Self {
+        Self(theirs.into_iter().fold(0, |bits, capability| bits | (1 << capability as u32)))
+    }
+}
+
 impl Frame {
     pub fn new(stream: u64, body: Body) -> Self {
         Self { stream, body: Some(body) }

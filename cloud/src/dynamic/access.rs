@@ -152,10 +152,10 @@ impl Access {
             }
             Err(why) if why.reply.as_ref().is_some_and(|reply| reply.lacks_object(name)) => {
                 // A 404 has no version, and the informer may never be seen without the object again.
-                target.version = match self.list(&Actor::Cloud, scope).await {
-                    Ok(later) => later.version,
+                target = match self.list(&Actor::Cloud, scope).await {
+                    Ok(later) => later,
                     // Then there is no informer either.
-                    Err(why) if why.cause() != Cause::Unavailable => Version::MAX,
+                    Err(why) if why.cause() != Cause::Unavailable => Target { version: Version::MAX, ..target },
                     Err(why) => return Err(why),
                 };
             }

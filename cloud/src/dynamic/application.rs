@@ -12,7 +12,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch}
 
 use super::Controller;
 use super::cache::{Cache, Target};
-use super::feed::{Feed, Output};
+use super::feed::{Feed, Output, Recipient};
 use super::grant::{self, Grant};
 use super::informers::Lease;
 use super::source::not_replicable;
@@ -54,6 +54,11 @@ pub struct Applicant {
     /// So that one edge cannot take all of the cloud's turns at the apiserver.
     pub application_turns: Semaphore,
     pub barrier_turns: Semaphore,
+    /// So that the frames of its syncs do not pile up while the link is slow.
+    pub sync_turns: Semaphore,
+    /// So that the scans of its scopes take one processor at most.
+    pub scan_turn: Semaphore,
+    pub recipient: Recipient,
     /// Ticks when access is to be checked again: for all at once, so that the edge's disk wakes once.
     pub recheck: watch::Sender<()>,
 }
@@ -155,7 +160,8 @@ impl Application {
             })?;
             let wake = Arc::new(Notify::new());
             wake.notify_one();
-            let feed = Feed::new(cache.clone(), self.scope.clone(), held, gate, wake.clone());
+            let feed =
+                Feed::to(applicant.recipient.clone(), cache.clone(), self.scope.clone(), held, gate, wake.clone());
             let following = following.insert(Box::new(Following {
                 lease,
                 cache,
@@ -302,15 +308,22 @@ impl Application {
 
     /// Sends one step of the feed, and makes sure of another turn if there was one.
     async fn flush(&self, following: &mut Following) -> Result<(), Rejected> {
-        for output in following.feed.next(following.budget) {
+        let _sync_turn = match following.feed.is_syncing() {
+            true => Some(Box::pin(self.applicant.sync_turns.acquire()).await),
+            false => None,
+        };
+        let scan_turn = self.applicant.scan_turn.acquire().await;
+        let outputs = following.feed.next(following.budget);
+        drop(scan_turn);
+        for output in outputs {
             following.wake.notify_one();
             match output {
                 Output::Send(body) => {
                     let raw = body.encoded_len();
                     let is_objects = matches!(body, Body::Objects(_));
-                    let is_commit = matches!(body, Body::Commit(_));
+                    let ends_sync = matches!(body, Body::Commit(_) | Body::Resync(_));
                     let on_link = self.send(body).await?;
-                    following.inventory_room.take_if(|_| is_commit);
+                    following.inventory_room.take_if(|_| ends_sync);
                     if is_objects {
                         following.budget = (raw * FRAME_ON_LINK / on_link.max(1)).clamp(*BUDGET.start(), *BUDGET.end());
                     }

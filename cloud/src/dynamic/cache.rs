@@ -1,6 +1,6 @@
 //! What an informer holds: the objects of one resource at one version.
 
-use std::collections::BTreeMap;
+use std::ops::Bound;
 use std::sync::Arc;
 
 use holdfast_proto::Version;
@@ -8,8 +8,9 @@ use holdfast_proto::digest::Digest;
 use holdfast_proto::object::Object;
 use holdfast_proto::scope::Scope;
 use holdfast_proto::wire::Kinds;
+use imbl::OrdMap;
 
-use super::mailbox::{Mailboxes, Update};
+use super::mailbox::{Letter, Mailboxes, Update};
 
 /// A consistent list.
 pub struct Listing {
@@ -24,6 +25,15 @@ pub enum Event {
     Bookmark(Version),
 }
 
+impl Event {
+    pub fn version(&self) -> Version {
+        match self {
+            Event::Put(object) => object.version,
+            Event::Delete { version, .. } | Event::Bookmark(version) => *version,
+        }
+    }
+}
+
 /// How the cluster was, within a scope, when a barrier began.
 #[derive(Debug, Clone)]
 pub struct Target {
@@ -34,27 +44,75 @@ pub struct Target {
     pub identities: Digest,
 }
 
+/// The cache at one moment. A copy costs next to nothing, so scans run on one and never under the cache's lock.
+#[derive(Clone)]
+pub(super) struct View {
+    pub version: Version,
+    namespaced: bool,
+    objects: OrdMap<Arc<str>, Arc<Object>>,
+}
+
+impl View {
+    /// In the order of their keys, and only those after `after` if there is one.
+    pub fn select<'a>(&'a self, scope: &'a Scope, after: Option<String>) -> impl Iterator<Item = &'a Arc<Object>> {
+        let (start, end) = scope.key_range(self.namespaced);
+        let start = after.map_or(start, Bound::Excluded);
+        let range = self.objects.range::<_, Arc<str>>((start.map(Arc::from), end.map(Arc::from)));
+        range.map(|(_, object)| object).filter(|object| scope.matches(&object.header))
+    }
+
+    /// Whether [`View::select`] finds the scope's objects without a scan.
+    pub fn has_key_for(&self, scope: &Scope) -> bool {
+        scope.key(self.namespaced).is_some()
+    }
+
+    pub fn holds_the_same(&self, target: &Target) -> bool {
+        let mut identities = Digest::default();
+        for object in self.select(&target.scope, None) {
+            identities.add_identity(&object.key, &object.header.metadata.uid, object.version);
+        }
+        identities == target.identities
+    }
+
+    /// Takes the letters' scope back to how it was before them.
+    pub fn undo(&mut self, letters: &[Letter]) {
+        for (key, before) in letters.iter().rev().map(Letter::before) {
+            match before {
+                Some(object) => self.objects.insert(key.into(), object.clone()),
+                None => self.objects.remove(key),
+            };
+        }
+    }
+}
+
 pub struct Cache {
     pub(super) kinds: Arc<Kinds>,
     pub(super) kinds_digest: u64,
-    version: Version,
-    objects: BTreeMap<String, Arc<Object>>,
+    view: View,
     pub(super) mailboxes: Mailboxes,
 }
 
 impl Cache {
     pub fn new(Listing { kinds, version, objects }: Listing) -> Self {
+        let objects = objects.into_iter().map(|object| (Arc::<str>::from(&*object.key), Arc::new(object))).collect();
         Self {
+            view: View { version, namespaced: kinds.namespaced, objects },
             kinds_digest: kinds.digest(),
             kinds: Arc::new(kinds),
-            version,
-            objects: objects.into_iter().map(|object| (object.key.clone(), Arc::new(object))).collect(),
             mailboxes: Mailboxes::default(),
         }
     }
 
     pub fn version(&self) -> Version {
-        self.version
+        self.view.version
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.view.objects.len()
+    }
+
+    pub(super) fn view(&self) -> View {
+        self.view.clone()
     }
 
     /// Starts afresh after a gap in the events. Every subscriber must then resync.
@@ -64,40 +122,35 @@ impl Cache {
         *self = Self { mailboxes, ..Self::new(listing) };
     }
 
+    /// For an event that has its version to itself.
     pub fn apply(&mut self, event: Event) {
-        let version = match &event {
-            Event::Put(object) => object.version,
-            Event::Delete { version, .. } | Event::Bookmark(version) => *version,
-        };
-        if version <= self.version {
-            return;
+        self.apply_all(vec![event]);
+    }
+
+    /// Takes in all events of one version, so that nobody sees a part of them.
+    pub fn apply_all(&mut self, events: Vec<Event>) {
+        let Some(version) = events.first().map(Event::version).filter(|&it| it >= self.version()) else { return };
+        let is_late = std::mem::replace(&mut self.view.version, version) == version;
+        let updates: Vec<_> = events.into_iter().filter_map(|event| self.update(event)).collect();
+        // An edge's log can tell of a version once, and can resume in the middle of it only among deletions.
+        let fits_a_log = !is_late && (updates.len() == 1 || updates.iter().all(Update::is_deletion));
+        for update in updates {
+            if fits_a_log { self.mailboxes.deliver(update) } else { self.mailboxes.break_concerned(update) }
         }
-        self.version = version;
-        let (old, new) = match event {
+        self.mailboxes.wake_waiting();
+    }
+
+    /// `None` if the event changes nothing.
+    fn update(&mut self, event: Event) -> Option<Update> {
+        let View { version, objects, .. } = &mut self.view;
+        match event {
             Event::Put(object) => {
-                let object = Arc::new(object);
-                (self.objects.insert(object.key.clone(), object.clone()), Some(object))
+                let new = Arc::new(object);
+                let old = objects.insert((&*new.key).into(), new.clone());
+                old.as_ref().is_none_or(|old| old.hash != new.hash).then(|| Update::new(*version, old, Some(new)))
             }
-            Event::Delete { key, .. } => (self.objects.remove(&key), None),
-            Event::Bookmark(_) => (None, None),
-        };
-        self.mailboxes.deliver(Update::new(version, old, new));
-    }
-
-    pub(super) fn select<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Arc<Object>> {
-        let range = self.objects.range(scope.key_range(self.kinds.namespaced));
-        range.map(|(_, object)| object).filter(|object| scope.matches(&object.header))
-    }
-
-    /// Whether the cache has passed the target's version, or holds the same objects.
-    pub(super) fn has_reached(&self, target: &Target) -> bool {
-        if self.version >= target.version {
-            return true;
+            Event::Delete { key, .. } => Some(Update::new(*version, Some(objects.remove(&*key)?), None)),
+            Event::Bookmark(_) => None,
         }
-        let mut identities = Digest::default();
-        for object in self.select(&target.scope) {
-            identities.add_identity(&object.key, &object.header.metadata.uid, object.version);
-        }
-        identities == target.identities
     }
 }

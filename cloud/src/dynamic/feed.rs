@@ -5,19 +5,31 @@
 //!    └── nothing held, or the same ──┘   (letters were lost)
 //! ```
 
-use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
 use holdfast_proto::Version;
 use holdfast_proto::digest::{Buckets, Digest};
-use holdfast_proto::object::Object;
 use holdfast_proto::scope::Scope;
-use holdfast_proto::wire::{Body, Changes, Commit, Empty, Held, Inventory, Objects, Offer, Passed};
+use holdfast_proto::wire::{Body, Capabilities, Capability, Changes, Commit, Empty, Held, Inventory, Offer, Passed};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::cache::{Cache, Target};
-use super::mailbox::{Letter, MailboxId};
+use super::cache::{Cache, Target, View};
+use super::mailbox::{Backlog, Letter, MailboxId};
+use super::plan::Plan;
+
+/// What the feeds of one edge have in common.
+#[derive(Clone)]
+pub struct Recipient {
+    capabilities: Capabilities,
+    backlog: Backlog,
+}
+
+impl Recipient {
+    pub fn new(capabilities: Capabilities) -> Self {
+        Self { capabilities, backlog: Backlog::default() }
+    }
+}
 
 /// What to do next. `T` stands for whoever waits on a barrier.
 #[expect(clippy::large_enum_variant, reason = "it is sent at once and never stored")]
@@ -32,28 +44,38 @@ enum State {
     Asked,
     /// The cache is not yet new enough to start from.
     Waiting(Held),
-    Offered(Box<Sync>),
-    Sending(Box<Sync>),
+    /// In these two the mailbox collects the changes since the version that is being sent.
+    Offered(Box<Plan>),
+    Sending(Box<Plan>),
     /// The edge has every change up to this version.
     Live(Version),
-}
-
-/// A first sync or a catch-up.
-struct Sync {
-    objects: VecDeque<Arc<Object>>,
-    kinds: u64,
-    commit: Commit,
 }
 
 struct Barrier<T> {
     target: Target,
     ticket: T,
+    /// The scope was found to differ from the target, and has not changed since.
+    differs: bool,
+}
+
+impl<T> Barrier<T> {
+    fn passes(&mut self, view: &View) -> bool {
+        if view.version > self.target.version {
+            return true;
+        }
+        // An object that the barrier names can change outside the feed's selectors, with no letter to tell of it.
+        if !self.differs || view.has_key_for(&self.target.scope) {
+            self.differs = !view.holds_the_same(&self.target);
+        }
+        !self.differs
+    }
 }
 
 pub struct Feed<T> {
     cache: Arc<Mutex<Cache>>,
     mailbox: MailboxId,
     scope: Arc<Scope>,
+    capabilities: Capabilities,
     state: State,
     /// What a first sync must reach, so that it is no older than the read that asked for it.
     gate: Option<Box<Target>>,
@@ -70,9 +92,26 @@ impl<T> Feed<T> {
         gate: Option<Target>,
         wake: Arc<Notify>,
     ) -> Self {
-        let mailbox = cache.lock().mailboxes.add(scope.clone(), wake);
+        Self::to(Recipient::new(Capabilities::ALL), cache, scope, held, gate, wake)
+    }
+
+    /// As [`Feed::new`], for one of an edge's many.
+    pub fn to(
+        Recipient { capabilities, backlog }: Recipient,
+        cache: Arc<Mutex<Cache>>,
+        scope: Arc<Scope>,
+        held: Held,
+        gate: Option<Target>,
+        wake: Arc<Notify>,
+    ) -> Self {
+        let mailbox = cache.lock().mailboxes.add(scope.clone(), wake, backlog);
         let (state, gate) = (State::Waiting(held), gate.map(Box::new));
-        Self { cache, mailbox, scope, state, gate, barriers: Vec::new(), wants_progress: false }
+        Self { cache, mailbox, scope, capabilities, state, gate, barriers: Vec::new(), wants_progress: false }
+    }
+
+    /// Whether [`Feed::next`] may scan the scope and make a large frame.
+    pub fn is_syncing(&self) -> bool {
+        matches!(self.state, State::Waiting(_) | State::Sending(_))
     }
 
     pub fn held(&mut self, held: Held) {
@@ -83,22 +122,16 @@ impl<T> Feed<T> {
 
     pub fn inventory(&mut self, inventory: Inventory) {
         self.state = match std::mem::replace(&mut self.state, State::Asked) {
-            State::Offered(mut sync) => {
-                let buckets = Buckets::for_objects(sync.objects.len());
-                let differing: HashSet<usize> = inventory.buckets.iter().map(|&index| index as usize).collect();
-                let mut surplus: HashSet<u64> = inventory.hashes.into_iter().collect();
-                sync.objects
-                    .retain(|it| differing.contains(&buckets.index(it.key.as_bytes())) && !surplus.remove(&it.hash));
-                sync.commit.dropped = surplus.into_iter().collect();
-                sync.commit.dropped.sort_unstable();
-                State::Sending(sync)
+            State::Offered(mut plan) => {
+                plan.learn(inventory);
+                State::Sending(plan)
             }
             other => other,
         };
     }
 
     pub fn barrier(&mut self, target: Target, ticket: T) {
-        self.barriers.push(Barrier { target, ticket });
+        self.barriers.push(Barrier { target, ticket, differs: false });
     }
 
     pub fn retain_barriers(&mut self, keep: impl Fn(&T) -> bool) {
@@ -112,97 +145,130 @@ impl<T> Feed<T> {
 
     /// `budget` is roughly how many bytes of objects one frame may stand for.
     pub fn next(&mut self, budget: usize) -> Vec<Output<T>> {
-        match &mut self.state {
+        match self.state {
             State::Asked | State::Offered(_) => Vec::new(),
-            &mut State::Waiting(held) => self.start(held, budget),
-            State::Sending(sync) if sync.objects.is_empty() => {
-                let commit = std::mem::take(&mut sync.commit);
-                self.state = State::Live(commit.version);
-                vec![Output::Send(Body::Commit(commit))]
-            }
-            State::Sending(sync) => {
-                let (mut records, mut size) = (Vec::new(), 0);
-                while size < budget
-                    && let Some(object) = sync.objects.pop_front()
-                {
-                    size += object.record.len();
-                    records.push(object.record.clone());
-                }
-                vec![Output::Send(Body::Objects(Objects { kinds: sync.kinds, records }))]
-            }
-            &mut State::Live(level) => self.follow(level, budget),
+            State::Waiting(held) => self.start(held, budget),
+            State::Sending(_) => self.send(budget),
+            State::Live(level) => self.follow(level, budget),
         }
     }
 
     fn start(&mut self, held: Held, budget: usize) -> Vec<Output<T>> {
         let mut cache = self.cache.lock();
-        let objects: VecDeque<_> = cache.select(&self.scope).cloned().collect();
-        let mut digest = Digest::default();
-        objects.iter().for_each(|object| digest.add(object.key.as_bytes(), object.hash));
-        let same = held.digest == digest.0 && held.kinds == cache.kinds_digest;
-        let lags = cache.version() < held.version && !same;
-        if lags || self.gate.as_ref().is_some_and(|gate| !cache.has_reached(gate)) {
-            cache.mailboxes.wait(self.mailbox);
-            return Vec::new();
-        }
+        let (view, kinds, kinds_digest) = (cache.view(), cache.kinds.clone(), cache.kinds_digest);
+        // Both before the scan, so that no event in the meantime is missed.
+        cache.mailboxes.set_waiting(self.mailbox, true);
         if let Some(mailbox) = cache.mailboxes.get(self.mailbox) {
             mailbox.open();
         }
-        let commit = Commit {
-            version: cache.version().max(held.version),
-            digest: digest.0,
-            dropped: Vec::new(),
-            kinds: (held.kinds != cache.kinds_digest).then(|| (*cache.kinds).clone()),
-        };
-        let objects = if same { VecDeque::new() } else { objects };
-        let sync = Box::new(Sync { objects, kinds: cache.kinds_digest, commit });
         drop(cache);
 
-        self.gate = None;
-        if same || held.count == 0 {
-            self.state = State::Sending(sync);
-            return self.next(budget);
+        let (mut digest, mut count) = (Digest::default(), 0);
+        for object in view.select(&self.scope, None) {
+            digest.add(object.key.as_bytes(), object.hash);
+            count += 1;
         }
-        let mut buckets = Buckets::for_objects(sync.objects.len());
-        sync.objects.iter().for_each(|object| buckets.add(object.key.as_bytes(), object.hash));
-        self.state = State::Offered(sync);
-        vec![Output::Send(Body::Offer(Offer { buckets: buckets.sums() }))]
+        let same = held.digest == digest.0 && held.kinds == kinds_digest;
+        // Other content needs a version of its own, or a watch could not tell which of the two it resumes from.
+        let lags = view.version <= held.version && !same;
+        if lags || self.gate.as_ref().is_some_and(|gate| view.version <= gate.version && !view.holds_the_same(gate)) {
+            if let Some(mailbox) = self.cache.lock().mailboxes.get(self.mailbox) {
+                mailbox.close();
+            }
+            return Vec::new();
+        }
+        self.cache.lock().mailboxes.set_waiting(self.mailbox, false);
+        self.gate = None;
+
+        let commit = Commit {
+            version: view.version.max(held.version),
+            digest: digest.0,
+            dropped: Vec::new(),
+            kinds: (held.kinds != kinds_digest).then(|| (*kinds).clone()),
+        };
+        if same {
+            return self.give_out(Body::Commit(commit));
+        }
+        let mut plan = Box::new(Plan::new(kinds_digest, commit));
+        if held.count == 0 {
+            self.state = State::Sending(plan);
+            return self.send(budget);
+        }
+        let mut buckets = Buckets::for_objects(count);
+        for object in view.select(&self.scope, None) {
+            buckets.add(object.key.as_bytes(), object.hash);
+        }
+        let offer = Offer { buckets: buckets.sums() };
+        plan.buckets = offer.buckets.len();
+        self.state = State::Offered(plan);
+        self.give_out(Body::Offer(offer))
+    }
+
+    fn send(&mut self, budget: usize) -> Vec<Output<T>> {
+        let mut cache = self.cache.lock();
+        let since = cache.mailboxes.get(self.mailbox).filter(|it| !it.is_broken()).map(|mailbox| mailbox.peek());
+        let mut view = cache.view();
+        drop(cache);
+        // What the edge has staged so far counts in the next attempt.
+        let (Some(since), State::Sending(plan)) = (since, &mut self.state) else {
+            return self.give_out(Body::Resync(Empty {}));
+        };
+        view.undo(&since);
+        let body = plan.next(&view, &self.scope, budget);
+        self.give_out(body)
+    }
+
+    /// Enters the state that the frame leads to.
+    fn give_out(&mut self, body: Body) -> Vec<Output<T>> {
+        if !matches!(&body, Body::Changes(progress) if progress.changes.is_empty()) {
+            self.barriers.iter_mut().for_each(|barrier| barrier.differs = false);
+        }
+        match &body {
+            Body::Resync(_) => self.state = State::Asked,
+            Body::Commit(Commit { version, .. }) | Body::Changes(Changes { version, .. }) => {
+                self.state = State::Live(*version);
+            }
+            _ => {}
+        }
+        vec![Output::Send(body)]
     }
 
     fn follow(&mut self, level: Version, budget: usize) -> Vec<Output<T>> {
         let mut cache = self.cache.lock();
         let Some(mailbox) = cache.mailboxes.get(self.mailbox) else { return Vec::new() };
         let letters = mailbox.take(budget);
-        // A letter that the edge has passed shows that a lagging cache only looked the same by chance.
-        if mailbox.is_broken() || letters.first().is_some_and(|letter| letter.version() <= level) {
+        if mailbox.is_broken() || !self.can_send(&letters, level) {
             mailbox.close();
-            self.state = State::Asked;
-            return vec![Output::Send(Body::Resync(Empty {}))];
+            drop(cache);
+            return self.give_out(Body::Resync(Empty {}));
         }
-        let (version, passed) = match letters.last().filter(|_| !mailbox.is_empty()) {
-            Some(last) => (last.version(), Vec::new()),
-            None => {
-                (cache.version().max(level), self.barriers.extract_if(.., |it| cache.has_reached(&it.target)).collect())
-            }
-        };
-        if !self.barriers.is_empty() {
-            cache.mailboxes.wait(self.mailbox);
-        }
+        let unsent_after = letters.last().filter(|_| !mailbox.is_empty()).map(Letter::version);
+        let version = unsent_after.unwrap_or(cache.version().max(level));
+        // A barrier passes only behind all that the cache has had.
+        let view = (unsent_after.is_none() && !self.barriers.is_empty()).then(|| cache.view());
+        cache.mailboxes.set_waiting(self.mailbox, !self.barriers.is_empty());
         drop(cache);
 
         let mut outputs = Vec::new();
-        let progress = self.wants_progress && version > level;
+        if !letters.is_empty() || (self.wants_progress && version > level) {
+            outputs = self
+                .give_out(Body::Changes(Changes { version, changes: letters.iter().map(Letter::encode).collect() }));
+        }
+        if let Some(view) = view {
+            for Barrier { target, ticket, .. } in self.barriers.extract_if(.., |barrier| barrier.passes(&view)) {
+                outputs.push(Output::Passed(ticket, Passed { equal_until: version, cluster: target.version }));
+            }
+        }
         // It must still be reported when the barrier that asked for it passes.
         self.wants_progress &= !self.barriers.is_empty();
-        if progress || !letters.is_empty() {
-            self.state = State::Live(version);
-            let changes = letters.iter().map(Letter::encode).collect();
-            outputs.push(Output::Send(Body::Changes(Changes { version, changes })));
-        }
-        outputs.extend(passed.into_iter().map(|Barrier { target, ticket }| {
-            Output::Passed(ticket, Passed { equal_until: version, cluster: target.version })
-        }));
         outputs
+    }
+
+    fn can_send(&self, letters: &[Letter], level: Version) -> bool {
+        // A letter that the edge has passed shows that a lagging cache only looked the same by chance.
+        let is_passed = letters.first().is_some_and(|letter| letter.version() <= level);
+        let share_a_version = letters.windows(2).any(|pair| pair[0].version() == pair[1].version());
+        !is_passed && (!share_a_version || self.capabilities.has(Capability::SharedVersions))
     }
 }
 

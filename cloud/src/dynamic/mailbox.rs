@@ -1,6 +1,7 @@
 //! Hands each update to the subscribers that it concerns, found by index.
 
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -14,6 +15,14 @@ use tokio::sync::Notify;
 /// A subscriber that is further behind than either is resynced.
 const MAX_LETTERS: usize = 4096;
 const MAX_BYTES: usize = 32 << 20;
+/// For all mailboxes of one edge. The one that would pass it is resynced.
+const MAX_BACKLOG: usize = 64 << 20;
+/// What a letter takes beside its objects.
+const ENVELOPE: usize = 128;
+
+/// The bytes that wait for one edge.
+#[derive(Clone, Default)]
+pub struct Backlog(Arc<AtomicUsize>);
 
 /// One event, shared by all who get it.
 pub struct Update {
@@ -29,12 +38,17 @@ impl Update {
         Self { version, old, new, whole: OnceLock::new(), delta: OnceLock::new() }
     }
 
+    pub fn is_deletion(&self) -> bool {
+        self.new.is_none()
+    }
+
     fn objects(&self) -> impl Iterator<Item = &Arc<Object>> {
         self.old.iter().chain(&self.new)
     }
 }
 
 /// An update as one scope sees it.
+#[derive(Clone)]
 pub struct Letter {
     update: Arc<Update>,
     was_in: bool,
@@ -47,7 +61,13 @@ impl Letter {
     }
 
     pub fn size(&self) -> usize {
-        self.update.objects().map(|object| object.record.len()).sum()
+        ENVELOPE + self.update.objects().map(|object| object.record.len()).sum::<usize>()
+    }
+
+    /// Its key, and what the scope had under that.
+    pub fn before(&self) -> (&str, Option<&Arc<Object>>) {
+        let key = self.update.objects().next().map_or("", |object| &object.key);
+        (key, self.update.old.as_ref().filter(|_| self.was_in))
     }
 
     pub fn encode(&self) -> Change {
@@ -67,6 +87,10 @@ pub struct Mailbox {
     scope: Arc<Scope>,
     letters: VecDeque<Letter>,
     bytes: usize,
+    /// Of the letters that were taken last, which may still wait for the link.
+    taken_bytes: usize,
+    /// Counts both.
+    backlog: Backlog,
     /// Letters were lost, or nobody wants them yet.
     broken: bool,
     wake: Arc<Notify>,
@@ -88,37 +112,51 @@ impl Mailbox {
     }
 
     pub fn close(&mut self) {
+        self.backlog.0.fetch_sub(self.bytes, Ordering::Relaxed);
         (self.letters, self.bytes, self.broken) = (VecDeque::new(), 0, true);
     }
 
-    /// At least one letter, if there is one, and more up to `budget` bytes.
+    pub fn peek(&self) -> Vec<Letter> {
+        self.letters.iter().cloned().collect()
+    }
+
+    /// The letters of at least one version, if there are any, and of more up to `budget` bytes.
     pub fn take(&mut self, budget: usize) -> Vec<Letter> {
-        let (mut taken, mut size) = (Vec::new(), 0);
-        while size < budget
-            && let Some(letter) = self.letters.pop_front()
+        let (mut taken, mut size) = (Vec::<Letter>::new(), 0);
+        while let Some(letter) =
+            self.letters.pop_front_if(|next| size < budget || taken.last().map(Letter::version) == Some(next.version()))
         {
             size += letter.size();
             taken.push(letter);
         }
         self.bytes -= size;
+        self.backlog.0.fetch_sub(std::mem::replace(&mut self.taken_bytes, size), Ordering::Relaxed);
         if self.letters.is_empty() {
             self.letters.shrink_to(4);
         }
         taken
     }
 
-    fn offer(&mut self, update: &Arc<Update>) {
+    /// `None` unless the update concerns it.
+    fn letter(&self, update: &Arc<Update>) -> Option<Letter> {
         let is_in = |object: &Option<Arc<Object>>| object.as_ref().is_some_and(|it| self.scope.matches(&it.header));
-        let letter = Letter { was_in: is_in(&update.old), is_in: is_in(&update.new), update: update.clone() };
-        if self.broken || !(letter.was_in || letter.is_in) {
-            return;
-        }
+        let (was_in, is_in) = (is_in(&update.old), is_in(&update.new));
+        (!self.broken && (was_in || is_in)).then(|| Letter { was_in, is_in, update: update.clone() })
+    }
+
+    fn push(&mut self, letter: Letter) {
         self.bytes += letter.size();
+        let backlog = self.backlog.0.fetch_add(letter.size(), Ordering::Relaxed) + letter.size();
         self.letters.push_back(letter);
-        if self.letters.len() > MAX_LETTERS || self.bytes > MAX_BYTES {
+        if self.letters.len() > MAX_LETTERS || self.bytes > MAX_BYTES || backlog > MAX_BACKLOG {
             self.close();
         }
-        self.wake.notify_one();
+    }
+}
+
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        self.backlog.0.fetch_sub(self.bytes + self.taken_bytes, Ordering::Relaxed);
     }
 }
 
@@ -160,11 +198,14 @@ pub struct Mailboxes {
 }
 
 impl Mailboxes {
-    pub fn add(&mut self, scope: Arc<Scope>, wake: Arc<Notify>) -> MailboxId {
+    pub fn add(&mut self, scope: Arc<Scope>, wake: Arc<Notify>, backlog: Backlog) -> MailboxId {
         self.last_id += 1;
         let id = MailboxId(self.last_id);
         self.shelves.entry(Shelf::for_scope(&scope)).or_default().insert(id);
-        self.by_id.insert(id, Mailbox { scope, letters: VecDeque::new(), bytes: 0, broken: true, wake });
+        self.by_id.insert(
+            id,
+            Mailbox { scope, letters: VecDeque::new(), bytes: 0, taken_bytes: 0, backlog, broken: true, wake },
+        );
         id
     }
 
@@ -181,12 +222,27 @@ impl Mailboxes {
         self.by_id.get_mut(&id)
     }
 
-    /// Wakes the owner once, at the next event of any kind.
-    pub fn wait(&mut self, id: MailboxId) {
-        self.waiting.insert(id);
+    /// If it waits, the owner is woken once, at the next event of any kind.
+    pub fn set_waiting(&mut self, id: MailboxId, waits: bool) {
+        _ = if waits { self.waiting.insert(id) } else { self.waiting.remove(&id) };
+    }
+
+    pub fn wake_waiting(&mut self) {
+        for mailbox in std::mem::take(&mut self.waiting).iter().filter_map(|id| self.by_id.get(id)) {
+            mailbox.wake.notify_one();
+        }
     }
 
     pub fn deliver(&mut self, update: Update) {
+        self.for_concerned(update, Mailbox::push);
+    }
+
+    /// For an update that can reach its subscribers only by a resync.
+    pub fn break_concerned(&mut self, update: Update) {
+        self.for_concerned(update, |mailbox, _| mailbox.close());
+    }
+
+    fn for_concerned(&mut self, update: Update, act: impl Fn(&mut Mailbox, Letter)) {
         let update = Arc::new(update);
         let values = update.objects().flat_map(|object| {
             let labels = object.header.metadata.labels.iter().map(|(key, value)| (key.as_str(), value.as_str()));
@@ -194,13 +250,13 @@ impl Mailboxes {
         });
         for shelf in values.collect::<HashSet<_>>() {
             for id in self.shelves.get(&shelf).into_iter().flatten() {
-                if let Some(mailbox) = self.by_id.get_mut(id) {
-                    mailbox.offer(&update);
+                if let Some(mailbox) = self.by_id.get_mut(id)
+                    && let Some(letter) = mailbox.letter(&update)
+                {
+                    act(mailbox, letter);
+                    mailbox.wake.notify_one();
                 }
             }
-        }
-        for mailbox in std::mem::take(&mut self.waiting).iter().filter_map(|id| self.by_id.get(id)) {
-            mailbox.wake.notify_one();
         }
     }
 
@@ -229,7 +285,7 @@ mod tests {
         };
         let mut mailboxes = Mailboxes::default();
         let ids = [all.clone(), all.clone().named("a"), all.clone().named("b")].map(|scope| {
-            let id = mailboxes.add(scope.into(), Arc::default());
+            let id = mailboxes.add(scope.into(), Arc::default(), Backlog::default());
             mailboxes.get(id).unwrap().open();
             id
         });
@@ -238,5 +294,28 @@ mod tests {
         let (Some(What::Delta(wide)), Some(What::Delta(named)), None) = (wide, named, other) else { panic!() };
         assert_eq!(wide.as_ptr(), named.as_ptr());
         assert_eq!(mailboxes.shelves.len(), 3);
+    }
+
+    #[test]
+    fn the_mailboxes_of_one_edge_share_a_limit() {
+        let all = Scope::all(Resource::new("", "v1", "configmaps"), None);
+        let (mut mailboxes, stalled) = (Mailboxes::default(), Backlog::default());
+        let mut open = |name: usize, backlog: Backlog| {
+            let id = mailboxes.add(all.clone().named(&name.to_string()).into(), Arc::default(), backlog);
+            mailboxes.get(id).unwrap().open();
+            id
+        };
+        let ids: Vec<_> = (0..100).map(|name| open(name, stalled.clone())).collect();
+        let other = open(99, Backlog::default());
+        for name in 0..100 {
+            let json = format!(r#"{{"metadata":{{"name":"{name}","resourceVersion":"1"}}}}"#);
+            let object = Object::parse(&all.resource, 0, format!("{}\n{json}", " ".repeat(1 << 20)).into()).unwrap();
+            mailboxes.deliver(Update::new(1, None, Some(object.into())));
+        }
+        assert_eq!(ids.iter().filter(|&&id| !mailboxes.get(id).unwrap().is_empty()).count(), 63);
+        assert!(!mailboxes.get(other).unwrap().is_broken());
+        mailboxes.get(ids[0]).unwrap().take(1);
+        ids.into_iter().for_each(|id| mailboxes.remove(id));
+        assert_eq!(stalled.0.load(Ordering::Relaxed), 0);
     }
 }

@@ -1,6 +1,6 @@
 //! The dynamic controller: turns Applications into shared informers.
 //!
-//! [`cache`] and [`feed`] are the sync logic, without sockets or clocks. The rest connects them to the apiserver
+//! [`intake`], [`cache`] and [`feed`] are the sync logic, without sockets or clocks. The rest connects them to the apiserver
 //! and to an edge.
 
 mod access;
@@ -11,7 +11,9 @@ pub mod feed;
 mod grant;
 mod informer;
 mod informers;
+pub mod intake;
 mod mailbox;
+mod plan;
 mod source;
 
 use std::sync::Arc;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_common::connection::{self, Heard, Sender};
-use holdfast_proto::wire::{Body, Hello, Refusal, Welcome};
+use holdfast_proto::wire::{Body, Capabilities, Hello, Refusal, Welcome};
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
@@ -17,13 +17,15 @@ use super::streams::Streams;
 use crate::apiserver::Identity;
 use crate::discovery::{Discovery, Documents};
 use crate::dynamic::application::Applicant;
+use crate::dynamic::feed::Recipient;
 use crate::metrics::Counted;
 
 pub type Receiver = connection::Receiver<Box<tokio_rustls::server::TlsStream<TcpStream>>>;
 
 /// An edge pings every 20 s.
 const SILENCE: Duration = Duration::from_secs(75);
-/// How many requests one edge's Applications, and its barriers, may have at the apiserver at once.
+/// How many requests one edge's Applications, and its barriers, may have at the apiserver at once, and how many
+/// frames its syncs may have waiting.
 const TURNS: usize = 8;
 
 pub struct Session {
@@ -50,6 +52,9 @@ impl Session {
             sender,
             application_turns: Semaphore::new(TURNS),
             barrier_turns: Semaphore::new(TURNS),
+            sync_turns: Semaphore::new(TURNS),
+            scan_turn: Semaphore::new(1),
+            recipient: Recipient::new(hello.capabilities().collect()),
             recheck: watch::Sender::new(()),
         };
         let _counted = Counted::new(hub.metrics.connections.clone());
@@ -66,7 +71,9 @@ impl Session {
 
     /// Gives what the edge is to be told, if it can still be told anything.
     pub async fn run(self: Box<Self>, receiver: &mut Receiver) -> Option<Refusal> {
-        self.applicant.sender.post(0, Body::Welcome(Welcome { protocol: self.protocol }));
+        self.applicant
+            .sender
+            .post(0, Body::Welcome(Welcome { protocol: self.protocol, capabilities: Capabilities::ours() }));
         let (fresh, is_fresh) = watch::channel(false);
         let mut streams = Streams::new(self.hub.clone(), self.applicant.clone(), is_fresh);
         let end = tokio::select! {

@@ -25,7 +25,7 @@ const TERM_BYTES: usize = 512;
 const DISCOVERY_WAIT: Duration = Duration::from_secs(3);
 
 enum Role {
-    Application { inbox: Inbox },
+    Application { inbox: Inbox, scope: Arc<Scope> },
     Barrier,
     Request { credit: Arc<Semaphore>, is_write: bool },
 }
@@ -112,8 +112,8 @@ impl Streams {
             (Body::Barrier(barrier), None) => self.barrier(id, bytes, barrier)?,
             (Body::Request(request), None) => self.forward(id, bytes, request)?,
             (Body::Cancel(_), _) => self.close(id),
-            (Body::Held(held), Some(Role::Application { inbox })) => tell(inbox, Message::Held(held))?,
-            (Body::Inventory(inventory), Some(Role::Application { inbox })) => {
+            (Body::Held(held), Some(Role::Application { inbox, .. })) => tell(inbox, Message::Held(held))?,
+            (Body::Inventory(inventory), Some(Role::Application { inbox, .. })) => {
                 tell(inbox, Message::Inventory(inventory, room(&self.handed_bytes, bytes)?))?;
             }
             (Body::Credit(bytes), Some(Role::Request { credit, .. })) => {
@@ -132,7 +132,7 @@ impl Streams {
         let (inbox, messages) = mpsc::channel(2 * MAX_BARRIERS);
         let (hub, applicant, mut discovery_sent) =
             (self.hub.clone(), self.applicant.clone(), self.discovery_sent.clone());
-        self.spawn(id, Role::Application { inbox }, bytes, async move {
+        self.spawn(id, Role::Application { inbox, scope: scope.clone() }, bytes, async move {
             if hub.discovery.borrow().is_none() {
                 let mut discovery = hub.discovery.clone();
                 let read =
@@ -163,16 +163,23 @@ impl Streams {
     }
 
     fn barrier(&mut self, id: u64, bytes: usize, barrier: wire::Barrier) -> Result<(), Rejected> {
-        let Some(Role::Application { inbox }) = self.open.get(&barrier.application).map(|stream| &stream.role) else {
+        let Some(Role::Application { inbox, scope: followed }) =
+            self.open.get(&barrier.application).map(|stream| &stream.role)
+        else {
             return Err(Rejected::unavailable("the subscription has ended"));
         };
+        let (verb, scope) = (barrier.verb(), scope(barrier.scope)?);
+        // A subscription with selectors also answers a get of an object that it holds.
+        if !(followed.covers(&scope) || (scope.single().is_some() && followed.may_hold(&scope))) {
+            return Err(Rejected::new(Cause::Answer, Status::bad_request(format!("{scope} is outside {followed}"))));
+        }
         let barrier = Barrier {
             applicant: self.applicant.clone(),
             stream: id,
-            verb: barrier.verb(),
+            verb,
             wants_progress: barrier.version > 0,
             actor: Actor::of(&self.applicant.identity, barrier.credential)?,
-            scope: scope(barrier.scope)?,
+            scope,
             application: inbox.clone(),
             room: room(&self.handed_bytes, bytes + TERM_BYTES)?,
         };

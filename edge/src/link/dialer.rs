@@ -11,7 +11,7 @@ use holdfast_common::process::{BadSettings, one_line};
 use holdfast_common::tls;
 use holdfast_proto::PROTOCOLS;
 use holdfast_proto::transfer::Peer;
-use holdfast_proto::wire::{Body, Frame, Hello, Reason, Refusal};
+use holdfast_proto::wire::{Body, Capabilities, Frame, Hello, Reason, Refusal};
 use tokio::time::{Instant, timeout};
 
 use super::dial::{Address, Stream, WrongCa, dial};
@@ -133,6 +133,7 @@ impl Dialer {
                     agent_version: env!("CARGO_PKG_VERSION").into(),
                     join_secret: token.iter().flat_map(|token| token.secret).collect(),
                     discovery_digest: self.replica.catalog().discovery.digest,
+                    capabilities: Capabilities::ours(),
                 }),
             );
             match timeout(HANDSHAKE_TIMEOUT, receiver.frame()).await.context("the hub does not answer")??.body {

@@ -138,10 +138,12 @@ impl Sync<'_> {
         }
         // A change that is not newer than what watchers have seen cannot be told to them as an event.
         let mut rewrites_history = version == from && !gone.is_empty();
+        // Nor can two with the same version: a watch could resume between them.
+        let mut told = from;
         store.staged(id, |key, object_version, new| match store.current(id, key)? {
             Some(old) if old.hash == new.hash => store.delete_record(&new),
             old => {
-                rewrites_history |= object_version <= from;
+                rewrites_history |= object_version <= std::mem::replace(&mut told, object_version);
                 self.log(event(key, old, Some(new)))
             }
         })?;
@@ -156,15 +158,30 @@ impl Sync<'_> {
             return Err(Error::OutOfStep("changes came before the first sync".into()));
         }
         let kinds = self.subscription.kinds.digest();
-        for change in changes {
-            self.apply_one(change, kinds)?;
+        let share_a_version = |a: &Change, b: &Change| matches!(a.what, Some(What::DeletedAt(_))) && a.what == b.what;
+        for changes in changes.chunk_by(share_a_version) {
+            self.apply_version(changes, kinds)?;
             self.trim(TRIM_STEP)?;
         }
         self.subscription.head.version = self.subscription.head.version.max(version);
         Ok(())
     }
 
-    fn apply_one(&mut self, Change { key, base, what }: Change, kinds: u64) -> Result<(), Error> {
+    /// Applies the changes of one version: all of them, or none.
+    fn apply_version(&mut self, changes: &[Change], kinds: u64) -> Result<(), Error> {
+        let events: Vec<_> =
+            changes.iter().map(|change| self.event(change.clone(), kinds)).collect::<Result<_, _>>()?;
+        let mut events = events.into_iter().peekable();
+        while let Some(mut event) = events.next() {
+            // Watchers get all but the last at the version before, so that one that leaves among them gets the rest.
+            event.gap_from = events.peek().map(|_| event.version - 1);
+            self.subscription.head.version = event.version;
+            self.log(event)?;
+        }
+        Ok(())
+    }
+
+    fn event(&self, Change { key, base, what }: Change, kinds: u64) -> Result<Event, Error> {
         let out_of_step = || Error::OutOfStep("a change does not fit what is stored".into());
         let id = self.subscription.id;
         let old = match key.as_str() {
@@ -191,9 +208,7 @@ impl Sync<'_> {
             return Err(out_of_step());
         }
         let new = new.as_ref().map(|object| self.store.add_record(object)).transpose()?;
-        self.log(Event { version, gap_from: None, key: key.into(), old, new })?;
-        self.subscription.head.version = version;
-        Ok(())
+        Ok(Event { version, gap_from: None, key: key.into(), old, new })
     }
 
     /// For a resource that is gone: open watches get DELETED for what remained, and nothing else is served.

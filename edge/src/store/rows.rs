@@ -97,7 +97,8 @@ pub struct Event {
     /// The subscription's version after it, or after the catch-up that it is part of.
     #[prost(uint64, tag = "1")]
     pub version: Version,
-    /// For part of a catch-up, the version before. What happened in between is not known.
+    /// For part of a catch-up, the version before. What happened in between is not known. Deletions that share their
+    /// version have one too, but for the last.
     #[prost(uint64, optional, tag = "2")]
     pub gap_from: Option<Version>,
     #[prost(bytes, tag = "3")]

@@ -223,7 +223,9 @@ impl Simulation {
                 {
                     let in_gap =
                         self.gaps.iter().any(|gap| gap.scope == *subscription.scope && gap.from < at && at <= gap.to);
-                    assert!(seen.contains(&at) || in_gap, "missed event: {query:?} at {at}");
+                    // Of deletions that share a version, all but the subscription's last are told at the one before.
+                    let is_shared = self.model.events(at).len() > 1 && seen.contains(&(at - 1));
+                    assert!(seen.contains(&at) || is_shared || in_gap, "missed event: {query:?} at {at}");
                 }
                 watcher.deleted_early.clear();
                 watcher.cursor = Some(cursor);

@@ -6,43 +6,61 @@ use std::sync::Arc;
 use fastrand::Rng;
 use holdfast_cloud::dynamic::cache::{Cache, Event};
 use holdfast_cloud::dynamic::feed::{Feed, Output};
+use holdfast_cloud::dynamic::intake::Intake;
 use holdfast_proto::Version;
 use holdfast_proto::scope::Scope;
 use holdfast_proto::wire::{Approved, Body, Frame, Rejected, Verb};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::model::Model;
+use crate::model::{Model, Query, resource};
 
 pub struct Replica {
     cache: Arc<Mutex<Cache>>,
     /// How far its watch has come. The cache learns of a version only through an event or a bookmark.
     at: Version,
+    /// The events of that version that it has not had yet.
+    unread: VecDeque<Event>,
+    intake: Intake,
 }
 
 impl Replica {
     pub fn start(model: &Model) -> Self {
-        Self { cache: Arc::new(Mutex::new(Cache::new(model.listing()))), at: model.version() }
+        let cache = Arc::new(Mutex::new(Cache::new(model.listing())));
+        Self { cache, at: model.version(), unread: VecDeque::new(), intake: Intake::new(&resource()) }
     }
 
-    /// False if it has seen everything.
+    /// Takes in one event, or a count. False if it has seen everything.
     pub fn advance(&mut self, model: &Model) -> bool {
-        let lags = self.at < model.version();
-        if lags {
+        let mut cache = self.cache.lock();
+        // The count may come before the last deletion, after it, or too late to be needed.
+        let is_due =
+            |version: &Version| (version + self.unread.len() as u64).is_multiple_of(2) || self.at == model.version();
+        if let Some(version) = self.intake.uncounted().filter(is_due) {
+            self.intake.counted(&mut cache, model.select(Query::All, version).len());
+            return true;
+        }
+        let lags = !self.unread.is_empty() || self.at < model.version();
+        if lags && self.unread.is_empty() {
             self.at += 1;
-            model.event(self.at).into_iter().for_each(|event| self.cache.lock().apply(event));
+            self.unread = model.events(self.at).into();
+        }
+        if let Some(event) = self.unread.pop_front() {
+            self.intake.take(&mut cache, event).unwrap();
         }
         lags
     }
 
-    pub fn bookmark(&self) {
-        self.cache.lock().apply(Event::Bookmark(self.at));
+    /// It can come between two events of its own version.
+    pub fn bookmark(&mut self) {
+        self.intake.take(&mut self.cache.lock(), Event::Bookmark(self.at)).unwrap();
     }
 
     /// As after a 410.
     pub fn relist(&mut self, model: &Model) {
         self.cache.lock().replace(model.listing());
-        self.at = model.version();
+        (self.at, self.unread) = (model.version(), VecDeque::new());
+        self.intake.restart();
     }
 }
 

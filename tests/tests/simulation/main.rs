@@ -40,7 +40,16 @@ fn the_promises_hold_for_every_seed() {
         threads.into_iter().flat_map(|thread| thread.join().expect("a seed has failed")).collect()
     });
     // A simulation in which nothing is ever served would pass too.
-    for name in ["fresh read", "offline read", "event", "catch-up", "resync", "resumed watch", "expired watch"] {
+    for name in [
+        "fresh read",
+        "offline read",
+        "event",
+        "catch-up",
+        "resync",
+        "shared version",
+        "resumed watch",
+        "expired watch",
+    ] {
         let total: u64 = counts.iter().filter_map(|counts| counts.get(name)).sum();
         println!("{name}: {total}");
         assert!(total >= seeds / 10, "too few of: {name}");

@@ -59,8 +59,9 @@ impl Query {
     }
 }
 
-fn resource() -> Resource {
-    Resource::new("example.com", "v1", "things")
+/// Its objects expire, as its name tells the cloud.
+pub fn resource() -> Resource {
+    Resource::new("example.com", "v1", "events")
 }
 
 fn kinds() -> Kinds {
@@ -90,6 +91,8 @@ impl Model {
         match random.u8(..10) {
             // A write to some other resource.
             0 => {}
+            // Several objects expire at once.
+            9 if random.bool() => state.retain(|_, _| random.u8(..3) == 0),
             1..=3 if state.contains_key(name) => _ = state.remove(name),
             _ => {
                 let uid = state.get(name).map_or(json!(version), |old| old["metadata"]["uid"].clone());
@@ -124,18 +127,12 @@ impl Model {
     }
 
     /// What a watch of the apiserver would say of a version.
-    pub fn event(&self, version: Version) -> Option<Event> {
+    pub fn events(&self, version: Version) -> Vec<Event> {
         let (before, after) = (&self.0[version as usize - 1], &self.0[version as usize]);
-        let put = after
-            .iter()
-            .find(|(name, value)| before.get(*name) != Some(value))
-            .map(|(_, value)| Event::Put(object(value)));
-        put.or_else(|| {
-            before
-                .keys()
-                .find(|name| !after.contains_key(*name))
-                .map(|name| Event::Delete { key: format!("n/{name}"), version })
-        })
+        let put = after.iter().filter(|(name, value)| before.get(*name) != Some(value));
+        let deleted = before.keys().filter(|name| !after.contains_key(*name));
+        let deletions = deleted.map(|name| Event::Delete { key: format!("n/{name}"), version });
+        put.map(|(_, value)| Event::Put(object(value))).chain(deletions).collect()
     }
 
     /// What a barrier's read at the apiserver would see now.

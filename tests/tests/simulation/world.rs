@@ -130,6 +130,9 @@ impl Simulation {
                     match frame.body {
                         Some(Body::Offer(_)) => self.count("catch-up"),
                         Some(Body::Resync(_)) => self.count("resync"),
+                        Some(Body::Changes(ref it)) if it.changes.windows(2).any(|two| two[0].what == two[1].what) => {
+                            self.count("shared version")
+                        }
                         _ => {}
                     }
                 }

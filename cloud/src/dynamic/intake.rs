@@ -1,0 +1,82 @@
+//! Takes a watch's events into a cache, a whole version at a time.
+//!
+//! etcd deletes all keys of an expired lease in one version, and the watch does not say which event is the last of
+//! those. So where objects can expire, deletions wait for a later version, or for a count of what is left.
+
+use holdfast_proto::Version;
+use holdfast_proto::scope::Resource;
+
+use super::cache::{Cache, Event};
+
+pub struct Intake {
+    objects_expire: bool,
+    /// All of one version.
+    held: Vec<Event>,
+    /// How many objects the cluster has at that version, once that is known.
+    left: Option<usize>,
+}
+
+/// An event has come for a version that the cache took to be whole. Only a new list sets that right.
+#[derive(Debug)]
+pub struct Late;
+
+impl Intake {
+    /// Of kube-apiserver's own resources only Events expire. Any other shows it by being [`Late`] once.
+    pub fn new(resource: &Resource) -> Self {
+        Self { objects_expire: resource.plural == "events", held: Vec::new(), left: None }
+    }
+
+    pub fn take(&mut self, cache: &mut Cache, event: Event) -> Result<(), Late> {
+        if self.held.first().is_some_and(|first| first.version() < event.version()) {
+            self.release(cache);
+        }
+        match event {
+            Event::Bookmark(_) if !self.held.is_empty() => {}
+            Event::Bookmark(_) => cache.apply(event),
+            _ if event.version() <= cache.version() => {
+                self.objects_expire = true;
+                return Err(Late);
+            }
+            Event::Delete { .. } if self.objects_expire => {
+                self.held.push(event);
+                self.release_if_whole(cache);
+            }
+            _ => {
+                self.held.push(event);
+                self.release(cache);
+            }
+        }
+        Ok(())
+    }
+
+    /// The version whose events are held back.
+    pub fn unfinished(&self) -> Option<Version> {
+        self.held.first().map(Event::version)
+    }
+
+    /// The same, if [`Intake::counted`] has not been told of it yet.
+    pub fn uncounted(&self) -> Option<Version> {
+        self.unfinished().filter(|_| self.left.is_none())
+    }
+
+    pub fn counted(&mut self, cache: &mut Cache, left: usize) {
+        self.left = Some(left);
+        self.release_if_whole(cache);
+    }
+
+    /// For a new watch, which starts at the cache's version.
+    pub fn restart(&mut self) {
+        (self.held, self.left) = (Vec::new(), None);
+    }
+
+    fn release_if_whole(&mut self, cache: &mut Cache) {
+        if self.left.is_some_and(|left| left + self.held.len() == cache.count()) {
+            self.release(cache);
+        }
+    }
+
+    fn release(&mut self, cache: &mut Cache) {
+        self.left = None;
+        cache.apply_all(std::mem::take(&mut self.held));
+    }
+}

@@ -1,0 +1,71 @@
+//! What a first sync or a catch-up still has to send.
+//!
+//! It holds no objects, only the key that it has come to. So an edge that stalls costs the same whatever its scope's size.
+
+use std::collections::HashSet;
+
+use holdfast_proto::digest::Buckets;
+use holdfast_proto::object::Object;
+use holdfast_proto::scope::Scope;
+use holdfast_proto::wire::{Body, Commit, Inventory, Objects};
+
+use super::cache::View;
+
+pub struct Plan {
+    kinds: u64,
+    commit: Commit,
+    /// The last key that was looked at.
+    after: Option<String>,
+    /// How many buckets the Offer had.
+    pub buckets: usize,
+    /// Without it the edge holds nothing.
+    inventory: Option<Differences>,
+}
+
+struct Differences {
+    /// Sorted.
+    buckets: Vec<u32>,
+    /// What the edge holds in those, less what has been found in the cache so far.
+    surplus: HashSet<u64>,
+}
+
+impl Plan {
+    pub fn new(kinds: u64, commit: Commit) -> Self {
+        Self { kinds, commit, after: None, buckets: 0, inventory: None }
+    }
+
+    pub fn learn(&mut self, Inventory { mut buckets, hashes }: Inventory) {
+        buckets.sort_unstable();
+        self.inventory = Some(Differences { buckets, surplus: hashes.into_iter().collect() });
+    }
+
+    /// Objects of about `budget` bytes, and at last the Commit. `view` is the cache as it was when the sync began.
+    pub fn next(&mut self, view: &View, scope: &Scope, budget: usize) -> Body {
+        let (mut records, mut size, mut last) = (Vec::new(), 0, None);
+        for object in view.select(scope, self.after.clone()) {
+            if size >= budget {
+                break;
+            }
+            last = Some(&object.key);
+            if self.is_missing(object) {
+                size += object.record.len();
+                records.push(object.record.clone());
+            }
+        }
+        if !records.is_empty() {
+            self.after = last.cloned();
+            return Body::Objects(Objects { kinds: self.kinds, records });
+        }
+        let mut commit = std::mem::take(&mut self.commit);
+        commit.dropped = self.inventory.take().into_iter().flat_map(|it| it.surplus).collect();
+        commit.dropped.sort_unstable();
+        Body::Commit(commit)
+    }
+
+    /// To be asked once for each object.
+    fn is_missing(&mut self, object: &Object) -> bool {
+        let Some(Differences { buckets, surplus }) = &mut self.inventory else { return true };
+        let bucket = Buckets::index_among(self.buckets, object.key.as_bytes()) as u32;
+        buckets.binary_search(&bucket).is_ok() && !surplus.remove(&object.hash)
+    }
+}
