@@ -147,13 +147,18 @@ impl ApiServer {
 
     /// The body of a successful GET.
     pub async fn get(&self, actor: &Actor, target: &str, accept: &str) -> Result<Bytes, Rejected> {
+        Ok(self.get_reply(actor, target, accept).await?.body)
+    }
+
+    /// The same, with its headers.
+    pub async fn get_reply(&self, actor: &Actor, target: &str, accept: &str) -> Result<Reply, Rejected> {
         judge(actor, self.fetch(actor, get(target, accept), Bytes::new()).await?)
     }
 
     /// The body of a successful POST of JSON.
     pub async fn post(&self, actor: &Actor, target: &str, body: Bytes) -> Result<Bytes, Rejected> {
         let request = Request::post(target).header(header::CONTENT_TYPE, "application/json");
-        judge(actor, self.fetch(actor, request, body).await?)
+        Ok(judge(actor, self.fetch(actor, request, body).await?)?.body)
     }
 
     /// The stream of a successful GET.
@@ -208,8 +213,8 @@ pub async fn collect(response: Response<Body>) -> Result<Reply, Lost> {
     Ok(reply)
 }
 
-fn judge(actor: &Actor, reply: Reply) -> Result<Bytes, Rejected> {
-    if (200..300).contains(&reply.code) { Ok(reply.body) } else { Err(reject(actor, reply)) }
+fn judge(actor: &Actor, reply: Reply) -> Result<Reply, Rejected> {
+    if (200..300).contains(&reply.code) { Ok(reply) } else { Err(reject(actor, reply)) }
 }
 
 pub fn reject(actor: &Actor, reply: Reply) -> Rejected {

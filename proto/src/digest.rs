@@ -58,7 +58,16 @@ impl Buckets {
 
 impl Kinds {
     pub fn digest(&self) -> u64 {
-        xxh3_64(&self.encode_to_vec())
+        xxh3_64(&Self { printer: 0, warnings: Vec::new(), ..self.clone() }.encode_to_vec())
+    }
+
+    pub fn warnings_hash(&self) -> Option<u64> {
+        (!self.warnings.is_empty()).then(|| xxh3_64(self.warnings.join("\n").as_bytes()))
+    }
+
+    /// Whether rows that were made by `printer` must be made again.
+    pub fn outdates(&self, printer: u64) -> bool {
+        printer != 0 && printer != self.printer
     }
 }
 

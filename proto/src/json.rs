@@ -12,6 +12,12 @@ pub fn find<'a>(object: &'a [u8], path: &str) -> Option<&'a [u8]> {
     })
 }
 
+/// The texts of an array's items.
+pub fn items(array: &[u8]) -> Option<Vec<&[u8]>> {
+    let items: Vec<&RawValue> = serde_json::from_slice(array).ok()?;
+    Some(items.into_iter().map(|item| item.get().as_bytes()).collect())
+}
+
 /// The string, number or boolean at a dotted path.
 pub fn scalar(object: &[u8], path: &str) -> Option<String> {
     match serde_json::from_slice(find(object, path)?).ok()? {

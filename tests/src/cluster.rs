@@ -137,6 +137,11 @@ impl Cluster {
         run(etcdctl).await.success();
     }
 
+    /// Stores an object as it is, as an older apiserver would have. `key` is what follows `/registry/`.
+    pub async fn put_in_etcd(&self, key: &str, object: &Value) {
+        self.etcdctl(&["put", &format!("/registry/{key}"), &object.to_string()]).await;
+    }
+
     pub async fn compact(&self, version: u64) {
         self.etcdctl(&["compact", &version.to_string()]).await;
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::TryStreamExt;
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use http::request::Parts;
 use http::{Request, Response};
 use http_body_util::combinators::UnsyncBoxBody;
@@ -32,6 +32,8 @@ pub enum Action {
     LoseReply,
     /// The same, after the reply's head.
     LoseBody,
+    /// The lines of the reply come this far apart.
+    Drip(std::time::Duration),
     /// The reply's body is changed.
     Edit(Arc<dyn Fn(Bytes) -> Bytes + Send + Sync>),
 }
@@ -94,7 +96,7 @@ impl Shared {
                 return Ok(Response::builder().status(429).header("retry-after", "1").body(body)?);
             }
             Action::SpoilToken => _ = head.headers.insert("authorization", "Bearer expired".parse()?),
-            Action::Pass | Action::LoseReply | Action::LoseBody | Action::Edit(_) => {}
+            Action::Pass | Action::LoseReply | Action::LoseBody | Action::Drip(_) | Action::Edit(_) => {}
         }
         let request = self.apiserver.request(head.method, &head.uri.to_string()).headers(head.headers);
         let reply = request.body(body.collect().await?.to_bytes()).send().await?;
@@ -107,6 +109,16 @@ impl Shared {
                 Err(anyhow::anyhow!("the body is lost"))
             });
             return Ok(response.body(StreamBody::new(broken).boxed_unsync())?);
+        }
+        if let Action::Drip(gap) = action {
+            let split = |piece: Bytes| {
+                let lines: Vec<_> =
+                    piece.split_inclusive(|&byte| byte == b'\n').map(|it| piece.slice_ref(it)).collect();
+                futures::stream::iter(lines).map(anyhow::Ok)
+            };
+            let lines = reply.bytes_stream().err_into::<anyhow::Error>().map_ok(split).try_flatten();
+            let slowly = lines.and_then(move |line| tokio::time::sleep(gap).map(|()| Ok(Frame::data(line))));
+            return Ok(response.body(StreamBody::new(slowly).boxed_unsync())?);
         }
         if let Action::Edit(edit) = action {
             response.headers_mut().unwrap().remove("content-length");

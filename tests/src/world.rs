@@ -43,17 +43,23 @@ impl World {
 
     /// As [`World::start`], with a gate between the cloud and the apiserver.
     pub async fn gated(cloud_flags: &[&str]) -> (Self, Gate) {
+        Self::gated_on(Cluster::start().await, &usual_access(), cloud_flags).await
+    }
+
+    pub async fn gated_on(cluster: Cluster, values: &Value, cloud_flags: &[&str]) -> (Self, Gate) {
+        cluster.install(values).await;
+        let gate = Gate::to(&cluster.admin.base).await;
+        let cloud = Cloud::start(&cluster, &gate.base, cloud_flags).await;
+        (Self { admin: cluster.admin.clone(), cloud, cluster }, gate)
+    }
+
+    /// As [`World::start`], with a link that can be broken between the cloud and the apiserver.
+    pub async fn relayed() -> (Self, Relay) {
         let cluster = Cluster::start().await;
         cluster.install(&usual_access()).await;
-        let gate = Gate::to(&cluster.admin.base).await;
-        (
-            Self {
-                admin: cluster.admin.clone(),
-                cloud: Cloud::start(&cluster, &gate.base, cloud_flags).await,
-                cluster,
-            },
-            gate,
-        )
+        let relay = Relay::to(cluster.address).await;
+        let cloud = Cloud::start(&cluster, &format!("https://{}", relay.address), &[]).await;
+        (Self { admin: cluster.admin.clone(), cloud, cluster }, relay)
     }
 
     /// With a new token and an empty data directory.

@@ -12,28 +12,20 @@ use holdfast_proto::status::Status;
 use holdfast_proto::wire::{Cause, Rejected, Verb};
 use holdfast_proto::{Malformed, Version, json};
 use parking_lot::Mutex;
-use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 use super::cache::Target;
-use super::source::{ListMeta, not_replicable};
+use super::source::{METADATA_LIST, PartialList, not_replicable};
 use crate::apiserver::{self, Actor, ApiServer};
 
 const METADATA: &str = "application/json;as=PartialObjectMetadata;v=v1;g=meta.k8s.io,application/json";
-const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io,application/json";
 /// These keep a fleet that reconnects from flooding the apiserver.
 const CONCURRENT_REVIEWS: usize = 32;
 /// For each resource, so that one that hangs holds up no other.
 const CONCURRENT_READS: usize = 32;
 /// For all pages of a large scope. Each has its own, shorter limit.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
-
-#[derive(Deserialize)]
-struct PartialList {
-    metadata: ListMeta,
-    items: Option<Vec<Partial>>,
-}
 
 /// What the authorizers say of a caller's verbs on a scope. The verbs that neither list has are denied.
 #[derive(Default)]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use holdfast_common::connection::Sender;
 use holdfast_proto::scope::Scope;
 use holdfast_proto::status::Status;
-use holdfast_proto::wire::{Approved, Body, Cause, Empty, Held, Inventory, Passed, Rejected, Verb};
+use holdfast_proto::wire::{Approved, Body, Cause, Empty, Held, Inventory, Passed, Rejected, Stale, Verb};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
@@ -329,6 +329,10 @@ impl Application {
                     }
                 }
                 Output::Passed(ticket, passed) => _ = ticket.passed.send(passed),
+                Output::Stale(doubt) => {
+                    let (seconds, reason) = (doubt.confirmed.elapsed().as_secs(), doubt.reason.clone());
+                    self.send(Body::Stale(Stale { seconds, reason })).await?;
+                }
             }
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 use std::ops::Bound;
 use std::sync::Arc;
+use std::time::Instant;
 
 use holdfast_proto::Version;
 use holdfast_proto::digest::Digest;
@@ -44,10 +45,20 @@ pub struct Target {
     pub identities: Digest,
 }
 
+/// The watch has broken. Until a new list takes its place, the cache may be of a cluster that has since been restored,
+/// so its version proves nothing.
+#[derive(Debug)]
+pub struct Doubt {
+    /// When the apiserver last showed that nothing was missing.
+    pub confirmed: Instant,
+    pub reason: String,
+}
+
 /// The cache at one moment. A copy costs next to nothing, so scans run on one and never under the cache's lock.
 #[derive(Clone)]
 pub(super) struct View {
     pub version: Version,
+    pub doubt: Option<Arc<Doubt>>,
     namespaced: bool,
     objects: OrdMap<Arc<str>, Arc<Object>>,
 }
@@ -64,6 +75,11 @@ impl View {
     /// Whether [`View::select`] finds the scope's objects without a scan.
     pub fn has_key_for(&self, scope: &Scope) -> bool {
         scope.key(self.namespaced).is_some()
+    }
+
+    /// Whether it is sure to be newer than the target, whatever it holds.
+    pub fn is_past(&self, target: &Target) -> bool {
+        self.doubt.is_none() && self.version > target.version
     }
 
     pub fn holds_the_same(&self, target: &Target) -> bool {
@@ -96,7 +112,7 @@ impl Cache {
     pub fn new(Listing { kinds, version, objects }: Listing) -> Self {
         let objects = objects.into_iter().map(|object| (Arc::<str>::from(&*object.key), Arc::new(object))).collect();
         Self {
-            view: View { version, namespaced: kinds.namespaced, objects },
+            view: View { version, doubt: None, namespaced: kinds.namespaced, objects },
             kinds_digest: kinds.digest(),
             kinds: Arc::new(kinds),
             mailboxes: Mailboxes::default(),
@@ -113,6 +129,15 @@ impl Cache {
 
     pub(super) fn view(&self) -> View {
         self.view.clone()
+    }
+
+    pub(super) fn doubt(&self) -> Option<Arc<Doubt>> {
+        self.view.doubt.clone()
+    }
+
+    pub fn put_in_doubt(&mut self, doubt: Doubt) {
+        self.view.doubt = Some(doubt.into());
+        self.mailboxes.wake_all();
     }
 
     /// Starts afresh after a gap in the events. Every subscriber must then resync.

@@ -14,7 +14,7 @@ use holdfast_proto::wire::{Body, Capabilities, Capability, Changes, Commit, Empt
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::cache::{Cache, Target, View};
+use super::cache::{Cache, Doubt, Target, View};
 use super::mailbox::{Backlog, Letter, MailboxId};
 use super::plan::Plan;
 
@@ -37,6 +37,8 @@ pub enum Output<T> {
     Send(Body),
     /// All that was given out before must be sent first.
     Passed(T, Passed),
+    /// The edge has all that the cache has, and should know that this may be old.
+    Stale(Arc<Doubt>),
 }
 
 enum State {
@@ -60,7 +62,7 @@ struct Barrier<T> {
 
 impl<T> Barrier<T> {
     fn passes(&mut self, view: &View) -> bool {
-        if view.version > self.target.version {
+        if view.is_past(&self.target) {
             return true;
         }
         // An object that the barrier names can change outside the feed's selectors, with no letter to tell of it.
@@ -81,6 +83,8 @@ pub struct Feed<T> {
     gate: Option<Box<Target>>,
     barriers: Vec<Barrier<T>>,
     wants_progress: bool,
+    /// What the edge has been told last.
+    doubt: Option<Arc<Doubt>>,
 }
 
 impl<T> Feed<T> {
@@ -106,7 +110,17 @@ impl<T> Feed<T> {
     ) -> Self {
         let mailbox = cache.lock().mailboxes.add(scope.clone(), wake, backlog);
         let (state, gate) = (State::Waiting(held), gate.map(Box::new));
-        Self { cache, mailbox, scope, capabilities, state, gate, barriers: Vec::new(), wants_progress: false }
+        Self {
+            cache,
+            mailbox,
+            scope,
+            capabilities,
+            state,
+            gate,
+            barriers: Vec::new(),
+            wants_progress: false,
+            doubt: None,
+        }
     }
 
     /// Whether [`Feed::next`] may scan the scope and make a large frame.
@@ -154,8 +168,12 @@ impl<T> Feed<T> {
     }
 
     fn start(&mut self, held: Held, budget: usize) -> Vec<Output<T>> {
-        let mut cache = self.cache.lock();
+        let cache = self.cache.clone();
+        let mut cache = cache.lock();
         let (view, kinds, kinds_digest) = (cache.view(), cache.kinds.clone(), cache.kinds_digest);
+        if view.doubt.is_some() {
+            return self.tell_of(view.doubt.clone()).into_iter().collect();
+        }
         // Both before the scan, so that no event in the meantime is missed.
         cache.mailboxes.set_waiting(self.mailbox, true);
         if let Some(mailbox) = cache.mailboxes.get(self.mailbox) {
@@ -168,10 +186,11 @@ impl<T> Feed<T> {
             digest.add(object.key.as_bytes(), object.hash);
             count += 1;
         }
-        let same = held.digest == digest.0 && held.kinds == kinds_digest;
+        let reprint = held.kinds == kinds_digest && kinds.outdates(held.printer());
+        let same = held.digest == digest.0 && held.kinds == kinds_digest && !reprint;
         // Other content needs a version of its own, or a watch could not tell which of the two it resumes from.
         let lags = view.version <= held.version && !same;
-        if lags || self.gate.as_ref().is_some_and(|gate| view.version <= gate.version && !view.holds_the_same(gate)) {
+        if lags || self.gate.as_ref().is_some_and(|gate| !view.is_past(gate) && !view.holds_the_same(gate)) {
             if let Some(mailbox) = self.cache.lock().mailboxes.get(self.mailbox) {
                 mailbox.close();
             }
@@ -180,11 +199,13 @@ impl<T> Feed<T> {
         self.cache.lock().mailboxes.set_waiting(self.mailbox, false);
         self.gate = None;
 
+        let has_other_notes =
+            held.printer.is_some_and(|it| it != kinds.printer || held.warnings != kinds.warnings_hash());
         let commit = Commit {
             version: view.version.max(held.version),
             digest: digest.0,
             dropped: Vec::new(),
-            kinds: (held.kinds != kinds_digest).then(|| (*kinds).clone()),
+            kinds: (held.kinds != kinds_digest || has_other_notes).then(|| (*kinds).clone()),
         };
         if same {
             return self.give_out(Body::Commit(commit));
@@ -198,8 +219,8 @@ impl<T> Feed<T> {
         for object in view.select(&self.scope, None) {
             buckets.add(object.key.as_bytes(), object.hash);
         }
-        let offer = Offer { buckets: buckets.sums() };
-        plan.buckets = offer.buckets.len();
+        let offer = Offer { buckets: buckets.sums(), reprint };
+        (plan.buckets, plan.reprint) = (offer.buckets.len(), reprint);
         self.state = State::Offered(plan);
         self.give_out(Body::Offer(offer))
     }
@@ -216,6 +237,11 @@ impl<T> Feed<T> {
         view.undo(&since);
         let body = plan.next(&view, &self.scope, budget);
         self.give_out(body)
+    }
+
+    fn tell_of(&mut self, doubt: Option<Arc<Doubt>>) -> Option<Output<T>> {
+        let news = doubt.filter(|doubt| self.doubt.as_ref().is_none_or(|told| !Arc::ptr_eq(told, doubt)))?;
+        Some(Output::Stale(self.doubt.insert(news).clone()))
     }
 
     /// Enters the state that the frame leads to.
@@ -246,6 +272,7 @@ impl<T> Feed<T> {
         let version = unsent_after.unwrap_or(cache.version().max(level));
         // A barrier passes only behind all that the cache has had.
         let view = (unsent_after.is_none() && !self.barriers.is_empty()).then(|| cache.view());
+        let doubt = cache.doubt().filter(|_| unsent_after.is_none());
         cache.mailboxes.set_waiting(self.mailbox, !self.barriers.is_empty());
         drop(cache);
 
@@ -254,6 +281,7 @@ impl<T> Feed<T> {
             outputs = self
                 .give_out(Body::Changes(Changes { version, changes: letters.iter().map(Letter::encode).collect() }));
         }
+        outputs.extend(self.tell_of(doubt));
         if let Some(view) = view {
             for Barrier { target, ticket, .. } in self.barriers.extract_if(.., |barrier| barrier.passes(&view)) {
                 outputs.push(Output::Passed(ticket, Passed { equal_until: version, cluster: target.version }));

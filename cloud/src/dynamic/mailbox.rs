@@ -261,10 +261,16 @@ impl Mailboxes {
     }
 
     pub fn break_all(&mut self) {
-        for mailbox in self.by_id.values_mut() {
-            mailbox.close();
-            mailbox.wake.notify_one();
-        }
+        self.by_id.values_mut().for_each(Mailbox::close);
+        self.wake_all();
+    }
+
+    pub fn wake_all(&self) {
+        self.by_id.values().for_each(|mailbox| mailbox.wake.notify_one());
+    }
+
+    pub fn any_waits(&self) -> bool {
+        !self.waiting.is_empty()
     }
 }
 

@@ -7,6 +7,7 @@ mod access;
 pub(crate) mod application;
 pub(crate) mod barrier;
 pub mod cache;
+mod definition;
 pub mod feed;
 mod grant;
 mod informer;
@@ -14,7 +15,9 @@ mod informers;
 pub mod intake;
 mod mailbox;
 mod plan;
+mod rows;
 mod source;
+mod watch;
 
 use std::sync::Arc;
 

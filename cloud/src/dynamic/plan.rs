@@ -18,6 +18,8 @@ pub struct Plan {
     after: Option<String>,
     /// How many buckets the Offer had.
     pub buckets: usize,
+    /// Objects are sent although the edge has their hash.
+    pub reprint: bool,
     /// Without it the edge holds nothing.
     inventory: Option<Differences>,
 }
@@ -27,16 +29,21 @@ struct Differences {
     buckets: Vec<u32>,
     /// What the edge holds in those, less what has been found in the cache so far.
     surplus: HashSet<u64>,
+    reprinted: HashSet<u64>,
 }
 
 impl Plan {
     pub fn new(kinds: u64, commit: Commit) -> Self {
-        Self { kinds, commit, after: None, buckets: 0, inventory: None }
+        Self { kinds, commit, after: None, buckets: 0, reprint: false, inventory: None }
     }
 
-    pub fn learn(&mut self, Inventory { mut buckets, hashes }: Inventory) {
+    pub fn learn(&mut self, Inventory { mut buckets, hashes, reprinted }: Inventory) {
         buckets.sort_unstable();
-        self.inventory = Some(Differences { buckets, surplus: hashes.into_iter().collect() });
+        self.inventory = Some(Differences {
+            buckets,
+            surplus: HashSet::from_iter(hashes),
+            reprinted: HashSet::from_iter(reprinted),
+        });
     }
 
     /// Objects of about `budget` bytes, and at last the Commit. `view` is the cache as it was when the sync began.
@@ -64,8 +71,9 @@ impl Plan {
 
     /// To be asked once for each object.
     fn is_missing(&mut self, object: &Object) -> bool {
-        let Some(Differences { buckets, surplus }) = &mut self.inventory else { return true };
+        let Some(Differences { buckets, surplus, reprinted }) = &mut self.inventory else { return true };
         let bucket = Buckets::index_among(self.buckets, object.key.as_bytes()) as u32;
-        buckets.binary_search(&bucket).is_ok() && !surplus.remove(&object.hash)
+        let is_held = buckets.binary_search(&bucket).is_err() || surplus.remove(&object.hash);
+        !is_held || (self.reprint && !reprinted.contains(&object.hash))
     }
 }

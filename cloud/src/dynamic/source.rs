@@ -1,32 +1,30 @@
-//! Lists and watches a scope with the cloud's own account, and turns the replies into objects.
+//! Lists and watches a scope with the cloud's own account.
 
 use std::time::Duration;
 
-use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
-use holdfast_proto::object::{Object, Partial, Record, parse_version};
+use holdfast_proto::object::{Object, Partial, parse_version};
 use holdfast_proto::scope::Scope;
 use holdfast_proto::status::Status;
-use holdfast_proto::wire::{Cause, Kinds, MAX_FRAME_TO_EDGE, Rejected};
-use holdfast_proto::{Malformed, Version, malformed, table};
-use http_body_util::BodyExt;
+use holdfast_proto::wire::{Cause, Kinds, Rejected, Reply};
+use holdfast_proto::{Malformed, Version, malformed};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use serde::Deserialize;
-use serde_json::value::RawValue;
-use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
-use tokio_util::io::StreamReader;
 
-use super::cache::{Event, Listing};
+use super::cache::Listing;
+use super::definition::Definition;
+use super::rows::{ListMeta, RowReader, Table};
+use super::watch::{Pulse, Watch};
 use crate::apiserver::{Actor, ApiServer};
 
+pub const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io,application/json";
 const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
 const WITH_OBJECTS: (&str, &str) = ("includeObject", "Object");
+const EXACT: (&str, &str) = ("resourceVersionMatch", "Exact");
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct ListMeta {
-    pub resource_version: String,
-    pub r#continue: String,
+#[derive(Deserialize)]
+pub struct PartialList {
+    pub metadata: ListMeta,
+    pub items: Option<Vec<Partial>>,
 }
 
 #[derive(Deserialize)]
@@ -35,39 +33,6 @@ struct PlainList {
     api_version: String,
     kind: String,
     metadata: ListMeta,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Table<'a> {
-    metadata: ListMeta,
-    #[serde(borrow)]
-    column_definitions: Option<&'a RawValue>,
-    rows: Option<Vec<Row<'a>>>,
-}
-
-#[derive(Deserialize)]
-struct Row<'a> {
-    #[serde(borrow)]
-    cells: Vec<&'a RawValue>,
-    conditions: Option<&'a RawValue>,
-    #[serde(borrow)]
-    object: &'a RawValue,
-}
-
-#[derive(Deserialize)]
-struct Line<'a> {
-    r#type: &'a str,
-    object: &'a RawValue,
-}
-
-pub type Events = BoxStream<'static, Result<Event, Interruption>>;
-
-/// Why a watch gave no event.
-pub enum Interruption {
-    /// The events from the version that was asked for are gone.
-    Expired,
-    Broken,
 }
 
 pub fn not_replicable(scope: &Scope, why: impl std::fmt::Display) -> Rejected {
@@ -100,9 +65,39 @@ impl Source {
         parse_version(&self.decode::<PlainList>(&body)?.metadata.resource_version).map_err(|why| self.unfit(why))
     }
 
-    pub async fn kinds(&self) -> Result<Kinds, Rejected> {
+    /// How many objects there were at `version`.
+    pub async fn count(&self, version: Version) -> Result<usize, Rejected> {
+        let first = [("limit", "1"), ("resourceVersion", &version.to_string()), EXACT];
+        let (mut count, mut body) = (0, self.get(&self.scope, &first, METADATA_LIST).await?);
+        loop {
+            let PartialList { metadata, items } = self.decode(&body)?;
+            count += items.map_or(0, |items| items.len());
+            // With a selector the apiserver does not count the rest.
+            if metadata.r#continue.is_empty() || metadata.remaining_item_count.is_some() {
+                return Ok(count + metadata.remaining_item_count.unwrap_or_default());
+            }
+            body =
+                self.get(&self.scope, &[("limit", "2000"), ("continue", &metadata.r#continue)], METADATA_LIST).await?;
+        }
+    }
+
+    /// The object as a list at its version shows it.
+    pub async fn read_again(&self, object: &Object, reader: &RowReader) -> Result<Object, Rejected> {
+        let metadata = &object.header.metadata;
+        let one = Scope::all(self.scope.resource.clone(), Some(&metadata.namespace)).named(&metadata.name);
+        let body =
+            self.get(&one, &[WITH_OBJECTS, ("resourceVersion", &metadata.resource_version), EXACT], TABLE).await?;
+        let row = self.decode::<Table<'_>>(&body)?.rows.and_then(|mut rows| rows.pop());
+        let row = row.ok_or_else(|| Rejected::unavailable("a list lacks an object that the watch has shown"))?;
+        reader.object(row).map_err(|why| self.unfit(why))
+    }
+
+    async fn kinds(&self) -> Result<(Kinds, Definition), Rejected> {
         let one = [("limit", "1")];
-        let body = self.get(&self.scope, &one, "application/json").await?;
+        let Reply { body, warnings, .. } =
+            self.api.get_reply(&Actor::Cloud, &self.scope.list_target(&one), "application/json").await?;
+        let custom = !body.starts_with(br#"{"kind":"#);
+        let definition = Definition::read(&self.api, &self.scope.resource, custom).await?;
         let PlainList { api_version, kind: list_kind, .. } = self.decode(&body)?;
         // Only a namespaced resource has a path under a namespace. Discovery may not know of it yet.
         let namespaced = self.scope.namespace.is_some() || {
@@ -117,15 +112,11 @@ impl Source {
         let columns = holdfast_proto::json::find(&table, "columnDefinitions");
         let columns = columns.ok_or_else(|| self.unfit(malformed!("it has no table")))?.to_vec().into();
         let kind = self.kind().await?;
-        Ok(Kinds {
-            api_version,
-            kind,
-            list_kind,
-            namespaced,
-            null_rows,
-            custom: !body.starts_with(br#"{"kind":"#),
-            columns,
-        })
+        let printer = definition.printer;
+        Ok((
+            Kinds { api_version, kind, list_kind, namespaced, null_rows, custom, columns, printer, warnings },
+            definition,
+        ))
     }
 
     /// An empty list does not show the kind of its items, but a bookmark needs it.
@@ -148,9 +139,10 @@ impl Source {
         Err(Rejected::unavailable(format!("{resource} is missing from discovery")))
     }
 
-    pub async fn list(&self) -> Result<Listing, Rejected> {
-        let kinds = self.kinds().await?;
-        let reader = RowReader::new(&self.scope, &kinds);
+    /// With the definition as it was before.
+    pub async fn list(&self) -> Result<(Listing, Definition), Rejected> {
+        let (kinds, definition) = self.kinds().await?;
+        let reader = RowReader::new(&self.scope.resource, &kinds);
         let (mut objects, mut next) = (Vec::new(), String::new());
         loop {
             let body = self.get(&self.scope, &[WITH_OBJECTS, ("limit", "500"), ("continue", &next)], TABLE).await?;
@@ -163,17 +155,23 @@ impl Source {
             }
             if metadata.r#continue.is_empty() {
                 let version = parse_version(&metadata.resource_version).map_err(|why| self.unfit(why))?;
-                return Ok(Listing { kinds, version, objects });
+                return Ok((Listing { kinds, version, objects }, definition));
             }
             next = metadata.r#continue;
             tokio::task::yield_now().await;
         }
     }
 
-    /// The stream ends by itself within ten minutes.
-    pub async fn watch(&self, kinds: &Kinds, from: Version) -> Result<Events, Rejected> {
-        let seconds = fastrand::u64(300..570);
-        let (from, timeout) = (from.to_string(), seconds.to_string());
+    /// Goes on from a list that was made under `definition`. `pulse` is that of the last watch.
+    pub async fn watch(
+        &self,
+        kinds: &Kinds,
+        definition: Definition,
+        from: Version,
+        pulse: Pulse,
+    ) -> Result<Watch, Rejected> {
+        let length = pulse.watch_length();
+        let (from, timeout) = (from.to_string(), length.as_secs().to_string());
         let options = [
             WITH_OBJECTS,
             ("watch", "true"),
@@ -181,53 +179,12 @@ impl Source {
             ("resourceVersion", &from),
             ("timeoutSeconds", &timeout),
         ];
-        let body = self.api.open(&Actor::Informer, &self.scope.list_target(&options), TABLE).await?.into_body();
-        let bytes = StreamReader::new(body.into_data_stream().map_err(std::io::Error::other));
-        let lines =
-            FramedRead::new(bytes, AnyDelimiterCodec::new_with_max_length(vec![b'\n'], Vec::new(), MAX_FRAME_TO_EDGE));
-        let reader = RowReader::new(&self.scope, kinds);
-        let events = lines.map(move |line| reader.event(&line.map_err(|_| Interruption::Broken)?));
-        Ok(events.take_until(tokio::time::sleep(Duration::from_secs(seconds + 15))).boxed())
-    }
-}
-
-struct RowReader {
-    scope: Scope,
-    kinds: u64,
-    age_column: Option<usize>,
-}
-
-impl RowReader {
-    fn new(scope: &Scope, kinds: &Kinds) -> Self {
-        Self { scope: scope.clone(), kinds: kinds.digest(), age_column: table::age_column(kinds) }
-    }
-
-    fn object(&self, Row { cells, conditions, object }: Row<'_>) -> Result<Object, Malformed> {
-        // The edge computes the age, and rows compress better without it.
-        let row = table::Row { cells, conditions }.with_age(self.age_column, "")?;
-        let record = Record { row: &row, json: object.get().as_bytes() };
-        Object::parse(&self.scope.resource, self.kinds, record.join())
-    }
-
-    fn event(&self, line: &[u8]) -> Result<Event, Interruption> {
-        let read = || {
-            let Line { r#type, object } = serde_json::from_slice(line)?;
-            if r#type == "ERROR" {
-                let status: Status = serde_json::from_str(object.get())?;
-                return Ok(Err(if status.code == 410 { Interruption::Expired } else { Interruption::Broken }));
-            }
-            let Table { metadata, rows, .. } = serde_json::from_str(object.get())?;
-            Ok::<_, Malformed>(Ok(match (r#type, rows.unwrap_or_default().pop()) {
-                ("BOOKMARK", _) => Event::Bookmark(parse_version(&metadata.resource_version)?),
-                ("DELETED", Some(row)) => {
-                    let Partial { metadata } = serde_json::from_str(row.object.get())?;
-                    Event::Delete { key: metadata.key(), version: metadata.version()? }
-                }
-                (_, Some(row)) => Event::Put(self.object(row)?),
-                (_, None) => return Err(malformed!("an event has no row")),
-            }))
-        };
-        // An event that cannot be read must not be skipped, and would only come again.
-        read().unwrap_or(Err(Interruption::Expired))
+        let response = self.api.open(&Actor::Informer, &self.scope.list_target(&options), TABLE).await?;
+        let watch = Watch::new(response, RowReader::new(&self.scope.resource, kinds), length);
+        // Only now, since any later change of the definition ends the watch.
+        if Definition::read(&self.api, &self.scope.resource, kinds.custom).await? != definition {
+            return Err(Rejected::unavailable(format!("the definition of {} has changed", self.scope.resource)));
+        }
+        Ok(watch)
     }
 }

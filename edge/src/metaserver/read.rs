@@ -22,6 +22,7 @@ use super::rewrite::LocalApi;
 use super::{Metaserver, forward, watch};
 use crate::link::SILENCE;
 use crate::metrics::Source;
+use crate::replica::catalog::Subscription;
 use crate::replica::cursor::{Cursor, Scan};
 use crate::replica::discovery::Lookup;
 use crate::replica::handle::unix_time;
@@ -170,9 +171,21 @@ impl Metaserver {
                 return outcome;
             }
             why = self.link.silence(SILENCE) => why,
-            () = tokio::time::sleep_until(deadline) => format!("the cloud has not finished sending {scope}"),
+            () = tokio::time::sleep_until(deadline) => match need {
+                Need::Follow => format!("the cloud has not finished sending {scope}"),
+                Need::Barrier { .. } => format!("the cloud was too slow to confirm that {scope} is current"),
+            },
         };
         Outcome::Rejected(Rejected::unavailable(why))
+    }
+
+    fn why_stale(&self, read: &Read, subscription: &Subscription) -> String {
+        let cause = read.offline.as_deref().unwrap_or_default();
+        match subscription.trouble.as_deref() {
+            _ if self.link.why_unusable().is_some() => format!("the cluster cannot be reached ({cause})"),
+            Some(trouble) if trouble != cause => format!("{cause}; {trouble}"),
+            _ => cause.into(),
+        }
     }
 
     fn answer(
@@ -182,12 +195,15 @@ impl Metaserver {
         Served { cursor, stale }: Served,
         renderer: Renderer,
     ) -> store::Result<Response> {
-        let warning = stale.then(|| staleness(cursor.subscription.head.confirmed));
+        let warning =
+            stale.then(|| staleness(&self.why_stale(read, &cursor.subscription), cursor.subscription.head.confirmed));
+        let kinds = cursor.subscription.kinds.clone();
         let mut response = match request.verb {
             Verb::Get => get(&cursor, renderer)?,
             Verb::List => List::new(cursor, renderer, request)?.respond(self.replica.clone())?,
             Verb::Watch => self.watch(read.caller.clone(), &read.credential, cursor, renderer, request.watch)?,
         };
+        respond::pass_on_warnings(&mut response, &kinds.warnings);
         warning.iter().for_each(|text| respond::warn(&mut response, text));
         response.extensions_mut().insert(if read.offline.is_some() { Source::Offline } else { Source::Replica });
         Ok(response)
@@ -200,13 +216,10 @@ pub fn report(replica: &Replica, id: store::rows::SubscriptionId, error: &store:
     }
 }
 
-fn staleness(confirmed: u64) -> String {
+fn staleness(cause: &str, confirmed: u64) -> String {
     let time = crate::status::timestamp(confirmed);
     let age = unix_time().checked_sub(confirmed).map(|age| format!(", at most {} old", table::age(age as i64)));
-    format!(
-        "holdfast: the cluster cannot be reached; this is stored data, last confirmed at {time}{}",
-        age.unwrap_or_default()
-    )
+    format!("holdfast: {cause:.400}; this is stored data, last confirmed at {time}{}", age.unwrap_or_default())
 }
 
 fn get(cursor: &Cursor, mut renderer: Renderer) -> store::Result<Response> {

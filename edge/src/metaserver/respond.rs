@@ -56,7 +56,8 @@ pub fn pass_on_warnings(response: &mut Response, warnings: &[String]) {
 
 /// kubectl and client-go show this to their user.
 pub fn warn(response: &mut Response, text: &str) {
-    if let Ok(value) = HeaderValue::try_from(format!("299 - \"{text}\"")) {
+    let quoted = holdfast_common::process::one_line(text).replace('\\', "\\\\").replace('"', "\\\"");
+    if let Ok(value) = HeaderValue::try_from(format!("299 - \"{quoted}\"")) {
         response.headers_mut().append(WARNING, value);
     }
 }

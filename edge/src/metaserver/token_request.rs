@@ -112,7 +112,7 @@ impl Metaserver {
         let stored = self.replica.catalog().issued.get(&key).map(|issued| issued.json.clone());
         let body = stored.ok_or_else(|| why.explain("this edge has no such token for this pod"))?;
         let mut response = respond::reply(Reply::json(201, body));
-        respond::warn(&mut response, "holdfast: the cluster cannot be reached; this token was issued earlier");
+        respond::warn(&mut response, &format!("holdfast: {:.400}; this token was issued earlier", why.message()));
         Ok(response)
     }
 }

@@ -26,6 +26,7 @@ impl Engine {
             Body::Approved(approved) => self.approve(stream, approved.verbs().collect()),
             Body::Rejected(why) => return self.reject(stream, why),
             Body::Restored(_) => return self.start_afresh(stream),
+            Body::Stale(stale) => self.note_trouble(stream, &stale.reason, stale.seconds),
             body => return self.feed(stream, body),
         }
         Ok(())

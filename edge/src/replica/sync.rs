@@ -50,19 +50,30 @@ impl Sync<'_> {
                 count += 1;
             })?;
         }
-        Ok(Held { version: head.version, digest: digest.0, count, kinds: kinds.digest(), floor: head.floor })
+        let (printer, warnings) = (Some(kinds.printer), kinds.warnings_hash());
+        let (version, floor) = (head.version, head.floor);
+        Ok(Held { version, digest: digest.0, count, kinds: kinds.digest(), floor, printer, warnings })
     }
 
     pub fn inventory(&self, offer: &Offer) -> store::Result<Inventory> {
         let id = self.subscription.id;
         let mut buckets = Buckets::new(offer.buckets.len());
         self.store.working_set(id, |key, revision| buckets.add(key, revision.hash))?;
-        let differs: Vec<bool> =
-            buckets.sums().iter().enumerate().map(|(index, sum)| offer.buckets.get(index) != Some(sum)).collect();
+        let is_other = |(index, sum)| offer.reprint || offer.buckets.get(index) != Some(sum);
+        let sums = buckets.sums();
+        let differs: Vec<bool> = sums.iter().enumerate().map(is_other).collect();
         let mut hashes = Vec::new();
         self.store
             .working_set(id, |key, revision| hashes.extend(differs[buckets.index(key)].then_some(revision.hash)))?;
-        Ok(Inventory { buckets: (0..differs.len() as u32).filter(|&index| differs[index as usize]).collect(), hashes })
+        let mut reprinted = Vec::new();
+        if offer.reprint {
+            self.store.staged(id, |_, _, revision| {
+                reprinted.push(revision.hash);
+                Ok(())
+            })?;
+        }
+        let buckets = (0..differs.len() as u32).filter(|&index| differs[index as usize]).collect();
+        Ok(Inventory { buckets, hashes, reprinted })
     }
 
     pub fn stage(&self, Objects { kinds, records }: Objects) -> Result<(), Error> {
@@ -83,7 +94,8 @@ impl Sync<'_> {
         let changed = first || !commit.dropped.is_empty() || self.store.has_staged(id)?;
         if changed {
             let gone = self.drop_objects(&commit)?;
-            if first { self.adopt(commit.version)? } else { self.catch_up(gone, commit.version)? }
+            let reprint = commit.kinds.as_ref().is_some_and(|kinds| kinds.outdates(self.subscription.kinds.printer));
+            if first { self.adopt(commit.version)? } else { self.catch_up(gone, commit.version, reprint)? }
         } else if commit.version > head.version {
             self.log(Event { version: commit.version, gap_from: Some(head.version), ..Event::default() })?;
             self.trim(TRIM_STEP)?;
@@ -94,8 +106,10 @@ impl Sync<'_> {
         self.subscription.head.version = commit.version;
         self.subscription.head.set_state(State::Complete);
         if let Some(kinds) = commit.kinds {
-            self.subscription.kinds = Arc::new(kinds);
-            self.end_watches()?;
+            let before = std::mem::replace(&mut self.subscription.kinds, Arc::new(kinds));
+            if before.digest() != self.subscription.kinds.digest() {
+                self.end_watches()?;
+            }
         }
         Ok(())
     }
@@ -121,8 +135,8 @@ impl Sync<'_> {
         self.store.release_staged(*id)
     }
 
-    /// Logs the deletions, then the rest in version order, then the end.
-    fn catch_up(&mut self, mut gone: Vec<Vec<u8>>, version: Version) -> store::Result<()> {
+    /// Logs the deletions, then the rest in version order, then the end. In a reprint, rows may differ where hashes do not.
+    fn catch_up(&mut self, mut gone: Vec<Vec<u8>>, version: Version, reprint: bool) -> store::Result<()> {
         let (store, id, from) = (self.store, self.subscription.id, self.subscription.head.version);
         let event = |key: &[u8], old, new| Event { version, gap_from: Some(from), key: key.into(), old, new };
         self.trim(u64::MAX)?;
@@ -141,7 +155,11 @@ impl Sync<'_> {
         // Nor can two with the same version: a watch could resume between them.
         let mut told = from;
         store.staged(id, |key, object_version, new| match store.current(id, key)? {
-            Some(old) if old.hash == new.hash => store.delete_record(&new),
+            Some(old)
+                if old.hash == new.hash && (!reprint || store.record(key, &old)? == store.record(key, &new)?) =>
+            {
+                store.delete_record(&new)
+            }
             old => {
                 rewrites_history |= object_version <= std::mem::replace(&mut told, object_version);
                 self.log(event(key, old, Some(new)))

@@ -3,7 +3,9 @@
 use futures::{SinkExt, StreamExt};
 use holdfast_proto::scope::{Resource, Scope};
 use holdfast_proto::transfer::encode;
-use holdfast_proto::wire::{Body, Cause, Chunk, Frame, MAX_APPLICATIONS, MAX_REQUEST_BODY, Request, Verb};
+use holdfast_proto::wire::{
+    Application, Barrier, Body, Cause, Chunk, Frame, Held, MAX_APPLICATIONS, MAX_REQUEST_BODY, Request, Verb,
+};
 use holdfast_tests::api::Answer;
 use holdfast_tests::cloud::join_token;
 use holdfast_tests::edge::Edge;
@@ -210,4 +212,56 @@ async fn a_client_that_asks_for_too_much_is_refused_and_hurts_no_other() {
     edge.cut().await;
     edge.api.get(&distinct(1099)).await.expect(503);
     edge.api.get(CONFIGMAPS).await.ok();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn offers_that_are_never_answered_cost_the_same_whatever_the_scopes_size() {
+    let world = World::start().await;
+    let create = async |number| {
+        _ = world.admin.post(CONFIGMAPS, &json!({ "metadata": { "name": format!("n{number}") } })).await.ok()
+    };
+    futures::stream::iter(0..4000).for_each_concurrent(16, create).await;
+    let good = world.edge("good").await;
+    is_served(&good).await;
+    let bad = Identity::joining("bad", &join_token(&world.cluster, "bad", &[]).await);
+    let mut raw = bad.welcomed(world.cloud.address).await;
+    let memory = || world.cloud.process.figure("status", "RssAnon");
+    let before = memory();
+
+    // A pointer to each object for each of them would be 65 MB.
+    let held = Some(Held { count: 1, digest: 1, ..Held::default() });
+    let renewal = Application { verb: None, held, ..application(&configmaps("default"), Verb::List) };
+    (1..=MAX_APPLICATIONS as u64).for_each(|stream| raw.sender.post(stream, Body::Application(renewal.clone())));
+    for _ in 0..MAX_APPLICATIONS {
+        while !matches!(raw.next().await.unwrap(), (_, Body::Offer(_))) {}
+    }
+    assert!(memory() < before + 35_000_000, "{before} and {}", memory());
+    is_served(&good).await;
+}
+
+#[tokio::test]
+async fn a_barrier_outside_its_application_is_refused() {
+    let world = World::start().await;
+    let bad = Identity::joining("bad", &join_token(&world.cluster, "bad", &[]).await);
+    let mut raw = bad.welcomed(world.cloud.address).await;
+    let followed = Scope { labels: "a=1".parse().unwrap(), ..configmaps("default") };
+    raw.sender.post(1, Body::Application(application(&followed, Verb::List)));
+    while !matches!(raw.next().await.unwrap(), (_, Body::Commit(_))) {}
+    let cases = [
+        (followed.clone(), true),
+        (configmaps("default").named("one"), true),
+        (configmaps("default"), false),
+        (configmaps("other").named("one"), false),
+        (Scope { namespace: None, ..followed }, false),
+    ];
+    for ((scope, is_inside), stream) in cases.into_iter().zip(2..) {
+        let barrier =
+            Barrier { application: 1, scope: Some((&scope).into()), verb: Verb::List.into(), ..Barrier::default() };
+        raw.sender.post(stream, Body::Barrier(barrier));
+        match raw.next().await.unwrap() {
+            (_, Body::Passed(_)) if is_inside => {}
+            (_, Body::Rejected(why)) if !is_inside && why.code() == 400 => {}
+            other => panic!("{scope}: {other:?}"),
+        }
+    }
 }

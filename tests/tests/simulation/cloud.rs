@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use fastrand::Rng;
-use holdfast_cloud::dynamic::cache::{Cache, Event};
+use holdfast_cloud::dynamic::cache::{Cache, Doubt, Event};
 use holdfast_cloud::dynamic::feed::{Feed, Output};
 use holdfast_cloud::dynamic::intake::Intake;
 use holdfast_proto::Version;
@@ -22,16 +22,26 @@ pub struct Replica {
     /// The events of that version that it has not had yet.
     unread: VecDeque<Event>,
     intake: Intake,
+    is_broken: bool,
 }
 
 impl Replica {
     pub fn start(model: &Model) -> Self {
         let cache = Arc::new(Mutex::new(Cache::new(model.listing())));
-        Self { cache, at: model.version(), unread: VecDeque::new(), intake: Intake::new(&resource()) }
+        Self { cache, at: model.version(), unread: VecDeque::new(), intake: Intake::new(&resource()), is_broken: false }
+    }
+
+    /// It lists again when it next advances.
+    pub fn break_watch(&mut self) {
+        self.is_broken = true;
+        self.cache.lock().put_in_doubt(Doubt { confirmed: std::time::Instant::now(), reason: "broken".into() });
     }
 
     /// Takes in one event, or a count. False if it has seen everything.
     pub fn advance(&mut self, model: &Model) -> bool {
+        if std::mem::take(&mut self.is_broken) {
+            self.relist(model);
+        }
         let mut cache = self.cache.lock();
         // The count may come before the last deletion, after it, or too late to be needed.
         let is_due =
@@ -56,8 +66,7 @@ impl Replica {
         self.intake.take(&mut self.cache.lock(), Event::Bookmark(self.at)).unwrap();
     }
 
-    /// As after a 410.
-    pub fn relist(&mut self, model: &Model) {
+    fn relist(&mut self, model: &Model) {
         self.cache.lock().replace(model.listing());
         (self.at, self.unread) = (model.version(), VecDeque::new());
         self.intake.restart();
@@ -173,6 +182,7 @@ impl Connection {
                     }
                     Frame::new(stream, body)
                 }
+                Output::Stale(_) => Frame::new(stream, Body::Stale(Default::default())),
                 Output::Passed(barrier, passed) => {
                     self.barriers.remove(&barrier);
                     Frame::new(barrier, Body::Passed(passed))

@@ -152,7 +152,7 @@ impl Simulation {
                 }
                 self.replicas[replica] = Replica::start(&self.model);
             }
-            (6, _) => self.replicas[replica].relist(&self.model),
+            (6, _) => self.replicas[replica].break_watch(),
             (7, Some(connection)) => connection.reject(&mut self.random, Rejected::unavailable("down")),
             (8, Some(connection)) => {
                 connection.reject(&mut self.random, Rejected::new(Cause::Answer, Status::forbidden("withdrawn")))

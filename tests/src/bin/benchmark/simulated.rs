@@ -41,7 +41,14 @@ impl Subscription {
     fn held(&self) -> Held {
         let mut digest = Digest::default();
         self.objects.values().for_each(|object| digest.add(object.key.as_bytes(), object.hash));
-        Held { version: self.version, digest: digest.0, count: self.objects.len() as u64, kinds: self.kinds, floor: 0 }
+        Held {
+            version: self.version,
+            digest: digest.0,
+            count: self.objects.len() as u64,
+            kinds: self.kinds,
+            floor: 0,
+            ..Held::default()
+        }
     }
 
     /// Gives the reply, if there is one.
@@ -56,6 +63,7 @@ impl Subscription {
                 let differs = |index: usize| sums[index] != offer.buckets[index];
                 let inside = self.objects.values().filter(|object| differs(ours.index(object.key.as_bytes())));
                 return Ok(Some(Body::Inventory(Inventory {
+                    reprinted: Vec::new(),
                     buckets: (0..sums.len() as u32).filter(|&index| differs(index as usize)).collect(),
                     hashes: inside.map(|object| object.hash).collect(),
                 })));

@@ -1,0 +1,51 @@
+//! What decides how the apiserver shows a stored object: its CRD, or else the apiserver's own release.
+
+use holdfast_proto::digest::hash;
+use holdfast_proto::json;
+use holdfast_proto::scope::{Resource, Scope};
+use holdfast_proto::wire::Rejected;
+use serde_json::Value;
+
+use crate::apiserver::{Actor, ApiServer};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Definition {
+    /// With another one, objects may have other defaults or fields although no event tells of it.
+    edition: u64,
+    /// See `Kinds.printer`. Never 0.
+    pub printer: u64,
+}
+
+impl Definition {
+    fn new(edition: &[u8], printer: &str) -> Self {
+        Self { edition: hash(edition), printer: hash(printer.as_bytes()) | 1 }
+    }
+
+    /// `custom` says that the resource may have a CRD.
+    pub async fn read(api: &ApiServer, resource: &Resource, custom: bool) -> Result<Self, Rejected> {
+        let get = async |target: &str| {
+            api.get(&Actor::Cloud, target, "application/json").await.map_err(Rejected::into_unavailable)
+        };
+        if custom {
+            let crds = Resource::new("apiextensions.k8s.io", "v1", "customresourcedefinitions");
+            // The cloud may list CRDs, but not get them.
+            let list = get(&Scope::all(crds, None).named(&resource.to_string()).list_target(&[])).await?;
+            if let Some(definition) = Self::of_crd(&list, &resource.version) {
+                return Ok(definition);
+            }
+        }
+        let release = get("/version").await?;
+        let minor = ["major", "minor"].map(|part| json::scalar(&release, part).unwrap_or_default()).join(".");
+        Ok(Self::new(&release, &minor))
+    }
+
+    fn of_crd(list: &[u8], version: &str) -> Option<Self> {
+        // A schema can nest deeper than a `Value` may.
+        let items = json::items(json::find(list, "items")?)?;
+        let spec = json::find(items.first()?, "spec")?;
+        let versions = json::items(json::find(spec, "versions")?)?;
+        let served = versions.into_iter().find(|it| json::scalar(it, "name").as_deref() == Some(version))?;
+        let columns = json::find(served, "additionalPrinterColumns").and_then(|it| serde_json::from_slice(it).ok());
+        Some(Self::new(spec, &columns.unwrap_or(Value::Null).to_string()))
+    }
+}
