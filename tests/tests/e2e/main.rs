@@ -8,6 +8,7 @@ mod clients;
 mod cluster_faults;
 mod compatibility;
 mod differential;
+mod hub_outages;
 mod informers;
 mod kinds;
 mod kubelet;
@@ -23,6 +24,7 @@ mod programs;
 mod settings;
 mod store_faults;
 mod tools;
+mod unannounced;
 mod verdicts;
 mod watches;
 
