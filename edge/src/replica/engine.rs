@@ -11,9 +11,9 @@ use super::applications::Application;
 use super::catalog::{Catalog, Following, GrantKey, Subscription};
 use super::discovery::Discovery;
 use super::input::{Ask, Input, Keep, Outcome};
-use super::persist;
 use super::sync::Sync;
 use super::upkeep::Pause;
+use super::{persist, withdrawals};
 use crate::store::rows::{Shelf, SubscriptionId};
 use crate::store::{self, Store};
 
@@ -58,7 +58,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(mut store: Store) -> store::Result<Self> {
-        let (catalog, lost) = match persist::load(&store) {
+        let (mut catalog, lost) = match persist::load(&store) {
             Err(error @ (store::Error::Corrupt(_) | store::Error::Damaged(_))) => {
                 tracing::error!(%error, "starting with an empty store");
                 store.recreate()?;
@@ -73,10 +73,12 @@ impl Engine {
                 store.rollback();
             }
         }
+        let durable = catalog.clone();
+        withdrawals::apply(store.withdrawn.get(), &mut catalog);
         Ok(Self {
             store,
             published: watch::Sender::new(Arc::new(catalog.clone())),
-            durable: catalog.clone(),
+            durable,
             catalog,
             now: 0,
             connected: false,
@@ -117,6 +119,7 @@ impl Engine {
         if let Err(error) = self.settle().and_then(|()| self.save()) {
             self.fail(&error);
         }
+        self.mark_withdrawals();
         if !self.catalog.is_same(&self.published.borrow()) {
             self.published.send_replace(Arc::new(self.catalog.clone()));
         }

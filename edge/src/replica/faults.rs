@@ -7,6 +7,7 @@ use holdfast_proto::wire;
 use super::catalog::{Catalog, Following};
 use super::engine::Engine;
 use super::input::Outcome;
+use super::withdrawals;
 use crate::store;
 use crate::store::rows::Shelf;
 
@@ -33,6 +34,16 @@ impl Engine {
         self.outcomes.push((interrupted, Outcome::LookAgain));
         self.waiting.clear();
         self.pause.start();
+    }
+
+    /// If even this fails, it is tried again with each batch.
+    pub(super) fn mark_withdrawals(&mut self) {
+        let markers = withdrawals::between(&self.durable, &self.catalog);
+        if let Err(error) = self.store.withdrawn.set(&markers)
+            && !self.catalog.is_same(&self.published.borrow())
+        {
+            tracing::error!(%error, "a withdrawal of access is not on disk, and a restart would undo it");
+        }
     }
 
     /// Tries whether the store can be written again.

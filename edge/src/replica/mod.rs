@@ -17,6 +17,7 @@ pub mod read;
 mod sync;
 mod tokens;
 mod upkeep;
+mod withdrawals;
 
 pub use self::catalog::{Caller, Catalog};
 pub use self::handle::Replica;

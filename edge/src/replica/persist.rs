@@ -72,15 +72,22 @@ pub fn save(store: &Store, old: &Catalog, new: &Catalog) -> Result<()> {
     save_entries(store, Shelf::Tokens, &old.tokens, &new.tokens, |hash, token| (*hash, token.clone()))
 }
 
-fn grant_row((caller, scope): &GrantKey, grant: &Grant) -> ([u8; 32], rows::Grant) {
+pub fn grant_name(key: &GrantKey) -> [u8; 32] {
+    sha256(&key_row(key).encode_to_vec())
+}
+
+fn key_row((caller, scope): &GrantKey) -> rows::Grant {
     let caller = match caller {
         Caller::Edge => "edge".into(),
         Caller::Kubelet => "kubelet".into(),
         Caller::Account(account) => format!("account {account}"),
     };
-    let key = rows::Grant { caller, scope: (&**scope).into(), ..rows::Grant::default() };
+    rows::Grant { caller, scope: (&**scope).into(), ..rows::Grant::default() }
+}
+
+fn grant_row(key: &GrantKey, grant: &Grant) -> ([u8; 32], rows::Grant) {
     let verbs = grant.verbs.iter().map(|&verb| verb.into()).collect();
-    (sha256(&key.encode_to_vec()), rows::Grant { verbs, idle_hours: grant.idle_hours, ..key })
+    (grant_name(key), rows::Grant { verbs, idle_hours: grant.idle_hours, ..key_row(key) })
 }
 
 fn save_entries<K: Ord, V: PartialEq, M: Message>(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use holdfast_proto::digest::sha256;
 
-use super::catalog::TokenHash;
+use super::catalog::{Caller, TokenHash};
 use super::engine::Engine;
 use crate::store::rows::{Issued, Token};
 
@@ -19,6 +19,10 @@ impl Engine {
         let hash = sha256(token.token.as_bytes());
         if self.catalog.tokens.get(&hash).is_some_and(|known| known.account == token.account) {
             return;
+        }
+        let caller = Caller::Account(token.account.clone());
+        if self.catalog.credential(&caller).is_none() {
+            self.suspend(&caller);
         }
         let tokens = Arc::make_mut(&mut self.catalog.tokens);
         let serial = tokens.values().map(|it| it.serial + 1).max().unwrap_or_default();
@@ -35,6 +39,16 @@ impl Engine {
         keep_newest(TOKENS_PER_ACCOUNT, &|it| it.account == account);
         keep_newest(MAX_TOKENS, &|_| true);
         self.unsettled = true;
+    }
+
+    /// Without a token, nobody could ask whether a caller's grants still hold. So they allow nothing until they have
+    /// been renewed. Their objects stay, which makes that quick.
+    fn suspend(&mut self, caller: &Caller) {
+        if self.catalog.grants.keys().any(|(holder, _)| holder == caller) {
+            let grants = Arc::make_mut(&mut self.catalog.grants).iter_mut();
+            grants.filter(|((holder, _), _)| holder == caller).for_each(|(_, grant)| grant.verbs.clear());
+            self.cancel_where(|application| application.caller == *caller);
+        }
     }
 
     pub(super) fn retire_token(&mut self, hash: &TokenHash) {

@@ -1,5 +1,6 @@
 //! The store: all SQL. One connection writes, and a second one reads what has been committed.
 
+mod markers;
 mod reader;
 pub mod rows;
 mod writer;
@@ -67,6 +68,8 @@ pub struct Store {
     reader: Reader,
     /// Much was deleted since the last commit.
     shrink: std::cell::Cell<bool>,
+    /// What has been withdrawn while the database could not be written.
+    pub(crate) withdrawn: markers::Markers,
 }
 
 impl Store {
@@ -80,7 +83,8 @@ impl Store {
             }
             other => other?,
         };
-        Ok(Self { path: path.into(), connection, reader: Reader::new(reader), shrink: false.into() })
+        let withdrawn = markers::Markers::beside(path).map_err(|error| Error::Failed(error.to_string()))?;
+        Ok(Self { path: path.into(), connection, reader: Reader::new(reader), shrink: false.into(), withdrawn })
     }
 
     pub fn reader(&self) -> Reader {

@@ -6,6 +6,7 @@ use holdfast_tests::edge::{Edge, Setup};
 use holdfast_tests::gate::Action;
 use holdfast_tests::objects::{CONFIGMAPS, rule};
 use holdfast_tests::relay::Mode;
+use holdfast_tests::shim::Shim;
 use holdfast_tests::{World, released, until};
 use serde_json::json;
 
@@ -98,4 +99,75 @@ async fn verbs_are_narrowed_while_the_informer_cannot_start() {
     for rest in ["/one", "?watch=1&timeoutSeconds=1"] {
         edge.api.get(&format!("{CONFIGMAPS}{rest}")).await.expect(503);
     }
+}
+
+#[tokio::test]
+async fn a_withdrawal_on_a_full_disk_outlasts_a_restart() {
+    let world = World::start().await;
+    let mut setup = world.setup("a").await;
+    let shim = Shim::install(&mut setup).await;
+    let mut edge = world.connect(setup).await;
+    let reader = edge.api.with_token(&reader_token(&world, "reader").await);
+    let other = edge.api.with_token(&reader_token(&world, "other").await);
+    for api in [&edge.api, &reader, &other] {
+        api.get(CONFIGMAPS).await.ok();
+    }
+    shim.set_disk_full(true);
+    world.admin.delete(&format!("{RBAC}/clusterrolebindings/holdfast-edges")).await.ok();
+    world.admin.delete("/api/v1/namespaces/default/serviceaccounts/reader").await.ok();
+    for (api, refusal) in [(&edge.api, 403), (&reader, 401)] {
+        until("it is refused", async || api.get(CONFIGMAPS).await.code == refusal).await;
+    }
+    let markers = |edge: &Edge| {
+        let files = edge.setup.data.read_dir().unwrap().flatten();
+        files.filter(|it| it.file_name().to_string_lossy().contains("withdrawn")).count()
+    };
+    // The shim would fail the start itself, where a real disk has room in files that exist.
+    edge.process.kill();
+    shim.set_disk_full(false);
+    for _ in ["from the markers", "from the database"] {
+        edge.restart_offline().await;
+        for (api, code) in [(&edge.api, 503), (&reader, 503), (&other, 200)] {
+            api.get(CONFIGMAPS).await.expect(code);
+        }
+        until("the database has it", async || markers(&edge) == 0).await;
+    }
+}
+
+#[tokio::test]
+async fn a_grant_whose_tokens_were_all_retired_is_checked_before_it_counts_again() {
+    let (world, gate) = World::gated(&[]).await;
+    let mut edge = world.edge("a").await;
+    let first = edge.api.with_token(&reader_token(&world, "reader").await);
+    first.get(CONFIGMAPS).await.ok();
+    gate.set(|head| if head.uri.path() == "/none" { Action::SpoilToken } else { Action::Pass });
+    first.get("/none").await.expect(401);
+    edge.cut().await;
+    world.cluster.withdraw("reader").await;
+
+    // The link falls after the new token is verified, and before any review.
+    gate.set(|head| if head.uri.path().ends_with(REVIEWS) { Action::Hang } else { Action::Pass });
+    edge.reconnect().await;
+    let second = edge.api.with_token(&world.cluster.token("default", "reader").await);
+    second.get("/version").await.ok();
+    edge.restart_offline().await;
+    second.get(CONFIGMAPS).await.expect(503);
+
+    // With its rule back, it needs no read to be served offline again.
+    world.cluster.grant("reader", "system:serviceaccount:default:reader", &[rule("", "configmaps", "list")]).await;
+    gate.set(|_| Action::Pass);
+    edge.reconnect().await;
+    until("it is followed", async || edge.status().await["subscriptions"][0]["state"] == "live").await;
+    edge.restart_offline().await;
+    second.get(CONFIGMAPS).await.ok();
+}
+
+/// Of a new service account that may list ConfigMaps.
+async fn reader_token(world: &World, name: &str) -> String {
+    world.admin.post("/api/v1/namespaces/default/serviceaccounts", &json!({ "metadata": { "name": name } })).await.ok();
+    world
+        .cluster
+        .grant(name, &format!("system:serviceaccount:default:{name}"), &[rule("", "configmaps", "list")])
+        .await;
+    world.cluster.token("default", name).await
 }
