@@ -76,6 +76,7 @@ impl Metaserver {
         let mut read =
             Read::new(caller, credential.clone(), request.verb, Arc::new(request.scope.clone()), request.freshness);
         read.offline = self.link.why_unusable();
+        let _hold = self.replica.catalog().holds.add(read.caller.clone(), read.scope.clone());
         let mut deadline = started + BARRIER_TIMEOUT;
         let mut decided = None;
         loop {

@@ -102,12 +102,13 @@ impl Metaserver {
         };
         let initial = options.initial_events.then(|| cursor.scan(None, None)).transpose()?;
         let token = credential.token().map(|token| sha256(token.as_bytes()));
+        let hold = self.replica.catalog().holds.add(caller.clone(), cursor.scope.clone());
         let mut watch = Watch { caller, token, cursor, initial, renderer, options };
         let (replica, mut changes) = (self.replica.clone(), self.replica.changes());
         let link = self.link.clone();
         let deadline = Instant::now() + options.timeout.unwrap_or(LONGEST).min(LONGEST);
         Ok(respond::json_stream(async_stream::stream! {
-            let _place = place;
+            let _held = (place, hold);
             let mut alarm = std::pin::pin!(tokio::time::sleep_until(deadline.min(Instant::now() + BOOKMARK_INTERVAL)));
             loop {
                 let catalog = changes.borrow_and_update().clone();

@@ -10,6 +10,7 @@ use super::applications::Application;
 use super::catalog::{Caller, Following, Grant, GrantKey, Mark, Rejection, Subscription};
 use super::engine::{Engine, Waiting};
 use super::input::{Ask, Need, Outcome};
+use super::room::{self, Room};
 use super::sync;
 use crate::store::rows::{Head, State};
 use crate::store::{self, Result};
@@ -71,9 +72,24 @@ impl Engine {
                 .insert(id, Subscription::new(id, (*key.1).clone(), Kinds::default(), head).into());
             tracing::info!(scope = %key.1, "following a new scope");
         }
-        if self.catalog.grants.get(&key).is_none_or(|grant| grant.verbs != verbs) {
-            Arc::make_mut(&mut self.catalog.grants).insert(key, Grant { verbs, idle_hours: 0, read: Mark::default() });
+        match self.catalog.grants.get(&key) {
+            Some(grant) if grant.verbs == verbs => {}
+            Some(grant) => {
+                let grant = Grant { verbs, ..grant.clone() };
+                Arc::make_mut(&mut self.catalog.grants).insert(key, grant);
+            }
+            None => self.add_grant(key, verbs),
         }
+    }
+
+    fn add_grant(&mut self, key: GrantKey, verbs: Vec<Verb>) {
+        while let Room::Instead(least) = room::find(&self.catalog, &key.0) {
+            tracing::debug!(scope = %least.1, "a scope makes room for another");
+            self.withdraw(|key| *key == least);
+        }
+        let grant = Grant { verbs, idle_hours: 0, read: Mark::default() };
+        grant.read.set();
+        Arc::make_mut(&mut self.catalog.grants).insert(key, grant);
     }
 
     fn reject(&mut self, stream: u64, why: Rejected) -> Result<()> {

@@ -8,13 +8,9 @@ use holdfast_proto::wire::{self, Body, Credential, Empty, Held, MAX_BARRIERS, Re
 use super::catalog::{Caller, Following, GrantKey};
 use super::engine::{Engine, Waiting};
 use super::input::{Ask, Need, Outcome};
+use super::room::{self, MAX_GRANTS, MAX_GRANTS_PER_CALLER, Room, SLACK};
 use crate::store::rows::{State, SubscriptionId};
 use crate::store::{self, Result};
-
-/// Each has an Application open while the link is up, so this stays below the cloud's limit for those.
-const MAX_GRANTS: usize = 1536;
-/// So that one caller cannot take them all.
-const MAX_GRANTS_PER_CALLER: usize = 1024;
 
 pub struct Application {
     pub caller: Caller,
@@ -145,8 +141,9 @@ impl Engine {
         if asked || (granted && syncing) {
             self.waiting.push_back(waiting);
         } else if !self.has_room_for(&key) {
-            let full =
-                format!("this edge follows at most {MAX_GRANTS} scopes, and {MAX_GRANTS_PER_CALLER} for one caller");
+            let full = format!(
+                "this edge follows at most {MAX_GRANTS} scopes, and {MAX_GRANTS_PER_CALLER} for one caller, and all are in use"
+            );
             self.answer(waiting, Outcome::Rejected(Rejected::limit(full)));
         } else {
             self.waiting.push_back(waiting);
@@ -156,11 +153,9 @@ impl Engine {
     }
 
     fn has_room_for(&self, key: &GrantKey) -> bool {
-        let (grants, applications) = (&self.catalog.grants, &self.applications);
-        let granted = grants.keys().filter(|(caller, _)| *caller == key.0).count();
-        let open = applications.values().filter(|it| it.caller == key.0).count();
-        grants.contains_key(key)
-            || (grants.len().max(applications.len()) < MAX_GRANTS && granted.max(open) < MAX_GRANTS_PER_CALLER)
+        let open = self.applications.values().filter(|it| it.caller == key.0).count();
+        let may_ask = self.applications.len() < MAX_GRANTS + SLACK && open < MAX_GRANTS_PER_CALLER + SLACK;
+        self.catalog.grants.contains_key(key) || (may_ask && !matches!(room::find(&self.catalog, &key.0), Room::Full))
     }
 
     fn barrier(&mut self, ask: Ask, waiting: Waiting, id: SubscriptionId, version: u64) {

@@ -14,6 +14,7 @@ pub mod handle;
 pub mod input;
 mod persist;
 pub mod read;
+mod room;
 mod sync;
 mod tokens;
 mod upkeep;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use holdfast_proto::scope::Scope;
 
-use super::catalog::{Following, GrantKey};
+use super::catalog::{Following, GrantKey, Subscription};
 use super::engine::Engine;
 use crate::store::Result;
 use crate::store::rows::{State, SubscriptionId};
@@ -32,6 +32,19 @@ impl Pause {
             self.left = self.next.max(Self::FIRST);
             self.next = (self.left * 2).min(Self::LONGEST);
         }
+    }
+}
+
+impl Subscription {
+    /// Whether reads that it can answer would be refused offline for the floor that `cleared` leaves behind.
+    fn is_held_back_by(&self, cleared: &Subscription) -> bool {
+        let (ours, theirs) = (&*self.scope, &*cleared.scope);
+        let differ = |a: Option<&str>, b: Option<&str>| a.zip(b).is_some_and(|(a, b)| a != b);
+        let are_apart = ours.resource != theirs.resource
+            || differ(ours.namespace.as_deref(), theirs.namespace.as_deref())
+            || differ(ours.name(), theirs.name());
+        let answers_some = self.head.count > 0 || ours.covers(theirs) || theirs.covers(ours);
+        !are_apart && answers_some && self.head.version < cleared.floor()
     }
 }
 
@@ -80,7 +93,9 @@ impl Engine {
             self.catalog.subscriptions.values().filter(|it| it.read.take()).map(|it| it.scope.clone()).collect();
         let mut lapsed = BTreeSet::new();
         for (key, grant) in Arc::make_mut(&mut self.catalog.grants) {
-            grant.idle_hours = if grant.read.take() || read.contains(&key.1) { 0 } else { grant.idle_hours + 1 };
+            let is_held = || self.catalog.holds.any_within(&key.1, |holder| *holder == key.0);
+            grant.idle_hours =
+                if grant.read.take() || read.contains(&key.1) || is_held() { 0 } else { grant.idle_hours + 1 };
             if grant.idle_hours >= LAPSE_HOURS {
                 tracing::info!(scope = %key.1, "a scope has lapsed");
                 lapsed.insert(key.clone());
@@ -111,7 +126,9 @@ impl Engine {
                 state == State::Complete || (state == State::Empty && unsupported && self.store.has_staged(id)?);
             if (self.connected && self.damaged.remove(&id)) || (unsupported && holds_objects) {
                 // Renewing the others raises their versions to this one's floor.
-                self.cancel_where(|it| it.follows && it.approved && it.scope.resource == subscription.scope.resource);
+                let behind = self.catalog.subscriptions.values().filter(|it| it.is_held_back_by(&subscription));
+                let behind: BTreeSet<_> = behind.map(|it| Some(it.id)).collect();
+                self.cancel_where(|it| it.approved && behind.contains(&it.subscription));
                 self.cancel_where(|it| it.subscription == Some(id));
                 self.sync(id).map_or(Ok(()), |mut sync| sync.clear())?;
             }

@@ -202,16 +202,51 @@ async fn a_client_that_asks_for_too_much_is_refused_and_hurts_no_other() {
     drop(stalled);
     edge.api.delete(&format!("{CONFIGMAPS}/large")).await.ok();
     until("reads are forwarded again", async || descriptors() <= idle + 2).await;
+}
 
-    // Past the limit on scopes a list is still right, but it is not kept, and nothing that was kept is lost.
-    let distinct = |number: usize| format!("/api/v1/configmaps?resourceVersion=0&labelSelector=n={number}");
-    futures::stream::iter(0..1100)
-        .for_each_concurrent(8, async |number| _ = edge.api.get(&distinct(number)).await.ok())
-        .await;
-    assert!(edge.api.get(&format!("{}&watch=1", distinct(9999))).await.expect(429).contains("scopes"));
+#[tokio::test(flavor = "multi_thread")]
+async fn scopes_of_little_worth_make_room_and_those_in_use_do_not() {
+    holdfast_common::process::raise_file_limit();
+    let world = World::start().await;
+    world.create(&["one"]).await;
+    let edge = world.connect(world.setup("a").await.with_flags(&["--pin", "cm pinned"])).await;
+    until("the pin is held", async || edge.status().await["pins"][0]["held"] == true).await;
+    let watch_of = |name: &str| format!("{CONFIGMAPS}?watch=1&resourceVersion=0&fieldSelector=metadata.name={name}");
+    let mut watch = edge.api.watch(&watch_of("watched")).await;
+    edge.api.get(&format!("{CONFIGMAPS}/one")).await.ok();
+    let get = |name: &str| format!("{CONFIGMAPS}/{name}");
+    let miss = async |number| _ = edge.api.get(&get(&format!("missing-{number}"))).await.expect(404);
+    futures::stream::iter(0..1100).for_each_concurrent(8, miss).await;
+
+    let other = "/api/v1/namespaces/other/configmaps";
+    edge.api.watch(&format!("{other}?watch=1")).await;
+    let scopes = edge.status().await["subscriptions"].as_array().unwrap().len();
+    let approved = world.cloud.admin.metric("holdfast_cloud_applications_total", &["approved"]).await;
+    assert!(scopes == 1024 && approved < 1200.0, "{scopes} scopes, after {approved} Applications");
     edge.cut().await;
-    edge.api.get(&distinct(1099)).await.expect(503);
-    edge.api.get(CONFIGMAPS).await.ok();
+    edge.api.get(other).await.ok();
+    for (name, code) in [("one", 200), ("pinned", 404), ("watched", 404), ("missing-1099", 404), ("missing-0", 503)] {
+        edge.api.get(&get(name)).await.expect(code);
+    }
+    edge.reconnect().await;
+    world.create(&["watched"]).await;
+    assert_eq!(watch.next_line().await, "ADDED watched");
+
+    // Once all are in use, a list is still right, but it is not kept, and nothing that was kept is lost.
+    let status = edge.status().await;
+    let scopes = status["subscriptions"].as_array().unwrap().iter().map(|it| it["scope"].as_str().unwrap());
+    let name_in = |scope: &str| Some(watch_of(scope.split_once("metadata.name=")?.1.trim_end_matches('\'')));
+    let names = scopes.map(|scope| name_in(scope).unwrap_or_else(|| format!("{other}?watch=1&resourceVersion=0")));
+    let open = async |path: String| edge.api.watch(&path).await;
+    let _watches: Vec<_> = futures::stream::iter(names).map(open).buffer_unordered(8).collect().await;
+    let further = "/api/v1/configmaps?resourceVersion=0";
+    edge.api.get(further).await.ok();
+    assert!(edge.api.get(&format!("{further}&watch=1&timeoutSeconds=1")).await.expect(429).contains("scopes"));
+    edge.cut().await;
+    edge.api.get(further).await.expect(503);
+    for name in ["pinned", "missing-1099"] {
+        edge.api.get(&get(name)).await.expect(404);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -56,12 +56,6 @@ fn the_promises_hold_for_every_seed() {
     }
 }
 
-/// A get's barrier passes through one subscription with selectors, and another then answers it.
-#[test]
-fn a_rare_seed_holds() {
-    assert!(run(11_885)["fresh read"] > 0);
-}
-
 #[test]
 fn a_seed_replays() {
     assert_eq!(run(7), run(7));

@@ -86,7 +86,7 @@ impl Model {
     }
 
     pub fn write(&mut self, random: &mut Rng) {
-        let (mut state, version) = (self.0.last().unwrap().clone(), self.0.len().to_string());
+        let mut state = self.0.last().unwrap().clone();
         let name = NAMES[random.usize(..NAMES.len()).min(random.usize(..NAMES.len()))];
         match random.u8(..10) {
             // A write to some other resource.
@@ -94,14 +94,17 @@ impl Model {
             // Several objects expire at once.
             9 if random.bool() => state.retain(|_, _| random.u8(..3) == 0),
             1..=3 if state.contains_key(name) => _ = state.remove(name),
-            _ => {
-                let uid = state.get(name).map_or(json!(version), |old| old["metadata"]["uid"].clone());
-                let labels = json!({ "k": random.u8(..3).to_string() });
-                let metadata =
-                    json!({ "namespace": "n", "name": name, "uid": uid, "resourceVersion": version, "labels": labels });
-                state.insert(name.into(), json!({ "metadata": metadata }));
-            }
+            _ => return self.put(name, &random.u8(..3).to_string()),
         }
+        self.0.push(state);
+    }
+
+    pub fn put(&mut self, name: &str, label: &str) {
+        let (mut state, version) = (self.0.last().unwrap().clone(), self.0.len().to_string());
+        let uid = state.get(name).map_or(json!(version), |old| old["metadata"]["uid"].clone());
+        let metadata =
+            json!({ "namespace": "n", "name": name, "uid": uid, "resourceVersion": version, "labels": { "k": label } });
+        state.insert(name.into(), json!({ "metadata": metadata }));
         self.0.push(state);
     }
 

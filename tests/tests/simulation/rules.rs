@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use holdfast_edge::replica::Caller;
-use holdfast_edge::replica::input::{Ask, Input, Keep, Need};
+use holdfast_edge::replica::input::{Input, Keep};
 use holdfast_edge::replica::read::Freshness;
 use holdfast_edge::store::FILE_NAME;
 use holdfast_edge::store::rows::Shelf;
-use holdfast_proto::wire::{Body, Credential, Reply, Verb};
+use holdfast_proto::wire::{Body, Reply, Verb};
 use tokio::sync::oneshot;
 
+use crate::clients::Ending;
 use crate::model::Query;
 use crate::world::Simulation;
 
@@ -50,20 +51,54 @@ fn a_scope_lapses_after_a_week_of_connected_time_without_a_reader() {
 fn a_scope_that_a_pin_holds_never_lapses() {
     let mut simulation = Simulation::new(1);
     let (pinned, unread) = (Query::Name("a"), Query::Name("absent"));
-    let (caller, credential) = (Caller::Edge, Credential::EDGE);
-    let hold = Ask { need: Need::Follow, caller, credential, verb: Verb::List, scope: pinned.scope().into() };
     simulation.connect();
-    simulation.read(unread, Freshness::Newest).unwrap();
-    for _ in 0..20 {
-        let (reader, _outcome) = oneshot::channel();
-        simulation.process(vec![Input::Ask(hold.clone(), reader)]);
-        simulation.drain();
-        pass_days(&mut simulation, 1);
-        assert!(simulation.catalog().exactly(&hold.scope).is_some_and(|it| it.is_complete()));
+    for query in [pinned, unread] {
+        simulation.read(query, Freshness::Newest).unwrap();
     }
+    // Nothing asks for it again, so once it had lapsed it would stay away.
+    let pin = simulation.catalog().holds.add(Caller::Edge, pinned.scope().into());
+    pass_days(&mut simulation, 20);
     simulation.cut();
     assert!(simulation.read(pinned, Freshness::Newest).is_some());
     assert_eq!(simulation.read(unread, Freshness::Newest), None);
+
+    drop(pin);
+    simulation.connect();
+    pass_days(&mut simulation, 8);
+    simulation.cut();
+    assert_eq!(simulation.read(pinned, Freshness::Newest), None);
+}
+
+/// A barrier that passes through a subscription with selectors says nothing of an object that has left them.
+#[test]
+fn a_barrier_through_one_selector_does_not_vouch_for_a_get_from_another() {
+    let mut simulation = Simulation::new(1);
+    let (first, second, one) = (Query::Label("1"), Query::NotLabel("1"), Query::Name("a"));
+    simulation.model.put("a", "1");
+    simulation.connect();
+    for query in [first, second] {
+        simulation.read(query, Freshness::Newest).unwrap();
+    }
+    // It moves to the second and changes again there, before the get begins. All that is still on its way.
+    let mut change = |label| {
+        simulation.model.put("a", label);
+        for replica in &mut simulation.replicas {
+            while replica.advance(&simulation.model) {}
+        }
+        while simulation.carry(1) {}
+    };
+    change("2");
+    change("3");
+    let last_change = simulation.connection.as_mut().unwrap().to_edge.pop_back().unwrap();
+    let mut get = simulation.request(one, Verb::Get, Freshness::Newest);
+    assert!(simulation.poll(&mut get).is_none());
+    while (0..3).any(|place| simulation.carry(place)) {}
+    assert!(simulation.poll(&mut get).is_none(), "the second still has the object as it was before the get");
+
+    simulation.process(vec![Input::Frame(last_change)]);
+    simulation.drain();
+    let Some(Ending::Served(served)) = simulation.poll(&mut get) else { panic!("it is not served") };
+    assert_eq!(simulation.check(&get, &served)["a"]["metadata"]["labels"]["k"], "3");
 }
 
 #[test]
