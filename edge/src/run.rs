@@ -14,7 +14,7 @@ use crate::link::{Address, Dialer, Link, Membership, TokenSource};
 use crate::metaserver::{LocalApi, Metaserver};
 use crate::metrics::Metrics;
 use crate::node::{Certificates, Keeper};
-use crate::pin::Pin;
+use crate::pin::{Pin, Pinned};
 use crate::replica::Replica;
 use crate::replica::engine::Engine;
 use crate::replica::input::Keep;
@@ -54,7 +54,8 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         let Certificates { ca_pem, server } = Certificates::ensure(&data, address.ip())?;
         (local_api, secure) = (Some(LocalApi { address, ca_pem }), Some((listener, Arc::new(server).into())));
     }
-    let metaserver = Arc::new(Metaserver::new(replica.clone(), link.clone(), metrics, local_api));
+    let pins: Vec<_> = settings.pins.into_iter().map(|pin| Arc::new(Pinned::new(pin, &replica.catalog()))).collect();
+    let metaserver = Arc::new(Metaserver::new(replica.clone(), link.clone(), metrics, pins.clone(), local_api));
     tracing::info!(address = %listener.local_addr()?, tls = settings.tls_listen.map(display), "the metaserver listens");
     tokio::spawn(metaserver.clone().serve(listener, None));
     if let Some((listener, tls)) = secure {
@@ -62,7 +63,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         tokio::spawn(Keeper::new(&settings.node_name, replica.clone(), link.clone()).run());
     }
     tokio::spawn(notify_systemd(replica.clone()));
-    for pin in settings.pins {
+    for pin in pins {
         tokio::spawn(pin.follow(replica.clone(), link.clone()));
     }
     tokio::select! {

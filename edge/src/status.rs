@@ -22,6 +22,8 @@ pub struct Status {
     pub link: Link,
     pub store: Store,
     pub subscriptions: Vec<Subscription>,
+    #[serde(default)]
+    pub pins: Vec<Pin>,
     /// The newest first.
     pub rejections: Vec<Rejection>,
 }
@@ -61,6 +63,17 @@ pub struct Subscription {
     /// Since it was last known to be current. Unknown if the clock has gone back.
     pub age_seconds: Option<u64>,
     /// Why the cloud does not keep it current.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Pin {
+    /// As it was given.
+    pub pin: String,
+    /// Whether it can be served offline.
+    pub held: bool,
+    /// Why not, or what looks wrong with it all the same.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
 }
@@ -117,6 +130,13 @@ impl fmt::Display for Status {
             if let Some(reason) = reason {
                 writeln!(f, "        {}", one_line(reason))?;
             }
+        }
+        if !self.pins.is_empty() {
+            writeln!(f, "\nPins:")?;
+        }
+        for Pin { pin, held, reason } in &self.pins {
+            let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+            writeln!(f, "  {:<8} {}", if *held { "held" } else { "not held" }, one_line(&format!("{pin}{reason}")))?;
         }
         if !self.rejections.is_empty() {
             writeln!(f, "\nRecent rejections:")?;

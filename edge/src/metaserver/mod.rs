@@ -30,12 +30,14 @@ use self::respond::Response;
 pub use self::rewrite::LocalApi;
 use crate::link::Link;
 use crate::metrics::{Metrics, Source};
+use crate::pin::Pinned;
 use crate::replica::Replica;
 
 pub struct Metaserver {
     replica: Replica,
     link: Link,
     metrics: Metrics,
+    pins: Vec<Arc<Pinned>>,
     local_api: Option<Arc<LocalApi>>,
     verified: callers::Verified,
     watches: Arc<Semaphore>,
@@ -44,11 +46,18 @@ pub struct Metaserver {
 }
 
 impl Metaserver {
-    pub fn new(replica: Replica, link: Link, metrics: Metrics, local_api: Option<LocalApi>) -> Self {
+    pub fn new(
+        replica: Replica,
+        link: Link,
+        metrics: Metrics,
+        pins: Vec<Arc<Pinned>>,
+        local_api: Option<LocalApi>,
+    ) -> Self {
         Self {
             replica,
             link,
             metrics,
+            pins,
             local_api: local_api.map(Arc::new),
             verified: callers::Verified::default(),
             watches: Semaphore::new(watch::MAX_WATCHES).into(),

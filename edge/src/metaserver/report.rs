@@ -69,6 +69,7 @@ impl Metaserver {
                 reason,
             },
             store: status::Store { bytes: self.metrics.store_bytes(), fault: catalog.fault.as_deref().map(Into::into) },
+            pins: self.pins.iter().map(|pin| pin.status(&self.replica)).collect(),
             rejections: rejections.collect(),
         };
         respond::json(serde_json::to_vec(&status).unwrap_or_default())

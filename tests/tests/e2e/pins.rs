@@ -1,6 +1,8 @@
 //! Pinned scopes.
 
+use holdfast_tests::edge::Edge;
 use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, configmap, crontab_crd, custom, rule};
+use holdfast_tests::process::{command, program, run};
 use holdfast_tests::{World, cloud, until};
 use serde_json::json;
 
@@ -31,4 +33,38 @@ async fn pins_are_there_offline_although_nobody_read_them() {
     }
     edge.api.get("/api/v1/namespaces/default").await.ok();
     edge.api.get(CONFIGMAPS).await.expect(503);
+}
+
+#[tokio::test]
+async fn every_pin_is_in_the_status_working_or_with_its_cause() {
+    let world = World::start().await;
+    world.create(&["one"]).await;
+    let expected = [
+        ("cm one", true, ""),
+        ("cm svc", true, "no object is called \"svc\"; to follow that resource"),
+        ("servics -A", false, "no such resource"),
+        ("all -n shop", false, "category"),
+        ("leases -A", false, "always forwarded"),
+        ("secrets -A", false, "forbidden"),
+    ];
+    let pins = expected.map(|(pin, ..)| pin).join(";");
+    let mut edge = world.connect(world.setup("a").await.with_flags(&["--pin", &pins])).await;
+    let shows = async |edge: &Edge, expected: &[(&str, bool, &str)]| {
+        let status = edge.status().await;
+        expected.iter().zip(0..).all(|((pin, held, reason), index)| {
+            let shown = &status["pins"][index];
+            let has_reason =
+                shown["reason"].as_str().map_or(reason.is_empty(), |it| !reason.is_empty() && it.contains(reason));
+            shown["pin"] == *pin && shown["held"] == *held && has_reason
+        })
+    };
+    until("each has its state", async || shows(&edge, &expected).await).await;
+    let mut status = command(program("holdfast-edge"), &edge.setup.home);
+    status.args(["status", "--listen", &edge.setup.listen.to_string()]);
+    assert!(run(status).await.success().contains("not held servics -A: the cluster has no such resource"));
+    edge.restart_offline().await;
+    assert!(shows(&edge, &expected[..5]).await);
+
+    let mistyped = edge.setup.clone().with_flags(&["--pin", "pods \u{2013}A"]);
+    crate::programs::assert_one_line(&run(mistyped.command(world.cloud.address)).await, "typographic dash");
 }
