@@ -18,6 +18,8 @@ pub const MAX_FRAME_TO_CLOUD: usize = 5 << 20;
 pub const MAX_REQUEST_BODY: usize = 4 << 20;
 /// How many bytes of a forwarded reply may be on their way to a client.
 pub const REPLY_WINDOW: usize = 256 << 10;
+/// The cloud sends no more Objects or Changes while this many bytes of them wait for the edge's disk.
+pub const FEED_WINDOW: usize = 512 << 10;
 /// How many Applications one edge may have open.
 pub const MAX_APPLICATIONS: usize = 2048;
 /// How many barriers one edge may have open.
@@ -60,6 +62,22 @@ impl FromIterator<Capability> for Capabilities {
 impl Frame {
     pub fn new(stream: u64, body: Body) -> Self {
         Self { stream, body: Some(body) }
+    }
+}
+
+impl Body {
+    /// What it takes of [`FEED_WINDOW`]. It goes by fields that every release knows, so that both sides agree.
+    pub fn feed_weight(&self) -> usize {
+        const EACH: usize = 128;
+        let weight = |change: &Change| match &change.what {
+            Some(change::What::Delta(delta)) => EACH + delta.len(),
+            _ => EACH,
+        };
+        match self {
+            Body::Objects(objects) => objects.records.iter().map(|record| EACH + record.len()).sum(),
+            Body::Changes(changes) => changes.changes.iter().map(weight).sum(),
+            _ => 0,
+        }
     }
 }
 

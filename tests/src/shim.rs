@@ -1,8 +1,10 @@
-//! Gives one edge a wrong clock or a full disk, and leaves the host's alone.
+//! Gives one edge a wrong clock, a full or slow disk or a power cut, and leaves the host's alone.
 
-use std::path::PathBuf;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use crate::edge::Setup;
 use crate::process::run;
@@ -37,5 +39,33 @@ impl Shim {
 
     pub fn set_disk_full(&self, full: bool) {
         self.set("disk-full", full.into());
+    }
+
+    pub fn set_sync_time(&self, time: Duration) {
+        self.set("sync-delay", time.as_millis() as i64);
+    }
+
+    /// For each page.
+    pub fn set_read_time(&self, time: Duration) {
+        self.set("read-delay", time.as_millis() as i64);
+    }
+
+    /// From now on, what each sync has made durable is kept for [`Shim::lose_unsynced`].
+    pub fn track_syncs(&self) {
+        fs::create_dir(self.0.join("synced")).unwrap();
+    }
+
+    /// The edge dies in the place of its write or sync of that number, counted from now.
+    pub fn cut_power_at(&self, operation: i64) {
+        self.set("power-left", operation);
+    }
+
+    /// Takes each file of a dead edge back to its last sync, and turns the power on again.
+    pub fn lose_unsynced(&self, data: &Path) {
+        for file in data.read_dir().unwrap().flatten() {
+            let synced = self.0.join(format!("synced/{}", file.metadata().unwrap().ino()));
+            fs::write(file.path(), fs::read(synced).unwrap_or_default()).unwrap();
+        }
+        self.set("power-left", 0);
     }
 }

@@ -16,6 +16,7 @@ use super::feed::{Feed, Output, Recipient};
 use super::grant::{self, Grant};
 use super::informers::Lease;
 use super::source::not_replicable;
+use super::window::Window;
 use crate::apiserver::{Actor, Identity};
 
 /// What a frame should weigh on the link: little enough to cross a slow one between two cuts.
@@ -59,6 +60,7 @@ pub struct Applicant {
     /// So that the scans of its scopes take one processor at most.
     pub scan_turn: Semaphore,
     pub recipient: Recipient,
+    pub window: Window,
     /// Ticks when access is to be checked again: for all at once, so that the edge's disk wakes once.
     pub recheck: watch::Sender<()>,
 }
@@ -129,7 +131,13 @@ impl Application {
     }
 
     async fn send(&self, body: Body) -> Result<usize, Rejected> {
-        self.applicant.sender.send(self.stream, body).await.map_err(Rejected::unavailable)
+        let (Applicant { sender, window, .. }, weight) = (&*self.applicant, body.feed_weight());
+        if weight > 0 {
+            window.open().await;
+        }
+        let on_link = sender.send(self.stream, body).await.map_err(Rejected::unavailable)?;
+        window.sent(weight);
+        Ok(on_link)
     }
 
     async fn start(&mut self, verb: Option<Verb>, held: Option<Held>) -> Result<Option<Box<Following>>, End> {

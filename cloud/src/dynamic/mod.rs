@@ -18,6 +18,7 @@ mod plan;
 mod rows;
 mod source;
 mod watch;
+pub(crate) mod window;
 
 use std::sync::Arc;
 

@@ -18,6 +18,7 @@ use crate::apiserver::Identity;
 use crate::discovery::{Discovery, Documents};
 use crate::dynamic::application::Applicant;
 use crate::dynamic::feed::Recipient;
+use crate::dynamic::window::Window;
 use crate::metrics::Counted;
 
 pub type Receiver = connection::Receiver<Box<tokio_rustls::server::TlsStream<TcpStream>>>;
@@ -46,6 +47,7 @@ impl Session {
             service_account: format!("system:serviceaccount:{}:{}", hub.edges_namespace, seat.name),
             may_be_kubelet: seat.key.kubelet,
         };
+        let capabilities = hello.capabilities().collect();
         let applicant = Applicant {
             controller: hub.controller.clone(),
             identity: Arc::new(identity),
@@ -54,7 +56,8 @@ impl Session {
             barrier_turns: Semaphore::new(TURNS),
             sync_turns: Semaphore::new(TURNS),
             scan_turn: Semaphore::new(1),
-            recipient: Recipient::new(hello.capabilities().collect()),
+            recipient: Recipient::new(capabilities),
+            window: Window::new(capabilities),
             recheck: watch::Sender::new(()),
         };
         let _counted = Counted::new(hub.metrics.connections.clone());

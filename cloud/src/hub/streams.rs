@@ -116,6 +116,7 @@ impl Streams {
             (Body::Inventory(inventory), Some(Role::Application { inbox, .. })) => {
                 tell(inbox, Message::Inventory(inventory, room(&self.handed_bytes, bytes)?))?;
             }
+            (Body::Credit(bytes), _) if id == 0 => self.applicant.window.credit(bytes),
             (Body::Credit(bytes), Some(Role::Request { credit, .. })) => {
                 credit.add_permits((bytes as usize).min(REPLY_WINDOW.saturating_sub(credit.available_permits())));
             }

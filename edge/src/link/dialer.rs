@@ -88,7 +88,7 @@ impl Dialer {
             match end {
                 End::Fatal(error) => return error,
                 End::Revoked(_) if self.membership.has_joined() => {
-                    if let Err(error) = self.membership.revoke() {
+                    if let Err(error) = self.membership.revoke().await {
                         tracing::error!(error = format!("{error:#}"), "cannot record the revocation");
                     }
                     self.replica.keep(Keep::EraseAll).await;
@@ -136,16 +136,20 @@ impl Dialer {
                     capabilities: Capabilities::ours(),
                 }),
             );
-            match timeout(HANDSHAKE_TIMEOUT, receiver.frame()).await.context("the hub does not answer")??.body {
-                Some(Body::Welcome(welcome)) if PROTOCOLS.contains(&welcome.protocol) => {}
-                Some(Body::Refusal(refusal)) => return Err(refused(refusal)),
-                _ => return Err(anyhow!("the hub speaks a protocol that this edge does not").into()),
-            }
+            let capabilities =
+                match timeout(HANDSHAKE_TIMEOUT, receiver.frame()).await.context("the hub does not answer")??.body {
+                    Some(Body::Welcome(welcome)) if PROTOCOLS.contains(&welcome.protocol) => {
+                        welcome.capabilities().collect()
+                    }
+                    Some(Body::Refusal(refusal)) => return Err(refused(refusal)),
+                    _ => return Err(anyhow!("the hub speaks a protocol that this edge does not").into()),
+                };
             if let Some(token) = &token {
-                self.membership.join(token, &ca)?;
+                self.membership.join(token, &ca).await?;
                 tracing::info!(name = self.membership.node_name, "joined");
             }
             *connected_at = Some(Instant::now());
+            self.replica.connected_with(sender.clone(), capabilities).await;
             self.converse(sender, &mut receiver).await
         };
         tokio::select! {
@@ -157,7 +161,6 @@ impl Dialer {
 
     async fn converse(&self, sender: Sender, receiver: &mut Receiver<Stream>) -> Result<std::convert::Infallible, End> {
         let connection = Arc::new(Connection { sender: sender.clone(), requests: Default::default() });
-        self.replica.connected(sender.clone()).await;
         self.link.hear();
         self.link.0.connections.inc();
         self.link.enter(Phase::Up(connection.clone()));

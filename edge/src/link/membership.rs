@@ -11,6 +11,7 @@ use rcgen::KeyPair;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
 
 use crate::data_dir::DataDir;
 
@@ -123,16 +124,18 @@ impl Membership {
         self.standing.clone()
     }
 
-    pub fn join(&mut self, token: &JoinToken, ca: &CertificateDer<'_>) -> anyhow::Result<()> {
+    pub async fn join(&mut self, token: &JoinToken, ca: &CertificateDer<'_>) -> anyhow::Result<()> {
         let joined = Joined { node_name: self.node_name.clone(), token_sha256: sha256_hex(&token.secret) };
-        self.data.write(JOINED, &serde_json::to_vec(&joined)?)?;
-        self.data.write(CA, pem::encode(&pem::Pem::new("CERTIFICATE", ca.to_vec())).as_bytes())?;
+        let (data, json) = (self.data.clone(), serde_json::to_vec(&joined)?);
+        let pem = pem::encode(&pem::Pem::new("CERTIFICATE", ca.to_vec()));
+        spawn_blocking(move || data.write(JOINED, &json).and_then(|()| data.write(CA, pem.as_bytes()))).await??;
         (self.standing, self.used_token) = (Standing::Member { ca_hash: token.ca_hash }, joined.token_sha256);
         Ok(())
     }
 
-    pub fn revoke(&mut self) -> anyhow::Result<()> {
+    pub async fn revoke(&mut self) -> anyhow::Result<()> {
         self.standing = Standing::Revoked;
-        self.data.remove(CA)
+        let data = self.data.clone();
+        spawn_blocking(move || data.remove(CA)).await?
     }
 }

@@ -30,8 +30,9 @@ pub fn no_such_path(discovery: &Discovery, group: &str) -> Reply {
 }
 
 impl Metaserver {
-    fn stored(&self, shelf: Shelf, name: &str) -> Option<Reply> {
-        self.replica.reader.entry(shelf, name.as_bytes()).ok().flatten()
+    async fn stored(&self, shelf: Shelf, name: &str) -> Option<Reply> {
+        let (reader, name) = (self.replica.reader.clone(), name.to_owned());
+        self.replica.read(move || reader.entry(shelf, name.as_bytes()).ok().flatten()).await
     }
 
     pub(super) async fn discovery(
@@ -51,7 +52,8 @@ impl Metaserver {
         };
         let catalog = self.replica.catalog();
         let is_current = catalog.fault.is_none() || self.link.why_unusable().is_some();
-        if let Some(reply) = self.stored(Shelf::Discovery, &name).filter(|reply| reply.code == 200 && is_current) {
+        if let Some(reply) = self.stored(Shelf::Discovery, &name).await.filter(|reply| reply.code == 200 && is_current)
+        {
             return Ok(respond::reply(reply));
         }
         // The group may be new, or back up.
@@ -67,7 +69,7 @@ impl Metaserver {
     pub(super) async fn openapi(&self, head: &Parts, credential: Credential) -> Result<Response, Reply> {
         self.identify(&credential).await?;
         let name = format!("{} {}", head.uri.path(), forward::header(head, "accept"));
-        let kept = self.stored(Shelf::OpenApi, &name);
+        let kept = self.stored(Shelf::OpenApi, &name).await;
         let mut request = forward::request(head, credential, Bytes::new());
         // The apiserver tags these documents with their SHA-512, so one that is kept need not travel again.
         request.if_none_match =

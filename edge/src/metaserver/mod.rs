@@ -79,7 +79,13 @@ impl Metaserver {
         response
     }
 
-    async fn route(&self, route: Route, door: Door, head: &Parts, body: Incoming) -> Result<Response, Reply> {
+    async fn route(
+        self: &Arc<Self>,
+        route: Route,
+        door: Door,
+        head: &Parts,
+        body: Incoming,
+    ) -> Result<Response, Reply> {
         if door == Door::Plain {
             guard::check_plain(head)?;
         }

@@ -1,6 +1,7 @@
 //! Get, list and watch: drives a read to its answer.
 
 use std::io;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,9 +46,16 @@ enum Checked {
     },
 }
 
+/// A read, and how its answer is to look.
+struct Reading {
+    read: Read,
+    request: ReadRequest,
+    local_api: Option<Arc<LocalApi>>,
+}
+
 impl Metaserver {
     pub(super) async fn read(
-        &self,
+        self: &Arc<Self>,
         head: &Parts,
         credential: Credential,
         path: ObjectsPath,
@@ -64,11 +72,12 @@ impl Metaserver {
         };
         let local_api =
             self.local_api.clone().filter(|_| credential == Credential::KUBELET && LocalApi::concerns(&request.scope));
+        let is_rewritten = local_api.is_some();
         let forward = || async {
-            match local_api {
+            match is_rewritten {
                 // The apiserver's answer would send pods past the edge.
-                Some(_) => Err(Rejected::unavailable("the kubelet gets this from the replica alone")),
-                None => forward().await,
+                true => Err(Rejected::unavailable("the kubelet gets this from the replica alone")),
+                false => forward().await,
             }
         };
         let started = Instant::now();
@@ -78,23 +87,28 @@ impl Metaserver {
         read.offline = self.link.why_unusable();
         let _hold = self.replica.catalog().holds.add(read.caller.clone(), read.scope.clone());
         let mut deadline = started + BARRIER_TIMEOUT;
-        let mut decided = None;
+        let (mut reading, mut decided) = (Box::new(Reading { read, request, local_api }), None);
         loop {
-            let catalog = self.replica.catalog();
-            decided = match decided.unwrap_or_else(|| read.step(&catalog, &self.replica.reader)) {
-                Step::Ask(ask) => read.learn(self.ask(ask, &mut deadline).await),
-                Step::Serve(served) => {
-                    let id = served.cursor.subscription.id;
-                    let mut renderer = Renderer::new(request.shape, served.cursor.subscription.kinds.clone());
-                    renderer.local_api = local_api.clone();
-                    match self.answer(&read, &request, served, renderer) {
-                        Ok(response) => return Ok(response),
-                        Err(error) => Some(Step::Failed(id, error)),
+            let step = match decided {
+                Some(step) => step,
+                None => {
+                    let metaserver = self.clone();
+                    let advanced;
+                    (advanced, reading) = self.replica.read(move || (metaserver.advance(&mut reading), reading)).await;
+                    match advanced {
+                        ControlFlow::Break(response) => return Ok(response),
+                        ControlFlow::Continue(step) => step,
                     }
                 }
+            };
+            let read = &mut reading.read;
+            decided = match step {
+                Step::Ask(ask) => read.learn(self.ask(ask, &mut deadline).await),
+                // `advance` answers those itself.
+                Step::Serve(_) => None,
                 Step::Forward => match forward().await {
                     Err(why) if why.cause() == Cause::Unavailable => read.learn(Outcome::Rejected(why)),
-                    forwarded => return self.heed(&read, forwarded).await,
+                    forwarded => return self.heed(read, forwarded).await,
                 },
                 Step::Failed(id, error) => {
                     report(&self.replica, id, &error);
@@ -102,7 +116,7 @@ impl Metaserver {
                         Err(why) if why.cause() == Cause::Unavailable => {
                             Err(why.explain(format_args!("cannot read {}: {error}", read.scope)))
                         }
-                        forwarded => self.heed(&read, forwarded).await,
+                        forwarded => self.heed(read, forwarded).await,
                     };
                 }
                 Step::Refuse(reply) if reply.code == 410 && read.verb == Verb::Watch => {
@@ -110,6 +124,7 @@ impl Metaserver {
                 }
                 Step::Refuse(reply) => return Err(reply),
                 Step::Uncovered => {
+                    let catalog = self.replica.catalog();
                     return Err(match catalog.discovery.look_up(&path.resource) {
                         // A resource that is being set up can be missing from discovery.
                         Lookup::Absent if !read.is_to_be_retried() => {
@@ -119,6 +134,21 @@ impl Metaserver {
                     });
                 }
             };
+        }
+    }
+
+    /// Takes one step, and answers if the replica can. It waits for the disk.
+    fn advance(&self, Reading { read, request, local_api }: &mut Reading) -> ControlFlow<Response, Step> {
+        let served = match read.step(&self.replica.catalog(), &self.replica.reader) {
+            Step::Serve(served) => served,
+            other => return ControlFlow::Continue(other),
+        };
+        let id = served.cursor.subscription.id;
+        let mut renderer = Renderer::new(request.shape, served.cursor.subscription.kinds.clone());
+        renderer.local_api = local_api.clone();
+        match self.answer(read, request, served, renderer) {
+            Ok(response) => ControlFlow::Break(response),
+            Err(error) => ControlFlow::Continue(Step::Failed(id, error)),
         }
     }
 
@@ -173,6 +203,7 @@ impl Metaserver {
             }
             why = self.link.silence(SILENCE) => why,
             () = tokio::time::sleep_until(deadline) => match need {
+                _ if self.replica.is_slow() => "this edge's disk is slow".into(),
                 Need::Follow => format!("the cloud has not finished sending {scope}"),
                 Need::Barrier { .. } => format!("the cloud was too slow to confirm that {scope} is current"),
             },
@@ -272,8 +303,9 @@ impl List {
         Ok(respond::json_stream(async_stream::try_stream! {
             yield first.into();
             while !self.scan.done {
-                tokio::task::yield_now().await;
-                let piece = self.next().inspect_err(|error| report(&replica, self.cursor.subscription.id, error));
+                let piece;
+                (piece, self) = replica.read(move || (self.next(), self)).await;
+                let piece = piece.inspect_err(|error| report(&replica, self.cursor.subscription.id, error));
                 yield piece.map_err(io::Error::other)?.into();
             }
         }))

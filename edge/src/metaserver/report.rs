@@ -60,6 +60,8 @@ impl Metaserver {
             code: it.code,
             message: it.message.clone(),
         });
+        let (pins, replica) = (self.pins.clone(), self.replica.clone());
+        let pins = self.replica.read(move || pins.iter().map(|pin| pin.status(&replica)).collect()).await;
         let status = Status {
             version: env!("CARGO_PKG_VERSION").into(),
             subscriptions: subscriptions(&catalog, reason.is_none(), self.link.silent_for().as_secs()),
@@ -69,7 +71,7 @@ impl Metaserver {
                 reason,
             },
             store: status::Store { bytes: self.metrics.store_bytes(), fault: catalog.fault.as_deref().map(Into::into) },
-            pins: self.pins.iter().map(|pin| pin.status(&self.replica)).collect(),
+            pins,
             rejections: rejections.collect(),
         };
         respond::json(serde_json::to_vec(&status).unwrap_or_default())

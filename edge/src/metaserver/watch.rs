@@ -50,6 +50,11 @@ struct Watch {
 }
 
 impl Watch {
+    fn needs_store(&self, catalog: &Catalog) -> bool {
+        let subscription = catalog.subscriptions.get(&self.cursor.subscription.id);
+        self.initial.is_some() || subscription.is_some_and(|it| self.cursor.is_behind(it))
+    }
+
     fn step(&mut self, catalog: &Catalog) -> store::Result<Progress> {
         let Self { caller, token, cursor, initial, renderer, options } = self;
         let Some(subscription) = catalog.subscriptions.get(&cursor.subscription.id) else { return Ok(Progress::Over) };
@@ -112,12 +117,15 @@ impl Metaserver {
             let mut alarm = std::pin::pin!(tokio::time::sleep_until(deadline.min(Instant::now() + BOOKMARK_INTERVAL)));
             loop {
                 let catalog = changes.borrow_and_update().clone();
-                let mut progress = watch.step(&catalog).unwrap_or_else(|error| {
+                let needs_store = watch.needs_store(&catalog);
+                let step = move || (watch.step(&catalog), watch);
+                let stepped;
+                (stepped, watch) = if needs_store { replica.read(step).await } else { step() };
+                let mut progress = stepped.unwrap_or_else(|error| {
                     report(&replica, watch.cursor.subscription.id, &error);
                     watch.renderer.out.extend(error_event(&Status::expired(format!("the watch cannot go on: {error}")).to_json()));
                     Progress::Over
                 });
-                drop(catalog);
                 if progress == Progress::UpToDate && alarm.deadline() <= Instant::now() {
                     if options.bookmarks {
                         watch.renderer.bookmark(watch.cursor.version, false);
@@ -132,7 +140,7 @@ impl Metaserver {
                 }
                 match progress {
                     Progress::Over => break,
-                    Progress::More => tokio::task::yield_now().await,
+                    Progress::More => {}
                     Progress::UpToDate => {
                         tokio::select! {
                             changed = changes.changed() => if changed.is_err() { break },

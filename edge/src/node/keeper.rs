@@ -12,10 +12,10 @@ use serde_json::Value;
 
 use super::needs::{self, CLAIMS, VOLUMES};
 use crate::link::Link;
-use crate::replica::cursor::Cursor;
 use crate::replica::input::{Ask, Keep, Need, Outcome};
 use crate::replica::read::{Freshness, Read, Step};
 use crate::replica::{Caller, Catalog, Replica};
+use crate::store::rows::SubscriptionId;
 
 /// The Node authorizer learns of a pod a moment after the edge does, so the first retry comes soon.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -39,6 +39,10 @@ fn fingerprint(catalog: &Catalog) -> (u64, usize, usize) {
     let digests = catalog.subscriptions.values().filter(|it| matters(&it.scope)).map(|it| it.head.digest);
     let grants = catalog.grants.keys().filter(|(caller, _)| *caller == Caller::Kubelet);
     (digests.fold(0, u64::wrapping_add), grants.count(), catalog.issued.len())
+}
+
+fn uid(pod: &Value) -> Option<String> {
+    pod["metadata"]["uid"].as_str().map(String::from)
 }
 
 impl Keeper {
@@ -76,23 +80,25 @@ impl Keeper {
     async fn look(&mut self) {
         self.hold(Verb::List, [(*self.pods).clone()].into()).await;
         let (mut pods, mut wanted) = (BTreeSet::new(), BTreeSet::new());
-        let listed = self.each(Verb::List, &self.pods, |pod| {
-            pods.extend(pod["metadata"]["uid"].as_str().map(String::from));
-            wanted.extend(needs::of(&pod));
-        });
-        let Some(cursor) = listed else { return };
+        let summary = |pod: Value| (uid(&pod), needs::of(&pod));
+        let Some((listed, subscription)) = self.stored(Verb::List, self.pods.clone(), summary).await else { return };
+        for (uid, needs) in listed {
+            pods.extend(uid);
+            wanted.extend(needs);
+        }
         if !pods.is_empty() {
             // The kubelet reads some things, such as its CSINode, only when it starts.
             let grants = self.replica.catalog().grants.clone();
             grants.iter().filter(|((caller, _), _)| *caller == Caller::Kubelet).for_each(|(_, grant)| grant.read.set());
         }
-        self.forget_tokens(pods, &cursor).await;
+        self.forget_tokens(pods, subscription).await;
         // Pods name claims, claims name volumes, and volumes name Secrets.
         for _ in 0..3 {
             self.hold(Verb::Get, wanted.clone()).await;
             for scope in std::mem::take(&mut wanted) {
                 if scope.resource.is_core(CLAIMS) || scope.resource.is_core(VOLUMES) {
-                    self.each(Verb::Get, &scope.into(), |object| wanted.extend(needs::of(&object)));
+                    let found = self.stored(Verb::Get, scope.into(), |object| needs::of(&object)).await;
+                    wanted.extend(found.into_iter().flat_map(|(needs, _)| needs).flatten());
                 }
             }
         }
@@ -111,36 +117,46 @@ impl Keeper {
         self.failed.extend(failed.into_iter().flatten());
     }
 
-    /// Reads what is stored of a scope. `None` if that is not all of it.
-    fn each(&self, verb: Verb, scope: &Arc<Scope>, mut visit: impl FnMut(Value)) -> Option<Cursor> {
-        let mut read = Read::new(Caller::Kubelet, Credential::KUBELET, verb, scope.clone(), Freshness::AtLeast(0));
+    /// The `summary` of each object that is stored of a scope, and their subscription. `None` if that is not all of it.
+    async fn stored<T: Send + 'static>(
+        &self,
+        verb: Verb,
+        scope: Arc<Scope>,
+        summary: fn(Value) -> T,
+    ) -> Option<(Vec<T>, SubscriptionId)> {
+        let mut read = Read::new(Caller::Kubelet, Credential::KUBELET, verb, scope, Freshness::AtLeast(0));
         read.offline = Some(String::new());
-        let Step::Serve(served) = read.step(&self.replica.catalog(), &self.replica.reader) else { return None };
-        let mut scan = served.cursor.scan(None, None).ok()?;
-        while !scan.done {
-            let listed = served.cursor.list(&mut scan, |record| {
-                visit(serde_json::from_slice(record.json).map_err(holdfast_proto::Malformed::from)?);
-                Ok(())
-            });
-            listed.ok()?;
-        }
-        Some(served.cursor)
+        let replica = self.replica.clone();
+        let read_all = move || {
+            let Step::Serve(served) = read.step(&replica.catalog(), &replica.reader) else { return None };
+            let (mut scan, mut summaries) = (served.cursor.scan(None, None).ok()?, Vec::new());
+            while !scan.done {
+                let listed = served.cursor.list(&mut scan, |record| {
+                    summaries
+                        .push(summary(serde_json::from_slice(record.json).map_err(holdfast_proto::Malformed::from)?));
+                    Ok(())
+                });
+                listed.ok()?;
+            }
+            Some((summaries, served.cursor.subscription.id))
+        };
+        self.replica.read(read_all).await
     }
 
-    async fn forget_tokens(&mut self, pods: BTreeSet<String>, cursor: &Cursor) {
+    async fn forget_tokens(&mut self, pods: BTreeSet<String>, subscription: SubscriptionId) {
         let mut gone = &self.seen - &pods;
         // A token's pod that the replica has never shown may be on its way to it.
         let owners: BTreeSet<_> = self.replica.catalog().issued.values().map(|reply| reply.pod.clone()).collect();
-        let mut unknown = &(&owners - &pods) - &gone;
+        let unknown = &(&owners - &pods) - &gone;
         self.seen = pods;
         if !unknown.is_empty() {
-            let need = Need::Barrier { subscription: cursor.subscription.id, version: 0 };
+            let need = Need::Barrier { subscription, version: 0 };
             let scope = self.pods.clone();
             let ask = Ask { need, caller: Caller::Kubelet, credential: Credential::KUBELET, verb: Verb::List, scope };
             let is_current = matches!(self.replica.ask(ask).await, Outcome::Passed(..));
-            let present = |pod: Value| _ = unknown.remove(pod["metadata"]["uid"].as_str().unwrap_or_default());
-            if is_current && self.each(Verb::List, &self.pods, present).is_some() {
-                gone.append(&mut unknown);
+            if is_current && let Some((present, _)) = self.stored(Verb::List, self.pods.clone(), |pod| uid(&pod)).await
+            {
+                gone.extend(&unknown - &present.into_iter().flatten().collect());
             } else {
                 self.failed.insert((*self.pods).clone());
             }

@@ -158,6 +158,11 @@ impl Cursor {
         scan.left.map_or_else(count, Ok)
     }
 
+    /// Whether [`Cursor::watch`] would read the store.
+    pub fn is_behind(&self, subscription: &Subscription) -> bool {
+        self.seq < subscription.head.seq
+    }
+
     /// Gives the next few events to `emit`, up to `subscription` as it is now. True if there are more.
     pub fn watch(
         &mut self,

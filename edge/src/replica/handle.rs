@@ -1,11 +1,12 @@
-//! Runs the engine on a thread of its own, since it waits for the disk.
+//! Keeps the disk off the runtime's thread: the engine has a thread of its own, and reads take turns on another.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use holdfast_common::connection::Sender;
 use holdfast_proto::scope::Scope;
-use holdfast_proto::wire::{Frame, Rejected, Verb};
+use holdfast_proto::wire::{Body, Capabilities, Capability, FEED_WINDOW, Frame, Rejected, Verb};
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
 use super::catalog::{Caller, Catalog};
@@ -15,29 +16,82 @@ use crate::store::Reader;
 use crate::store::rows::SubscriptionId;
 
 const TICK: Duration = Duration::from_secs(1);
-const QUEUE: usize = 256;
-/// How many bytes of frames may wait for the disk before the link stops reading.
-const QUEUED_BYTES: usize = 512 << 10;
+const QUEUE: usize = 8192;
+/// How many bytes of frames may wait for the disk before the link stops reading. A cloud that heeds credit stays below.
+const QUEUED_BYTES: usize = 8 << 20;
+/// A batch that takes longer is put down to the disk.
+const SLOW: Duration = Duration::from_secs(1);
+
+/// The connection that the engine's frames go to.
+struct Cloud {
+    sender: Sender,
+    heeds_credit: bool,
+    /// Credit that has not been given yet.
+    owed: usize,
+}
 
 struct Message {
     input: Input,
     /// Comes with [`Input::Connected`].
-    sender: Option<Sender>,
+    cloud: Option<Cloud>,
     _room: Option<OwnedSemaphorePermit>,
 }
 
 impl From<Input> for Box<Message> {
     fn from(input: Input) -> Self {
-        Box::new(Message { input, sender: None, _room: None })
+        Box::new(Message { input, cloud: None, _room: None })
     }
+}
+
+#[derive(Default)]
+struct Pace {
+    busy_since: Option<Instant>,
+    last_batch: Duration,
 }
 
 #[derive(Clone)]
 pub struct Replica {
     inbox: mpsc::Sender<Box<Message>>,
-    room: Arc<Semaphore>,
+    /// That of the newest connection, and its size.
+    room: Arc<Mutex<(Arc<Semaphore>, usize)>>,
+    pace: Arc<Mutex<Pace>>,
+    read_turn: Arc<Semaphore>,
     catalog: watch::Receiver<Arc<Catalog>>,
     pub reader: Reader,
+}
+
+fn run_engine(mut engine: Engine, mut messages: mpsc::Receiver<Box<Message>>, pace: &Mutex<Pace>) {
+    let (mut batch, mut cloud) = (Vec::new(), None::<Cloud>);
+    while messages.blocking_recv_many(&mut batch, QUEUE) > 0 {
+        let inputs = batch.drain(..).map(|message| {
+            let Message { input, cloud: newer, .. } = *message;
+            cloud = newer.or(cloud.take());
+            if let (Some(cloud), Input::Frame(Frame { body: Some(body), .. })) = (&mut cloud, &input) {
+                cloud.owed += body.feed_weight();
+            }
+            input
+        });
+        let start = Instant::now();
+        pace.lock().busy_since = Some(start);
+        let frames = engine.process(inputs, unix_time());
+        *pace.lock() = Pace { busy_since: None, last_batch: start.elapsed() };
+        if let Some(cloud) = &mut cloud {
+            cloud.send(frames);
+        }
+    }
+}
+
+impl Cloud {
+    fn send(&mut self, frames: Vec<Frame>) {
+        for Frame { stream, body } in frames {
+            if let Some(body) = body {
+                self.sender.post(stream, body);
+            }
+        }
+        if self.heeds_credit && self.owed >= FEED_WINDOW / 4 {
+            self.sender.post(0, Body::Credit(std::mem::take(&mut self.owed) as u32));
+        }
+    }
 }
 
 pub fn unix_time() -> u64 {
@@ -46,28 +100,37 @@ pub fn unix_time() -> u64 {
 
 impl Replica {
     /// The thread ends with the last handle.
-    pub fn spawn(mut engine: Engine) -> std::io::Result<Self> {
-        let (inbox, mut messages) = mpsc::channel::<Box<Message>>(QUEUE);
+    pub fn spawn(engine: Engine) -> std::io::Result<Self> {
+        let ((inbox, messages), pace) = (mpsc::channel(QUEUE), Arc::<Mutex<Pace>>::default());
         let replica = Self {
             inbox,
-            room: Semaphore::new(QUEUED_BYTES).into(),
+            room: Mutex::new((Semaphore::new(FEED_WINDOW).into(), FEED_WINDOW)).into(),
+            pace: pace.clone(),
+            read_turn: Semaphore::new(1).into(),
             catalog: engine.catalog(),
             reader: engine.reader(),
         };
-        std::thread::Builder::new().name("replica".into()).spawn(move || {
-            let (mut batch, mut sender) = (Vec::new(), None);
-            while messages.blocking_recv_many(&mut batch, QUEUE) > 0 {
-                let inputs = batch.drain(..).map(|message| {
-                    let Message { input, sender: newer, .. } = *message;
-                    sender = newer.or(sender.take());
-                    input
-                });
-                for Frame { stream, body } in engine.process(inputs, unix_time()) {
-                    sender.iter().zip(body).for_each(|(sender, body)| sender.post(stream, body));
-                }
-            }
-        })?;
+        std::thread::Builder::new().name("replica".into()).spawn(move || run_engine(engine, messages, &pace))?;
         Ok(replica)
+    }
+
+    /// Runs `work`, which may use [`Replica::reader`].
+    pub async fn read<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        // There is one connection for reads, so more threads would only wait for it.
+        let turn = self.read_turn.clone().acquire_owned().await;
+        let done = tokio::task::spawn_blocking(move || (work(), turn)).await;
+        match done.map_err(tokio::task::JoinError::try_into_panic) {
+            Ok((result, _turn)) => result,
+            Err(Ok(panic)) => std::panic::resume_unwind(panic),
+            // The process is ending.
+            Err(Err(_)) => std::future::pending().await,
+        }
+    }
+
+    /// Whether the engine keeps others waiting.
+    pub fn is_slow(&self) -> bool {
+        let pace = self.pace.lock();
+        pace.last_batch > SLOW || pace.busy_since.is_some_and(|start| start.elapsed() > SLOW)
     }
 
     /// Tells the engine how time passes. Ends only if the engine has.
@@ -118,7 +181,16 @@ impl Replica {
     }
 
     pub async fn connected(&self, sender: Sender) {
-        let _ = self.inbox.send(Box::new(Message { input: Input::Connected, sender: Some(sender), _room: None })).await;
+        self.connected_with(sender, Capabilities::default()).await;
+    }
+
+    pub async fn connected_with(&self, sender: Sender, capabilities: Capabilities) {
+        let heeds_credit = capabilities.has(Capability::FeedCredit);
+        // Any other cloud is held back only by a link that stops reading.
+        let size = if heeds_credit { QUEUED_BYTES } else { FEED_WINDOW };
+        *self.room.lock() = (Semaphore::new(size).into(), size);
+        let cloud = Some(Cloud { sender, heeds_credit, owed: 0 });
+        let _ = self.inbox.send(Box::new(Message { input: Input::Connected, cloud, _room: None })).await;
     }
 
     /// `silent_for` is how long nothing had been heard from the cloud.
@@ -133,8 +205,10 @@ impl Replica {
     }
 
     pub async fn receive(&self, frame: Frame) {
-        let size = prost::Message::encoded_len(&frame).min(QUEUED_BYTES);
-        let _room = self.room.clone().acquire_many_owned(size as u32).await.ok();
-        let _ = self.inbox.send(Box::new(Message { input: Input::Frame(frame), sender: None, _room })).await;
+        let (room, size) = self.room.lock().clone();
+        // However large it is, it leaves room for others.
+        let bytes = prost::Message::encoded_len(&frame).min(size / 2);
+        let _room = room.acquire_many_owned(bytes as u32).await.ok();
+        let _ = self.inbox.send(Box::new(Message { input: Input::Frame(frame), cloud: None, _room })).await;
     }
 }

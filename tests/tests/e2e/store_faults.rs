@@ -1,14 +1,19 @@
 //! Trouble with the device: its disk, its store and its clock.
 
 use std::fs;
+use std::time::Duration;
 
+use holdfast_tests::api::version;
 use holdfast_tests::edge::Edge;
-use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, crontab_crd, custom};
+use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, configmap, crontab_crd, custom, random_hex};
 use holdfast_tests::process::{free_address, run};
 use holdfast_tests::relay::Mode;
 use holdfast_tests::shim::Shim;
 use holdfast_tests::{World, until};
 use rusqlite::Connection;
+use serde_json::json;
+
+use crate::at_most;
 
 use crate::programs::assert_one_line;
 
@@ -167,4 +172,75 @@ async fn a_wrong_clock_deletes_nothing_and_the_link_works() {
         edge.link.set(Mode::Up);
         until("reads are fresh", async || edge.api.get(CONFIGMAPS).await.is_fresh()).await;
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn all_that_was_served_is_there_after_a_power_cut() {
+    let world = World::start().await;
+    let mut setup = world.setup("a").await;
+    let shim = Shim::install(&mut setup).await;
+    shim.track_syncs();
+    let mut edge = world.connect(setup).await;
+    edge.setup.token = None;
+    let (mut random, mut count) = (fastrand::Rng::with_seed(1), 0);
+    let mut change = async || {
+        count += 1;
+        let mut object = configmap(&format!("n{count}"), json!({}));
+        object["data"]["of"] = random_hex(&mut random, 3000).into();
+        world.admin.post(CONFIGMAPS, &object).await.ok();
+        world.admin.delete(&format!("{CONFIGMAPS}/n{}", count - 3)).await;
+    };
+    // Each round begins with a catch-up, and its cut falls at another place in that or in a later commit.
+    let mut served = version(&edge.api.get(CONFIGMAPS).await.ok());
+    for operation in (1..240).step_by(7) {
+        edge.cut().await;
+        change().await;
+        shim.cut_power_at(operation);
+        edge.link.set(Mode::Up);
+        until("the power is cut", async || {
+            change().await;
+            let answer = edge.api.get(CONFIGMAPS).await;
+            served = if answer.code == 200 { version(&answer.json()) } else { served };
+            !edge.process.is_running()
+        })
+        .await;
+        shim.lose_unsynced(&edge.setup.data);
+        edge.restart_offline().await;
+        let stored = edge.api.get(CONFIGMAPS).await.ok();
+        assert!(version(&stored) >= served, "operation {operation}: {} after {served}", version(&stored));
+        let then = format!("{CONFIGMAPS}?resourceVersionMatch=Exact&resourceVersion={}", version(&stored));
+        assert_eq!(stored["items"], json!(world.admin.items(&then).await), "operation {operation}");
+    }
+    assert!(!edge.process.log().contains("damaged"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_slow_disk_holds_up_neither_the_link_nor_what_does_not_need_it() {
+    let world = World::start().await;
+    let mut setup = world.setup("a").await;
+    let shim = Shim::install(&mut setup).await;
+    let edge = world.connect(setup).await;
+    edge.api.get(CONFIGMAPS).await.ok();
+    let write = async || edge.api.post(&format!("{CONFIGMAPS}?dryRun=All"), &configmap("a", json!({}))).await;
+    shim.set_sync_time(Duration::from_secs(5));
+    // Far more than may wait for the disk.
+    world.create_bulky(40, 300_000).await;
+    for _ in 0..3 {
+        at_most(2, write()).await.ok();
+        at_most(3, edge.api.get(&format!("{CONFIGMAPS}/bulky-39?resourceVersion=0"))).await.expect(404);
+        let answer = at_most(6, edge.api.get(&format!("{CONFIGMAPS}/bulky-39"))).await;
+        assert!(answer.header("warning").is_some_and(|it| it.contains("disk is slow")), "{answer:?}");
+    }
+    shim.set_sync_time(Duration::ZERO);
+    until("it has caught up", async || edge.api.get(&format!("{CONFIGMAPS}/bulky-39")).await.is_fresh()).await;
+
+    shim.set_read_time(Duration::from_millis(40));
+    let (api, mut forwarded) = (edge.api.clone(), 0);
+    let get = tokio::spawn(async move { api.get(&format!("{CONFIGMAPS}/bulky-0?resourceVersion=0")).await });
+    while !get.is_finished() {
+        at_most(2, write()).await.ok();
+        forwarded += 1;
+    }
+    assert!(get.await.unwrap().code == 200 && forwarded > 3);
+    assert!(edge.link.connections() == 1 && !edge.process.log().contains("silent"));
 }
