@@ -1,41 +1,22 @@
-//! How frames cross the link: compressed, in chunks, and paced, so that a small frame never waits long behind a
-//! large one.
+//! Decides what is sent next.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use prost::Message;
 
-use crate::wire::{self, Body, Chunk, Frame};
-use crate::{Malformed, delta, malformed};
+use super::{CHUNK, MAX_REPEATED, TRANSFERS, encode};
+use crate::delta;
+use crate::wire::{Body, Chunk, Frame};
 
-/// Half a second at 64 kbit/s.
-const CHUNK: usize = 4096;
-/// The largest WebSocket message.
-pub const MAX_MESSAGE: usize = CHUNK + 64;
 /// A frame up to this size is sent at once.
 const SMALL: usize = 1024;
-const WORTH_PACKING: usize = 200;
-/// The largest frame that is kept as the base of the next one like it.
-const MAX_REPEATED: usize = 2048;
-/// How many large frames may be interleaved.
-const TRANSFERS: usize = 4;
 const MAX_QUEUED: usize = 16_384;
 const MAX_QUEUED_BYTES: usize = 32 << 20;
 /// How long chunks may queue in the network before fewer are sent.
 const TOLERATED_DELAY: Duration = Duration::from_millis(750);
 const WINDOW: std::ops::RangeInclusive<usize> = 2..=256;
-
-pub fn encode(frame: &Frame) -> Bytes {
-    let plain = frame.encode_to_vec();
-    // Changes are compressed already, once for all edges.
-    if plain.len() < WORTH_PACKING || matches!(frame.body, Some(Body::Changes(_))) {
-        return plain.into();
-    }
-    let packed = Frame::new(0, Body::Packed(delta::encode(&[], &plain))).encode_to_vec();
-    if packed.len() < plain.len() { packed.into() } else { plain.into() }
-}
 
 struct Transfer<R> {
     id: u32,
@@ -159,109 +140,5 @@ impl<R> Outbox<R> {
                 if round_trip > self.best_round_trip + TOLERATED_DELAY { self.window - 1 } else { self.window + 1 };
             self.window = window.clamp(*WINDOW.start(), *WINDOW.end());
         }
-    }
-}
-
-/// What one WebSocket message amounts to.
-#[derive(Debug, PartialEq)]
-pub enum Received {
-    Frame(Frame),
-    /// It must be acknowledged. The last one brings the frame.
-    Chunk(Option<Frame>),
-    Ack(u32),
-}
-
-/// Who is at the other end.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Peer {
-    /// Has not been admitted yet.
-    Stranger,
-    Edge,
-    Cloud,
-}
-
-impl Peer {
-    /// The largest frame that it may send, compressed or not.
-    fn limit(self) -> usize {
-        match self {
-            Peer::Stranger => CHUNK,
-            Peer::Edge => wire::MAX_FRAME_TO_CLOUD,
-            Peer::Cloud => wire::MAX_FRAME_TO_EDGE,
-        }
-    }
-}
-
-/// The bodies with lists of messages, which can take forty times their size once decoded. No edge sends them.
-#[derive(Message)]
-struct CloudOnly {
-    #[prost(oneof = "CloudOnlyBody", tags = "8, 12, 19, 25")]
-    body: Option<CloudOnlyBody>,
-}
-
-#[derive(prost::Oneof)]
-enum CloudOnlyBody {
-    #[prost(bytes = "bytes", tag = "8")]
-    Changes(Bytes),
-    #[prost(bytes = "bytes", tag = "12")]
-    Response(Bytes),
-    #[prost(bytes = "bytes", tag = "19")]
-    Discovery(Bytes),
-    #[prost(bytes = "bytes", tag = "25")]
-    Objects(Bytes),
-}
-
-/// Puts frames together again.
-pub struct Inbox {
-    pub peer: Peer,
-    partial: HashMap<u32, Vec<u8>>,
-    last_repeated: Bytes,
-}
-
-impl Inbox {
-    pub fn new(peer: Peer) -> Self {
-        Self { peer, partial: HashMap::new(), last_repeated: Bytes::new() }
-    }
-
-    pub fn receive(&mut self, message: Bytes) -> Result<Received, Malformed> {
-        let frame = self.decode(message)?;
-        let Some(Body::Chunk(Chunk { transfer, data, last })) = frame.body else {
-            return match frame.body {
-                Some(Body::Ack(chunks)) => Ok(Received::Ack(chunks)),
-                _ => self.unpack(frame).map(Received::Frame),
-            };
-        };
-        let mut bytes = self.partial.remove(&transfer).unwrap_or_default();
-        if self.partial.len() >= TRANSFERS {
-            return Err(malformed!("more than {TRANSFERS} frames are interleaved"));
-        }
-        if bytes.len() + data.len() > self.peer.limit() {
-            return Err(malformed!("a frame is larger than {} bytes", self.peer.limit()));
-        }
-        bytes.extend_from_slice(&data);
-        if last {
-            let frame = self.decode(bytes.into())?;
-            return Ok(Received::Chunk(Some(self.unpack(frame)?)));
-        }
-        self.partial.insert(transfer, bytes);
-        Ok(Received::Chunk(None))
-    }
-
-    fn unpack(&mut self, frame: Frame) -> Result<Frame, Malformed> {
-        match &frame.body {
-            Some(Body::Packed(packed)) => self.decode(delta::decode(&[], packed, self.peer.limit())?),
-            Some(Body::Repeated(packed)) => {
-                self.last_repeated = delta::decode(&self.last_repeated, packed, MAX_REPEATED)?;
-                self.decode(self.last_repeated.clone())
-            }
-            _ => Ok(frame),
-        }
-    }
-
-    fn decode(&self, bytes: Bytes) -> Result<Frame, Malformed> {
-        let garbled = |error| malformed!("a frame is garbled: {error}");
-        if self.peer != Peer::Cloud && CloudOnly::decode(bytes.clone()).map_err(garbled)?.body.is_some() {
-            return Err(malformed!("only the cloud may send this frame"));
-        }
-        Frame::decode(bytes).map_err(garbled)
     }
 }

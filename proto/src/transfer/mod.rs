@@ -1,0 +1,33 @@
+//! How frames cross the link: compressed, in chunks, and paced, so that a small frame never waits long behind a
+//! large one.
+
+mod inbox;
+mod outbox;
+
+use bytes::Bytes;
+use prost::Message;
+
+pub use self::inbox::{Inbox, Peer, Received};
+pub use self::outbox::{Outbox, Overflow};
+use crate::delta;
+use crate::wire::{Body, Frame};
+
+/// Half a second at 64 kbit/s.
+const CHUNK: usize = 4096;
+/// The largest WebSocket message.
+pub const MAX_MESSAGE: usize = CHUNK + 64;
+const WORTH_PACKING: usize = 200;
+/// The largest frame that is kept as the base of the next one like it.
+const MAX_REPEATED: usize = 2048;
+/// How many large frames may be interleaved.
+const TRANSFERS: usize = 4;
+
+pub fn encode(frame: &Frame) -> Bytes {
+    let plain = frame.encode_to_vec();
+    // Changes are compressed already, once for all edges.
+    if plain.len() < WORTH_PACKING || matches!(frame.body, Some(Body::Changes(_))) {
+        return plain.into();
+    }
+    let packed = Frame::new(0, Body::Packed(delta::encode(&[], &plain))).encode_to_vec();
+    if packed.len() < plain.len() { packed.into() } else { plain.into() }
+}
