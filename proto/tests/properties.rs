@@ -147,13 +147,57 @@ proptest! {
 fn fewer_chunks_are_sent_while_they_queue_in_the_network() {
     let (mut outbox, mut now) = (Outbox::default(), Instant::now());
     outbox.push(noise(1 << 20).into(), ()).unwrap();
+    // The first of each round finds the queue empty.
     let mut round = |round_trip| {
         let sent = std::iter::from_fn(|| outbox.pop(now)).count();
+        outbox.acked(1, now + Duration::from_millis(600));
         now += Duration::from_millis(round_trip);
-        outbox.acked(sent as u32, now);
+        outbox.acked(sent as u32 - 1, now);
         sent
     };
     assert_eq!([600, 600, 600, 3000, 3000].map(&mut round), [4, 8, 16, 32, 2]);
+}
+
+/// Sends `bytes` over a link in virtual time. Gives how long that took, and the longest that a chunk queued.
+fn transmit(
+    outbox: &mut Outbox<()>,
+    now: &mut Instant,
+    bytes: usize,
+    link: impl Fn(Duration) -> (u32, Duration),
+) -> (Duration, Duration) {
+    outbox.push(noise(bytes).into(), ()).unwrap();
+    let (start, mut line_free, mut acks, mut queued) = (*now, *now, std::collections::VecDeque::new(), Duration::ZERO);
+    loop {
+        while let Some((message, _)) = outbox.pop(*now) {
+            let (bits_per_second, round_trip) = link(*now - start);
+            queued = queued.max(line_free.saturating_duration_since(*now));
+            line_free = line_free.max(*now) + Duration::from_secs(8) * message.len() as u32 / bits_per_second;
+            acks.push_back(line_free + round_trip);
+        }
+        let Some(ack) = acks.pop_front() else { return (*now - start, queued) };
+        *now = ack.max(*now);
+        outbox.acked(1, *now);
+    }
+}
+
+#[test]
+fn a_round_trip_that_rises_costs_little_more_than_one_that_was_always_long() {
+    let [short, long] = [20, 2000].map(|milliseconds| (10_000_000, Duration::from_millis(milliseconds)));
+    let (mut used, now) = (Outbox::default(), &mut Instant::now());
+    transmit(&mut used, now, 10_000, |_| short);
+    let on_new = transmit(&mut Outbox::default(), now, 150_000, |_| long).0;
+    assert!(transmit(&mut used, now, 150_000, |_| long).0 <= on_new);
+
+    let midway = |time| if time < Duration::from_millis(100) { short } else { long };
+    let on_new = transmit(&mut Outbox::default(), now, 2_000_000, |_| long).0;
+    assert!(transmit(&mut Outbox::default(), now, 2_000_000, midway).0 < on_new + 4 * long.1);
+}
+
+#[test]
+fn a_slow_link_is_kept_busy_and_its_queue_short() {
+    let link = |_| (64_000, Duration::from_millis(600));
+    let (time, queued) = transmit(&mut Outbox::default(), &mut Instant::now(), 800_000, link);
+    assert!(time < Duration::from_secs(105) && queued < Duration::from_secs(2), "{time:?} and {queued:?}");
 }
 
 #[test]

@@ -16,12 +16,19 @@ const MAX_QUEUED: usize = 16_384;
 const MAX_QUEUED_BYTES: usize = 32 << 20;
 /// How long chunks may queue in the network before fewer are sent.
 const TOLERATED_DELAY: Duration = Duration::from_millis(750);
-const WINDOW: std::ops::RangeInclusive<usize> = 2..=256;
+const WINDOW: std::ops::RangeInclusive<usize> = 1..=256;
 
 struct Transfer<R> {
     id: u32,
     rest: Bytes,
     receipt: R,
+}
+
+/// A chunk that has not been acknowledged.
+struct Flight {
+    sent: Instant,
+    /// No other was on its way, so its round trip is the link's own.
+    is_alone: bool,
 }
 
 /// Encoded frames that wait to be sent. Each has a receipt, which comes back with its last byte. A small frame
@@ -34,9 +41,9 @@ pub struct Outbox<R> {
     unpaced: usize,
     last_id: u32,
     owed_acks: u32,
-    /// When each unacknowledged chunk was sent.
-    in_flight: VecDeque<Instant>,
+    in_flight: VecDeque<Flight>,
     window: usize,
+    /// What the link takes when nothing of ours queues in it.
     best_round_trip: Duration,
     last_repeated: Vec<u8>,
 }
@@ -120,7 +127,7 @@ impl<R> Outbox<R> {
         (self.queued_bytes, self.unpaced) = (self.queued_bytes - data.len(), 0);
         let last = transfer.rest.is_empty();
         let chunk = message(Body::Chunk(Chunk { transfer: transfer.id, data, last }));
-        self.in_flight.push_back(now);
+        self.in_flight.push_back(Flight { sent: now, is_alone: self.in_flight.is_empty() });
         if last {
             return Some((chunk, Some(transfer.receipt)));
         }
@@ -133,9 +140,10 @@ impl<R> Outbox<R> {
     }
 
     pub fn acked(&mut self, chunks: u32, now: Instant) {
-        for sent in self.in_flight.drain(..self.in_flight.len().min(chunks as usize)) {
+        for Flight { sent, is_alone } in self.in_flight.drain(..self.in_flight.len().min(chunks as usize)) {
             let round_trip = now.saturating_duration_since(sent);
-            self.best_round_trip = self.best_round_trip.min(round_trip);
+            // On a link that has become slower the window shrinks until a chunk goes alone, and then grows again.
+            self.best_round_trip = if is_alone { round_trip } else { self.best_round_trip.min(round_trip) };
             let window =
                 if round_trip > self.best_round_trip + TOLERATED_DELAY { self.window - 1 } else { self.window + 1 };
             self.window = window.clamp(*WINDOW.start(), *WINDOW.end());
