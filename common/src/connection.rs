@@ -7,8 +7,8 @@ use bytes::Bytes;
 use futures::stream::{SplitSink, SplitStream};
 use futures::{SinkExt, StreamExt};
 use holdfast_proto::Malformed;
-use holdfast_proto::transfer::{self, Inbox, Outbox, Overflow, Peer, Received};
-use holdfast_proto::wire::{Body, Frame};
+use holdfast_proto::transfer::{self, Inbox, Outbox, Overflow, Peer, Received, Remnants};
+use holdfast_proto::wire::{Body, Frame, Remnant};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -72,6 +72,7 @@ struct Queue {
     /// `None` once the connection has ended or overflowed.
     outbox: Option<Outbox<Receipt>>,
     ping: bool,
+    peer_keeps_remnants: bool,
 }
 
 struct Shared {
@@ -95,7 +96,7 @@ where
     S: AsyncRead + AsyncWrite + Unpin,
 {
     let (sink, stream) = socket.split();
-    let queue = Mutex::new(Queue { outbox: Some(Outbox::default()), ping: false });
+    let queue = Mutex::new(Queue { outbox: Some(Outbox::default()), ping: false, peer_keeps_remnants: false });
     let shared = Arc::new(Shared { queue, work: Notify::new(), room: Semaphore::new(ROOM).into(), traffic });
     let receiver = Receiver { stream, inbox: Inbox::new(peer), shared: shared.clone() };
     (Sender(shared.clone()), receiver, Writer { sink, shared })
@@ -111,11 +112,16 @@ impl Sender {
         if bytes > LARGE {
             _room = Box::pin(self.0.room.clone().acquire_many_owned(bytes.min(ROOM) as u32)).await.ok();
         }
-        let push = if matches!(body, Body::Changes(_) | Body::Data(_)) { Outbox::push_paced } else { Outbox::push };
-        let (receipt, sent) = oneshot::channel();
-        let encoded = transfer::encode(&Frame::new(stream, body));
-        let size = encoded.len();
-        self.push(|outbox| push(outbox, encoded, Receipt { sent: Some(receipt), _room }));
+        let is_paced = matches!(body, Body::Changes(_) | Body::Data(_));
+        let is_resumable = transfer::is_worth_resuming(&body) && self.0.queue.lock().peer_keeps_remnants;
+        let encoded = transfer::encode(&Frame::new(if is_resumable { 0 } else { stream }, body));
+        let (size, (receipt, sent)) = (encoded.len(), oneshot::channel());
+        let receipt = Receipt { sent: Some(receipt), _room };
+        self.push(|outbox| match (is_resumable, is_paced) {
+            (true, _) => outbox.push_resumable(stream, encoded, receipt),
+            (false, true) => outbox.push_paced(encoded, receipt),
+            (false, false) => outbox.push(encoded, receipt),
+        });
         sent.await.map(|()| size).map_err(|_| Error::Closed)
     }
 
@@ -135,6 +141,12 @@ impl Sender {
     pub fn post(&self, stream: u64, body: Body) {
         let encoded = transfer::encode(&Frame::new(stream, body));
         self.push(|outbox| outbox.push(encoded, Receipt::default()));
+    }
+
+    /// For a peer that keeps the frames that a connection does not finish, and has these.
+    pub fn expect_remnants(&self, remnants: &[Remnant]) {
+        self.0.queue.lock().peer_keeps_remnants = true;
+        self.0.with_outbox(|outbox| outbox.expect_remnants(remnants));
     }
 
     pub fn ping(&self) {
@@ -167,6 +179,14 @@ pub struct Receiver<S> {
 impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
     pub fn set_peer(&mut self, peer: Peer) {
         self.inbox.peer = peer;
+    }
+
+    pub fn set_remnants(&mut self, remnants: Remnants) {
+        self.inbox.remnants = remnants;
+    }
+
+    pub fn into_remnants(self) -> Remnants {
+        self.inbox.into_remnants()
     }
 
     /// Safe to cancel.

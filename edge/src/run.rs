@@ -47,7 +47,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
 
     let metrics = Metrics::new(path);
     let link = Link::new(metrics.traffic.clone(), metrics.connections.clone());
-    let dialer = Dialer { cloud: settings.cloud, membership, link: link.clone(), replica: replica.clone() };
+    let dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone());
     let (mut local_api, mut secure) = (None, None);
     if let Some(listener) = tls_listener {
         let address = listener.local_addr()?;

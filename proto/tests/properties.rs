@@ -120,6 +120,29 @@ proptest! {
     }
 
     #[test]
+    fn a_frame_that_connections_are_cut_in_is_sent_once(size in 5000..60_000usize, cuts in vec(0..4usize, 0..8), other in 0..9000usize) {
+        let encoded = transfer::encode(&data(0, noise(size)));
+        let (mut remnants, mut sent, now) = (transfer::Remnants::default(), 0, Instant::now());
+        for (messages, stream) in cuts.into_iter().chain([usize::MAX]).zip(1..) {
+            let (mut outbox, mut inbox) = (Outbox::default(), Inbox::new(Peer::Cloud));
+            let unrelated = wire::Remnant { length: other as u32, hash: 1 };
+            outbox.expect_remnants(&[remnants.describe(), vec![unrelated]].concat());
+            inbox.remnants = remnants;
+            outbox.push_resumable(stream, encoded.clone(), ()).unwrap();
+            for _ in 0..messages {
+                let (message, _) = outbox.pop(now).unwrap();
+                sent += 1;
+                outbox.acked(1, now);
+                if let Received::Chunk(Some(frame)) = inbox.receive(message).unwrap() {
+                    prop_assert_eq!((frame, sent), (data(stream, noise(size)), encoded.len().div_ceil(4096)));
+                    return Ok(());
+                }
+            }
+            remnants = inbox.into_remnants();
+        }
+    }
+
+    #[test]
     fn interleaved_frames_all_arrive_and_small_ones_first(sizes in vec(0..30_000usize, 1..10)) {
         let mut frames: Vec<_> = sizes.iter().zip(1..).map(|(&size, stream)| data(stream, noise(size))).collect();
         frames.push(data(99, Vec::new()));

@@ -61,6 +61,9 @@ pub struct Applicant {
     pub scan_turn: Semaphore,
     pub recipient: Recipient,
     pub window: Window,
+    /// The edge's last connection ended inside a frame. Frames then keep their first size, so that the next
+    /// connection makes the same ones and can resume whichever this one ends in.
+    pub was_cut_short: bool,
     /// Ticks when access is to be checked again: for all at once, so that the edge's disk wakes once.
     pub recheck: watch::Sender<()>,
 }
@@ -332,7 +335,7 @@ impl Application {
                     let ends_sync = matches!(body, Body::Commit(_) | Body::Resync(_));
                     let on_link = self.send(body).await?;
                     following.inventory_room.take_if(|_| ends_sync);
-                    if is_objects {
+                    if is_objects && !self.applicant.was_cut_short {
                         following.budget = (raw * FRAME_ON_LINK / on_link.max(1)).clamp(*BUDGET.start(), *BUDGET.end());
                     }
                 }

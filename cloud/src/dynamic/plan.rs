@@ -50,7 +50,8 @@ impl Plan {
     pub fn next(&mut self, view: &View, scope: &Scope, budget: usize) -> Body {
         let (mut records, mut size, mut last) = (Vec::new(), 0, None);
         for object in view.select(scope, self.after.clone()) {
-            if size >= budget {
+            // A large object has a frame to itself, which is then the same on any connection.
+            if size >= budget || (size > 0 && object.record.len() >= budget) {
                 break;
             }
             last = Some(&object.key);

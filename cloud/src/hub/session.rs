@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_common::connection::{self, Heard, Sender};
-use holdfast_proto::wire::{Body, Capabilities, Hello, Refusal, Welcome};
+use holdfast_proto::wire::{Body, Capabilities, Capability, Hello, Refusal, Welcome};
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
@@ -47,7 +47,10 @@ impl Session {
             service_account: format!("system:serviceaccount:{}:{}", hub.edges_namespace, seat.name),
             may_be_kubelet: seat.key.kubelet,
         };
-        let capabilities = hello.capabilities().collect();
+        let capabilities: Capabilities = hello.capabilities().collect();
+        if capabilities.has(Capability::Remnants) {
+            sender.expect_remnants(&hello.remnants);
+        }
         let applicant = Applicant {
             controller: hub.controller.clone(),
             identity: Arc::new(identity),
@@ -58,6 +61,7 @@ impl Session {
             scan_turn: Semaphore::new(1),
             recipient: Recipient::new(capabilities),
             window: Window::new(capabilities),
+            was_cut_short: !hello.remnants.is_empty(),
             recheck: watch::Sender::new(()),
         };
         let _counted = Counted::new(hub.metrics.connections.clone());

@@ -10,7 +10,7 @@ use holdfast_common::connection::{self, Heard, Receiver, Sender};
 use holdfast_common::process::{BadSettings, one_line};
 use holdfast_common::tls;
 use holdfast_proto::PROTOCOLS;
-use holdfast_proto::transfer::Peer;
+use holdfast_proto::transfer::{Peer, Remnants};
 use holdfast_proto::wire::{Body, Capabilities, Frame, Hello, Reason, Refusal};
 use tokio::time::{Instant, timeout};
 
@@ -25,6 +25,8 @@ const PING_INTERVAL: Duration = Duration::from_secs(20);
 const PONG_TIMEOUT: Duration = Duration::from_secs(15);
 /// A connection that lasts this long resets the backoff.
 const STABLE: Duration = Duration::from_secs(2);
+/// A connection that lasts this long has no use for the remnants that it has not resumed.
+const REMNANTS_LAST: Duration = Duration::from_secs(120);
 /// While the link is down, each reason is logged once, up to this many.
 const LOGGED_REASONS: usize = 8;
 
@@ -57,13 +59,18 @@ pub fn reconnect_pauses() -> impl Iterator<Item = Duration> {
 }
 
 pub struct Dialer {
-    pub cloud: Address,
-    pub membership: Membership,
-    pub link: Link,
-    pub replica: Replica,
+    cloud: Address,
+    membership: Membership,
+    link: Link,
+    replica: Replica,
+    remnants: Remnants,
 }
 
 impl Dialer {
+    pub fn new(cloud: Address, membership: Membership, link: Link, replica: Replica) -> Self {
+        Self { cloud, membership, link, replica, remnants: Remnants::default() }
+    }
+
     /// Ends only if a join is refused.
     pub async fn run(mut self) -> anyhow::Error {
         let (mut backoff, mut logged) = (reconnect_pauses(), VecDeque::new());
@@ -91,6 +98,7 @@ impl Dialer {
                     if let Err(error) = self.membership.revoke().await {
                         tracing::error!(error = format!("{error:#}"), "cannot record the revocation");
                     }
+                    self.remnants = Remnants::default();
                     self.replica.keep(Keep::EraseAll).await;
                 }
                 _ => {}
@@ -123,6 +131,8 @@ impl Dialer {
             }
         })?;
         let (sender, mut receiver, writer) = connection::split(socket, Peer::Cloud, self.link.0.traffic.clone());
+        let remnants = self.remnants.describe();
+        receiver.set_remnants(std::mem::take(&mut self.remnants));
         let converse = async {
             sender.post(
                 0,
@@ -134,6 +144,7 @@ impl Dialer {
                     join_secret: token.iter().flat_map(|token| token.secret).collect(),
                     discovery_digest: self.replica.catalog().discovery.digest,
                     capabilities: Capabilities::ours(),
+                    remnants,
                 }),
             );
             let capabilities =
@@ -152,11 +163,16 @@ impl Dialer {
             self.replica.connected_with(sender.clone(), capabilities).await;
             self.converse(sender, &mut receiver).await
         };
-        tokio::select! {
+        let end = tokio::select! {
             biased;
             end = converse => end,
             error = writer.run() => Err(error.into()),
+        };
+        if connected_at.is_some_and(|at| at.elapsed() > REMNANTS_LAST) {
+            receiver.set_remnants(Remnants::default());
         }
+        self.remnants = receiver.into_remnants();
+        end
     }
 
     async fn converse(&self, sender: Sender, receiver: &mut Receiver<Stream>) -> Result<std::convert::Infallible, End> {

@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use bytes::Bytes;
 use prost::Message;
 
-use super::{CHUNK, MAX_REPEATED, TRANSFERS};
-use crate::wire::{self, Body, Chunk, Frame};
+use super::{CHUNK, MAX_REMNANTS, MAX_REPEATED, TRANSFERS};
+use crate::digest::hash;
+use crate::wire::{self, Body, Chunk, Frame, Remnant};
 use crate::{Malformed, delta, malformed};
 
 /// What one WebSocket message amounts to.
@@ -57,27 +58,56 @@ enum CloudOnlyBody {
     Objects(Bytes),
 }
 
+/// The starts of frames that earlier connections did not finish, with their hashes. The newest come first.
+#[derive(Default)]
+pub struct Remnants(Vec<(u64, Vec<u8>)>);
+
+impl Remnants {
+    /// For Hello.
+    pub fn describe(&self) -> Vec<Remnant> {
+        self.0.iter().map(|(hash, bytes)| Remnant { length: bytes.len() as u32, hash: *hash }).collect()
+    }
+
+    fn take(&mut self, wanted: u64) -> Result<Vec<u8>, Malformed> {
+        let index = self.0.iter().position(|(hash, _)| *hash == wanted);
+        Ok(self.0.remove(index.ok_or_else(|| malformed!("a frame resumes one that was never begun"))?).1)
+    }
+}
+
 /// Puts frames together again.
 pub struct Inbox {
     pub peer: Peer,
+    /// Those that the peer was told of, and has not resumed.
+    pub remnants: Remnants,
     partial: HashMap<u32, Vec<u8>>,
     last_repeated: Bytes,
 }
 
 impl Inbox {
     pub fn new(peer: Peer) -> Self {
-        Self { peer, partial: HashMap::new(), last_repeated: Bytes::new() }
+        Self { peer, remnants: Remnants::default(), partial: HashMap::new(), last_repeated: Bytes::new() }
+    }
+
+    /// What the next connection can go on from.
+    pub fn into_remnants(self) -> Remnants {
+        let unfinished = self.partial.into_values().map(|bytes| (hash(&bytes), bytes));
+        let mut room = self.peer.limit();
+        let fits = |(_, bytes): &(u64, Vec<u8>)| room.checked_sub(bytes.len()).map(|left| room = left).is_some();
+        Remnants(unfinished.chain(self.remnants.0).filter(fits).take(MAX_REMNANTS).collect())
     }
 
     pub fn receive(&mut self, message: Bytes) -> Result<Received, Malformed> {
         let frame = self.decode(message)?;
-        let Some(Body::Chunk(Chunk { transfer, data, last })) = frame.body else {
+        let Some(Body::Chunk(Chunk { transfer, data, last, resumes })) = frame.body else {
             return match frame.body {
                 Some(Body::Ack(chunks)) => Ok(Received::Ack(chunks)),
                 _ => self.unpack(frame).map(Received::Frame),
             };
         };
-        let mut bytes = self.partial.remove(&transfer).unwrap_or_default();
+        let mut bytes = match self.partial.remove(&transfer) {
+            None if resumes != 0 => self.remnants.take(resumes)?,
+            begun => begun.unwrap_or_default(),
+        };
         if self.partial.len() >= TRANSFERS {
             return Err(malformed!("more than {TRANSFERS} frames are interleaved"));
         }
@@ -86,8 +116,9 @@ impl Inbox {
         }
         bytes.extend_from_slice(&data);
         if last {
-            let frame = self.decode(bytes.into())?;
-            return Ok(Received::Chunk(Some(self.unpack(frame)?)));
+            let whole = self.decode(bytes.into())?;
+            let Frame { stream, body } = self.unpack(whole)?;
+            return Ok(Received::Chunk(Some(Frame { stream: stream.max(frame.stream), body })));
         }
         self.partial.insert(transfer, bytes);
         Ok(Received::Chunk(None))

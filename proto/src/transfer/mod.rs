@@ -7,7 +7,7 @@ mod outbox;
 use bytes::Bytes;
 use prost::Message;
 
-pub use self::inbox::{Inbox, Peer, Received};
+pub use self::inbox::{Inbox, Peer, Received, Remnants};
 pub use self::outbox::{Outbox, Overflow};
 use crate::delta;
 use crate::wire::{Body, Frame};
@@ -21,6 +21,13 @@ const WORTH_PACKING: usize = 200;
 const MAX_REPEATED: usize = 2048;
 /// How many large frames may be interleaved.
 const TRANSFERS: usize = 4;
+const MAX_REMNANTS: usize = 2 * TRANSFERS;
+
+/// Whether the frame is large, and would be the same if a later connection had to send it again.
+pub fn is_worth_resuming(body: &Body) -> bool {
+    matches!(body, Body::Objects(_) | Body::Discovery(_) | Body::Offer(_) | Body::Commit(_))
+        && body.encoded_len() > CHUNK
+}
 
 pub fn encode(frame: &Frame) -> Bytes {
     let plain = frame.encode_to_vec();

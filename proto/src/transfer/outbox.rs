@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use prost::Message;
 
-use super::{CHUNK, MAX_REPEATED, TRANSFERS, encode};
+use super::{CHUNK, MAX_REMNANTS, MAX_REPEATED, TRANSFERS, encode};
 use crate::delta;
-use crate::wire::{Body, Chunk, Frame};
+use crate::digest::hash;
+use crate::wire::{Body, Chunk, Frame, Remnant};
 
 /// A frame up to this size is sent at once.
 const SMALL: usize = 1024;
@@ -21,6 +22,10 @@ const WINDOW: std::ops::RangeInclusive<usize> = 1..=256;
 struct Transfer<R> {
     id: u32,
     rest: Bytes,
+    /// 0 if the frame has it inside.
+    stream: u64,
+    /// The hash of what comes before `rest`, until the first chunk has said so.
+    resumes: u64,
     receipt: R,
 }
 
@@ -46,6 +51,8 @@ pub struct Outbox<R> {
     /// What the link takes when nothing of ours queues in it.
     best_round_trip: Duration,
     last_repeated: Vec<u8>,
+    /// What the peer has from earlier connections.
+    remnants: Vec<Remnant>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -65,6 +72,7 @@ impl<R> Default for Outbox<R> {
             window: 4,
             best_round_trip: Duration::from_secs(60),
             last_repeated: Vec::new(),
+            remnants: Vec::new(),
         }
     }
 }
@@ -81,6 +89,23 @@ impl<R> Outbox<R> {
         self.enqueue(encoded.len() <= SMALL && self.unpaced <= CHUNK, encoded, receipt)
     }
 
+    pub fn expect_remnants(&mut self, remnants: &[Remnant]) {
+        self.remnants = remnants.iter().take(MAX_REMNANTS).copied().collect();
+        self.remnants.sort_by_key(|remnant| std::cmp::Reverse(remnant.length));
+    }
+
+    /// For a frame that was encoded with stream 0. What the peer has of it already is left out.
+    pub fn push_resumable(&mut self, stream: u64, mut encoded: Bytes, receipt: R) -> Result<(), Overflow> {
+        let is_start = |it: &Remnant| encoded.get(..it.length as usize).is_some_and(|start| hash(start) == it.hash);
+        let remnant = self.remnants.iter().position(is_start).map(|index| self.remnants.remove(index));
+        let Remnant { length, hash } = remnant.unwrap_or_default();
+        self.enqueue(false, encoded.split_off(length as usize), receipt)?;
+        if let Some(transfer) = self.large.back_mut() {
+            (transfer.stream, transfer.resumes) = (stream, hash);
+        }
+        Ok(())
+    }
+
     fn enqueue(&mut self, at_once: bool, encoded: Bytes, receipt: R) -> Result<(), Overflow> {
         if self.small.len() + self.large.len() >= MAX_QUEUED || self.queued_bytes > MAX_QUEUED_BYTES {
             return Err(Overflow);
@@ -90,7 +115,7 @@ impl<R> Outbox<R> {
             self.small.push_back((encoded, receipt));
         } else {
             self.last_id = self.last_id.wrapping_add(1);
-            self.large.push_back(Transfer { id: self.last_id, rest: encoded, receipt });
+            self.large.push_back(Transfer { id: self.last_id, rest: encoded, stream: 0, resumes: 0, receipt });
         }
         Ok(())
     }
@@ -111,9 +136,9 @@ impl<R> Outbox<R> {
 
     /// The next WebSocket message.
     pub fn pop(&mut self, now: Instant) -> Option<(Bytes, Option<R>)> {
-        let message = |body| Bytes::from(Frame::new(0, body).encode_to_vec());
+        let message = |stream, body| Bytes::from(Frame::new(stream, body).encode_to_vec());
         if self.owed_acks > 0 {
-            return Some((message(Body::Ack(std::mem::take(&mut self.owed_acks))), None));
+            return Some((message(0, Body::Ack(std::mem::take(&mut self.owed_acks))), None));
         }
         if let Some((encoded, receipt)) = self.small.pop_front() {
             self.queued_bytes -= encoded.len();
@@ -126,7 +151,8 @@ impl<R> Outbox<R> {
         let data = transfer.rest.split_to(transfer.rest.len().min(CHUNK));
         (self.queued_bytes, self.unpaced) = (self.queued_bytes - data.len(), 0);
         let last = transfer.rest.is_empty();
-        let chunk = message(Body::Chunk(Chunk { transfer: transfer.id, data, last }));
+        let chunk = Chunk { transfer: transfer.id, data, last, resumes: std::mem::take(&mut transfer.resumes) };
+        let chunk = message(if last { transfer.stream } else { 0 }, Body::Chunk(chunk));
         self.in_flight.push_back(Flight { sent: now, is_alone: self.in_flight.is_empty() });
         if last {
             return Some((chunk, Some(transfer.receipt)));

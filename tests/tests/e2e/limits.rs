@@ -50,7 +50,7 @@ async fn an_edge_that_asks_for_too_much_is_refused_and_hurts_no_other() {
     assert!(world.cloud.informers("").await <= 257.0);
     drop(raw);
 
-    let chunk = |last| encode_plain(Body::Chunk(Chunk { transfer: 1, data: vec![0; 4096].into(), last }));
+    let chunk = |last| encode_plain(Body::Chunk(Chunk { transfer: 1, data: vec![0; 4096].into(), last, resumes: 0 }));
     let bomb = Frame::new(2, Body::Request(Request { body: vec![0; 64 << 20].into(), ..Request::default() }));
     let abuses = [
         (vec![vec![0xff; 40].into()], "garbled"),

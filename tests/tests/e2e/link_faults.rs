@@ -103,3 +103,16 @@ async fn a_write_whose_reply_is_lost_is_never_sent_again() {
     }
     assert_eq!((edge.api.items(CONFIGMAPS).await.len(), gate.count(&format!("POST {CONFIGMAPS}"))), (3, 3));
 }
+
+#[tokio::test]
+async fn an_object_that_is_larger_than_any_connection_arrives() {
+    let world = World::start().await;
+    let edge = world.edge("a").await;
+    world.create_bulky(2, 60_000).await;
+    world.create(&["a", "z"]).await;
+    edge.link.set(Mode::Flapping(30_000));
+    let before = edge.link.bytes();
+    world.converged(&edge, CONFIGMAPS).await;
+    let (bytes, connections) = (edge.link.bytes() - before, edge.link.connections());
+    assert!(connections > 4 && bytes < 250_000, "{bytes} bytes in {connections} connections");
+}
