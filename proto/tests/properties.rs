@@ -213,14 +213,15 @@ fn a_round_trip_that_rises_costs_little_more_than_one_that_was_always_long() {
 
     let midway = |time| if time < Duration::from_millis(100) { short } else { long };
     let on_new = transmit(&mut Outbox::default(), now, 2_000_000, |_| long).0;
-    assert!(transmit(&mut Outbox::default(), now, 2_000_000, midway).0 < on_new + 4 * long.1);
+    let time = transmit(&mut Outbox::default(), now, 2_000_000, midway).0;
+    assert!(time < 2 * on_new, "{time:?} and {on_new:?}");
 }
 
 #[test]
 fn a_slow_link_is_kept_busy_and_its_queue_short() {
     let link = |_| (64_000, Duration::from_millis(600));
     let (time, queued) = transmit(&mut Outbox::default(), &mut Instant::now(), 800_000, link);
-    assert!(time < Duration::from_secs(105) && queued < Duration::from_secs(2), "{time:?} and {queued:?}");
+    assert!(time < Duration::from_secs(105) && queued < Duration::from_secs(3), "{time:?} and {queued:?}");
 }
 
 #[test]

@@ -17,7 +17,7 @@ const MAX_QUEUED: usize = 16_384;
 const MAX_QUEUED_BYTES: usize = 32 << 20;
 /// How long chunks may queue in the network before fewer are sent.
 const TOLERATED_DELAY: Duration = Duration::from_millis(750);
-const WINDOW: std::ops::RangeInclusive<usize> = 1..=256;
+const WINDOW: std::ops::RangeInclusive<usize> = 2..=256;
 
 struct Transfer<R> {
     id: u32,
@@ -32,8 +32,8 @@ struct Transfer<R> {
 /// A chunk that has not been acknowledged.
 struct Flight {
     sent: Instant,
-    /// No other was on its way, so its round trip is the link's own.
-    is_alone: bool,
+    /// How many others were on their way. With none, its round trip is the link's own.
+    ahead: usize,
 }
 
 /// Encoded frames that wait to be sent. Each has a receipt, which comes back with its last byte. A small frame
@@ -153,7 +153,7 @@ impl<R> Outbox<R> {
         let last = transfer.rest.is_empty();
         let chunk = Chunk { transfer: transfer.id, data, last, resumes: std::mem::take(&mut transfer.resumes) };
         let chunk = message(if last { transfer.stream } else { 0 }, Body::Chunk(chunk));
-        self.in_flight.push_back(Flight { sent: now, is_alone: self.in_flight.is_empty() });
+        self.in_flight.push_back(Flight { sent: now, ahead: self.in_flight.len() });
         if last {
             return Some((chunk, Some(transfer.receipt)));
         }
@@ -166,13 +166,15 @@ impl<R> Outbox<R> {
     }
 
     pub fn acked(&mut self, chunks: u32, now: Instant) {
-        for Flight { sent, is_alone } in self.in_flight.drain(..self.in_flight.len().min(chunks as usize)) {
+        for Flight { sent, ahead } in self.in_flight.drain(..self.in_flight.len().min(chunks as usize)) {
             let round_trip = now.saturating_duration_since(sent);
-            // On a link that has become slower the window shrinks until a chunk goes alone, and then grows again.
-            self.best_round_trip = if is_alone { round_trip } else { self.best_round_trip.min(round_trip) };
-            let window =
-                if round_trip > self.best_round_trip + TOLERATED_DELAY { self.window - 1 } else { self.window + 1 };
-            self.window = window.clamp(*WINDOW.start(), *WINDOW.end());
+            self.best_round_trip = if ahead == 0 { round_trip } else { self.best_round_trip.min(round_trip) };
+            self.window = match round_trip > self.best_round_trip + TOLERATED_DELAY {
+                // Not our own queue: the link has become slower. One chunk goes alone, to measure it anew.
+                true if ahead < *WINDOW.start() && self.window <= *WINDOW.start() => 1,
+                true => (self.window - 1).max(*WINDOW.start()),
+                false => (self.window + 1).min(*WINDOW.end()),
+            };
         }
     }
 }
