@@ -11,8 +11,8 @@ use http::request::Parts;
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-use super::Metaserver;
 use super::listen::Door;
+use super::{Metaserver, websocket};
 use crate::replica::Caller;
 use crate::replica::catalog::TokenHash;
 use crate::replica::input::Keep;
@@ -45,6 +45,9 @@ pub fn account(username: &str, uid: &str, mut groups: Vec<String>) -> String {
 /// Credentials are never ignored: a request with some that the edge cannot use is refused.
 pub fn credential(head: &Parts, door: Door) -> Result<Credential, Status> {
     let Some(value) = head.headers.get(AUTHORIZATION) else {
+        if let Some(token) = websocket::token(head) {
+            return token.and_then(|token| bearer(&token));
+        }
         return match door {
             Door::Plain => Ok(Credential::EDGE),
             Door::Kubelet => Ok(Credential::KUBELET),
@@ -52,11 +55,13 @@ pub fn credential(head: &Parts, door: Door) -> Result<Credential, Status> {
         };
     };
     match value.to_str().ok().and_then(|value| value.trim().split_once(' ')) {
-        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") && token.len() <= MAX_TOKEN => {
-            Ok(Credential::bearer(token))
-        }
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => bearer(token),
         _ => Err(Status::unauthorized()),
     }
+}
+
+fn bearer(token: &str) -> Result<Credential, Status> {
+    if token.len() <= MAX_TOKEN { Ok(Credential::bearer(token)) } else { Err(Status::unauthorized()) }
 }
 
 impl Metaserver {

@@ -68,7 +68,7 @@ impl Metaserver {
         let service = service_fn(move |request| Box::pin(self.clone().handle(request, door).map(Ok::<_, Infallible>)));
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD).title_case_headers(true);
-        let _ = http.serve_connection(TokioIo::new(Box::pin(socket)), service).await;
+        let _ = http.serve_connection(TokioIo::new(Box::pin(socket)), service).with_upgrades().await;
     }
 }
 

@@ -15,10 +15,11 @@ mod respond;
 mod rewrite;
 mod token_request;
 mod watch;
+mod websocket;
 
 use std::sync::Arc;
 
-use holdfast_proto::wire::{Credential, Reply};
+use holdfast_proto::wire::{Credential, Reply, Verb};
 use http::request::Parts;
 use http::{Method, Request};
 use hyper::body::Incoming;
@@ -86,10 +87,11 @@ impl Metaserver {
         head: &Parts,
         body: Incoming,
     ) -> Result<Response, Reply> {
+        let is_websocket = matches!(route, Route::Objects(_)) && websocket::is_asked_for(head);
         if door == Door::Plain {
-            guard::check_plain(head)?;
+            guard::check_plain(head, is_websocket)?;
         }
-        guard::check(head)?;
+        guard::check(head, is_websocket)?;
         let credential = callers::credential(head, door);
         match route {
             Route::Health => Ok(respond::reply(Reply::text(200, "ok"))),
@@ -97,6 +99,13 @@ impl Metaserver {
             Route::Status if credential == Ok(Credential::EDGE) => Ok(self.status().await),
             Route::Discovery(document) => self.discovery(head, credential?, document).await,
             Route::OpenApi => self.openapi(head, credential?).await,
+            // As at the apiserver, a get or a list leaves the offer of a WebSocket aside.
+            Route::Objects(path)
+                if is_websocket && options::verb(&path, head.uri.query().unwrap_or_default()) == Verb::Watch =>
+            {
+                let watch = self.read(head, credential?, path).await?;
+                Ok(if watch.status().is_success() { websocket::accept(head, watch)? } else { watch })
+            }
             Route::Objects(path) => self.read(head, credential?, path).await,
             _ => self.forward_with_body(head, credential?, body).await,
         }

@@ -103,13 +103,16 @@ impl<'a> Query<'a> {
     }
 }
 
-pub fn parse(path: &ObjectsPath, query: &str, accept: &str) -> Result<ReadRequest, Status> {
-    let query = Query::new(query);
-    let verb = match &path.name {
+pub fn verb(path: &ObjectsPath, query: &str) -> Verb {
+    match &path.name {
         Some(_) if !path.watch => Verb::Get,
-        _ if path.watch || query.flag("watch") == Some(true) => Verb::Watch,
+        _ if path.watch || Query::new(query).flag("watch") == Some(true) => Verb::Watch,
         _ => Verb::List,
-    };
+    }
+}
+
+pub fn parse(path: &ObjectsPath, query: &str, accept: &str) -> Result<ReadRequest, Status> {
+    let (verb, query) = (verb(path, query), Query::new(query));
     let include = match query.text("includeObject") {
         "None" => Ok(Include::Nothing),
         "" | "Metadata" => Ok(Include::Metadata),

@@ -24,6 +24,12 @@ fn with_headers(mut response: Response, content_type: HeaderValue) -> Response {
     response
 }
 
+pub fn empty(status: StatusCode) -> Response {
+    let mut response = Response::default();
+    *response.status_mut() = status;
+    response
+}
+
 pub fn reply(Reply { code, content_type, body, retry_after, warnings }: Reply) -> Response {
     let mut response = Response::new(Full::new(body).map_err(|never| match never {}).boxed_unsync());
     *response.status_mut() = status_code(code);

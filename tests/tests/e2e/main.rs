@@ -27,6 +27,7 @@ mod tools;
 mod unannounced;
 mod verdicts;
 mod watches;
+mod websockets;
 
 use std::time::{Duration, Instant};
 
