@@ -27,7 +27,7 @@ impl Metrics {
             registry,
         };
         // `rate` misses the first increase of a series that did not exist before.
-        for reason in [Reason::TryLater, Reason::BadToken, Reason::Revoked] {
+        for reason in [Reason::TryLater, Reason::BadToken, Reason::Revoked, Reason::Duplicate] {
             metrics.refusals.get_or_create_owned(&[("reason", reason.name())]);
         }
         for outcome in ["approved", "denied", "not_replicable", "limited", "unavailable"] {

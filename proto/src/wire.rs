@@ -193,6 +193,7 @@ impl Reason {
             Reason::TryLater => "try_later",
             Reason::BadToken => "bad_token",
             Reason::Revoked => "revoked",
+            Reason::Duplicate => "duplicate",
         }
     }
 }

@@ -32,6 +32,44 @@ pub struct Status {
     pub disconnected_at: Option<String>,
     pub replica: String,
     pub agent_version: String,
+    pub connection: String,
+    /// When this connection was found alive beside a later one, which must then go.
+    pub claimed_at: Option<String>,
+    /// Written apart from the rest.
+    #[serde(skip_serializing)]
+    pub conditions: Vec<Condition>,
+}
+
+pub const DUPLICATE: &str = "Duplicate";
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Condition {
+    pub r#type: String,
+    pub status: String,
+    pub reason: String,
+    pub message: String,
+    pub last_update_time: String,
+}
+
+/// `None` if the time does not parse. One in the future has no age.
+fn age(time: &str, now: Timestamp) -> Option<Duration> {
+    Some(now.duration_since(time.parse().ok()?).try_into().unwrap_or_default())
+}
+
+impl Status {
+    pub fn is_connected(&self) -> bool {
+        !self.connected_at.is_empty() && self.disconnected_at.as_ref().is_none_or(|it| *it <= self.connected_at)
+    }
+
+    pub fn claim_age(&self, now: Timestamp) -> Option<Duration> {
+        age(self.claimed_at.as_ref()?, now)
+    }
+
+    /// Since the condition `Duplicate` was last written, if it is true.
+    pub fn duplicate_age(&self, now: Timestamp) -> Option<Duration> {
+        age(&self.conditions.iter().find(|it| it.r#type == DUPLICATE && it.status == "True")?.last_update_time, now)
+    }
 }
 
 /// The key is here and not in the status, which backups leave out.

@@ -1,10 +1,11 @@
-//! Who may connect, and who is connected.
+//! Who may connect, and for how long.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use holdfast_common::connection::Sender;
 use holdfast_proto::labels::check_subdomain;
 use holdfast_proto::wire::{Hello, Reason, Refusal};
 use k8s_openapi::jiff::Timestamp;
@@ -13,33 +14,29 @@ use kube::runtime::watcher::{Config, Event};
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::json;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::Semaphore;
 
-use super::edge_node::{EdgeNode, Key};
+use super::edge_node::{EdgeNode, Key, Status};
+use super::seats::{self, News, Occupant, Seats};
 use crate::apiserver::TIMEOUT;
 
 const CONCURRENT_LOOKUPS: usize = 32;
 /// Short, since a revocation must be seen soon.
 const RELIST_PAUSE: Duration = Duration::from_secs(1);
 
-/// What a session must know of its membership.
-#[derive(Clone, Copy, PartialEq)]
-enum News {
-    None,
-    /// The cache no longer shows its key.
-    Doubted,
-    Replaced,
-}
+/// A claim keeps a known duplicate out for this long, in case its replica has died and cannot take it back.
+const CLAIM_LASTS: Duration = Duration::from_secs(600);
 
-#[derive(Default)]
-struct State {
-    keys: HashMap<String, Key>,
-    seated: HashMap<String, (Key, watch::Sender<News>)>,
+/// What the cache has of an `EdgeNode`.
+struct Member {
+    key: Option<Key>,
+    status: Status,
 }
 
 pub struct Members {
     nodes: Api<EdgeNode>,
-    state: Mutex<State>,
+    cached: Mutex<HashMap<String, Member>>,
+    seats: Seats,
     lookups: Semaphore,
 }
 
@@ -47,13 +44,19 @@ pub struct Members {
 pub struct Seat {
     members: Arc<Members>,
     pub name: String,
-    pub key: Key,
-    news: watch::Receiver<News>,
+    pub occupant: Arc<Occupant>,
+    /// An earlier connection with the same key, which may be alive.
+    earlier: Option<Arc<Occupant>>,
 }
 
 impl Members {
     pub fn new(client: Client) -> Self {
-        Self { nodes: Api::all(client), state: Mutex::default(), lookups: Semaphore::new(CONCURRENT_LOOKUPS) }
+        Self {
+            nodes: Api::all(client),
+            cached: Mutex::default(),
+            seats: Seats::default(),
+            lookups: Semaphore::new(CONCURRENT_LOOKUPS),
+        }
     }
 
     /// Keeps a cache of the keys, so that a fleet can reconnect without a read for each edge.
@@ -65,39 +68,51 @@ impl Members {
                 Ok(Event::Init) => listed.clear(),
                 Ok(Event::InitApply(node)) => {
                     listed.insert(node.name_any());
-                    self.note(node.name_any(), node.live_spec().key);
+                    self.note(node.name_any(), Some(node));
                 }
                 Ok(Event::InitDone) => {
-                    let state = self.state.lock();
-                    let gone: Vec<_> = state
-                        .keys
-                        .keys()
-                        .chain(state.seated.keys())
-                        .filter(|name| !listed.contains(*name))
-                        .cloned()
-                        .collect();
-                    drop(state);
-                    gone.into_iter().for_each(|name| self.note(name, None));
+                    let mut known = self.seats.names();
+                    known.extend(self.cached.lock().keys().cloned());
+                    known.into_iter().filter(|name| !listed.contains(name)).for_each(|name| self.note(name, None));
                     listed = HashSet::new();
                 }
-                Ok(Event::Apply(node)) => self.note(node.name_any(), node.live_spec().key),
+                Ok(Event::Apply(node)) => self.note(node.name_any(), Some(node)),
                 Ok(Event::Delete(node)) => self.note(node.name_any(), None),
                 Err(error) => tracing::debug!(%error, "cannot watch EdgeNodes"),
             }
         }
     }
 
-    fn note(&self, name: String, key: Option<Key>) {
-        let mut state = self.state.lock();
-        if let Some((seated, news)) = state.seated.get(&name)
-            && key.as_ref() != Some(seated)
-        {
-            news.send_replace(News::Doubted);
+    fn note(&self, name: String, node: Option<EdgeNode>) {
+        let member =
+            node.map(|mut node| Member { status: node.status.take().unwrap_or_default(), key: node.live_spec().key });
+        // Under the lock, so that an edge that is being admitted sees the change or is told of it.
+        let mut cached = self.cached.lock();
+        let key = member.as_ref().and_then(|it| it.key.as_ref());
+        self.seats.occupants(&name).iter().filter(|it| key != Some(&it.key)).for_each(|it| it.tell(News::Doubted));
+        if let Some((before, now)) = cached.get(&name).zip(member.as_ref()) {
+            self.seats.note(&name, &before.status, &now.status);
         }
-        match key {
-            Some(key) => state.keys.insert(name, key),
-            None => state.keys.remove(&name),
+        match member {
+            Some(member) => cached.insert(name, member),
+            None => cached.remove(&name),
         };
+    }
+
+    /// Since the condition `Duplicate` was last written, if it is true.
+    pub fn duplicate_age(&self, name: &str) -> Option<Duration> {
+        self.cached.lock().get(name)?.status.duplicate_age(Timestamp::now())
+    }
+
+    /// Whether a device with this key is known to be connected, here or at another replica.
+    async fn is_taken(&self, name: &str, key: &Key) -> bool {
+        match self.seats.occupants(name).into_iter().find(|it| it.key == *key) {
+            Some(occupant) => occupant.answers().await,
+            None => {
+                let claim_age = self.cached.lock().get(name).and_then(|it| it.status.claim_age(Timestamp::now()));
+                claim_age.is_some_and(|age| age < CLAIM_LASTS)
+            }
+        }
     }
 
     /// A consistent read.
@@ -115,23 +130,26 @@ impl Members {
         }
     }
 
-    pub async fn admit(self: &Arc<Self>, hello: &Hello, key_hash: String) -> Result<Seat, Refusal> {
+    pub async fn admit(self: &Arc<Self>, hello: &Hello, key_hash: String, sender: Sender) -> Result<Seat, Refusal> {
         let name = &hello.node_name;
         check_subdomain(name)
             .map_err(|why| Refusal::new(Reason::BadToken, format!("the node name is not valid: {why}")))?;
-        let cached = self.state.lock().keys.get(name).filter(|key| key.sha256 == key_hash).cloned();
+        let cached = self.cached.lock().get(name).and_then(|it| it.key.clone()).filter(|key| key.sha256 == key_hash);
         let key = match cached {
             _ if !hello.join_secret.is_empty() => self.join(name, &hello.join_secret, &key_hash).await?,
             Some(key) => key,
             None => self.verify(name, &key_hash).await?,
         };
-        let mut state = self.state.lock();
-        // The cache may be behind, or a deletion may have come in between.
-        let (tell, news) = watch::channel(if state.keys.get(name) == Some(&key) { News::None } else { News::Doubted });
-        if let Some((_, earlier)) = state.seated.insert(name.clone(), (key.clone(), tell)) {
-            earlier.send_replace(News::Replaced);
+        if hello.was_duplicate && self.is_taken(name, &key).await {
+            return Err(seats::duplicate(name));
         }
-        Ok(Seat { members: self.clone(), name: name.clone(), key, news })
+        let cached = self.cached.lock();
+        let (occupant, earlier) = self.seats.take(name, key, sender);
+        // The cache may be behind, or a deletion may have come in between.
+        if cached.get(name).and_then(|it| it.key.as_ref()) != Some(&occupant.key) {
+            occupant.tell(News::Doubted);
+        }
+        Ok(Seat { members: self.clone(), name: name.clone(), occupant, earlier })
     }
 
     async fn verify(&self, name: &str, key_hash: &str) -> Result<Key, Refusal> {
@@ -162,37 +180,50 @@ impl Members {
 }
 
 impl Seat {
+    /// Resolves once no earlier connection at this replica stands in its way.
+    pub async fn settle(&self) -> Result<(), Refusal> {
+        if let Some(earlier) = &self.earlier {
+            if Box::pin(earlier.answers()).await {
+                return Err(seats::duplicate(&self.name));
+            }
+            earlier.tell(News::Replaced);
+            self.members.seats.leave(&self.name, earlier);
+        }
+        Ok(())
+    }
+
     /// Resolves when the edge must go.
     pub async fn lost(&self) -> Refusal {
-        let mut news = self.news.clone();
+        let (mut news, key) = (self.occupant.news.subscribe(), &self.occupant.key);
         loop {
             let latest = *news.borrow_and_update();
             let verdict = match latest {
-                News::None => Ok(self.key.clone()),
-                _ => Box::pin(self.members.verify(&self.name, &self.key.sha256)).await,
+                News::None => Ok(key.clone()),
+                _ => Box::pin(self.members.verify(&self.name, &key.sha256)).await,
             };
             match verdict {
                 Err(refusal) if refusal.reason() == Reason::Revoked => return refusal,
-                _ if latest == News::Replaced => {
+                _ if latest == News::Outclaimed && Box::pin(self.occupant.answers()).await => {
+                    return seats::duplicate(&self.name);
+                }
+                _ if latest >= News::Outclaimed => {
                     return Refusal::try_later("a newer connection of this edge has replaced this one");
                 }
-                Ok(key) if key != self.key => return Refusal::try_later("the EdgeNode has changed"),
+                Ok(stored) if stored != *key => return Refusal::try_later("the EdgeNode has changed"),
                 Ok(_) => _ = news.changed().await,
                 Err(_) => Box::pin(tokio::time::sleep(Duration::from_secs(1))).await,
             }
         }
     }
 
+    /// Whether the status is another connection's to write.
     pub fn is_replaced(&self) -> bool {
-        *self.news.borrow() == News::Replaced
+        *self.occupant.news.borrow() >= News::Outclaimed
     }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        let mut state = self.members.state.lock();
-        if !self.is_replaced() {
-            state.seated.remove(&self.name);
-        }
+        self.members.seats.leave(&self.name, &self.occupant);
     }
 }

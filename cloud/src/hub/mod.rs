@@ -4,6 +4,7 @@ pub mod ca;
 pub mod edge_node;
 mod members;
 mod report;
+mod seats;
 mod session;
 mod streams;
 
@@ -33,6 +34,8 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Past this the oldest is dropped, so that those who never finish cannot keep others out.
 const MAX_HANDSHAKES: usize = 1024;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+/// An edge tries again at most this long after its last attempt began.
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// How long a refused edge gets to read why.
 const FAREWELL: Duration = Duration::from_secs(3);
 
@@ -128,6 +131,19 @@ impl Hub {
         }
     }
 
+    fn report_duplicate(&self, name: &str, refusal: &Refusal) {
+        if self.members.duplicate_age(name).is_none_or(|age| age > self.recheck_interval) {
+            self.reporter.duplicate(name, Some(&refusal.message));
+        }
+    }
+
+    /// Takes the condition back once the other device has stopped trying.
+    fn forget_duplicate(&self, name: &str) {
+        if self.members.duplicate_age(name).is_some_and(|age| age > self.recheck_interval + LONGEST_RETRY) {
+            self.reporter.duplicate(name, None);
+        }
+    }
+
     async fn admit(
         self: &Arc<Self>,
         receiver: &mut Receiver,
@@ -145,10 +161,11 @@ impl Hub {
                 "the edge speaks protocols {min}..={max} and the cloud {PROTOCOLS:?}; upgrade the older"
             )));
         }
-        let seat = self.members.admit(&hello, key).await.inspect_err(|refusal| {
-            if refusal.reason() != Reason::TryLater {
-                self.reporter.refused(&hello.node_name, refusal);
-            }
+        let seat = self.members.admit(&hello, key, sender.clone()).await;
+        let seat = seat.inspect_err(|refusal| match refusal.reason() {
+            Reason::TryLater => {}
+            Reason::Duplicate => self.report_duplicate(&hello.node_name, refusal),
+            Reason::BadToken | Reason::Revoked => self.reporter.refused(&hello.node_name, refusal),
         })?;
         Ok(Box::new(Session::new(self.clone(), seat, sender.clone(), &hello, protocol)))
     }

@@ -1,6 +1,6 @@
 //! Tells the admin what edges do: in the log, in an `EdgeNode`'s status and in its Events. Each at a bounded rate.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ use serde_json::json;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::edge_node::{EdgeNode, Status};
+use super::edge_node::{Condition, DUPLICATE, EdgeNode, Status};
 use crate::apiserver::TIMEOUT;
 
 /// At most 20 writes a second.
@@ -39,6 +39,7 @@ struct Pending {
     /// A newer status takes the place of one that still waits.
     statuses: HashMap<String, Status>,
     order: VecDeque<String>,
+    conditions: BTreeMap<String, Condition>,
     notes: VecDeque<Note>,
     noted: HashMap<String, Vec<String>>,
     period_start: Option<Instant>,
@@ -75,11 +76,11 @@ impl Reporter {
         })
     }
 
-    pub fn connected(&self, edge: &str, agent_version: &str) -> Status {
+    pub fn connected(&self, edge: &str, agent_version: &str, connection: &str) -> Status {
         let agent_version: String = one_line(agent_version).chars().take(64).collect();
         tracing::info!(edge, version = agent_version, "an edge has connected");
-        let status =
-            Status { connected_at: now(), disconnected_at: None, replica: self.0.replica.clone(), agent_version };
+        let (replica, connection) = (self.0.replica.clone(), connection.into());
+        let status = Status { connected_at: now(), replica, agent_version, connection, ..Status::default() };
         self.set(edge, status.clone());
         status
     }
@@ -88,6 +89,28 @@ impl Reporter {
     pub fn disconnected(&self, edge: &str, connection: Status) {
         tracing::info!(edge, "an edge has disconnected");
         self.set(edge, Status { disconnected_at: Some(now()), ..connection });
+    }
+
+    /// The connection is alive although the status shows a later one.
+    pub fn claim(&self, edge: &str, connection: Status) {
+        self.set(edge, Status { claimed_at: Some(now()), ..connection });
+    }
+
+    /// With what the second device is told, or `None` once there is none any more.
+    pub fn duplicate(&self, edge: &str, message: Option<&str>) {
+        let (status, reason) = if message.is_some() { ("True", "SameKeyOnTwoDevices") } else { ("False", "OneDevice") };
+        let condition = Condition {
+            r#type: DUPLICATE.into(),
+            status: status.into(),
+            reason: reason.into(),
+            message: message.unwrap_or_default().into(),
+            last_update_time: now(),
+        };
+        self.0.pending.lock().conditions.insert(edge.into(), condition);
+        self.0.work.notify_one();
+        if let Some(message) = message {
+            self.note(edge, DUPLICATE, message);
+        }
     }
 
     pub fn refused(&self, edge: &str, refusal: &Refusal) {
@@ -146,6 +169,13 @@ impl Reporter {
             let _ = timeout(TIMEOUT, self.write_note(note)).await;
             return Some(WRITE_PAUSE);
         }
+        let condition = self.0.pending.lock().conditions.pop_first();
+        if let Some((edge, condition)) = condition {
+            // If this fails, the cache shows so and it is asked for again.
+            let patch = Patch::Merge(json!({ "status": { "conditions": [condition] } }));
+            let _ = timeout(TIMEOUT, self.0.nodes.patch_status(&edge, &PatchParams::default(), &patch)).await;
+            return Some(WRITE_PAUSE);
+        }
         let (edge, status) = {
             let mut pending = self.0.pending.lock();
             let edge = pending.order.pop_front()?;
@@ -164,11 +194,20 @@ impl Reporter {
 
     async fn write_status(&self, edge: &str, status: &Status) -> kube::Result<()> {
         let EdgeNode { metadata, status: stored, .. } = self.0.nodes.get(edge).await?;
-        // The edge has moved on to another replica, long before this one noticed or had its turn to write.
-        if stored.is_some_and(|it| it.replica != status.replica && it.connected_at > status.connected_at) {
+        let is_overtaken = |stored: Status| match status.claimed_at {
+            // Each of two replicas has seen the other's connection. The first to write keeps the link.
+            Some(_) => stored.claimed_at.is_some() && stored.connection != status.connection,
+            // The edge has moved on to another replica, long before this one noticed or had its turn to write.
+            None => stored.replica != status.replica && stored.connected_at > status.connected_at,
+        };
+        if stored.is_some_and(is_overtaken) {
             return Ok(());
         }
-        let patch = json!({ "metadata": { "resourceVersion": metadata.resource_version }, "status": status });
+        let mut patch = json!({ "metadata": { "resourceVersion": metadata.resource_version }, "status": status });
+        if status.claimed_at.is_some() {
+            // That may be the other device's.
+            patch["status"]["disconnectedAt"] = json!(null);
+        }
         self.0.nodes.patch_status(edge, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
     }
 

@@ -1,11 +1,11 @@
 //! One admitted edge's connection, from Welcome to its end.
 
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use holdfast_common::connection::{self, Heard, Sender};
-use holdfast_proto::wire::{Body, Capabilities, Capability, Hello, Refusal, Welcome};
+use holdfast_proto::wire::{Body, Capabilities, Capability, Hello, Reason, Refusal, Welcome};
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
@@ -13,6 +13,7 @@ use tokio::time::Instant;
 use super::Hub;
 use super::edge_node::Status;
 use super::members::Seat;
+use super::seats::News;
 use super::streams::Streams;
 use crate::apiserver::Identity;
 use crate::discovery::{Discovery, Documents};
@@ -35,17 +36,18 @@ pub struct Session {
     applicant: Arc<Applicant>,
     protocol: u32,
     discovery_digest: u64,
-    status: Status,
+    agent_version: String,
+    /// As it was reported, once it has been.
+    status: OnceLock<Status>,
     _counted: Counted,
 }
 
 impl Session {
     pub fn new(hub: Arc<Hub>, seat: Seat, sender: Sender, hello: &Hello, protocol: u32) -> Self {
-        let status = hub.reporter.connected(&seat.name, &hello.agent_version);
         let identity = Identity {
             name: seat.name.clone(),
             service_account: format!("system:serviceaccount:{}:{}", hub.edges_namespace, seat.name),
-            may_be_kubelet: seat.key.kubelet,
+            may_be_kubelet: seat.occupant.key.kubelet,
         };
         let capabilities: Capabilities = hello.capabilities().collect();
         if capabilities.has(Capability::Remnants) {
@@ -71,7 +73,8 @@ impl Session {
             applicant: Arc::new(applicant),
             protocol,
             discovery_digest: hello.discovery_digest,
-            status,
+            agent_version: hello.agent_version.clone(),
+            status: OnceLock::new(),
             _counted,
         }
     }
@@ -86,13 +89,34 @@ impl Session {
         let end = tokio::select! {
             end = self.converse(receiver, &mut streams) => end,
             refusal = self.seat.lost() => Ok(refusal),
+            refusal = self.keep_link() => Ok(refusal),
             error = self.send_discovery(self.hub.discovery.clone(), fresh) => Err(error),
         };
+        if let Some(refusal) = end.as_ref().ok().filter(|refusal| refusal.reason() == Reason::Duplicate) {
+            self.hub.report_duplicate(&self.seat.name, refusal);
+        }
         end.or_else(|error| match error {
             connection::Error::Malformed(why) => Ok(Refusal::try_later(why)),
             other => Err(other),
         })
         .ok()
+    }
+
+    /// Reports the connection, and stands up for it against later ones at other replicas.
+    async fn keep_link(&self) -> Refusal {
+        if let Err(refusal) = self.seat.settle().await {
+            return refusal;
+        }
+        let (Seat { name, occupant, .. }, reporter) = (&self.seat, &self.hub.reporter);
+        let status = self.status.get_or_init(|| reporter.connected(name, &self.agent_version, &occupant.connection));
+        loop {
+            occupant.rivalled.notified().await;
+            if Box::pin(occupant.answers()).await {
+                reporter.claim(name, status.clone());
+            } else {
+                occupant.tell(News::Replaced);
+            }
+        }
     }
 
     async fn converse(&self, receiver: &mut Receiver, streams: &mut Streams) -> Result<Refusal, connection::Error> {
@@ -111,12 +135,17 @@ impl Session {
             tokio::select! {
                 heard = receiver.hear() => {
                     silence.as_mut().reset(Instant::now() + SILENCE);
-                    if let Heard::Frame(frame) = heard? {
-                        streams.receive(frame);
+                    match heard? {
+                        Heard::Frame(frame) => streams.receive(frame),
+                        Heard::Pong => self.seat.occupant.hear_pong(),
+                        Heard::Other => {}
                     }
                 }
                 () = streams.reap() => {}
-                _ = recheck.tick() => self.applicant.recheck.send_replace(()),
+                _ = recheck.tick() => {
+                    self.applicant.recheck.send_replace(());
+                    self.hub.forget_duplicate(&self.seat.name);
+                }
                 () = &mut silence => return Err(connection::Error::Closed),
                 () = &mut draining, if !self.hub.draining.is_cancelled() => {}
             }
@@ -145,8 +174,8 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        if !self.seat.is_replaced() {
-            self.hub.reporter.disconnected(&self.seat.name, std::mem::take(&mut self.status));
+        if let Some(status) = self.status.take().filter(|_| !self.seat.is_replaced()) {
+            self.hub.reporter.disconnected(&self.seat.name, status);
         }
     }
 }

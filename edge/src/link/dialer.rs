@@ -32,6 +32,8 @@ const LOGGED_REASONS: usize = 8;
 
 enum End {
     Lost(anyhow::Error),
+    /// Another device with this one's key has the link.
+    Duplicate(String),
     Revoked(String),
     /// A join was refused. Trying again cannot help.
     Fatal(anyhow::Error),
@@ -48,6 +50,7 @@ fn refused(refusal: Refusal) -> End {
         Reason::TryLater => End::Lost(anyhow!("the cloud says: {}", refusal.message)),
         Reason::BadToken => End::Fatal(BadSettings(format!("the cloud refused the join: {}", refusal.message)).into()),
         Reason::Revoked => End::Revoked(refusal.message),
+        Reason::Duplicate => End::Duplicate(refusal.message),
     }
 }
 
@@ -64,11 +67,13 @@ pub struct Dialer {
     link: Link,
     replica: Replica,
     remnants: Remnants,
+    /// Since the last Welcome.
+    was_duplicate: bool,
 }
 
 impl Dialer {
     pub fn new(cloud: Address, membership: Membership, link: Link, replica: Replica) -> Self {
-        Self { cloud, membership, link, replica, remnants: Remnants::default() }
+        Self { cloud, membership, link, replica, remnants: Remnants::default(), was_duplicate: false }
     }
 
     /// Ends only if a join is refused.
@@ -79,6 +84,7 @@ impl Dialer {
             let Err(end) = self.attempt(&mut connected_at).await;
             let why = match &end {
                 End::Lost(error) | End::Fatal(error) => one_line(&error.to_string()),
+                End::Duplicate(why) => one_line(why),
                 End::Revoked(why) => format!("this edge was revoked ({}); give it a new token", one_line(why)),
             };
             if let Phase::Up(connection) = self.link.0.state.borrow().phase.clone() {
@@ -94,6 +100,7 @@ impl Dialer {
             }
             match end {
                 End::Fatal(error) => return error,
+                End::Duplicate(_) => self.was_duplicate = true,
                 End::Revoked(_) if self.membership.has_joined() => {
                     if let Err(error) = self.membership.revoke().await {
                         tracing::error!(error = format!("{error:#}"), "cannot record the revocation");
@@ -145,6 +152,7 @@ impl Dialer {
                     discovery_digest: self.replica.catalog().discovery.digest,
                     capabilities: Capabilities::ours(),
                     remnants,
+                    was_duplicate: self.was_duplicate,
                 }),
             );
             let capabilities =
@@ -159,7 +167,7 @@ impl Dialer {
                 self.membership.join(token, &ca).await?;
                 tracing::info!(name = self.membership.node_name, "joined");
             }
-            *connected_at = Some(Instant::now());
+            (*connected_at, self.was_duplicate) = (Some(Instant::now()), false);
             self.replica.connected_with(sender.clone(), capabilities).await;
             self.converse(sender, &mut receiver).await
         };

@@ -5,6 +5,7 @@ mod autonomy;
 mod chaos;
 mod chart;
 mod clients;
+mod clones;
 mod cluster_faults;
 mod compatibility;
 mod differential;

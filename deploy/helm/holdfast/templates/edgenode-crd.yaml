@@ -50,3 +50,22 @@ spec:
                 disconnectedAt: {type: string, format: date-time}
                 replica: {type: string, description: The cloud replica that it last connected to.}
                 agentVersion: {type: string}
+                connection: {type: string, description: Tells this connection from any other.}
+                claimedAt:
+                  description: When this connection was found alive beside a later one with the same key.
+                  type: string
+                  format: date-time
+                conditions:
+                  description: Duplicate is True while a second device tries to connect with this edge's key.
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status]
+                    properties:
+                      type: {type: string}
+                      status: {type: string}
+                      reason: {type: string}
+                      message: {type: string}
+                      lastUpdateTime: {type: string, format: date-time}

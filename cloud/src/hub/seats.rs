@@ -1,0 +1,131 @@
+//! Who is connected, and which of two connections with the same key stays.
+//!
+//! A later connection is served at once, since it is nearly always the same device, come back. Meanwhile the earlier one
+//! is pinged. If it answers there are two devices, and the later one goes. Across replicas the `EdgeNode`'s status
+//! carries this: a replica that sees a later connection there pings its own, and writes a claim if that answers.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_common::connection::Sender;
+use holdfast_proto::wire::{Reason, Refusal};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+
+use super::edge_node::{Key, Status};
+
+/// Longer than a ping takes on the slowest link, and shorter than a handshake may.
+const PONG_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub fn duplicate(name: &str) -> Refusal {
+    let message = format!(
+        "two devices connect as {name} with the same key, as after a copy of the data directory, and the first keeps \
+         the link: on the other, delete the data directory and join under a name of its own"
+    );
+    Refusal::new(Reason::Duplicate, message)
+}
+
+/// What a session must know of its membership. A graver one is never overwritten.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum News {
+    None,
+    /// The cache no longer shows its key.
+    Doubted,
+    /// A connection at another replica has claimed the link.
+    Outclaimed,
+    Replaced,
+}
+
+/// One admitted connection.
+pub struct Occupant {
+    pub key: Key,
+    /// As the status has it.
+    pub connection: String,
+    pub news: watch::Sender<News>,
+    /// The status shows a connection at another replica.
+    pub rivalled: Notify,
+    sender: Sender,
+    /// Changes with each pong. `false` once the connection has ended.
+    is_open: watch::Sender<bool>,
+}
+
+impl Occupant {
+    pub fn tell(&self, news: News) {
+        self.news.send_modify(|known| *known = news.max(*known));
+    }
+
+    pub fn hear_pong(&self) {
+        self.is_open.send_modify(|_| {});
+    }
+
+    /// Only a pong counts: other frames may have left a device before it died.
+    pub async fn answers(&self) -> bool {
+        let mut is_open = self.is_open.subscribe();
+        self.sender.ping();
+        let was_open = *is_open.borrow();
+        was_open && tokio::time::timeout(PONG_TIMEOUT, is_open.changed()).await.is_ok() && *is_open.borrow()
+    }
+}
+
+/// For each name, the connection that has the link, and perhaps a later one.
+#[derive(Default)]
+pub struct Seats(Mutex<HashMap<String, Vec<Arc<Occupant>>>>);
+
+impl Seats {
+    pub fn names(&self) -> Vec<String> {
+        self.0.lock().keys().cloned().collect()
+    }
+
+    pub fn occupants(&self, name: &str) -> Vec<Arc<Occupant>> {
+        self.0.lock().get(name).cloned().unwrap_or_default()
+    }
+
+    /// Gives the new occupant, and the earlier one with its key, if there is one.
+    pub fn take(&self, name: &str, key: Key, sender: Sender) -> (Arc<Occupant>, Option<Arc<Occupant>>) {
+        let occupant = Arc::new(Occupant {
+            key,
+            connection: format!("{:016x}", fastrand::u64(..)),
+            news: watch::Sender::new(News::None),
+            rivalled: Notify::new(),
+            sender,
+            is_open: watch::Sender::new(true),
+        });
+        let mut seats = self.0.lock();
+        let occupants = seats.entry(name.into()).or_default();
+        let earlier = occupants.first().filter(|first| first.key == occupant.key).cloned();
+        for other in occupants.drain(usize::from(earlier.is_some())..) {
+            other.tell(News::Replaced);
+        }
+        occupants.push(occupant.clone());
+        (occupant, earlier)
+    }
+
+    pub fn leave(&self, name: &str, occupant: &Arc<Occupant>) {
+        occupant.is_open.send_replace(false);
+        let mut seats = self.0.lock();
+        if let Some(occupants) = seats.get_mut(name) {
+            occupants.retain(|other| !Arc::ptr_eq(other, occupant));
+            if occupants.is_empty() {
+                seats.remove(name);
+            }
+        }
+    }
+
+    /// Takes in a change of the status.
+    pub fn note(&self, name: &str, before: &Status, now: &Status) {
+        let occupants = self.occupants(name);
+        if now.connection.is_empty() || occupants.iter().any(|it| it.connection == now.connection) {
+            return;
+        }
+        for occupant in occupants {
+            if now.claimed_at.is_some()
+                && (&now.connection, &now.claimed_at) != (&before.connection, &before.claimed_at)
+            {
+                occupant.tell(News::Outclaimed);
+            } else if now.connection != before.connection && now.is_connected() {
+                occupant.rivalled.notify_one();
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Two devices with the same key, as a golden image makes them.
+
+use std::net::SocketAddr;
+
+use holdfast_tests::cloud::Cloud;
+use holdfast_tests::edge::{Edge, Setup};
+use holdfast_tests::objects::{CONFIGMAPS, configmap};
+use holdfast_tests::relay::Relay;
+use holdfast_tests::world::usual_access;
+use holdfast_tests::{World, until};
+use serde_json::{Value, json};
+
+use crate::at_most;
+
+const CAUSE: &str = "two devices connect as a with the same key";
+
+async fn edge_node(world: &World) -> Value {
+    world.admin.get("/apis/holdfast.io/v1alpha1/edgenodes/a").await.ok()["status"].take()
+}
+
+async fn copy(world: &World, original: &Edge, hub: SocketAddr) -> Edge {
+    let setup = Setup { token: None, ..Setup::new("a", "", world.cluster.path("copy")) };
+    std::fs::create_dir(&setup.data).unwrap();
+    for name in ["edge.key", "ca.crt", "joined.json"] {
+        std::fs::copy(original.setup.data.join(name), setup.data.join(name)).unwrap();
+    }
+    setup.start(Relay::to(hub).await).await
+}
+
+async fn the_first_keeps_the_link(world: &World, first: &Edge, second: &Edge) {
+    until("the second knows why", async || second.status().await["link"]["reason"].to_string().contains(CAUSE)).await;
+    let (attempts, welcomes) =
+        (second.link.connections(), async || second.api.metric("holdfast_edge_connections_total", &[]).await);
+    let before = welcomes().await;
+    until("it has tried again and again", async || {
+        first.api.post(&format!("{CONFIGMAPS}?dryRun=All"), &configmap("a", json!({}))).await.ok();
+        second.link.connections() >= attempts + 4
+    })
+    .await;
+    assert_eq!((first.link.connections(), welcomes().await), (1, before));
+    until("the cluster shows it", async || {
+        let described = world.cluster.run("kubectl", &["describe", "edgenode", "a"]).await.success();
+        described.matches(CAUSE).count() >= 2 && described.contains("Warning  Duplicate")
+    })
+    .await;
+    assert_eq!(edge_node(world).await["conditions"][0]["status"], "True");
+}
+
+#[tokio::test]
+async fn of_two_devices_with_one_key_the_first_keeps_the_link() {
+    let world = World::with(&usual_access(), &["--recheck-interval", "1s"]).await;
+    let mut first = world.edge("a").await;
+    let second = copy(&world, &first, world.cloud.address).await;
+    the_first_keeps_the_link(&world, &first, &second).await;
+
+    first.process.kill();
+    second.online().await;
+    until("the condition is taken back", async || edge_node(&world).await["conditions"][0]["status"] == "False").await;
+}
+
+#[tokio::test]
+async fn so_it_does_when_they_reach_different_replicas() {
+    let world = World::start().await;
+    let other = Cloud::start(&world.cluster, &world.admin.base, &[]).await;
+    let mut first = world.edge("a").await;
+    until("the status is written", async || edge_node(&world).await.is_object()).await;
+    let before = edge_node(&world).await;
+    let second = copy(&world, &first, other.address).await;
+    the_first_keeps_the_link(&world, &first, &second).await;
+    let after = edge_node(&world).await;
+    assert_eq!((&after["replica"], &after["connectedAt"]), (&before["replica"], &before["connectedAt"]));
+
+    first.process.kill();
+    second.online().await;
+}
+
+#[tokio::test]
+async fn a_device_that_comes_back_is_not_held_up_by_its_dead_connection() {
+    let world = World::start().await;
+    let other = Cloud::start(&world.cluster, &world.admin.base, &[]).await;
+    let mut edge = world.edge("a").await;
+    for (hub, expected) in [(world.cloud.address, (1.0, 0.0)), (other.address, (0.0, 1.0))] {
+        edge.link.strand();
+        edge.link.retarget(hub);
+        edge.restart().await;
+        at_most(3, edge.online()).await;
+        let connections = async || (world.cloud.connections().await, other.connections().await);
+        until("the dead one is gone", async || connections().await == expected).await;
+    }
+    assert!(edge.link.connections() == 3 && edge_node(&world).await["conditions"].is_null());
+}
