@@ -76,6 +76,11 @@ pub const TABLE: &[(&str, &str, &str, &[Field])] = &[
     ("resource.k8s.io", "v1", "resourceslices", &[field!("spec.driver"), field!("spec.nodeName")]),
 ];
 
+/// Whether Kubernetes 1.`minor` refuses a field that the table has.
+pub fn is_too_new(resource: &Resource, field: &str, minor: u32) -> bool {
+    minor < 31 && resource.is_core("services") && fields_of(resource).iter().any(|it| it.name == field)
+}
+
 pub fn fields_of(resource: &Resource) -> &'static [Field] {
     let is_it =
         |group, version, plural| resource.group == group && resource.version == version && resource.plural == plural;

@@ -32,7 +32,10 @@ impl World {
     }
 
     pub async fn with(values: &Value, cloud_flags: &[&str]) -> Self {
-        let cluster = Cluster::start().await;
+        Self::on(Cluster::start().await, values, cloud_flags).await
+    }
+
+    pub async fn on(cluster: Cluster, values: &Value, cloud_flags: &[&str]) -> Self {
         cluster.install(values).await;
         Self {
             admin: cluster.admin.clone(),

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use base64::prelude::*;
 use holdfast_proto::scope::{Scope, is_segment};
+use holdfast_proto::selectable::is_too_new;
 use holdfast_proto::status::{Details, FieldCause, Status};
 use holdfast_proto::wire::{self, Verb};
 use holdfast_proto::{Version, object};
@@ -92,12 +93,11 @@ impl<'a> Query<'a> {
         Ok(u64::try_from(number).ok().filter(|&number| number > 0))
     }
 
-    fn version(&self, verb: Verb) -> Result<Option<Version>, Status> {
+    fn version(&self) -> Result<Option<Version>, Status> {
         let text = self.text("resourceVersion");
         match text.parse() {
             _ if text.is_empty() => Ok(None),
             Ok(version) if !text.starts_with('+') => Ok(Some(version)),
-            _ if verb == Verb::List => Err(Status::bad_request(format!("invalid resource version: {text:?}"))),
             _ => Err(Status::new(500, "", format!("resourceVersion: Invalid value: {text:?}"))),
         }
     }
@@ -111,7 +111,8 @@ pub fn verb(path: &ObjectsPath, query: &str) -> Verb {
     }
 }
 
-pub fn parse(path: &ObjectsPath, query: &str, accept: &str) -> Result<ReadRequest, Status> {
+/// `minor` is that of the cluster's release.
+pub fn parse(path: &ObjectsPath, query: &str, accept: &str, minor: u32) -> Result<ReadRequest, Status> {
     let (verb, query) = (verb(path, query), Query::new(query));
     let include = match query.text("includeObject") {
         "None" => Ok(Include::Nothing),
@@ -123,6 +124,9 @@ pub fn parse(path: &ObjectsPath, query: &str, accept: &str) -> Result<ReadReques
     let shape = shape.ok_or_else(|| not_acceptable("only application/json is served by this edge"))?;
 
     let scope = scope(path, &query, verb)?;
+    if let Some(term) = scope.fields.0.iter().find(|term| is_too_new(&scope.resource, &term.field, minor)) {
+        return Err(Status::bad_request(format!("field label not supported: {}", term.field)));
+    }
     let mut request = ReadRequest {
         verb,
         scope,
@@ -134,8 +138,8 @@ pub fn parse(path: &ObjectsPath, query: &str, accept: &str) -> Result<ReadReques
         watch: WatchOptions::default(),
     };
     match verb {
-        Verb::Get => request.freshness = query.version(verb)?.map_or(Freshness::Newest, Freshness::AtLeast),
-        Verb::List => list(&query, &mut request)?,
+        Verb::Get => request.freshness = query.version()?.map_or(Freshness::Newest, Freshness::AtLeast),
+        Verb::List => list(&query, &mut request, minor)?,
         Verb::Watch => watch(&query, &mut request)?,
     }
     match (shape, verb) {
@@ -215,7 +219,7 @@ impl Causes {
     }
 }
 
-fn list(query: &Query<'_>, request: &mut ReadRequest) -> Result<(), Status> {
+fn list(query: &Query<'_>, request: &mut ReadRequest, minor: u32) -> Result<(), Status> {
     request.limit = query.count("limit")?;
     query.count("timeoutSeconds")?;
     let (matching, token, version) = (query.text(Causes::MATCH), query.text("continue"), query.text("resourceVersion"));
@@ -256,7 +260,11 @@ fn list(query: &Query<'_>, request: &mut ReadRequest) -> Result<(), Status> {
         request.freshness = u64::try_from(rv).map_or(Freshness::Newest, Freshness::Page);
         return Ok(());
     }
-    request.freshness = match query.version(Verb::List)? {
+    let as_bad_request = |status| match minor {
+        ..33 => status,
+        _ => Status::bad_request(format!("invalid resource version: {version:?}")),
+    };
+    request.freshness = match query.version().map_err(as_bad_request)? {
         None => Freshness::Newest,
         Some(0) => {
             request.limit = None;
@@ -295,7 +303,7 @@ fn watch(query: &Query<'_>, request: &mut ReadRequest) -> Result<(), Status> {
     }
     causes.finish()?;
 
-    let version = query.version(Verb::Watch)?;
+    let version = query.version()?;
     let initial_events = streaming.unwrap_or(version.is_none_or(|version| version == 0));
     let bookmarks = query.flag("allowWatchBookmarks") == Some(true);
     request.watch = WatchOptions { initial_events, marks_end: initial_events && bookmarks, bookmarks, timeout };

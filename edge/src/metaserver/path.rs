@@ -99,7 +99,7 @@ mod tests {
             accept in "(application/json|\\*/\\*|\\PC{0,5})(;(as|q|v|g)=\\PC{0,4}){0,3}",
         ) {
             let _ = accept::negotiate(&accept, Default::default());
-            if let Route::Objects(objects) = route(&path) && let Ok(request) = options::parse(&objects, &query, "") {
+            if let Route::Objects(objects) = route(&path) && let Ok(request) = options::parse(&objects, &query, "", 34) {
                 let target = request.scope.list_target(&[]);
                 let Route::Objects(again) = route(target.split('?').next().unwrap()) else { panic!("{target}") };
                 prop_assert_eq!((again.resource, again.namespace), (objects.resource, objects.namespace));

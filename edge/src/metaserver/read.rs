@@ -178,7 +178,8 @@ impl Metaserver {
                 return Checked::Forward { offline: no_such_path().filter(|_| misplaced) };
             }
         }
-        match options::parse(path, head.uri.query().unwrap_or_default(), &forward::header(head, "accept")) {
+        let (query, accept) = (head.uri.query().unwrap_or_default(), forward::header(head, "accept"));
+        match options::parse(path, query, &accept, catalog.discovery.minor_version.unwrap_or(u32::MAX)) {
             Ok(request) if is_never_replicated(&request.scope) => Checked::Forward { offline: None },
             Ok(request) => Checked::Read(request),
             Err(_) if matches!(lookup, Lookup::Absent) => Checked::Forward { offline: no_such_path() },

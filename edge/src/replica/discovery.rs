@@ -58,6 +58,8 @@ pub enum Lookup<'a> {
 #[derive(Debug, Default)]
 pub struct Discovery {
     pub digest: u64,
+    /// 34 for Kubernetes 1.34.
+    pub minor_version: Option<u32>,
     groups: Option<Vec<Group>>,
     /// By the path of their group and version. One that was down is missing.
     resources: BTreeMap<String, Vec<Described>>,
@@ -70,6 +72,9 @@ impl Discovery {
             digest.add(name, digest::hash(&reply.body));
             if name == b"/apis" {
                 discovery.groups = serde_json::from_slice(&reply.body).ok().map(|list: GroupList| list.groups);
+            } else if name == b"/version" {
+                let minor = holdfast_proto::json::scalar(&reply.body, "minor");
+                discovery.minor_version = minor.and_then(|minor| minor.trim_end_matches('+').parse().ok());
             } else if let Ok(ResourceList { mut resources }) = serde_json::from_slice(&reply.body) {
                 resources.retain(|resource| !resource.name.contains('/'));
                 resources.shrink_to_fit();

@@ -67,7 +67,9 @@ async fn a_node_needs_both_opt_ins_and_reads_only_what_is_its_own() {
     let by_name = format!("{DEFAULT}/secrets?fieldSelector=metadata.name=mine");
     assert_eq!(node.items(&by_name).await.len(), 1);
     assert_eq!(node.watch(&format!("{by_name}&watch=1")).await.next_line().await, "ADDED mine");
-    for path in ["secrets/theirs", "secrets?fieldSelector=metadata.name=theirs", "secrets", "pods"] {
+    // Before Kubernetes 1.32 a node may list all pods.
+    let pods = (world.cluster.minor_version().await >= 32).then_some("pods");
+    for path in ["secrets/theirs", "secrets?fieldSelector=metadata.name=theirs", "secrets"].into_iter().chain(pods) {
         assert!(node.get(&format!("{DEFAULT}/{path}")).await.expect(403).contains("system:node:a"));
     }
     node.post("/api/v1/nodes", &json!({ "metadata": { "name": "b" } })).await.expect(403);

@@ -27,6 +27,12 @@ pub const RESOURCES: [(&str, &str, bool); 16] = [
     ("/apis/stable.example.com/v1", "flock", false),
 ];
 
+/// Those of [`RESOURCES`] that the cluster's release has.
+pub async fn resources(world: &World) -> Vec<(&'static str, &'static str, bool)> {
+    let minor = world.cluster.minor_version().await;
+    RESOURCES.into_iter().filter(|(_, plural, _)| *plural != "resourceslices" || minor >= 34).collect()
+}
+
 pub async fn install_crds(world: &World) {
     let mut crontabs = crd("crontabs", "CronTab", "CronTabList");
     let spec = json!({ "type": "object", "x-kubernetes-preserve-unknown-fields": true, "properties": { "of": { "type": "string" } } });
@@ -131,7 +137,9 @@ pub async fn fill(world: &World) {
         create("/api/v1/nodes".into(), json!({ "spec": { "unschedulable": n == 1 } }), name, n).await;
         create(format!("/apis/{GROUP}/v1/flock"), custom("Sheep", name), name, n).await;
         let slice = json!({ "driver": name, "nodeName": (["one", "two"][n % 2]), "pool": { "name": "one", "generation": 1, "resourceSliceCount": 1 } });
-        create("/apis/resource.k8s.io/v1/resourceslices".into(), json!({ "spec": slice }), name, n).await;
+        if resources(world).await.len() == RESOURCES.len() {
+            create("/apis/resource.k8s.io/v1/resourceslices".into(), json!({ "spec": slice }), name, n).await;
+        }
         let request = rcgen::CertificateParams::default()
             .serialize_request(&holdfast_common::tls::generate_key().unwrap())
             .unwrap()
@@ -155,7 +163,7 @@ pub async fn change(world: &World) {
     let daemon_sets = "/apis/apps/v1/namespaces/a/daemonsets";
     let daemon_set = json!({ "metadata": { "name": "one" }, "spec": deployment("one")["spec"] });
     world.admin.post(daemon_sets, &daemon_set).await.ok();
-    for (prefix, plural, namespaced) in RESOURCES {
+    for (prefix, plural, namespaced) in resources(world).await {
         let path = format!("{prefix}/{}{plural}", if namespaced { "namespaces/a/" } else { "" });
         let first = format!("{path}/{}", holdfast_tests::api::name(&world.admin.items(&path).await[0]));
         world.admin.patch(&first, &json!({ "metadata": { "annotations": { "changed": prefix } } })).await.ok();

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 
 use futures::StreamExt;
 use holdfast_tests::api::{Answer, Api, version};
+use holdfast_tests::cluster::Cluster;
 use holdfast_tests::objects::{GROUP, rule};
 use holdfast_tests::world::access;
 use holdfast_tests::{World, repository, until};
@@ -235,11 +236,15 @@ async fn reads_are_those_of_the_apiserver() {
         "rbac.authorization.k8s.io",
         GROUP,
     ];
-    let world = World::with(&access(&groups.map(|group| rule(group, "*", "get list watch"))), &[]).await;
+    // Not every release has streaming lists on by default.
+    let cluster =
+        Cluster::with_flags(&["--disable-admission-plugins=ServiceAccount", "--feature-gates=WatchList=true"]).await;
+    let world = World::on(cluster, &access(&groups.map(|group| rule(group, "*", "get list watch"))), &[]).await;
     fixtures::install_crds(&world).await;
     fixtures::fill(&world).await;
     let (online, mut offline, warm) = (world.edge("a").await, world.edge("b").await, world.edge("c").await);
-    let everything: Vec<_> = RESOURCES
+    let everything: Vec<_> = fixtures::resources(&world)
+        .await
         .iter()
         .map(|(prefix, plural, _)| format!("{prefix}/{plural}"))
         .chain(["/api/v1/events?fieldSelector=involvedObject.name=one".into()])

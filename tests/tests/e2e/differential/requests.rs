@@ -132,6 +132,13 @@ pub fn table(from: u64) -> Vec<Request> {
         requests.push(request(format!("{path}?timeoutSeconds=1&resourceVersion=0"), JSON));
     }
 
+    let streaming =
+        "watch=1&timeoutSeconds=4&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=1";
+    for path in ["/api/v1/namespaces/a/configmaps", "/apis/stable.example.com/v2/crontabs"] {
+        for rest in ["", "&resourceVersion=0", "&labelSelector=none"] {
+            requests.extend([JSON, METADATA].map(|accept| request(format!("{path}?{streaming}{rest}"), accept)));
+        }
+    }
     requests
         .push(request(format!("/apis/apps/v1/daemonsets?watch=1&timeoutSeconds=1&resourceVersion={from}"), METADATA));
     for &(group, version, plural, fields) in TABLE {
