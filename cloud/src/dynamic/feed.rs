@@ -227,7 +227,7 @@ impl<T> Feed<T> {
 
     fn send(&mut self, budget: usize) -> Vec<Output<T>> {
         let mut cache = self.cache.lock();
-        let since = cache.mailboxes.get(self.mailbox).filter(|it| !it.is_broken()).map(|mailbox| mailbox.peek());
+        let since = cache.mailboxes.get(self.mailbox).and_then(|mailbox| mailbox.peek());
         let mut view = cache.view();
         drop(cache);
         // What the edge has staged so far counts in the next attempt.

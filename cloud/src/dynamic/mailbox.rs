@@ -93,12 +93,16 @@ pub struct Mailbox {
     backlog: Backlog,
     /// Letters were lost, or nobody wants them yet.
     broken: bool,
+    /// Its letters serve to take the cache back to where a sync began. None has been taken yet.
+    is_syncing: bool,
+    /// For that the first letter of each key is enough. These are the keys, once it has had to drop the others.
+    condensed: Option<HashSet<String>>,
     wake: Arc<Notify>,
 }
 
 impl Mailbox {
     pub fn is_broken(&self) -> bool {
-        self.broken
+        self.broken || self.condensed.is_some()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -108,20 +112,22 @@ impl Mailbox {
     /// Collects letters from now on.
     pub fn open(&mut self) {
         self.close();
-        self.broken = false;
+        (self.broken, self.is_syncing) = (false, true);
     }
 
     pub fn close(&mut self) {
         self.backlog.0.fetch_sub(self.bytes, Ordering::Relaxed);
-        (self.letters, self.bytes, self.broken) = (VecDeque::new(), 0, true);
+        (self.letters, self.bytes, self.broken, self.condensed) = (VecDeque::new(), 0, true, None);
     }
 
-    pub fn peek(&self) -> Vec<Letter> {
-        self.letters.iter().cloned().collect()
+    /// Letters that undo all that has happened since it was opened, if it still has those.
+    pub fn peek(&self) -> Option<Vec<Letter>> {
+        (!self.broken).then(|| self.letters.iter().cloned().collect())
     }
 
     /// The letters of at least one version, if there are any, and of more up to `budget` bytes.
     pub fn take(&mut self, budget: usize) -> Vec<Letter> {
+        self.is_syncing = false;
         let (mut taken, mut size) = (Vec::<Letter>::new(), 0);
         while let Some(letter) =
             self.letters.pop_front_if(|next| size < budget || taken.last().map(Letter::version) == Some(next.version()))
@@ -145,12 +151,30 @@ impl Mailbox {
     }
 
     fn push(&mut self, letter: Letter) {
-        self.bytes += letter.size();
-        let backlog = self.backlog.0.fetch_add(letter.size(), Ordering::Relaxed) + letter.size();
-        self.letters.push_back(letter);
-        if self.letters.len() > MAX_LETTERS || self.bytes > MAX_BYTES || backlog > MAX_BACKLOG {
+        self.keep(letter);
+        // A sync of a busy scope on a slow link must get to its end all the same.
+        if self.is_full() && self.is_syncing && self.condensed.is_none() {
+            let letters = std::mem::take(&mut self.letters);
+            self.backlog.0.fetch_sub(std::mem::take(&mut self.bytes), Ordering::Relaxed);
+            self.condensed = Some(HashSet::new());
+            letters.into_iter().for_each(|letter| self.keep(letter));
+        }
+        if self.is_full() {
             self.close();
         }
+    }
+
+    fn keep(&mut self, letter: Letter) {
+        if self.condensed.as_mut().is_none_or(|keys| keys.insert(letter.before().0.into())) {
+            self.bytes += letter.size();
+            self.backlog.0.fetch_add(letter.size(), Ordering::Relaxed);
+            self.letters.push_back(letter);
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        let has_too_many = self.letters.len() > MAX_LETTERS && self.condensed.is_none();
+        has_too_many || self.bytes > MAX_BYTES || self.backlog.0.load(Ordering::Relaxed) > MAX_BACKLOG
     }
 }
 
@@ -204,7 +228,17 @@ impl Mailboxes {
         self.shelves.entry(Shelf::for_scope(&scope)).or_default().insert(id);
         self.by_id.insert(
             id,
-            Mailbox { scope, letters: VecDeque::new(), bytes: 0, taken_bytes: 0, backlog, broken: true, wake },
+            Mailbox {
+                scope,
+                letters: VecDeque::new(),
+                bytes: 0,
+                taken_bytes: 0,
+                backlog,
+                broken: true,
+                is_syncing: false,
+                condensed: None,
+                wake,
+            },
         );
         id
     }

@@ -155,3 +155,28 @@ fn a_get_does_not_go_back_when_a_wider_first_sync_ends() {
     simulation.cut();
     assert!(simulation.read_with(Verb::Get, one, Freshness::AtLeast(0)).is_some());
 }
+
+#[test]
+fn a_sync_ends_although_its_scope_changes_more_than_a_mailbox_holds() {
+    let mut simulation = Simulation::new(1);
+    let churn = |simulation: &mut Simulation, changes| {
+        for (name, _) in ["a", "b", "c", "d", "e"].into_iter().cycle().zip(0..changes) {
+            simulation.model.put(name, &"1".repeat(600));
+        }
+        for replica in &mut simulation.replicas {
+            while replica.advance(&simulation.model) {}
+        }
+    };
+    churn(&mut simulation, 5);
+    let began = simulation.model.version();
+    simulation.connect();
+    let mut list = simulation.request(Query::All, Verb::List, Freshness::AtLeast(0));
+    assert!(simulation.poll(&mut list).is_none());
+    assert!(simulation.carry(0) && simulation.carry(1));
+    churn(&mut simulation, 4200);
+    while simulation.carry(1) || simulation.carry(2) {}
+    let Some(Ending::Served(served)) = simulation.poll(&mut list) else { panic!("it is not served") };
+    assert_eq!((simulation.check(&list, &served).len(), served.cursor.version), (5, began));
+    simulation.drain();
+    assert_eq!(simulation.catalog().exactly(&Query::All.scope()).unwrap().head.version, simulation.model.version());
+}
