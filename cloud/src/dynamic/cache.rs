@@ -104,6 +104,8 @@ impl View {
 pub struct Cache {
     pub(super) kinds: Arc<Kinds>,
     pub(super) kinds_digest: u64,
+    /// How many times a new list has replaced it.
+    pub(super) relists: u64,
     view: View,
     pub(super) mailboxes: Mailboxes,
 }
@@ -114,6 +116,7 @@ impl Cache {
         Self {
             view: View { version, doubt: None, namespaced: kinds.namespaced, objects },
             kinds_digest: kinds.digest(),
+            relists: 0,
             kinds: Arc::new(kinds),
             mailboxes: Mailboxes::default(),
         }
@@ -144,7 +147,7 @@ impl Cache {
     pub fn replace(&mut self, listing: Listing) {
         let mut mailboxes = std::mem::take(&mut self.mailboxes);
         mailboxes.break_all();
-        *self = Self { mailboxes, ..Self::new(listing) };
+        *self = Self { mailboxes, relists: self.relists + 1, ..Self::new(listing) };
     }
 
     /// For an event that has its version to itself.

@@ -83,6 +83,8 @@ pub struct Feed<T> {
     gate: Option<Box<Target>>,
     barriers: Vec<Barrier<T>>,
     wants_progress: bool,
+    /// That of the cache when the edge was last asked what it holds.
+    relists: u64,
     /// What the edge has been told last.
     doubt: Option<Arc<Doubt>>,
 }
@@ -109,7 +111,7 @@ impl<T> Feed<T> {
         wake: Arc<Notify>,
     ) -> Self {
         let mailbox = cache.lock().mailboxes.add(scope.clone(), wake, backlog);
-        let (state, gate) = (State::Waiting(held), gate.map(Box::new));
+        let (state, gate, relists) = (State::Waiting(held), gate.map(Box::new), cache.lock().relists);
         Self {
             cache,
             mailbox,
@@ -119,6 +121,7 @@ impl<T> Feed<T> {
             gate,
             barriers: Vec::new(),
             wants_progress: false,
+            relists,
             doubt: None,
         }
     }
@@ -173,6 +176,12 @@ impl<T> Feed<T> {
         let (view, kinds, kinds_digest) = (cache.view(), cache.kinds.clone(), cache.kinds_digest);
         if view.doubt.is_some() {
             return self.tell_of(view.doubt.clone()).into_iter().collect();
+        }
+        // The cluster may have been restored, and then the versions that it would wait for mean nothing.
+        if cache.relists != self.relists {
+            drop(cache);
+            self.gate = None;
+            return self.give_out(Body::Resync(Empty {}));
         }
         // Both before the scan, so that no event in the meantime is missed.
         cache.mailboxes.set_waiting(self.mailbox, true);
@@ -250,7 +259,7 @@ impl<T> Feed<T> {
             self.barriers.iter_mut().for_each(|barrier| barrier.differs = false);
         }
         match &body {
-            Body::Resync(_) => self.state = State::Asked,
+            Body::Resync(_) => (self.state, self.relists) = (State::Asked, self.cache.lock().relists),
             Body::Commit(Commit { version, .. }) | Body::Changes(Changes { version, .. }) => {
                 self.state = State::Live(*version);
             }

@@ -155,3 +155,25 @@ async fn a_warning_names_its_real_cause() {
     let shown = edge.kubectl(&format!("get --raw {converted}")).await.stderr;
     assert!(shown.contains("Warning: holdfast: ") && shown.contains("Post \"https://"), "{shown}");
 }
+
+#[tokio::test]
+async fn an_edge_that_returns_before_the_cloud_has_seen_a_restore_is_told_of_it() {
+    let (mut world, gate) = World::gated(&[]).await;
+    let (stays, away) = (world.edge("a").await, world.edge("b").await);
+    world.cluster.back_up().await;
+    world.create_bulky(300, 1).await;
+    for edge in [&stays, &away] {
+        edge.api.get(CONFIGMAPS).await.ok();
+    }
+    away.cut().await;
+    // The informer's first attempt to list again lasts until the edge is back.
+    let release = tokio_util::sync::CancellationToken::new();
+    let hold = Action::Hold(release.clone());
+    gate.set(move |head| if head.uri.to_string().contains("configmaps?limit=1") { hold.clone() } else { Action::Pass });
+    world.cluster.restore().await;
+    let approved = async || world.cloud.admin.metric("holdfast_cloud_applications_total", &["approved"]).await;
+    away.reconnect().await;
+    until("its grant is renewed", async || approved().await > 2.0).await;
+    release.cancel();
+    world.converged(&away, CONFIGMAPS).await;
+}
