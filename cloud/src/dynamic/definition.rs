@@ -36,7 +36,8 @@ impl Definition {
         }
         let release = get("/version").await?;
         let minor = ["major", "minor"].map(|part| json::scalar(&release, part).unwrap_or_default()).join(".");
-        Ok(Self::new(&release, &minor))
+        // Apiservers of two patch releases often answer side by side, and show objects alike.
+        Ok(Self::new(minor.as_bytes(), &minor))
     }
 
     fn of_crd(list: &[u8], version: &str) -> Option<Self> {

@@ -190,7 +190,7 @@ impl Follower<'_> {
             let event = match event {
                 Event::Put(object) if lacks_defaults(&self.source.scope.resource, &object) => {
                     let whole = self.source.read_again(&object, &self.watch.reader).await;
-                    Event::Put(whole.map_err(|why| self.watch.broken(why.message()))?)
+                    Event::Put(whole.map_err(|why| self.watch.abandoned(why.message()))?)
                 }
                 event => event,
             };
@@ -202,7 +202,7 @@ impl Follower<'_> {
 
     async fn wait_for_event(&mut self) -> Result<Event, End> {
         if let Some(version) = self.intake.uncounted() {
-            let left = self.source.count(version).await.map_err(|why| self.watch.broken(why.message()))?;
+            let left = self.source.count(version).await.map_err(|why| self.watch.abandoned(why.message()))?;
             self.intake.counted(&mut self.cache.lock(), left);
         }
         let mut was_awaited = false;
@@ -215,7 +215,7 @@ impl Follower<'_> {
             let is_awaited = may_list && self.cache.lock().mailboxes.any_waits();
             if (is_awaited && was_awaited) || self.intake.unfinished().is_some() {
                 self.last_stall = Some(Instant::now());
-                return Err(self.watch.broken("it lags behind the cluster"));
+                return Err(self.watch.abandoned("it lags behind the cluster"));
             }
             was_awaited = is_awaited;
         }

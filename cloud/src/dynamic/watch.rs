@@ -81,6 +81,11 @@ impl Watch {
         self.doubt(Some(Duration::from_secs(1)), why)
     }
 
+    /// For a watch that has not been listened to since its last event.
+    pub fn abandoned(&self, why: impl std::fmt::Display) -> End {
+        self.doubt(None, why)
+    }
+
     /// `unnoticed` is for how long at most it has been dead, if that is known.
     fn doubt(&self, unnoticed: Option<Duration>, why: impl std::fmt::Display) -> End {
         let alive = unnoticed.and_then(|time| Instant::now().checked_sub(time));
