@@ -35,6 +35,9 @@ pub struct Status {
     pub connection: String,
     /// When this connection was found alive beside a later one, which must then go.
     pub claimed_at: Option<String>,
+    /// The connection that a claim is against. It is not stored.
+    #[serde(skip)]
+    pub rival: String,
     /// Written apart from the rest.
     #[serde(skip_serializing)]
     pub conditions: Vec<Condition>,

@@ -92,8 +92,8 @@ impl Reporter {
     }
 
     /// The connection is alive although the status shows a later one.
-    pub fn claim(&self, edge: &str, connection: Status) {
-        self.set(edge, Status { claimed_at: Some(now()), ..connection });
+    pub fn claim(&self, edge: &str, connection: Status, rival: String) {
+        self.set(edge, Status { claimed_at: Some(now()), rival, ..connection });
     }
 
     /// With what the second device is told, or `None` once there is none any more.
@@ -195,8 +195,8 @@ impl Reporter {
     async fn write_status(&self, edge: &str, status: &Status) -> kube::Result<()> {
         let EdgeNode { metadata, status: stored, .. } = self.0.nodes.get(edge).await?;
         let is_overtaken = |stored: Status| match status.claimed_at {
-            // Each of two replicas has seen the other's connection. The first to write keeps the link.
-            Some(_) => stored.claimed_at.is_some() && stored.connection != status.connection,
+            // The rival has claimed first, or yet another connection has come since this one was found alive.
+            Some(_) => stored.claimed_at.is_some() || stored.connection != status.rival,
             // The edge has moved on to another replica, long before this one noticed or had its turn to write.
             None => stored.replica != status.replica && stored.connected_at > status.connected_at,
         };

@@ -11,7 +11,7 @@ use std::time::Duration;
 use holdfast_common::connection::Sender;
 use holdfast_proto::wire::{Reason, Refusal};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 
 use super::edge_node::{Key, Status};
 
@@ -43,8 +43,8 @@ pub struct Occupant {
     /// As the status has it.
     pub connection: String,
     pub news: watch::Sender<News>,
-    /// The status shows a connection at another replica.
-    pub rivalled: Notify,
+    /// The latest connection at another replica that the status has shown.
+    pub rival: watch::Sender<Option<Box<Status>>>,
     sender: Sender,
     /// Changes with each pong. `false` once the connection has ended.
     is_open: watch::Sender<bool>,
@@ -87,7 +87,7 @@ impl Seats {
             key,
             connection: format!("{:016x}", fastrand::u64(..)),
             news: watch::Sender::new(News::None),
-            rivalled: Notify::new(),
+            rival: watch::Sender::new(None),
             sender,
             is_open: watch::Sender::new(true),
         });
@@ -124,7 +124,7 @@ impl Seats {
             {
                 occupant.tell(News::Outclaimed);
             } else if now.connection != before.connection && now.is_connected() {
-                occupant.rivalled.notify_one();
+                occupant.rival.send_replace(Some(now.clone().into()));
             }
         }
     }

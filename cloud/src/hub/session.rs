@@ -104,15 +104,19 @@ impl Session {
 
     /// Reports the connection, and stands up for it against later ones at other replicas.
     async fn keep_link(&self) -> Refusal {
+        let mut rivals = self.seat.occupant.rival.subscribe();
         if let Err(refusal) = self.seat.settle().await {
             return refusal;
         }
         let (Seat { name, occupant, .. }, reporter) = (&self.seat, &self.hub.reporter);
         let status = self.status.get_or_init(|| reporter.connected(name, &self.agent_version, &occupant.connection));
         loop {
-            occupant.rivalled.notified().await;
+            let _ = rivals.changed().await;
+            // An earlier one is this device's own, written late.
+            let rival = rivals.borrow_and_update().clone().filter(|rival| rival.connected_at >= status.connected_at);
+            let Some(rival) = rival else { continue };
             if Box::pin(occupant.answers()).await {
-                reporter.claim(name, status.clone());
+                reporter.claim(name, status.clone(), rival.connection);
             } else {
                 occupant.tell(News::Replaced);
             }

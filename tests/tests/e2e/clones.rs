@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use holdfast_tests::cloud::Cloud;
 use holdfast_tests::edge::{Edge, Setup};
+use holdfast_tests::gate::Action;
 use holdfast_tests::objects::{CONFIGMAPS, configmap};
 use holdfast_tests::relay::Relay;
 use holdfast_tests::world::usual_access;
@@ -88,4 +89,28 @@ async fn a_device_that_comes_back_is_not_held_up_by_its_dead_connection() {
         until("the dead one is gone", async || connections().await == expected).await;
     }
     assert!(edge.link.connections() == 3 && edge_node(&world).await["conditions"].is_null());
+}
+
+#[tokio::test]
+async fn a_claim_that_is_written_late_does_not_throw_out_a_later_connection() {
+    let (world, gate) = World::gated(&[]).await;
+    let other = Cloud::start(&world.cluster, &world.admin.base, &[]).await;
+    let first = world.edge("a").await;
+    until("the status is written", async || edge_node(&world).await.is_object()).await;
+    gate.set(|head| if head.uri.path().ends_with("/status") { Action::Throttle } else { Action::Pass });
+    let second = copy(&world, &first, other.address).await;
+    until("a claim waits", async || gate.count("a/status") > 1).await;
+
+    // Now there is one device only, and it has moved.
+    let before = edge_node(&world).await["connection"].take();
+    drop(second);
+    first.link.strand();
+    first.link.retarget(other.address);
+    let mut first = first;
+    first.restart().await;
+    until("its status is written", async || edge_node(&world).await["connection"] != before).await;
+    gate.set(|_| Action::Pass);
+    until("the dead connection is gone", async || world.cloud.connections().await == 0.0).await;
+    assert!(first.is_online().await && !first.process.log().contains(CAUSE));
+    assert_eq!(edge_node(&world).await["claimedAt"], Value::Null);
 }
