@@ -104,6 +104,8 @@ impl View {
 pub struct Cache {
     pub(super) kinds: Arc<Kinds>,
     pub(super) kinds_digest: u64,
+    /// Of its objects' records.
+    pub(super) bytes: usize,
     /// How many times a new list has replaced it.
     pub(super) relists: u64,
     view: View,
@@ -112,10 +114,12 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(Listing { kinds, version, objects }: Listing) -> Self {
+        let bytes = objects.iter().map(|object| object.record.len()).sum();
         let objects = objects.into_iter().map(|object| (Arc::<str>::from(&*object.key), Arc::new(object))).collect();
         Self {
             view: View { version, doubt: None, namespaced: kinds.namespaced, objects },
             kinds_digest: kinds.digest(),
+            bytes,
             relists: 0,
             kinds: Arc::new(kinds),
             mailboxes: Mailboxes::default(),
@@ -163,6 +167,7 @@ impl Cache {
         // An edge's log can tell of a version once, and can resume in the middle of it only among deletions.
         let fits_a_log = !is_late && (updates.len() == 1 || updates.iter().all(Update::is_deletion));
         for update in updates {
+            self.bytes = self.bytes.saturating_add_signed(update.growth());
             if fits_a_log { self.mailboxes.deliver(update) } else { self.mailboxes.break_concerned(update) }
         }
         self.mailboxes.wake_waiting();

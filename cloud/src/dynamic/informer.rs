@@ -81,6 +81,7 @@ impl Informer {
     }
 
     pub fn fail(&self, why: Rejected) {
+        let _ = self.source.charge(0);
         self.state.send_replace(State::Failed(why));
     }
 
@@ -196,6 +197,8 @@ impl Follower<'_> {
             };
             let taken = self.intake.take(&mut self.cache.lock(), event);
             taken.map_err(|_| self.watch.broken("an event has come late"))?;
+            let charged = self.source.charge(self.cache.lock().bytes);
+            charged.map_err(|why| self.watch.broken(why.message()))?;
             tokio::task::coop::consume_budget().await;
         }
     }

@@ -10,6 +10,7 @@ use holdfast_proto::wire::Rejected;
 use parking_lot::Mutex;
 
 use super::informer::Informer;
+use super::quota::Quota;
 use super::source::Source;
 use crate::apiserver::ApiServer;
 use crate::metrics::Metrics;
@@ -71,7 +72,10 @@ impl Informers {
         if running.values().filter(|entry| entry.started_by == edge).count() >= MAX_PER_EDGE {
             return Err(Rejected::limit(format!("this edge has started {MAX_PER_EDGE} informers, its limit")));
         }
-        let informer = Arc::new(Informer::new(Source { api: self.api.clone(), scope: own.clone() }));
+        let started = running.values().filter(|entry| entry.started_by == edge);
+        let mut quotas = started.filter_map(|entry| entry.informer.source.quota.as_ref());
+        let quota = own.has_selectors().then(|| quotas.next().map(Quota::share).unwrap_or_default());
+        let informer = Arc::new(Informer::new(Source { api: self.api.clone(), scope: own.clone(), quota }));
         tokio::spawn(self.clone().supervise(informer.clone()));
         let entry = Entry { informer, leases: Arc::default(), used: true, started_by: edge.into() };
         Ok(running.entry(own).or_insert(entry).lease())

@@ -38,6 +38,12 @@ impl Update {
         Self { version, old, new, whole: OnceLock::new(), delta: OnceLock::new() }
     }
 
+    /// In bytes.
+    pub fn growth(&self) -> isize {
+        let size = |object: &Option<Arc<Object>>| object.as_ref().map_or(0, |it| it.record.len() as isize);
+        size(&self.new) - size(&self.old)
+    }
+
     pub fn is_deletion(&self) -> bool {
         self.new.is_none()
     }

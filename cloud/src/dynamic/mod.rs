@@ -15,6 +15,7 @@ mod informers;
 pub mod intake;
 mod mailbox;
 mod plan;
+mod quota;
 mod rows;
 mod source;
 mod watch;

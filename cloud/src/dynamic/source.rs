@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use holdfast_proto::object::{Object, Partial, parse_version};
 use holdfast_proto::scope::Scope;
 use holdfast_proto::status::Status;
@@ -12,6 +13,7 @@ use serde::Deserialize;
 
 use super::cache::Listing;
 use super::definition::Definition;
+use super::quota::Quota;
 use super::rows::{ListMeta, RowReader, Table};
 use super::watch::{Pulse, Watch};
 use crate::apiserver::{Actor, ApiServer};
@@ -40,13 +42,18 @@ pub fn not_replicable(scope: &Scope, why: impl std::fmt::Display) -> Rejected {
     Rejected::new(Cause::NotReplicable, Status::new(405, "MethodNotAllowed", message))
 }
 
-#[derive(Clone)]
 pub struct Source {
     pub api: ApiServer,
     pub scope: Scope,
+    /// If the scope has a selector.
+    pub quota: Option<Quota>,
 }
 
 impl Source {
+    pub fn charge(&self, bytes: usize) -> Result<(), Rejected> {
+        self.quota.as_ref().map_or(Ok(()), |quota| quota.set(bytes))
+    }
+
     async fn get(&self, scope: &Scope, options: &[(&str, &str)], accept: &str) -> Result<bytes::Bytes, Rejected> {
         self.api.get(&Actor::Cloud, &scope.list_target(options), accept).await
     }
@@ -141,9 +148,11 @@ impl Source {
 
     /// With the definition as it was before.
     pub async fn list(&self) -> Result<(Listing, Definition), Rejected> {
+        // So that the pages on their way do not add up either.
+        let _turn = OptionFuture::from(self.quota.as_ref().map(Quota::turn)).await;
         let (kinds, definition) = self.kinds().await?;
         let reader = RowReader::new(&self.scope.resource, &kinds);
-        let (mut objects, mut next) = (Vec::new(), String::new());
+        let (mut objects, mut bytes, mut next) = (Vec::new(), 0, String::new());
         loop {
             let body = self.get(&self.scope, &[WITH_OBJECTS, ("limit", "500"), ("continue", &next)], TABLE).await?;
             let Table { metadata, column_definitions, rows } = self.decode(&body)?;
@@ -151,7 +160,10 @@ impl Source {
                 return Err(Rejected::unavailable(format!("{} changed while it was listed", self.scope.resource)));
             }
             for row in rows.unwrap_or_default() {
-                objects.push(reader.object(row).map_err(|why| self.unfit(why))?);
+                let object = reader.object(row).map_err(|why| self.unfit(why))?;
+                bytes += object.record.len();
+                self.charge(bytes)?;
+                objects.push(object);
             }
             if metadata.r#continue.is_empty() {
                 let version = parse_version(&metadata.resource_version).map_err(|why| self.unfit(why))?;

@@ -9,7 +9,7 @@ use holdfast_proto::wire::{
 use holdfast_tests::api::Answer;
 use holdfast_tests::cloud::join_token;
 use holdfast_tests::edge::Edge;
-use holdfast_tests::objects::{CONFIGMAPS, labels, rule};
+use holdfast_tests::objects::{CONFIGMAPS, deployment, labels, rule};
 use holdfast_tests::raw::{Identity, application};
 use holdfast_tests::{World, until};
 use http::Method;
@@ -299,4 +299,35 @@ async fn a_barrier_outside_its_application_is_refused() {
             other => panic!("{scope}: {other:?}"),
         }
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn selectors_that_each_need_a_copy_of_a_resource_are_bounded_in_bytes() {
+    let world = World::start().await;
+    // The apiserver takes this field for ReplicaSets, and the edge does not evaluate it.
+    world.cluster.grant("sets", "system:serviceaccount:holdfast-edges:a", &[rule("apps", "replicasets", "*")]).await;
+    world.cluster.grant("cloud", holdfast_tests::cloud::ACCOUNT, &[rule("apps", "replicasets", "list watch")]).await;
+    let sets = "/apis/apps/v1/namespaces/default/replicasets";
+    for number in 0..10 {
+        let mut set = json!({ "metadata": { "name": format!("n{number}") }, "spec": deployment("a")["spec"] });
+        set["spec"]["template"]["spec"]["containers"][0]["args"] = json!(["a".repeat(1_000_000)]);
+        world.admin.post(sets, &set).await.ok();
+    }
+    let mut raw =
+        Identity::joining("a", &join_token(&world.cluster, "a", &[]).await).welcomed(world.cloud.address).await;
+    let held = Some(Held { count: 1, digest: 1, ..Held::default() });
+    for stream in 1..=16 {
+        let fields = format!("status.replicas!={stream}").parse().unwrap();
+        let scope = Scope { fields, ..Scope::all(Resource::new("apps", "v1", "replicasets"), None) };
+        raw.sender.post(stream, Body::Application(Application { verb: None, held, ..application(&scope, Verb::List) }));
+    }
+    let (mut followed, mut refused) = (0, 0);
+    while followed + refused < 16 {
+        match raw.next().await.unwrap() {
+            (_, Body::Offer(_)) => followed += 1,
+            (_, Body::Rejected(why)) if why.message().contains("field selectors") => refused += 1,
+            (_, other) => assert!(matches!(other, Body::Approved(_)), "{other:?}"),
+        }
+    }
+    assert_eq!((followed, refused), (13, 3));
 }
