@@ -76,8 +76,7 @@ impl Holds {
 
     /// Whether a grant of `granted` serves what some caller that `counts` holds.
     pub fn any_within(&self, granted: &Scope, counts: impl Fn(&Caller) -> bool) -> bool {
-        let serves = |held: &Scope| granted.covers(held) || (held.single().is_some() && granted.may_hold(held));
-        self.0.lock().keys().any(|(caller, held)| counts(caller) && serves(held))
+        self.0.lock().keys().any(|(caller, held)| counts(caller) && granted.covers(held))
     }
 }
 
