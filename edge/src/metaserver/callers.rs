@@ -106,7 +106,12 @@ impl Metaserver {
         let account = account(&username, &uid, groups);
         let pod =
             extra.remove("authentication.kubernetes.io/pod-uid").and_then(|mut uids| uids.pop()).unwrap_or_default();
-        self.replica.keep(Keep::Token(Token { token: token.into(), account: account.clone(), pod, serial: 0 })).await;
+        // A token that is on disk already need not wait for it.
+        if self.replica.catalog().tokens.get(&sha256(token.as_bytes())).is_none_or(|known| known.account != account) {
+            self.replica
+                .keep(Keep::Token(Token { token: token.into(), account: account.clone(), pod, serial: 0 }))
+                .await;
+        }
 
         let catalog = self.replica.catalog();
         let mut verified = self.verified.0.lock();

@@ -193,7 +193,7 @@ impl Metaserver {
     }
 
     async fn ask(&self, ask: Ask, barrier_deadline: &mut Instant) -> Outcome {
-        let (need, scope) = (ask.need, ask.scope.clone());
+        let (need, scope, asked) = (ask.need, ask.scope.clone(), std::time::Instant::now());
         let deadline = if need == Need::Follow { Instant::now() + FOLLOW_TIMEOUT } else { *barrier_deadline };
         let why = tokio::select! {
             outcome = self.replica.ask(ask) => {
@@ -204,7 +204,7 @@ impl Metaserver {
             }
             why = self.link.silence(SILENCE) => why,
             () = tokio::time::sleep_until(deadline) => match need {
-                _ if self.replica.is_slow() => "this edge's disk is slow".into(),
+                _ if self.replica.was_slow_since(asked) => "this edge's disk is slow".into(),
                 Need::Follow => format!("the cloud has not finished sending {scope}"),
                 Need::Barrier { .. } => format!("the cloud was too slow to confirm that {scope} is current"),
             },

@@ -46,7 +46,16 @@ impl From<Input> for Box<Message> {
 #[derive(Default)]
 struct Pace {
     busy_since: Option<Instant>,
-    last_batch: Duration,
+    /// When the last slow batch ended.
+    slow_until: Option<Instant>,
+}
+
+impl Pace {
+    fn end_batch(&mut self) {
+        if self.busy_since.take().is_some_and(|start| start.elapsed() > SLOW) {
+            self.slow_until = Some(Instant::now());
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -71,10 +80,9 @@ fn run_engine(mut engine: Engine, mut messages: mpsc::Receiver<Box<Message>>, pa
             }
             input
         });
-        let start = Instant::now();
-        pace.lock().busy_since = Some(start);
+        pace.lock().busy_since = Some(Instant::now());
         let frames = engine.process(inputs, unix_time());
-        *pace.lock() = Pace { busy_since: None, last_batch: start.elapsed() };
+        pace.lock().end_batch();
         if let Some(cloud) = &mut cloud {
             cloud.send(frames);
         }
@@ -127,10 +135,11 @@ impl Replica {
         }
     }
 
-    /// Whether the engine keeps others waiting.
-    pub fn is_slow(&self) -> bool {
+    /// Whether the engine has kept others waiting since `time`.
+    pub fn was_slow_since(&self, time: Instant) -> bool {
         let pace = self.pace.lock();
-        pace.last_batch > SLOW || pace.busy_since.is_some_and(|start| start.elapsed() > SLOW)
+        pace.slow_until.is_some_and(|end| end > time + SLOW)
+            || pace.busy_since.is_some_and(|start| start.elapsed() > SLOW)
     }
 
     /// Tells the engine how time passes. Ends only if the engine has.

@@ -219,15 +219,19 @@ async fn a_slow_disk_holds_up_neither_the_link_nor_what_does_not_need_it() {
     let world = World::start().await;
     let mut setup = world.setup("a").await;
     let shim = Shim::install(&mut setup).await;
-    let edge = world.connect(setup).await;
-    edge.api.get(CONFIGMAPS).await.ok();
+    let mut edge = world.connect(setup).await;
+    let pod = edge.api.with_token(&world.cluster.token);
+    pod.get(CONFIGMAPS).await.ok();
+    // After a start the token is verified again.
+    edge.restart().await;
+    until("it follows", async || edge.api.get(CONFIGMAPS).await.is_fresh()).await;
     let write = async || edge.api.post(&format!("{CONFIGMAPS}?dryRun=All"), &configmap("a", json!({}))).await;
     shim.set_sync_time(Duration::from_secs(5));
     // Far more than may wait for the disk.
     world.create_bulky(40, 300_000).await;
     for _ in 0..3 {
         at_most(2, write()).await.ok();
-        at_most(3, edge.api.get(&format!("{CONFIGMAPS}/bulky-39?resourceVersion=0"))).await.expect(404);
+        at_most(3, pod.get(&format!("{CONFIGMAPS}/bulky-39?resourceVersion=0"))).await.expect(404);
         let answer = at_most(6, edge.api.get(&format!("{CONFIGMAPS}/bulky-39"))).await;
         assert!(answer.header("warning").is_some_and(|it| it.contains("disk is slow")), "{answer:?}");
     }
@@ -242,5 +246,5 @@ async fn a_slow_disk_holds_up_neither_the_link_nor_what_does_not_need_it() {
         forwarded += 1;
     }
     assert!(get.await.unwrap().code == 200 && forwarded > 3);
-    assert!(edge.link.connections() == 1 && !edge.process.log().contains("silent"));
+    assert!(edge.link.connections() == 2 && !edge.process.log().contains("silent"));
 }
