@@ -40,6 +40,7 @@ impl Engine {
     pub(super) fn mark_withdrawals(&mut self) {
         let markers = withdrawals::between(&self.durable, &self.catalog);
         if let Err(error) = self.store.withdrawn.set(&markers)
+            && !markers.is_empty()
             && !self.catalog.is_same(&self.published.borrow())
         {
             tracing::error!(%error, "a withdrawal of access is not on disk, and a restart would undo it");

@@ -1,47 +1,46 @@
-//! Numbers that are kept as the names of empty files beside the database. A disk that is full still takes those.
+//! Numbers that are kept in a file of a fixed size beside the database. Overwriting it takes no room on a full disk.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-const PREFIX: &str = "edge.db-withdrawn-";
+/// Enough for every verb of every grant, and every token. A zero is an empty place.
+const PLACES: usize = 10_240;
 
 pub struct Markers {
-    directory: PathBuf,
+    path: PathBuf,
     on_disk: BTreeSet<u64>,
+    is_reserved: bool,
 }
 
 impl Markers {
     pub(super) fn beside(database: &Path) -> io::Result<Self> {
-        let directory = std::path::absolute(database)?.parent().unwrap_or(database).to_owned();
-        let mut on_disk = BTreeSet::new();
-        for entry in fs::read_dir(&directory)? {
-            let name = entry?.file_name();
-            on_disk.extend(name.to_str().and_then(|name| u64::from_str_radix(name.strip_prefix(PREFIX)?, 16).ok()));
-        }
-        Ok(Self { directory, on_disk })
+        let path = database.with_extension("db-withdrawn");
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            other => other?,
+        };
+        let places = bytes.as_chunks().0;
+        let on_disk = places.iter().map(|&place| u64::from_le_bytes(place)).filter(|&marker| marker != 0).collect();
+        Ok(Self { path, on_disk, is_reserved: places.len() >= PLACES })
     }
 
     pub fn get(&self) -> &BTreeSet<u64> {
         &self.on_disk
     }
 
-    /// Touches the disk only if they differ.
+    /// Touches the disk only if they differ, or the file has not been made yet.
     pub fn set(&mut self, wanted: &BTreeSet<u64>) -> io::Result<()> {
-        if *wanted == self.on_disk {
+        if *wanted == self.on_disk && self.is_reserved {
             return Ok(());
         }
-        for marker in wanted ^ &self.on_disk {
-            let path = self.directory.join(format!("{PREFIX}{marker:016x}"));
-            if wanted.contains(&marker) {
-                File::create(path)?;
-                self.on_disk.insert(marker);
-            } else {
-                self.on_disk.remove(&marker);
-                fs::remove_file(path)?;
-            }
-        }
-        File::open(&self.directory)?.sync_all()
+        let mut bytes: Vec<u8> = wanted.iter().flat_map(|marker| marker.to_le_bytes()).collect();
+        bytes.resize(8 * PLACES.max(wanted.len()), 0);
+        let mut file = File::options().write(true).create(true).truncate(false).open(&self.path)?;
+        file.write_all(&bytes)?;
+        file.sync_all()?;
+        (self.on_disk, self.is_reserved) = (wanted.clone(), true);
+        Ok(())
     }
 }

@@ -118,10 +118,8 @@ async fn a_withdrawal_on_a_full_disk_outlasts_a_restart() {
     for (api, refusal) in [(&edge.api, 403), (&reader, 401)] {
         until("it is refused", async || api.get(CONFIGMAPS).await.code == refusal).await;
     }
-    let markers = |edge: &Edge| {
-        let files = edge.setup.data.read_dir().unwrap().flatten();
-        files.filter(|it| it.file_name().to_string_lossy().contains("withdrawn")).count()
-    };
+    let is_marked =
+        |edge: &Edge| std::fs::read(edge.setup.data.join("edge.db-withdrawn")).unwrap().iter().any(|&it| it != 0);
     // The shim would fail the start itself, where a real disk has room in files that exist.
     edge.process.kill();
     shim.set_disk_full(false);
@@ -130,7 +128,7 @@ async fn a_withdrawal_on_a_full_disk_outlasts_a_restart() {
         for (api, code) in [(&edge.api, 503), (&reader, 503), (&other, 200)] {
             api.get(CONFIGMAPS).await.expect(code);
         }
-        until("the database has it", async || markers(&edge) == 0).await;
+        until("the database has it", async || !is_marked(&edge)).await;
     }
 }
 
