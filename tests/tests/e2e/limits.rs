@@ -8,8 +8,9 @@ use holdfast_proto::wire::{
 };
 use holdfast_tests::api::Answer;
 use holdfast_tests::cloud::join_token;
+use holdfast_tests::cluster::Cluster;
 use holdfast_tests::edge::Edge;
-use holdfast_tests::objects::{CONFIGMAPS, deployment, labels, rule};
+use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, GROUP, crontab_crd, custom, labels, rule};
 use holdfast_tests::raw::{Identity, application};
 use holdfast_tests::{World, until};
 use http::Method;
@@ -303,22 +304,25 @@ async fn a_barrier_outside_its_application_is_refused() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn selectors_that_each_need_a_copy_of_a_resource_are_bounded_in_bytes() {
-    let world = World::start().await;
-    // The apiserver takes this field for ReplicaSets, and the edge does not evaluate it.
-    world.cluster.grant("sets", "system:serviceaccount:holdfast-edges:a", &[rule("apps", "replicasets", "*")]).await;
-    world.cluster.grant("cloud", holdfast_tests::cloud::ACCOUNT, &[rule("apps", "replicasets", "list watch")]).await;
-    let sets = "/apis/apps/v1/namespaces/default/replicasets";
+    let cluster = Cluster::with_flags(&["--feature-gates=CustomResourceFieldSelectors=true"]).await;
+    let world = World::on(cluster, &holdfast_tests::world::usual_access(), &[]).await;
+    let mut crd = crontab_crd();
+    let served = &mut crd["spec"]["versions"][0];
+    let spec = json!({ "type": "object", "properties": { "of": { "type": "string" } } });
+    served["schema"]["openAPIV3Schema"]["properties"] = json!({ "spec": spec });
+    served["selectableFields"] = json!([{ "jsonPath": ".spec.of" }]);
+    world.cluster.create_crd(&crd).await;
     for number in 0..10 {
-        let mut set = json!({ "metadata": { "name": format!("n{number}") }, "spec": deployment("a")["spec"] });
-        set["spec"]["template"]["spec"]["containers"][0]["args"] = json!(["a".repeat(1_000_000)]);
-        world.admin.post(sets, &set).await.ok();
+        let mut object = custom("CronTab", &format!("n{number}"));
+        object["bulk"] = "a".repeat(1_000_000).into();
+        world.admin.post(CRONTABS, &object).await.ok();
     }
     let mut raw =
         Identity::joining("a", &join_token(&world.cluster, "a", &[]).await).welcomed(world.cloud.address).await;
     let held = Some(Held { count: 1, digest: 1, ..Held::default() });
     for stream in 1..=16 {
-        let fields = format!("status.replicas!={stream}").parse().unwrap();
-        let scope = Scope { fields, ..Scope::all(Resource::new("apps", "v1", "replicasets"), None) };
+        let fields = format!("spec.of!={stream}").parse().unwrap();
+        let scope = Scope { fields, ..Scope::all(Resource::new(GROUP, "v1", "crontabs"), None) };
         raw.sender.post(stream, Body::Application(Application { verb: None, held, ..application(&scope, Verb::List) }));
     }
     let (mut followed, mut refused) = (0, 0);
