@@ -11,7 +11,8 @@ use holdfast_proto::scope::Scope;
 use holdfast_proto::wire::Kinds;
 use imbl::OrdMap;
 
-use super::mailbox::{Letter, Mailboxes, Update};
+use super::letter::{Letter, Update};
+use super::mailbox::Mailboxes;
 
 /// A consistent list.
 pub struct Listing {

@@ -15,7 +15,8 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::cache::{Cache, Doubt, Target, View};
-use super::mailbox::{Backlog, Letter, MailboxId};
+use super::letter::Letter;
+use super::mailbox::{Backlog, MailboxId};
 use super::plan::Plan;
 
 /// What the feeds of one edge have in common.

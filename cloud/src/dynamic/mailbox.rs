@@ -1,93 +1,24 @@
 //! Hands each update to the subscribers that it concerns, found by index.
 
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
 
-use bytes::Bytes;
-use holdfast_proto::object::Object;
 use holdfast_proto::scope::Scope;
-use holdfast_proto::wire::Change;
-use holdfast_proto::wire::change::What;
-use holdfast_proto::{Version, delta, digest, fields};
+use holdfast_proto::{digest, fields};
 use tokio::sync::Notify;
+
+use super::letter::{Letter, Update};
 
 /// A subscriber that is further behind than either is resynced.
 const MAX_LETTERS: usize = 4096;
 const MAX_BYTES: usize = 32 << 20;
 /// For all mailboxes of one edge. The one that would pass it is resynced.
 const MAX_BACKLOG: usize = 64 << 20;
-/// What a letter takes beside its objects.
-const ENVELOPE: usize = 128;
 
 /// The bytes that wait for one edge.
 #[derive(Clone, Default)]
 pub struct Backlog(Arc<AtomicUsize>);
-
-/// One event, shared by all who get it.
-pub struct Update {
-    version: Version,
-    old: Option<Arc<Object>>,
-    new: Option<Arc<Object>>,
-    whole: OnceLock<Bytes>,
-    delta: OnceLock<Bytes>,
-}
-
-impl Update {
-    pub fn new(version: Version, old: Option<Arc<Object>>, new: Option<Arc<Object>>) -> Self {
-        Self { version, old, new, whole: OnceLock::new(), delta: OnceLock::new() }
-    }
-
-    /// In bytes.
-    pub fn growth(&self) -> isize {
-        let size = |object: &Option<Arc<Object>>| object.as_ref().map_or(0, |it| it.record.len() as isize);
-        size(&self.new) - size(&self.old)
-    }
-
-    pub fn is_deletion(&self) -> bool {
-        self.new.is_none()
-    }
-
-    fn objects(&self) -> impl Iterator<Item = &Arc<Object>> {
-        self.old.iter().chain(&self.new)
-    }
-}
-
-/// An update as one scope sees it.
-#[derive(Clone)]
-pub struct Letter {
-    update: Arc<Update>,
-    was_in: bool,
-    is_in: bool,
-}
-
-impl Letter {
-    pub fn version(&self) -> Version {
-        self.update.version
-    }
-
-    pub fn size(&self) -> usize {
-        ENVELOPE + self.update.objects().map(|object| object.record.len()).sum::<usize>()
-    }
-
-    /// Its key, and what the scope had under that.
-    pub fn before(&self) -> (&str, Option<&Arc<Object>>) {
-        let key = self.update.objects().next().map_or("", |object| &object.key);
-        (key, self.update.old.as_ref().filter(|_| self.was_in))
-    }
-
-    pub fn encode(&self) -> Change {
-        let Update { version, old, new, whole, delta } = &*self.update;
-        let base = old.as_ref().filter(|_| self.was_in);
-        let what = match (base, new.as_ref().filter(|_| self.is_in)) {
-            (_, None) => What::DeletedAt(*version),
-            (None, Some(new)) => What::Delta(whole.get_or_init(|| delta::encode(&[], &new.record)).clone()),
-            (Some(old), Some(new)) => What::Delta(delta.get_or_init(|| delta::encode(old.json(), &new.record)).clone()),
-        };
-        let (key, base) = base.map(|old| (old.key.clone(), old.hash)).unwrap_or_default();
-        Change { key, base, what: Some(what) }
-    }
-}
 
 pub struct Mailbox {
     scope: Arc<Scope>,
@@ -147,13 +78,6 @@ impl Mailbox {
             self.letters.shrink_to(4);
         }
         taken
-    }
-
-    /// `None` unless the update concerns it.
-    fn letter(&self, update: &Arc<Update>) -> Option<Letter> {
-        let is_in = |object: &Option<Arc<Object>>| object.as_ref().is_some_and(|it| self.scope.matches(&it.header));
-        let (was_in, is_in) = (is_in(&update.old), is_in(&update.new));
-        (!self.broken && (was_in || is_in)).then(|| Letter { was_in, is_in, update: update.clone() })
     }
 
     fn push(&mut self, letter: Letter) {
@@ -291,7 +215,8 @@ impl Mailboxes {
         for shelf in values.collect::<HashSet<_>>() {
             for id in self.shelves.get(&shelf).into_iter().flatten() {
                 if let Some(mailbox) = self.by_id.get_mut(id)
-                    && let Some(letter) = mailbox.letter(&update)
+                    && !mailbox.broken
+                    && let Some(letter) = Letter::new(&update, &mailbox.scope)
                 {
                     act(mailbox, letter);
                     mailbox.wake.notify_one();
@@ -316,7 +241,9 @@ impl Mailboxes {
 
 #[cfg(test)]
 mod tests {
+    use holdfast_proto::object::Object;
     use holdfast_proto::scope::Resource;
+    use holdfast_proto::wire::change::What;
 
     use super::*;
 

@@ -13,6 +13,7 @@ mod grant;
 mod informer;
 mod informers;
 pub mod intake;
+mod letter;
 mod mailbox;
 mod plan;
 mod quota;

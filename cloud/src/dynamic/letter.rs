@@ -1,0 +1,85 @@
+//! An update of the cache, and what it means for one scope.
+
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use holdfast_proto::object::Object;
+use holdfast_proto::scope::Scope;
+use holdfast_proto::wire::Change;
+use holdfast_proto::wire::change::What;
+use holdfast_proto::{Version, delta};
+
+/// What a letter takes beside its objects.
+const ENVELOPE: usize = 128;
+
+/// One event, shared by all who get it.
+pub struct Update {
+    version: Version,
+    old: Option<Arc<Object>>,
+    new: Option<Arc<Object>>,
+    whole: OnceLock<Bytes>,
+    delta: OnceLock<Bytes>,
+}
+
+impl Update {
+    pub fn new(version: Version, old: Option<Arc<Object>>, new: Option<Arc<Object>>) -> Self {
+        Self { version, old, new, whole: OnceLock::new(), delta: OnceLock::new() }
+    }
+
+    /// In bytes.
+    pub fn growth(&self) -> isize {
+        let size = |object: &Option<Arc<Object>>| object.as_ref().map_or(0, |it| it.record.len() as isize);
+        size(&self.new) - size(&self.old)
+    }
+
+    pub fn is_deletion(&self) -> bool {
+        self.new.is_none()
+    }
+
+    pub fn objects(&self) -> impl Iterator<Item = &Arc<Object>> {
+        self.old.iter().chain(&self.new)
+    }
+}
+
+/// An update as one scope sees it.
+#[derive(Clone)]
+pub struct Letter {
+    update: Arc<Update>,
+    was_in: bool,
+    is_in: bool,
+}
+
+impl Letter {
+    /// `None` unless the update concerns the scope.
+    pub fn new(update: &Arc<Update>, scope: &Scope) -> Option<Self> {
+        let is_in = |object: &Option<Arc<Object>>| object.as_ref().is_some_and(|it| scope.matches(&it.header));
+        let (was_in, is_in) = (is_in(&update.old), is_in(&update.new));
+        (was_in || is_in).then(|| Self { was_in, is_in, update: update.clone() })
+    }
+
+    pub fn version(&self) -> Version {
+        self.update.version
+    }
+
+    pub fn size(&self) -> usize {
+        ENVELOPE + self.update.objects().map(|object| object.record.len()).sum::<usize>()
+    }
+
+    /// Its key, and what the scope had under that.
+    pub fn before(&self) -> (&str, Option<&Arc<Object>>) {
+        let key = self.update.objects().next().map_or("", |object| &object.key);
+        (key, self.update.old.as_ref().filter(|_| self.was_in))
+    }
+
+    pub fn encode(&self) -> Change {
+        let Update { version, old, new, whole, delta } = &*self.update;
+        let base = old.as_ref().filter(|_| self.was_in);
+        let what = match (base, new.as_ref().filter(|_| self.is_in)) {
+            (_, None) => What::DeletedAt(*version),
+            (None, Some(new)) => What::Delta(whole.get_or_init(|| delta::encode(&[], &new.record)).clone()),
+            (Some(old), Some(new)) => What::Delta(delta.get_or_init(|| delta::encode(old.json(), &new.record)).clone()),
+        };
+        let (key, base) = base.map(|old| (old.key.clone(), old.hash)).unwrap_or_default();
+        Change { key, base, what: Some(what) }
+    }
+}
