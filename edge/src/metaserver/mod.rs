@@ -5,6 +5,7 @@ mod callers;
 mod documents;
 mod forward;
 mod guard;
+mod list;
 mod listen;
 mod options;
 mod path;

@@ -1,6 +1,5 @@
 //! Get, list and watch: drives a read to its answer.
 
-use std::io;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,21 +14,22 @@ use http::request::Parts;
 use tokio::time::Instant;
 
 use super::documents::no_such_path;
+use super::list::List;
 use super::options::{self, ReadRequest};
 use super::path::ObjectsPath;
-use super::render::{PageEnd, Renderer};
+use super::render::Renderer;
 use super::respond::{self, Response};
 use super::rewrite::LocalApi;
 use super::{Metaserver, forward, watch};
 use crate::link::SILENCE;
 use crate::metrics::Source;
 use crate::replica::catalog::Subscription;
-use crate::replica::cursor::{Cursor, Scan};
+use crate::replica::cursor::Cursor;
 use crate::replica::discovery::Lookup;
 use crate::replica::handle::unix_time;
 use crate::replica::input::{Ask, Keep, Need, Outcome};
+use crate::replica::is_never_replicated;
 use crate::replica::read::{Read, Served, Step};
-use crate::replica::{Replica, is_never_replicated};
 use crate::store;
 
 /// For all barriers of one read, so that it falls back within 5 s.
@@ -111,7 +111,7 @@ impl Metaserver {
                     forwarded => return self.heed(read, forwarded).await,
                 },
                 Step::Failed(id, error) => {
-                    report(&self.replica, id, &error);
+                    self.replica.report(id, &error);
                     return match forward().await {
                         Err(why) if why.cause() == Cause::Unavailable => {
                             Err(why.explain(format_args!("cannot read {}: {error}", read.scope)))
@@ -243,12 +243,6 @@ impl Metaserver {
     }
 }
 
-pub fn report(replica: &Replica, id: store::rows::SubscriptionId, error: &store::Error) {
-    if matches!(error, store::Error::Damaged(_) | store::Error::Corrupt(_)) {
-        replica.report_damage(id);
-    }
-}
-
 fn staleness(cause: &str, confirmed: u64) -> String {
     let time = crate::status::timestamp(confirmed);
     let age = unix_time().checked_sub(confirmed).map(|age| format!(", at most {} old", table::age(age as i64)));
@@ -264,51 +258,4 @@ fn get(cursor: &Cursor, mut renderer: Renderer) -> store::Result<Response> {
     renderer.object(Record::split(&record)?)?;
     renderer.out.push(b'\n');
     Ok(respond::json(renderer.out))
-}
-
-struct List {
-    cursor: Cursor,
-    scan: Scan,
-    renderer: Renderer,
-}
-
-impl List {
-    fn new(cursor: Cursor, mut renderer: Renderer, request: &ReadRequest) -> store::Result<Self> {
-        renderer.begin_list(request.limit.is_none().then_some(cursor.version));
-        let scan = Scan { left: request.left, ..cursor.scan(request.start.clone(), request.limit)? };
-        Ok(Self { scan, cursor, renderer })
-    }
-
-    fn next(&mut self) -> store::Result<Vec<u8>> {
-        let Self { cursor, scan, renderer } = self;
-        cursor.list(scan, |record| Ok(renderer.item(record)?))?;
-        if scan.done {
-            let mut page_end = None;
-            if cursor.has_more(scan)? {
-                // With selectors, the apiserver does not count.
-                let remaining = (!cursor.scope.has_selectors()).then(|| cursor.remaining(scan)).transpose()?;
-                let token = options::continue_token(&cursor.scope, cursor.version, &scan.range.start, remaining);
-                page_end = Some(PageEnd { token, remaining });
-            }
-            renderer.end_list(cursor.version, page_end);
-        }
-        Ok(renderer.take())
-    }
-
-    /// The first piece is read at once, so that trouble in a short list is a clean error.
-    fn respond(mut self, replica: Replica) -> store::Result<Response> {
-        let first = self.next()?;
-        if self.scan.done {
-            return Ok(respond::json(first));
-        }
-        Ok(respond::json_stream(async_stream::try_stream! {
-            yield first.into();
-            while !self.scan.done {
-                let piece;
-                (piece, self) = replica.read(move || (self.next(), self)).await;
-                let piece = piece.inspect_err(|error| report(&replica, self.cursor.subscription.id, error));
-                yield piece.map_err(io::Error::other)?.into();
-            }
-        }))
-    }
 }

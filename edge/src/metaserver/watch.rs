@@ -9,7 +9,6 @@ use tokio::time::Instant;
 
 use super::Metaserver;
 use super::options::WatchOptions;
-use super::read::report;
 use super::render::Renderer;
 use super::respond::{self, Response};
 use crate::replica::catalog::TokenHash;
@@ -122,7 +121,7 @@ impl Metaserver {
                 let stepped;
                 (stepped, watch) = if needs_store { replica.read(step).await } else { step() };
                 let mut progress = stepped.unwrap_or_else(|error| {
-                    report(&replica, watch.cursor.subscription.id, &error);
+                    replica.report(watch.cursor.subscription.id, &error);
                     watch.renderer.out.extend(error_event(&Status::expired(format!("the watch cannot go on: {error}")).to_json()));
                     Progress::Over
                 });

@@ -12,8 +12,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 use super::catalog::{Caller, Catalog};
 use super::engine::Engine;
 use super::input::{Ask, Input, Keep, Need, Outcome};
-use crate::store::Reader;
 use crate::store::rows::SubscriptionId;
+use crate::store::{self, Reader};
 
 const TICK: Duration = Duration::from_secs(1);
 const QUEUE: usize = 8192;
@@ -182,6 +182,13 @@ impl Replica {
         let (done, kept) = oneshot::channel();
         let _ = self.inbox.send(Input::Keep(keep, done).into()).await;
         let _ = kept.await;
+    }
+
+    /// Takes a reader's error, which may show damage.
+    pub fn report(&self, subscription: SubscriptionId, error: &store::Error) {
+        if matches!(error, store::Error::Damaged(_) | store::Error::Corrupt(_)) {
+            self.report_damage(subscription);
+        }
     }
 
     pub fn report_damage(&self, subscription: SubscriptionId) {

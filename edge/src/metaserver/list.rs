@@ -1,0 +1,57 @@
+//! Writes a list, a piece at a time.
+
+use std::io;
+
+use super::options::{self, ReadRequest};
+use super::render::{PageEnd, Renderer};
+use super::respond::{self, Response};
+use crate::replica::Replica;
+use crate::replica::cursor::{Cursor, Scan};
+use crate::store;
+
+pub struct List {
+    cursor: Cursor,
+    scan: Scan,
+    renderer: Renderer,
+}
+
+impl List {
+    pub fn new(cursor: Cursor, mut renderer: Renderer, request: &ReadRequest) -> store::Result<Self> {
+        renderer.begin_list(request.limit.is_none().then_some(cursor.version));
+        let scan = Scan { left: request.left, ..cursor.scan(request.start.clone(), request.limit)? };
+        Ok(Self { scan, cursor, renderer })
+    }
+
+    fn next(&mut self) -> store::Result<Vec<u8>> {
+        let Self { cursor, scan, renderer } = self;
+        cursor.list(scan, |record| Ok(renderer.item(record)?))?;
+        if scan.done {
+            let mut page_end = None;
+            if cursor.has_more(scan)? {
+                // With selectors, the apiserver does not count.
+                let remaining = (!cursor.scope.has_selectors()).then(|| cursor.remaining(scan)).transpose()?;
+                let token = options::continue_token(&cursor.scope, cursor.version, &scan.range.start, remaining);
+                page_end = Some(PageEnd { token, remaining });
+            }
+            renderer.end_list(cursor.version, page_end);
+        }
+        Ok(renderer.take())
+    }
+
+    /// The first piece is read at once, so that trouble in a short list is a clean error.
+    pub fn respond(mut self, replica: Replica) -> store::Result<Response> {
+        let first = self.next()?;
+        if self.scan.done {
+            return Ok(respond::json(first));
+        }
+        Ok(respond::json_stream(async_stream::try_stream! {
+            yield first.into();
+            while !self.scan.done {
+                let piece;
+                (piece, self) = replica.read(move || (self.next(), self)).await;
+                let piece = piece.inspect_err(|error| replica.report(self.cursor.subscription.id, error));
+                yield piece.map_err(io::Error::other)?.into();
+            }
+        }))
+    }
+}
