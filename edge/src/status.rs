@@ -9,8 +9,7 @@ use bytesize::ByteSize;
 use holdfast_common::process::one_line;
 use holdfast_proto::table::age;
 use http_body_util::{BodyExt, Limited};
-use hyper_util::client::legacy::Client;
-use hyper_util::rt::TokioExecutor;
+use hyper_util::rt::TokioIo;
 use serde::{Deserialize, Serialize};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -94,8 +93,12 @@ pub fn timestamp(unix_time: u64) -> String {
 impl Status {
     pub async fn fetch(address: SocketAddr) -> anyhow::Result<Self> {
         let fetch = async {
-            let client = Client::builder(TokioExecutor::new()).build_http::<String>();
-            let response = client.get(format!("http://{address}/holdfast/status").parse()?).await?;
+            // A pooled client would bring HTTP/2 into the agent's binary.
+            let socket = TokioIo::new(tokio::net::TcpStream::connect(address).await?);
+            let (mut client, connection) = hyper::client::conn::http1::handshake(socket).await?;
+            tokio::spawn(connection);
+            let request = http::Request::get("/holdfast/status").header("host", address.to_string());
+            let response = client.send_request(request.body(String::new())?).await?;
             let body =
                 Limited::new(response.into_body(), MAX_REPLY).collect().await.map_err(anyhow::Error::from_boxed)?;
             serde_json::from_slice(&body.to_bytes()).ok().context("something else answers there")
