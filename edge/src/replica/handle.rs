@@ -1,5 +1,6 @@
-//! Keeps the disk off the runtime's thread: the engine has a thread of its own, and reads take turns on another.
+//! Keeps the disk off the runtime's thread: the engine has a thread of its own, and reads have another.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -64,7 +65,7 @@ pub struct Replica {
     /// That of the newest connection, and its size.
     room: Arc<Mutex<(Arc<Semaphore>, usize)>>,
     pace: Arc<Mutex<Pace>>,
-    read_turn: Arc<Semaphore>,
+    reads: mpsc::Sender<Box<dyn FnOnce() + Send>>,
     catalog: watch::Receiver<Arc<Catalog>>,
     pub reader: Reader,
 }
@@ -107,14 +108,20 @@ pub fn unix_time() -> u64 {
 }
 
 impl Replica {
-    /// The thread ends with the last handle.
+    /// The threads end with the last handle.
     pub fn spawn(engine: Engine) -> std::io::Result<Self> {
         let ((inbox, messages), pace) = (mpsc::channel(QUEUE), Arc::<Mutex<Pace>>::default());
+        let (reads, mut to_read) = mpsc::channel::<Box<dyn FnOnce() + Send>>(QUEUE);
+        std::thread::Builder::new().name("reader".into()).spawn(move || {
+            while let Some(read) = to_read.blocking_recv() {
+                read();
+            }
+        })?;
         let replica = Self {
             inbox,
             room: Mutex::new((Semaphore::new(FEED_WINDOW).into(), FEED_WINDOW)).into(),
             pace: pace.clone(),
-            read_turn: Semaphore::new(1).into(),
+            reads,
             catalog: engine.catalog(),
             reader: engine.reader(),
         };
@@ -124,15 +131,15 @@ impl Replica {
 
     /// Runs `work`, which may use [`Replica::reader`].
     pub async fn read<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
-        // There is one connection for reads, so more threads would only wait for it.
-        let turn = self.read_turn.clone().acquire_owned().await;
-        let done = tokio::task::spawn_blocking(move || (work(), turn)).await;
-        match done.map_err(tokio::task::JoinError::try_into_panic) {
-            Ok((result, _turn)) => result,
-            Err(Ok(panic)) => std::panic::resume_unwind(panic),
-            // The process is ending.
-            Err(Err(_)) => std::future::pending().await,
-        }
+        let (done, result) = oneshot::channel();
+        let read = move || {
+            if !done.is_closed() {
+                let _ = done.send(catch_unwind(AssertUnwindSafe(work)));
+            }
+        };
+        let _ = self.reads.send(Box::new(read)).await;
+        // A panic ends the task that asked, and not the thread that all share.
+        result.await.unwrap_or_else(|gone| Err(Box::new(gone))).unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     /// Whether the engine has kept others waiting since `time`.
