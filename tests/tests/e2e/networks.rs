@@ -81,7 +81,8 @@ async fn the_link_works_through_a_socks_proxy() {
     setup.environment = vec![("HTTPS_PROXY".into(), format!("socks5://{}", socks.local_addr().unwrap()))];
     let edge = setup.start(Relay::to(hub).await).await;
 
-    let (mut client, _) = socks.accept().await.unwrap();
+    let dialled = tokio::time::timeout(std::time::Duration::from_secs(60), socks.accept()).await;
+    let (mut client, _) = dialled.expect("the edge does not use the proxy").unwrap();
     let (mut greeting, mut request) = ([0; 3], [0; 10]);
     client.read_exact(&mut greeting).await.unwrap();
     client.write_all(&[5, 0]).await.unwrap();
