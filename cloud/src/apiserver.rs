@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use holdfast_proto::status::Status;
+use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Cause, Credential, Rejected, Reply, Who};
 use http::{HeaderValue, Request, Response, header};
 use http_body_util::{BodyExt, Limited};

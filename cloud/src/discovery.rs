@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt, stream};
-use holdfast_proto::digest::{self, Digest};
+use holdfast_proto::sync::digest::{self, Digest};
 use holdfast_proto::wire::{self, AGGREGATED_DISCOVERY, Rejected, Reply, aggregated_name};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::core::PartialObjectMeta;

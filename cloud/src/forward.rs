@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use holdfast_common::connection::Sender;
-use holdfast_proto::status::Status;
+use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Body, Cause, Data, Header, Rejected, Request, Response};
 use http::uri::PathAndQuery;
 use http_body_util::BodyExt;

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures::stream::{SplitSink, SplitStream};
 use futures::{SinkExt, StreamExt};
 use holdfast_proto::Malformed;
-use holdfast_proto::transfer::{self, Inbox, Outbox, Overflow, Peer, Received, Remnants};
+use holdfast_proto::sync::transfer::{self, Inbox, Outbox, Overflow, Peer, Received, Remnants};
 use holdfast_proto::wire::{Body, Frame, Remnant};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;

@@ -83,7 +83,7 @@ fn without_empty_variables(command: clap::Command) -> clap::Command {
 
 /// Parses the name of a node or a namespace.
 pub fn name(text: &str) -> Result<String, &'static str> {
-    holdfast_proto::labels::check_subdomain(text).map(|()| text.into())
+    holdfast_proto::api::labels::check_subdomain(text).map(|()| text.into())
 }
 
 /// Parses an address to listen on. No resolver is asked, since there may be none.

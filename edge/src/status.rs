@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Context;
 use bytesize::ByteSize;
 use holdfast_common::process::one_line;
-use holdfast_proto::table::age;
+use holdfast_proto::api::table::age;
 use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
 use serde::{Deserialize, Serialize};

@@ -1,18 +1,14 @@
 //! What the cloud and the edge must agree on. No I/O.
+//!
+//! [`sync`] uses [`wire`], and both use [`api`].
 
-pub mod delta;
-pub mod digest;
-pub mod fields;
-pub mod json;
-pub mod labels;
-pub mod object;
-pub mod scope;
-pub mod selectable;
-pub mod status;
-pub mod table;
+pub mod api;
+mod released;
+pub mod sync;
 pub mod token;
-pub mod transfer;
 pub mod wire;
+
+pub use self::released::*;
 
 /// The protocol versions that this release speaks.
 pub const PROTOCOLS: std::ops::RangeInclusive<u32> = 1..=1;

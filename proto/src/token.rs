@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use ring::rand::{SecureRandom, SystemRandom};
 
-use crate::digest::sha256;
+use crate::sync::digest::sha256;
 use crate::{Malformed, malformed};
 
 const PREFIX: &str = "hf1-";

@@ -2,14 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use holdfast_proto::fields::FieldSelector;
-use holdfast_proto::labels::LabelSelector;
-use holdfast_proto::object::Header;
-use holdfast_proto::scope::{Resource, Scope};
+use holdfast_proto::api::fields::FieldSelector;
+use holdfast_proto::api::labels::LabelSelector;
+use holdfast_proto::api::object::Header;
+use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_proto::api::table;
+use holdfast_proto::sync::delta;
+use holdfast_proto::sync::transfer::{self, Inbox, Outbox, Peer, Received};
 use holdfast_proto::token::JoinToken;
-use holdfast_proto::transfer::{self, Inbox, Outbox, Peer, Received};
 use holdfast_proto::wire::{self, Body, Data, Frame};
-use holdfast_proto::{delta, table};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -37,7 +38,7 @@ fn data(stream: u64, bytes: Vec<u8>) -> Frame {
 }
 
 fn noise(size: usize) -> Vec<u8> {
-    (0..size as u64).map(|index| holdfast_proto::digest::hash(&index.to_le_bytes()) as u8).collect()
+    (0..size as u64).map(|index| holdfast_proto::sync::digest::hash(&index.to_le_bytes()) as u8).collect()
 }
 
 proptest! {

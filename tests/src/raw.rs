@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use holdfast_common::connection::{self, Receiver, Sender, websocket_config};
 use holdfast_common::tls;
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::sync::transfer::Peer;
 use holdfast_proto::token::JoinToken;
-use holdfast_proto::transfer::Peer;
 use holdfast_proto::wire::{Application, Body, Frame, Held, Hello, Verb};
 use rcgen::KeyPair;
 use tokio::net::TcpStream;

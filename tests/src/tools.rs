@@ -10,7 +10,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_proto::digest::sha256_hex;
+use holdfast_proto::sync::digest::sha256_hex;
 
 /// The releases that the tests pass on. They use the last, unless `HOLDFAST_KUBERNETES` names another.
 const KUBERNETES: [&str; 5] = ["1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3"];

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_common::connection::Sender;
-use holdfast_proto::scope::Scope;
-use holdfast_proto::status::Status;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Approved, Body, Cause, Empty, Held, Inventory, Passed, Rejected, Stale, Verb};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};

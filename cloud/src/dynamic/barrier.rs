@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Body, Rejected, Verb};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use holdfast_proto::Version;
-use holdfast_proto::digest::Digest;
-use holdfast_proto::object::Object;
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::object::Object;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::sync::digest::Digest;
 use holdfast_proto::wire::Kinds;
 use imbl::OrdMap;
 

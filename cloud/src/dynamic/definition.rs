@@ -1,8 +1,8 @@
 //! What decides how the apiserver shows a stored object: its CRD, or else the apiserver's own release.
 
-use holdfast_proto::digest::hash;
-use holdfast_proto::json;
-use holdfast_proto::scope::{Resource, Scope};
+use holdfast_proto::api::json;
+use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_proto::sync::digest::hash;
 use holdfast_proto::wire::Rejected;
 use serde_json::Value;
 

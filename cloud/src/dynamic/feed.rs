@@ -8,8 +8,8 @@
 use std::sync::Arc;
 
 use holdfast_proto::Version;
-use holdfast_proto::digest::{Buckets, Digest};
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::sync::digest::{Buckets, Digest};
 use holdfast_proto::wire::{Body, Capabilities, Capability, Changes, Commit, Empty, Held, Inventory, Offer, Passed};
 use parking_lot::Mutex;
 use tokio::sync::Notify;

@@ -1,7 +1,7 @@
 //! What becomes of an edge's grant when access is checked. Only a verdict on the caller takes a verb away.
 
-use holdfast_proto::scope::Scope;
-use holdfast_proto::status::Status;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Cause, Rejected, Verb};
 
 use super::access::Verdicts;
@@ -25,7 +25,7 @@ pub fn decide(scope: &Scope, before: &[Verb], Verdicts { allowed, undecided }: V
 
 #[cfg(test)]
 mod tests {
-    use holdfast_proto::scope::Resource;
+    use holdfast_proto::api::scope::Resource;
     use holdfast_proto::wire::Verb::{Get, List, Watch};
 
     use super::*;

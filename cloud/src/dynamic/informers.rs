@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_proto::fields::FieldSelector;
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::fields::FieldSelector;
+use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::Rejected;
 use parking_lot::Mutex;
 

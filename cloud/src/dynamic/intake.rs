@@ -4,7 +4,7 @@
 //! those. So where objects can expire, deletions wait for a later version, or for a count of what is left.
 
 use holdfast_proto::Version;
-use holdfast_proto::scope::Resource;
+use holdfast_proto::api::scope::Resource;
 
 use super::cache::{Cache, Event};
 

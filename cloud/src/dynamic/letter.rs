@@ -3,11 +3,12 @@
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use holdfast_proto::object::Object;
-use holdfast_proto::scope::Scope;
+use holdfast_proto::Version;
+use holdfast_proto::api::object::Object;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::sync::delta;
 use holdfast_proto::wire::Change;
 use holdfast_proto::wire::change::What;
-use holdfast_proto::{Version, delta};
 
 /// What a letter takes beside its objects.
 const ENVELOPE: usize = 128;

@@ -4,8 +4,9 @@ use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use holdfast_proto::scope::Scope;
-use holdfast_proto::{digest, fields};
+use holdfast_proto::api::fields;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::sync::digest;
 use tokio::sync::Notify;
 
 use super::letter::{Letter, Update};
@@ -241,8 +242,8 @@ impl Mailboxes {
 
 #[cfg(test)]
 mod tests {
-    use holdfast_proto::object::Object;
-    use holdfast_proto::scope::Resource;
+    use holdfast_proto::api::object::Object;
+    use holdfast_proto::api::scope::Resource;
     use holdfast_proto::wire::change::What;
 
     use super::*;

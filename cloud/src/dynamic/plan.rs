@@ -4,9 +4,9 @@
 
 use std::collections::HashSet;
 
-use holdfast_proto::digest::Buckets;
-use holdfast_proto::object::Object;
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::object::Object;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::sync::digest::Buckets;
 use holdfast_proto::wire::{Body, Commit, Inventory, Objects};
 
 use super::cache::View;

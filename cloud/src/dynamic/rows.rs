@@ -1,10 +1,11 @@
 //! Turns the rows of the apiserver's Tables into objects and events.
 
-use holdfast_proto::object::{Object, Partial, Record, parse_version};
-use holdfast_proto::scope::Resource;
-use holdfast_proto::status::Status;
+use holdfast_proto::api::object::{Object, Partial, Record, parse_version};
+use holdfast_proto::api::scope::Resource;
+use holdfast_proto::api::status::Status;
+use holdfast_proto::api::{json, table};
 use holdfast_proto::wire::Kinds;
-use holdfast_proto::{Malformed, json, malformed, table};
+use holdfast_proto::{Malformed, malformed};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -50,7 +51,7 @@ pub struct RowReader {
 
 impl RowReader {
     pub fn new(resource: &Resource, kinds: &Kinds) -> Self {
-        Self { resource: resource.clone(), kinds: kinds.digest(), age_column: table::age_column(kinds) }
+        Self { resource: resource.clone(), kinds: kinds.digest(), age_column: kinds.age_column() }
     }
 
     pub fn object(&self, Row { cells, conditions, object }: Row<'_>) -> Result<Object, Malformed> {

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use futures::future::OptionFuture;
-use holdfast_proto::object::{Object, Partial, parse_version};
-use holdfast_proto::scope::Scope;
-use holdfast_proto::status::Status;
+use holdfast_proto::api::object::{Object, Partial, parse_version};
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Cause, Kinds, Rejected, Reply};
 use holdfast_proto::{Malformed, Version, malformed};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
@@ -115,8 +115,8 @@ impl Source {
             }
         };
         let table = self.get(&self.scope, &[("labelSelector", "none,!none"), ("resourceVersion", "0")], TABLE).await?;
-        let null_rows = holdfast_proto::json::find(&table, "rows") == Some(b"null");
-        let columns = holdfast_proto::json::find(&table, "columnDefinitions");
+        let null_rows = holdfast_proto::api::json::find(&table, "rows") == Some(b"null");
+        let columns = holdfast_proto::api::json::find(&table, "columnDefinitions");
         let columns = columns.ok_or_else(|| self.unfit(malformed!("it has no table")))?.to_vec().into();
         let kind = self.kind().await?;
         let printer = definition.printer;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use holdfast_common::tls::Authority;
-use holdfast_proto::digest::sha256_hex;
+use holdfast_proto::sync::digest::sha256_hex;
 use holdfast_proto::token::JoinToken;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};

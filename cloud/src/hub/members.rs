@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use holdfast_common::connection::Sender;
-use holdfast_proto::labels::check_subdomain;
+use holdfast_proto::api::labels::check_subdomain;
 use holdfast_proto::wire::{Hello, Reason, Refusal};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};

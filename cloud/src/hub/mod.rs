@@ -15,7 +15,7 @@ use std::time::Duration;
 use holdfast_common::connection::{self, websocket_config};
 use holdfast_common::{process, tls};
 use holdfast_proto::PROTOCOLS;
-use holdfast_proto::transfer::Peer;
+use holdfast_proto::sync::transfer::Peer;
 use holdfast_proto::wire::{Body, Reason, Refusal};
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};

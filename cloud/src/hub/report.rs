@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use holdfast_common::process::one_line;
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Refusal, Rejected};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
@@ -212,12 +212,12 @@ impl Reporter {
     }
 
     async fn write_note(&self, Note { edge, reason, text }: Note) -> kube::Result<()> {
-        if !holdfast_proto::labels::is_subdomain(&edge) {
+        if !holdfast_proto::api::labels::is_subdomain(&edge) {
             return Ok(());
         }
         let about = self.0.nodes.get(&edge).await?.object_ref(&());
         // The recorder takes Events with the same action for repeats of one.
-        let action = format!("Read-{:x}", holdfast_proto::digest::hash(text.as_bytes()));
+        let action = format!("Read-{:x}", holdfast_proto::sync::digest::hash(text.as_bytes()));
         let event =
             Event { type_: EventType::Warning, reason: reason.into(), note: Some(text), action, secondary: None };
         self.0.recorder.publish(&event, &about).await

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_proto::scope::Scope;
-use holdfast_proto::status::Status;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{
     self, Body, Cause, Frame, MAX_APPLICATIONS, MAX_BARRIERS, MAX_REQUESTS, REPLY_WINDOW, Rejected,
 };

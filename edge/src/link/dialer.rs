@@ -10,7 +10,7 @@ use holdfast_common::connection::{self, Heard, Receiver, Sender};
 use holdfast_common::process::{BadSettings, one_line};
 use holdfast_common::tls;
 use holdfast_proto::PROTOCOLS;
-use holdfast_proto::transfer::{Peer, Remnants};
+use holdfast_proto::sync::transfer::{Peer, Remnants};
 use holdfast_proto::wire::{Body, Capabilities, Frame, Hello, Reason, Refusal};
 use tokio::time::{Instant, timeout};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use holdfast_proto::status::Status;
+use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{
     Body, Cause, Data, Empty, Frame, Header, MAX_REQUESTS, REPLY_WINDOW, Rejected, Reply, Request,
 };

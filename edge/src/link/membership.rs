@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 use holdfast_common::process::BadSettings;
-use holdfast_proto::digest::{sha256, sha256_hex};
+use holdfast_proto::sync::digest::{sha256, sha256_hex};
 use holdfast_proto::token::JoinToken;
 use rcgen::KeyPair;
 use rustls::pki_types::CertificateDer;

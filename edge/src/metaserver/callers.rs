@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use holdfast_proto::digest::sha256;
-use holdfast_proto::status::Status;
+use holdfast_proto::api::status::Status;
+use holdfast_proto::sync::digest::sha256;
 use holdfast_proto::wire::{Credential, Rejected, Reply, Request, Who};
 use http::header::AUTHORIZATION;
 use http::request::Parts;
@@ -98,7 +98,7 @@ impl Metaserver {
             ..Request::default()
         };
         let reply = self.fetch(request, 1 << 20).await?;
-        let user = holdfast_proto::json::find(&reply.body, "status.userInfo")
+        let user = holdfast_proto::api::json::find(&reply.body, "status.userInfo")
             .and_then(|json| serde_json::from_slice(json).ok());
         let Some(UserInfo { username, uid, groups, mut extra }) = user else {
             return Err(Rejected::apiserver_failed(reply));

@@ -1,7 +1,7 @@
 //! Discovery, which is stored, and OpenAPI, which is forwarded and kept.
 
 use bytes::Bytes;
-use holdfast_proto::status::Status;
+use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Cause, Credential, Rejected, Reply, aggregated_name};
 use http::request::Parts;
 
@@ -73,7 +73,7 @@ impl Metaserver {
         let mut request = forward::request(head, credential, Bytes::new());
         // The apiserver tags these documents with their SHA-512, so one that is kept need not travel again.
         request.if_none_match =
-            kept.as_ref().map(|kept| holdfast_proto::digest::entity_tag(&kept.body)).unwrap_or_default();
+            kept.as_ref().map(|kept| holdfast_proto::sync::digest::entity_tag(&kept.body)).unwrap_or_default();
         let fetch = async {
             let mut forwarded = self.link.forward(request).await?;
             let location = forwarded.header("location").and_then(|location| location.try_into().ok());

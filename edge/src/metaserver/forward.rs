@@ -4,8 +4,8 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
-use holdfast_proto::digest::sha256;
-use holdfast_proto::status::Status;
+use holdfast_proto::api::status::Status;
+use holdfast_proto::sync::digest::sha256;
 use holdfast_proto::wire::{self, Credential, MAX_REQUEST_BODY, Rejected, Reply};
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Method};

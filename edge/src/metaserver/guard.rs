@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use holdfast_proto::status::Status;
+use holdfast_proto::api::status::Status;
 use http::HeaderValue;
 use http::header::{HOST, ORIGIN, UPGRADE};
 use http::request::Parts;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use holdfast_common::process;
-use holdfast_proto::status::Status;
+use holdfast_proto::api::status::Status;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};

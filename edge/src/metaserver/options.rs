@@ -4,11 +4,12 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use base64::prelude::*;
-use holdfast_proto::scope::{Scope, is_segment};
-use holdfast_proto::selectable::is_too_new;
-use holdfast_proto::status::{Details, FieldCause, Status};
+use holdfast_proto::Version;
+use holdfast_proto::api::object;
+use holdfast_proto::api::scope::{Scope, is_segment};
+use holdfast_proto::api::selectable::is_too_new;
+use holdfast_proto::api::status::{Details, FieldCause, Status};
 use holdfast_proto::wire::{self, Verb};
-use holdfast_proto::{Version, object};
 use serde::{Deserialize, Serialize};
 
 use super::accept::{self, Include, Shape};

@@ -1,6 +1,6 @@
 //! What a GET's path asks for.
 
-use holdfast_proto::scope::Resource;
+use holdfast_proto::api::scope::Resource;
 use percent_encoding::percent_decode_str;
 
 #[derive(Debug, PartialEq)]

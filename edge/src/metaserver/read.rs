@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use holdfast_proto::object::Record;
-use holdfast_proto::scope::Scope;
-use holdfast_proto::status::Status;
-use holdfast_proto::table;
+use holdfast_proto::api::object::Record;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::api::status::Status;
+use holdfast_proto::api::table;
 use holdfast_proto::wire::{Cause, Credential, Rejected, Reply, Verb};
 use http::request::Parts;
 use tokio::time::Instant;

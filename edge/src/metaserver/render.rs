@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use holdfast_proto::json::{self, quote};
-use holdfast_proto::object::Record;
+use holdfast_proto::api::json::{self, quote};
+use holdfast_proto::api::object::Record;
+use holdfast_proto::api::table;
 use holdfast_proto::wire::Kinds;
-use holdfast_proto::{Malformed, Version, malformed, table};
+use holdfast_proto::{Malformed, Version, malformed};
 
 use super::accept::{Include, Shape};
 use super::rewrite::LocalApi;
@@ -34,7 +35,7 @@ pub struct Renderer {
 
 impl Renderer {
     pub fn new(shape: Shape, kinds: Arc<Kinds>) -> Self {
-        let age_column = matches!(shape, Shape::Table(..)).then(|| table::age_column(&kinds)).flatten();
+        let age_column = matches!(shape, Shape::Table(..)).then(|| kinds.age_column()).flatten();
         let type_meta = type_meta(&kinds.kind, &kinds.api_version);
         Self {
             out: Vec::new(),

@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
-use holdfast_proto::json::{find, scalar};
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::json::{find, scalar};
+use holdfast_proto::api::scope::Scope;
 use serde_json::Value;
 
 const ROOT_CA: &str = "kube-root-ca.crt";
@@ -23,8 +23,9 @@ impl LocalApi {
     /// The object as the kubelet is to see it, if that differs.
     pub fn rewrite(&self, kind: &str, json: &[u8]) -> Option<Vec<u8>> {
         let metadata = find(json, "metadata")?;
-        let replace =
-            |json: &[u8], path, value: Value| holdfast_proto::json::replace(json, path, value.to_string().as_bytes());
+        let replace = |json: &[u8], path, value: Value| {
+            holdfast_proto::api::json::replace(json, path, value.to_string().as_bytes())
+        };
         let read = |path| serde_json::from_slice::<Value>(find(json, path)?).ok();
         match (kind, scalar(metadata, "namespace")?.as_str(), scalar(metadata, "name")?.as_str()) {
             // The kubelet makes KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT of these.

@@ -2,8 +2,8 @@
 
 use base64::prelude::*;
 use bytes::Bytes;
-use holdfast_proto::digest::sha256;
-use holdfast_proto::json;
+use holdfast_proto::api::json;
+use holdfast_proto::sync::digest::sha256;
 use holdfast_proto::wire::{Cause, Credential, Rejected, Reply};
 use http::request::Parts;
 use prost::Message;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use holdfast_proto::digest::sha256;
-use holdfast_proto::status::Status;
+use holdfast_proto::api::status::Status;
+use holdfast_proto::sync::digest::sha256;
 use holdfast_proto::wire::{Credential, Reply, Verb};
 use tokio::time::Instant;
 

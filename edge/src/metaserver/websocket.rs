@@ -2,7 +2,7 @@
 
 use base64::prelude::*;
 use futures::{SinkExt, StreamExt};
-use holdfast_proto::status::Status;
+use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::MAX_FRAME_TO_EDGE;
 use http::header::{
     CONNECTION, CONTENT_TYPE, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_PROTOCOL, UPGRADE, WARNING,

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use holdfast_proto::fields::Term;
-use holdfast_proto::scope::{Resource, Scope};
+use holdfast_proto::api::fields::Term;
+use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_proto::wire::{Credential, Verb};
 use serde_json::Value;
 

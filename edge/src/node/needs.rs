@@ -1,6 +1,6 @@
 //! Which other objects the kubelet reads to start a pod.
 
-use holdfast_proto::scope::{Resource, Scope, is_segment};
+use holdfast_proto::api::scope::{Resource, Scope, is_segment};
 use serde_json::Value;
 
 const SECRETS: &str = "secrets";
@@ -71,7 +71,7 @@ mod tests {
     use serde_json::json;
 
     fn needs(object: serde_json::Value) -> Vec<String> {
-        let words = |scope: &holdfast_proto::scope::Scope| {
+        let words = |scope: &holdfast_proto::api::scope::Scope| {
             format!("{} {}/{}", scope.resource, scope.namespace.as_deref().unwrap_or_default(), scope.name().unwrap())
         };
         super::of(&object).iter().map(words).collect()

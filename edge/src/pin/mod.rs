@@ -5,7 +5,7 @@ mod syntax;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::Verb;
 use parking_lot::Mutex;
 

@@ -4,9 +4,9 @@ use std::str::FromStr;
 
 use clap::Parser;
 use holdfast_common::process::one_line;
-use holdfast_proto::fields::FieldSelector;
-use holdfast_proto::labels::{LabelSelector, check_subdomain};
-use holdfast_proto::scope::is_segment;
+use holdfast_proto::api::fields::FieldSelector;
+use holdfast_proto::api::labels::{LabelSelector, check_subdomain};
+use holdfast_proto::api::scope::is_segment;
 
 /// Resources whose objects have DNS names. Others, such as roles, take nearly any name.
 const WITH_DNS_NAMES: &str = "configmap cm daemonset ds deployment deploy endpoint ep endpointslice job cronjob cj \

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use holdfast_proto::digest::sha256;
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::sync::digest::sha256;
 use holdfast_proto::wire::{Body, Cause, Credential, Empty, Kinds, Rejected, Verb};
 
 use super::applications::Application;

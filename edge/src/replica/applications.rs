@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{self, Body, Credential, Empty, Held, MAX_BARRIERS, Rejected, Verb};
 
 use super::catalog::{Caller, Following, GrantKey};

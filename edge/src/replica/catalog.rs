@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use holdfast_proto::Version;
-use holdfast_proto::fields::{NAMESPACE, Term};
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::fields::{NAMESPACE, Term};
+use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Kinds, Verb};
 use parking_lot::Mutex;
 

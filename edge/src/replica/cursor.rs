@@ -3,9 +3,10 @@
 use std::ops::{Bound, ControlFlow};
 use std::sync::Arc;
 
-use holdfast_proto::object::{Header, Record};
-use holdfast_proto::scope::Scope;
-use holdfast_proto::{Version, json};
+use holdfast_proto::Version;
+use holdfast_proto::api::json;
+use holdfast_proto::api::object::{Header, Record};
+use holdfast_proto::api::scope::Scope;
 
 use super::catalog::Subscription;
 use crate::store::rows::{Event, Revision, Seq};

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use holdfast_proto::digest::{self, Digest};
-use holdfast_proto::scope::Resource;
+use holdfast_proto::api::scope::Resource;
+use holdfast_proto::sync::digest::{self, Digest};
 use holdfast_proto::wire::{self, Reply};
 use serde::Deserialize;
 
@@ -73,7 +73,7 @@ impl Discovery {
             if name == b"/apis" {
                 discovery.groups = serde_json::from_slice(&reply.body).ok().map(|list: GroupList| list.groups);
             } else if name == b"/version" {
-                let minor = holdfast_proto::json::scalar(&reply.body, "minor");
+                let minor = holdfast_proto::api::json::scalar(&reply.body, "minor");
                 discovery.minor_version = minor.and_then(|minor| minor.trim_end_matches('+').parse().ok());
             } else if let Ok(ResourceList { mut resources }) = serde_json::from_slice(&reply.body) {
                 resources.retain(|resource| !resource.name.contains('/'));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_proto::Version;
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Frame, Passed, Rejected, Reply, Verb};
 use tokio::sync::oneshot;
 

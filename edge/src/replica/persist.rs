@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use holdfast_proto::digest::sha256;
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::sync::digest::sha256;
 use holdfast_proto::wire::Verb;
 use prost::Message;
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use holdfast_proto::Version;
-use holdfast_proto::scope::Scope;
-use holdfast_proto::status::Status;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Cause, Credential, Passed, Rejected, Reply, Verb};
 
 use super::catalog::{Caller, Catalog, Following, Subscription};

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::scope::Scope;
 
 use super::catalog::{Caller, Catalog, GrantKey};
 
@@ -63,7 +63,7 @@ pub fn find(catalog: &Catalog, caller: &Caller) -> Room {
 
 #[cfg(test)]
 mod tests {
-    use holdfast_proto::scope::Resource;
+    use holdfast_proto::api::scope::Resource;
     use holdfast_proto::wire::{Kinds, Verb};
 
     use super::*;

@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use holdfast_proto::digest::{Buckets, Digest};
-use holdfast_proto::object::{Object, Record};
+use holdfast_proto::api::object::{Object, Record};
+use holdfast_proto::sync::delta;
+use holdfast_proto::sync::digest::{Buckets, Digest};
 use holdfast_proto::wire::change::What;
 use holdfast_proto::wire::{Change, Changes, Commit, Held, Inventory, MAX_FRAME_TO_EDGE, Objects, Offer};
-use holdfast_proto::{Malformed, Version, delta};
+use holdfast_proto::{Malformed, Version};
 
 use super::catalog::Subscription;
 use crate::store::rows::{Event, Head, Revision, State};

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use holdfast_proto::digest::sha256;
+use holdfast_proto::sync::digest::sha256;
 
 use super::catalog::{Caller, TokenHash};
 use super::engine::Engine;

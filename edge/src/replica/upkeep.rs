@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::scope::Scope;
 
 use super::catalog::{Following, GrantKey, Subscription};
 use super::engine::Engine;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use holdfast_proto::digest::hash;
+use holdfast_proto::sync::digest::hash;
 use holdfast_proto::wire::Verb;
 
 use super::catalog::{Catalog, GrantKey};

@@ -3,7 +3,7 @@
 use std::ops::{Bound, ControlFlow};
 use std::sync::Arc;
 
-use holdfast_proto::digest::{self, Digest};
+use holdfast_proto::sync::digest::{self, Digest};
 use parking_lot::Mutex;
 use prost::Message;
 use rusqlite::{Connection, params};

@@ -1,7 +1,8 @@
 //! Writes, and the reads that must see what is not yet committed.
 
-use holdfast_proto::object::Object;
-use holdfast_proto::{Version, digest};
+use holdfast_proto::Version;
+use holdfast_proto::api::object::Object;
+use holdfast_proto::sync::digest;
 use prost::Message;
 use rusqlite::{Row, params};
 

@@ -1,6 +1,6 @@
 //! The one image that pods and their sandboxes run: a static BusyBox.
 
-use holdfast_proto::digest::sha256_hex;
+use holdfast_proto::sync::digest::sha256_hex;
 use serde_json::json;
 
 pub const NAME: &str = "example.com/busybox:1";

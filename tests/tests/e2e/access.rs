@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use holdfast_common::tls::{self, Authority};
-use holdfast_proto::scope::{Resource, Scope};
+use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_proto::wire::{Body, Credential, Reason, Request, Verb};
 use holdfast_tests::api::Answer;
 use holdfast_tests::cloud::join_token;

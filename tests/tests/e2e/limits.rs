@@ -1,8 +1,8 @@
 //! One edge, or one client, that misbehaves.
 
 use futures::{SinkExt, StreamExt};
-use holdfast_proto::scope::{Resource, Scope};
-use holdfast_proto::transfer::encode;
+use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_proto::sync::transfer::encode;
 use holdfast_proto::wire::{
     Application, Barrier, Body, Cause, Chunk, Frame, Held, MAX_APPLICATIONS, MAX_REQUEST_BODY, Request, Verb,
 };

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use holdfast_proto::digest::sha256_hex;
+use holdfast_proto::sync::digest::sha256_hex;
 use holdfast_tests::tools::{Finder, release};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;

@@ -71,7 +71,7 @@ async fn a_review_that_could_not_be_decided_is_no_denial() {
     edge.api.get(CONFIGMAPS).await.ok();
     let undecided = Action::Edit(Arc::new(|body| {
         let status = br#"{"allowed":false,"evaluationError":"the webhook is down"}"#;
-        holdfast_proto::json::replace(&body, "status", status).unwrap().into()
+        holdfast_proto::api::json::replace(&body, "status", status).unwrap().into()
     }));
     gate.set(move |head| if head.uri.path().ends_with(REVIEWS) { undecided.clone() } else { Action::Pass });
     let before = gate.count(REVIEWS);

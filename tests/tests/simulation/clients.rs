@@ -8,7 +8,7 @@ use holdfast_edge::replica::input::{Input, Outcome};
 use holdfast_edge::replica::read::{Freshness, Read, Served, Step};
 use holdfast_edge::store::Error;
 use holdfast_proto::Version;
-use holdfast_proto::object::Record;
+use holdfast_proto::api::object::Record;
 use holdfast_proto::wire::{Credential, Verb};
 use holdfast_tests::api::{name, version};
 use serde_json::Value;

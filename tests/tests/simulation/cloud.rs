@@ -8,7 +8,7 @@ use holdfast_cloud::dynamic::cache::{Cache, Doubt, Event};
 use holdfast_cloud::dynamic::feed::{Feed, Output};
 use holdfast_cloud::dynamic::intake::Intake;
 use holdfast_proto::Version;
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Approved, Body, Frame, Rejected, Verb};
 use parking_lot::Mutex;
 use tokio::sync::Notify;

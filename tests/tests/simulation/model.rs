@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use holdfast_cloud::dynamic::cache::{Event, Listing, Target};
 use holdfast_proto::Version;
-use holdfast_proto::digest::Digest;
-use holdfast_proto::object::{Object, Record};
-use holdfast_proto::scope::{Resource, Scope};
+use holdfast_proto::api::object::{Object, Record};
+use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_proto::sync::digest::Digest;
 use holdfast_proto::wire::{Kinds, Verb};
 use serde_json::{Value, json};
 

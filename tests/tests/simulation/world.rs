@@ -11,7 +11,7 @@ use holdfast_edge::replica::input::Input;
 use holdfast_edge::replica::read::Freshness;
 use holdfast_edge::store::{FILE_NAME, Store};
 use holdfast_proto::Version;
-use holdfast_proto::status::Status;
+use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Body, Cause, Rejected, Verb};
 use tempfile::TempDir;
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use holdfast_proto::digest::sha256_hex;
-use holdfast_proto::scope::{Resource, Scope};
+use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_proto::sync::digest::sha256_hex;
 use holdfast_proto::token::JoinToken;
 use holdfast_tests::api::Api;
 use holdfast_tests::cloud::{Cloud, join_token};

@@ -14,7 +14,7 @@ async fn page_through(api: &Api) {
     while let Some(token) = next {
         let page = api.get(&format!("{DEPLOYMENTS}?limit=500&continue={token}")).await;
         assert_eq!(page.code, 200);
-        next = holdfast_proto::json::scalar(&page.body, "metadata.continue");
+        next = holdfast_proto::api::json::scalar(&page.body, "metadata.continue");
     }
 }
 

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use holdfast_common::connection::Heard;
-use holdfast_proto::delta;
-use holdfast_proto::digest::{Buckets, Digest};
-use holdfast_proto::object::Object;
-use holdfast_proto::scope::Scope;
+use holdfast_proto::api::object::Object;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::sync::delta;
+use holdfast_proto::sync::digest::{Buckets, Digest};
 use holdfast_proto::wire::change::What;
 use holdfast_proto::wire::{Application, Body, Frame, Held, Inventory, MAX_FRAME_TO_EDGE, Verb};
 use holdfast_tests::raw::{Identity, application};

@@ -1,7 +1,7 @@
 //! The requests: a table, and a seeded generator.
 
 use fastrand::Rng;
-use holdfast_proto::selectable::TABLE;
+use holdfast_proto::api::selectable::TABLE;
 use holdfast_proto::wire::AGGREGATED_DISCOVERY;
 
 use super::fixtures::{NAMES, NAMESPACES, RESOURCES};
@@ -142,7 +142,7 @@ pub fn table(from: u64) -> Vec<Request> {
     requests
         .push(request(format!("/apis/apps/v1/daemonsets?watch=1&timeoutSeconds=1&resourceVersion={from}"), METADATA));
     for &(group, version, plural, fields) in TABLE {
-        let prefix = holdfast_proto::scope::Resource::new(group, version, plural).prefix();
+        let prefix = holdfast_proto::api::scope::Resource::new(group, version, plural).prefix();
         let followed = if plural == "events" { ",involvedObject.name=one" } else { "" };
         for field in fields {
             let target = |value| {

@@ -6,9 +6,10 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::{CHUNK, MAX_REMNANTS, MAX_REPEATED, TRANSFERS};
-use crate::digest::hash;
+use crate::sync::delta;
+use crate::sync::digest::hash;
 use crate::wire::{self, Body, Chunk, Frame, Remnant};
-use crate::{Malformed, delta, malformed};
+use crate::{Malformed, malformed};
 
 /// What one WebSocket message amounts to.
 #[derive(Debug, PartialEq)]

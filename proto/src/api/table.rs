@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
 use crate::Malformed;
-use crate::wire::Kinds;
 
 /// A Table's row, without its object.
 #[derive(Serialize, Deserialize)]
@@ -25,26 +24,6 @@ impl Row<'_> {
         }
         Ok(serde_json::to_vec(&row)?)
     }
-}
-
-#[derive(Deserialize)]
-struct Column {
-    name: String,
-    r#type: String,
-    description: String,
-}
-
-/// The column that shows the time since `metadata.creationTimestamp`.
-pub fn age_column(kinds: &Kinds) -> Option<usize> {
-    let columns: Vec<Column> = serde_json::from_slice(&kinds.columns).ok()?;
-    columns.iter().position(|Column { name, r#type, description }| {
-        let is_date = !kinds.custom || r#type == "date";
-        // A CRD's column without a description of its own shows its path.
-        match description.split_once("(in JSONPath format): ") {
-            Some((_, path)) => is_date && path == ".metadata.creationTimestamp",
-            None => is_date && name.eq_ignore_ascii_case("age"),
-        }
-    })
 }
 
 /// An age as the apiserver writes it: two units while the first is small, then one.

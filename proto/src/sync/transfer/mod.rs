@@ -9,7 +9,7 @@ use prost::Message;
 
 pub use self::inbox::{Inbox, Peer, Received, Remnants};
 pub use self::outbox::{Outbox, Overflow};
-use crate::delta;
+use crate::sync::delta;
 use crate::wire::{Body, Frame};
 
 /// Half a second at 64 kbit/s.

@@ -7,8 +7,8 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::{CHUNK, MAX_REMNANTS, MAX_REPEATED, TRANSFERS, encode};
-use crate::delta;
-use crate::digest::hash;
+use crate::sync::delta;
+use crate::sync::digest::hash;
 use crate::wire::{Body, Chunk, Frame, Remnant};
 
 /// A frame up to this size is sent at once.

@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::scope::Resource;
-use crate::wire::Reply;
+use crate::api::resource::Resource;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -93,51 +92,5 @@ impl Status {
         let fields = serde_json::to_vec(self).unwrap_or_default();
         let head = br#"{"kind":"Status","apiVersion":"v1","metadata":{},"status":"Failure","#;
         [head, fields.get(1..).unwrap_or_default()].concat()
-    }
-}
-
-impl From<Status> for Reply {
-    fn from(status: Status) -> Self {
-        let mut body = status.to_json();
-        body.push(b'\n');
-        Reply::json(status.code, body)
-    }
-}
-
-impl Reply {
-    pub fn text(code: u32, body: impl Into<bytes::Bytes>) -> Self {
-        Self { code, content_type: "text/plain; charset=utf-8".into(), body: body.into(), ..Self::default() }
-    }
-
-    pub fn json(code: u32, body: impl Into<bytes::Bytes>) -> Self {
-        Self { content_type: "application/json".into(), ..Self::text(code, body) }
-    }
-
-    /// Takes in a header, if it is one that a reply keeps. `name` is in lower case.
-    pub fn note_header(&mut self, name: &str, value: &[u8]) {
-        let value = String::from_utf8_lossy(value);
-        match name {
-            "content-type" => self.content_type = value.into(),
-            "retry-after" => self.retry_after = value.parse().unwrap_or_default(),
-            "warning" => self.warnings.push(value.into()),
-            _ => {}
-        }
-    }
-
-    pub fn status(&self) -> Option<Status> {
-        serde_json::from_slice(&self.body).ok()
-    }
-
-    /// What an error says, for people.
-    pub fn message(&self) -> String {
-        match self.status() {
-            Some(status) => status.message,
-            None => String::from_utf8_lossy(&self.body).trim().chars().take(300).collect(),
-        }
-    }
-
-    /// Whether this says that the resource exists and has no object called `name`.
-    pub fn lacks_object(&self, name: &str) -> bool {
-        self.code == 404 && self.status().and_then(|status| status.details).is_some_and(|details| details.name == name)
     }
 }

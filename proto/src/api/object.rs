@@ -4,9 +4,10 @@ use bytes::Bytes;
 use serde::Deserialize;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::labels::Labels;
-use crate::scope::Resource;
-use crate::{Malformed, Version, fields, malformed, selectable};
+use crate::api::labels::Labels;
+use crate::api::resource::Resource;
+use crate::api::{fields, selectable};
+use crate::{Malformed, Version, malformed};
 
 /// An object's `kubectl get` row as JSON, a newline, and the object's own JSON.
 #[derive(Debug, Clone, Copy)]

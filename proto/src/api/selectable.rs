@@ -1,8 +1,8 @@
 //! The fields that Holdfast can evaluate. This is the only place that knows the layout of particular types, and
 //! the differential test checks each row against kube-apiserver.
 
-use crate::json;
-use crate::scope::Resource;
+use crate::api::json;
+use crate::api::resource::Resource;
 
 pub struct Field {
     pub name: &'static str,

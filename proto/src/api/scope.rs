@@ -5,51 +5,16 @@ use std::ops::Bound;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::fields::{self, FieldSelector, Term};
-use crate::labels::{LabelSelector, is_subdomain};
-use crate::object::{self, Header};
-use crate::{Malformed, malformed, selectable, wire};
+use crate::api::fields::{self, FieldSelector, Term};
+use crate::api::labels::LabelSelector;
+use crate::api::object::{self, Header};
+pub use crate::api::resource::Resource;
+use crate::api::selectable;
 
 /// The longest scope, as text.
 pub const MAX_SCOPE: usize = 16 << 10;
 
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
-
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Resource {
-    pub group: String,
-    pub version: String,
-    pub plural: String,
-}
-
-impl Resource {
-    pub fn new(group: &str, version: &str, plural: &str) -> Self {
-        Self { group: group.into(), version: version.into(), plural: plural.into() }
-    }
-
-    /// The path of the group and version.
-    pub fn prefix(&self) -> String {
-        match self.group.as_str() {
-            "" => format!("/api/{}", self.version),
-            group => format!("/apis/{group}/{}", self.version),
-        }
-    }
-
-    pub fn is_core(&self, plural: &str) -> bool {
-        self.group.is_empty() && self.plural == plural
-    }
-
-    fn can_evaluate(&self, term: &Term) -> bool {
-        [fields::NAME, fields::NAMESPACE].contains(&term.field.as_str())
-            || selectable::fields_of(self).iter().any(|field| field.name == term.field)
-    }
-}
-
-impl fmt::Display for Resource {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}{}", self.plural, if self.group.is_empty() { "" } else { "." }, self.group)
-    }
-}
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Scope {
@@ -85,18 +50,17 @@ impl Scope {
         self.name().filter(|name| self.labels.is_empty() && self.fields.0.len() == 1 && is_segment(name))
     }
 
-    /// Whether a caller with these verbs on the scope may see all that is in it.
-    pub fn is_revealed_by(&self, verbs: &[wire::Verb]) -> bool {
-        verbs.iter().any(|&verb| verb != wire::Verb::Get || self.single().is_some())
-    }
-
     pub fn has_selectors(&self) -> bool {
         !self.labels.is_empty() || !self.fields.is_empty()
     }
 
     /// The terms that only the apiserver can evaluate.
     pub fn opaque(&self) -> impl Iterator<Item = &Term> {
-        self.fields.0.iter().filter(|term| !self.resource.can_evaluate(term))
+        let can_evaluate = |term: &Term| {
+            [fields::NAME, fields::NAMESPACE].contains(&term.field.as_str())
+                || selectable::fields_of(&self.resource).iter().any(|field| field.name == term.field)
+        };
+        self.fields.0.iter().filter(move |term| !can_evaluate(term))
     }
 
     /// Whether the object is in the scope, given that it meets the opaque terms.
@@ -181,43 +145,5 @@ impl fmt::Display for Scope {
             write!(f, " --field-selector '{}'", self.fields.to_string().escape_debug())?;
         }
         Ok(())
-    }
-}
-
-impl From<&Scope> for wire::Scope {
-    fn from(scope: &Scope) -> Self {
-        Self {
-            group: scope.resource.group.clone(),
-            version: scope.resource.version.clone(),
-            resource: scope.resource.plural.clone(),
-            namespace: scope.namespace.clone().unwrap_or_default(),
-            labels: scope.labels.to_string(),
-            fields: scope.fields.to_string(),
-        }
-    }
-}
-
-impl TryFrom<wire::Scope> for Scope {
-    type Error = Malformed;
-
-    fn try_from(scope: wire::Scope) -> Result<Self, Malformed> {
-        if prost::Message::encoded_len(&scope) > MAX_SCOPE {
-            return Err(malformed!("the selectors are longer than {MAX_SCOPE} bytes"));
-        }
-        let wire::Scope { group, version, resource, namespace, labels, fields } = scope;
-        // The apiserver reads these two as verbs, not as resources.
-        let is_plural = is_subdomain(&resource) && !["watch", "proxy"].contains(&resource.as_str());
-        if !((group.is_empty() || is_subdomain(&group)) && is_subdomain(&version) && is_plural) {
-            return Err(malformed!("{group:?}, {version:?} and {resource:?} do not name a resource"));
-        }
-        if !namespace.is_empty() && !is_segment(&namespace) {
-            return Err(malformed!("{namespace:?} cannot be a namespace"));
-        }
-        Ok(Self {
-            resource: Resource { group, version, plural: resource },
-            namespace: Some(namespace).filter(|namespace| !namespace.is_empty()),
-            labels: labels.parse()?,
-            fields: fields.parse()?,
-        })
     }
 }

@@ -1,13 +1,16 @@
 //! The messages of `holdfast.proto`, and the limits that both sides keep.
 
+mod kinds;
+mod reply;
+mod scope;
+
 use std::fmt;
 
-pub use credential::Who;
-pub use frame::Body;
-pub use refusal::Reason;
-pub use rejected::Cause;
-
-use crate::status::Status;
+pub use self::credential::Who;
+pub use self::frame::Body;
+pub use self::refusal::Reason;
+pub use self::rejected::Cause;
+use crate::api::status::Status;
 
 include!(concat!(env!("OUT_DIR"), "/holdfast.v1.rs"));
 

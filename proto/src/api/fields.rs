@@ -1,4 +1,4 @@
-//! The syntax of field selectors. What a field means is in [`crate::selectable`].
+//! The syntax of field selectors. What a field means is in [`crate::api::selectable`].
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Write};

@@ -1,0 +1,11 @@
+//! The Kubernetes API as far as Holdfast looks into it: scopes, selectors, objects, errors and tables.
+
+pub mod fields;
+pub mod json;
+pub mod labels;
+pub mod object;
+mod resource;
+pub mod scope;
+pub mod selectable;
+pub mod status;
+pub mod table;
