@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Cause, Credential, Rejected, Reply, Who};
+use holdfast_proto::wire::{Credential, Failure, Reply, Who};
 use http::{HeaderValue, Request, Response, header};
 use http_body_util::{BodyExt, Limited};
 use kube::client::Body;
@@ -41,8 +41,8 @@ pub enum Actor {
 
 impl Actor {
     /// The edge chooses only among the callers of its own device.
-    pub fn of(edge: &Arc<Identity>, credential: Option<Credential>) -> Result<Self, Rejected> {
-        let answer = |status| Rejected::new(Cause::Answer, status);
+    pub fn of(edge: &Arc<Identity>, credential: Option<Credential>) -> Result<Self, Failure> {
+        let answer = |status| Failure::answer(status);
         match credential.unwrap_or_default().who {
             None => Ok(Self::Edge(edge.clone())),
             Some(Who::Kubelet(_)) if edge.may_be_kubelet => Ok(Self::Kubelet(edge.clone())),
@@ -79,9 +79,9 @@ pub enum Lost {
     MaybeSent(String),
 }
 
-impl From<Lost> for Rejected {
+impl From<Lost> for Failure {
     fn from(lost: Lost) -> Self {
-        Rejected::unavailable(lost)
+        Failure::unavailable(lost)
     }
 }
 
@@ -146,23 +146,23 @@ impl ApiServer {
     }
 
     /// The body of a successful GET.
-    pub async fn get(&self, actor: &Actor, target: &str, accept: &str) -> Result<Bytes, Rejected> {
+    pub async fn get(&self, actor: &Actor, target: &str, accept: &str) -> Result<Bytes, Failure> {
         Ok(self.get_reply(actor, target, accept).await?.body)
     }
 
     /// The same, with its headers.
-    pub async fn get_reply(&self, actor: &Actor, target: &str, accept: &str) -> Result<Reply, Rejected> {
+    pub async fn get_reply(&self, actor: &Actor, target: &str, accept: &str) -> Result<Reply, Failure> {
         judge(actor, self.fetch(actor, get(target, accept), Bytes::new()).await?)
     }
 
     /// The body of a successful POST of JSON.
-    pub async fn post(&self, actor: &Actor, target: &str, body: Bytes) -> Result<Bytes, Rejected> {
+    pub async fn post(&self, actor: &Actor, target: &str, body: Bytes) -> Result<Bytes, Failure> {
         let request = Request::post(target).header(header::CONTENT_TYPE, "application/json");
         Ok(judge(actor, self.fetch(actor, request, body).await?)?.body)
     }
 
     /// The stream of a successful GET.
-    pub async fn open(&self, actor: &Actor, target: &str, accept: &str) -> Result<Response<Body>, Rejected> {
+    pub async fn open(&self, actor: &Actor, target: &str, accept: &str) -> Result<Response<Body>, Failure> {
         let response = within(TIMEOUT, self.send(actor, get(target, accept), Bytes::new())).await?;
         if response.status().is_success() {
             return Ok(response);
@@ -172,12 +172,12 @@ impl ApiServer {
 
     /// Runs `attempt`, and believes a refusal only from an apiserver that is ready. One that is starting denies
     /// everything until it has read its RBAC rules, and a refusal makes an edge forget what it holds.
-    pub async fn confirmed<T, F>(&self, attempt: impl Fn() -> F) -> Result<T, Rejected>
+    pub async fn confirmed<T, F>(&self, attempt: impl Fn() -> F) -> Result<T, Failure>
     where
-        F: Future<Output = Result<T, Rejected>>,
+        F: Future<Output = Result<T, Failure>>,
     {
         match attempt().await {
-            Err(rejected) if rejected.cause() == Cause::Answer => {
+            Err(failure) if failure.is_answer() => {
                 self.ready().await?;
                 attempt().await
             }
@@ -185,11 +185,11 @@ impl ApiServer {
         }
     }
 
-    pub async fn ready(&self) -> Result<(), Rejected> {
+    pub async fn ready(&self) -> Result<(), Failure> {
         let ready = self.get(&Actor::Cloud, "/readyz", "*/*").await;
         ready.map(drop).map_err(|why| match why.retry() {
             Some(_) => why,
-            None => Rejected::unavailable("the cloud's apiserver is not ready"),
+            None => Failure::unavailable("the cloud's apiserver is not ready"),
         })
     }
 }
@@ -213,18 +213,18 @@ pub async fn collect(response: Response<Body>) -> Result<Reply, Lost> {
     Ok(reply)
 }
 
-fn judge(actor: &Actor, reply: Reply) -> Result<Reply, Rejected> {
+fn judge(actor: &Actor, reply: Reply) -> Result<Reply, Failure> {
     if (200..300).contains(&reply.code) { Ok(reply) } else { Err(reject(actor, reply)) }
 }
 
-pub fn reject(actor: &Actor, reply: Reply) -> Rejected {
+pub fn reject(actor: &Actor, reply: Reply) -> Failure {
     match reply.code {
         _ if actor.is_blameless(&reply) => {
             let is_node = matches!(actor, Actor::Kubelet(_)) && reply.code == 403;
             let hint = if is_node { "; check the chart's kubelet.enabled and kubelet.nodeNames" } else { "" };
-            Rejected::unavailable(format!("the apiserver refuses the cloud's own account: {}{hint}", reply.message()))
+            Failure::unavailable(format!("the apiserver refuses the cloud's own account: {}{hint}", reply.message()))
         }
-        400..=407 | 422 => Rejected::new(Cause::Answer, reply),
-        _ => Rejected::apiserver_failed(reply),
+        400..=407 | 422 => Failure::answer(reply),
+        _ => Failure::apiserver_failed(reply),
     }
 }

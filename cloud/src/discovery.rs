@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt, stream};
 use holdfast_proto::sync::digest::{self, Digest};
-use holdfast_proto::wire::{self, AGGREGATED_DISCOVERY, Rejected, Reply, aggregated_name};
+use holdfast_proto::wire::{self, AGGREGATED_DISCOVERY, Failure, Reply, aggregated_name};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::core::PartialObjectMeta;
 use kube::runtime::watcher;
@@ -70,9 +70,9 @@ pub fn follow(api: ApiServer) -> (Discovery, impl Future<Output = ()>) {
                         publish.send_replace(Some(Arc::new(documents)));
                     }
                 }
-                Err(rejected) => {
+                Err(failure) => {
                     if !std::mem::replace(&mut failing, true) {
-                        tracing::warn!(reason = rejected.message(), "cannot read discovery");
+                        tracing::warn!(reason = failure.message(), "cannot read discovery");
                     }
                     round = round.min(1);
                 }
@@ -112,7 +112,7 @@ struct GroupVersion {
     version: String,
 }
 
-async fn read(api: &ApiServer) -> Result<Documents, Rejected> {
+async fn read(api: &ApiServer) -> Result<Documents, Failure> {
     // An apiserver that is starting leaves out the custom resources.
     api.ready().await?;
     let mut documents = BTreeMap::new();
@@ -125,7 +125,7 @@ async fn read(api: &ApiServer) -> Result<Documents, Rejected> {
         }
         documents.insert(name, reply);
     }
-    let list: GroupList = serde_json::from_slice(&documents["/apis"].body).map_err(Rejected::unavailable)?;
+    let list: GroupList = serde_json::from_slice(&documents["/apis"].body).map_err(Failure::unavailable)?;
     let mut paths = Vec::new();
     for Group { name, versions } in &list.groups {
         paths.push(format!("/apis/{name}"));

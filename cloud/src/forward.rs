@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::BytesMut;
 use holdfast_common::connection::Sender;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Body, Cause, Data, Header, Rejected, Request, Response};
+use holdfast_proto::wire::{Body, Data, Failure, Header, Request, Response};
 use http::uri::PathAndQuery;
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
@@ -42,7 +42,7 @@ pub struct Forward {
 }
 
 impl Forward {
-    pub async fn run(self, request: Request) -> Result<(), Rejected> {
+    pub async fn run(self, request: Request) -> Result<(), Failure> {
         let is_read = request.is_read();
         let open = || self.open(request.clone());
         // A read's refusal withdraws a grant. A write is never sent twice.
@@ -75,8 +75,8 @@ impl Forward {
         }
     }
 
-    async fn open(&self, mut request: Request) -> Result<http::Response<kube::client::Body>, Rejected> {
-        let refuse = |why| Rejected::new(Cause::Answer, Status::bad_request(why));
+    async fn open(&self, mut request: Request) -> Result<http::Response<kube::client::Body>, Failure> {
+        let refuse = |why| Failure::answer(Status::bad_request(why));
         let target = checked_target(&request.target)
             .ok_or_else(|| refuse("the path must be absolute, without . or .. in it"))?;
         if !["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"].contains(&request.method.as_str()) {
@@ -96,20 +96,20 @@ impl Forward {
         Ok(response)
     }
 
-    async fn send(&self, head: Option<Response>, data: Data) -> Result<(), Rejected> {
+    async fn send(&self, head: Option<Response>, data: Data) -> Result<(), Failure> {
         let room = tokio::time::timeout(STALL_TIMEOUT, self.credit.acquire_many(data.bytes.len() as u32)).await;
-        room.ok().and_then(Result::ok).ok_or_else(|| Rejected::limit("the client stopped reading"))?.forget();
+        room.ok().and_then(Result::ok).ok_or_else(|| Failure::limit("the client stopped reading"))?.forget();
         let body = match head {
             Some(head) => Body::Response(Response { data: Some(data), ..head }),
             None => Body::Data(data),
         };
-        self.sender.send_repeating(self.stream, body, self.repeats).await.map_err(Rejected::unavailable)
+        self.sender.send_repeating(self.stream, body, self.repeats).await.map_err(Failure::unavailable)
     }
 }
 
-fn explain(lost: Lost, is_read: bool) -> Rejected {
+fn explain(lost: Lost, is_read: bool) -> Failure {
     match lost {
-        Lost::MaybeSent(why) if !is_read => Rejected::new(Cause::Unavailable, Status::outcome_unknown(&why)),
+        Lost::MaybeSent(why) if !is_read => Failure::outcome_unknown(&why),
         lost => lost.into(),
     }
 }

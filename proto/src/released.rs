@@ -2,6 +2,37 @@
 
 pub use crate::api::{fields, json, labels, object, scope, selectable, status};
 pub use crate::sync::{delta, digest, transfer};
+use crate::wire::{Cause, Failure, Rejected, Reply};
+
+/// [`Failure`] has taken the place of these.
+impl Rejected {
+    pub fn new(cause: Cause, reply: impl Into<Reply>) -> Self {
+        Self { cause: cause.into(), reply: Some(reply.into()) }
+    }
+
+    #[deprecated = "use `Failure::unavailable`"]
+    pub fn unavailable(why: impl std::fmt::Display) -> Self {
+        Failure::unavailable(why).into()
+    }
+
+    #[deprecated = "use `Failure::limit`"]
+    pub fn limit(why: impl Into<String>) -> Self {
+        Failure::limit(why).into()
+    }
+
+    pub fn code(&self) -> u32 {
+        self.reply.as_ref().map_or(0, |reply| reply.code)
+    }
+
+    pub fn message(&self) -> String {
+        self.reply.as_ref().map(Reply::message).unwrap_or_default()
+    }
+
+    #[deprecated = "use `Failure::into_reply`"]
+    pub fn into_reply(self) -> Reply {
+        Failure::from(self).into_reply()
+    }
+}
 
 pub mod table {
     pub use crate::api::table::*;

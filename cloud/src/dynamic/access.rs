@@ -10,7 +10,7 @@ use holdfast_proto::api::object::{Metadata, Partial, parse_version};
 use holdfast_proto::api::scope::{Resource, Scope, is_segment};
 use holdfast_proto::api::status::Status;
 use holdfast_proto::sync::digest::Digest;
-use holdfast_proto::wire::{Cause, Rejected, Verb};
+use holdfast_proto::wire::{Failure, Verb};
 use holdfast_proto::{Malformed, Version};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -33,13 +33,13 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
 pub struct Verdicts {
     pub allowed: Vec<Verb>,
     /// Each with the reason.
-    pub undecided: Vec<(Verb, Rejected)>,
+    pub undecided: Vec<(Verb, Failure)>,
 }
 
 enum Verdict {
     Allowed,
     Denied,
-    Undecided(Rejected),
+    Undecided(Failure),
 }
 
 pub struct Access {
@@ -54,7 +54,7 @@ impl Access {
     }
 
     /// The caller's verbs on the scope. `known` is one that it was just seen to have.
-    pub async fn verbs(&self, actor: &Actor, scope: &Scope, known: Option<Verb>) -> Result<Verdicts, Rejected> {
+    pub async fn verbs(&self, actor: &Actor, scope: &Scope, known: Option<Verb>) -> Result<Verdicts, Failure> {
         let review = || async {
             let _turn = self.reviews.acquire().await;
             let mut verdicts = Verdicts::default();
@@ -65,7 +65,7 @@ impl Access {
                     Verdict::Denied => {}
                 }
             }
-            Ok::<_, Rejected>(verdicts)
+            Ok::<_, Failure>(verdicts)
         };
         let verdicts = self.api.confirmed(review).await?;
         // An apiserver that is starting denies everything.
@@ -76,11 +76,11 @@ impl Access {
         Ok(verdicts)
     }
 
-    async fn review(&self, actor: &Actor, scope: &Scope, verb: Verb) -> Result<Verdict, Rejected> {
+    async fn review(&self, actor: &Actor, scope: &Scope, verb: Verb) -> Result<Verdict, Failure> {
         let review = json!({ "spec": { "resourceAttributes": attributes(scope, verb) } }).to_string();
         let reply = self.api.post(actor, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review.into()).await;
         let reply = reply.map_err(|why| if why.code() == 401 { why } else { why.into_unavailable() })?;
-        let undecided = |why| Verdict::Undecided(Rejected::unavailable(format!("access cannot be checked: {why}")));
+        let undecided = |why| Verdict::Undecided(Failure::unavailable(format!("access cannot be checked: {why}")));
         let error = json::scalar(&reply, "status.evaluationError").filter(|error| !error.is_empty());
         Ok(match (json::scalar(&reply, "status.allowed").as_deref(), error) {
             (Some("true"), _) => Verdict::Allowed,
@@ -91,7 +91,7 @@ impl Access {
 
     /// Makes the caller's own read, which authorises it and validates its selectors, and notes what it saw. A
     /// caller that may watch but not list sees nothing.
-    pub async fn probe(&self, actor: &Actor, scope: &Scope, verb: Verb) -> Result<Option<Target>, Rejected> {
+    pub async fn probe(&self, actor: &Actor, scope: &Scope, verb: Verb) -> Result<Option<Target>, Failure> {
         let turns = self.turns(&scope.resource);
         let probe = self.api.confirmed(|| async {
             let _turn = turns.acquire().await;
@@ -129,10 +129,8 @@ impl Access {
         })
     }
 
-    async fn get(&self, actor: &Actor, scope: &Scope) -> Result<Target, Rejected> {
-        let name = scope
-            .single()
-            .ok_or_else(|| Rejected::new(Cause::Answer, Status::bad_request("a get names one object")))?;
+    async fn get(&self, actor: &Actor, scope: &Scope) -> Result<Target, Failure> {
+        let name = scope.single().ok_or_else(|| Failure::answer(Status::bad_request("a get names one object")))?;
         let mut target = Target { scope: scope.clone(), version: 0, identities: Digest::default() };
         match self.api.get(actor, &scope.object_path(name), METADATA).await {
             Ok(body) => {
@@ -143,12 +141,12 @@ impl Access {
                 };
                 read().map_err(|why| not_replicable(scope, why))?;
             }
-            Err(why) if why.reply.as_ref().is_some_and(|reply| reply.lacks_object(name)) => {
+            Err(why) if why.reply().lacks_object(name) => {
                 // A 404 has no version, and the informer may never be seen without the object again.
                 target = match self.list(&Actor::Cloud, scope).await {
                     Ok(later) => later,
                     // Then there is no informer either.
-                    Err(why) if why.cause() != Cause::Unavailable => Target { version: Version::MAX, ..target },
+                    Err(why) if !why.is_unavailable() => Target { version: Version::MAX, ..target },
                     Err(why) => return Err(why),
                 };
             }
@@ -157,7 +155,7 @@ impl Access {
         Ok(target)
     }
 
-    async fn list(&self, actor: &Actor, scope: &Scope) -> Result<Target, Rejected> {
+    async fn list(&self, actor: &Actor, scope: &Scope) -> Result<Target, Failure> {
         let mut target = Target { scope: scope.clone(), version: 0, identities: Digest::default() };
         let mut next = String::new();
         loop {

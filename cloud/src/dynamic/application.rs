@@ -6,7 +6,7 @@ use std::time::Duration;
 use holdfast_common::connection::Sender;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Approved, Body, Cause, Empty, Held, Inventory, Passed, Rejected, Stale, Verb};
+use holdfast_proto::wire::{Approved, Body, Empty, Failure, Held, Inventory, Passed, Stale, Verb};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
@@ -88,19 +88,19 @@ struct Following {
 
 /// How an Application ends, unless the edge cancels it.
 pub enum End {
-    Rejected(Rejected),
+    Failed(Failure),
     Restored,
 }
 
-impl From<Rejected> for End {
-    fn from(rejected: Rejected) -> Self {
-        Self::Rejected(rejected)
+impl From<Failure> for End {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
     }
 }
 
 /// An edge of the first release erases a scope that it is told cannot be replicated.
-fn keep_replica(why: Rejected) -> Rejected {
-    if why.cause() == Cause::NotReplicable { why.into_unavailable() } else { why }
+fn keep_replica(why: Failure) -> Failure {
+    if matches!(why, Failure::NotReplicable(_)) { why.into_unavailable() } else { why }
 }
 
 impl Application {
@@ -109,17 +109,17 @@ impl Application {
         verb: Option<Verb>,
         held: Option<Held>,
         inbox: mpsc::Receiver<Box<Message>>,
-    ) -> Result<(), Rejected> {
+    ) -> Result<(), Failure> {
         let recheck = self.applicant.recheck.subscribe();
         // The futures of the start are large, and would otherwise be kept for as long as the Application lives.
         let started = Box::pin(self.start(verb, held)).await;
         let outcome = match &started {
             Ok(_) | Err(End::Restored) => "approved",
-            Err(End::Rejected(why)) => match why.cause() {
-                Cause::Answer => "denied",
-                Cause::NotReplicable => "not_replicable",
-                Cause::Limit => "limited",
-                Cause::Unavailable => "unavailable",
+            Err(End::Failed(why)) => match why {
+                Failure::Answer(_) => "denied",
+                Failure::NotReplicable(_) => "not_replicable",
+                Failure::Limit(_) => "limited",
+                Failure::Unavailable(_) => "unavailable",
             },
         };
         self.applicant.controller.metrics.applications.get_or_create(&[("outcome", outcome)]).inc();
@@ -128,17 +128,17 @@ impl Application {
             Err(end) => Err(end),
         };
         match end {
-            End::Rejected(why) => Err(why),
+            End::Failed(why) => Err(why),
             End::Restored => self.send(Body::Restored(Empty {})).await.map(drop),
         }
     }
 
-    async fn send(&self, body: Body) -> Result<usize, Rejected> {
+    async fn send(&self, body: Body) -> Result<usize, Failure> {
         let (Applicant { sender, window, .. }, weight) = (&*self.applicant, body.feed_weight());
         if weight > 0 {
             window.open().await;
         }
-        let on_link = sender.send(self.stream, body).await.map_err(Rejected::unavailable)?;
+        let on_link = sender.send(self.stream, body).await.map_err(Failure::unavailable)?;
         window.sent(weight);
         Ok(on_link)
     }
@@ -190,7 +190,7 @@ impl Application {
     }
 
     /// `known` is a verb that the caller was just seen to have.
-    async fn check_access(&self, known: Option<Verb>) -> Result<Grant, Rejected> {
+    async fn check_access(&self, known: Option<Verb>) -> Result<Grant, Failure> {
         let verdicts = self.applicant.controller.access.verbs(&self.actor, &self.scope, known).await?;
         match verdicts.undecided.first() {
             // The edge has a grant and has not said of what, so any answer might narrow it.
@@ -199,7 +199,7 @@ impl Application {
         }
     }
 
-    async fn approve(&mut self, verbs: Vec<Verb>) -> Result<(), Rejected> {
+    async fn approve(&mut self, verbs: Vec<Verb>) -> Result<(), Failure> {
         self.granted = verbs;
         self.send(Body::Approved(Approved::new(&self.granted))).await.map(drop)
     }
@@ -211,9 +211,9 @@ impl Application {
     }
 
     /// An informer fails as the cloud, which is not always an answer to the caller.
-    fn explain(&self, why: Rejected) -> Rejected {
-        match (why.cause(), why.code()) {
-            (Cause::Answer, 403) => {
+    fn explain(&self, why: Failure) -> Failure {
+        match (&why, why.code()) {
+            (Failure::Answer(_), 403) => {
                 let resource = &self.scope.resource;
                 let message = format!(
                     "{MAY_NOT_INFORM} {resource}: add the rule \
@@ -221,9 +221,9 @@ impl Application {
                      or cloudAccess.rules",
                     resource.group, resource.plural
                 );
-                Rejected::new(Cause::NotReplicable, Status::forbidden(message))
+                Failure::NotReplicable(Status::forbidden(message).into())
             }
-            (Cause::Answer, 405 | 406) => not_replicable(&self.scope, why.message()),
+            (Failure::Answer(_), 405 | 406) => not_replicable(&self.scope, why.message()),
             _ => why,
         }
     }
@@ -272,7 +272,7 @@ impl Application {
         &self,
         following: &Following,
         inbox: &mut mpsc::Receiver<Box<Message>>,
-    ) -> Result<Option<Box<Message>>, Rejected> {
+    ) -> Result<Option<Box<Message>>, Failure> {
         tokio::select! {
             biased;
             Some(message) = inbox.recv() => Ok(Some(message)),
@@ -282,14 +282,14 @@ impl Application {
     }
 
     /// Gives the time to try again, if the apiserver could not say.
-    async fn recheck(&mut self) -> Result<Option<tokio::time::Instant>, Rejected> {
+    async fn recheck(&mut self) -> Result<Option<tokio::time::Instant>, Failure> {
         let turn = self.applicant.application_turns.acquire().await;
         let grant = self.check_access(None).await;
         drop(turn);
         let later = Some(tokio::time::Instant::now() + RECHECK_RETRY);
         match grant {
             Ok(Grant { verbs, unproven }) => self.approve(verbs).await.map(|()| unproven.and(later)),
-            Err(why) if why.cause() == Cause::Unavailable => Ok(later),
+            Err(why) if why.is_unavailable() => Ok(later),
             Err(why) => Err(why),
         }
     }
@@ -318,7 +318,7 @@ impl Application {
     }
 
     /// Sends one step of the feed, and makes sure of another turn if there was one.
-    async fn flush(&self, following: &mut Following) -> Result<(), Rejected> {
+    async fn flush(&self, following: &mut Following) -> Result<(), Failure> {
         let _sync_turn = match following.feed.is_syncing() {
             true => Some(Box::pin(self.applicant.sync_turns.acquire()).await),
             false => None,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Body, Rejected, Verb};
+use holdfast_proto::wire::{Body, Failure, Verb};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::application::{Applicant, Inbox, Message, Ticket};
@@ -26,7 +26,7 @@ pub struct Barrier {
 }
 
 impl Barrier {
-    pub async fn run(self) -> Result<(), Rejected> {
+    pub async fn run(self) -> Result<(), Failure> {
         let Self { applicant, stream, actor, scope, verb, wants_progress, application, room } = self;
         let pass = async {
             let turn = applicant.barrier_turns.acquire().await;
@@ -35,9 +35,9 @@ impl Barrier {
             let (passed, passing) = oneshot::channel();
             let ticket = Ticket { passed, _room: room };
             let _ = application.send(Box::new(Message::Barrier { target, wants_progress, ticket })).await;
-            passing.await.map_err(|_| Rejected::unavailable("the subscription has ended"))
+            passing.await.map_err(|_| Failure::unavailable("the subscription has ended"))
         };
-        let late = |_| Rejected::unavailable("the cloud could not catch up with its apiserver in time");
+        let late = |_| Failure::unavailable("the cloud could not catch up with its apiserver in time");
         let passed = tokio::time::timeout(TIMEOUT, pass).await.map_err(late)??;
         applicant.sender.post(stream, Body::Passed(passed));
         Ok(())

@@ -3,7 +3,7 @@
 use holdfast_proto::api::json;
 use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_proto::sync::digest::hash;
-use holdfast_proto::wire::Rejected;
+use holdfast_proto::wire::Failure;
 use serde_json::Value;
 
 use crate::apiserver::{Actor, ApiServer};
@@ -22,9 +22,9 @@ impl Definition {
     }
 
     /// `custom` says that the resource may have a CRD.
-    pub async fn read(api: &ApiServer, resource: &Resource, custom: bool) -> Result<Self, Rejected> {
+    pub async fn read(api: &ApiServer, resource: &Resource, custom: bool) -> Result<Self, Failure> {
         let get = async |target: &str| {
-            api.get(&Actor::Cloud, target, "application/json").await.map_err(Rejected::into_unavailable)
+            api.get(&Actor::Cloud, target, "application/json").await.map_err(Failure::into_unavailable)
         };
         if custom {
             let crds = Resource::new("apiextensions.k8s.io", "v1", "customresourcedefinitions");

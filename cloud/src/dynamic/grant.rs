@@ -2,25 +2,25 @@
 
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Cause, Rejected, Verb};
+use holdfast_proto::wire::{Failure, Verb};
 
 use super::access::Verdicts;
 
 pub struct Grant {
     pub verbs: Vec<Verb>,
     /// Why nothing may be sent on the strength of it: it rests on what the edge says that it had.
-    pub unproven: Option<Rejected>,
+    pub unproven: Option<Failure>,
 }
 
 /// `before` is the grant so far. It is empty if there is none.
-pub fn decide(scope: &Scope, before: &[Verb], Verdicts { allowed, undecided }: Verdicts) -> Result<Grant, Rejected> {
+pub fn decide(scope: &Scope, before: &[Verb], Verdicts { allowed, undecided }: Verdicts) -> Result<Grant, Failure> {
     let is_kept = |verb: &Verb| before.contains(verb) && undecided.iter().any(|(open, _)| open == verb);
     let verbs: Vec<_> = Verb::ALL.into_iter().filter(|verb| allowed.contains(verb) || is_kept(verb)).collect();
     let doubt = undecided.into_iter().next().map(|(_, why)| why);
     if scope.is_revealed_by(&verbs) {
         return Ok(Grant { verbs, unproven: doubt.filter(|_| !scope.is_revealed_by(&allowed)) });
     }
-    Err(Rejected::new(Cause::Answer, Status::forbidden(format!("access to {scope} was withdrawn"))))
+    Err(Failure::answer(Status::forbidden(format!("access to {scope} was withdrawn"))))
 }
 
 #[cfg(test)]
@@ -32,7 +32,7 @@ mod tests {
 
     /// The verbs, and whether objects may be sent.
     fn outcome(before: &[Verb], allowed: &[Verb], undecided: &[Verb]) -> Result<(Vec<Verb>, bool), u32> {
-        let undecided = undecided.iter().map(|&verb| (verb, Rejected::unavailable("no webhook"))).collect();
+        let undecided = undecided.iter().map(|&verb| (verb, Failure::unavailable("no webhook"))).collect();
         let scope = Scope::all(Resource::new("", "v1", "secrets"), None);
         let grant = decide(&scope, before, Verdicts { allowed: allowed.into(), undecided });
         grant.map(|it| (it.verbs, it.unproven.is_none())).map_err(|why| why.code())

@@ -6,7 +6,7 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures::FutureExt;
 use holdfast_proto::Version;
-use holdfast_proto::wire::{Cause, Rejected};
+use holdfast_proto::wire::Failure;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -37,8 +37,8 @@ enum State {
     Starting,
     Synced(Arc<Mutex<Cache>>),
     /// It cannot list again. Its feeds wait for that, and new ones are turned away with the cause.
-    Interrupted(Arc<Mutex<Cache>>, Rejected),
-    Failed(Rejected),
+    Interrupted(Arc<Mutex<Cache>>, Failure),
+    Failed(Failure),
 }
 
 pub struct Informer {
@@ -58,7 +58,7 @@ impl Informer {
         }
     }
 
-    pub async fn synced(&self) -> Result<Arc<Mutex<Cache>>, Rejected> {
+    pub async fn synced(&self) -> Result<Arc<Mutex<Cache>>, Failure> {
         let mut state = self.state.subscribe();
         loop {
             match &*state.borrow_and_update() {
@@ -70,7 +70,7 @@ impl Informer {
         }
     }
 
-    pub async fn failed(&self) -> Rejected {
+    pub async fn failed(&self) -> Failure {
         let mut state = self.state.subscribe();
         loop {
             if let State::Failed(why) = &*state.borrow_and_update() {
@@ -80,22 +80,22 @@ impl Informer {
         }
     }
 
-    pub fn fail(&self, why: Rejected) {
+    pub fn fail(&self, why: Failure) {
         let _ = self.source.charge(0);
         self.state.send_replace(State::Failed(why));
     }
 
     /// Whether the cluster was restored from a backup since it was at `version`.
-    pub async fn is_restored(&self, cache: &Mutex<Cache>, version: Version) -> Result<bool, Rejected> {
+    pub async fn is_restored(&self, cache: &Mutex<Cache>, version: Version) -> Result<bool, Failure> {
         if version <= cache.lock().version() {
             return Ok(false);
         }
-        let current = self.source.current_version().await.map_err(Rejected::into_unavailable)?;
+        let current = self.source.current_version().await.map_err(Failure::into_unavailable)?;
         Ok(current < version)
     }
 
     /// Ends only when the informer has failed for good.
-    pub async fn run(&self, metrics: &Metrics) -> Rejected {
+    pub async fn run(&self, metrics: &Metrics) -> Failure {
         let count = |state| Counted::new(metrics.informers.get_or_create_owned(&[("state", state)]));
         let starting = count("starting");
         let start = self.source.api.confirmed(|| list_and_watch(&self.source));
@@ -124,7 +124,7 @@ impl Informer {
 }
 
 /// The right to list does not imply the right to watch, so a list counts only together with its watch.
-async fn list_and_watch(source: &Source) -> Result<(Listing, Definition, Watch), Rejected> {
+async fn list_and_watch(source: &Source) -> Result<(Listing, Definition, Watch), Failure> {
     let (listing, definition) = source.list().await?;
     let watch = source.watch(&listing.kinds, definition, listing.version, Pulse::Renewals).await?;
     Ok((listing, definition, watch))
@@ -148,7 +148,7 @@ struct Follower<'a> {
 }
 
 impl Follower<'_> {
-    async fn run(mut self) -> Rejected {
+    async fn run(mut self) -> Failure {
         let mut backoff = pauses();
         loop {
             let started = Instant::now();
@@ -225,7 +225,7 @@ impl Follower<'_> {
     }
 
     /// After a break only a list can tell what the cluster holds. Waits out an apiserver that is down.
-    async fn list_again(&mut self, doubt: Doubt, backoff: &mut ExponentialBackoff) -> Result<(), Rejected> {
+    async fn list_again(&mut self, doubt: Doubt, backoff: &mut ExponentialBackoff) -> Result<(), Failure> {
         let (confirmed, mut told) = (doubt.confirmed, None::<(String, Instant)>);
         self.cache.lock().put_in_doubt(doubt);
         loop {
@@ -237,7 +237,7 @@ impl Follower<'_> {
                     (self.definition, self.watch) = (definition, watch);
                     return Ok(());
                 }
-                Err(why) if why.cause() == Cause::Unavailable => why,
+                Err(why) if why.is_unavailable() => why,
                 Err(why) => return Err(why),
             };
             let reason = why.message();

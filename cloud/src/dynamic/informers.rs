@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use holdfast_proto::api::fields::FieldSelector;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::Rejected;
+use holdfast_proto::wire::Failure;
 use parking_lot::Mutex;
 
 use super::informer::Informer;
@@ -53,7 +53,7 @@ impl Informers {
     }
 
     /// The informer that covers `scope`, which may still be starting.
-    pub fn lease(self: &Arc<Self>, scope: &Scope, edge: &str) -> Result<Lease, Rejected> {
+    pub fn lease(self: &Arc<Self>, scope: &Scope, edge: &str) -> Result<Lease, Failure> {
         let fields = FieldSelector(scope.opaque().cloned().collect());
         let own = Scope { fields, ..Scope::all(scope.resource.clone(), scope.namespace.as_deref()) };
         let everywhere = Scope { namespace: None, ..own.clone() };
@@ -67,10 +67,10 @@ impl Informers {
             return Ok(entry.lease());
         }
         if running.len() >= MAX_INFORMERS {
-            return Err(Rejected::limit(format!("the cloud runs {MAX_INFORMERS} informers, its limit")));
+            return Err(Failure::limit(format!("the cloud runs {MAX_INFORMERS} informers, its limit")));
         }
         if running.values().filter(|entry| entry.started_by == edge).count() >= MAX_PER_EDGE {
-            return Err(Rejected::limit(format!("this edge has started {MAX_PER_EDGE} informers, its limit")));
+            return Err(Failure::limit(format!("this edge has started {MAX_PER_EDGE} informers, its limit")));
         }
         let started = running.values().filter(|entry| entry.started_by == edge);
         let mut quotas = started.filter_map(|entry| entry.informer.source.quota.as_ref());

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use holdfast_proto::wire::Rejected;
+use holdfast_proto::wire::Failure;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 const MAX_BYTES: usize = 128 << 20;
@@ -35,14 +35,14 @@ impl Quota {
     }
 
     /// The informer now holds `bytes` of objects.
-    pub fn set(&self, bytes: usize) -> Result<(), Rejected> {
+    pub fn set(&self, bytes: usize) -> Result<(), Failure> {
         let change = bytes.wrapping_sub(self.own.swap(bytes, Ordering::Relaxed));
         let before = self.total.fetch_add(change, Ordering::Relaxed);
         let total = before.wrapping_add(change);
         if total > MAX_BYTES.max(before) {
             let limit =
                 format!("this edge's field selectors make the cloud hold {MAX_BYTES} bytes of objects, its limit");
-            return Err(Rejected::limit(limit));
+            return Err(Failure::limit(limit));
         }
         Ok(())
     }

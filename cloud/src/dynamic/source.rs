@@ -6,7 +6,7 @@ use futures::future::OptionFuture;
 use holdfast_proto::api::object::{Object, Partial, parse_version};
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Cause, Kinds, Rejected, Reply};
+use holdfast_proto::wire::{Failure, Kinds, Reply};
 use holdfast_proto::{Malformed, Version, malformed};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use serde::Deserialize;
@@ -37,9 +37,9 @@ struct PlainList {
     metadata: ListMeta,
 }
 
-pub fn not_replicable(scope: &Scope, why: impl std::fmt::Display) -> Rejected {
+pub fn not_replicable(scope: &Scope, why: impl std::fmt::Display) -> Failure {
     let message = format!("{} cannot be replicated: {why}", scope.resource);
-    Rejected::new(Cause::NotReplicable, Status::new(405, "MethodNotAllowed", message))
+    Failure::NotReplicable(Status::new(405, "MethodNotAllowed", message).into())
 }
 
 pub struct Source {
@@ -50,30 +50,30 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn charge(&self, bytes: usize) -> Result<(), Rejected> {
+    pub fn charge(&self, bytes: usize) -> Result<(), Failure> {
         self.quota.as_ref().map_or(Ok(()), |quota| quota.set(bytes))
     }
 
-    async fn get(&self, scope: &Scope, options: &[(&str, &str)], accept: &str) -> Result<bytes::Bytes, Rejected> {
+    async fn get(&self, scope: &Scope, options: &[(&str, &str)], accept: &str) -> Result<bytes::Bytes, Failure> {
         self.api.get(&Actor::Cloud, &scope.list_target(options), accept).await
     }
 
-    fn decode<'a, T: Deserialize<'a>>(&self, body: &'a [u8]) -> Result<T, Rejected> {
+    fn decode<'a, T: Deserialize<'a>>(&self, body: &'a [u8]) -> Result<T, Failure> {
         serde_json::from_slice(body).map_err(|error| self.unfit(error.into()))
     }
 
-    fn unfit(&self, why: Malformed) -> Rejected {
+    fn unfit(&self, why: Malformed) -> Failure {
         not_replicable(&self.scope, why)
     }
 
     /// The cluster's version, from a consistent read.
-    pub async fn current_version(&self) -> Result<Version, Rejected> {
+    pub async fn current_version(&self) -> Result<Version, Failure> {
         let body = self.get(&self.scope, &[("limit", "1")], "application/json").await?;
         parse_version(&self.decode::<PlainList>(&body)?.metadata.resource_version).map_err(|why| self.unfit(why))
     }
 
     /// How many objects there were at `version`.
-    pub async fn count(&self, version: Version) -> Result<usize, Rejected> {
+    pub async fn count(&self, version: Version) -> Result<usize, Failure> {
         let first = [("limit", "1"), ("resourceVersion", &version.to_string()), EXACT];
         let (mut count, mut body) = (0, self.get(&self.scope, &first, METADATA_LIST).await?);
         loop {
@@ -89,17 +89,17 @@ impl Source {
     }
 
     /// The object as a list at its version shows it.
-    pub async fn read_again(&self, object: &Object, reader: &RowReader) -> Result<Object, Rejected> {
+    pub async fn read_again(&self, object: &Object, reader: &RowReader) -> Result<Object, Failure> {
         let metadata = &object.header.metadata;
         let one = Scope::all(self.scope.resource.clone(), Some(&metadata.namespace)).named(&metadata.name);
         let body =
             self.get(&one, &[WITH_OBJECTS, ("resourceVersion", &metadata.resource_version), EXACT], TABLE).await?;
         let row = self.decode::<Table<'_>>(&body)?.rows.and_then(|mut rows| rows.pop());
-        let row = row.ok_or_else(|| Rejected::unavailable("a list lacks an object that the watch has shown"))?;
+        let row = row.ok_or_else(|| Failure::unavailable("a list lacks an object that the watch has shown"))?;
         reader.object(row).map_err(|why| self.unfit(why))
     }
 
-    async fn kinds(&self) -> Result<(Kinds, Definition), Rejected> {
+    async fn kinds(&self) -> Result<(Kinds, Definition), Failure> {
         let one = [("limit", "1")];
         let Reply { body, warnings, .. } =
             self.api.get_reply(&Actor::Cloud, &self.scope.list_target(&one), "application/json").await?;
@@ -110,7 +110,7 @@ impl Source {
         let namespaced = self.scope.namespace.is_some() || {
             let inside = Scope { namespace: Some("default".into()), ..self.scope.clone() };
             match self.get(&inside, &one, "application/json").await {
-                Err(rejected) if rejected.code() == 404 => false,
+                Err(failure) if failure.code() == 404 => false,
                 other => other.map(|_| true)?,
             }
         };
@@ -127,7 +127,7 @@ impl Source {
     }
 
     /// An empty list does not show the kind of its items, but a bookmark needs it.
-    async fn kind(&self) -> Result<String, Rejected> {
+    async fn kind(&self) -> Result<String, Failure> {
         let resource = &self.scope.resource;
         // Discovery follows a new CRD only a moment later.
         for _ in 0..20 {
@@ -138,16 +138,16 @@ impl Source {
                         return Ok(found.kind);
                     }
                 }
-                Err(rejected) if rejected.code() == 404 => {}
-                Err(rejected) => return Err(rejected.into_unavailable()),
+                Err(failure) if failure.code() == 404 => {}
+                Err(failure) => return Err(failure.into_unavailable()),
             }
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
-        Err(Rejected::unavailable(format!("{resource} is missing from discovery")))
+        Err(Failure::unavailable(format!("{resource} is missing from discovery")))
     }
 
     /// With the definition as it was before.
-    pub async fn list(&self) -> Result<(Listing, Definition), Rejected> {
+    pub async fn list(&self) -> Result<(Listing, Definition), Failure> {
         // So that the pages on their way do not add up either.
         let _turn = OptionFuture::from(self.quota.as_ref().map(Quota::turn)).await;
         let (kinds, definition) = self.kinds().await?;
@@ -157,7 +157,7 @@ impl Source {
             let body = self.get(&self.scope, &[WITH_OBJECTS, ("limit", "500"), ("continue", &next)], TABLE).await?;
             let Table { metadata, column_definitions, rows } = self.decode(&body)?;
             if column_definitions.is_none_or(|columns| columns.get().as_bytes() != kinds.columns) {
-                return Err(Rejected::unavailable(format!("{} changed while it was listed", self.scope.resource)));
+                return Err(Failure::unavailable(format!("{} changed while it was listed", self.scope.resource)));
             }
             for row in rows.unwrap_or_default() {
                 let object = reader.object(row).map_err(|why| self.unfit(why))?;
@@ -181,7 +181,7 @@ impl Source {
         definition: Definition,
         from: Version,
         pulse: Pulse,
-    ) -> Result<Watch, Rejected> {
+    ) -> Result<Watch, Failure> {
         let length = pulse.watch_length();
         let (from, timeout) = (from.to_string(), length.as_secs().to_string());
         let options = [
@@ -195,7 +195,7 @@ impl Source {
         let watch = Watch::new(response, RowReader::new(&self.scope.resource, kinds), length);
         // Only now, since any later change of the definition ends the watch.
         if Definition::read(&self.api, &self.scope.resource, kinds.custom).await? != definition {
-            return Err(Rejected::unavailable(format!("the definition of {} has changed", self.scope.resource)));
+            return Err(Failure::unavailable(format!("the definition of {} has changed", self.scope.resource)));
         }
         Ok(watch)
     }

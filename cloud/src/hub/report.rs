@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use holdfast_common::process::one_line;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Refusal, Rejected};
+use holdfast_proto::wire::{Failure, Refusal};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::events::{Event, EventType, Recorder};
@@ -117,7 +117,7 @@ impl Reporter {
         self.note(edge, "Refused", &refusal.message);
     }
 
-    pub fn rejected(&self, edge: &str, scope: &Scope, why: &Rejected) {
+    pub fn rejected(&self, edge: &str, scope: &Scope, why: &Failure) {
         self.note(edge, "Rejected", &format!("{scope}: {}", why.message()));
     }
 

@@ -6,9 +6,7 @@ use std::time::Duration;
 
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{
-    self, Body, Cause, Frame, MAX_APPLICATIONS, MAX_BARRIERS, MAX_REQUESTS, REPLY_WINDOW, Rejected,
-};
+use holdfast_proto::wire::{self, Body, Failure, Frame, MAX_APPLICATIONS, MAX_BARRIERS, MAX_REQUESTS, REPLY_WINDOW};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -98,14 +96,14 @@ impl Streams {
         let Frame { stream: id, body: Some(body) } = frame else { return };
         if let Err(why) = self.dispatch(id, body) {
             self.close(id);
-            self.applicant.sender.post(id, Body::Rejected(why));
+            self.applicant.sender.post(id, Body::Rejected(why.into()));
         }
     }
 
-    fn dispatch(&mut self, id: u64, body: Body) -> Result<(), Rejected> {
+    fn dispatch(&mut self, id: u64, body: Body) -> Result<(), Failure> {
         let bytes = weight(&body);
         let tell = |inbox: &Inbox, message| {
-            inbox.try_send(Box::new(message)).map_err(|_| Rejected::limit("too many frames wait for this Application"))
+            inbox.try_send(Box::new(message)).map_err(|_| Failure::limit("too many frames wait for this Application"))
         };
         match (body, self.open.get_mut(&id).map(|stream| &mut stream.role)) {
             (Body::Application(application), None) => self.apply(id, bytes, application)?,
@@ -125,7 +123,7 @@ impl Streams {
         Ok(())
     }
 
-    fn apply(&mut self, id: u64, bytes: usize, application: wire::Application) -> Result<(), Rejected> {
+    fn apply(&mut self, id: u64, bytes: usize, application: wire::Application) -> Result<(), Failure> {
         let verb = application.verb.map(|_| application.verb());
         let granted = wire::Verb::ALL.into_iter().filter(|verb| application.granted().any(|it| it == *verb)).collect();
         let scope = Arc::new(scope(application.scope)?);
@@ -139,7 +137,7 @@ impl Streams {
                 let read =
                     Box::pin(tokio::time::timeout(DISCOVERY_WAIT, discovery.wait_for(Option::is_some))).await.is_ok();
                 read.then_some(())
-                    .ok_or_else(|| Rejected::unavailable("the cloud cannot read discovery from its apiserver"))?;
+                    .ok_or_else(|| Failure::unavailable("the cloud cannot read discovery from its apiserver"))?;
             }
             let _ = discovery_sent.wait_for(|&sent| sent).await;
             let (identity, is_kubelet) = (applicant.identity.clone(), matches!(actor, Actor::Kubelet(_)));
@@ -150,11 +148,11 @@ impl Streams {
             );
             run.await.inspect_err(|why| {
                 // A node loses its rights with each pod that ends, which is no news to the admin.
-                let is_news = match why.cause() {
-                    Cause::Answer => !is_kubelet,
-                    Cause::Unavailable if why.message().starts_with(MAY_NOT_INFORM) => true,
-                    Cause::Unavailable => is_kubelet && why.message().contains(CANNOT_IMPERSONATE),
-                    Cause::NotReplicable | Cause::Limit => true,
+                let is_news = match why {
+                    Failure::Answer(_) => !is_kubelet,
+                    Failure::Unavailable(_) if why.message().starts_with(MAY_NOT_INFORM) => true,
+                    Failure::Unavailable(_) => is_kubelet && why.message().contains(CANNOT_IMPERSONATE),
+                    Failure::NotReplicable(_) | Failure::Limit(_) => true,
                 };
                 if is_news {
                     hub.reporter.rejected(&identity.name, &scope, why);
@@ -163,16 +161,16 @@ impl Streams {
         })
     }
 
-    fn barrier(&mut self, id: u64, bytes: usize, barrier: wire::Barrier) -> Result<(), Rejected> {
+    fn barrier(&mut self, id: u64, bytes: usize, barrier: wire::Barrier) -> Result<(), Failure> {
         let Some(Role::Application { inbox, scope: followed }) =
             self.open.get(&barrier.application).map(|stream| &stream.role)
         else {
-            return Err(Rejected::unavailable("the subscription has ended"));
+            return Err(Failure::unavailable("the subscription has ended"));
         };
         let (verb, scope) = (barrier.verb(), scope(barrier.scope)?);
         // A subscription with selectors also answers a get of an object that it holds.
         if !(followed.covers(&scope) || (scope.single().is_some() && followed.may_hold(&scope))) {
-            return Err(Rejected::new(Cause::Answer, Status::bad_request(format!("{scope} is outside {followed}"))));
+            return Err(Failure::answer(Status::bad_request(format!("{scope} is outside {followed}"))));
         }
         let barrier = Barrier {
             applicant: self.applicant.clone(),
@@ -187,9 +185,9 @@ impl Streams {
         self.spawn(id, Role::Barrier, bytes, barrier.run())
     }
 
-    fn forward(&mut self, id: u64, bytes: usize, mut request: wire::Request) -> Result<(), Rejected> {
+    fn forward(&mut self, id: u64, bytes: usize, mut request: wire::Request) -> Result<(), Failure> {
         if self.hub.draining.is_cancelled() {
-            return Err(Rejected::unavailable("this cloud replica is shutting down"));
+            return Err(Failure::unavailable("this cloud replica is shutting down"));
         }
         let credit = Arc::new(Semaphore::new(REPLY_WINDOW));
         let forward = Forward {
@@ -208,21 +206,21 @@ impl Streams {
         id: u64,
         role: Role,
         bytes: usize,
-        work: impl Future<Output = Result<(), Rejected>> + Send + 'static,
-    ) -> Result<(), Rejected> {
+        work: impl Future<Output = Result<(), Failure>> + Send + 'static,
+    ) -> Result<(), Failure> {
         if self.usage.bytes + bytes > MAX_HELD_BYTES {
-            return Err(Rejected::limit(format!("this edge has {MAX_HELD_BYTES} bytes of requests open, its limit")));
+            return Err(Failure::limit(format!("this edge has {MAX_HELD_BYTES} bytes of requests open, its limit")));
         }
         let (count, limit, what) = self.usage.of(&role);
         if *count >= limit {
-            return Err(Rejected::limit(format!("this edge has {limit} {what} open, its limit")));
+            return Err(Failure::limit(format!("this edge has {limit} {what} open, its limit")));
         }
         *count += 1;
         self.usage.bytes += bytes;
         let (sender, work) = (self.applicant.sender.clone(), Box::pin(work));
         let task = self.tasks.spawn(async move {
             if let Err(why) = work.await {
-                sender.post(id, Body::Rejected(why));
+                sender.post(id, Body::Rejected(why.into()));
             }
             id
         });
@@ -250,11 +248,11 @@ fn weight(body: &Body) -> usize {
     (body.encoded_len() + commas * TERM_BYTES).min(MAX_HELD_BYTES)
 }
 
-fn room(budget: &Arc<Semaphore>, bytes: usize) -> Result<OwnedSemaphorePermit, Rejected> {
+fn room(budget: &Arc<Semaphore>, bytes: usize) -> Result<OwnedSemaphorePermit, Failure> {
     let room = budget.clone().try_acquire_many_owned(bytes as u32);
-    room.map_err(|_| Rejected::limit("too many inventories and barriers wait for this edge's Applications"))
+    room.map_err(|_| Failure::limit("too many inventories and barriers wait for this edge's Applications"))
 }
 
-fn scope(scope: Option<wire::Scope>) -> Result<Scope, Rejected> {
-    Scope::try_from(scope.unwrap_or_default()).map_err(|why| Rejected::new(Cause::Answer, Status::bad_request(why.0)))
+fn scope(scope: Option<wire::Scope>) -> Result<Scope, Failure> {
+    Scope::try_from(scope.unwrap_or_default()).map_err(|why| Failure::answer(Status::bad_request(why.0)))
 }

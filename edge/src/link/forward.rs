@@ -6,9 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{
-    Body, Cause, Data, Empty, Frame, Header, MAX_REQUESTS, REPLY_WINDOW, Rejected, Reply, Request,
-};
+use holdfast_proto::wire::{Body, Data, Empty, Failure, Frame, Header, MAX_REQUESTS, REPLY_WINDOW, Reply, Request};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
@@ -69,15 +67,15 @@ pub struct Forwarded {
 
 impl Link {
     /// An error with the code 503 means that the request has had no effect.
-    pub async fn forward(&self, request: Request) -> Result<Forwarded, Rejected> {
-        let connection = self.connection().map_err(Rejected::unavailable)?;
+    pub async fn forward(&self, request: Request) -> Result<Forwarded, Failure> {
+        let connection = self.connection().map_err(Failure::unavailable)?;
         let (sender, frames) = mpsc::unbounded_channel();
         let stream = {
             let mut open = connection.requests.0.lock();
             let may_last = request.is_read() && ["watch", "follow"].iter().any(|word| request.target.contains(word));
             let limit = if may_last { MAX_REQUESTS - KEPT_FREE } else { MAX_REQUESTS };
             if open.slots.len() >= limit {
-                return Err(Rejected::limit(format!("this edge has {limit} forwarded requests open, its limit")));
+                return Err(Failure::limit(format!("this edge has {limit} forwarded requests open, its limit")));
             }
             open.last_stream += 2;
             let stream = open.last_stream;
@@ -111,15 +109,11 @@ impl Link {
             }
             Ok(Body::Rejected(why)) => {
                 reply.finished = true;
-                Err(why)
+                Err(why.into())
             }
             lost => {
                 let why = lost.err().unwrap_or_else(|| "the cloud's reply made no sense".into());
-                Err(if is_read {
-                    Rejected::unavailable(why)
-                } else {
-                    Rejected::new(Cause::Unavailable, Status::outcome_unknown(&why))
-                })
+                Err(if is_read { Failure::unavailable(why) } else { Failure::outcome_unknown(&why) })
             }
         }
     }
@@ -131,7 +125,7 @@ impl Forwarded {
     }
 
     /// The next piece of the body. An error means that the body was cut short.
-    pub async fn next(&mut self) -> Result<Option<Bytes>, Rejected> {
+    pub async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
         if self.finished {
             return Ok(None);
         }
@@ -142,8 +136,8 @@ impl Forwarded {
             Some(data) => data,
             None => match self.frames.recv().await {
                 Some((Body::Data(data), _)) => data,
-                Some((Body::Rejected(why), _)) => return Err(why),
-                _ => return Err(Rejected::unavailable("the link to the cloud was lost")),
+                Some((Body::Rejected(why), _)) => return Err(why.into()),
+                _ => return Err(Failure::unavailable("the link to the cloud was lost")),
             },
         };
         self.owed += data.bytes.len();
@@ -152,23 +146,20 @@ impl Forwarded {
     }
 
     /// The whole reply, for one that the edge itself must read.
-    pub async fn collect(&mut self, link: &Link, limit: usize) -> Result<Reply, Rejected> {
+    pub async fn collect(&mut self, link: &Link, limit: usize) -> Result<Reply, Failure> {
         let mut body = Vec::new();
         let read = async {
             while let Some(piece) = self.next().await? {
                 body.extend_from_slice(&piece);
                 if body.len() > limit {
-                    return Err(Rejected::new(
-                        Cause::Limit,
-                        Status::too_large(format!("the reply is over {limit} bytes")),
-                    ));
+                    return Err(Failure::Limit(Status::too_large(format!("the reply is over {limit} bytes")).into()));
                 }
             }
             Ok(())
         };
         tokio::select! {
             read = read => read?,
-            why = link.silence(SILENCE) => return Err(Rejected::unavailable(why)),
+            why = link.silence(SILENCE) => return Err(Failure::unavailable(why)),
         }
         let mut reply = Reply { code: self.code, body: body.into(), ..Reply::default() };
         for Header { name, value } in &self.headers {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use holdfast_proto::api::status::Status;
 use holdfast_proto::sync::digest::sha256;
-use holdfast_proto::wire::{Credential, Rejected, Reply, Request, Who};
+use holdfast_proto::wire::{Credential, Failure, Reply, Request, Who};
 use http::header::AUTHORIZATION;
 use http::request::Parts;
 use parking_lot::Mutex;
@@ -88,7 +88,7 @@ impl Metaserver {
     }
 
     /// Asks the apiserver whose token it is, and remembers the answer.
-    async fn verify(&self, token: &str) -> Result<String, Rejected> {
+    async fn verify(&self, token: &str) -> Result<String, Failure> {
         let request = Request {
             credential: Some(Credential::bearer(token)),
             method: "POST".into(),
@@ -101,7 +101,7 @@ impl Metaserver {
         let user = holdfast_proto::api::json::find(&reply.body, "status.userInfo")
             .and_then(|json| serde_json::from_slice(json).ok());
         let Some(UserInfo { username, uid, groups, mut extra }) = user else {
-            return Err(Rejected::apiserver_failed(reply));
+            return Err(Failure::apiserver_failed(reply));
         };
         let account = account(&username, &uid, groups);
         let pod =

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Cause, Credential, Rejected, Reply, aggregated_name};
+use holdfast_proto::wire::{Credential, Failure, Reply, aggregated_name};
 use http::request::Parts;
 
 use super::accept::{DiscoveryShape, negotiate_discovery};
@@ -58,7 +58,7 @@ impl Metaserver {
         }
         // The group may be new, or back up.
         self.forward(forward::request(head, credential, Bytes::new())).await.map_err(|why| match about {
-            _ if why.cause() != Cause::Unavailable => why.into_reply(),
+            _ if !why.is_unavailable() => why.into_reply(),
             Some((group, version)) if catalog.discovery.lists(&group, version.as_deref()) == Some(false) => {
                 no_such_path(&catalog.discovery, &group)
             }
@@ -77,7 +77,7 @@ impl Metaserver {
         let fetch = async {
             let mut forwarded = self.link.forward(request).await?;
             let location = forwarded.header("location").and_then(|location| location.try_into().ok());
-            Ok::<_, Rejected>((forwarded.collect(&self.link, MAX_OPENAPI).await?, location))
+            Ok::<_, Failure>((forwarded.collect(&self.link, MAX_OPENAPI).await?, location))
         };
         match (fetch.await, kept) {
             (Ok((reply, _)), Some(kept)) if reply.code == 304 => Ok(respond::reply(kept)),
@@ -89,7 +89,7 @@ impl Metaserver {
                 response.headers_mut().extend(location.map(|location| (http::header::LOCATION, location)));
                 Ok(response)
             }
-            (Err(why), _) if why.cause() != Cause::Unavailable => Err(why.into_reply()),
+            (Err(why), _) if !why.is_unavailable() => Err(why.into_reply()),
             (Err(_), Some(kept)) => Ok(respond::reply(kept)),
             (Err(why), None) => Err(why.explain(format_args!("this edge has not kept {:?}", head.uri.path()))),
         }

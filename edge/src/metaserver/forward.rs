@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::sync::digest::sha256;
-use holdfast_proto::wire::{self, Credential, MAX_REQUEST_BODY, Rejected, Reply};
+use holdfast_proto::wire::{self, Credential, Failure, MAX_REQUEST_BODY, Reply};
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Method};
 use http_body_util::BodyExt;
@@ -55,7 +55,7 @@ impl Metaserver {
         if credential == Credential::KUBELET && head.method == Method::POST && path::is_token_request(head.uri.path()) {
             return self.token_request(head, body).await;
         }
-        self.forward(request(head, credential, body)).await.map_err(Rejected::into_reply)
+        self.forward(request(head, credential, body)).await.map_err(Failure::into_reply)
     }
 
     /// Room is taken as bytes arrive, so a client that only announces a body keeps no other waiting.
@@ -76,19 +76,19 @@ impl Metaserver {
     }
 
     /// For a request that is safe to give up on, and whose reply the edge itself must read.
-    pub(super) async fn fetch(&self, request: wire::Request, limit: usize) -> Result<Reply, Rejected> {
+    pub(super) async fn fetch(&self, request: wire::Request, limit: usize) -> Result<Reply, Failure> {
         let fetch = async { self.link.forward(request).await?.collect(&self.link, limit).await };
         let reply = tokio::select! {
-            reply = tokio::time::timeout(FETCH_TIMEOUT, fetch) => reply.map_err(|_| Rejected::unavailable("the cloud does not answer"))?,
-            why = self.link.silence(SILENCE) => Err(Rejected::unavailable(why)),
+            reply = tokio::time::timeout(FETCH_TIMEOUT, fetch) => reply.map_err(|_| Failure::unavailable("the cloud does not answer"))?,
+            why = self.link.silence(SILENCE) => Err(Failure::unavailable(why)),
         }?;
         match reply.code {
-            429 | 500.. => Err(Rejected::apiserver_failed(reply)),
+            429 | 500.. => Err(Failure::apiserver_failed(reply)),
             _ => Ok(reply),
         }
     }
 
-    pub(super) async fn forward(&self, request: wire::Request) -> Result<Response, Rejected> {
+    pub(super) async fn forward(&self, request: wire::Request) -> Result<Response, Failure> {
         let token = request.credential.as_ref().and_then(Credential::token).map(|token| sha256(token.as_bytes()));
         let mut reply = match (self.link.forward(request).await, token) {
             (Err(why), Some(token)) if why.code() == 401 => {

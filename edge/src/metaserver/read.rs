@@ -9,7 +9,7 @@ use holdfast_proto::api::object::Record;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::api::table;
-use holdfast_proto::wire::{Cause, Credential, Rejected, Reply, Verb};
+use holdfast_proto::wire::{Credential, Failure, Reply, Verb};
 use http::request::Parts;
 use tokio::time::Instant;
 
@@ -65,9 +65,9 @@ impl Metaserver {
             Checked::Read(request) => request,
             Checked::Refuse(status) => return Err(status.into()),
             Checked::Forward { offline } => {
-                return forward().await.map_err(|why| {
-                    offline.filter(|_| why.cause() == Cause::Unavailable).unwrap_or_else(|| why.into_reply())
-                });
+                return forward()
+                    .await
+                    .map_err(|why| offline.filter(|_| why.is_unavailable()).unwrap_or_else(|| why.into_reply()));
             }
         };
         let local_api =
@@ -76,7 +76,7 @@ impl Metaserver {
         let forward = || async {
             match is_rewritten {
                 // The apiserver's answer would send pods past the edge.
-                true => Err(Rejected::unavailable("the kubelet gets this from the replica alone")),
+                true => Err(Failure::unavailable("the kubelet gets this from the replica alone")),
                 false => forward().await,
             }
         };
@@ -107,13 +107,13 @@ impl Metaserver {
                 // `advance` answers those itself.
                 Step::Serve(_) => None,
                 Step::Forward => match forward().await {
-                    Err(why) if why.cause() == Cause::Unavailable => read.learn(Outcome::Rejected(why)),
+                    Err(why) if why.is_unavailable() => read.learn(why.into()),
                     forwarded => return self.heed(read, forwarded).await,
                 },
                 Step::Failed(id, error) => {
                     self.replica.report(id, &error);
                     return match forward().await {
-                        Err(why) if why.cause() == Cause::Unavailable => {
+                        Err(why) if why.is_unavailable() => {
                             Err(why.explain(format_args!("cannot read {}: {error}", read.scope)))
                         }
                         forwarded => self.heed(read, forwarded).await,
@@ -153,13 +153,13 @@ impl Metaserver {
     }
 
     /// A caller's own 403 withdraws its grant, whichever way the read went.
-    async fn heed(&self, read: &Read, forwarded: Result<Response, Rejected>) -> Result<Response, Reply> {
+    async fn heed(&self, read: &Read, forwarded: Result<Response, Failure>) -> Result<Response, Reply> {
         let why = match forwarded {
             Ok(response) => return Ok(response),
             Err(why) => why,
         };
         if why.code() == 403 {
-            self.replica.keep(Keep::Denied(read.ask(Need::Follow), why.clone())).await;
+            self.replica.keep(Keep::Denied(read.ask(Need::Follow), why.clone().into())).await;
         }
         Err(why.into_reply())
     }
@@ -209,7 +209,7 @@ impl Metaserver {
                 Need::Barrier { .. } => format!("the cloud was too slow to confirm that {scope} is current"),
             },
         };
-        Outcome::Rejected(Rejected::unavailable(why))
+        Failure::unavailable(why).into()
     }
 
     fn why_stale(&self, read: &Read, subscription: &Subscription) -> String {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use holdfast_proto::wire::{Cause, Reply, Request};
+use holdfast_proto::wire::{Reply, Request};
 
 use super::Metaserver;
 use super::respond::{self, Response};
@@ -52,7 +52,7 @@ impl Metaserver {
         // Only a real request shows a link that has just gone silent, or an apiserver that is down.
         let probe = Request { method: "GET".into(), target: "/readyz/ping".into(), ..Request::default() };
         let failure = self.fetch(probe, 1 << 16).await.err();
-        let reason = failure.filter(|why| why.cause() == Cause::Unavailable).map(|why| why.message());
+        let reason = failure.filter(|why| why.is_unavailable()).map(|why| why.message());
         let (catalog, (is_connected, since)) = (self.replica.catalog(), self.link.state());
         let rejections = catalog.rejections.iter().map(|it| Rejection {
             time: status::timestamp(it.at),

@@ -4,7 +4,7 @@ use base64::prelude::*;
 use bytes::Bytes;
 use holdfast_proto::api::json;
 use holdfast_proto::sync::digest::sha256;
-use holdfast_proto::wire::{Cause, Credential, Rejected, Reply};
+use holdfast_proto::wire::{Credential, Failure, Reply};
 use http::request::Parts;
 use prost::Message;
 use serde::{Deserialize, Serialize};
@@ -88,7 +88,7 @@ impl Metaserver {
         let takes_json = negotiate(&request.accept, Default::default()) == Some(Shape::Objects);
         let is_dry_run = head.uri.query().is_some_and(|query| query.contains("dryRun"));
         let Some(spec) = parse(&body).filter(|_| takes_json && !is_dry_run) else {
-            return self.forward(request).await.map_err(Rejected::into_reply);
+            return self.forward(request).await.map_err(Failure::into_reply);
         };
         request.accept = "application/json".into();
         let key = sha256(serde_json::json!([head.uri.path(), spec]).to_string().as_bytes());
@@ -103,10 +103,10 @@ impl Metaserver {
                 self.replica.keep(Keep::Issued(key, Some(Issued { pod, json: reply.body.clone() }))).await;
                 return Ok(respond::reply(reply));
             }
-            Err(why) if matches!(why.cause(), Cause::Unavailable | Cause::Limit) => why,
+            Err(why @ (Failure::Unavailable(_) | Failure::Limit(_))) => why,
             refused => {
                 self.replica.keep(Keep::Issued(key, None)).await;
-                return Err(refused.unwrap_or_else(Rejected::into_reply));
+                return Err(refused.unwrap_or_else(Failure::into_reply));
             }
         };
         let stored = self.replica.catalog().issued.get(&key).map(|issued| issued.json.clone());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::Verb;
+use holdfast_proto::wire::{Failure, Verb};
 use parking_lot::Mutex;
 
 pub use self::syntax::{Pin, PinList};
@@ -61,7 +61,7 @@ impl Pinned {
 
     async fn ask(&self, replica: &Replica) -> Result<(), String> {
         let (verb, scope) = self.hold(&replica.catalog())?;
-        let asked = replica.hold(Caller::Edge, verb, scope).await.map_err(|why| why.message());
+        let asked = replica.hold(Caller::Edge, verb, scope).await.map_err(|why| Failure::from(why).message());
         *self.refusal.lock() = asked.clone().err();
         asked
     }

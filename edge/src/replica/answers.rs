@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::sync::digest::sha256;
-use holdfast_proto::wire::{Body, Cause, Credential, Empty, Kinds, Rejected, Verb};
+use holdfast_proto::wire::{Body, Credential, Empty, Failure, Kinds, Verb};
 
 use super::applications::Application;
 use super::catalog::{Caller, Following, Grant, GrantKey, Mark, Rejection, Subscription};
@@ -25,7 +25,7 @@ impl Engine {
         }
         match body {
             Body::Approved(approved) => self.approve(stream, approved.verbs().collect()),
-            Body::Rejected(why) => return self.reject(stream, why),
+            Body::Rejected(why) => return self.reject(stream, why.into()),
             Body::Restored(_) => return self.start_afresh(stream),
             Body::Stale(stale) => self.note_trouble(stream, &stale.reason, stale.seconds),
             body => return self.feed(stream, body),
@@ -43,11 +43,14 @@ impl Engine {
         };
         let outcome = match (body, live) {
             (Body::Passed(passed), Some(subscription)) => Outcome::Passed(passed, subscription.clone()),
-            (Body::Rejected(why), _) if why.cause() == Cause::Answer => {
-                self.denied(&caller, &credential, Some(verb), &scope, &why);
-                Outcome::Rejected(why)
-            }
-            (Body::Rejected(why), Some(_)) => Outcome::Rejected(why),
+            (Body::Rejected(why), live) => match Failure::from(why) {
+                why @ Failure::Answer(_) => {
+                    self.denied(&caller, &credential, Some(verb), &scope, &why);
+                    why.into()
+                }
+                why if live.is_some() => why.into(),
+                _ => Outcome::LookAgain,
+            },
             // The subscription fell out of step on the way, so what was sent before may not have been applied.
             _ => Outcome::LookAgain,
         };
@@ -92,17 +95,17 @@ impl Engine {
         Arc::make_mut(&mut self.catalog.grants).insert(key, grant);
     }
 
-    fn reject(&mut self, stream: u64, why: Rejected) -> Result<()> {
-        if why.cause() != Cause::Answer {
+    fn reject(&mut self, stream: u64, why: Failure) -> Result<()> {
+        if !why.is_answer() {
             self.note_trouble(stream, &why.message(), 0);
         }
         let Some(application) = self.end_application(stream) else { return Ok(()) };
         let Application { caller, scope, credential, verb, subscription, .. } = &application;
-        let is_news = |ask: &Ask| match (why.cause(), ask.need) {
-            (Cause::Answer, Need::Follow) => {
+        let is_news = |ask: &Ask| match (&why, ask.need) {
+            (Failure::Answer(_), Need::Follow) => {
                 *verb == Some(ask.verb) && ask.credential == *credential && ask.scope == *scope
             }
-            (Cause::Answer, Need::Barrier { .. }) => false,
+            (Failure::Answer(_), Need::Barrier { .. }) => false,
             (_, Need::Follow) => ask.scope == *scope,
             (_, Need::Barrier { subscription: id, .. }) => Some(id) == *subscription,
         };
@@ -110,20 +113,20 @@ impl Engine {
         self.waiting = others;
         for waiting in told {
             // What is stored is served, as in any other outage.
-            let is_held = waiting.ask.need != Need::Follow && why.cause() == Cause::NotReplicable;
-            self.answer(waiting, Outcome::Rejected(if is_held { why.clone().into_unavailable() } else { why.clone() }));
+            let is_held = waiting.ask.need != Need::Follow && matches!(why, Failure::NotReplicable(_));
+            self.answer(waiting, Outcome::from(if is_held { why.clone().into_unavailable() } else { why.clone() }));
         }
 
-        match (why.cause(), why.code()) {
+        match (&why, why.code()) {
             // None of these is a verdict on the caller, so the grant stays.
-            (cause @ (Cause::Unavailable | Cause::Limit | Cause::NotReplicable), _) => {
-                if cause == Cause::NotReplicable {
+            (Failure::Unavailable(_) | Failure::Limit(_) | Failure::NotReplicable(_), _) => {
+                if matches!(why, Failure::NotReplicable(_)) {
                     self.note_rejection(scope, &why);
                 }
                 self.paused.insert(application.key());
                 self.pause.start();
             }
-            (Cause::Answer, 401 | 403) => self.denied(caller, credential, *verb, scope, &why),
+            (Failure::Answer(_), 401 | 403) => self.denied(caller, credential, *verb, scope, &why),
             (_, code) => {
                 self.note_rejection(scope, &why);
                 // A get fails on a path that a list of the same scope does not take.
@@ -160,7 +163,7 @@ impl Engine {
         credential: &Credential,
         verb: Option<Verb>,
         scope: &Arc<Scope>,
-        why: &Rejected,
+        why: &Failure,
     ) {
         // A node loses its rights with each pod that ends.
         if *caller != Caller::Kubelet || verb.is_some() {
@@ -190,7 +193,7 @@ impl Engine {
         }
     }
 
-    fn note_rejection(&mut self, scope: &Arc<Scope>, why: &Rejected) {
+    fn note_rejection(&mut self, scope: &Arc<Scope>, why: &Failure) {
         let rejection = Rejection { at: self.now, scope: scope.clone(), code: why.code(), message: why.message() };
         let recent = Arc::make_mut(&mut self.catalog.rejections);
         match recent.iter().position(|it| it.scope == *scope && it.message == rejection.message) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{self, Body, Credential, Empty, Held, MAX_BARRIERS, Rejected, Verb};
+use holdfast_proto::wire::{self, Body, Credential, Empty, Failure, Held, MAX_BARRIERS, Verb};
 
 use super::catalog::{Caller, Following, GrantKey};
 use super::engine::{Engine, Waiting};
@@ -144,7 +144,7 @@ impl Engine {
             let full = format!(
                 "this edge follows at most {MAX_GRANTS} scopes, and {MAX_GRANTS_PER_CALLER} for one caller, and all are in use"
             );
-            self.answer(waiting, Outcome::Rejected(Rejected::limit(full)));
+            self.answer(waiting, Failure::limit(full).into());
         } else {
             self.waiting.push_back(waiting);
             self.apply(key, credential, Some(verb), !covered && !syncing)?;

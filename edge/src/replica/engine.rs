@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_proto::wire::{self, Body, Frame, Rejected};
+use holdfast_proto::wire::{self, Body, Failure, Frame};
 use tokio::sync::{oneshot, watch};
 
 use super::applications::Application;
@@ -167,7 +167,9 @@ impl Engine {
                 self.store.put_entry(Shelf::OpenApi, name.as_bytes(), &reply)?;
                 self.store.limit_entries(Shelf::OpenApi, MAX_OPENAPI_BYTES)?;
             }
-            Keep::Denied(ask, why) => self.denied(&ask.caller, &ask.credential, Some(ask.verb), &ask.scope, &why),
+            Keep::Denied(ask, why) => {
+                self.denied(&ask.caller, &ask.credential, Some(ask.verb), &ask.scope, &why.into())
+            }
             Keep::AllSoFar => {}
             Keep::Token(token) => self.add_token(token),
             Keep::RetireToken(hash) => self.retire_token(&hash),
@@ -193,7 +195,7 @@ impl Engine {
         let interrupted: Vec<_> =
             std::mem::take(&mut self.barriers).into_values().chain(self.waiting.drain(..)).collect();
         for waiting in interrupted {
-            self.answer(waiting, Outcome::Rejected(Rejected::unavailable("the link to the cloud was lost")));
+            self.answer(waiting, Failure::unavailable("the link to the cloud was lost").into());
         }
         self.paused.clear();
         (self.connected, self.unsettled) = (connected, true);
@@ -218,12 +220,8 @@ impl Engine {
         }
         let waiting = Waiting { ask, readers: vec![reader] };
         match self.waiting.len() {
-            _ if !self.connected => {
-                self.answer(waiting, Outcome::Rejected(Rejected::unavailable("the link to the cloud is down")))
-            }
-            MAX_WAITING.. => {
-                self.answer(waiting, Outcome::Rejected(Rejected::limit("too many different reads wait for the cloud")))
-            }
+            _ if !self.connected => self.answer(waiting, Failure::unavailable("the link to the cloud is down").into()),
+            MAX_WAITING.. => self.answer(waiting, Failure::limit("too many different reads wait for the cloud").into()),
             _ => self.waiting.push_back(waiting),
         }
     }

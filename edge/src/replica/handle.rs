@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use holdfast_common::connection::Sender;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Body, Capabilities, Capability, FEED_WINDOW, Frame, Rejected, Verb};
+use holdfast_proto::wire::{Body, Capabilities, Capability, FEED_WINDOW, Failure, Frame, Rejected, Verb};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
@@ -172,7 +172,7 @@ impl Replica {
     pub async fn ask(&self, ask: Ask) -> Outcome {
         let (reader, outcome) = oneshot::channel();
         let _ = self.inbox.send(Input::Ask(ask, reader).into()).await;
-        outcome.await.unwrap_or_else(|_| Outcome::Rejected(Rejected::unavailable("the replica has stopped")))
+        outcome.await.unwrap_or_else(|_| Failure::unavailable("the replica has stopped").into())
     }
 
     /// Has a scope followed without reading it. Asking marks the grant as read, which keeps it from lapsing.

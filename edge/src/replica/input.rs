@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Credential, Frame, Passed, Rejected, Reply, Verb};
+use holdfast_proto::wire::{Credential, Failure, Frame, Passed, Rejected, Reply, Verb};
 use tokio::sync::oneshot;
 
 use super::catalog::{Caller, Subscription, TokenHash};
@@ -72,4 +72,10 @@ pub enum Outcome {
     /// With the barrier's subscription as it was at that moment.
     Passed(Passed, Arc<Subscription>),
     Rejected(Rejected),
+}
+
+impl From<Failure> for Outcome {
+    fn from(why: Failure) -> Self {
+        Self::Rejected(why.into())
+    }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Cause, Credential, Passed, Rejected, Reply, Verb};
+use holdfast_proto::wire::{Credential, Failure, Passed, Reply, Verb};
 
 use super::catalog::{Caller, Catalog, Following, Subscription};
 use super::cursor::Cursor;
@@ -57,7 +57,7 @@ pub struct Read {
     /// Why the cloud cannot be asked. Once set, the read is an offline one.
     pub offline: Option<String>,
     /// The cloud's own word on that, if it has given one.
-    rejection: Option<Rejected>,
+    rejection: Option<Failure>,
     passed: Option<(Passed, Arc<Subscription>)>,
     rounds: u32,
 }
@@ -80,7 +80,7 @@ impl Read {
 
     /// The refusal of an offline read. `lack` says what the edge does not have.
     pub fn refusal(&self, lack: impl std::fmt::Display) -> Reply {
-        let no_link = || Rejected::unavailable(self.offline.as_deref().unwrap_or_default());
+        let no_link = || Failure::unavailable(self.offline.as_deref().unwrap_or_default());
         self.rejection.clone().unwrap_or_else(no_link).explain(lack)
     }
 
@@ -90,12 +90,14 @@ impl Read {
         match outcome {
             Outcome::LookAgain => {}
             Outcome::Passed(passed, through) => self.passed = Some((passed, through)),
-            Outcome::Rejected(why) => match why.cause() {
-                Cause::Unavailable => (self.offline, self.rejection) = (Some(why.message()), Some(why)),
-                Cause::NotReplicable | Cause::Limit if self.verb != Verb::Watch || why.code() == 405 => {
+            Outcome::Rejected(why) => match Failure::from(why) {
+                why @ Failure::Unavailable(_) => (self.offline, self.rejection) = (Some(why.message()), Some(why)),
+                Failure::NotReplicable(reply) | Failure::Limit(reply)
+                    if self.verb != Verb::Watch || reply.code == 405 =>
+                {
                     return Some(Step::Forward);
                 }
-                _ => return Some(Step::Refuse(why.into_reply())),
+                why => return Some(Step::Refuse(why.into_reply())),
             },
         }
         None

@@ -1,5 +1,6 @@
 //! The messages of `holdfast.proto`, and the limits that both sides keep.
 
+mod failure;
 mod kinds;
 mod reply;
 mod scope;
@@ -7,10 +8,10 @@ mod scope;
 use std::fmt;
 
 pub use self::credential::Who;
+pub use self::failure::Failure;
 pub use self::frame::Body;
 pub use self::refusal::Reason;
 pub use self::rejected::Cause;
-use crate::api::status::Status;
 
 include!(concat!(env!("OUT_DIR"), "/holdfast.v1.rs"));
 
@@ -124,60 +125,6 @@ impl Approved {
     pub fn new(verbs: &[Verb]) -> Self {
         Self { verbs: verbs.iter().map(|&verb| verb.into()).collect() }
     }
-}
-
-impl Rejected {
-    pub fn new(cause: Cause, reply: impl Into<Reply>) -> Self {
-        Self { cause: cause.into(), reply: Some(reply.into()) }
-    }
-
-    pub fn unavailable(why: impl fmt::Display) -> Self {
-        Self::new(Cause::Unavailable, Status::unavailable(why.to_string()))
-    }
-
-    /// For a reply that says nothing of the caller. One that asks for a retry is kept, since client-go retries on
-    /// that header alone.
-    pub fn apiserver_failed(reply: Reply) -> Self {
-        match reply.retry_after {
-            0 => Self::unavailable(apiserver_answers(&reply)),
-            _ => Self::new(Cause::Unavailable, reply),
-        }
-    }
-
-    /// The same failure, as one that is no verdict.
-    pub fn into_unavailable(self) -> Self {
-        if self.cause() == Cause::Unavailable { self } else { Self::unavailable(self.message()) }
-    }
-
-    /// The apiserver's own reply, if it has failed and asks to be tried again.
-    pub fn retry(&self) -> Option<&Reply> {
-        self.reply.as_ref().filter(|reply| reply.retry_after > 0 && self.cause() == Cause::Unavailable)
-    }
-
-    /// For a client that the edge has no stored answer for. `lack` says what it does not have.
-    pub fn explain(&self, lack: impl fmt::Display) -> Reply {
-        self.retry().cloned().unwrap_or_else(|| Status::unavailable(format!("{lack}, and {}", self.message())).into())
-    }
-
-    pub fn limit(why: impl Into<String>) -> Self {
-        Self::new(Cause::Limit, Status::too_many(why))
-    }
-
-    pub fn code(&self) -> u32 {
-        self.reply.as_ref().map_or(0, |reply| reply.code)
-    }
-
-    pub fn message(&self) -> String {
-        self.retry().map(apiserver_answers).or_else(|| self.reply.as_ref().map(Reply::message)).unwrap_or_default()
-    }
-
-    pub fn into_reply(self) -> Reply {
-        self.reply.unwrap_or_else(|| Status::unavailable("the cloud gave no reason").into())
-    }
-}
-
-fn apiserver_answers(reply: &Reply) -> String {
-    format!("the cloud's apiserver answers {}: {}", reply.code, reply.message())
 }
 
 impl Refusal {

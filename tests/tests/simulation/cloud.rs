@@ -9,7 +9,7 @@ use holdfast_cloud::dynamic::feed::{Feed, Output};
 use holdfast_cloud::dynamic::intake::Intake;
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Approved, Body, Frame, Rejected, Verb};
+use holdfast_proto::wire::{Approved, Body, Failure, Frame, Rejected, Verb};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -129,7 +129,7 @@ impl Connection {
                 self.barriers.insert(stream, target);
             }
             (Body::Barrier(_), None) => {
-                self.to_edge.push_back(Frame::new(stream, Body::Rejected(Rejected::unavailable("ended"))))
+                self.to_edge.push_back(Frame::new(stream, Body::Rejected(Failure::unavailable("ended").into())))
             }
             (Body::Held(held), Some(running)) => {
                 running.held = held.version;
@@ -145,7 +145,7 @@ impl Connection {
     fn end(&mut self, stream: u64) {
         self.feeds.remove(&stream);
         for (barrier, _) in self.barriers.extract_if(.., |_, application| *application == stream) {
-            self.to_edge.push_back(Frame::new(barrier, Body::Rejected(Rejected::unavailable("ended"))));
+            self.to_edge.push_back(Frame::new(barrier, Body::Rejected(Failure::unavailable("ended").into())));
         }
     }
 

@@ -12,7 +12,7 @@ use holdfast_edge::replica::read::Freshness;
 use holdfast_edge::store::{FILE_NAME, Store};
 use holdfast_proto::Version;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Body, Cause, Rejected, Verb};
+use holdfast_proto::wire::{Body, Cause, Failure, Rejected, Verb};
 use tempfile::TempDir;
 
 use crate::clients::{Ending, Request, Watcher};
@@ -153,7 +153,7 @@ impl Simulation {
                 self.replicas[replica] = Replica::start(&self.model);
             }
             (6, _) => self.replicas[replica].break_watch(),
-            (7, Some(connection)) => connection.reject(&mut self.random, Rejected::unavailable("down")),
+            (7, Some(connection)) => connection.reject(&mut self.random, Failure::unavailable("down").into()),
             (8, Some(connection)) => {
                 connection.reject(&mut self.random, Rejected::new(Cause::Answer, Status::forbidden("withdrawn")))
             }

@@ -1,0 +1,123 @@
+//! Why something could not be done. Both programs work with [`Failure`]; [`Rejected`] is only how it crosses the link.
+
+use std::fmt::Display;
+
+use super::{Cause, Rejected, Reply};
+use crate::api::status::Status;
+
+/// Each holds the reply for a client that can be given nothing better.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Failure {
+    /// Something on the way is down. It says nothing of the caller or the resource, so what is stored still holds.
+    Unavailable(Reply),
+    /// The apiserver's verdict on the caller or its request. Nothing else withdraws a grant.
+    Answer(Reply),
+    /// The caller may read it, but no informer can follow it.
+    NotReplicable(Reply),
+    /// One of Holdfast's own limits was reached.
+    Limit(Reply),
+}
+
+impl Failure {
+    pub fn unavailable(why: impl Display) -> Self {
+        Self::Unavailable(Status::unavailable(why.to_string()).into())
+    }
+
+    /// For a write that was sent, and whose reply was lost.
+    pub fn outcome_unknown(why: &str) -> Self {
+        Self::Unavailable(Status::outcome_unknown(why).into())
+    }
+
+    pub fn answer(reply: impl Into<Reply>) -> Self {
+        Self::Answer(reply.into())
+    }
+
+    pub fn limit(why: impl Into<String>) -> Self {
+        Self::Limit(Status::too_many(why).into())
+    }
+
+    /// For a reply that says nothing of the caller. One that asks for a retry is kept, since client-go retries on
+    /// that header alone.
+    pub fn apiserver_failed(reply: Reply) -> Self {
+        match reply.retry_after {
+            0 => Self::unavailable(apiserver_answers(&reply)),
+            _ => Self::Unavailable(reply),
+        }
+    }
+
+    pub fn is_unavailable(&self) -> bool {
+        matches!(self, Self::Unavailable(_))
+    }
+
+    pub fn is_answer(&self) -> bool {
+        matches!(self, Self::Answer(_))
+    }
+
+    /// The same failure, as one that is no verdict.
+    pub fn into_unavailable(self) -> Self {
+        if self.is_unavailable() { self } else { Self::unavailable(self.message()) }
+    }
+
+    /// The apiserver's own reply, if it has failed and asks to be tried again.
+    pub fn retry(&self) -> Option<&Reply> {
+        match self {
+            Self::Unavailable(reply) if reply.retry_after > 0 => Some(reply),
+            _ => None,
+        }
+    }
+
+    /// For a client that the edge has no stored answer for. `lack` says what it does not have.
+    pub fn explain(&self, lack: impl Display) -> Reply {
+        match self.retry() {
+            Some(reply) => reply.clone(),
+            None => Status::unavailable(format!("{lack}, and {}", self.message())).into(),
+        }
+    }
+
+    pub fn code(&self) -> u32 {
+        self.reply().code
+    }
+
+    pub fn message(&self) -> String {
+        self.retry().map_or_else(|| self.reply().message(), apiserver_answers)
+    }
+
+    pub fn reply(&self) -> &Reply {
+        let (Self::Unavailable(reply) | Self::Answer(reply) | Self::NotReplicable(reply) | Self::Limit(reply)) = self;
+        reply
+    }
+
+    pub fn into_reply(self) -> Reply {
+        let (Self::Unavailable(reply) | Self::Answer(reply) | Self::NotReplicable(reply) | Self::Limit(reply)) = self;
+        reply
+    }
+}
+
+fn apiserver_answers(reply: &Reply) -> String {
+    format!("the cloud's apiserver answers {}: {}", reply.code, reply.message())
+}
+
+impl From<Failure> for Rejected {
+    fn from(failure: Failure) -> Self {
+        let cause = match failure {
+            Failure::Unavailable(_) => Cause::Unavailable,
+            Failure::Answer(_) => Cause::Answer,
+            Failure::NotReplicable(_) => Cause::NotReplicable,
+            Failure::Limit(_) => Cause::Limit,
+        };
+        Self { cause: cause.into(), reply: Some(failure.into_reply()) }
+    }
+}
+
+impl From<Rejected> for Failure {
+    fn from(rejected: Rejected) -> Self {
+        let cause = rejected.cause();
+        let reply = rejected.reply.unwrap_or_else(|| Status::unavailable("the cloud gave no reason").into());
+        match cause {
+            Cause::Unavailable => Self::Unavailable(reply),
+            Cause::Answer => Self::Answer(reply),
+            Cause::NotReplicable => Self::NotReplicable(reply),
+            Cause::Limit => Self::Limit(reply),
+        }
+    }
+}
