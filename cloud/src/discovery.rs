@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt, stream};
+use holdfast_proto::api::discovery::{Group, GroupList};
 use holdfast_proto::sync::digest::{self, Digest};
 use holdfast_proto::wire::{self, AGGREGATED_DISCOVERY, Failure, Reply, aggregated_name};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::core::PartialObjectMeta;
 use kube::runtime::watcher;
-use serde::Deserialize;
 use tokio::sync::watch;
 
 use crate::apiserver::{self, Actor, ApiServer};
@@ -94,22 +94,6 @@ fn changes(api: &ApiServer, group: &str, kind: &str) -> stream::BoxStream<'stati
     let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
     let objects = kube::Api::<PartialObjectMeta<DynamicObject>>::all_with(api.client(), &resource);
     crate::transport::follow(objects, watcher::Config::default(), PAUSES[2]).map(drop).boxed()
-}
-
-#[derive(Deserialize)]
-struct GroupList {
-    groups: Vec<Group>,
-}
-
-#[derive(Deserialize)]
-struct Group {
-    name: String,
-    versions: Vec<GroupVersion>,
-}
-
-#[derive(Deserialize)]
-struct GroupVersion {
-    version: String,
 }
 
 async fn read(api: &ApiServer) -> Result<Documents, Failure> {

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use futures::future::OptionFuture;
+use holdfast_proto::api::discovery::ResourceList;
 use holdfast_proto::api::object::{Object, Partial, parse_version};
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Failure, Kinds, Reply};
 use holdfast_proto::{Malformed, Version, malformed};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use serde::Deserialize;
 
 use super::cache::Listing;
@@ -133,7 +133,7 @@ impl Source {
         for _ in 0..20 {
             match self.api.get(&Actor::Cloud, &resource.prefix(), "application/json").await {
                 Ok(body) => {
-                    let list: APIResourceList = self.decode(&body)?;
+                    let list: ResourceList = self.decode(&body)?;
                     if let Some(found) = list.resources.into_iter().find(|it| it.name == resource.plural) {
                         return Ok(found.kind);
                     }

@@ -2,52 +2,14 @@
 
 use std::collections::BTreeMap;
 
+pub use holdfast_proto::api::discovery::Described;
+use holdfast_proto::api::discovery::{Group, GroupList, GroupVersion, ResourceList};
 use holdfast_proto::api::scope::Resource;
 use holdfast_proto::sync::digest::{self, Digest};
 use holdfast_proto::wire::{self, Reply};
-use serde::Deserialize;
 
 use crate::store::rows::Shelf;
 use crate::store::{Result, Store};
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Described {
-    pub name: String,
-    singular_name: String,
-    kind: String,
-    short_names: Vec<String>,
-    pub namespaced: bool,
-    #[serde(rename = "verbs", deserialize_with = "can_be_followed")]
-    pub watchable: bool,
-}
-
-fn can_be_followed<'de, D: serde::Deserializer<'de>>(verbs: D) -> Result<bool, D::Error> {
-    let verbs = Option::<Vec<&str>>::deserialize(verbs)?.unwrap_or_default();
-    Ok(["get", "list", "watch"].iter().all(|verb| verbs.contains(verb)))
-}
-
-#[derive(Deserialize)]
-struct ResourceList {
-    resources: Vec<Described>,
-}
-
-#[derive(Deserialize)]
-struct GroupList {
-    groups: Vec<Group>,
-}
-
-/// The preferred version comes first.
-#[derive(Debug, Deserialize)]
-struct Group {
-    name: String,
-    versions: Vec<GroupVersion>,
-}
-
-#[derive(Debug, Deserialize)]
-struct GroupVersion {
-    version: String,
-}
 
 pub enum Lookup<'a> {
     Found(&'a Described),
@@ -131,12 +93,7 @@ impl Discovery {
             .filter(|(group, version)| qualifier.is_none_or(|it| it == *group || it == format!("{version}.{group}")))
             .find_map(|(group, version)| {
                 let resources = self.resources.get(&Resource::new(group, version, "").prefix())?;
-                let found = resources.iter().find(|it| {
-                    [&it.name, &it.singular_name, &it.kind]
-                        .into_iter()
-                        .chain(&it.short_names)
-                        .any(|it| it.eq_ignore_ascii_case(name))
-                })?;
+                let found = resources.iter().find(|it| it.is_called(name))?;
                 Some((Resource::new(group, version, &found.name), found))
             })
     }

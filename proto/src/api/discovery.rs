@@ -1,0 +1,54 @@
+//! The discovery documents, as far as Holdfast reads them.
+
+use serde::Deserialize;
+
+/// The document at `/apis`.
+#[derive(Deserialize)]
+pub struct GroupList {
+    pub groups: Vec<Group>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Group {
+    pub name: String,
+    /// The preferred one comes first.
+    pub versions: Vec<GroupVersion>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct GroupVersion {
+    pub version: String,
+}
+
+/// The document of one group and version.
+#[derive(Deserialize)]
+pub struct ResourceList {
+    pub resources: Vec<Described>,
+}
+
+/// A resource, or with a slash in its name a subresource.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Described {
+    pub name: String,
+    singular_name: String,
+    pub kind: String,
+    short_names: Vec<String>,
+    pub namespaced: bool,
+    /// It has all the verbs that a replica needs.
+    #[serde(rename = "verbs", deserialize_with = "can_be_followed")]
+    pub watchable: bool,
+}
+
+impl Described {
+    /// Whether kubectl would take `word` for it.
+    pub fn is_called(&self, word: &str) -> bool {
+        let mut names = [&self.name, &self.singular_name, &self.kind].into_iter().chain(&self.short_names);
+        names.any(|name| name.eq_ignore_ascii_case(word))
+    }
+}
+
+fn can_be_followed<'de, D: serde::Deserializer<'de>>(verbs: D) -> Result<bool, D::Error> {
+    let verbs = Option::<Vec<&str>>::deserialize(verbs)?.unwrap_or_default();
+    Ok(["get", "list", "watch"].iter().all(|verb| verbs.contains(verb)))
+}
