@@ -11,7 +11,7 @@ use clap::{Args, Parser, Subcommand};
 use holdfast_common::process::{self, Logging, Shell, address, name};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
-use crate::hub::{ca, edge_node};
+use crate::identity::{ca, edge_node};
 use crate::run::{Settings, run};
 use crate::transport::{self, Purpose};
 

@@ -13,7 +13,8 @@ use crate::apiserver::ApiServer;
 use crate::autonomy::Autonomy;
 use crate::discovery;
 use crate::dynamic::Controller;
-use crate::hub::{Hub, Members, Reporter, ca};
+use crate::hub::{Hub, Members, Reporter};
+use crate::identity::ca;
 use crate::metrics::Metrics;
 
 pub struct Settings {

@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::apiserver::TIMEOUT;
-use crate::hub::edge_node::EdgeNode;
+use crate::identity::edge_node::EdgeNode;
 use crate::transport::follow;
 
 const RELIST_PAUSE: std::time::Duration = std::time::Duration::from_secs(10);

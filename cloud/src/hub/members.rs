@@ -16,9 +16,9 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use super::edge_node::{EdgeNode, Key, Status};
 use super::seats::{self, News, Occupant, Seats};
 use crate::apiserver::TIMEOUT;
+use crate::identity::edge_node::{EdgeNode, Key, Status};
 
 const CONCURRENT_LOOKUPS: usize = 32;
 /// Short, since a revocation must be seen soon.

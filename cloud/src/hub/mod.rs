@@ -1,7 +1,5 @@
 //! The hub: accepts edges, decides who they are, and hands each to a session.
 
-pub mod ca;
-pub mod edge_node;
 mod members;
 mod report;
 mod seats;
@@ -22,13 +20,15 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::members::Members;
-pub(crate) use self::report::Reporter;
 use self::session::{Receiver, Session};
 use crate::apiserver::ApiServer;
 use crate::discovery::Discovery;
 use crate::dynamic::Controller;
 use crate::metrics::Metrics;
+
+pub(crate) use self::members::Members;
+pub(crate) use self::report::Reporter;
+pub use crate::released::in_hub::*;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Past this the oldest is dropped, so that those who never finish cannot keep others out.

@@ -16,8 +16,8 @@ use serde_json::json;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::edge_node::{Condition, DUPLICATE, EdgeNode, Status};
 use crate::apiserver::TIMEOUT;
+use crate::identity::edge_node::{Condition, DUPLICATE, EdgeNode, Status};
 
 /// At most 20 writes a second.
 const WRITE_PAUSE: Duration = Duration::from_millis(50);

@@ -13,7 +13,7 @@ use holdfast_proto::wire::{Reason, Refusal};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::edge_node::{Key, Status};
+use crate::identity::edge_node::{Key, Status};
 
 /// Longer than a ping takes on the slowest link, and shorter than a handshake may.
 const PONG_TIMEOUT: Duration = Duration::from_secs(10);

@@ -11,7 +11,6 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 
 use super::Hub;
-use super::edge_node::Status;
 use super::members::Seat;
 use super::seats::News;
 use super::streams::Streams;
@@ -20,6 +19,7 @@ use crate::discovery::{Discovery, Documents};
 use crate::dynamic::application::Applicant;
 use crate::dynamic::feed::Recipient;
 use crate::dynamic::window::Window;
+use crate::identity::edge_node::Status;
 use crate::metrics::Counted;
 
 pub type Receiver = connection::Receiver<Box<tokio_rustls::server::TlsStream<TcpStream>>>;

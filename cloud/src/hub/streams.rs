@@ -14,7 +14,7 @@ use super::Hub;
 use crate::apiserver::{Actor, CANNOT_IMPERSONATE};
 use crate::dynamic::application::{Applicant, Application, Inbox, MAY_NOT_INFORM, Message};
 use crate::dynamic::barrier::Barrier;
-use crate::forward::Forward;
+use crate::proxy::Forward;
 
 /// How many bytes of an edge's frames its open streams may hold.
 const MAX_HELD_BYTES: usize = 16 << 20;

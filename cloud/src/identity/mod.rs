@@ -1,0 +1,4 @@
+//! Who is who: the hub's CA, and the `EdgeNode`s with their join tokens and keys.
+
+pub mod ca;
+pub mod edge_node;
