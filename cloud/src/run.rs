@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_common::{process, tls};
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -15,6 +16,7 @@ use crate::discovery;
 use crate::dynamic::Controller;
 use crate::hub::{Hub, Members, Reporter};
 use crate::identity::ca;
+use crate::identity::watch::{self, Observer};
 use crate::metrics::Metrics;
 
 pub struct Settings {
@@ -48,11 +50,18 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     let client = api.client();
     let Some(ca) = draining.run_until_cancelled(ca::wait(&client, &settings.namespace)).await else { return Ok(()) };
     let members = Arc::new(Members::new(client.clone()));
-    let _autonomy = settings.autonomy.then(|| AbortOnDropHandle::new(tokio::spawn(Autonomy::run(client.clone()))));
+    let mut observers: Vec<Arc<dyn Observer>> = vec![members.clone()];
+    let mut background = JoinSet::new();
+    if settings.autonomy {
+        let autonomy = Arc::new(Autonomy::new(client.clone()));
+        observers.push(autonomy.clone());
+        background.spawn(autonomy.run());
+    }
+    background.spawn(watch::follow(client.clone(), observers));
     let (reporter, reporting) = Reporter::new(client);
+    background.spawn(reporting);
     let (discovery, discovering) = discovery::follow(api.clone());
-    let _background = [tokio::spawn(members.clone().follow()), tokio::spawn(reporting), tokio::spawn(discovering)]
-        .map(AbortOnDropHandle::new);
+    background.spawn(discovering);
 
     let hub = Hub {
         tls: Arc::new(tls::hub_config(&ca?)?).into(),

@@ -4,47 +4,64 @@
 mod tolerations;
 
 use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::runtime::WatchStreamExt;
-use kube::runtime::watcher::{Config, Event};
+use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, SetOnce};
 use tokio::time::Instant;
 
 use crate::apiserver::TIMEOUT;
 use crate::identity::edge_node::EdgeNode;
+use crate::identity::watch::Observer;
 use crate::transport::follow;
 
 const RELIST_PAUSE: std::time::Duration = std::time::Duration::from_secs(10);
 
 pub struct Autonomy {
     client: Client,
-    /// The edges that have joined as nodes. `None` until that is known.
-    nodes: Mutex<Option<HashSet<String>>>,
+    /// The edges that have joined as nodes.
+    nodes: Mutex<HashSet<String>>,
+    /// Set once `nodes` is whole. Before that, a patch could take a toleration from a pod that needs it.
+    knows_nodes: SetOnce<()>,
     /// Nodes whose pods need a look.
     pending: Mutex<BTreeSet<String>>,
     work: Notify,
 }
 
-fn is_node(edge: EdgeNode) -> bool {
-    edge.live_spec().key.is_some_and(|key| key.kubelet)
+impl Observer for Autonomy {
+    fn note(&self, name: &str, edge: Option<&EdgeNode>) {
+        let is_node = edge.and_then(EdgeNode::live_key).is_some_and(|key| key.kubelet);
+        let has_changed = if is_node { self.nodes.lock().insert(name.into()) } else { self.nodes.lock().remove(name) };
+        // The first list of pods covers those of the first list of edges.
+        if has_changed && self.knows_nodes.initialized() {
+            self.enqueue(name.into());
+        }
+    }
+
+    fn listed(&self, names: &HashSet<String>) {
+        let gone = &*self.nodes.lock() - names;
+        gone.iter().for_each(|name| self.note(name, None));
+        let _ = self.knows_nodes.set(());
+    }
 }
 
 impl Autonomy {
+    pub fn new(client: Client) -> Self {
+        let (nodes, knows_nodes, pending, work) = Default::default();
+        Self { client, nodes, knows_nodes, pending, work }
+    }
+
     /// Every replica does this. A patch names the version that it was made for, so they do not get in each other's way.
-    pub async fn run(client: Client) {
-        let autonomy = Self { client, nodes: Mutex::default(), pending: Mutex::default(), work: Notify::new() };
-        let known = Notify::new();
-        let pods = async {
-            known.notified().await;
-            autonomy.follow_pods().await;
-        };
-        tokio::join!(autonomy.follow_edges(&known), pods, autonomy.work());
+    pub async fn run(self: Arc<Self>) {
+        self.knows_nodes.wait().await;
+        tokio::join!(self.follow_pods(), self.work());
     }
 
     fn enqueue(&self, node: String) {
@@ -54,38 +71,7 @@ impl Autonomy {
 
     fn patch_for(&self, pod: &Pod) -> Option<serde_json::Value> {
         let node = pod.spec.as_ref()?.node_name.as_ref()?;
-        tolerations::patch(pod, self.nodes.lock().as_ref()?.contains(node))
-    }
-
-    async fn follow_edges(&self, known: &Notify) {
-        let mut events = follow(Api::<EdgeNode>::all(self.client.clone()), Config::default(), RELIST_PAUSE);
-        let mut listed = HashSet::new();
-        while let Some(event) = events.next().await {
-            let (name, is_node) = match event {
-                Ok(Event::Apply(edge)) => (edge.name_any(), is_node(edge)),
-                Ok(Event::Delete(edge)) => (edge.name_any(), false),
-                Ok(Event::Init) => {
-                    listed.clear();
-                    continue;
-                }
-                Ok(Event::InitApply(edge)) => {
-                    listed.extend(Some(edge.name_any()).filter(|_| is_node(edge)));
-                    continue;
-                }
-                Ok(Event::InitDone) => {
-                    let before = self.nodes.lock().replace(listed.clone());
-                    before.iter().flat_map(|before| before ^ &listed).for_each(|node| self.enqueue(node));
-                    known.notify_one();
-                    continue;
-                }
-                Err(_) => continue,
-            };
-            let update =
-                |nodes: &mut HashSet<_>| if is_node { nodes.insert(name.clone()) } else { nodes.remove(&name) };
-            if self.nodes.lock().as_mut().is_some_and(update) {
-                self.enqueue(name);
-            }
-        }
+        tolerations::patch(pod, self.nodes.lock().contains(node))
     }
 
     async fn follow_pods(&self) {
@@ -96,7 +82,9 @@ impl Autonomy {
             let was_failing = std::mem::replace(&mut failing, pod.is_err());
             match pod {
                 Ok(pod) if self.patch_for(&pod).is_some() => {
-                    pod.spec.and_then(|it| it.node_name).into_iter().for_each(|node| self.enqueue(node))
+                    if let Some(node) = pod.spec.and_then(|it| it.node_name) {
+                        self.enqueue(node);
+                    }
                 }
                 Err(error) if !was_failing => {
                     tracing::warn!(%error, "cannot watch pods; is the chart's autonomy.enabled set?")

@@ -4,13 +4,11 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use holdfast_common::connection::Sender;
 use holdfast_proto::api::labels::check_subdomain;
 use holdfast_proto::wire::{Hello, Reason, Refusal};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
-use kube::runtime::watcher::{Config, Event};
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::json;
@@ -19,10 +17,9 @@ use tokio::sync::Semaphore;
 use super::seats::{self, News, Occupant, Seats};
 use crate::apiserver::TIMEOUT;
 use crate::identity::edge_node::{EdgeNode, Key, Status};
+use crate::identity::watch::Observer;
 
 const CONCURRENT_LOOKUPS: usize = 32;
-/// Short, since a revocation must be seen soon.
-const RELIST_PAUSE: Duration = Duration::from_secs(1);
 
 /// A claim keeps a known duplicate out for this long, in case its replica has died and cannot take it back.
 const CLAIM_LASTS: Duration = Duration::from_secs(600);
@@ -57,46 +54,6 @@ impl Members {
             seats: Seats::default(),
             lookups: Semaphore::new(CONCURRENT_LOOKUPS),
         }
-    }
-
-    /// Keeps a cache of the keys, so that a fleet can reconnect without a read for each edge.
-    pub async fn follow(self: Arc<Self>) {
-        let mut events = crate::transport::follow(self.nodes.clone(), Config::default(), RELIST_PAUSE);
-        let mut listed = HashSet::new();
-        while let Some(event) = events.next().await {
-            match event {
-                Ok(Event::Init) => listed.clear(),
-                Ok(Event::InitApply(node)) => {
-                    listed.insert(node.name_any());
-                    self.note(node.name_any(), Some(node));
-                }
-                Ok(Event::InitDone) => {
-                    let mut known = self.seats.names();
-                    known.extend(self.cached.lock().keys().cloned());
-                    known.into_iter().filter(|name| !listed.contains(name)).for_each(|name| self.note(name, None));
-                    listed = HashSet::new();
-                }
-                Ok(Event::Apply(node)) => self.note(node.name_any(), Some(node)),
-                Ok(Event::Delete(node)) => self.note(node.name_any(), None),
-                Err(error) => tracing::debug!(%error, "cannot watch EdgeNodes"),
-            }
-        }
-    }
-
-    fn note(&self, name: String, node: Option<EdgeNode>) {
-        let member =
-            node.map(|mut node| Member { status: node.status.take().unwrap_or_default(), key: node.live_spec().key });
-        // Under the lock, so that an edge that is being admitted sees the change or is told of it.
-        let mut cached = self.cached.lock();
-        let key = member.as_ref().and_then(|it| it.key.as_ref());
-        self.seats.occupants(&name).iter().filter(|it| key != Some(&it.key)).for_each(|it| it.tell(News::Doubted));
-        if let Some((before, now)) = cached.get(&name).zip(member.as_ref()) {
-            self.seats.note(&name, &before.status, &now.status);
-        }
-        match member {
-            Some(member) => cached.insert(name, member),
-            None => cached.remove(&name),
-        };
     }
 
     /// Since the condition `Duplicate` was last written, if it is true.
@@ -176,6 +133,35 @@ impl Members {
             tracing::info!(edge = name, "an edge has joined");
         }
         Ok(key)
+    }
+}
+
+/// Keeps a cache of the keys, so that a fleet can reconnect without a read for each edge.
+impl Observer for Members {
+    fn note(&self, name: &str, node: Option<&EdgeNode>) {
+        let member =
+            node.map(|it| Member { key: it.live_key().cloned(), status: it.status.clone().unwrap_or_default() });
+        // Under the lock, so that an edge that is being admitted sees the change or is told of it.
+        let mut cached = self.cached.lock();
+        let key = node.and_then(EdgeNode::live_key);
+        for occupant in self.seats.occupants(name).iter().filter(|it| key != Some(&it.key)) {
+            occupant.tell(News::Doubted);
+        }
+        if let Some((before, now)) = cached.get(name).zip(member.as_ref()) {
+            self.seats.note(name, &before.status, &now.status);
+        }
+        match member {
+            Some(member) => cached.insert(name.into(), member),
+            None => cached.remove(name),
+        };
+    }
+
+    fn listed(&self, names: &HashSet<String>) {
+        let mut known = self.seats.names();
+        known.extend(self.cached.lock().keys().cloned());
+        for gone in known.iter().filter(|name| !names.contains(*name)) {
+            self.note(gone, None);
+        }
     }
 }
 

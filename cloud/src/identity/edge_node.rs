@@ -127,6 +127,11 @@ impl EdgeNode {
     pub fn live_spec(self) -> Spec {
         if self.metadata.deletion_timestamp.is_some() { Spec::default() } else { self.spec }
     }
+
+    /// The key of [`EdgeNode::live_spec`].
+    pub(crate) fn live_key(&self) -> Option<&Key> {
+        self.spec.key.as_ref().filter(|_| self.metadata.deletion_timestamp.is_none())
+    }
 }
 
 impl Spec {

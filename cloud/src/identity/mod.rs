@@ -2,3 +2,4 @@
 
 pub mod ca;
 pub mod edge_node;
+pub(crate) mod watch;
