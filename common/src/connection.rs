@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures::stream::{SplitSink, SplitStream};
 use futures::{SinkExt, StreamExt};
 use holdfast_proto::Malformed;
-use holdfast_proto::sync::transfer::{self, Inbox, Outbox, Overflow, Peer, Received, Remnants};
+use holdfast_proto::sync::transfer::{self, Outbox, Overflow, Peer, Reassembler, Received, Remnants};
 use holdfast_proto::wire::{Body, Frame, Remnant};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
@@ -98,7 +98,7 @@ where
     let (sink, stream) = socket.split();
     let queue = Mutex::new(Queue { outbox: Some(Outbox::default()), ping: false, peer_keeps_remnants: false });
     let shared = Arc::new(Shared { queue, work: Notify::new(), room: Semaphore::new(ROOM).into(), traffic });
-    let receiver = Receiver { stream, inbox: Inbox::new(peer), shared: shared.clone() };
+    let receiver = Receiver { stream, reassembler: Reassembler::new(peer), shared: shared.clone() };
     (Sender(shared.clone()), receiver, Writer { sink, shared })
 }
 
@@ -172,21 +172,21 @@ pub enum Heard {
 
 pub struct Receiver<S> {
     stream: SplitStream<WebSocketStream<S>>,
-    inbox: Inbox,
+    reassembler: Reassembler,
     shared: Arc<Shared>,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
     pub fn set_peer(&mut self, peer: Peer) {
-        self.inbox.peer = peer;
+        self.reassembler.peer = peer;
     }
 
     pub fn set_remnants(&mut self, remnants: Remnants) {
-        self.inbox.remnants = remnants;
+        self.reassembler.remnants = remnants;
     }
 
     pub fn into_remnants(self) -> Remnants {
-        self.inbox.into_remnants()
+        self.reassembler.into_remnants()
     }
 
     /// Safe to cancel.
@@ -200,7 +200,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
             _ => return Ok(Heard::Other),
         };
         self.shared.traffic.received.inc_by(message.len() as u64);
-        Ok(match self.inbox.receive(message)? {
+        Ok(match self.reassembler.receive(message)? {
             Received::Frame(frame) => Heard::Frame(frame),
             Received::Chunk(frame) => {
                 self.shared.with_outbox(Outbox::owe_ack);

@@ -1,7 +1,7 @@
 //! The paths and names of the first release, for programs that were written against it.
 
 pub use crate::api::{fields, json, labels, object, scope, selectable, status};
-pub use crate::sync::{delta, digest, transfer};
+pub use crate::sync::{delta, digest};
 use crate::wire::{Cause, Failure, Rejected, Reply};
 
 /// [`Failure`] has taken the place of these.
@@ -41,4 +41,11 @@ pub mod table {
     pub fn age_column(kinds: &crate::wire::Kinds) -> Option<usize> {
         kinds.age_column()
     }
+}
+
+pub mod transfer {
+    pub use crate::sync::transfer::*;
+
+    #[deprecated = "use `Reassembler`"]
+    pub type Inbox = Reassembler;
 }

@@ -8,7 +8,7 @@ use holdfast_proto::api::object::Header;
 use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_proto::api::table;
 use holdfast_proto::sync::delta;
-use holdfast_proto::sync::transfer::{self, Inbox, Outbox, Peer, Received};
+use holdfast_proto::sync::transfer::{self, Outbox, Peer, Reassembler, Received};
 use holdfast_proto::token::JoinToken;
 use holdfast_proto::wire::{self, Body, Data, Frame};
 use proptest::collection::vec;
@@ -90,10 +90,10 @@ proptest! {
     fn garbled_frames_do_not_panic(size in 0..600usize, damage in vec(any::<(prop::sample::Index, u8)>(), 1..4), junk: Vec<u8>) {
         let mut encoded = transfer::encode(&data(2, vec![b'a'; size])).to_vec();
         damage.iter().for_each(|(at, byte)| *at.get_mut(&mut encoded) = *byte);
-        let mut inbox = Inbox::new(Peer::Edge);
-        let _ = (inbox.receive(encoded.into()), inbox.receive(junk.into()));
+        let mut reassembler = Reassembler::new(Peer::Edge);
+        let _ = (reassembler.receive(encoded.into()), reassembler.receive(junk.into()));
         let intact = data(2, vec![b'a'; size]);
-        prop_assert_eq!(inbox.receive(transfer::encode(&intact)), Ok(Received::Frame(intact)));
+        prop_assert_eq!(reassembler.receive(transfer::encode(&intact)), Ok(Received::Frame(intact)));
     }
 }
 
@@ -102,7 +102,7 @@ proptest! {
 
     #[test]
     fn repeated_frames_arrive_whole_among_others(frames in vec((0..3000usize, any::<bool>()), 1..20)) {
-        let (mut outbox, mut inbox, now) = (Outbox::default(), Inbox::new(Peer::Edge), Instant::now());
+        let (mut outbox, mut reassembler, now) = (Outbox::default(), Reassembler::new(Peer::Edge), Instant::now());
         let mut sent = Vec::new();
         for ((size, repeats), stream) in frames.into_iter().zip(1..) {
             let frame = data(stream, noise(size));
@@ -111,7 +111,7 @@ proptest! {
         }
         let mut arrived = Vec::new();
         while let Some((message, _)) = outbox.pop(now) {
-            if let Received::Frame(frame) | Received::Chunk(Some(frame)) = inbox.receive(message).unwrap() {
+            if let Received::Frame(frame) | Received::Chunk(Some(frame)) = reassembler.receive(message).unwrap() {
                 arrived.push(frame);
             }
             outbox.acked(1, now);
@@ -125,21 +125,21 @@ proptest! {
         let encoded = transfer::encode(&data(0, noise(size)));
         let (mut remnants, mut sent, now) = (transfer::Remnants::default(), 0, Instant::now());
         for (messages, stream) in cuts.into_iter().chain([usize::MAX]).zip(1..) {
-            let (mut outbox, mut inbox) = (Outbox::default(), Inbox::new(Peer::Cloud));
+            let (mut outbox, mut reassembler) = (Outbox::default(), Reassembler::new(Peer::Cloud));
             let unrelated = wire::Remnant { length: other as u32, hash: 1 };
             outbox.expect_remnants(&[remnants.describe(), vec![unrelated]].concat());
-            inbox.remnants = remnants;
+            reassembler.remnants = remnants;
             outbox.push_resumable(stream, encoded.clone(), ()).unwrap();
             for _ in 0..messages {
                 let (message, _) = outbox.pop(now).unwrap();
                 sent += 1;
                 outbox.acked(1, now);
-                if let Received::Chunk(Some(frame)) = inbox.receive(message).unwrap() {
+                if let Received::Chunk(Some(frame)) = reassembler.receive(message).unwrap() {
                     prop_assert_eq!((frame, sent), (data(stream, noise(size)), encoded.len().div_ceil(4096)));
                     return Ok(());
                 }
             }
-            remnants = inbox.into_remnants();
+            remnants = reassembler.into_remnants();
         }
     }
 
@@ -147,12 +147,12 @@ proptest! {
     fn interleaved_frames_all_arrive_and_small_ones_first(sizes in vec(0..30_000usize, 1..10)) {
         let mut frames: Vec<_> = sizes.iter().zip(1..).map(|(&size, stream)| data(stream, noise(size))).collect();
         frames.push(data(99, Vec::new()));
-        let (mut outbox, mut inbox, now) = (Outbox::default(), Inbox::new(Peer::Edge), Instant::now());
+        let (mut outbox, mut reassembler, now) = (Outbox::default(), Reassembler::new(Peer::Edge), Instant::now());
         frames.iter().for_each(|frame| outbox.push(transfer::encode(frame), ()).unwrap());
         let mut arrived: Vec<Frame> = Vec::new();
         while let Some((message, _)) = outbox.pop(now) {
             prop_assert!(message.len() <= transfer::MAX_MESSAGE);
-            match inbox.receive(message).unwrap() {
+            match reassembler.receive(message).unwrap() {
                 Received::Frame(frame) => arrived.push(frame),
                 Received::Chunk(frame) => {
                     prop_assert!(arrived.iter().any(|frame| frame.stream == 99));
@@ -249,9 +249,9 @@ fn an_outbox_is_bounded_in_bytes() {
 fn a_small_frame_may_not_inflate_past_the_limit() {
     let bomb = transfer::encode(&data(2, vec![0; wire::MAX_FRAME_TO_CLOUD]));
     assert!(bomb.len() < 1000);
-    assert!(Inbox::new(Peer::Edge).receive(bomb).unwrap_err().0.contains("inflate"));
+    assert!(Reassembler::new(Peer::Edge).receive(bomb).unwrap_err().0.contains("inflate"));
     let objects = transfer::encode(&Frame::new(1, Body::Objects(Default::default())));
-    assert!(Inbox::new(Peer::Edge).receive(objects).unwrap_err().0.contains("only the cloud"));
+    assert!(Reassembler::new(Peer::Edge).receive(objects).unwrap_err().0.contains("only the cloud"));
 }
 
 #[test]

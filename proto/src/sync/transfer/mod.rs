@@ -1,16 +1,17 @@
 //! How frames cross the link: compressed, in chunks, and paced, so that a small frame never waits long behind a
 //! large one.
 
-mod inbox;
 mod outbox;
+mod reassembler;
 
 use bytes::Bytes;
 use prost::Message;
 
-pub use self::inbox::{Inbox, Peer, Received, Remnants};
-pub use self::outbox::{Outbox, Overflow};
 use crate::sync::delta;
 use crate::wire::{Body, Frame};
+
+pub use self::outbox::{Outbox, Overflow};
+pub use self::reassembler::{Peer, Reassembler, Received, Remnants};
 
 /// Half a second at 64 kbit/s.
 const CHUNK: usize = 4096;

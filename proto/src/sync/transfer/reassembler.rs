@@ -76,7 +76,7 @@ impl Remnants {
 }
 
 /// Puts frames together again.
-pub struct Inbox {
+pub struct Reassembler {
     pub peer: Peer,
     /// Those that the peer was told of, and has not resumed.
     pub remnants: Remnants,
@@ -84,7 +84,7 @@ pub struct Inbox {
     last_repeated: Bytes,
 }
 
-impl Inbox {
+impl Reassembler {
     pub fn new(peer: Peer) -> Self {
         Self { peer, remnants: Remnants::default(), partial: HashMap::new(), last_repeated: Bytes::new() }
     }
