@@ -40,23 +40,17 @@ impl Peer {
     }
 }
 
-/// The bodies with lists of messages, which can take forty times their size once decoded. No edge sends them.
-#[derive(Message)]
-struct CloudOnly {
-    #[prost(oneof = "CloudOnlyBody", tags = "8, 12, 19, 25")]
-    body: Option<CloudOnlyBody>,
-}
+// Made by build.rs.
+include!(concat!(env!("OUT_DIR"), "/outline.rs"));
 
-#[derive(prost::Oneof)]
-enum CloudOnlyBody {
-    #[prost(bytes = "bytes", tag = "8")]
-    Changes(Bytes),
-    #[prost(bytes = "bytes", tag = "12")]
-    Response(Bytes),
-    #[prost(bytes = "bytes", tag = "19")]
-    Discovery(Bytes),
-    #[prost(bytes = "bytes", tag = "25")]
-    Objects(Bytes),
+impl Outline {
+    /// A list of messages can take forty times its size once decoded, so an edge's frame is looked at before that.
+    fn check(&self) -> Result<(), Malformed> {
+        match self {
+            Self { changes: None, discovery: None, objects: None, response: None } => Ok(()),
+            _ => Err(malformed!("only the cloud may send this frame")),
+        }
+    }
 }
 
 /// The starts of frames that earlier connections did not finish, with their hashes. The newest come first.
@@ -138,8 +132,8 @@ impl Reassembler {
 
     fn decode(&self, bytes: Bytes) -> Result<Frame, Malformed> {
         let garbled = |error| malformed!("a frame is garbled: {error}");
-        if self.peer != Peer::Cloud && CloudOnly::decode(bytes.clone()).map_err(garbled)?.body.is_some() {
-            return Err(malformed!("only the cloud may send this frame"));
+        if self.peer != Peer::Cloud {
+            Outline::decode(bytes.clone()).map_err(garbled)?.check()?;
         }
         Frame::decode(bytes).map_err(garbled)
     }
