@@ -2,7 +2,7 @@
 
 pub use crate::api::{fields, json, labels, object, scope, selectable, status};
 pub use crate::sync::{delta, digest};
-use crate::wire::{Cause, Failure, Rejected, Reply};
+use crate::wire::{Cause, Failure, Purpose, Rejected, Reply, Request};
 
 /// [`Failure`] has taken the place of these.
 impl Rejected {
@@ -31,6 +31,13 @@ impl Rejected {
     #[deprecated = "use `Failure::into_reply`"]
     pub fn into_reply(self) -> Reply {
         Failure::from(self).into_reply()
+    }
+}
+
+impl Request {
+    #[deprecated = "use `Request::purpose`"]
+    pub fn repeats(&self) -> bool {
+        self.purpose() == Purpose::Renewal
     }
 }
 

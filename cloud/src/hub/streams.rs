@@ -192,7 +192,7 @@ impl Streams {
         let credit = Arc::new(Semaphore::new(REPLY_WINDOW));
         let forward = Forward {
             api: self.hub.api.clone(),
-            repeats: request.repeats(),
+            repeats: request.purpose() == wire::Purpose::Renewal,
             actor: Actor::of(&self.applicant.identity, request.credential.take())?,
             sender: self.applicant.sender.clone(),
             stream: id,

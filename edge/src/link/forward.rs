@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Body, Data, Empty, Failure, Frame, Header, MAX_REQUESTS, REPLY_WINDOW, Reply, Request};
+use holdfast_proto::wire::{
+    Body, Data, Empty, Failure, Frame, Header, MAX_REQUESTS, Purpose, REPLY_WINDOW, Reply, Request,
+};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
@@ -72,7 +74,7 @@ impl Link {
         let (sender, frames) = mpsc::unbounded_channel();
         let stream = {
             let mut open = connection.requests.0.lock();
-            let may_last = request.is_read() && ["watch", "follow"].iter().any(|word| request.target.contains(word));
+            let may_last = request.purpose() == Purpose::Lasting;
             let limit = if may_last { MAX_REQUESTS - KEPT_FREE } else { MAX_REQUESTS };
             if open.slots.len() >= limit {
                 return Err(Failure::limit(format!("this edge has {limit} forwarded requests open, its limit")));
@@ -92,7 +94,7 @@ impl Link {
             owed: 0,
             finished: false,
         };
-        let (is_read, repeats) = (request.is_read(), request.repeats());
+        let (is_read, repeats) = (request.is_read(), request.purpose() == Purpose::Renewal);
         let exchange = async {
             // Waiting keeps a later Cancel from overtaking the request.
             reply.connection.sender.send_repeating(stream, Body::Request(request), repeats).await.ok()?;

@@ -3,6 +3,7 @@
 mod failure;
 mod kinds;
 mod reply;
+mod request;
 mod scope;
 
 use std::fmt;
@@ -12,6 +13,7 @@ pub use self::failure::Failure;
 pub use self::frame::Body;
 pub use self::refusal::Reason;
 pub use self::rejected::Cause;
+pub use self::request::Purpose;
 
 include!(concat!(env!("OUT_DIR"), "/holdfast.v1.rs"));
 
@@ -82,30 +84,6 @@ impl Body {
             Body::Changes(changes) => changes.changes.iter().map(weight).sum(),
             _ => 0,
         }
-    }
-}
-
-impl Request {
-    /// The headers that are forwarded, by name. An empty one is absent.
-    pub fn headers(&mut self) -> [(&'static str, &mut String); 5] {
-        [
-            ("accept", &mut self.accept),
-            ("content-type", &mut self.content_type),
-            ("content-encoding", &mut self.content_encoding),
-            ("if-none-match", &mut self.if_none_match),
-            ("user-agent", &mut self.user_agent),
-        ]
-    }
-
-    /// Whether it, and its reply, will be much like the last such one: a lease's renewal. One with a token is left
-    /// out, so that the size of a frame never depends on one caller's secret and another's text.
-    pub fn repeats(&self) -> bool {
-        let has_token = self.credential.as_ref().is_some_and(|credential| credential.token().is_some());
-        self.method == "PUT" && self.target.starts_with("/apis/coordination.k8s.io/") && !has_token
-    }
-
-    pub fn is_read(&self) -> bool {
-        ["GET", "HEAD"].contains(&self.method.as_str())
     }
 }
 
