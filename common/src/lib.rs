@@ -2,6 +2,7 @@
 
 pub mod connection;
 pub mod metrics;
+pub mod mux;
 pub mod process;
 pub mod proxy;
 pub mod tls;

@@ -252,6 +252,9 @@ fn a_small_frame_may_not_inflate_past_the_limit() {
     assert!(Reassembler::new(Peer::Edge).receive(bomb).unwrap_err().0.contains("inflate"));
     let objects = transfer::encode(&Frame::new(1, Body::Objects(Default::default())));
     assert!(Reassembler::new(Peer::Edge).receive(objects).unwrap_err().0.contains("only the cloud"));
+    let response = wire::Response { headers: vec![Default::default(); 100_000], ..Default::default() };
+    let response = transfer::encode(&Frame::new(1, Body::Response(response)));
+    assert!(Reassembler::new(Peer::Edge).receive(response).unwrap_err().0.contains("head of a reply"));
 }
 
 #[test]

@@ -22,8 +22,10 @@ pub const MAX_FRAME_TO_EDGE: usize = 32 << 20;
 pub const MAX_FRAME_TO_CLOUD: usize = 5 << 20;
 /// The largest body of a forwarded request.
 pub const MAX_REQUEST_BODY: usize = 4 << 20;
-/// How many bytes of a forwarded reply may be on their way to a client.
+/// How many bytes of Data may be on their way to a reader, in each direction of a stream.
 pub const REPLY_WINDOW: usize = 256 << 10;
+/// The most bytes in one Data.
+pub const MAX_DATA: usize = 64 << 10;
 /// The cloud sends no more Objects or Changes while this many bytes of them wait for the edge's disk.
 pub const FEED_WINDOW: usize = 512 << 10;
 /// How many Applications one edge may have open.

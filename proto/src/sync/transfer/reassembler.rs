@@ -11,6 +11,9 @@ use crate::sync::digest::hash;
 use crate::wire::{self, Body, Chunk, Frame, Remnant};
 use crate::{Malformed, malformed};
 
+/// From an edge, with the Data in it.
+const MAX_RESPONSE: usize = 2 * wire::MAX_DATA;
+
 /// What one WebSocket message amounts to.
 #[derive(Debug, PartialEq)]
 pub enum Received {
@@ -45,9 +48,12 @@ include!(concat!(env!("OUT_DIR"), "/outline.rs"));
 
 impl Outline {
     /// A list of messages can take forty times its size once decoded, so an edge's frame is looked at before that.
-    fn check(&self) -> Result<(), Malformed> {
+    fn check(&self, frame_size: usize) -> Result<(), Malformed> {
         match self {
-            Self { changes: None, discovery: None, objects: None, response: None } => Ok(()),
+            Self { response: Some(_), .. } if frame_size > MAX_RESPONSE => {
+                Err(malformed!("the head of a reply is larger than {MAX_RESPONSE} bytes"))
+            }
+            Self { changes: None, discovery: None, objects: None, .. } => Ok(()),
             _ => Err(malformed!("only the cloud may send this frame")),
         }
     }
@@ -133,7 +139,7 @@ impl Reassembler {
     fn decode(&self, bytes: Bytes) -> Result<Frame, Malformed> {
         let garbled = |error| malformed!("a frame is garbled: {error}");
         if self.peer != Peer::Cloud {
-            Outline::decode(bytes.clone()).map_err(garbled)?.check()?;
+            Outline::decode(bytes.clone()).map_err(garbled)?.check(bytes.len())?;
         }
         Frame::decode(bytes).map_err(garbled)
     }

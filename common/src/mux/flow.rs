@@ -1,0 +1,118 @@
+//! Credit: a side sends only what the other has room for.
+
+use bytes::BytesMut;
+use holdfast_proto::wire::{Data, FEED_WINDOW, MAX_DATA, REPLY_WINDOW};
+
+/// One direction of a stream's Data, at the end that sends.
+pub enum Outbound {
+    Open { credit: usize },
+    Closed,
+}
+
+impl Outbound {
+    pub const NEW: Self = Self::Open { credit: REPLY_WINDOW };
+
+    pub fn has_room_for(&self, data: &Data) -> bool {
+        matches!(self, Self::Open { credit } if *credit >= data.bytes.len())
+    }
+
+    pub fn spend(&mut self, data: &Data) {
+        match self {
+            Self::Open { credit } if !data.last => *credit = credit.saturating_sub(data.bytes.len()),
+            _ => *self = Self::Closed,
+        }
+    }
+
+    /// A peer cannot make the window larger than it is.
+    pub fn add_credit(&mut self, bytes: u32) {
+        if let Self::Open { credit } = self {
+            *credit = credit.saturating_add(bytes as usize).min(REPLY_WINDOW);
+        }
+    }
+}
+
+/// The peer has sent more than it had credit for.
+pub struct Overrun;
+
+/// The same, at the end that receives. What is unread, what is owed and the peer's credit add up to the window.
+#[derive(Default)]
+pub struct Inbound {
+    /// In one piece, so that many tiny frames cost no more than their bytes.
+    unread: BytesMut,
+    /// Bytes that have been read, and not been credited yet.
+    owed: usize,
+    is_closed: bool,
+}
+
+impl Inbound {
+    pub fn closed() -> Self {
+        Self { is_closed: true, ..Self::default() }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
+    pub fn unread(&self) -> usize {
+        self.unread.len()
+    }
+
+    pub fn receive(&mut self, Data { bytes, last }: Data) -> Result<(), Overrun> {
+        if self.is_closed {
+            return Ok(());
+        }
+        if self.unread.len() + self.owed + bytes.len() > REPLY_WINDOW {
+            return Err(Overrun);
+        }
+        self.unread.extend_from_slice(&bytes);
+        self.is_closed = last;
+        Ok(())
+    }
+
+    /// A reader that comes back has passed on what it read before. Less than a quarter of the window is not worth a
+    /// frame, and leaves the peer room for the largest Data.
+    pub fn take_credit(&mut self) -> Option<u32> {
+        (self.owed >= REPLY_WINDOW / 4 && !self.is_closed).then(|| std::mem::take(&mut self.owed) as u32)
+    }
+
+    /// `None` while more is to come and none has.
+    pub fn read(&mut self) -> Option<Data> {
+        let bytes = match self.unread.len() {
+            0 if !self.is_closed => return None,
+            ..=MAX_DATA => std::mem::take(&mut self.unread),
+            _ => self.unread.split_to(MAX_DATA),
+        };
+        self.owed += bytes.len();
+        Some(Data { bytes: bytes.freeze(), last: self.is_closed && self.unread.is_empty() })
+    }
+}
+
+/// Holds all of an edge's feeds back while its disk is behind, so that its link stays free for all else.
+#[derive(Default)]
+pub struct FeedWindow {
+    /// At the cloud: what has left, and is not known to be on the edge's disk.
+    unwritten: usize,
+    /// At the edge: what is on its disk, and has not been credited yet.
+    owed: usize,
+}
+
+impl FeedWindow {
+    pub fn is_open(&self) -> bool {
+        self.unwritten < FEED_WINDOW
+    }
+
+    /// A frame counts only once it has left, so a large one on a slow link holds up no other.
+    pub fn spend(&mut self, bytes: usize) {
+        self.unwritten = self.unwritten.saturating_add(bytes);
+    }
+
+    pub fn add_credit(&mut self, bytes: u32) {
+        self.unwritten = self.unwritten.saturating_sub(bytes as usize);
+    }
+
+    /// Gives the credit to send, once that is worth a frame.
+    pub fn written(&mut self, bytes: usize) -> Option<u32> {
+        self.owed += bytes;
+        (self.owed >= FEED_WINDOW / 4).then(|| std::mem::take(&mut self.owed) as u32)
+    }
+}

@@ -1,0 +1,116 @@
+//! The kinds of stream. A new one is a variant of [`Kind`], and an arm in each match of this file.
+
+use holdfast_proto::wire::{Body, MAX_APPLICATIONS, MAX_BARRIERS, MAX_REQUESTS, Purpose};
+
+/// Watches and logs can stay open for hours, and must not keep a lease from being renewed.
+const KEPT_FREE: usize = 32;
+/// What a selector's term or value takes once it is parsed.
+const TERM_BYTES: usize = 512;
+const HEADER_BYTES: usize = 64;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Application,
+    Barrier,
+    Request,
+}
+
+/// Which end of a stream this is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Opener,
+    Acceptor,
+}
+
+/// Small frames go first in any case. This decides among large ones.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Priority {
+    #[default]
+    Normal,
+    /// All such streams together get the share of one normal stream.
+    Bulk,
+}
+
+/// Who sends Data.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Directions {
+    Neither,
+    Acceptor,
+    Both,
+}
+
+/// What its first frame says of a stream. Both ends read it alike.
+#[derive(Debug, Clone, Copy)]
+pub struct Opening {
+    pub kind: Kind,
+    pub directions: Directions,
+    pub priority: Priority,
+    /// Its frames will be much like those of the last such stream.
+    pub repeats: bool,
+    /// How many places of its kind the opener leaves to others.
+    pub leaves_free: usize,
+}
+
+impl Opening {
+    /// `None` for a frame that opens no stream.
+    pub fn of(body: &Body) -> Option<Self> {
+        let plain =
+            |kind, directions| Self { kind, directions, priority: Priority::Normal, repeats: false, leaves_free: 0 };
+        match body {
+            Body::Application(_) => Some(plain(Kind::Application, Directions::Neither)),
+            Body::Barrier(_) => Some(plain(Kind::Barrier, Directions::Neither)),
+            Body::Request(request) => {
+                let plain =
+                    plain(Kind::Request, if request.streamed { Directions::Both } else { Directions::Acceptor });
+                Some(match request.purpose() {
+                    Purpose::Lasting => Self { priority: Priority::Bulk, leaves_free: KEPT_FREE, ..plain },
+                    Purpose::Renewal => Self { repeats: true, ..plain },
+                    Purpose::Read | Purpose::Write => plain,
+                })
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Kind {
+    /// How many one side may have open, and what they are called.
+    pub fn limit(self) -> (usize, &'static str) {
+        match self {
+            Self::Application => (MAX_APPLICATIONS, "Applications"),
+            Self::Barrier => (MAX_BARRIERS, "barriers"),
+            Self::Request => (MAX_REQUESTS, "forwarded requests"),
+        }
+    }
+
+    /// Whether its holder reads such a frame as a message. Any other is dropped.
+    pub fn takes(self, role: Role, body: &Body) -> bool {
+        match self {
+            Self::Application => role == Role::Acceptor && matches!(body, Body::Held(_) | Body::Inventory(_)),
+            Self::Barrier => false,
+            Self::Request => role == Role::Opener && matches!(body, Body::Response(_)),
+        }
+    }
+
+    /// Whether nothing follows such a frame, in either direction.
+    pub fn is_finished_by(self, body: &Body) -> bool {
+        match self {
+            Self::Application => matches!(body, Body::Restored(_)),
+            Self::Barrier => matches!(body, Body::Passed(_)),
+            Self::Request => false,
+        }
+    }
+}
+
+/// The memory that a frame stands for.
+pub fn weight(body: &Body) -> usize {
+    let terms =
+        |scope: &holdfast_proto::wire::Scope| scope.labels.matches(',').count() + scope.fields.matches(',').count();
+    let parsed = match body {
+        Body::Application(application) => application.scope.as_ref().map_or(0, terms) * TERM_BYTES,
+        Body::Barrier(barrier) => barrier.scope.as_ref().map_or(0, terms) * TERM_BYTES,
+        Body::Response(response) => response.headers.len() * HEADER_BYTES,
+        _ => 0,
+    };
+    (body.encoded_len() + parsed).min(super::MAX_HELD_BYTES)
+}

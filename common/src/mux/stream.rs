@@ -1,0 +1,191 @@
+//! One stream that has a holder.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use holdfast_proto::wire::{Body, Data, Empty, Failure, Response};
+use tokio::sync::Notify;
+
+use super::flow::{Inbound, Outbound, Overrun};
+use super::kind::{self, Directions, Opening, Role};
+use super::usage::{Share, Usage};
+
+/// A peer waits for the answer to each message, so it never comes near this.
+const MAX_MESSAGES: usize = 8;
+
+/// Why a stream is over.
+#[derive(Debug, Clone, PartialEq)]
+pub enum End {
+    /// Both sides have said all that they had to say.
+    Finished,
+    /// The opener has no more use for it.
+    Cancelled,
+    /// The acceptor has turned it down, or one side has broken its rules.
+    Rejected(Failure),
+    /// The connection has ended, so what the peer made of it is not known.
+    Lost,
+}
+
+impl From<End> for Failure {
+    fn from(end: End) -> Self {
+        match end {
+            End::Rejected(why) => why,
+            End::Finished | End::Cancelled => Failure::unavailable("the stream has ended"),
+            End::Lost => Failure::unavailable("the link to the cloud was lost"),
+        }
+    }
+}
+
+pub struct Stream {
+    pub opening: Opening,
+    role: Role,
+    outbound: Outbound,
+    inbound: Inbound,
+    /// Boxed, as a queue allocates room for several at once.
+    messages: VecDeque<Box<Body>>,
+    end: Option<End>,
+    /// `None` once the opener has cancelled it, and may count on its place being free.
+    share: Option<Share>,
+    holder: Arc<Notify>,
+}
+
+fn data_in(body: &Body) -> Option<&Data> {
+    match body {
+        Body::Data(data) | Body::Response(Response { data: Some(data), .. }) => Some(data),
+        _ => None,
+    }
+}
+
+impl Stream {
+    pub fn new(role: Role, opening: Opening, share: Share) -> Self {
+        let (outbound, inbound) = match (opening.directions, role) {
+            (Directions::Neither, _) => (Outbound::Closed, Inbound::closed()),
+            (Directions::Acceptor, Role::Opener) => (Outbound::Closed, Inbound::default()),
+            (Directions::Acceptor, Role::Acceptor) => (Outbound::NEW, Inbound::closed()),
+            (Directions::Both, _) => (Outbound::NEW, Inbound::default()),
+        };
+        let (messages, holder) = Default::default();
+        Self { opening, role, outbound, inbound, messages, end: None, share: Some(share), holder }
+    }
+
+    pub fn holder(&self) -> Arc<Notify> {
+        self.holder.clone()
+    }
+
+    pub fn wake(&self) {
+        self.holder.notify_waiters();
+    }
+
+    pub fn end(&self) -> Option<&End> {
+        self.end.as_ref()
+    }
+
+    /// The first reason stands. What is unread can still be read.
+    pub fn break_off(&mut self, end: End) {
+        if self.end.as_ref().is_none_or(|earlier| *earlier == End::Finished) {
+            self.end = Some(end);
+        }
+        self.wake();
+    }
+
+    /// The frame that tells the peer of a stream that this side gives up. `None` if it is over already.
+    pub fn farewell(&self, why: Failure) -> Option<Body> {
+        self.end.is_none().then(|| match self.role {
+            Role::Opener => Body::Cancel(Empty {}),
+            Role::Acceptor => Body::Rejected(why.into()),
+        })
+    }
+
+    pub fn give_back(&mut self, usage: &mut Usage) {
+        if let Some(share) = self.share.take() {
+            usage.give_back(share);
+        }
+    }
+
+    /// False while its Data has to wait for credit.
+    pub fn may_send(&self, body: &Body) -> Result<bool, End> {
+        match (&self.end, data_in(body), &self.outbound) {
+            (Some(end), ..) => Err(end.clone()),
+            (None, Some(_), Outbound::Closed) => Err(End::Finished),
+            (None, Some(data), open) => Ok(open.has_room_for(data)),
+            (None, None, _) => Ok(true),
+        }
+    }
+
+    pub fn note_sent(&mut self, body: &Body) {
+        if let Some(data) = data_in(body) {
+            self.outbound.spend(data);
+            self.finish_if_closed();
+        }
+        if self.opening.kind.is_finished_by(body) {
+            self.end.get_or_insert(End::Finished);
+        }
+    }
+
+    /// An error means that the peer has broken the rules.
+    pub fn receive(&mut self, body: Body, usage: &mut Usage) -> Result<(), Failure> {
+        match (body, self.role) {
+            (Body::Cancel(_) | Body::Rejected(_), Role::Acceptor) => {
+                self.break_off(End::Cancelled);
+                self.give_back(usage);
+            }
+            (Body::Rejected(why), Role::Opener) => self.break_off(End::Rejected(why.into())),
+            _ if self.end.is_some() => {}
+            (Body::Credit(bytes), _) => self.outbound.add_credit(bytes),
+            (Body::Data(data), _) => self.receive_data(data)?,
+            (body, role) if self.opening.kind.takes(role, &body) => self.receive_message(body, usage)?,
+            _ => {}
+        }
+        self.wake();
+        Ok(())
+    }
+
+    fn receive_message(&mut self, mut body: Body, usage: &mut Usage) -> Result<(), Failure> {
+        if self.messages.len() >= MAX_MESSAGES {
+            return Err(Failure::limit("too many frames wait for this stream"));
+        }
+        let data = if let Body::Response(response) = &mut body { response.data.take() } else { None };
+        if let Some(share) = &mut self.share {
+            usage.grow(share, kind::weight(&body))?;
+        }
+        self.messages.push_back(Box::new(body));
+        data.map_or(Ok(()), |data| self.receive_data(data))
+    }
+
+    fn receive_data(&mut self, data: Data) -> Result<(), Failure> {
+        self.inbound.receive(data).map_err(|Overrun| Failure::limit("more was sent than the stream had credit for"))?;
+        self.finish_if_closed();
+        Ok(())
+    }
+
+    fn finish_if_closed(&mut self) {
+        let are_closed = matches!(self.outbound, Outbound::Closed) && self.inbound.is_closed();
+        if are_closed && self.opening.directions != Directions::Neither {
+            self.end.get_or_insert(End::Finished);
+        }
+    }
+
+    pub fn read_message(&mut self, usage: &mut Usage) -> Result<Option<Box<Body>>, End> {
+        let Some(message) = self.messages.pop_front() else { return self.end.clone().map_or(Ok(None), Err) };
+        if let Some(share) = &mut self.share {
+            usage.shrink(share, kind::weight(&message));
+        }
+        Ok(Some(message))
+    }
+
+    pub fn take_credit(&mut self) -> Option<u32> {
+        self.inbound.take_credit().filter(|_| self.end.is_none())
+    }
+
+    /// An error means that the Data was cut short.
+    pub fn read_data(&mut self) -> Result<Option<Data>, End> {
+        match (self.inbound.read(), &self.end) {
+            (None, Some(end)) => Err(end.clone()),
+            (data, _) => Ok(data),
+        }
+    }
+
+    pub fn unread_bytes(&self) -> usize {
+        self.inbound.unread()
+    }
+}
