@@ -1,23 +1,20 @@
 //! Passes a request on to the apiserver as its caller, and streams the reply back.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use holdfast_common::connection::Sender;
+use holdfast_common::connection::Stream;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Body, Data, Failure, Header, Request, Response};
+use holdfast_proto::wire::{Body, Data, Failure, Header, MAX_DATA, Request, Response};
 use http::uri::PathAndQuery;
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
-use tokio::sync::Semaphore;
 
 use crate::apiserver::{self, Actor, ApiServer, Lost};
 
 /// The apiserver gives up on a request after a minute.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(70);
 const STALL_TIMEOUT: Duration = Duration::from_secs(120);
-const PIECE: usize = 64 << 10;
 const DROPPED_HEADERS: [&str; 9] = [
     "audit-id",
     "connection",
@@ -33,16 +30,10 @@ const DROPPED_HEADERS: [&str; 9] = [
 pub struct Forward {
     pub api: ApiServer,
     pub actor: Actor,
-    pub sender: Sender,
-    pub stream: u64,
-    /// One permit for each byte that the edge has room for.
-    pub credit: Arc<Semaphore>,
-    /// See [`Request::repeats`].
-    pub repeats: bool,
 }
 
 impl Forward {
-    pub async fn run(self, request: Request) -> Result<(), Failure> {
+    pub async fn run(self, request: Request, stream: &Stream) -> Result<(), Failure> {
         let is_read = request.is_read();
         let open = || self.open(request.clone());
         // A read's refusal withdraws a grant. A write is never sent twice.
@@ -63,12 +54,12 @@ impl Forward {
                 let frame = frame.map_err(|error| explain(Lost::MaybeSent(error.to_string()), is_read))?;
                 pending.extend_from_slice(&frame.into_data().unwrap_or_default());
             } else if wait && pending.is_empty() {
-                return self.send(head, Data { last: true, ..Data::default() }).await;
+                return send(stream, head, Data { last: true, ..Data::default() }).await;
             }
             wait = true;
-            let bytes = pending.split_to(pending.len().min(PIECE)).freeze();
+            let bytes = pending.split_to(pending.len().min(MAX_DATA)).freeze();
             let last = pending.is_empty() && body.is_end_stream();
-            self.send(head.take(), Data { bytes, last }).await?;
+            send(stream, head.take(), Data { bytes, last }).await?;
             if last {
                 return Ok(());
             }
@@ -95,16 +86,17 @@ impl Forward {
         }
         Ok(response)
     }
+}
 
-    async fn send(&self, head: Option<Response>, data: Data) -> Result<(), Failure> {
-        let room = tokio::time::timeout(STALL_TIMEOUT, self.credit.acquire_many(data.bytes.len() as u32)).await;
-        room.ok().and_then(Result::ok).ok_or_else(|| Failure::limit("the client stopped reading"))?.forget();
-        let body = match head {
-            Some(head) => Body::Response(Response { data: Some(data), ..head }),
-            None => Body::Data(data),
-        };
-        self.sender.send_repeating(self.stream, body, self.repeats).await.map_err(Failure::unavailable)
-    }
+async fn send(stream: &Stream, head: Option<Response>, data: Data) -> Result<(), Failure> {
+    let body = match head {
+        Some(head) => Body::Response(Response { data: Some(data), ..head }),
+        None => Body::Data(data),
+    };
+    let stalled = |_| Failure::limit("the client stopped reading");
+    tokio::time::timeout(STALL_TIMEOUT, stream.has_credit(&body)).await.map_err(stalled)??;
+    stream.send(body).await?;
+    Ok(())
 }
 
 fn explain(lost: Lost, is_read: bool) -> Failure {

@@ -5,4 +5,5 @@ pub mod metrics;
 pub mod mux;
 pub mod process;
 pub mod proxy;
+mod released;
 pub mod tls;

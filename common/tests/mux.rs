@@ -167,7 +167,7 @@ proptest! {
         }
         for Transfer { from, stream, .. } in transfers {
             prop_assert_eq!(link.mux(from).end_of(stream), Some(&End::Finished));
-            link.mux(from).release(stream, Failure::unavailable("unsaid"));
+            link.mux(from).release(stream, || Failure::unavailable("unsaid"));
             prop_assert!(!link.carry(from), "a stream that is finished needs no farewell");
         }
         prop_assert_eq!([EDGE, CLOUD].map(|side| link.mux(side).load()), [(0, 0); 2]);
@@ -254,8 +254,8 @@ fn a_holder_that_lets_go_tells_the_other() {
     link.drain();
     link.write(EDGE, rejected.stream, "the start".into(), false);
     let (news, why) = (rejected.news.notified(), Failure::limit("enough"));
-    link.mux(EDGE).release(rejected.stream, why.clone());
-    link.mux(CLOUD).release(cancelled.stream, why.clone());
+    link.mux(EDGE).release(rejected.stream, || why.clone());
+    link.mux(CLOUD).release(cancelled.stream, || why.clone());
     link.drain();
     assert!(news.now_or_never().is_some());
     assert_eq!(link.mux(EDGE).read_data(cancelled.stream), Err(End::Cancelled));
@@ -270,7 +270,7 @@ fn the_end_of_a_connection_is_no_answer() {
     let stream = link.open(EDGE, Body::Request(request("/"))).unwrap().stream;
     link.drain();
     link.mux(CLOUD).abandon_streams();
-    link.mux(CLOUD).release(stream, Failure::unavailable("aborted"));
+    link.mux(CLOUD).release(stream, || Failure::unavailable("aborted"));
     link.drain();
     assert_eq!(link.mux(EDGE).read_message(stream), Ok(None));
     link.mux(EDGE).close();
@@ -286,7 +286,7 @@ fn lasting_requests_leave_room_for_others() {
     // The acceptor holds a peer to the same limit, and a Cancel frees a place at once.
     link.mux(EDGE).post(1001, Body::Request(request("/")));
     link.drain();
-    link.mux(EDGE).release(1, Failure::unavailable("unsaid"));
+    link.mux(EDGE).release(1, || Failure::unavailable("unsaid"));
     link.open(EDGE, Body::Request(request("/"))).unwrap();
     link.drain();
     let refusals = &link.0[EDGE].frames;

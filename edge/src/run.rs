@@ -39,6 +39,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let membership = Membership::load(data.clone(), settings.node_name.clone(), settings.token)?;
     let path = data.path(store::FILE_NAME);
     let engine = Store::open(&path).and_then(Engine::new).with_context(|| format!("cannot use {}", path.display()))?;
+    let numbers = engine.numbers();
     let replica = Replica::spawn(engine)?;
     if !membership.has_joined() {
         // The edge may have stopped between being revoked and acting on it.
@@ -46,7 +47,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     }
 
     let metrics = Metrics::new(path);
-    let link = Link::new(metrics.traffic.clone(), metrics.connections.clone());
+    let link = Link::new(numbers, metrics.traffic.clone(), metrics.connections.clone());
     let dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone());
     let (mut local_api, mut secure) = (None, None);
     if let Some(listener) = tls_listener {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_common::connection::Sender;
+use holdfast_common::connection::Stream;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Approved, Body, Empty, Failure, Held, Inventory, Passed, Stale, Verb};
@@ -16,7 +16,6 @@ use super::feed::{Feed, Output, Recipient};
 use super::grant::{self, Grant};
 use super::informers::Lease;
 use super::source::not_replicable;
-use super::window::Window;
 use crate::apiserver::{Actor, Identity};
 
 /// What a frame should weigh on the link: little enough to cross a slow one between two cuts.
@@ -28,7 +27,7 @@ const RECHECK_RETRY: Duration = Duration::from_secs(30);
 pub const MAY_NOT_INFORM: &str = "the cloud's account may not list and watch";
 
 /// What reaches an Application while it runs. Boxed, as a channel allocates room for 32 at once.
-pub type Inbox = mpsc::Sender<Box<Message>>;
+pub type BarrierQueue = mpsc::Sender<Box<Message>>;
 
 pub enum Message {
     Held(Held),
@@ -51,7 +50,6 @@ pub struct Ticket {
 pub struct Applicant {
     pub controller: Arc<Controller>,
     pub identity: Arc<Identity>,
-    pub sender: Sender,
     /// So that one edge cannot take all of the cloud's turns at the apiserver.
     pub application_turns: Semaphore,
     pub barrier_turns: Semaphore,
@@ -60,7 +58,8 @@ pub struct Applicant {
     /// So that the scans of its scopes take one processor at most.
     pub scan_turn: Semaphore,
     pub recipient: Recipient,
-    pub window: Window,
+    /// For the inventories and barriers that its Applications have taken from their streams.
+    pub handed_bytes: Arc<Semaphore>,
     /// The edge's last connection ended inside a frame. Frames then keep their first size, so that the next
     /// connection makes the same ones and can resume whichever this one ends in.
     pub was_cut_short: bool,
@@ -68,9 +67,16 @@ pub struct Applicant {
     pub recheck: watch::Sender<()>,
 }
 
-pub struct Application {
+impl Applicant {
+    pub fn room(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Failure> {
+        let room = self.handed_bytes.clone().try_acquire_many_owned(bytes as u32);
+        room.map_err(|_| Failure::limit("too many inventories and barriers wait for this edge's Applications"))
+    }
+}
+
+pub struct Application<'a> {
     pub applicant: Arc<Applicant>,
-    pub stream: u64,
+    pub stream: &'a Stream,
     pub actor: Actor,
     pub scope: Arc<Scope>,
     /// The verbs of the edge's grant.
@@ -103,7 +109,7 @@ fn keep_replica(why: Failure) -> Failure {
     if matches!(why, Failure::NotReplicable(_)) { why.into_unavailable() } else { why }
 }
 
-impl Application {
+impl Application<'_> {
     pub async fn run(
         mut self,
         verb: Option<Verb>,
@@ -134,13 +140,7 @@ impl Application {
     }
 
     async fn send(&self, body: Body) -> Result<usize, Failure> {
-        let (Applicant { sender, window, .. }, weight) = (&*self.applicant, body.feed_weight());
-        if weight > 0 {
-            window.open().await;
-        }
-        let on_link = sender.send(self.stream, body).await.map_err(Failure::unavailable)?;
-        window.sent(weight);
-        Ok(on_link)
+        Ok(self.stream.send(body).await?)
     }
 
     async fn start(&mut self, verb: Option<Verb>, held: Option<Held>) -> Result<Option<Box<Following>>, End> {
@@ -276,6 +276,14 @@ impl Application {
         tokio::select! {
             biased;
             Some(message) = inbox.recv() => Ok(Some(message)),
+            body = self.stream.message() => Ok(match *body? {
+                Body::Held(held) => Some(Box::new(Message::Held(held))),
+                Body::Inventory(inventory) => {
+                    let room = self.applicant.room(Body::Inventory(inventory.clone()).encoded_len())?;
+                    Some(Box::new(Message::Inventory(inventory, room)))
+                }
+                _ => None,
+            }),
             () = following.wake.notified() => Ok(None),
             why = following.lease.informer.failed() => Err(keep_replica(self.explain(why))),
         }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Body, Failure, Verb};
+use holdfast_proto::wire::{Failure, Passed, Verb};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::application::{Applicant, Inbox, Message, Ticket};
+use super::application::{Applicant, BarrierQueue, Message, Ticket};
 use crate::apiserver::Actor;
 
 /// The edge has stopped waiting by then.
@@ -15,19 +15,18 @@ const TIMEOUT: Duration = Duration::from_secs(6);
 
 pub struct Barrier {
     pub applicant: Arc<Applicant>,
-    pub stream: u64,
     pub actor: Actor,
     pub scope: Scope,
     pub verb: Verb,
     pub wants_progress: bool,
     /// The Application whose changes must reach the edge first.
-    pub application: Inbox,
+    pub application: BarrierQueue,
     pub room: OwnedSemaphorePermit,
 }
 
 impl Barrier {
-    pub async fn run(self) -> Result<(), Failure> {
-        let Self { applicant, stream, actor, scope, verb, wants_progress, application, room } = self;
+    pub async fn pass(self) -> Result<Passed, Failure> {
+        let Self { applicant, actor, scope, verb, wants_progress, application, room } = self;
         let pass = async {
             let turn = applicant.barrier_turns.acquire().await;
             let target = applicant.controller.access.probe(&actor, &scope, verb).await?;
@@ -38,8 +37,6 @@ impl Barrier {
             passing.await.map_err(|_| Failure::unavailable("the subscription has ended"))
         };
         let late = |_| Failure::unavailable("the cloud could not catch up with its apiserver in time");
-        let passed = tokio::time::timeout(TIMEOUT, pass).await.map_err(late)??;
-        applicant.sender.post(stream, Body::Passed(passed));
-        Ok(())
+        tokio::time::timeout(TIMEOUT, pass).await.map_err(late)?
     }
 }

@@ -20,7 +20,6 @@ mod quota;
 mod rows;
 mod source;
 mod watch;
-pub(crate) mod window;
 
 use std::sync::Arc;
 

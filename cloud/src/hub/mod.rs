@@ -2,9 +2,9 @@
 
 mod members;
 mod report;
+mod router;
 mod seats;
 mod session;
-mod streams;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

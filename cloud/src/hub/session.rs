@@ -4,21 +4,21 @@ use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use holdfast_common::connection::{self, Heard, Sender};
-use holdfast_proto::wire::{Body, Capabilities, Capability, Hello, Reason, Refusal, Welcome};
+use holdfast_common::connection::{self, Event, Sender};
+use holdfast_common::mux::MAX_HELD_BYTES;
+use holdfast_proto::wire::{Body, Capabilities, Hello, Reason, Refusal, Welcome};
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 
 use super::Hub;
 use super::members::Seat;
+use super::router::Router;
 use super::seats::News;
-use super::streams::Streams;
 use crate::apiserver::Identity;
 use crate::discovery::{Discovery, Documents};
 use crate::dynamic::application::Applicant;
 use crate::dynamic::feed::Recipient;
-use crate::dynamic::window::Window;
 use crate::identity::edge_node::Status;
 use crate::metrics::Counted;
 
@@ -32,6 +32,7 @@ const TURNS: usize = 8;
 
 pub struct Session {
     hub: Arc<Hub>,
+    sender: Sender,
     seat: Seat,
     applicant: Arc<Applicant>,
     protocol: u32,
@@ -50,25 +51,23 @@ impl Session {
             may_be_kubelet: seat.occupant.key.kubelet,
         };
         let capabilities: Capabilities = hello.capabilities().collect();
-        if capabilities.has(Capability::Remnants) {
-            sender.expect_remnants(&hello.remnants);
-        }
+        sender.agree(capabilities, &hello.remnants);
         let applicant = Applicant {
             controller: hub.controller.clone(),
             identity: Arc::new(identity),
-            sender,
             application_turns: Semaphore::new(TURNS),
             barrier_turns: Semaphore::new(TURNS),
             sync_turns: Semaphore::new(TURNS),
             scan_turn: Semaphore::new(1),
+            handed_bytes: Semaphore::new(MAX_HELD_BYTES).into(),
             recipient: Recipient::new(capabilities),
-            window: Window::new(capabilities),
             was_cut_short: !hello.remnants.is_empty(),
             recheck: watch::Sender::new(()),
         };
         let _counted = Counted::new(hub.metrics.connections.clone());
         Self {
             hub,
+            sender,
             seat,
             applicant: Arc::new(applicant),
             protocol,
@@ -81,17 +80,16 @@ impl Session {
 
     /// Gives what the edge is to be told, if it can still be told anything.
     pub async fn run(self: Box<Self>, receiver: &mut Receiver) -> Option<Refusal> {
-        self.applicant
-            .sender
-            .post(0, Body::Welcome(Welcome { protocol: self.protocol, capabilities: Capabilities::ours() }));
+        self.sender.post(0, Body::Welcome(Welcome { protocol: self.protocol, capabilities: Capabilities::ours() }));
         let (fresh, is_fresh) = watch::channel(false);
-        let mut streams = Streams::new(self.hub.clone(), self.applicant.clone(), is_fresh);
+        let mut router = Router::new(self.hub.clone(), self.applicant.clone(), is_fresh);
         let end = tokio::select! {
-            end = self.converse(receiver, &mut streams) => end,
+            end = self.converse(receiver, &mut router) => end,
             refusal = self.seat.lost() => Ok(refusal),
             refusal = self.keep_link() => Ok(refusal),
             error = self.send_discovery(self.hub.discovery.clone(), fresh) => Err(error),
         };
+        self.sender.abandon_streams();
         if let Some(refusal) = end.as_ref().ok().filter(|refusal| refusal.reason() == Reason::Duplicate) {
             self.hub.report_duplicate(&self.seat.name, refusal);
         }
@@ -123,7 +121,7 @@ impl Session {
         }
     }
 
-    async fn converse(&self, receiver: &mut Receiver, streams: &mut Streams) -> Result<Refusal, connection::Error> {
+    async fn converse(&self, receiver: &mut Receiver, router: &mut Router) -> Result<Refusal, connection::Error> {
         // The first comes early by a random part, so that a fleet that connects together does not recheck together.
         let interval = self.hub.recheck_interval;
         let mut recheck =
@@ -133,19 +131,19 @@ impl Session {
         let mut draining = pin!(self.hub.draining.cancelled());
         loop {
             // A write that is under way gets its reply before the edge is sent to another replica.
-            if self.hub.draining.is_cancelled() && !streams.has_writes() {
+            if self.hub.draining.is_cancelled() && !router.has_writes() {
                 return Ok(Refusal::try_later("this cloud replica is shutting down"));
             }
             tokio::select! {
-                heard = receiver.hear() => {
+                event = receiver.next() => {
                     silence.as_mut().reset(Instant::now() + SILENCE);
-                    match heard? {
-                        Heard::Frame(frame) => streams.receive(frame),
-                        Heard::Pong => self.seat.occupant.hear_pong(),
-                        Heard::Other => {}
+                    match event? {
+                        Event::Opened(stream, first) => router.route(stream, first),
+                        Event::Pong => self.seat.occupant.hear_pong(),
+                        Event::Frame(_) | Event::Other => {}
                     }
                 }
-                () = streams.reap() => {}
+                () = router.reap() => {}
                 _ = recheck.tick() => {
                     self.applicant.recheck.send_replace(());
                     self.hub.forget_duplicate(&self.seat.name);
@@ -163,7 +161,7 @@ impl Session {
             if let Some(current) = current {
                 let held = sent.as_ref().map_or(self.discovery_digest, |sent| sent.digest);
                 let update = Body::Discovery(current.update(held, sent.as_deref()));
-                if let Err(error) = Box::pin(self.applicant.sender.send(0, update)).await {
+                if let Err(error) = Box::pin(self.sender.send(0, update)).await {
                     return error;
                 }
                 sent = Some(current);

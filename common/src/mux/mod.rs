@@ -105,7 +105,7 @@ impl<R> Mux<R> {
     }
 
     /// The holder lets go. Unless the stream is over, the peer is told: an acceptor gives it `why`.
-    pub fn release(&mut self, stream: u64, why: Failure) {
+    pub fn release(&mut self, stream: u64, why: impl FnOnce() -> Failure) {
         let Some(mut state) = self.streams.remove(&stream) else { return };
         self.held_back.remove(&stream);
         state.give_back(&mut self.usage);
@@ -173,6 +173,11 @@ impl<R> Mux<R> {
         change(self.lanes.as_mut()?).inspect_err(|Overflow| self.close()).ok()
     }
 
+    /// Whether [`Mux::pop`] is sure to give nothing.
+    pub fn is_idle(&self) -> bool {
+        self.lanes.as_ref().is_some_and(|lanes| lanes.outbox.is_empty())
+    }
+
     /// The next WebSocket message, with the receipt of the frame that it completes.
     pub fn pop(&mut self, now: Instant) -> Result<Option<Message<R>>, Overflow> {
         let Some((message, left)) = self.with_lanes(|lanes| lanes.pop(now)).ok_or(Overflow)? else { return Ok(None) };
@@ -204,7 +209,7 @@ impl<R> Mux<R> {
         let (stream, body) = (frame.stream, frame.body?);
         if let Some(state) = self.streams.get_mut(&stream) {
             if let Err(why) = state.receive(body, &mut self.usage) {
-                let farewell = state.farewell(why.clone());
+                let farewell = state.farewell(|| why.clone());
                 state.break_off(End::Rejected(why));
                 self.post(stream, farewell?);
             }

@@ -89,10 +89,10 @@ impl Stream {
     }
 
     /// The frame that tells the peer of a stream that this side gives up. `None` if it is over already.
-    pub fn farewell(&self, why: Failure) -> Option<Body> {
+    pub fn farewell(&self, why: impl FnOnce() -> Failure) -> Option<Body> {
         self.end.is_none().then(|| match self.role {
             Role::Opener => Body::Cancel(Empty {}),
-            Role::Acceptor => Body::Rejected(why.into()),
+            Role::Acceptor => Body::Rejected(why().into()),
         })
     }
 

@@ -1,22 +1,21 @@
 //! Keeps a connection to the hub up: joins, reconnects, and carries frames to the replica.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use backon::{BackoffBuilder, ExponentialBuilder};
-use holdfast_common::connection::{self, Heard, Receiver, Sender};
+use holdfast_common::connection::{self, Event, Receiver, Sender};
 use holdfast_common::process::{BadSettings, one_line};
 use holdfast_common::tls;
 use holdfast_proto::PROTOCOLS;
 use holdfast_proto::sync::transfer::{Peer, Remnants};
-use holdfast_proto::wire::{Body, Capabilities, Frame, Hello, Reason, Refusal};
+use holdfast_proto::wire::{Body, Capabilities, Failure, Frame, Hello, Reason, Refusal};
 use tokio::time::{Instant, timeout};
 
 use super::dial::{Address, Stream, WrongCa, dial};
 use super::membership::{Membership, Standing};
-use super::{Connection, Link, Phase};
+use super::{Link, Phase};
 use crate::replica::Replica;
 use crate::replica::input::Keep;
 
@@ -87,9 +86,6 @@ impl Dialer {
                 End::Duplicate(why) => one_line(why),
                 End::Revoked(why) => format!("this edge was revoked ({}); give it a new token", one_line(why)),
             };
-            if let Phase::Up(connection) = self.link.0.state.borrow().phase.clone() {
-                connection.requests.close();
-            }
             self.link.enter(Phase::Down(why.as_str().into()));
             if let Some(connected_at) = connected_at {
                 self.replica.disconnected(self.link.silent_for()).await;
@@ -168,7 +164,8 @@ impl Dialer {
                 tracing::info!(name = self.membership.node_name, "joined");
             }
             (*connected_at, self.was_duplicate) = (Some(Instant::now()), false);
-            self.replica.connected_with(sender.clone(), capabilities).await;
+            sender.agree(capabilities, &[]);
+            self.replica.connected(sender.clone()).await;
             self.converse(sender, &mut receiver).await
         };
         let end = tokio::select! {
@@ -184,10 +181,9 @@ impl Dialer {
     }
 
     async fn converse(&self, sender: Sender, receiver: &mut Receiver<Stream>) -> Result<std::convert::Infallible, End> {
-        let connection = Arc::new(Connection { sender: sender.clone(), requests: Default::default() });
         self.link.hear();
         self.link.0.connections.inc();
-        self.link.enter(Phase::Up(connection.clone()));
+        self.link.enter(Phase::Up(sender.clone()));
         tracing::info!(cloud = %self.cloud, "the link is up");
         // Only a pong shows that both directions work.
         let mut awaits_pong = false;
@@ -195,23 +191,23 @@ impl Dialer {
         loop {
             let heard = tokio::select! {
                 biased;
-                heard = receiver.hear() => Some(heard.map_err(|error| anyhow!("the connection was lost ({error})"))?),
+                heard = receiver.next() => Some(heard.map_err(|error| anyhow!("the connection was lost ({error})"))?),
                 () = &mut alarm => None,
             };
             if heard.is_some() {
                 self.link.hear();
             }
             match heard {
-                Some(Heard::Frame(Frame { body: Some(Body::Refusal(refusal)), .. })) => return Err(refused(refusal)),
-                Some(Heard::Frame(frame)) if frame.stream > 0 && frame.stream % 2 == 0 => {
-                    connection.requests.receive(frame)
+                Some(Event::Frame(Frame { body: Some(Body::Refusal(refusal)), .. })) => return Err(refused(refusal)),
+                Some(Event::Frame(frame)) => self.replica.receive(frame).await,
+                Some(Event::Opened(stream, _)) => {
+                    stream.reject(Failure::unavailable("this holdfast-edge serves no such stream: upgrade it"));
                 }
-                Some(Heard::Frame(frame)) => self.replica.receive(frame).await,
-                Some(Heard::Pong) => {
+                Some(Event::Pong) => {
                     awaits_pong = false;
                     alarm.as_mut().reset(Instant::now() + PING_INTERVAL);
                 }
-                Some(Heard::Other) => {}
+                Some(Event::Other) => {}
                 None if awaits_pong => return Err(anyhow!("the hub stopped answering; check the network").into()),
                 None => {
                     sender.ping();

@@ -9,15 +9,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_common::connection::{Sender, Traffic};
+use holdfast_common::mux::Numbers;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use crate::replica::handle::unix_time;
+
 pub use self::dial::Address;
 pub use self::dialer::{Dialer, reconnect_pauses};
 pub use self::membership::{Membership, TokenSource};
-use crate::replica::handle::unix_time;
 
 /// With nothing received for this long while a read waits, the link counts as down.
 pub const SILENCE: Duration = Duration::from_secs(3);
@@ -26,7 +28,7 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 enum Phase {
     Down(Arc<str>),
-    Up(Arc<Connection>),
+    Up(Sender),
 }
 
 #[derive(Clone)]
@@ -34,11 +36,6 @@ struct State {
     phase: Phase,
     /// Unix time.
     since: u64,
-}
-
-struct Connection {
-    sender: Sender,
-    requests: forward::Requests,
 }
 
 struct Pulse {
@@ -50,6 +47,7 @@ struct Pulse {
 struct Shared {
     state: watch::Sender<State>,
     pulse: Mutex<Pulse>,
+    numbers: Numbers,
     traffic: Traffic,
     connections: Counter,
 }
@@ -58,14 +56,15 @@ struct Shared {
 pub struct Link(Arc<Shared>);
 
 impl Link {
-    pub fn new(traffic: Traffic, connections: Counter) -> Self {
+    /// `numbers` are shared with all else that opens streams on it.
+    pub fn new(numbers: Numbers, traffic: Traffic, connections: Counter) -> Self {
         let state =
             watch::Sender::new(State { phase: Phase::Down("it is being connected".into()), since: unix_time() });
         let pulse = Mutex::new(Pulse { heard: Instant::now(), probed: Instant::now(), silent: false });
-        Self(Arc::new(Shared { state, pulse, traffic, connections }))
+        Self(Arc::new(Shared { state, pulse, numbers, traffic, connections }))
     }
 
-    fn connection(&self) -> Result<Arc<Connection>, String> {
+    fn connection(&self) -> Result<Sender, String> {
         match &self.0.state.borrow().phase {
             Phase::Down(why) => Err(format!("the link to the cloud is down: {why}")),
             Phase::Up(connection) if self.0.pulse.lock().silent => {
@@ -115,11 +114,11 @@ impl Link {
         }
     }
 
-    fn probe(&self, connection: &Connection) {
+    fn probe(&self, connection: &Sender) {
         let mut pulse = self.0.pulse.lock();
         if pulse.probed.elapsed() >= PROBE_INTERVAL {
             pulse.probed = Instant::now();
-            connection.sender.ping();
+            connection.ping();
         }
     }
 

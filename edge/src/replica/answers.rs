@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::sync::digest::sha256;
-use holdfast_proto::wire::{Body, Credential, Empty, Failure, Kinds, Verb};
+use holdfast_proto::wire::{Body, Credential, Failure, Kinds, Verb};
 
 use super::applications::Application;
 use super::catalog::{Caller, Following, Grant, GrantKey, Mark, Rejection, Subscription};
@@ -58,10 +58,7 @@ impl Engine {
     }
 
     fn approve(&mut self, stream: u64, verbs: Vec<Verb>) {
-        let Some(application) = self.applications.get_mut(&stream) else {
-            // A Cancel is small, and may have overtaken its Application.
-            return self.send(stream, Body::Cancel(Empty {}));
-        };
+        let Some(application) = self.applications.get_mut(&stream) else { return };
         self.unsettled |= !std::mem::replace(&mut application.approved, true);
         application.verb = None;
         let (key, needs_subscription) = (application.key(), application.follows && application.subscription.is_none());

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_common::mux::{Numbers, Side};
 use holdfast_proto::wire::{self, Body, Failure, Frame};
 use tokio::sync::{oneshot, watch};
 
@@ -36,7 +37,7 @@ pub struct Engine {
     pub(super) now: u64,
 
     pub(super) connected: bool,
-    last_stream: u64,
+    numbers: Numbers,
     pub(super) last_subscription: SubscriptionId,
     pub(super) applications: BTreeMap<u64, Application>,
     pub(super) barriers: BTreeMap<u64, Waiting>,
@@ -82,7 +83,7 @@ impl Engine {
             catalog,
             now: 0,
             connected: false,
-            last_stream: 1,
+            numbers: Numbers::of(Side::Edge),
             last_subscription,
             applications: BTreeMap::new(),
             barriers: BTreeMap::new(),
@@ -240,11 +241,15 @@ impl Engine {
         Ok(())
     }
 
-    /// Odd numbers: the even ones are for forwarded requests.
+    /// For whoever else opens streams on the engine's connections.
+    pub fn numbers(&self) -> Numbers {
+        self.numbers.clone()
+    }
+
     pub(super) fn open_stream(&mut self, body: Body) -> u64 {
-        self.last_stream += 2;
-        self.send(self.last_stream, body);
-        self.last_stream
+        let stream = self.numbers.take();
+        self.send(stream, body);
+        stream
     }
 
     pub(super) fn send(&mut self, stream: u64, body: Body) {

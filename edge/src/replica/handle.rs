@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use holdfast_common::connection::Sender;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Body, Capabilities, Capability, FEED_WINDOW, Failure, Frame, Rejected, Verb};
+use holdfast_proto::wire::{Capability, FEED_WINDOW, Failure, Frame, Rejected, Verb};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
@@ -23,18 +23,10 @@ const QUEUED_BYTES: usize = 8 << 20;
 /// A batch that takes longer is put down to the disk.
 const SLOW: Duration = Duration::from_secs(1);
 
-/// The connection that the engine's frames go to.
-struct Cloud {
-    sender: Sender,
-    heeds_credit: bool,
-    /// Credit that has not been given yet.
-    owed: usize,
-}
-
 struct Message {
     input: Input,
-    /// Comes with [`Input::Connected`].
-    cloud: Option<Cloud>,
+    /// Where the engine's frames go from now on. It comes with [`Input::Connected`].
+    cloud: Option<Sender>,
     _room: Option<OwnedSemaphorePermit>,
 }
 
@@ -71,35 +63,28 @@ pub struct Replica {
 }
 
 fn run_engine(mut engine: Engine, mut messages: mpsc::Receiver<Box<Message>>, pace: &Mutex<Pace>) {
-    let (mut batch, mut cloud) = (Vec::new(), None::<Cloud>);
+    let (mut batch, mut cloud) = (Vec::new(), None::<Sender>);
     while messages.blocking_recv_many(&mut batch, QUEUE) > 0 {
+        let mut feed_weight = 0;
         let inputs = batch.drain(..).map(|message| {
-            let Message { input, cloud: newer, .. } = *message;
-            cloud = newer.or(cloud.take());
-            if let (Some(cloud), Input::Frame(Frame { body: Some(body), .. })) = (&mut cloud, &input) {
-                cloud.owed += body.feed_weight();
+            if let Some(newer) = message.cloud {
+                (cloud, feed_weight) = (Some(newer), 0);
             }
-            input
+            if let Input::Frame(Frame { body: Some(body), .. }) = &message.input {
+                feed_weight += body.feed_weight();
+            }
+            message.input
         });
         pace.lock().busy_since = Some(Instant::now());
         let frames = engine.process(inputs, unix_time());
         pace.lock().end_batch();
-        if let Some(cloud) = &mut cloud {
-            cloud.send(frames);
-        }
-    }
-}
-
-impl Cloud {
-    fn send(&mut self, frames: Vec<Frame>) {
+        let Some(cloud) = &cloud else { continue };
         for Frame { stream, body } in frames {
             if let Some(body) = body {
-                self.sender.post(stream, body);
+                cloud.post(stream, body);
             }
         }
-        if self.heeds_credit && self.owed >= FEED_WINDOW / 4 {
-            self.sender.post(0, Body::Credit(std::mem::take(&mut self.owed) as u32));
-        }
+        cloud.feed_written(feed_weight);
     }
 }
 
@@ -204,15 +189,11 @@ impl Replica {
     }
 
     pub async fn connected(&self, sender: Sender) {
-        self.connected_with(sender, Capabilities::default()).await;
-    }
-
-    pub async fn connected_with(&self, sender: Sender, capabilities: Capabilities) {
-        let heeds_credit = capabilities.has(Capability::FeedCredit);
+        let heeds_credit = sender.capabilities().has(Capability::FeedCredit);
         // Any other cloud is held back only by a link that stops reading.
         let size = if heeds_credit { QUEUED_BYTES } else { FEED_WINDOW };
         *self.room.lock() = (Semaphore::new(size).into(), size);
-        let cloud = Some(Cloud { sender, heeds_credit, owed: 0 });
+        let cloud = Some(sender);
         let _ = self.inbox.send(Box::new(Message { input: Input::Connected, cloud, _room: None })).await;
     }
 

@@ -134,6 +134,10 @@ impl<R> Outbox<R> {
         self.push(encode(frame), receipt)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.owed_acks == 0 && self.small.is_empty() && self.large.is_empty()
+    }
+
     /// The next WebSocket message.
     pub fn pop(&mut self, now: Instant) -> Option<(Bytes, Option<R>)> {
         let message = |stream, body| Bytes::from(Frame::new(stream, body).encode_to_vec());

@@ -1,0 +1,129 @@
+//! The handle that all users of a connection share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use bytes::Bytes;
+use holdfast_proto::sync::transfer::Overflow;
+use holdfast_proto::wire::{Body, Capabilities, Remnant};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio_tungstenite::tungstenite::Message;
+
+use super::{Error, Traffic};
+use crate::mux::{Label, Mux, Side};
+
+/// How many bytes of large frames may be encoded and wait for the link. Further senders wait their turn.
+const ROOM: usize = 4 << 20;
+const LARGE: usize = 8 << 10;
+
+/// It stays with its frame, so a sender that gives up frees no room.
+pub(super) struct Receipt {
+    left: oneshot::Sender<()>,
+    _room: Option<OwnedSemaphorePermit>,
+}
+
+struct Shared {
+    mux: Mutex<Mux<Receipt>>,
+    owes_ping: AtomicBool,
+    /// Wakes the writer.
+    work: Notify,
+    room: Arc<Semaphore>,
+    traffic: Traffic,
+}
+
+#[derive(Clone)]
+pub struct Sender(Arc<Shared>);
+
+impl Sender {
+    pub(super) fn new(side: Side, traffic: Traffic) -> Self {
+        let (mux, room) = (Mutex::new(Mux::new(side)), Semaphore::new(ROOM).into());
+        Self(Arc::new(Shared { mux, owes_ping: false.into(), work: Notify::new(), room, traffic }))
+    }
+
+    /// Takes what the peer's Hello or Welcome says.
+    pub fn agree(&self, capabilities: Capabilities, remnants: &[Remnant]) {
+        self.with_mux(|mux| mux.agree(capabilities, remnants));
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        self.with_mux(|mux| mux.capabilities())
+    }
+
+    /// Waits until the frame has left, so that no later one of any stream can overtake it. Gives its size on the link.
+    pub async fn send(&self, stream: u64, body: Body) -> Result<usize, Error> {
+        self.send_labelled(stream, body, |label| label).await
+    }
+
+    pub(crate) async fn send_labelled(
+        &self,
+        stream: u64,
+        body: Body,
+        relabel: impl FnOnce(Label) -> Label,
+    ) -> Result<usize, Error> {
+        let (bytes, mut _room) = (body.encoded_len(), None);
+        if bytes > LARGE {
+            _room = Box::pin(self.0.room.clone().acquire_many_owned(bytes.min(ROOM) as u32)).await.ok();
+        }
+        let (left, has_left) = oneshot::channel();
+        let size = {
+            let parcel = relabel(self.with_mux(|mux| mux.label(stream, &body))).pack(body);
+            let size = parcel.size();
+            self.with_mux(|mux| mux.push(parcel, Some(Receipt { left, _room })));
+            size
+        };
+        has_left.await.map(|()| size).map_err(|_| Error::Closed)
+    }
+
+    /// Does not wait. If too many frames are waiting, the connection ends.
+    pub fn post(&self, stream: u64, body: Body) {
+        let parcel = self.with_mux(|mux| mux.label(stream, &body)).pack(body);
+        self.with_mux(|mux| mux.push(parcel, None));
+    }
+
+    /// See [`Mux::feed_written`].
+    pub fn feed_written(&self, weight: usize) {
+        self.with_mux(|mux| mux.feed_written(weight));
+    }
+
+    /// See [`Mux::abandon_streams`].
+    pub fn abandon_streams(&self) {
+        self.with_mux(Mux::abandon_streams);
+    }
+
+    pub fn ping(&self) {
+        self.0.owes_ping.store(true, Ordering::Relaxed);
+        self.0.work.notify_one();
+    }
+
+    /// Wakes the writer if that leaves it something to do.
+    pub(super) fn with_mux<T>(&self, change: impl FnOnce(&mut Mux<Receipt>) -> T) -> T {
+        let mut mux = self.0.mux.lock();
+        let result = change(&mut mux);
+        if !mux.is_idle() {
+            self.0.work.notify_one();
+        }
+        result
+    }
+
+    pub(super) fn traffic(&self) -> &Traffic {
+        &self.0.traffic
+    }
+
+    pub(super) async fn has_work(&self) {
+        self.0.work.notified().await;
+    }
+
+    pub(super) fn next_message(&self) -> Result<Option<Message>, Overflow> {
+        if self.0.owes_ping.swap(false, Ordering::Relaxed) {
+            return Ok(Some(Message::Ping(Bytes::new())));
+        }
+        let Some((message, receipt)) = self.0.mux.lock().pop(Instant::now())? else { return Ok(None) };
+        if let Some(receipt) = receipt {
+            let _ = receipt.left.send(());
+        }
+        self.0.traffic.sent.inc_by(message.len() as u64);
+        Ok(Some(Message::Binary(message)))
+    }
+}

@@ -1,0 +1,76 @@
+//! The holder's end of a stream.
+
+use holdfast_proto::wire::{Body, Data, Failure};
+
+use super::sender::{Receipt, Sender};
+use crate::mux::{End, Held, Mux, Numbers};
+
+/// Dropping it ends the stream, and tells the peer unless the stream is over already.
+pub struct Stream {
+    sender: Sender,
+    held: Held,
+}
+
+impl Stream {
+    pub(super) fn new(sender: Sender, held: Held) -> Self {
+        Self { sender, held }
+    }
+
+    /// Takes a place for a stream, or says why there is none. Nothing has left until `first` is sent on it.
+    pub fn open(sender: &Sender, numbers: &Numbers, first: &Body) -> Result<Self, Failure> {
+        Ok(Self::new(sender.clone(), sender.with_mux(|mux| mux.open(numbers, first))?))
+    }
+
+    pub fn number(&self) -> u64 {
+        self.held.stream
+    }
+
+    /// Waits for credit, and then until the frame has left. Gives its size on the link.
+    pub async fn send(&self, body: Body) -> Result<usize, End> {
+        self.has_credit(&body).await?;
+        self.sender.send(self.number(), body).await.map_err(|_| End::Lost)
+    }
+
+    /// Resolves once a frame like `body` has credit.
+    pub async fn has_credit(&self, body: &Body) -> Result<(), End> {
+        self.wait(|mux, stream| mux.may_send(stream, body).map(|may| may.then_some(())).transpose()).await
+    }
+
+    /// The next frame that is not Data. Safe to cancel.
+    pub async fn message(&self) -> Result<Box<Body>, End> {
+        self.wait(|mux, stream| mux.read_message(stream).transpose()).await
+    }
+
+    /// The next piece of Data. Asking for it gives the peer credit for the ones before. Safe to cancel.
+    pub async fn data(&self) -> Result<Data, End> {
+        self.wait(|mux, stream| mux.read_data(stream).transpose()).await
+    }
+
+    /// Resolves if the stream is cut short, by the peer or by the end of the connection.
+    pub async fn broken(&self) -> End {
+        self.wait(|mux, stream| mux.end_of(stream).filter(|end| **end != End::Finished).cloned()).await
+    }
+
+    /// Ends a stream that the peer has opened.
+    pub fn reject(self, why: Failure) {
+        self.sender.with_mux(|mux| mux.release(self.held.stream, || why));
+    }
+
+    async fn wait<T>(&self, mut look: impl FnMut(&mut Mux<Receipt>, u64) -> Option<T>) -> T {
+        loop {
+            // Before the look, so that no news is missed.
+            let news = self.held.news.notified();
+            if let Some(found) = self.sender.with_mux(|mux| look(mux, self.held.stream)) {
+                return found;
+            }
+            news.await;
+        }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let why = || Failure::outcome_unknown("the other side has given up on it");
+        self.sender.with_mux(|mux| mux.release(self.held.stream, why));
+    }
+}
