@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 use super::cache::Target;
+use super::grant::Verdicts;
 use super::source::{METADATA_LIST, PartialList, not_replicable};
 use crate::apiserver::{self, Actor, ApiServer};
 
@@ -27,14 +28,6 @@ const CONCURRENT_REVIEWS: usize = 32;
 const CONCURRENT_READS: usize = 32;
 /// For all pages of a large scope. Each has its own, shorter limit.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
-
-/// What the authorizers say of a caller's verbs on a scope. The verbs that neither list has are denied.
-#[derive(Default)]
-pub struct Verdicts {
-    pub allowed: Vec<Verb>,
-    /// Each with the reason.
-    pub undecided: Vec<(Verb, Failure)>,
-}
 
 enum Verdict {
     Allowed,

@@ -4,7 +4,13 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Failure, Verb};
 
-use super::access::Verdicts;
+/// What the authorizers say of a caller's verbs on a scope. The verbs that neither list has are denied.
+#[derive(Default)]
+pub struct Verdicts {
+    pub allowed: Vec<Verb>,
+    /// Each with the reason.
+    pub undecided: Vec<(Verb, Failure)>,
+}
 
 pub struct Grant {
     pub verbs: Vec<Verb>,

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures::FutureExt;
-use holdfast_proto::Version;
 use holdfast_proto::wire::Failure;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -83,15 +82,6 @@ impl Informer {
     pub fn fail(&self, why: Failure) {
         let _ = self.source.charge(0);
         self.state.send_replace(State::Failed(why));
-    }
-
-    /// Whether the cluster was restored from a backup since it was at `version`.
-    pub async fn is_restored(&self, cache: &Mutex<Cache>, version: Version) -> Result<bool, Failure> {
-        if version <= cache.lock().version() {
-            return Ok(false);
-        }
-        let current = self.source.current_version().await.map_err(Failure::into_unavailable)?;
-        Ok(current < version)
     }
 
     /// Ends only when the informer has failed for good.

@@ -1,17 +1,23 @@
 //! The dynamic controller: turns Applications into shared informers.
 //!
-//! [`intake`], [`cache`] and [`feed`] are the sync logic, without sockets or clocks. The rest connects them to the apiserver
-//! and to an edge.
+//! [`application`], [`barrier`], [`grant`], [`feed`], [`cache`] and [`intake`] are the rules, without sockets or clocks.
+//! `driver` connects an Application to its edge and to the apiserver, and `informer` connects a cache to the apiserver.
 
 mod access;
-pub(crate) mod application;
-pub(crate) mod barrier;
+pub(crate) mod applicant;
+#[doc(hidden)]
+pub mod application;
+#[doc(hidden)]
+pub mod barrier;
 pub mod cache;
 mod definition;
+pub(crate) mod driver;
 pub mod feed;
-mod grant;
+#[doc(hidden)]
+pub mod grant;
 mod informer;
 mod informers;
+#[doc(hidden)]
 pub mod intake;
 mod letter;
 mod mailbox;

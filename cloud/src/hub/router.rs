@@ -4,7 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use holdfast_common::connection::Stream;
+use holdfast_common::mux::kind::weight;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{self, Body, Failure};
@@ -13,16 +16,21 @@ use tokio::task::{JoinError, JoinSet};
 
 use super::Hub;
 use crate::apiserver::{Actor, CANNOT_IMPERSONATE};
-use crate::dynamic::application::{Applicant, Application, BarrierQueue, MAY_NOT_INFORM};
-use crate::dynamic::barrier::Barrier;
+use crate::dynamic::applicant::{Applicant, Probed, barrier_queue};
+use crate::dynamic::application::{Application, MAY_NOT_INFORM};
+use crate::dynamic::barrier::{self, Barrier};
+use crate::dynamic::driver::Driver;
 use crate::proxy::Forward;
 
 const DISCOVERY_WAIT: Duration = Duration::from_secs(3);
 
+/// What serves one stream. An error is sent to the edge.
+type Work = BoxFuture<'static, Result<(), Failure>>;
+
 /// What a barrier needs of its Application.
 struct Followed {
     scope: Arc<Scope>,
-    barriers: BarrierQueue,
+    barriers: mpsc::Sender<Probed>,
 }
 
 pub struct Router {
@@ -66,81 +74,53 @@ impl Router {
         while let Some(ended) = self.tasks.try_join_next() {
             self.forget(ended);
         }
-        let number = stream.number();
-        match first {
-            Body::Application(application) => {
-                let work = self.apply(number, application);
-                self.spawn(stream, work);
-            }
-            Body::Barrier(barrier) => self.spawn(stream, self.barrier(barrier)),
-            Body::Request(request) => self.spawn(stream, self.forward(request)),
-            _ => stream.reject(Failure::unavailable("the cloud serves no such stream")),
-        }
-    }
-
-    /// The work is dropped as soon as the edge cancels its stream.
-    fn spawn(&mut self, stream: Stream, work: Result<impl Work, Failure>) {
-        let work = match work {
-            Ok(work) => work,
-            Err(why) => return stream.reject(why),
+        let (stream, weight) = (Arc::new(stream), weight(&first));
+        let work = match first {
+            Body::Application(application) => self.apply(stream.clone(), application),
+            Body::Barrier(barrier) => self.barrier(stream.clone(), barrier, weight),
+            Body::Request(request) => self.forward(stream.clone(), request),
+            _ => Err(Failure::unavailable("the cloud serves no such stream")),
         };
-        self.tasks.spawn(async move {
-            let outcome = tokio::select! {
-                biased;
-                _ = stream.broken() => Ok(()),
-                outcome = Box::pin(work.run(&stream)) => outcome,
-            };
-            let number = stream.number();
-            if let Err(why) = outcome {
-                stream.reject(why);
-            }
-            number
-        });
-    }
-
-    fn apply(&mut self, stream: u64, application: wire::Application) -> Result<Applying, Failure> {
-        let verb = application.verb.map(|_| application.verb());
-        let granted = wire::Verb::ALL.into_iter().filter(|verb| application.granted().any(|it| it == *verb)).collect();
-        let scope = Arc::new(scope(application.scope)?);
-        let actor = Actor::of(&self.applicant.identity, application.credential)?;
-        let (barriers, arrivals) = mpsc::channel(2 * wire::MAX_BARRIERS);
-        self.applications.insert(stream, Followed { scope: scope.clone(), barriers });
-        Ok(Applying {
-            hub: self.hub.clone(),
-            discovery_sent: self.discovery_sent.clone(),
-            applicant: self.applicant.clone(),
-            actor,
-            scope,
-            granted,
-            verb,
-            held: application.held,
-            arrivals,
-        })
-    }
-
-    fn barrier(&self, barrier: wire::Barrier) -> Result<Barrier, Failure> {
-        let Followed { scope: followed, barriers } = self
-            .applications
-            .get(&barrier.application)
-            .ok_or_else(|| Failure::unavailable("the subscription has ended"))?;
-        let room = self.applicant.room(holdfast_common::mux::kind::weight(&Body::Barrier(barrier.clone())) + 512)?;
-        let (verb, scope) = (barrier.verb(), scope(barrier.scope)?);
-        // A subscription with selectors also answers a get of an object that it holds.
-        if !(followed.covers(&scope) || (scope.single().is_some() && followed.may_hold(&scope))) {
-            return Err(Failure::answer(Status::bad_request(format!("{scope} is outside {followed}"))));
+        match work {
+            Ok(work) => _ = self.tasks.spawn(serve(stream, work)),
+            Err(why) => stream.reject(why),
         }
-        Ok(Barrier {
-            applicant: self.applicant.clone(),
-            verb,
-            wants_progress: barrier.version > 0,
-            actor: Actor::of(&self.applicant.identity, barrier.credential)?,
-            scope,
-            application: barriers.clone(),
-            room,
-        })
     }
 
-    fn forward(&self, mut request: wire::Request) -> Result<Forwarding, Failure> {
+    fn apply(&mut self, stream: Arc<Stream>, mut application: wire::Application) -> Result<Work, Failure> {
+        let (hub, applicant, discovery_sent) = (self.hub.clone(), self.applicant.clone(), self.discovery_sent.clone());
+        let credential = application.credential.take();
+        let mut application = Application::new(application, applicant.recipient.clone())?;
+        let actor = Actor::of(&applicant.identity, credential)?;
+        let (barriers, queued_barriers) = barrier_queue();
+        self.applications.insert(stream.number(), Followed { scope: application.scope.clone(), barriers });
+        let work = async move {
+            Box::pin(await_discovery(&hub, discovery_sent)).await?;
+            let is_kubelet = matches!(actor, Actor::Kubelet(_));
+            let end = Driver::new(&applicant, &stream, actor, queued_barriers).run(&mut application).await;
+            if let Some(why) = end.as_ref().err().filter(|why| is_news(why, is_kubelet)) {
+                hub.reporter.rejected(&applicant.identity.name, &application.scope, why);
+            }
+            end
+        };
+        Ok(work.boxed())
+    }
+
+    fn barrier(&self, stream: Arc<Stream>, mut barrier: wire::Barrier, weight: usize) -> Result<Work, Failure> {
+        let followed = self.applications.get(&barrier.application).ok_or_else(barrier::orphaned)?;
+        let credential = barrier.credential.take();
+        let barrier = Barrier::new(barrier, &followed.scope)?;
+        let actor = Actor::of(&self.applicant.identity, credential)?;
+        let (applicant, application) = (self.applicant.clone(), followed.barriers.clone());
+        let work = async move {
+            let passed = applicant.pass(barrier, weight, &actor, &application).await?;
+            stream.send(Body::Passed(passed)).await?;
+            Ok(())
+        };
+        Ok(work.boxed())
+    }
+
+    fn forward(&self, stream: Arc<Stream>, mut request: wire::Request) -> Result<Work, Failure> {
         if self.hub.draining.is_cancelled() {
             return Err(Failure::unavailable("this cloud replica is shutting down"));
         }
@@ -148,60 +128,26 @@ impl Router {
             return Err(Failure::answer(Status::bad_request("the cloud forwards no streamed request")));
         }
         let actor = Actor::of(&self.applicant.identity, request.credential.take())?;
-        let _write = (!request.is_read()).then(|| self.writes.clone());
-        Ok(Forwarding { forward: Forward { api: self.hub.api.clone(), actor }, request, _write })
+        let forward = Forward { api: self.hub.api.clone(), actor };
+        let write = (!request.is_read()).then(|| self.writes.clone());
+        let work = async move {
+            let _write = write;
+            forward.run(request, &stream).await
+        };
+        Ok(work.boxed())
     }
 }
 
-/// What serves one stream. An error is sent to the edge.
-trait Work: Send + 'static {
-    fn run(self, stream: &Stream) -> impl Future<Output = Result<(), Failure>> + Send;
-}
-
-impl Work for Barrier {
-    async fn run(self, stream: &Stream) -> Result<(), Failure> {
-        stream.send(Body::Passed(self.pass().await?)).await?;
-        Ok(())
+/// The work is dropped as soon as the edge cancels its stream.
+async fn serve(stream: Arc<Stream>, work: Work) -> u64 {
+    tokio::select! {
+        biased;
+        _ = stream.broken() => {}
+        end = work => if let Err(why) = end {
+            stream.reject(why);
+        },
     }
-}
-
-struct Forwarding {
-    forward: Forward,
-    request: wire::Request,
-    _write: Option<Arc<()>>,
-}
-
-impl Work for Forwarding {
-    async fn run(self, stream: &Stream) -> Result<(), Failure> {
-        let _write = self._write;
-        self.forward.run(self.request, stream).await
-    }
-}
-
-struct Applying {
-    hub: Arc<Hub>,
-    discovery_sent: watch::Receiver<bool>,
-    applicant: Arc<Applicant>,
-    actor: Actor,
-    scope: Arc<Scope>,
-    granted: Vec<wire::Verb>,
-    verb: Option<wire::Verb>,
-    held: Option<wire::Held>,
-    arrivals: mpsc::Receiver<Box<crate::dynamic::application::Message>>,
-}
-
-impl Work for Applying {
-    async fn run(self, stream: &Stream) -> Result<(), Failure> {
-        let Self { hub, discovery_sent, applicant, actor, scope, granted, verb, held, arrivals } = self;
-        Box::pin(await_discovery(&hub, discovery_sent)).await?;
-        let (identity, is_kubelet) = (applicant.identity.clone(), matches!(actor, Actor::Kubelet(_)));
-        let run = Application { applicant, stream, actor, scope: scope.clone(), granted }.run(verb, held, arrivals);
-        run.await.inspect_err(|why| {
-            if is_news(why, is_kubelet) {
-                hub.reporter.rejected(&identity.name, &scope, why);
-            }
-        })
-    }
+    stream.number()
 }
 
 /// An edge must have discovery before any other answer.
@@ -223,8 +169,4 @@ fn is_news(why: &Failure, is_kubelet: bool) -> bool {
         Failure::Unavailable(_) => is_kubelet && why.message().contains(CANNOT_IMPERSONATE),
         Failure::NotReplicable(_) | Failure::Limit(_) => true,
     }
-}
-
-fn scope(scope: Option<wire::Scope>) -> Result<Scope, Failure> {
-    Scope::try_from(scope.unwrap_or_default()).map_err(|why| Failure::answer(Status::bad_request(why.0)))
 }

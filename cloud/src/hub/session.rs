@@ -5,10 +5,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use holdfast_common::connection::{self, Event, Sender};
-use holdfast_common::mux::MAX_HELD_BYTES;
 use holdfast_proto::wire::{Body, Capabilities, Hello, Reason, Refusal, Welcome};
 use tokio::net::TcpStream;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Hub;
@@ -17,8 +16,7 @@ use super::router::Router;
 use super::seats::News;
 use crate::apiserver::Identity;
 use crate::discovery::{Discovery, Documents};
-use crate::dynamic::application::Applicant;
-use crate::dynamic::feed::Recipient;
+use crate::dynamic::applicant::Applicant;
 use crate::identity::edge_node::Status;
 use crate::metrics::Counted;
 
@@ -26,9 +24,6 @@ pub type Receiver = connection::Receiver<Box<tokio_rustls::server::TlsStream<Tcp
 
 /// An edge pings every 20 s.
 const SILENCE: Duration = Duration::from_secs(75);
-/// How many requests one edge's Applications, and its barriers, may have at the apiserver at once, and how many
-/// frames its syncs may have waiting.
-const TURNS: usize = 8;
 
 pub struct Session {
     hub: Arc<Hub>,
@@ -52,18 +47,7 @@ impl Session {
         };
         let capabilities: Capabilities = hello.capabilities().collect();
         sender.agree(capabilities, &hello.remnants);
-        let applicant = Applicant {
-            controller: hub.controller.clone(),
-            identity: Arc::new(identity),
-            application_turns: Semaphore::new(TURNS),
-            barrier_turns: Semaphore::new(TURNS),
-            sync_turns: Semaphore::new(TURNS),
-            scan_turn: Semaphore::new(1),
-            handed_bytes: Semaphore::new(MAX_HELD_BYTES).into(),
-            recipient: Recipient::new(capabilities),
-            was_cut_short: !hello.remnants.is_empty(),
-            recheck: watch::Sender::new(()),
-        };
+        let applicant = Applicant::new(hub.controller.clone(), identity, capabilities, !hello.remnants.is_empty());
         let _counted = Counted::new(hub.metrics.connections.clone());
         Self {
             hub,

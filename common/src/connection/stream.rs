@@ -52,7 +52,7 @@ impl Stream {
     }
 
     /// Ends a stream that the peer has opened.
-    pub fn reject(self, why: Failure) {
+    pub fn reject(&self, why: Failure) {
         self.sender.with_mux(|mux| mux.release(self.held.stream, || why));
     }
 

@@ -2,6 +2,7 @@
 
 use crate::api::labels::is_subdomain;
 use crate::api::scope::{MAX_SCOPE, Resource, Scope, is_segment};
+use crate::api::status::Status;
 use crate::{Malformed, malformed, wire};
 
 impl Scope {
@@ -46,5 +47,12 @@ impl TryFrom<wire::Scope> for Scope {
             labels: labels.parse()?,
             fields: fields.parse()?,
         })
+    }
+}
+
+impl wire::Scope {
+    /// For one that a peer has sent.
+    pub fn parse(self) -> Result<Scope, wire::Failure> {
+        self.try_into().map_err(|Malformed(why)| wire::Failure::answer(Status::bad_request(why)))
     }
 }

@@ -1,0 +1,106 @@
+//! One connected edge, as the controller sees it: its share of the apiserver, of the processors and of memory.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_common::mux::MAX_HELD_BYTES;
+use holdfast_proto::wire::{Capabilities, Failure, MAX_BARRIERS, Passed};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+
+use super::Controller;
+use super::barrier::{self, Barrier};
+use super::cache::Target;
+use super::feed::Recipient;
+use crate::apiserver::{Actor, Identity};
+
+/// How many requests one edge's Applications, and its barriers, may have at the apiserver at once, and how many
+/// frames its syncs may have waiting.
+const TURNS: usize = 8;
+/// The edge has stopped waiting by then.
+const BARRIER_TIMEOUT: Duration = Duration::from_secs(6);
+/// What a barrier takes beside its frame.
+const BARRIER_BYTES: usize = 512;
+
+/// What the Applications and barriers of one connection share.
+pub struct Applicant {
+    pub controller: Arc<Controller>,
+    pub identity: Arc<Identity>,
+    pub recipient: Recipient,
+    /// So that one edge cannot take all of the cloud's turns at the apiserver.
+    pub application_turns: Semaphore,
+    barrier_turns: Semaphore,
+    /// So that the frames of its syncs do not pile up while the link is slow.
+    pub sync_turns: Semaphore,
+    /// So that the scans of its scopes take one processor at most.
+    pub scan_turn: Semaphore,
+    /// For the inventories and barriers that its feeds hold.
+    handed_bytes: Arc<Semaphore>,
+    /// The edge's last connection ended inside a frame. Frames then keep their first size, so that the next
+    /// connection makes the same ones and can resume whichever this one ends in.
+    pub was_cut_short: bool,
+    /// Ticks when access is to be checked again: for all at once, so that the edge's disk wakes once.
+    pub recheck: watch::Sender<()>,
+}
+
+/// Whoever waits on a barrier.
+pub struct Ticket {
+    pub passed: oneshot::Sender<Passed>,
+    /// A barrier that has timed out takes memory until its Application gets to it.
+    _room: OwnedSemaphorePermit,
+}
+
+/// A barrier, what its read has seen, and its ticket. Boxed, as a channel allocates room for 32 at once.
+pub type Probed = Box<(Barrier, Option<Target>, Ticket)>;
+
+/// How barriers reach their Application.
+pub fn barrier_queue() -> (mpsc::Sender<Probed>, mpsc::Receiver<Probed>) {
+    mpsc::channel(2 * MAX_BARRIERS)
+}
+
+impl Applicant {
+    pub fn new(
+        controller: Arc<Controller>,
+        identity: Identity,
+        capabilities: Capabilities,
+        was_cut_short: bool,
+    ) -> Self {
+        Self {
+            controller,
+            identity: Arc::new(identity),
+            recipient: Recipient::new(capabilities),
+            application_turns: Semaphore::new(TURNS),
+            barrier_turns: Semaphore::new(TURNS),
+            sync_turns: Semaphore::new(TURNS),
+            scan_turn: Semaphore::new(1),
+            handed_bytes: Semaphore::new(MAX_HELD_BYTES).into(),
+            was_cut_short,
+            recheck: watch::Sender::new(()),
+        }
+    }
+
+    pub fn room(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Failure> {
+        let room = self.handed_bytes.clone().try_acquire_many_owned(bytes as u32);
+        room.map_err(|_| Failure::limit("too many inventories and barriers wait for this edge's Applications"))
+    }
+
+    /// Resolves once all that the barrier waits for has left. `weight` is that of its frame.
+    pub async fn pass(
+        &self,
+        barrier: Barrier,
+        weight: usize,
+        actor: &Actor,
+        application: &mpsc::Sender<Probed>,
+    ) -> Result<Passed, Failure> {
+        let _room = self.room(weight + BARRIER_BYTES)?;
+        let pass = async {
+            let turn = self.barrier_turns.acquire().await;
+            let seen = self.controller.access.probe(actor, &barrier.scope, barrier.verb).await?;
+            drop(turn);
+            let (passed, passing) = oneshot::channel();
+            let _ = application.send(Box::new((barrier, seen, Ticket { passed, _room }))).await;
+            passing.await.map_err(|_| barrier::orphaned())
+        };
+        let late = |_| Failure::unavailable("the cloud could not catch up with its apiserver in time");
+        tokio::time::timeout(BARRIER_TIMEOUT, pass).await.map_err(late)?
+    }
+}

@@ -1,0 +1,186 @@
+//! Carries out an Application's steps: at the apiserver, at its informer and on its stream.
+
+use std::sync::Arc;
+
+use futures::future::OptionFuture;
+use holdfast_common::connection::Stream;
+use holdfast_common::mux::kind::weight;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::wire::{Body, Failure, Stale};
+use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit, mpsc, watch};
+use tokio::time::Instant;
+
+use super::applicant::{Applicant, Probed, Ticket};
+use super::application::{Application, Input, Step};
+use super::informers::Lease;
+use crate::apiserver::Actor;
+
+/// What a frame should weigh on the link: little enough to cross a slow one between two cuts.
+const FRAME_ON_LINK: usize = 24 << 10;
+const BUDGET: std::ops::RangeInclusive<usize> = (16 << 10)..=(256 << 10);
+
+pub struct Driver<'a> {
+    applicant: &'a Applicant,
+    stream: &'a Stream,
+    actor: Actor,
+    barriers: mpsc::Receiver<Probed>,
+    lease: Option<Lease>,
+    has_started: bool,
+    recheck: watch::Receiver<()>,
+    /// Takes the place of the next `recheck`.
+    retry: Option<Instant>,
+    /// Kept from a probe to its review, so that the first of many Applications does not wait for the probes of all.
+    apiserver_turn: Option<SemaphorePermit<'a>>,
+    /// Kept until the frames of that turn have left.
+    sync_turn: Option<SemaphorePermit<'a>>,
+    /// Kept until the sync that the inventory leads to is over.
+    inventory_room: Option<OwnedSemaphorePermit>,
+    /// Follows how well the objects compress.
+    budget: usize,
+}
+
+impl<'a> Driver<'a> {
+    pub fn new(applicant: &'a Applicant, stream: &'a Stream, actor: Actor, barriers: mpsc::Receiver<Probed>) -> Self {
+        Self {
+            applicant,
+            stream,
+            actor,
+            barriers,
+            lease: None,
+            has_started: false,
+            recheck: applicant.recheck.subscribe(),
+            retry: None,
+            apiserver_turn: None,
+            sync_turn: None,
+            inventory_room: None,
+            budget: 2 * BUDGET.start(),
+        }
+    }
+
+    pub async fn run(&mut self, application: &mut Application<Ticket>) -> Result<(), Failure> {
+        let mut step = application.step(Input::Done);
+        let end = loop {
+            let next = match step {
+                Step::End(end) => break end,
+                Step::Wait => self.wait(application).await.map(|input| application.step(input)),
+                // These futures are large, and an Application spends its life waiting.
+                Step::Turn { is_syncing } => Ok(Box::pin(self.take_feed_turn(application, is_syncing)).await),
+                step => Box::pin(self.carry_out(step, &application.scope)).await.map(|input| application.step(input)),
+            };
+            step = next.unwrap_or_else(|why| Step::End(Err(why)));
+        };
+        self.count(end.as_ref().err());
+        end
+    }
+
+    async fn carry_out(&mut self, step: Step<Ticket>, scope: &Arc<Scope>) -> Result<Input<Ticket>, Failure> {
+        let Applicant { controller, identity, .. } = self.applicant;
+        match step {
+            Step::Probe(verb) => {
+                self.apiserver_turn = self.take_apiserver_turn().await;
+                return Ok(Input::Probed(Box::pin(controller.access.probe(&self.actor, scope, verb)).await));
+            }
+            Step::Review { known } => {
+                let _turn = self.take_apiserver_turn().await;
+                return Ok(Input::Reviewed(Box::pin(controller.access.verbs(&self.actor, scope, known)).await));
+            }
+            Step::FindInformer => {
+                let lease = self.lease.insert(controller.informers.lease(scope, &identity.name)?);
+                return Ok(Input::Found(lease.informer.synced().await));
+            }
+            Step::ClusterVersion => {
+                let _turn = self.take_apiserver_turn().await;
+                let lease = self.lease.as_ref().ok_or_else(|| Failure::unavailable("there is no informer"))?;
+                return Ok(Input::ClusterAt(Box::pin(lease.informer.source.current_version()).await));
+            }
+            Step::Started => self.count(None),
+            Step::Send(body) => self.send(*body).await?,
+            Step::Stale(doubt) => {
+                let (seconds, reason) = (doubt.confirmed.elapsed().as_secs(), doubt.reason.clone());
+                self.send(Body::Stale(Stale { seconds, reason })).await?;
+            }
+            Step::Pass(ticket, passed) => _ = ticket.passed.send(passed),
+            Step::RecheckIn(pause) => self.retry = Some(Instant::now() + pause),
+            Step::Turn { .. } | Step::Wait | Step::End(_) => {}
+        }
+        Ok(Input::Done)
+    }
+
+    async fn take_apiserver_turn(&mut self) -> Option<SemaphorePermit<'a>> {
+        match self.apiserver_turn.take() {
+            Some(turn) => Some(turn),
+            None => self.applicant.application_turns.acquire().await.ok(),
+        }
+    }
+
+    async fn take_feed_turn(&mut self, application: &mut Application<Ticket>, is_syncing: bool) -> Step<Ticket> {
+        if is_syncing && self.sync_turn.is_none() {
+            self.sync_turn = self.applicant.sync_turns.acquire().await.ok();
+        }
+        let _scan_turn = self.applicant.scan_turn.acquire().await;
+        application.step(Input::Turn { budget: self.budget })
+    }
+
+    async fn send(&mut self, body: Body) -> Result<(), Failure> {
+        let objects_size = matches!(body, Body::Objects(_)).then(|| body.encoded_len());
+        let ends_sync = matches!(body, Body::Commit(_) | Body::Resync(_));
+        let on_link = self.stream.send(body).await?;
+        self.inventory_room.take_if(|_| ends_sync);
+        if let Some(size) = objects_size.filter(|_| !self.applicant.was_cut_short) {
+            self.budget = (size * FRAME_ON_LINK / on_link.max(1)).clamp(*BUDGET.start(), *BUDGET.end());
+        }
+        Ok(())
+    }
+
+    async fn wait(&mut self, application: &mut Application<Ticket>) -> Result<Input<Ticket>, Failure> {
+        self.sync_turn = None;
+        let recheck = async {
+            match self.retry {
+                Some(at) => Box::pin(tokio::time::sleep_until(at)).await,
+                None => self.recheck.changed().await.unwrap_or_default(),
+            }
+        };
+        let informer_failed = OptionFuture::from(self.lease.as_ref().map(|lease| lease.informer.failed()));
+        Ok(tokio::select! {
+            biased;
+            () = recheck => {
+                self.retry = None;
+                Input::Recheck
+            }
+            message = self.stream.message() => self.read(*message?)?,
+            Some(probed) = self.barriers.recv() => {
+                application.retain_barriers(|ticket| !ticket.passed.is_closed());
+                let (barrier, seen, ticket) = *probed;
+                Input::Barrier(barrier, seen, ticket)
+            }
+            () = application.wake.notified() => Input::Woken,
+            Some(why) = informer_failed => Input::InformerFailed(why),
+        })
+    }
+
+    fn read(&mut self, message: Body) -> Result<Input<Ticket>, Failure> {
+        let bytes = weight(&message);
+        Ok(match message {
+            Body::Held(held) => Input::Held(held),
+            Body::Inventory(inventory) => {
+                self.inventory_room.get_or_insert(self.applicant.room(bytes)?);
+                Input::Inventory(inventory)
+            }
+            _ => Input::Done,
+        })
+    }
+
+    /// Each Application counts once: when it starts, or when it ends before that.
+    fn count(&mut self, failure: Option<&Failure>) {
+        let outcome = match failure {
+            None => "approved",
+            Some(Failure::Answer(_)) => "denied",
+            Some(Failure::NotReplicable(_)) => "not_replicable",
+            Some(Failure::Limit(_)) => "limited",
+            Some(Failure::Unavailable(_)) => "unavailable",
+        };
+        if !std::mem::replace(&mut self.has_started, true) {
+            self.applicant.controller.metrics.applications.get_or_create(&[("outcome", outcome)]).inc();
+        }
+    }
+}
