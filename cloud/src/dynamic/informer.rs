@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures::FutureExt;
+use holdfast_proto::Version;
 use holdfast_proto::wire::Failure;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -12,7 +13,7 @@ use tokio::time::Instant;
 
 use super::cache::{Cache, Doubt, Event, Listing};
 use super::definition::Definition;
-use super::intake::Intake;
+use super::follower::{Fault, Follower, Input, STALL, Step};
 use super::rows::lacks_defaults;
 use super::source::Source;
 use super::watch::{End, Pulse, Watch};
@@ -22,12 +23,6 @@ use crate::metrics::{Counted, Metrics};
 /// For all pages of a first list. Each has its own, shorter limit.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// A watch that brings nothing for this long, while something waits for it, gives way to a new list.
-const STALL: Duration = Duration::from_secs(10);
-/// An edge can cause that wait, so it is heeded only this often.
-const STALL_RELIST_INTERVAL: Duration = Duration::from_secs(300);
-/// Edges are told of a new reason for the same outage only this often.
-const NEWS_INTERVAL: Duration = Duration::from_secs(60);
 /// A watch that lasts this long resets the backoff.
 const STABLE: Duration = Duration::from_secs(10);
 
@@ -98,18 +93,9 @@ impl Informer {
         let cache = Arc::new(Mutex::new(Cache::new(listing)));
         self.state.send_replace(State::Synced(cache.clone()));
         tracing::info!(scope = %self.source.scope, "an informer has synced");
-        let intake = Intake::new(&self.source.scope.resource);
-        Follower {
-            source: &self.source,
-            state: &self.state,
-            cache: &cache,
-            definition,
-            watch,
-            intake,
-            last_stall: None,
-        }
-        .run()
-        .await
+        let driver =
+            Driver { informer: self, cache, definition, watch, pauses: pauses(), listed_at: Some(Instant::now()) };
+        driver.run().await
     }
 }
 
@@ -126,121 +112,111 @@ fn pauses() -> ExponentialBackoff {
     backoff.with_jitter().without_max_times().build()
 }
 
-/// Keeps a cache current.
-struct Follower<'a> {
-    source: &'a Source,
-    state: &'a watch::Sender<State>,
-    cache: &'a Arc<Mutex<Cache>>,
+/// Carries out a [`Follower`]'s steps at the apiserver.
+struct Driver<'a> {
+    informer: &'a Informer,
+    cache: Arc<Mutex<Cache>>,
     definition: Definition,
     watch: Watch,
-    intake: Intake,
-    last_stall: Option<Instant>,
+    pauses: ExponentialBackoff,
+    /// `None` while it tries to list again.
+    listed_at: Option<Instant>,
 }
 
-impl Follower<'_> {
+impl From<End> for Input {
+    fn from(end: End) -> Self {
+        match end {
+            End::OnTime => Self::Expired,
+            End::Broken(doubt) => Self::Broken(doubt),
+        }
+    }
+}
+
+impl Driver<'_> {
     async fn run(mut self) -> Failure {
-        let mut backoff = pauses();
+        let mut follower = Follower::new(self.cache.clone(), &self.informer.source.scope);
+        let mut step = Step::Poll;
         loop {
-            let started = Instant::now();
-            let doubt = self.follow().await;
-            if started.elapsed() > STABLE {
-                backoff = pauses();
-            }
-            if let Err(why) = self.list_again(doubt, &mut backoff).await {
-                return why;
+            let input = match step {
+                Step::Poll => self.poll().await,
+                Step::Wait => self.wait().await,
+                Step::Count(version) => self.count(version).await,
+                Step::Renew(version) => self.renew(version).await,
+                Step::Abandon(Fault::Late) => Err(self.watch.broken("an event has come late")),
+                Step::Abandon(Fault::Lags) => Err(self.watch.abandoned("it lags behind the cluster")),
+                Step::ListAgain => Ok(Input::Listed(self.list_again().await)),
+                Step::Fail(why) => return why,
+            };
+            let input = input.unwrap_or_else(Input::from);
+            let is_synced_again = matches!(input, Input::Listed(Ok(_)));
+            step = follower.step(input, std::time::Instant::now());
+            if is_synced_again {
+                self.informer.state.send_replace(State::Synced(self.cache.clone()));
             }
         }
     }
 
-    /// Goes from one watch to the next for as long as there is no break between them.
-    async fn follow(&mut self) -> Doubt {
-        loop {
-            self.intake.restart();
-            let Err(end) = self.consume().await;
-            if let End::Broken(doubt) = end {
-                return doubt;
-            }
-            let confirmed = std::time::Instant::now();
-            let (kinds, version) = {
-                let cache = self.cache.lock();
-                (cache.kinds.clone(), cache.version())
-            };
-            match self.source.watch(&kinds, self.definition, version, self.watch.pulse).await {
-                Ok(watch) => self.watch = watch,
-                Err(why) => return Doubt { confirmed, reason: why.message() },
-            }
+    async fn poll(&mut self) -> Result<Input, End> {
+        let charged = self.informer.source.charge(self.cache.lock().bytes);
+        charged.map_err(|why| self.watch.broken(why.message()))?;
+        tokio::task::coop::consume_budget().await;
+        match self.watch.next().now_or_never() {
+            Some(event) => self.complete(event?).await,
+            None => Ok(Input::Drained),
         }
     }
 
-    async fn consume(&mut self) -> Result<std::convert::Infallible, End> {
-        loop {
-            let event = match self.watch.next().now_or_never() {
-                Some(event) => event?,
-                None => self.wait_for_event().await?,
-            };
-            let event = match event {
-                Event::Put(object) if lacks_defaults(&self.source.scope.resource, &object) => {
-                    let whole = self.source.read_again(&object, &self.watch.reader).await;
-                    Event::Put(whole.map_err(|why| self.watch.abandoned(why.message()))?)
-                }
-                event => event,
-            };
-            let taken = self.intake.take(&mut self.cache.lock(), event);
-            taken.map_err(|_| self.watch.broken("an event has come late"))?;
-            let charged = self.source.charge(self.cache.lock().bytes);
-            charged.map_err(|why| self.watch.broken(why.message()))?;
-            tokio::task::coop::consume_budget().await;
+    async fn wait(&mut self) -> Result<Input, End> {
+        match tokio::time::timeout(STALL, self.watch.next()).await {
+            Ok(event) => self.complete(event?).await,
+            Err(_) => Ok(Input::Stalled),
         }
     }
 
-    async fn wait_for_event(&mut self) -> Result<Event, End> {
-        if let Some(version) = self.intake.uncounted() {
-            let left = self.source.count(version).await.map_err(|why| self.watch.abandoned(why.message()))?;
-            self.intake.counted(&mut self.cache.lock(), left);
-        }
-        let mut was_awaited = false;
-        loop {
-            if let Ok(event) = tokio::time::timeout(STALL, self.watch.next()).await {
-                return event;
+    /// Makes an event's object equal to what a list would show.
+    async fn complete(&mut self, event: Event) -> Result<Input, End> {
+        let source = &self.informer.source;
+        Ok(Input::Event(match event {
+            Event::Put(object) if lacks_defaults(&source.scope.resource, &object) => {
+                let whole = source.read_again(&object, &self.watch.reader).await;
+                Event::Put(whole.map_err(|why| self.watch.abandoned(why.message()))?)
             }
-            // Not every resource has bookmarks, so the version that a feed waits for may never come.
-            let may_list = self.last_stall.is_none_or(|last| last.elapsed() > STALL_RELIST_INTERVAL);
-            let is_awaited = may_list && self.cache.lock().mailboxes.any_waits();
-            if (is_awaited && was_awaited) || self.intake.unfinished().is_some() {
-                self.last_stall = Some(Instant::now());
-                return Err(self.watch.abandoned("it lags behind the cluster"));
-            }
-            was_awaited = is_awaited;
-        }
+            event => event,
+        }))
     }
 
-    /// After a break only a list can tell what the cluster holds. Waits out an apiserver that is down.
-    async fn list_again(&mut self, doubt: Doubt, backoff: &mut ExponentialBackoff) -> Result<(), Failure> {
-        let (confirmed, mut told) = (doubt.confirmed, None::<(String, Instant)>);
-        self.cache.lock().put_in_doubt(doubt);
-        loop {
-            tokio::time::sleep(backoff.next().unwrap_or_default()).await;
-            let why = match self.source.api.confirmed(|| list_and_watch(self.source)).await {
-                Ok((listing, definition, watch)) => {
-                    self.cache.lock().replace(listing);
-                    self.state.send_replace(State::Synced(self.cache.clone()));
-                    (self.definition, self.watch) = (definition, watch);
-                    return Ok(());
-                }
-                Err(why) if why.is_unavailable() => why,
-                Err(why) => return Err(why),
-            };
-            let reason = why.message();
-            // Those who wait for a failure need not wake for this.
-            self.state.send_if_modified(|state| {
-                *state = State::Interrupted(self.cache.clone(), why);
-                false
-            });
-            if told.as_ref().is_none_or(|(last, at)| *last != reason && at.elapsed() > NEWS_INTERVAL) {
-                tracing::warn!(scope = %self.source.scope, reason, "an informer waits for the apiserver");
-                self.cache.lock().put_in_doubt(Doubt { confirmed, reason: reason.clone() });
-                told = Some((reason, Instant::now()));
+    async fn count(&mut self, version: Version) -> Result<Input, End> {
+        let counted = self.informer.source.count(version).await;
+        counted.map(Input::Counted).map_err(|why| self.watch.abandoned(why.message()))
+    }
+
+    async fn renew(&mut self, version: Version) -> Result<Input, End> {
+        let (confirmed, kinds) = (std::time::Instant::now(), self.cache.lock().kinds.clone());
+        let renewed = self.informer.source.watch(&kinds, self.definition, version, self.watch.pulse).await;
+        self.watch = renewed.map_err(|why| End::Broken(Doubt { confirmed, reason: why.message() }))?;
+        Ok(Input::Renewed)
+    }
+
+    async fn list_again(&mut self) -> Result<Listing, Failure> {
+        if self.listed_at.take().is_some_and(|at| at.elapsed() > STABLE) {
+            self.pauses = pauses();
+        }
+        tokio::time::sleep(self.pauses.next().unwrap_or_default()).await;
+        let Informer { source, state } = self.informer;
+        match source.api.confirmed(|| list_and_watch(source)).await {
+            Ok((listing, definition, watch)) => {
+                (self.definition, self.watch, self.listed_at) = (definition, watch, Some(Instant::now()));
+                Ok(listing)
             }
+            Err(why) if why.is_unavailable() => {
+                // Those who wait for a failure need not wake for this.
+                state.send_if_modified(|state| {
+                    *state = State::Interrupted(self.cache.clone(), why.clone());
+                    false
+                });
+                Err(why)
+            }
+            Err(why) => Err(why),
         }
     }
 }

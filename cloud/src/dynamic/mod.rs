@@ -1,7 +1,7 @@
 //! The dynamic controller: turns Applications into shared informers.
 //!
-//! [`application`], [`barrier`], [`grant`], [`feed`], [`cache`] and [`intake`] are the rules, without sockets or clocks.
-//! `driver` connects an Application to its edge and to the apiserver, and `informer` connects a cache to the apiserver.
+//! [`application`], [`barrier`], [`grant`], [`feed`], [`cache`], [`follower`] and [`intake`] are the rules, without
+//! sockets or clocks. `driver` carries out the steps of an Application, and `informer` those of a follower.
 
 mod access;
 pub(crate) mod applicant;
@@ -13,6 +13,8 @@ pub mod cache;
 mod definition;
 pub(crate) mod driver;
 pub mod feed;
+#[doc(hidden)]
+pub mod follower;
 #[doc(hidden)]
 pub mod grant;
 mod informer;
