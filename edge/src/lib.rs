@@ -7,6 +7,7 @@ mod metaserver;
 mod metrics;
 mod node;
 mod pin;
+mod released;
 pub mod replica;
 mod run;
 mod status;

@@ -17,7 +17,7 @@ use crate::node::{Certificates, Keeper};
 use crate::pin::{Pin, Pinned};
 use crate::replica::Replica;
 use crate::replica::engine::Engine;
-use crate::replica::input::Keep;
+use crate::replica::input::Command;
 use crate::store::{self, Store};
 
 pub struct Settings {
@@ -43,7 +43,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let replica = Replica::spawn(engine)?;
     if !membership.has_joined() {
         // The edge may have stopped between being revoked and acting on it.
-        replica.keep(Keep::EraseAll).await;
+        replica.carry_out(Command::EraseAll).await;
     }
 
     let metrics = Metrics::new(path);
@@ -82,7 +82,7 @@ async fn notify_systemd(replica: Replica) {
     let Some(limit) = sd_notify::watchdog_enabled() else { return };
     loop {
         tokio::time::sleep(limit / 3).await;
-        replica.keep(Keep::AllSoFar).await;
+        replica.carry_out(Command::AllSoFar).await;
         let _ = sd_notify::notify(&[NotifyState::Watchdog]);
     }
 }

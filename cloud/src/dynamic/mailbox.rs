@@ -120,12 +120,12 @@ pub struct MailboxId(u64);
 
 /// The hash of a field or label and its value. A collision only costs a needless match.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Shelf {
+enum IndexKey {
     Value(u64),
     Unindexed,
 }
 
-impl Shelf {
+impl IndexKey {
     fn of((name, value): (&str, &str)) -> Self {
         Self::Value(digest::hash(name.as_bytes()).rotate_left(1) ^ digest::hash(value.as_bytes()))
     }
@@ -147,7 +147,7 @@ impl Shelf {
 pub struct Mailboxes {
     last_id: u64,
     by_id: HashMap<MailboxId, Mailbox>,
-    shelves: HashMap<Shelf, BTreeSet<MailboxId>>,
+    index: HashMap<IndexKey, BTreeSet<MailboxId>>,
     /// Those that wait for the cache to move on, whatever with.
     waiting: HashSet<MailboxId>,
 }
@@ -156,7 +156,7 @@ impl Mailboxes {
     pub fn add(&mut self, scope: Arc<Scope>, wake: Arc<Notify>, backlog: Backlog) -> MailboxId {
         self.last_id += 1;
         let id = MailboxId(self.last_id);
-        self.shelves.entry(Shelf::for_scope(&scope)).or_default().insert(id);
+        self.index.entry(IndexKey::for_scope(&scope)).or_default().insert(id);
         self.by_id.insert(
             id,
             Mailbox {
@@ -177,9 +177,9 @@ impl Mailboxes {
     pub fn remove(&mut self, id: MailboxId) {
         self.waiting.remove(&id);
         let Some(mailbox) = self.by_id.remove(&id) else { return };
-        let shelf = Shelf::for_scope(&mailbox.scope);
-        if self.shelves.get_mut(&shelf).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
-            self.shelves.remove(&shelf);
+        let key = IndexKey::for_scope(&mailbox.scope);
+        if self.index.get_mut(&key).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
+            self.index.remove(&key);
         }
     }
 
@@ -211,10 +211,10 @@ impl Mailboxes {
         let update = Arc::new(update);
         let values = update.objects().flat_map(|object| {
             let labels = object.header.metadata.labels.iter().map(|(key, value)| (key.as_str(), value.as_str()));
-            object.header.fields().chain(labels).map(Shelf::of).chain([Shelf::Unindexed])
+            object.header.fields().chain(labels).map(IndexKey::of).chain([IndexKey::Unindexed])
         });
-        for shelf in values.collect::<HashSet<_>>() {
-            for id in self.shelves.get(&shelf).into_iter().flatten() {
+        for key in values.collect::<HashSet<_>>() {
+            for id in self.index.get(&key).into_iter().flatten() {
                 if let Some(mailbox) = self.by_id.get_mut(id)
                     && !mailbox.broken
                     && let Some(letter) = Letter::new(&update, &mailbox.scope)
@@ -267,7 +267,7 @@ mod tests {
         let [wide, named, other] = ids.map(|id| mailboxes.get(id).unwrap().take(1).pop()?.encode().what);
         let (Some(What::Delta(wide)), Some(What::Delta(named)), None) = (wide, named, other) else { panic!() };
         assert_eq!(wide.as_ptr(), named.as_ptr());
-        assert_eq!(mailboxes.shelves.len(), 3);
+        assert_eq!(mailboxes.index.len(), 3);
     }
 
     #[test]

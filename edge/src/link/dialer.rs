@@ -17,7 +17,7 @@ use super::dial::{Address, Stream, WrongCa, dial};
 use super::membership::{Membership, Standing};
 use super::{Link, Phase};
 use crate::replica::Replica;
-use crate::replica::input::Keep;
+use crate::replica::input::Command;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 const PING_INTERVAL: Duration = Duration::from_secs(20);
@@ -102,7 +102,7 @@ impl Dialer {
                         tracing::error!(error = format!("{error:#}"), "cannot record the revocation");
                     }
                     self.remnants = Remnants::default();
-                    self.replica.keep(Keep::EraseAll).await;
+                    self.replica.carry_out(Command::EraseAll).await;
                 }
                 _ => {}
             }

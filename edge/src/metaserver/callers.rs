@@ -15,7 +15,7 @@ use super::listen::Door;
 use super::{Metaserver, websocket};
 use crate::replica::Caller;
 use crate::replica::catalog::TokenHash;
-use crate::replica::input::Keep;
+use crate::replica::input::Command;
 use crate::store::rows::Token;
 
 /// While the link is up, a token is verified again after this long.
@@ -80,7 +80,7 @@ impl Metaserver {
         match self.verify(token).await {
             Ok(account) => Ok(Caller::Account(account)),
             Err(why) if why.code() == 401 => {
-                self.replica.keep(Keep::RetireToken(hash)).await;
+                self.replica.carry_out(Command::RetireToken(hash)).await;
                 Err(why.into_reply())
             }
             Err(why) => known.ok_or_else(|| why.explain("this edge has not seen the token verified")),
@@ -109,7 +109,7 @@ impl Metaserver {
         // A token that is on disk already need not wait for it.
         if self.replica.catalog().tokens.get(&sha256(token.as_bytes())).is_none_or(|known| known.account != account) {
             self.replica
-                .keep(Keep::Token(Token { token: token.into(), account: account.clone(), pod, serial: 0 }))
+                .carry_out(Command::Token(Token { token: token.into(), account: account.clone(), pod, serial: 0 }))
                 .await;
         }
 

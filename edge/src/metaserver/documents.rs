@@ -11,8 +11,8 @@ use super::path::Document;
 use super::respond::{self, Response};
 use super::{Metaserver, forward};
 use crate::replica::discovery::Discovery;
-use crate::replica::input::Keep;
-use crate::store::rows::Shelf;
+use crate::replica::input::Command;
+use crate::store::rows::EntryKind;
 
 const MAX_OPENAPI: usize = 64 << 20;
 
@@ -30,9 +30,9 @@ pub fn no_such_path(discovery: &Discovery, group: &str) -> Reply {
 }
 
 impl Metaserver {
-    async fn stored(&self, shelf: Shelf, name: &str) -> Option<Reply> {
+    async fn stored(&self, kind: EntryKind, name: &str) -> Option<Reply> {
         let (reader, name) = (self.replica.reader.clone(), name.to_owned());
-        self.replica.read(move || reader.entry(shelf, name.as_bytes()).ok().flatten()).await
+        self.replica.read(move || reader.entry(kind, name.as_bytes()).ok().flatten()).await
     }
 
     pub(super) async fn discovery(
@@ -52,7 +52,8 @@ impl Metaserver {
         };
         let catalog = self.replica.catalog();
         let is_current = catalog.fault.is_none() || self.link.why_unusable().is_some();
-        if let Some(reply) = self.stored(Shelf::Discovery, &name).await.filter(|reply| reply.code == 200 && is_current)
+        if let Some(reply) =
+            self.stored(EntryKind::Discovery, &name).await.filter(|reply| reply.code == 200 && is_current)
         {
             return Ok(respond::reply(reply));
         }
@@ -69,7 +70,7 @@ impl Metaserver {
     pub(super) async fn openapi(&self, head: &Parts, credential: Credential) -> Result<Response, Reply> {
         self.identify(&credential).await?;
         let name = format!("{} {}", head.uri.path(), forward::header(head, "accept"));
-        let kept = self.stored(Shelf::OpenApi, &name).await;
+        let kept = self.stored(EntryKind::OpenApi, &name).await;
         let mut request = forward::request(head, credential, Bytes::new());
         // The apiserver tags these documents with their SHA-512, so one that is kept need not travel again.
         request.if_none_match =
@@ -83,7 +84,7 @@ impl Metaserver {
             (Ok((reply, _)), Some(kept)) if reply.code == 304 => Ok(respond::reply(kept)),
             (Ok((reply, location)), kept) => {
                 if reply.code == 200 && kept.as_ref() != Some(&reply) {
-                    self.replica.keep(Keep::OpenApi { name, reply: reply.clone() }).await;
+                    self.replica.carry_out(Command::OpenApi { name, reply: reply.clone() }).await;
                 }
                 let mut response = respond::reply(reply);
                 response.headers_mut().extend(location.map(|location| (http::header::LOCATION, location)));

@@ -17,7 +17,7 @@ use super::respond::{self, Response};
 use super::{Metaserver, path};
 use crate::link::SILENCE;
 use crate::metrics::Source;
-use crate::replica::input::Keep;
+use crate::replica::input::Command;
 
 /// What the bodies of all requests may add up to. It is below the cloud's limit for one edge.
 pub const BODY_BYTES: usize = 12 << 20;
@@ -92,7 +92,7 @@ impl Metaserver {
         let token = request.credential.as_ref().and_then(Credential::token).map(|token| sha256(token.as_bytes()));
         let mut reply = match (self.link.forward(request).await, token) {
             (Err(why), Some(token)) if why.code() == 401 => {
-                self.replica.keep(Keep::RetireToken(token)).await;
+                self.replica.carry_out(Command::RetireToken(token)).await;
                 return Err(why);
             }
             (reply, _) => reply?,

@@ -27,7 +27,7 @@ use crate::replica::catalog::Subscription;
 use crate::replica::cursor::Cursor;
 use crate::replica::discovery::Lookup;
 use crate::replica::handle::unix_time;
-use crate::replica::input::{Ask, Keep, Need, Outcome};
+use crate::replica::input::{Ask, Command, Need, Outcome};
 use crate::replica::is_never_replicated;
 use crate::replica::read::{Read, Served, Step};
 use crate::store;
@@ -159,7 +159,7 @@ impl Metaserver {
             Err(why) => why,
         };
         if why.code() == 403 {
-            self.replica.keep(Keep::Denied(read.ask(Need::Follow), why.clone().into())).await;
+            self.replica.carry_out(Command::Denied(read.ask(Need::Follow), why.clone().into())).await;
         }
         Err(why.into_reply())
     }

@@ -8,7 +8,7 @@ use super::Metaserver;
 use super::respond::{self, Response};
 use crate::metrics::Levels;
 use crate::replica::Catalog;
-use crate::replica::catalog::Following;
+use crate::replica::catalog::FeedState;
 use crate::replica::handle::unix_time;
 use crate::status::{self, Rejection, Status, Subscription, SubscriptionState};
 
@@ -18,9 +18,9 @@ fn subscriptions(catalog: &Catalog, is_up: bool, silent_for: u64) -> Vec<Subscri
     let subscriptions = catalog.subscriptions.values().filter(|it| granted.contains(&it.scope)).map(|it| {
         let (state, age_seconds) = match it.following {
             _ if !it.is_complete() => (SubscriptionState::Syncing, None),
-            Following::Live if is_up && it.is_current() => (SubscriptionState::Live, Some(0)),
-            Following::Orphaned if is_up => (SubscriptionState::Waiting, unix_time().checked_sub(it.head.confirmed)),
-            Following::Live if it.is_current() => (SubscriptionState::Stored, Some(silent_for)),
+            FeedState::Live if is_up && it.is_current() => (SubscriptionState::Live, Some(0)),
+            FeedState::Orphaned if is_up => (SubscriptionState::Waiting, unix_time().checked_sub(it.head.confirmed)),
+            FeedState::Live if it.is_current() => (SubscriptionState::Stored, Some(silent_for)),
             _ => (SubscriptionState::Stored, unix_time().checked_sub(it.head.confirmed)),
         };
         let (scope, reason) = (it.scope.to_string(), it.trouble.as_deref().map(Into::into));

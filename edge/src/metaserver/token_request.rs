@@ -13,7 +13,7 @@ use super::accept::{Shape, negotiate};
 use super::callers::account;
 use super::respond::{self, Response};
 use super::{Metaserver, forward};
-use crate::replica::input::Keep;
+use crate::replica::input::Command;
 use crate::store::rows::{Issued, Token};
 
 const MAX_REPLY: usize = 64 << 10;
@@ -98,14 +98,14 @@ impl Metaserver {
             Ok(reply) if reply.code == 201 => {
                 // Whether the apiserver accepts other audiences, only it can say.
                 if let Some(token) = owner(&reply.body, &pod).filter(|_| spec.audiences.is_empty()) {
-                    self.replica.keep(Keep::Token(token)).await;
+                    self.replica.carry_out(Command::Token(token)).await;
                 }
-                self.replica.keep(Keep::Issued(key, Some(Issued { pod, json: reply.body.clone() }))).await;
+                self.replica.carry_out(Command::Issued(key, Some(Issued { pod, json: reply.body.clone() }))).await;
                 return Ok(respond::reply(reply));
             }
             Err(why @ (Failure::Unavailable(_) | Failure::Limit(_))) => why,
             refused => {
-                self.replica.keep(Keep::Issued(key, None)).await;
+                self.replica.carry_out(Command::Issued(key, None)).await;
                 return Err(refused.unwrap_or_else(Failure::into_reply));
             }
         };

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::needs::{self, CLAIMS, VOLUMES};
 use crate::link::Link;
-use crate::replica::input::{Ask, Keep, Need, Outcome};
+use crate::replica::input::{Ask, Command, Need, Outcome};
 use crate::replica::read::{Freshness, Read, Step};
 use crate::replica::{Caller, Catalog, Replica};
 use crate::store::rows::SubscriptionId;
@@ -162,7 +162,7 @@ impl Keeper {
             }
         }
         if !gone.is_empty() {
-            self.replica.keep(Keep::ForgetPods(gone)).await;
+            self.replica.carry_out(Command::ForgetBoundTo(gone)).await;
         }
     }
 }

@@ -7,7 +7,7 @@ use holdfast_proto::sync::digest::sha256;
 use holdfast_proto::wire::{Body, Credential, Failure, Kinds, Verb};
 
 use super::applications::Application;
-use super::catalog::{Caller, Following, Grant, GrantKey, Mark, Rejection, Subscription};
+use super::catalog::{Caller, FeedState, Grant, GrantKey, Mark, Rejection, Subscription};
 use super::engine::{Engine, Waiting};
 use super::input::{Ask, Need, Outcome};
 use super::room::{self, Room};
@@ -37,7 +37,7 @@ impl Engine {
         let Ask { need, caller, credential, verb, scope } = waiting.ask.clone();
         let live = match need {
             Need::Barrier { subscription, .. } => {
-                self.catalog.subscriptions.get(&subscription).filter(|it| it.following == Following::Live)
+                self.catalog.subscriptions.get(&subscription).filter(|it| it.following == FeedState::Live)
             }
             Need::Follow => None,
         };
@@ -235,11 +235,11 @@ impl Engine {
         }
         let step = || {
             Ok::<_, sync::Error>(match body {
-                Body::Resync(_) => (Following::NotYet, Some(Body::Held(sync.held()?))),
-                Body::Offer(offer) => (Following::NotYet, Some(Body::Inventory(sync.inventory(&offer)?))),
-                Body::Objects(objects) => sync.stage(objects).map(|()| (Following::NotYet, None))?,
-                Body::Commit(commit) => sync.commit(commit).map(|()| (Following::Live, None))?,
-                Body::Changes(changes) => sync.apply(changes).map(|()| (Following::Live, None))?,
+                Body::Resync(_) => (FeedState::NotYet, Some(Body::Held(sync.held()?))),
+                Body::Offer(offer) => (FeedState::NotYet, Some(Body::Inventory(sync.inventory(&offer)?))),
+                Body::Objects(objects) => sync.stage(objects).map(|()| (FeedState::NotYet, None))?,
+                Body::Commit(commit) => sync.commit(commit).map(|()| (FeedState::Live, None))?,
+                Body::Changes(changes) => sync.apply(changes).map(|()| (FeedState::Live, None))?,
                 _ => (sync.subscription.following, None),
             })
         };
@@ -250,7 +250,7 @@ impl Engine {
                     sync.subscription.head.confirmed = now;
                 }
                 if std::mem::replace(&mut sync.subscription.following, following) != following
-                    && following == Following::Live
+                    && following == FeedState::Live
                 {
                     self.unsettled = true;
                 }

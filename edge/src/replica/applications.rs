@@ -5,7 +5,7 @@ use std::sync::Arc;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{self, Body, Credential, Empty, Failure, Held, MAX_BARRIERS, Verb};
 
-use super::catalog::{Caller, Following, GrantKey};
+use super::catalog::{Caller, FeedState, GrantKey};
 use super::engine::{Engine, Waiting};
 use super::input::{Ask, Need, Outcome};
 use super::room::{self, MAX_GRANTS, MAX_GRANTS_PER_CALLER, Room, SLACK};
@@ -97,7 +97,7 @@ impl Engine {
         let application = self.applications.remove(&stream)?;
         self.unsettled = true;
         if let Some(id) = application.subscription {
-            self.set_following(id, Following::NotYet);
+            self.set_following(id, FeedState::NotYet);
         }
         Some(application)
     }
@@ -166,7 +166,7 @@ impl Engine {
         match stream {
             // Half the cloud's limit, which may count a barrier for a moment after it has answered it.
             Some(application)
-                if subscription.following == Following::Live && self.barriers.len() < MAX_BARRIERS / 2 =>
+                if subscription.following == FeedState::Live && self.barriers.len() < MAX_BARRIERS / 2 =>
             {
                 let (scope, credential) = (Some((&*ask.scope).into()), Some(ask.credential));
                 let stream = self.open_stream(Body::Barrier(wire::Barrier {

@@ -13,6 +13,8 @@ use parking_lot::Mutex;
 use super::discovery::Discovery;
 use crate::store::rows::{Head, Issued, State, SubscriptionId, Token};
 
+pub use crate::released::in_catalog::*;
+
 /// Whom a request acts as.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Caller {
@@ -90,8 +92,9 @@ impl Drop for Hold {
     }
 }
 
+/// Whether the cloud sends a subscription's changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Following {
+pub enum FeedState {
     /// The link is down, or a sync is under way.
     NotYet,
     Live,
@@ -105,7 +108,7 @@ pub struct Subscription {
     pub scope: Arc<Scope>,
     pub kinds: Arc<Kinds>,
     pub head: Head,
-    pub following: Following,
+    pub following: FeedState,
     /// Why the cloud does not keep it current, if it has said so. `head.confirmed` then stands still.
     pub trouble: Option<Arc<str>>,
     pub read: Mark,
@@ -121,7 +124,7 @@ impl Subscription {
             scope: scope.into(),
             kinds: kinds.into(),
             head,
-            following: Following::NotYet,
+            following: FeedState::NotYet,
             trouble: None,
             read,
             audited,
@@ -130,7 +133,7 @@ impl Subscription {
 
     /// Whether changes in the cluster reach it, given a link that works.
     pub fn is_current(&self) -> bool {
-        self.following == Following::Live && self.trouble.is_none()
+        self.following == FeedState::Live && self.trouble.is_none()
     }
 
     pub fn is_complete(&self) -> bool {
@@ -139,12 +142,12 @@ impl Subscription {
 
     /// Whether it is complete, and will stay current while the link is up.
     pub fn is_followed(&self) -> bool {
-        self.is_complete() && self.following != Following::Orphaned
+        self.is_complete() && self.following != FeedState::Orphaned
     }
 
     /// Whether it has stopped following, and another subscription has gone further with `scope`.
     pub fn is_superseded(&self, catalog: &Catalog, scope: &Scope) -> bool {
-        self.following == Following::Orphaned
+        self.following == FeedState::Orphaned
             && catalog.covering(scope).any(|it| it.is_followed() && it.head.version > self.head.version)
     }
 

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-pub use holdfast_proto::api::discovery::Described;
 use holdfast_proto::api::discovery::{Group, GroupList, GroupVersion, ResourceList};
 use holdfast_proto::api::scope::Resource;
 use holdfast_proto::sync::digest::{self, Digest};
 use holdfast_proto::wire::{self, Reply};
 
-use crate::store::rows::Shelf;
+use crate::store::rows::EntryKind;
 use crate::store::{Result, Store};
+
+pub use holdfast_proto::api::discovery::Described;
 
 pub enum Lookup<'a> {
     Found(&'a Described),
@@ -30,7 +31,7 @@ pub struct Discovery {
 impl Discovery {
     pub(super) fn load(store: &Store) -> Result<Self> {
         let (mut discovery, mut digest) = (Self::default(), Digest::default());
-        store.entries(Shelf::Discovery, |name, reply: Reply| {
+        store.entries(EntryKind::Discovery, |name, reply: Reply| {
             digest.add(name, digest::hash(&reply.body));
             if name == b"/apis" {
                 discovery.groups = serde_json::from_slice(&reply.body).ok().map(|list: GroupList| list.groups);
@@ -51,14 +52,14 @@ impl Discovery {
 
     pub(super) fn store(store: &Store, update: &wire::Discovery) -> Result<Self> {
         let mut gone = Vec::new();
-        store.entries(Shelf::Discovery, |name, _: Reply| {
+        store.entries(EntryKind::Discovery, |name, _: Reply| {
             if !update.names.iter().any(|kept| kept.as_bytes() == name) {
                 gone.push(name.to_vec());
             }
         })?;
-        gone.iter().try_for_each(|name| store.delete_entry(Shelf::Discovery, name))?;
+        gone.iter().try_for_each(|name| store.delete_entry(EntryKind::Discovery, name))?;
         for (name, reply) in update.changed.iter().filter(|(name, _)| update.names.contains(name)) {
-            store.put_entry(Shelf::Discovery, name.as_bytes(), reply)?;
+            store.put_entry(EntryKind::Discovery, name.as_bytes(), reply)?;
         }
         Self::load(store)
     }

@@ -9,13 +9,13 @@ use holdfast_proto::wire::{self, Body, Failure, Frame};
 use tokio::sync::{oneshot, watch};
 
 use super::applications::Application;
-use super::catalog::{Catalog, Following, GrantKey, Subscription};
+use super::catalog::{Catalog, FeedState, GrantKey, Subscription};
 use super::discovery::Discovery;
-use super::input::{Ask, Input, Keep, Outcome};
-use super::sync::Sync;
+use super::input::{Ask, Command, Input, Outcome};
+use super::sync::Applier;
 use super::upkeep::Pause;
 use super::{persist, withdrawals};
-use crate::store::rows::{Shelf, SubscriptionId};
+use crate::store::rows::{EntryKind, SubscriptionId};
 use crate::store::{self, Store};
 
 const MAX_WAITING: usize = 1024;
@@ -49,7 +49,7 @@ pub struct Engine {
     pub(super) pause: Pause,
     pub(super) connected_time: Duration,
     /// To be fetched again once the link is up.
-    pub(super) damaged: BTreeSet<SubscriptionId>,
+    pub(super) to_refetch: BTreeSet<SubscriptionId>,
     pub(super) corrupt: bool,
     pub(super) unsaved_discovery: Option<wire::Discovery>,
 
@@ -92,7 +92,7 @@ impl Engine {
             paused: BTreeSet::new(),
             pause: Pause::default(),
             connected_time: Duration::ZERO,
-            damaged: BTreeSet::new(),
+            to_refetch: BTreeSet::new(),
             corrupt: false,
             unsaved_discovery: None,
             frames: Vec::new(),
@@ -147,13 +147,13 @@ impl Engine {
             Input::Tick(elapsed) => return self.tick(elapsed),
             Input::Damaged(id) => {
                 if let Some(subscription) = self.catalog.subscriptions.get(&id)
-                    && self.damaged.insert(id)
+                    && self.to_refetch.insert(id)
                 {
                     tracing::error!(scope = %subscription.scope, "the store is damaged: a subscription must be fetched again");
                     self.unsettled = true;
                 }
             }
-            Input::Keep(keep, done) => {
+            Input::Command(keep, done) => {
                 kept.push(done);
                 return self.keep(keep);
             }
@@ -161,22 +161,22 @@ impl Engine {
         Ok(())
     }
 
-    fn keep(&mut self, keep: Keep) -> store::Result<()> {
+    fn keep(&mut self, keep: Command) -> store::Result<()> {
         match keep {
-            Keep::OpenApi { .. } if self.catalog.fault.is_some() => {}
-            Keep::OpenApi { name, reply } => {
-                self.store.put_entry(Shelf::OpenApi, name.as_bytes(), &reply)?;
-                self.store.limit_entries(Shelf::OpenApi, MAX_OPENAPI_BYTES)?;
+            Command::OpenApi { .. } if self.catalog.fault.is_some() => {}
+            Command::OpenApi { name, reply } => {
+                self.store.put_entry(EntryKind::OpenApi, name.as_bytes(), &reply)?;
+                self.store.limit_entries(EntryKind::OpenApi, MAX_OPENAPI_BYTES)?;
             }
-            Keep::Denied(ask, why) => {
+            Command::Denied(ask, why) => {
                 self.denied(&ask.caller, &ask.credential, Some(ask.verb), &ask.scope, &why.into())
             }
-            Keep::AllSoFar => {}
-            Keep::Token(token) => self.add_token(token),
-            Keep::RetireToken(hash) => self.retire_token(&hash),
-            Keep::Issued(request, reply) => self.set_issued(request, reply),
-            Keep::ForgetPods(pods) => self.forget_pods(&pods),
-            Keep::EraseAll => {
+            Command::AllSoFar => {}
+            Command::Token(token) => self.add_token(token),
+            Command::RetireToken(hash) => self.retire_token(&hash),
+            Command::Issued(request, reply) => self.set_issued(request, reply),
+            Command::ForgetBoundTo(pods) => self.forget_pods(&pods),
+            Command::EraseAll => {
                 self.set_connected(false);
                 (self.catalog.grants, self.catalog.tokens, self.catalog.issued, self.unsaved_discovery) =
                     Default::default();
@@ -265,11 +265,11 @@ impl Engine {
         self.catalog.subscriptions.get_mut(&id).map(Arc::make_mut)
     }
 
-    pub(super) fn sync(&mut self, id: SubscriptionId) -> Option<Sync<'_>> {
-        Some(Sync { store: &self.store, subscription: Arc::make_mut(self.catalog.subscriptions.get_mut(&id)?) })
+    pub(super) fn sync(&mut self, id: SubscriptionId) -> Option<Applier<'_>> {
+        Some(Applier { store: &self.store, subscription: Arc::make_mut(self.catalog.subscriptions.get_mut(&id)?) })
     }
 
-    pub(super) fn set_following(&mut self, id: SubscriptionId, following: Following) {
+    pub(super) fn set_following(&mut self, id: SubscriptionId, following: FeedState) {
         let changes = self.catalog.subscriptions.get(&id).is_some_and(|it| it.following != following);
         if changes && let Some(subscription) = self.subscription_mut(id) {
             subscription.following = following;

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use holdfast_proto::wire;
 
-use super::catalog::{Catalog, Following};
+use super::catalog::{Catalog, FeedState};
 use super::engine::Engine;
 use super::input::Outcome;
 use super::withdrawals;
 use crate::store;
-use crate::store::rows::Shelf;
+use crate::store::rows::EntryKind;
 
 impl Engine {
     /// Goes back to the objects that are on disk. Grants stay as they are: a withdrawal must hold even so.
@@ -24,7 +24,7 @@ impl Engine {
         self.catalog.discovery = self.durable.discovery.clone();
         self.cancel_where(|application| application.follows);
         let ids: Vec<_> = self.catalog.subscriptions.keys().copied().collect();
-        ids.into_iter().for_each(|id| self.set_following(id, Following::NotYet));
+        ids.into_iter().for_each(|id| self.set_following(id, FeedState::NotYet));
         self.outcomes
             .iter_mut()
             .filter(|(_, outcome)| matches!(outcome, Outcome::Passed(..)))
@@ -55,7 +55,7 @@ impl Engine {
         }
         if self.corrupt {
             let mut documents = wire::Discovery::default();
-            let _ = self.store.entries(Shelf::Discovery, |name, reply| {
+            let _ = self.store.entries(EntryKind::Discovery, |name, reply| {
                 _ = documents.changed.insert(String::from_utf8_lossy(name).into(), reply)
             });
             documents.names = documents.changed.keys().cloned().collect();
@@ -78,7 +78,7 @@ impl Engine {
         self.corrupt = true;
         self.store.recreate()?;
         self.corrupt = false;
-        self.damaged.clear();
+        self.to_refetch.clear();
         Ok(())
     }
 }

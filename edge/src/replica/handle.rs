@@ -12,7 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
 use super::catalog::{Caller, Catalog};
 use super::engine::Engine;
-use super::input::{Ask, Input, Keep, Need, Outcome};
+use super::input::{Ask, Command, Input, Need, Outcome};
 use crate::store::rows::SubscriptionId;
 use crate::store::{self, Reader};
 
@@ -170,9 +170,9 @@ impl Replica {
     }
 
     /// Resolves once the change is on disk, or has failed to get there.
-    pub async fn keep(&self, keep: Keep) {
+    pub async fn carry_out(&self, command: Command) {
         let (done, kept) = oneshot::channel();
-        let _ = self.inbox.send(Input::Keep(keep, done).into()).await;
+        let _ = self.inbox.send(Input::Command(command, done).into()).await;
         let _ = kept.await;
     }
 
@@ -205,7 +205,7 @@ impl Replica {
     /// Resolves once all that came before is on disk.
     pub async fn stop(&self, silent_for: Duration) {
         self.disconnected(silent_for).await;
-        self.keep(Keep::AllSoFar).await;
+        self.carry_out(Command::AllSoFar).await;
     }
 
     pub async fn receive(&self, frame: Frame) {

@@ -12,6 +12,8 @@ use tokio::sync::oneshot;
 use super::catalog::{Caller, Subscription, TokenHash};
 use crate::store::rows::{Issued, SubscriptionId, Token};
 
+pub use crate::released::in_input::*;
+
 pub enum Input {
     Connected,
     /// Nothing had been heard from the cloud for this long.
@@ -24,11 +26,12 @@ pub enum Input {
     Tick(Duration),
     /// A reader found damage in a subscription.
     Damaged(SubscriptionId),
-    Keep(Keep, oneshot::Sender<()>),
+    /// With whom to tell once it is on disk.
+    Command(Command, oneshot::Sender<()>),
 }
 
 /// A change that does not come from an Application.
-pub enum Keep {
+pub enum Command {
     OpenApi {
         name: String,
         reply: Reply,
@@ -37,8 +40,8 @@ pub enum Keep {
     RetireToken(TokenHash),
     /// The reply to the TokenRequest with this hash, or that it is now refused.
     Issued([u8; 32], Option<Issued>),
-    /// The pods with these UIDs are gone, and their tokens go with them.
-    ForgetPods(BTreeSet<String>),
+    /// The objects with these UIDs are gone, and the tokens that were bound to them go too.
+    ForgetBoundTo(BTreeSet<String>),
     /// The apiserver has refused a read that was forwarded.
     Denied(Ask, Rejected),
     /// Changes nothing; it is there to be waited for.

@@ -10,13 +10,13 @@ use prost::Message;
 
 use super::catalog::{Caller, Catalog, Grant, GrantKey, Mark, Subscription};
 use super::discovery::Discovery;
-use crate::store::rows::{self, Definition, Shelf, SubscriptionId};
+use crate::store::rows::{self, Definition, EntryKind, SubscriptionId};
 use crate::store::{Result, Store};
 
 /// Gives the catalog, and the subscriptions that are too damaged to be part of it.
 pub fn load(store: &Store) -> Result<(Catalog, Vec<SubscriptionId>)> {
     let mut definitions = BTreeMap::new();
-    store.entries(Shelf::Definitions, |name, definition: Definition| {
+    store.entries(EntryKind::Definitions, |name, definition: Definition| {
         _ = definitions.insert(name.to_vec(), definition)
     })?;
     let (mut subscriptions, mut lost) = (BTreeMap::new(), Vec::new());
@@ -32,7 +32,7 @@ pub fn load(store: &Store) -> Result<(Catalog, Vec<SubscriptionId>)> {
     lost.extend(definitions.keys().filter_map(|name| Some(u64::from_be_bytes(*name.first_chunk()?))));
 
     let mut grants = BTreeMap::new();
-    store.entries(Shelf::Grants, |_, row: rows::Grant| {
+    store.entries(EntryKind::Grants, |_, row: rows::Grant| {
         let caller = match row.caller.as_str() {
             "edge" => Caller::Edge,
             "kubelet" => Caller::Kubelet,
@@ -45,9 +45,10 @@ pub fn load(store: &Store) -> Result<(Catalog, Vec<SubscriptionId>)> {
         }
     })?;
     let mut tokens = BTreeMap::new();
-    store.entries(Shelf::Tokens, |_, token: rows::Token| _ = tokens.insert(sha256(token.token.as_bytes()), token))?;
+    store
+        .entries(EntryKind::Tokens, |_, token: rows::Token| _ = tokens.insert(sha256(token.token.as_bytes()), token))?;
     let mut issued = BTreeMap::new();
-    store.entries(Shelf::Issued, |name, reply| issued.extend(name.first_chunk().map(|name| (*name, reply))))?;
+    store.entries(EntryKind::Issued, |name, reply| issued.extend(name.first_chunk().map(|name| (*name, reply))))?;
     let (grants, tokens, issued, discovery) =
         (grants.into(), tokens.into(), issued.into(), Discovery::load(store)?.into());
     Ok((Catalog { subscriptions, grants, tokens, issued, discovery, ..Catalog::default() }, lost))
@@ -61,15 +62,15 @@ pub fn save(store: &Store, old: &Catalog, new: &Catalog) -> Result<()> {
         let before = old.subscriptions.get(id);
         if before.is_none_or(|before| !Arc::ptr_eq(&before.kinds, &subscription.kinds)) {
             let definition = Definition { scope: (&*subscription.scope).into(), kinds: (*subscription.kinds).clone() };
-            store.put_entry(Shelf::Definitions, &id.to_be_bytes(), &definition)?;
+            store.put_entry(EntryKind::Definitions, &id.to_be_bytes(), &definition)?;
         }
         if before.is_none_or(|before| before.head != subscription.head) {
             store.put_head(*id, &subscription.head)?;
         }
     }
-    save_entries(store, Shelf::Grants, &old.grants, &new.grants, grant_row)?;
-    save_entries(store, Shelf::Issued, &old.issued, &new.issued, |hash, reply| (*hash, reply.clone()))?;
-    save_entries(store, Shelf::Tokens, &old.tokens, &new.tokens, |hash, token| (*hash, token.clone()))
+    save_entries(store, EntryKind::Grants, &old.grants, &new.grants, grant_row)?;
+    save_entries(store, EntryKind::Issued, &old.issued, &new.issued, |hash, reply| (*hash, reply.clone()))?;
+    save_entries(store, EntryKind::Tokens, &old.tokens, &new.tokens, |hash, token| (*hash, token.clone()))
 }
 
 pub fn grant_name(key: &GrantKey) -> [u8; 32] {
@@ -92,7 +93,7 @@ fn grant_row(key: &GrantKey, grant: &Grant) -> ([u8; 32], rows::Grant) {
 
 fn save_entries<K: Ord, V: PartialEq, M: Message>(
     store: &Store,
-    shelf: Shelf,
+    kind: EntryKind,
     old: &Arc<BTreeMap<K, V>>,
     new: &Arc<BTreeMap<K, V>>,
     row: impl Fn(&K, &V) -> ([u8; 32], M),
@@ -101,11 +102,11 @@ fn save_entries<K: Ord, V: PartialEq, M: Message>(
         return Ok(());
     }
     for (key, value) in old.iter().filter(|(key, _)| !new.contains_key(key)) {
-        store.delete_entry(shelf, &row(key, value).0)?;
+        store.delete_entry(kind, &row(key, value).0)?;
     }
     for (key, value) in new.iter().filter(|(key, value)| old.get(key) != Some(value)) {
         let (name, row) = row(key, value);
-        store.put_entry(shelf, &name, &row)?;
+        store.put_entry(kind, &name, &row)?;
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Credential, Failure, Passed, Reply, Verb};
 
-use super::catalog::{Caller, Catalog, Following, Subscription};
+use super::catalog::{Caller, Catalog, FeedState, Subscription};
 use super::cursor::Cursor;
 use super::input::{Ask, Need, Outcome};
 use crate::store::rows::SubscriptionId;
@@ -200,7 +200,7 @@ impl Read {
                 floor = floor.max(subscription.head.lost_at);
             }
         }
-        complete.sort_by_key(|it| std::cmp::Reverse((it.head.version, it.following == Following::Live)));
+        complete.sort_by_key(|it| std::cmp::Reverse((it.head.version, it.following == FeedState::Live)));
         Ok(Sources { complete, floor })
     }
 

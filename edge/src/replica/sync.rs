@@ -35,12 +35,12 @@ impl From<Malformed> for Error {
     }
 }
 
-pub struct Sync<'a> {
+pub struct Applier<'a> {
     pub store: &'a Store,
     pub subscription: &'a mut Subscription,
 }
 
-impl Sync<'_> {
+impl Applier<'_> {
     pub fn held(&self) -> store::Result<Held> {
         let Subscription { id, head, kinds, .. } = &*self.subscription;
         let (mut digest, mut count) = (Digest(head.digest), head.count);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use holdfast_proto::api::scope::Scope;
 
-use super::catalog::{Following, GrantKey, Subscription};
+use super::catalog::{FeedState, GrantKey, Subscription};
 use super::engine::Engine;
 use crate::store::Result;
 use crate::store::rows::{State, SubscriptionId};
@@ -103,7 +103,7 @@ impl Engine {
         }
         self.withdraw(|key| lapsed.contains(key));
         let closed: Vec<_> = self.ids(|state| state == State::Closed);
-        self.damaged.extend(closed);
+        self.to_refetch.extend(closed);
         self.unsettled = true;
     }
 
@@ -124,7 +124,7 @@ impl Engine {
             let unsupported = !supported.contains(&subscription.scope);
             let holds_objects =
                 state == State::Complete || (state == State::Empty && unsupported && self.store.has_staged(id)?);
-            if (self.connected && self.damaged.remove(&id)) || (unsupported && holds_objects) {
+            if (self.connected && self.to_refetch.remove(&id)) || (unsupported && holds_objects) {
                 // Renewing the others raises their versions to this one's floor.
                 let behind = self.catalog.subscriptions.values().filter(|it| it.is_held_back_by(&subscription));
                 let behind: BTreeSet<_> = behind.map(|it| Some(it.id)).collect();
@@ -166,8 +166,8 @@ impl Engine {
                 usable.contains(&subscription.scope) || followed.contains(&subscription.scope),
                 subscription.following,
             ) {
-                (false, _) => self.set_following(subscription.id, Following::Orphaned),
-                (true, Following::Orphaned) => self.set_following(subscription.id, Following::NotYet),
+                (false, _) => self.set_following(subscription.id, FeedState::Orphaned),
+                (true, FeedState::Orphaned) => self.set_following(subscription.id, FeedState::NotYet),
                 (true, _) => {}
             }
         }
@@ -177,7 +177,7 @@ impl Engine {
             let follows = self.catalog.fault.is_none()
                 && !followed.contains(scope)
                 && (self.catalog.exactly(scope).is_some()
-                    || !self.catalog.covering(scope).any(|it| it.following != Following::Orphaned));
+                    || !self.catalog.covering(scope).any(|it| it.following != FeedState::Orphaned));
             if self.paused.contains(&key) || (open.contains_key(&key) && !follows) {
                 continue;
             }

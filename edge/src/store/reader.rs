@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use prost::Message;
 use rusqlite::{Connection, params};
 
-use super::rows::{Event, Head, Revision, Seq, Shelf, SubscriptionId, open, unseal};
+use super::rows::{EntryKind, Event, Head, Revision, Seq, SubscriptionId, checked, decode};
 use super::{Error, Result};
 
 /// From `start`, up to but not including `end`.
@@ -52,20 +52,20 @@ impl Reader {
         *self.0.lock() = connection;
     }
 
-    pub fn entry<M: Message + Default>(&self, shelf: Shelf, name: &[u8]) -> Result<Option<M>> {
+    pub fn entry<M: Message + Default>(&self, kind: EntryKind, name: &[u8]) -> Result<Option<M>> {
         let connection = self.0.lock();
         let mut statement = connection.prepare_cached("SELECT data FROM entries WHERE shelf = ? AND name = ?")?;
-        let mut rows = statement.query(params![shelf as i64, name])?;
-        rows.next()?.map(|row| open(digest::hash(name), row.get_ref(0)?)).transpose()
+        let mut rows = statement.query(params![kind as i64, name])?;
+        rows.next()?.map(|row| decode(digest::hash(name), row.get_ref(0)?)).transpose()
     }
 
     /// Reads a subscription as it was after the event `at`, unless the log has moved past that.
     pub fn at<T>(&self, id: SubscriptionId, at: Seq, read: impl FnOnce(&Snapshot<'_>) -> Result<T>) -> Result<T> {
         let connection = self.0.lock();
         let mut statement = connection.prepare_cached("SELECT data FROM subscriptions WHERE id = ?")?;
-        // For as long as this statement is open, all others see the same commit.
+        // For as long as this statement is decode, all others see the same commit.
         let mut rows = statement.query([id as i64])?;
-        let head: Head = open(id, rows.next()?.ok_or(Error::Expired)?.get_ref(0)?)?;
+        let head: Head = decode(id, rows.next()?.ok_or(Error::Expired)?.get_ref(0)?)?;
         if at < head.tail {
             return Err(Error::Expired);
         }
@@ -93,7 +93,7 @@ impl Snapshot<'_> {
         let mut rows = statement.query(params![self.id, range.start, range.end, self.at])?;
         while let Some(row) = rows.next()? {
             let key = key_of(row)?;
-            let record = unseal(record_key(key, row.get::<_, i64>(1)? as u64), row.get_ref(2)?)?;
+            let record = checked(record_key(key, row.get::<_, i64>(1)? as u64), row.get_ref(2)?)?;
             if visit(key, record)?.is_break() {
                 return Ok(ControlFlow::Break(()));
             }
@@ -128,7 +128,7 @@ pub(super) fn key_of<'a>(row: &'a rusqlite::Row<'_>) -> Result<&'a [u8]> {
     row.get_ref(0)?.as_blob().map_err(|_| Error::Damaged("a key has the wrong type"))
 }
 
-/// What a record is sealed with, which ties it to the row that points to it.
+/// The key of a record's checksum, which ties it to the row that points to it.
 pub(super) fn record_key(key: &[u8], hash: u64) -> u64 {
     digest::hash(key) ^ hash
 }
@@ -136,12 +136,12 @@ pub(super) fn record_key(key: &[u8], hash: u64) -> u64 {
 pub(super) fn event(connection: &Connection, id: SubscriptionId, seq: Seq) -> Result<Event> {
     let mut statement = connection.prepare_cached("SELECT data FROM events WHERE subscription = ? AND seq = ?")?;
     let mut rows = statement.query([id as i64, seq as i64])?;
-    open(seq, rows.next()?.ok_or(Error::Damaged("an event is missing"))?.get_ref(0)?)
+    decode(seq, rows.next()?.ok_or(Error::Damaged("an event is missing"))?.get_ref(0)?)
 }
 
 pub(super) fn record(connection: &Connection, key: &[u8], revision: &Revision) -> Result<Vec<u8>> {
     let mut statement = connection.prepare_cached("SELECT data FROM records WHERE id = ?")?;
     let mut rows = statement.query([revision.record])?;
     let row = rows.next()?.ok_or(Error::Damaged("an object is missing"))?;
-    Ok(unseal(record_key(key, revision.hash), row.get_ref(0)?)?.to_vec())
+    Ok(checked(record_key(key, revision.hash), row.get_ref(0)?)?.to_vec())
 }

@@ -7,13 +7,15 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Error, Result};
 
+pub use crate::released::in_rows::*;
+
 pub type SubscriptionId = u64;
 /// An event's place in its subscription's log.
 pub type Seq = u64;
 
-/// Where in `entries` something is kept.
+/// What a row of `entries` holds. Its column is called `shelf`.
 #[derive(Debug, Clone, Copy)]
-pub enum Shelf {
+pub enum EntryKind {
     Definitions = 1,
     Grants = 2,
     Tokens = 3,
@@ -161,11 +163,13 @@ impl std::fmt::Debug for Issued {
     }
 }
 
-pub(super) fn seal(key: u64, content: &[u8]) -> Vec<u8> {
+/// The checksum covers `key` too, so a row that has ended up in another's place fails it.
+pub(super) fn with_checksum(key: u64, content: &[u8]) -> Vec<u8> {
     [&xxh3_64_with_seed(content, key).to_le_bytes(), content].concat()
 }
 
-pub(super) fn unseal<'a>(key: u64, data: rusqlite::types::ValueRef<'a>) -> Result<&'a [u8]> {
+/// The content of a column that [`with_checksum`] has made.
+pub(super) fn checked<'a>(key: u64, data: rusqlite::types::ValueRef<'a>) -> Result<&'a [u8]> {
     let rusqlite::types::ValueRef::Blob(data) = data else { return Err(Error::Damaged("a row is missing")) };
     match data.split_first_chunk() {
         Some((sum, content)) if u64::from_le_bytes(*sum) == xxh3_64_with_seed(content, key) => Ok(content),
@@ -173,6 +177,6 @@ pub(super) fn unseal<'a>(key: u64, data: rusqlite::types::ValueRef<'a>) -> Resul
     }
 }
 
-pub(super) fn open<M: Message + Default>(key: u64, data: rusqlite::types::ValueRef<'_>) -> Result<M> {
-    M::decode(unseal(key, data)?).map_err(|_| Error::Damaged("a row cannot be decoded"))
+pub(super) fn decode<M: Message + Default>(key: u64, data: rusqlite::types::ValueRef<'_>) -> Result<M> {
+    M::decode(checked(key, data)?).map_err(|_| Error::Damaged("a row cannot be decoded"))
 }

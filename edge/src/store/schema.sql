@@ -1,4 +1,4 @@
--- Every `data` column is sealed: it starts with a checksum of the rest and of the row's key.
+-- Every `data` column starts with a checksum of the rest and of the row's key.
 
 -- Small things by name: grants, tokens, documents, and each subscription's scope and kinds.
 CREATE TABLE entries (

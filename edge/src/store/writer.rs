@@ -7,7 +7,7 @@ use prost::Message;
 use rusqlite::{Row, params};
 
 use super::reader::{self, key_of, record_key};
-use super::rows::{Event, Head, Revision, Seq, Shelf, SubscriptionId, open, seal};
+use super::rows::{EntryKind, Event, Head, Revision, Seq, SubscriptionId, decode, with_checksum};
 use super::{ALIVE, Result, Store};
 
 /// From the columns `hash, uid, size, record`, which follow the key.
@@ -31,31 +31,31 @@ impl Store {
         Ok(())
     }
 
-    pub fn put_entry(&self, shelf: Shelf, name: &[u8], value: &impl Message) -> Result<()> {
-        let data = seal(digest::hash(name), &value.encode_to_vec());
-        self.execute("REPLACE INTO entries VALUES (?, ?, ?)", params![shelf as i64, name, data])
+    pub fn put_entry(&self, kind: EntryKind, name: &[u8], value: &impl Message) -> Result<()> {
+        let data = with_checksum(digest::hash(name), &value.encode_to_vec());
+        self.execute("REPLACE INTO entries VALUES (?, ?, ?)", params![kind as i64, name, data])
     }
 
-    pub fn delete_entry(&self, shelf: Shelf, name: &[u8]) -> Result<()> {
-        self.execute("DELETE FROM entries WHERE shelf = ? AND name = ?", params![shelf as i64, name])
+    pub fn delete_entry(&self, kind: EntryKind, name: &[u8]) -> Result<()> {
+        self.execute("DELETE FROM entries WHERE shelf = ? AND name = ?", params![kind as i64, name])
     }
 
     /// Keeps as many of the entries that were written last as fit in `bytes`.
-    pub fn limit_entries(&self, shelf: Shelf, bytes: u32) -> Result<()> {
+    pub fn limit_entries(&self, kind: EntryKind, bytes: u32) -> Result<()> {
         self.execute(
             "DELETE FROM entries WHERE rowid IN (SELECT id FROM (
                  SELECT rowid AS id, sum(length(name) + length(data)) OVER (ORDER BY rowid DESC) AS total
                  FROM entries WHERE shelf = ?) WHERE total > ?)",
-            params![shelf as i64, bytes],
+            params![kind as i64, bytes],
         )
     }
 
     /// Visits the entries that are intact.
-    pub fn entries<M: Message + Default>(&self, shelf: Shelf, mut visit: impl FnMut(&[u8], M)) -> Result<()> {
-        self.each("SELECT name, data FROM entries WHERE shelf = ?", [shelf as i64], |row| {
-            match key_of(row).and_then(|name| Ok((name, open(digest::hash(name), row.get_ref(1)?)?))) {
+    pub fn entries<M: Message + Default>(&self, kind: EntryKind, mut visit: impl FnMut(&[u8], M)) -> Result<()> {
+        self.each("SELECT name, data FROM entries WHERE shelf = ?", [kind as i64], |row| {
+            match key_of(row).and_then(|name| Ok((name, decode(digest::hash(name), row.get_ref(1)?)?))) {
                 Ok((name, value)) => visit(name, value),
-                Err(error) => tracing::error!(?shelf, %error, "an entry is left out"),
+                Err(error) => tracing::error!(?kind, %error, "an entry is left out"),
             }
             Ok(())
         })
@@ -66,19 +66,22 @@ impl Store {
         let mut heads = Vec::new();
         self.each("SELECT id, data FROM subscriptions", [], |row| {
             let id = row.get::<_, i64>(0)? as u64;
-            heads.push((id, open(id, row.get_ref(1)?).ok()));
+            heads.push((id, decode(id, row.get_ref(1)?).ok()));
             Ok(())
         })?;
         Ok(heads)
     }
 
     pub fn put_head(&self, id: SubscriptionId, head: &Head) -> Result<()> {
-        self.execute("REPLACE INTO subscriptions VALUES (?, ?)", params![id as i64, seal(id, &head.encode_to_vec())])
+        self.execute(
+            "REPLACE INTO subscriptions VALUES (?, ?)",
+            params![id as i64, with_checksum(id, &head.encode_to_vec())],
+        )
     }
 
     pub fn delete_subscription(&self, id: SubscriptionId) -> Result<()> {
         self.clear(id)?;
-        self.delete_entry(Shelf::Definitions, &id.to_be_bytes())?;
+        self.delete_entry(EntryKind::Definitions, &id.to_be_bytes())?;
         self.execute("DELETE FROM subscriptions WHERE id = ?", [id as i64])
     }
 
@@ -97,7 +100,7 @@ impl Store {
     }
 
     pub fn add_record(&self, object: &Object) -> Result<Revision> {
-        let data = seal(record_key(object.key.as_bytes(), object.hash), &object.record);
+        let data = with_checksum(record_key(object.key.as_bytes(), object.hash), &object.record);
         self.execute("INSERT INTO records (data) VALUES (?)", [data])?;
         let uid = digest::hash(object.header.metadata.uid.as_bytes());
         Ok(Revision {
@@ -129,7 +132,7 @@ impl Store {
 
     /// Logs an event and makes the change that it describes.
     pub fn append(&self, id: SubscriptionId, seq: Seq, event: &Event) -> Result<()> {
-        let data = seal(seq, &event.encode_to_vec());
+        let data = with_checksum(seq, &event.encode_to_vec());
         let (id, seq) = (id as i64, seq as i64);
         self.execute("INSERT INTO events VALUES (?, ?, ?)", params![id, seq, data])?;
         if event.old.is_some() {

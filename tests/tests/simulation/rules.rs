@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use holdfast_edge::replica::Caller;
-use holdfast_edge::replica::input::{Input, Keep};
+use holdfast_edge::replica::input::{Command, Input};
 use holdfast_edge::replica::read::Freshness;
 use holdfast_edge::store::FILE_NAME;
-use holdfast_edge::store::rows::Shelf;
+use holdfast_edge::store::rows::EntryKind;
 use holdfast_proto::wire::{Body, Reply, Verb};
 use tokio::sync::oneshot;
 
@@ -106,11 +106,11 @@ fn the_oldest_openapi_documents_make_room() {
     let mut simulation = Simulation::new(1);
     for name in ["a", "b", "a", "c"] {
         let keep =
-            Keep::OpenApi { name: name.into(), reply: Reply { body: vec![0; 22 << 20].into(), ..Reply::default() } };
-        simulation.process(vec![Input::Keep(keep, oneshot::channel().0)]);
+            Command::OpenApi { name: name.into(), reply: Reply { body: vec![0; 22 << 20].into(), ..Reply::default() } };
+        simulation.process(vec![Input::Command(keep, oneshot::channel().0)]);
     }
     let reader = simulation.engine().reader();
-    let is_kept = |name: &str| reader.entry::<Reply>(Shelf::OpenApi, name.as_bytes()).unwrap().is_some();
+    let is_kept = |name: &str| reader.entry::<Reply>(EntryKind::OpenApi, name.as_bytes()).unwrap().is_some();
     assert_eq!(["a", "b", "c"].map(is_kept), [true, false, true]);
 }
 

@@ -1,0 +1,46 @@
+//! The paths and names of the first release, for programs that were written against it.
+
+use std::collections::BTreeSet;
+
+use tokio::sync::oneshot;
+
+use crate::replica::Replica;
+use crate::replica::input::{Command, Input};
+
+pub mod in_catalog {
+    #[deprecated = "use `FeedState`"]
+    pub type Following = crate::replica::catalog::FeedState;
+}
+
+pub mod in_input {
+    #[deprecated = "use `Command`"]
+    pub type Keep = crate::replica::input::Command;
+}
+
+pub mod in_rows {
+    #[deprecated = "use `EntryKind`"]
+    pub type Shelf = crate::store::rows::EntryKind;
+}
+
+#[expect(non_snake_case, reason = "it stands in for a variant")]
+impl Input {
+    #[deprecated = "use `Input::Command`"]
+    pub fn Keep(command: Command, done: oneshot::Sender<()>) -> Self {
+        Self::Command(command, done)
+    }
+}
+
+#[expect(non_snake_case, reason = "it stands in for a variant")]
+impl Command {
+    #[deprecated = "use `Command::ForgetBoundTo`"]
+    pub fn ForgetPods(pods: BTreeSet<String>) -> Self {
+        Self::ForgetBoundTo(pods)
+    }
+}
+
+impl Replica {
+    #[deprecated = "use `Replica::carry_out`"]
+    pub async fn keep(&self, command: Command) {
+        self.carry_out(command).await;
+    }
+}
