@@ -1,5 +1,6 @@
 //! Holdfast's edge agent: the Kubernetes API from a local replica, connected or not.
 
+pub mod auth;
 pub mod cli;
 mod data_dir;
 mod link;

@@ -7,7 +7,13 @@ use tokio::sync::oneshot;
 use crate::replica::Replica;
 use crate::replica::input::{Command, Input};
 
+pub mod in_replica {
+    pub use crate::auth::Caller;
+    pub use crate::replica::reading::{cursor, read};
+}
+
 pub mod in_catalog {
+    pub use crate::auth::{Caller, TokenHash};
     #[deprecated = "use `FeedState`"]
     pub type Following = crate::replica::catalog::FeedState;
 }
@@ -18,6 +24,7 @@ pub mod in_input {
 }
 
 pub mod in_rows {
+    pub use crate::auth::{Issued, Token};
     #[deprecated = "use `EntryKind`"]
     pub type Shelf = crate::store::rows::EntryKind;
 }

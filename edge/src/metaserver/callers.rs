@@ -11,12 +11,9 @@ use http::request::Parts;
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-use super::listen::Door;
 use super::{Metaserver, websocket};
-use crate::replica::Caller;
-use crate::replica::catalog::TokenHash;
+use crate::auth::{Account, Caller, Door, Token, TokenHash};
 use crate::replica::input::Command;
-use crate::store::rows::Token;
 
 /// While the link is up, a token is verified again after this long.
 const TRUSTED_FOR: Duration = Duration::from_secs(600);
@@ -36,23 +33,13 @@ struct UserInfo {
     extra: HashMap<String, Vec<String>>,
 }
 
-/// All that RBAC can tell of a token's owner.
-pub fn account(username: &str, uid: &str, mut groups: Vec<String>) -> String {
-    groups.sort();
-    serde_json::json!([username, uid, groups]).to_string()
-}
-
 /// Credentials are never ignored: a request with some that the edge cannot use is refused.
 pub fn credential(head: &Parts, door: Door) -> Result<Credential, Status> {
     let Some(value) = head.headers.get(AUTHORIZATION) else {
         if let Some(token) = websocket::token(head) {
             return token.and_then(|token| bearer(&token));
         }
-        return match door {
-            Door::Plain => Ok(Credential::EDGE),
-            Door::Kubelet => Ok(Credential::KUBELET),
-            Door::Tls => Err(Status::unauthorized()),
-        };
+        return door.credential();
     };
     match value.to_str().ok().and_then(|value| value.trim().split_once(' ')) {
         Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => bearer(token),
@@ -103,7 +90,7 @@ impl Metaserver {
         let Some(UserInfo { username, uid, groups, mut extra }) = user else {
             return Err(Failure::apiserver_failed(reply));
         };
-        let account = account(&username, &uid, groups);
+        let account = Account { username, uid, groups }.key();
         let pod =
             extra.remove("authentication.kubernetes.io/pod-uid").and_then(|mut uids| uids.pop()).unwrap_or_default();
         // A token that is on disk already need not wait for it.

@@ -6,7 +6,7 @@ use super::options::{self, ReadRequest};
 use super::render::{PageEnd, Renderer};
 use super::respond::{self, Response};
 use crate::replica::Replica;
-use crate::replica::cursor::{Cursor, Scan};
+use crate::replica::reading::cursor::{Cursor, Scan};
 use crate::store;
 
 pub struct List {

@@ -17,6 +17,7 @@ use tokio_io_timeout::TimeoutWriter;
 use tokio_rustls::{Accept, TlsAcceptor};
 
 use super::Metaserver;
+use crate::auth::Door;
 
 /// For each listener.
 const MAX_CONNECTIONS: usize = 4096;
@@ -26,15 +27,6 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
 /// A client that has read nothing for this long is closed.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_HEAD: usize = 64 << 10;
-
-/// How a client has come in.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Door {
-    Plain,
-    Tls,
-    /// Over TLS, with the kubelet's certificate.
-    Kubelet,
-}
 
 impl Metaserver {
     pub async fn serve(self: Arc<Self>, listener: TcpListener, tls: Option<TlsAcceptor>) {
@@ -57,7 +49,7 @@ impl Metaserver {
 
     async fn converse_securely(self: Arc<Self>, handshake: Accept<TcpStream>) {
         if let Ok(Ok(socket)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await {
-            let door = if socket.get_ref().1.peer_certificates().is_some() { Door::Kubelet } else { Door::Tls };
+            let door = if socket.get_ref().1.peer_certificates().is_some() { Door::Certified } else { Door::Tls };
             self.converse(socket, door).await;
         }
     }

@@ -26,14 +26,15 @@ use http::{Method, Request};
 use hyper::body::Incoming;
 use tokio::sync::Semaphore;
 
-use self::listen::Door;
 use self::path::Route;
 use self::respond::Response;
-pub use self::rewrite::LocalApi;
+use crate::auth::Door;
 use crate::link::Link;
 use crate::metrics::{Metrics, Source};
 use crate::pin::Pinned;
 use crate::replica::Replica;
+
+pub use self::rewrite::LocalApi;
 
 pub struct Metaserver {
     replica: Replica,

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::accept::{self, Include, Shape};
 use super::path::ObjectsPath;
-use crate::replica::read::Freshness;
+use crate::replica::reading::read::Freshness;
 
 pub struct ReadRequest {
     pub verb: Verb,

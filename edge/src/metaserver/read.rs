@@ -24,12 +24,12 @@ use super::{Metaserver, forward, watch};
 use crate::link::SILENCE;
 use crate::metrics::Source;
 use crate::replica::catalog::Subscription;
-use crate::replica::cursor::Cursor;
 use crate::replica::discovery::Lookup;
 use crate::replica::handle::unix_time;
 use crate::replica::input::{Ask, Command, Need, Outcome};
 use crate::replica::is_never_replicated;
-use crate::replica::read::{Read, Served, Step};
+use crate::replica::reading::cursor::Cursor;
+use crate::replica::reading::read::{Read, Served, Step};
 use crate::store;
 
 /// For all barriers of one read, so that it falls back within 5 s.

@@ -10,11 +10,10 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 
 use super::accept::{Shape, negotiate};
-use super::callers::account;
 use super::respond::{self, Response};
 use super::{Metaserver, forward};
+use crate::auth::{Account, Issued, Token};
 use crate::replica::input::Command;
-use crate::store::rows::{Issued, Token};
 
 const MAX_REPLY: usize = 64 << 10;
 
@@ -79,7 +78,8 @@ fn owner(reply: &[u8], pod: &str) -> Option<Token> {
         "system:serviceaccounts".into(),
         format!("system:serviceaccounts:{namespace}"),
     ];
-    Some(Token { account: account(claims["sub"].as_str()?, uid, groups), token, pod: pod.into(), serial: 0 })
+    let account = Account { username: claims["sub"].as_str()?.into(), uid: uid.into(), groups };
+    Some(Token { account: account.key(), token, pod: pod.into(), serial: 0 })
 }
 
 impl Metaserver {

@@ -11,9 +11,9 @@ use super::Metaserver;
 use super::options::WatchOptions;
 use super::render::Renderer;
 use super::respond::{self, Response};
-use crate::replica::catalog::TokenHash;
-use crate::replica::cursor::{Cursor, Notice, Scan};
-use crate::replica::{Caller, Catalog};
+use crate::auth::{Caller, TokenHash};
+use crate::replica::Catalog;
+use crate::replica::reading::cursor::{Cursor, Notice, Scan};
 use crate::store;
 use crate::store::rows::State;
 

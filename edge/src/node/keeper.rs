@@ -11,10 +11,11 @@ use holdfast_proto::wire::{Credential, Verb};
 use serde_json::Value;
 
 use super::needs::{self, CLAIMS, VOLUMES};
+use crate::auth::Caller;
 use crate::link::Link;
 use crate::replica::input::{Ask, Command, Need, Outcome};
-use crate::replica::read::{Freshness, Read, Step};
-use crate::replica::{Caller, Catalog, Replica};
+use crate::replica::reading::read::{Freshness, Read, Step};
+use crate::replica::{Catalog, Replica};
 use crate::store::rows::SubscriptionId;
 
 /// The Node authorizer learns of a pod a moment after the edge does, so the first retry comes soon.

@@ -9,12 +9,14 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Failure, Verb};
 use parking_lot::Mutex;
 
-pub use self::syntax::{Pin, PinList};
+use crate::auth::Caller;
 use crate::link::Link;
 use crate::replica::catalog::Hold;
-use crate::replica::cursor::Cursor;
-use crate::replica::{Caller, Catalog, Replica};
+use crate::replica::reading::cursor::Cursor;
+use crate::replica::{Catalog, Replica};
 use crate::status;
+
+pub use self::syntax::{Pin, PinList};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(60);

@@ -7,11 +7,12 @@ use holdfast_proto::sync::digest::sha256;
 use holdfast_proto::wire::{Body, Credential, Failure, Kinds, Verb};
 
 use super::applications::Application;
-use super::catalog::{Caller, FeedState, Grant, GrantKey, Mark, Rejection, Subscription};
+use super::catalog::{FeedState, Grant, GrantKey, Mark, Rejection, Subscription};
 use super::engine::{Engine, Waiting};
+use super::grants::room::{self, Room};
 use super::input::{Ask, Need, Outcome};
-use super::room::{self, Room};
 use super::sync;
+use crate::auth::Caller;
 use crate::store::rows::{Head, State};
 use crate::store::{self, Result};
 
@@ -162,8 +163,7 @@ impl Engine {
         scope: &Arc<Scope>,
         why: &Failure,
     ) {
-        // A node loses its rights with each pod that ends.
-        if *caller != Caller::Kubelet || verb.is_some() {
+        if !caller.loses_rights_routinely() || verb.is_some() {
             self.note_rejection(scope, why);
         }
         match (why.code(), credential.token(), verb) {

@@ -11,18 +11,10 @@ use holdfast_proto::wire::{Credential, Kinds, Verb};
 use parking_lot::Mutex;
 
 use super::discovery::Discovery;
-use crate::store::rows::{Head, Issued, State, SubscriptionId, Token};
+use crate::auth::{Issued, Token};
+use crate::store::rows::{Head, State, SubscriptionId};
 
 pub use crate::released::in_catalog::*;
-
-/// Whom a request acts as.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Caller {
-    Edge,
-    Kubelet,
-    /// The owner of a bearer token.
-    Account(String),
-}
 
 /// A flag that readers set and the engine looks at, shared by all copies of a catalog.
 #[derive(Debug, Clone, Default)]
@@ -178,7 +170,6 @@ pub struct Grant {
 }
 
 pub type GrantKey = (Caller, Arc<Scope>);
-pub type TokenHash = [u8; 32];
 
 #[derive(Debug, Clone)]
 pub struct Rejection {
@@ -233,14 +224,9 @@ impl Catalog {
 
     /// What to act as the caller with while it has no request open.
     pub fn credential(&self, caller: &Caller) -> Option<Credential> {
-        match caller {
-            Caller::Edge => Some(Credential::EDGE),
-            Caller::Kubelet => Some(Credential::KUBELET),
-            Caller::Account(account) => {
-                let tokens = self.tokens.values().filter(|token| token.account == *account);
-                tokens.max_by_key(|token| token.serial).map(|newest| Credential::bearer(&*newest.token))
-            }
-        }
+        let Caller::Account(account) = caller else { return caller.own_credential() };
+        let tokens = self.tokens.values().filter(|token| token.account == *account);
+        tokens.max_by_key(|token| token.serial).map(|newest| Credential::bearer(&*newest.token))
     }
 
     /// By identity, which is cheap and errs only towards "no".

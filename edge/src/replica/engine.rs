@@ -11,10 +11,10 @@ use tokio::sync::{oneshot, watch};
 use super::applications::Application;
 use super::catalog::{Catalog, FeedState, GrantKey, Subscription};
 use super::discovery::Discovery;
+use super::disk::{persist, withdrawals};
 use super::input::{Ask, Command, Input, Outcome};
 use super::sync::Applier;
 use super::upkeep::Pause;
-use super::{persist, withdrawals};
 use crate::store::rows::{EntryKind, SubscriptionId};
 use crate::store::{self, Store};
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use holdfast_proto::wire;
 
 use super::catalog::{Catalog, FeedState};
+use super::disk::withdrawals;
 use super::engine::Engine;
 use super::input::Outcome;
-use super::withdrawals;
 use crate::store;
 use crate::store::rows::EntryKind;
 

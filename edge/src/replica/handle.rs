@@ -10,9 +10,10 @@ use holdfast_proto::wire::{Capability, FEED_WINDOW, Failure, Frame, Rejected, Ve
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
-use super::catalog::{Caller, Catalog};
+use super::catalog::Catalog;
 use super::engine::Engine;
 use super::input::{Ask, Command, Input, Need, Outcome};
+use crate::auth::Caller;
 use crate::store::rows::SubscriptionId;
 use crate::store::{self, Reader};
 

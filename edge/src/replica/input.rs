@@ -9,8 +9,9 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Failure, Frame, Passed, Rejected, Reply, Verb};
 use tokio::sync::oneshot;
 
-use super::catalog::{Caller, Subscription, TokenHash};
-use crate::store::rows::{Issued, SubscriptionId, Token};
+use super::catalog::Subscription;
+use crate::auth::{Caller, Issued, Token, TokenHash};
+use crate::store::rows::SubscriptionId;
 
 pub use crate::released::in_input::*;
 

@@ -6,22 +6,20 @@
 mod answers;
 mod applications;
 pub mod catalog;
-pub mod cursor;
 pub mod discovery;
+mod disk;
 pub mod engine;
 mod faults;
+mod grants;
 pub mod handle;
 pub mod input;
-mod persist;
-pub mod read;
-mod room;
+pub mod reading;
 mod sync;
-mod tokens;
 mod upkeep;
-mod withdrawals;
 
-pub use self::catalog::{Caller, Catalog};
+pub use self::catalog::Catalog;
 pub use self::handle::Replica;
+pub use crate::released::in_replica::*;
 
 /// Leases and events change too often to be worth their traffic. The events of one object are the exception, as
 /// `kubectl describe` fails without them.

@@ -123,46 +123,6 @@ pub struct Grant {
     pub idle_hours: u32,
 }
 
-/// A bearer token that the apiserver has accepted.
-#[derive(Clone, PartialEq, Message)]
-#[prost(skip_debug)]
-pub struct Token {
-    #[prost(string, tag = "1")]
-    pub token: String,
-    /// All that RBAC can tell of its owner.
-    #[prost(string, tag = "2")]
-    pub account: String,
-    /// The UID of the pod that it is bound to, if any.
-    #[prost(string, tag = "3")]
-    pub pod: String,
-    /// Higher for one that was seen later. The clock cannot be trusted for that.
-    #[prost(uint64, tag = "4")]
-    pub serial: u64,
-}
-
-impl std::fmt::Debug for Token {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "a token of {}", self.account)
-    }
-}
-
-/// The apiserver's reply to a TokenRequest of the kubelet.
-#[derive(Clone, PartialEq, Message)]
-#[prost(skip_debug)]
-pub struct Issued {
-    /// The UID of the pod that it is bound to.
-    #[prost(string, tag = "1")]
-    pub pod: String,
-    #[prost(bytes = "bytes", tag = "2")]
-    pub json: bytes::Bytes,
-}
-
-impl std::fmt::Debug for Issued {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "a token for the pod {}", self.pod)
-    }
-}
-
 /// The checksum covers `key` too, so a row that has ended up in another's place fails it.
 pub(super) fn with_checksum(key: u64, content: &[u8]) -> Vec<u8> {
     [&xxh3_64_with_seed(content, key).to_le_bytes(), content].concat()

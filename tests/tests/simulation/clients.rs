@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use holdfast_edge::replica::Caller;
-use holdfast_edge::replica::cursor::{Cursor, Notice};
+use holdfast_edge::auth::Caller;
 use holdfast_edge::replica::input::{Input, Outcome};
-use holdfast_edge::replica::read::{Freshness, Read, Served, Step};
+use holdfast_edge::replica::reading::cursor::{Cursor, Notice};
+use holdfast_edge::replica::reading::read::{Freshness, Read, Served, Step};
 use holdfast_edge::store::Error;
 use holdfast_proto::Version;
 use holdfast_proto::api::object::Record;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use holdfast_edge::replica::Caller;
+use holdfast_edge::auth::Caller;
 use holdfast_edge::replica::input::{Command, Input};
-use holdfast_edge::replica::read::Freshness;
+use holdfast_edge::replica::reading::read::Freshness;
 use holdfast_edge::store::FILE_NAME;
 use holdfast_edge::store::rows::EntryKind;
 use holdfast_proto::wire::{Body, Reply, Verb};

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use holdfast_edge::replica::Catalog;
 use holdfast_edge::replica::engine::Engine;
 use holdfast_edge::replica::input::Input;
-use holdfast_edge::replica::read::Freshness;
+use holdfast_edge::replica::reading::read::Freshness;
 use holdfast_edge::store::{FILE_NAME, Store};
 use holdfast_proto::Version;
 use holdfast_proto::api::status::Status;

@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use holdfast_proto::sync::digest::sha256;
 
-use super::catalog::{Caller, TokenHash};
-use super::engine::Engine;
-use crate::store::rows::{Issued, Token};
+use crate::auth::{Caller, Issued, Token, TokenHash};
+use crate::replica::engine::Engine;
 
 /// A pod goes on using its previous token for a while after the kubelet has renewed it, and may mount two.
 const TOKENS_PER_POD: usize = 4;
@@ -15,18 +14,18 @@ const TOKENS_PER_ACCOUNT: usize = 1024;
 const MAX_TOKENS: usize = 2048;
 
 impl Engine {
-    pub(super) fn add_token(&mut self, token: Token) {
+    pub(in crate::replica) fn add_token(&mut self, token: Token) {
         let hash = sha256(token.token.as_bytes());
         if self.catalog.tokens.get(&hash).is_some_and(|known| known.account == token.account) {
             return;
         }
-        let caller = Caller::Account(token.account.clone());
+        let caller = token.caller();
         if self.catalog.credential(&caller).is_none() {
             self.suspend(&caller);
         }
         let tokens = Arc::make_mut(&mut self.catalog.tokens);
         let serial = tokens.values().map(|it| it.serial + 1).max().unwrap_or_default();
-        let (account, pod) = (token.account.clone(), token.pod.clone());
+        let (account, pod) = (token.account.clone(), token.bound_to().unwrap_or_default().to_owned());
         tokens.insert(hash, Token { serial, ..token });
         let mut keep_newest = |count: usize, among: &dyn Fn(&Token) -> bool| {
             let mut serials: Vec<_> = tokens.values().filter(|it| among(it)).map(|it| it.serial).collect();
@@ -51,14 +50,14 @@ impl Engine {
         }
     }
 
-    pub(super) fn retire_token(&mut self, hash: &TokenHash) {
+    pub(in crate::replica) fn retire_token(&mut self, hash: &TokenHash) {
         if self.catalog.tokens.contains_key(hash) {
             Arc::make_mut(&mut self.catalog.tokens).remove(hash);
             self.unsettled = true;
         }
     }
 
-    pub(super) fn set_issued(&mut self, request: [u8; 32], reply: Option<Issued>) {
+    pub(in crate::replica) fn set_issued(&mut self, request: [u8; 32], reply: Option<Issued>) {
         let has_room = self.catalog.issued.len() < MAX_TOKENS || self.catalog.issued.contains_key(&request);
         let issued = Arc::make_mut(&mut self.catalog.issued);
         match reply {
@@ -68,8 +67,8 @@ impl Engine {
         }
     }
 
-    pub(super) fn forget_pods(&mut self, pods: &BTreeSet<String>) {
-        Arc::make_mut(&mut self.catalog.issued).retain(|_, reply| !pods.contains(&reply.pod));
+    pub(in crate::replica) fn forget_pods(&mut self, pods: &BTreeSet<String>) {
+        Arc::make_mut(&mut self.catalog.issued).retain(|_, reply| !pods.contains(reply.bound_to()));
         Arc::make_mut(&mut self.catalog.tokens).retain(|_, token| !pods.contains(&token.pod));
         self.unsettled = true;
     }

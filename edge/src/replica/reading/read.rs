@@ -7,9 +7,10 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Credential, Failure, Passed, Reply, Verb};
 
-use super::catalog::{Caller, Catalog, FeedState, Subscription};
 use super::cursor::Cursor;
-use super::input::{Ask, Need, Outcome};
+use crate::auth::Caller;
+use crate::replica::catalog::{Catalog, FeedState, Subscription};
+use crate::replica::input::{Ask, Need, Outcome};
 use crate::store::rows::SubscriptionId;
 use crate::store::{self, Reader};
 

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use holdfast_proto::api::scope::Scope;
 
-use super::catalog::{Caller, Catalog, GrantKey};
+use crate::auth::Caller;
+use crate::replica::catalog::{Catalog, GrantKey};
 
 /// Each has an Application open while the link is up, so this stays below the cloud's limit for those.
 pub const MAX_GRANTS: usize = 1536;
@@ -38,7 +39,7 @@ pub fn find(catalog: &Catalog, caller: &Caller) -> Room {
         return Room::Free;
     }
     let subscriptions: BTreeMap<_, _> = catalog.subscriptions.values().map(|it| (&it.scope, it)).collect();
-    let may_go = |(holder, _): &GrantKey| *holder != Caller::Kubelet && (holder == caller || !is_at_own_limit);
+    let may_go = |(holder, _): &GrantKey| !holder.is_essential() && (holder == caller || !is_at_own_limit);
     let mut by_worth: Vec<_> = catalog.grants.iter().filter(|(key, _)| may_go(key)).collect();
     by_worth.sort_by_cached_key(|((_, scope), grant)| {
         let subscription = subscriptions.get(scope);
@@ -53,7 +54,7 @@ pub fn find(catalog: &Catalog, caller: &Caller) -> Room {
     // A caller may be served from another's subscription.
     let lacks_own = |scope: &Arc<Scope>| subscriptions.get(scope).is_none_or(|it| !it.is_complete());
     let borrowed: Vec<_> =
-        catalog.grants.keys().filter(|(holder, scope)| *holder == Caller::Kubelet && lacks_own(scope)).collect();
+        catalog.grants.keys().filter(|(holder, scope)| holder.is_essential() && lacks_own(scope)).collect();
     let is_needed = |scope: &Scope| {
         catalog.holds.any_within(scope, |_| true) || borrowed.iter().any(|(_, narrow)| scope.covers(narrow))
     };
@@ -86,14 +87,14 @@ mod tests {
         }
     }
 
-    /// The scopes of the edge in the order in which they go, while the kubelet's take their places.
+    /// The scopes of the edge in the order in which they go, while an essential caller's take their places.
     fn going(mut catalog: Catalog) -> Vec<Scope> {
         let mut gone = Vec::new();
         for number in 0.. {
-            let filler = all("pods").named(&number.to_string());
+            let filler = all("roles").named(&number.to_string());
             let room = if catalog.grants.len() < MAX_GRANTS { Room::Free } else { find(&catalog, &Caller::Edge) };
             match room {
-                Room::Free => follow(&mut catalog, Caller::Kubelet, &filler, Some(0)),
+                Room::Free => follow(&mut catalog, Caller::ESSENTIAL, &filler, Some(0)),
                 Room::Instead(key) => {
                     gone.extend(Arc::make_mut(&mut catalog.grants).remove(&key).map(|_| (*key.1).clone()))
                 }
@@ -108,14 +109,14 @@ mod tests {
         let mut catalog = Catalog::default();
         let selected = Scope { labels: "a=1".parse().unwrap(), ..all("configmaps") };
         let (old, new, covered, pinned) =
-            (all("services"), all("nodes"), all("nodes").named("a"), all("configmaps").named("a"));
+            (all("jobs"), all("nodes"), all("nodes").named("a"), all("configmaps").named("a"));
         let cases = [(&old, Some(1)), (&new, Some(0)), (&covered, None), (&selected, Some(0)), (&pinned, Some(0))];
         for (scope, objects) in cases {
             follow(&mut catalog, Caller::Edge, scope, objects);
         }
         let _pin = catalog.holds.add(Caller::Edge, pinned.into());
         follow(&mut catalog, Caller::Edge, &all("secrets"), Some(1));
-        follow(&mut catalog, Caller::Kubelet, &all("secrets").named("mounted"), None);
+        follow(&mut catalog, Caller::ESSENTIAL, &all("secrets").named("mounted"), None);
         assert_eq!(going(catalog), [selected, covered, old, new]);
     }
 }

@@ -8,8 +8,9 @@ use holdfast_proto::sync::digest::sha256;
 use holdfast_proto::wire::Verb;
 use prost::Message;
 
-use super::catalog::{Caller, Catalog, Grant, GrantKey, Mark, Subscription};
-use super::discovery::Discovery;
+use crate::auth::{self, Caller, Token};
+use crate::replica::catalog::{Catalog, Grant, GrantKey, Mark, Subscription};
+use crate::replica::discovery::Discovery;
 use crate::store::rows::{self, Definition, EntryKind, SubscriptionId};
 use crate::store::{Result, Store};
 
@@ -33,11 +34,7 @@ pub fn load(store: &Store) -> Result<(Catalog, Vec<SubscriptionId>)> {
 
     let mut grants = BTreeMap::new();
     store.entries(EntryKind::Grants, |_, row: rows::Grant| {
-        let caller = match row.caller.as_str() {
-            "edge" => Caller::Edge,
-            "kubelet" => Caller::Kubelet,
-            other => Caller::Account(other.trim_start_matches("account ").into()),
-        };
+        let caller = Caller::from_stored_name(&row.caller);
         let verbs = row.verbs.iter().filter_map(|&verb| Verb::try_from(verb).ok()).collect();
         if let Ok(scope) = Scope::try_from(row.scope) {
             grants
@@ -45,8 +42,7 @@ pub fn load(store: &Store) -> Result<(Catalog, Vec<SubscriptionId>)> {
         }
     })?;
     let mut tokens = BTreeMap::new();
-    store
-        .entries(EntryKind::Tokens, |_, token: rows::Token| _ = tokens.insert(sha256(token.token.as_bytes()), token))?;
+    store.entries(EntryKind::Tokens, |_, token: Token| _ = tokens.insert(auth::hash_of(&token.token), token))?;
     let mut issued = BTreeMap::new();
     store.entries(EntryKind::Issued, |name, reply| issued.extend(name.first_chunk().map(|name| (*name, reply))))?;
     let (grants, tokens, issued, discovery) =
@@ -78,12 +74,7 @@ pub fn grant_name(key: &GrantKey) -> [u8; 32] {
 }
 
 fn key_row((caller, scope): &GrantKey) -> rows::Grant {
-    let caller = match caller {
-        Caller::Edge => "edge".into(),
-        Caller::Kubelet => "kubelet".into(),
-        Caller::Account(account) => format!("account {account}"),
-    };
-    rows::Grant { caller, scope: (&**scope).into(), ..rows::Grant::default() }
+    rows::Grant { caller: caller.stored_name(), scope: (&**scope).into(), ..rows::Grant::default() }
 }
 
 fn grant_row(key: &GrantKey, grant: &Grant) -> ([u8; 32], rows::Grant) {

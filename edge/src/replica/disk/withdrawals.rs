@@ -6,8 +6,8 @@ use std::sync::Arc;
 use holdfast_proto::sync::digest::hash;
 use holdfast_proto::wire::Verb;
 
-use super::catalog::{Catalog, GrantKey};
 use super::persist::grant_name;
+use crate::replica::catalog::{Catalog, GrantKey};
 
 fn of_verb(key: &GrantKey, verb: Verb) -> u64 {
     hash(&[&grant_name(key)[..], &[verb as u8]].concat())

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{self, Body, Credential, Empty, Failure, Held, MAX_BARRIERS, Verb};
 
-use super::catalog::{Caller, FeedState, GrantKey};
+use super::catalog::{FeedState, GrantKey};
 use super::engine::{Engine, Waiting};
+use super::grants::room::{self, MAX_GRANTS, MAX_GRANTS_PER_CALLER, Room, SLACK};
 use super::input::{Ask, Need, Outcome};
-use super::room::{self, MAX_GRANTS, MAX_GRANTS_PER_CALLER, Room, SLACK};
+use crate::auth::Caller;
 use crate::store::rows::{State, SubscriptionId};
 use crate::store::{self, Result};
 

@@ -8,7 +8,7 @@ use holdfast_proto::api::json;
 use holdfast_proto::api::object::{Header, Record};
 use holdfast_proto::api::scope::Scope;
 
-use super::catalog::Subscription;
+use crate::replica::catalog::Subscription;
 use crate::store::rows::{Event, Revision, Seq};
 use crate::store::{Error, KeyRange, Reader, Result, Snapshot};
 

@@ -1,0 +1,4 @@
+//! Who may read what.
+
+pub(super) mod room;
+mod tokens;
