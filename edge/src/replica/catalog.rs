@@ -2,87 +2,19 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use holdfast_proto::Version;
 use holdfast_proto::api::fields::{NAMESPACE, Term};
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Kinds, Verb};
-use parking_lot::Mutex;
 
 use super::discovery::Discovery;
 use crate::auth::{Issued, Token};
 use crate::store::rows::{Head, State, SubscriptionId};
 
+pub use super::usage::{Hold, Holds, Mark};
+
 pub use crate::released::in_catalog::*;
-
-/// A flag that readers set and the engine looks at, shared by all copies of a catalog.
-#[derive(Debug, Clone, Default)]
-pub struct Mark(Arc<MarkState>);
-
-#[derive(Debug, Default)]
-struct MarkState {
-    is_set: AtomicBool,
-    last: AtomicU64,
-}
-
-/// It is no part of what is stored.
-impl PartialEq for Mark {
-    fn eq(&self, _: &Self) -> bool {
-        true
-    }
-}
-
-impl Mark {
-    pub fn set(&self) {
-        static SO_FAR: AtomicU64 = AtomicU64::new(1);
-        self.0.is_set.store(true, Ordering::Relaxed);
-        self.0.last.store(SO_FAR.fetch_add(1, Ordering::Relaxed), Ordering::Relaxed);
-    }
-
-    /// Higher for a mark that was set later, and 0 for one that was not set since the start.
-    pub fn last(&self) -> u64 {
-        self.0.last.load(Ordering::Relaxed)
-    }
-
-    pub fn is_set(&self) -> bool {
-        self.0.is_set.load(Ordering::Relaxed)
-    }
-
-    pub fn take(&self) -> bool {
-        self.0.is_set.swap(false, Ordering::Relaxed)
-    }
-}
-
-/// The scopes that pins, open watches and reads under way need, which neither lapse nor make room. Shared like a [`Mark`].
-#[derive(Clone, Default)]
-pub struct Holds(Arc<Mutex<BTreeMap<GrantKey, usize>>>);
-
-/// Holds a scope for as long as it lives.
-pub struct Hold(Holds, GrantKey);
-
-impl Holds {
-    pub fn add(&self, caller: Caller, scope: Arc<Scope>) -> Hold {
-        let key = (caller, scope);
-        *self.0.lock().entry(key.clone()).or_default() += 1;
-        Hold(self.clone(), key)
-    }
-
-    /// Whether a grant of `granted` serves what some caller that `counts` holds.
-    pub fn any_within(&self, granted: &Scope, counts: impl Fn(&Caller) -> bool) -> bool {
-        self.0.lock().keys().any(|(caller, held)| counts(caller) && granted.covers(held))
-    }
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        let mut counts = self.0.0.lock();
-        match counts.get_mut(&self.1) {
-            Some(count @ 2..) => *count -= 1,
-            _ => _ = counts.remove(&self.1),
-        }
-    }
-}
 
 /// Whether the cloud sends a subscription's changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -189,6 +121,7 @@ pub struct Catalog {
     pub discovery: Arc<Discovery>,
     /// Why the store cannot be written, if it cannot.
     pub fault: Option<Arc<str>>,
+    /// The newest first.
     pub rejections: Arc<VecDeque<Rejection>>,
     pub holds: Holds,
 }
@@ -201,16 +134,12 @@ impl Catalog {
         verb: Verb,
         scope: &'a Scope,
     ) -> impl Iterator<Item = (&'a GrantKey, &'a Grant)> {
-        self.grants.iter().filter(move |((holder, granted), grant)| {
-            // A get is authorised without selectors.
-            let covers = if verb == Verb::Get { granted.may_hold(scope) } else { granted.covers(scope) };
-            covers && holder == caller && grant.verbs.contains(&verb)
-        })
+        grants_for(&self.grants, caller, verb, scope)
     }
 
     /// Also notes that the grants are in use.
     pub fn allows(&self, caller: &Caller, verb: Verb, scope: &Scope) -> bool {
-        self.grants_for(caller, verb, scope).inspect(|(_, grant)| grant.read.set()).count() > 0
+        allows(&self.grants, caller, verb, scope)
     }
 
     /// Complete or not.
@@ -224,9 +153,7 @@ impl Catalog {
 
     /// What to act as the caller with while it has no request open.
     pub fn credential(&self, caller: &Caller) -> Option<Credential> {
-        let Caller::Account(account) = caller else { return caller.own_credential() };
-        let tokens = self.tokens.values().filter(|token| token.account == *account);
-        tokens.max_by_key(|token| token.serial).map(|newest| Credential::bearer(&*newest.token))
+        credential(&self.tokens, caller)
     }
 
     /// By identity, which is cheap and errs only towards "no".
@@ -244,4 +171,27 @@ impl Catalog {
             && Arc::ptr_eq(&self.rejections, &other.rejections)
             && self.fault == other.fault
     }
+}
+
+pub(super) fn grants_for<'a>(
+    grants: &'a BTreeMap<GrantKey, Grant>,
+    caller: &'a Caller,
+    verb: Verb,
+    scope: &'a Scope,
+) -> impl Iterator<Item = (&'a GrantKey, &'a Grant)> {
+    grants.iter().filter(move |((holder, granted), grant)| {
+        // A get is authorised without selectors.
+        let covers = if verb == Verb::Get { granted.may_hold(scope) } else { granted.covers(scope) };
+        covers && holder == caller && grant.verbs.contains(&verb)
+    })
+}
+
+pub(super) fn allows(grants: &BTreeMap<GrantKey, Grant>, caller: &Caller, verb: Verb, scope: &Scope) -> bool {
+    grants_for(grants, caller, verb, scope).inspect(|(_, grant)| grant.read.set()).count() > 0
+}
+
+pub(super) fn credential(tokens: &BTreeMap<TokenHash, Token>, caller: &Caller) -> Option<Credential> {
+    let Caller::Account(account) = caller else { return caller.own_credential() };
+    let its_own = tokens.values().filter(|token| token.account == *account);
+    its_own.max_by_key(|token| token.serial).map(|newest| Credential::bearer(&*newest.token))
 }

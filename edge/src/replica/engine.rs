@@ -1,103 +1,42 @@
 //! The replica's one writer: takes a batch of inputs, commits once, and only then lets anyone see the result.
+//!
+//! It keeps no rule of its own. It gives each input to the part that it concerns, and passes on what the parts report.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_common::mux::{Numbers, Side};
-use holdfast_proto::wire::{self, Body, Failure, Frame};
+use holdfast_common::mux::Numbers;
+use holdfast_proto::wire::{Body, Frame};
 use tokio::sync::{oneshot, watch};
 
-use super::applications::Application;
-use super::catalog::{Catalog, FeedState, GrantKey, Subscription};
-use super::discovery::Discovery;
-use super::disk::{persist, withdrawals};
-use super::input::{Ask, Command, Input, Outcome};
-use super::sync::Applier;
-use super::upkeep::Pause;
-use crate::store::rows::{EntryKind, SubscriptionId};
-use crate::store::{self, Store};
+use super::applications::answers::Answer;
+use super::applications::{Applications, renewal};
+use super::catalog::{Catalog, FeedState};
+use super::grants::Refusal;
+use super::holdings::Holdings;
+use super::input::{Ask, Command, Input};
+use super::reading::waiters::Waiters;
+use super::sync::LogLimits;
+use super::upkeep;
+use crate::store::{self, Result, Store};
 
-const MAX_WAITING: usize = 1024;
-const MAX_OPENAPI_BYTES: u32 = 64 << 20;
-
-pub(super) struct Waiting {
-    pub ask: Ask,
-    pub readers: Vec<oneshot::Sender<Outcome>>,
-}
+const HOUR: Duration = Duration::from_secs(3600);
 
 pub struct Engine {
-    pub(super) store: Store,
-    /// What the current batch has made of things.
-    pub(super) catalog: Catalog,
-    /// What is on disk.
-    pub(super) durable: Catalog,
-    pub(super) published: watch::Sender<Arc<Catalog>>,
-    /// Unix time, for people to read. No rule depends on it.
-    pub(super) now: u64,
-
-    pub(super) connected: bool,
-    numbers: Numbers,
-    pub(super) last_subscription: SubscriptionId,
-    pub(super) applications: BTreeMap<u64, Application>,
-    pub(super) barriers: BTreeMap<u64, Waiting>,
-    pub(super) waiting: VecDeque<Waiting>,
-    /// Grants, subscriptions and Applications may no longer match.
-    pub(super) unsettled: bool,
-    /// Grants that the cloud could not renew, until the pause is over.
-    pub(super) paused: BTreeSet<GrantKey>,
-    pub(super) pause: Pause,
-    pub(super) connected_time: Duration,
-    /// To be fetched again once the link is up.
-    pub(super) to_refetch: BTreeSet<SubscriptionId>,
-    pub(super) corrupt: bool,
-    pub(super) unsaved_discovery: Option<wire::Discovery>,
-
-    frames: Vec<Frame>,
-    pub(super) outcomes: Vec<(Vec<oneshot::Sender<Outcome>>, Outcome)>,
+    waiters: Waiters,
+    applications: Applications,
+    holdings: Holdings,
+    published: watch::Sender<Arc<Catalog>>,
+    /// Since the last full hour of it.
+    connected_time: Duration,
 }
 
 impl Engine {
-    pub fn new(mut store: Store) -> store::Result<Self> {
-        let (mut catalog, lost) = match persist::load(&store) {
-            Err(error @ (store::Error::Corrupt(_) | store::Error::Damaged(_))) => {
-                tracing::error!(%error, "starting with an empty store");
-                store.recreate()?;
-                Default::default()
-            }
-            loaded => loaded?,
-        };
-        let last_subscription = catalog.subscriptions.keys().chain(&lost).max().copied().unwrap_or_default();
-        if !lost.is_empty() {
-            tracing::error!(count = lost.len(), "the store is damaged: subscriptions must be fetched again");
-            if lost.iter().try_for_each(|&id| store.delete_subscription(id)).and_then(|()| store.commit()).is_err() {
-                store.rollback();
-            }
-        }
-        let durable = catalog.clone();
-        withdrawals::apply(store.withdrawn.get(), &mut catalog);
-        Ok(Self {
-            store,
-            published: watch::Sender::new(Arc::new(catalog.clone())),
-            durable,
-            catalog,
-            now: 0,
-            connected: false,
-            numbers: Numbers::of(Side::Edge),
-            last_subscription,
-            applications: BTreeMap::new(),
-            barriers: BTreeMap::new(),
-            waiting: VecDeque::new(),
-            unsettled: false,
-            paused: BTreeSet::new(),
-            pause: Pause::default(),
-            connected_time: Duration::ZERO,
-            to_refetch: BTreeSet::new(),
-            corrupt: false,
-            unsaved_discovery: None,
-            frames: Vec::new(),
-            outcomes: Vec::new(),
-        })
+    pub fn new(store: Store) -> Result<Self> {
+        let holdings = Holdings::load(store)?;
+        let published = watch::Sender::new(Arc::new(holdings.catalog()));
+        let (waiters, applications, connected_time) = Default::default();
+        Ok(Self { waiters, applications, holdings, published, connected_time })
     }
 
     pub fn catalog(&self) -> watch::Receiver<Arc<Catalog>> {
@@ -105,174 +44,188 @@ impl Engine {
     }
 
     pub fn reader(&self) -> store::Reader {
-        self.store.reader()
-    }
-
-    /// Gives the frames to send on the newest connection.
-    pub fn process(&mut self, inputs: impl IntoIterator<Item = Input>, now: u64) -> Vec<Frame> {
-        self.now = now;
-        let mut kept = Vec::new();
-        for input in inputs {
-            if let Err(error) = self.handle(input, &mut kept) {
-                self.fail(&error);
-            }
-        }
-        if let Err(error) = self.settle().and_then(|()| self.save()) {
-            self.fail(&error);
-        }
-        self.mark_withdrawals();
-        if !self.catalog.is_same(&self.published.borrow()) {
-            self.published.send_replace(Arc::new(self.catalog.clone()));
-        }
-        for (readers, outcome) in self.outcomes.drain(..) {
-            readers.into_iter().for_each(|reader| _ = reader.send(outcome.clone()));
-        }
-        kept.into_iter().for_each(|done| _ = done.send(()));
-        std::mem::take(&mut self.frames)
-    }
-
-    fn handle(&mut self, input: Input, kept: &mut Vec<oneshot::Sender<()>>) -> store::Result<()> {
-        match input {
-            Input::Connected => self.set_connected(true),
-            Input::Disconnected { silent_for } => {
-                for subscription in self.catalog.subscriptions.values_mut().filter(|it| it.is_current()) {
-                    Arc::make_mut(subscription).head.confirmed = self.now.saturating_sub(silent_for.as_secs());
-                }
-                self.set_connected(false);
-            }
-            Input::Frame(Frame { body: Some(Body::Discovery(update)), .. }) => self.note_discovery(update),
-            Input::Frame(Frame { stream, body: Some(body) }) => return self.receive(stream, body),
-            Input::Frame(_) => {}
-            Input::Ask(ask, reader) => self.enqueue(ask, reader),
-            Input::Tick(elapsed) => return self.tick(elapsed),
-            Input::Damaged(id) => {
-                if let Some(subscription) = self.catalog.subscriptions.get(&id)
-                    && self.to_refetch.insert(id)
-                {
-                    tracing::error!(scope = %subscription.scope, "the store is damaged: a subscription must be fetched again");
-                    self.unsettled = true;
-                }
-            }
-            Input::Command(keep, done) => {
-                kept.push(done);
-                return self.keep(keep);
-            }
-        }
-        Ok(())
-    }
-
-    fn keep(&mut self, keep: Command) -> store::Result<()> {
-        match keep {
-            Command::OpenApi { .. } if self.catalog.fault.is_some() => {}
-            Command::OpenApi { name, reply } => {
-                self.store.put_entry(EntryKind::OpenApi, name.as_bytes(), &reply)?;
-                self.store.limit_entries(EntryKind::OpenApi, MAX_OPENAPI_BYTES)?;
-            }
-            Command::Denied(ask, why) => {
-                self.denied(&ask.caller, &ask.credential, Some(ask.verb), &ask.scope, &why.into())
-            }
-            Command::AllSoFar => {}
-            Command::Token(token) => self.add_token(token),
-            Command::RetireToken(hash) => self.retire_token(&hash),
-            Command::Issued(request, reply) => self.set_issued(request, reply),
-            Command::ForgetBoundTo(pods) => self.forget_pods(&pods),
-            Command::EraseAll => {
-                self.set_connected(false);
-                (self.catalog.grants, self.catalog.tokens, self.catalog.issued, self.unsaved_discovery) =
-                    Default::default();
-                self.catalog.subscriptions.clear();
-                self.catalog.discovery = Arc::default();
-                // On a full disk, deleting the file works where deleting rows does not.
-                self.recreate()?;
-            }
-        }
-        Ok(())
-    }
-
-    fn set_connected(&mut self, connected: bool) {
-        let streams: Vec<_> = self.applications.keys().copied().collect();
-        streams.into_iter().for_each(|stream| _ = self.end_application(stream));
-        self.frames.clear();
-        let interrupted: Vec<_> =
-            std::mem::take(&mut self.barriers).into_values().chain(self.waiting.drain(..)).collect();
-        for waiting in interrupted {
-            self.answer(waiting, Failure::unavailable("the link to the cloud was lost").into());
-        }
-        self.paused.clear();
-        (self.connected, self.unsettled) = (connected, true);
-    }
-
-    fn note_discovery(&mut self, mut update: wire::Discovery) {
-        if !update.names.is_empty() {
-            for (name, reply) in self.unsaved_discovery.take().unwrap_or_default().changed {
-                update.changed.entry(name).or_insert(reply);
-            }
-            self.unsaved_discovery = Some(update);
-        }
-    }
-
-    fn enqueue(&mut self, ask: Ask, reader: oneshot::Sender<Outcome>) {
-        self.waiting.retain_mut(|waiting| {
-            waiting.readers.retain(|reader| !reader.is_closed());
-            !waiting.readers.is_empty()
-        });
-        if let Some(same) = self.waiting.iter_mut().find(|waiting| waiting.ask == ask) {
-            return same.readers.push(reader);
-        }
-        let waiting = Waiting { ask, readers: vec![reader] };
-        match self.waiting.len() {
-            _ if !self.connected => self.answer(waiting, Failure::unavailable("the link to the cloud is down").into()),
-            MAX_WAITING.. => self.answer(waiting, Failure::limit("too many different reads wait for the cloud").into()),
-            _ => self.waiting.push_back(waiting),
-        }
-    }
-
-    pub(super) fn save(&mut self) -> store::Result<()> {
-        if self.catalog.fault.is_some() {
-            return Ok(());
-        }
-        if let Some(update) = &self.unsaved_discovery {
-            self.catalog.discovery = Discovery::store(&self.store, update)?.into();
-        }
-        persist::save(&self.store, &self.durable, &self.catalog)?;
-        self.store.commit()?;
-        self.unsaved_discovery = None;
-        self.durable = self.catalog.clone();
-        Ok(())
+        self.holdings.disk.store().reader()
     }
 
     /// For whoever else opens streams on the engine's connections.
     pub fn numbers(&self) -> Numbers {
-        self.numbers.clone()
+        self.applications.numbers()
     }
 
-    pub(super) fn open_stream(&mut self, body: Body) -> u64 {
-        let stream = self.numbers.take();
-        self.send(stream, body);
-        stream
+    #[doc(hidden)]
+    pub fn limit_logs(&mut self, limits: LogLimits) {
+        self.holdings.subscriptions.log_limits = limits;
     }
 
-    pub(super) fn send(&mut self, stream: u64, body: Body) {
-        self.frames.push(Frame::new(stream, body));
-    }
-
-    /// The readers get the outcome once the batch is on disk.
-    pub(super) fn answer(&mut self, waiting: Waiting, outcome: Outcome) {
-        self.outcomes.push((waiting.readers, outcome));
-    }
-
-    pub(super) fn subscription_mut(&mut self, id: SubscriptionId) -> Option<&mut Subscription> {
-        self.catalog.subscriptions.get_mut(&id).map(Arc::make_mut)
-    }
-
-    pub(super) fn sync(&mut self, id: SubscriptionId) -> Option<Applier<'_>> {
-        Some(Applier { store: &self.store, subscription: Arc::make_mut(self.catalog.subscriptions.get_mut(&id)?) })
-    }
-
-    pub(super) fn set_following(&mut self, id: SubscriptionId, following: FeedState) {
-        let changes = self.catalog.subscriptions.get(&id).is_some_and(|it| it.following != following);
-        if changes && let Some(subscription) = self.subscription_mut(id) {
-            subscription.following = following;
+    /// Gives the frames to send on the newest connection. `now` is the Unix time, for people to read: no rule
+    /// depends on it.
+    pub fn process(&mut self, inputs: impl IntoIterator<Item = Input>, now: u64) -> Vec<Frame> {
+        let mut commanders = Vec::new();
+        for input in inputs {
+            if let Err(error) = self.handle(input, now, &mut commanders) {
+                self.fail(&error);
+            }
+            self.pass_on_reports();
         }
+        if let Err(error) = self.settle().and_then(|()| self.save()) {
+            self.fail(&error);
+        }
+        self.publish();
+        self.waiters.tell_decided();
+        for commander in commanders {
+            let _ = commander.send(());
+        }
+        self.applications.take_frames()
+    }
+
+    fn handle(&mut self, input: Input, now: u64, commanders: &mut Vec<oneshot::Sender<()>>) -> Result<()> {
+        match input {
+            Input::Connected => self.set_connected(true),
+            Input::Disconnected { silent_for } => {
+                self.holdings.subscriptions.note_link_lost(now.saturating_sub(silent_for.as_secs()));
+                self.set_connected(false);
+            }
+            Input::Frame(Frame { stream, body: Some(body) }) => self.receive(stream, body, now)?,
+            Input::Frame(_) => {}
+            Input::Ask(ask, reader) => self.waiters.add(ask, reader, self.applications.is_connected()),
+            Input::Tick(elapsed) => self.pass_time(elapsed)?,
+            Input::Damaged(id) => self.holdings.subscriptions.report_damage(id),
+            Input::Command(command, commander) => {
+                commanders.push(commander);
+                self.carry_out(command, now)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn set_connected(&mut self, is_connected: bool) {
+        self.applications.set_connected(is_connected);
+        self.waiters.link_lost();
+    }
+
+    fn receive(&mut self, stream: u64, body: Body, now: u64) -> Result<()> {
+        let Self { waiters, applications, holdings, .. } = self;
+        match body {
+            Body::Discovery(update) => holdings.disk.note_discovery(update),
+            body if waiters.has_barrier(stream) => waiters.end_barrier(stream, body, holdings, now),
+            body => {
+                if let Some((application, why)) = (Answer { applications, holdings, stream, now }).receive(body)? {
+                    waiters.rejected(&application, &why);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn carry_out(&mut self, command: Command, now: u64) -> Result<()> {
+        let grants = &mut self.holdings.grants;
+        match command {
+            Command::OpenApi { name, reply } => self.holdings.disk.keep_openapi(&name, &reply)?,
+            Command::Denied(Ask { caller, credential, verb, scope, .. }, why) => {
+                let (caller, credential, scope, why) = (&caller, &credential, &scope, &why.into());
+                self.holdings.heed(&Refusal { caller, credential, verb: Some(verb), scope, why }, now);
+            }
+            Command::AllSoFar => {}
+            Command::Token(token) => grants.add_token(token),
+            Command::RetireToken(hash) => grants.tokens.retire(&hash),
+            Command::Issued(request, reply) => grants.tokens.set_issued(request, reply),
+            Command::ForgetBoundTo(uids) => grants.tokens.forget_bound_to(&uids),
+            Command::EraseAll => {
+                self.set_connected(false);
+                self.holdings.erase()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn pass_time(&mut self, elapsed: Duration) -> Result<()> {
+        // Nothing lapses during an outage.
+        if self.applications.is_connected() {
+            self.connected_time += elapsed;
+        }
+        while self.connected_time >= HOUR {
+            self.connected_time -= HOUR;
+            self.holdings.grants.pass_hour(&self.holdings.subscriptions.take_read());
+            self.holdings.subscriptions.refetch_closed();
+        }
+        self.applications.pass_time(elapsed);
+        if self.holdings.disk.is_writable() || self.applications.is_pausing() { Ok(()) } else { self.repair() }
+    }
+
+    /// What one part has done and another must know of before the next input.
+    fn pass_on_reports(&mut self) {
+        for withdrawal in self.holdings.grants.take_withdrawals() {
+            self.applications.heed(&withdrawal);
+        }
+        for id in self.applications.take_unfollowed() {
+            self.holdings.subscriptions.set_feed_state(id, FeedState::NotYet);
+        }
+    }
+
+    /// Brings grants, subscriptions and Applications in line, and moves the waiting reads on. Each can give the other
+    /// more to do, so there is a second round. What is left after that waits for the next batch.
+    fn settle(&mut self) -> Result<()> {
+        for round in 0..2 {
+            let Holdings { grants, subscriptions, .. } = &mut self.holdings;
+            if grants.take_changed() | subscriptions.take_changed() | self.applications.take_changed() {
+                upkeep::clear_unsupported(&mut self.applications, &mut self.holdings)?;
+                self.pass_on_reports();
+                if self.applications.is_connected() {
+                    renewal::renew(&mut self.applications, &mut self.holdings)?;
+                }
+            } else if round > 0 {
+                break;
+            }
+            self.waiters.serve(&mut self.applications, &mut self.holdings)?;
+        }
+        Ok(())
+    }
+
+    fn save(&mut self) -> Result<()> {
+        let catalog = self.holdings.catalog();
+        self.holdings.disk.save(catalog)
+    }
+
+    fn publish(&mut self) {
+        let catalog = self.holdings.catalog();
+        // If even this fails, it is tried again with each batch.
+        let marked = self.holdings.disk.mark_withdrawals(&catalog);
+        if catalog.is_same(&self.published.borrow()) {
+            return;
+        }
+        if let Err(error) = marked {
+            tracing::error!(%error, "a withdrawal of access is not on disk, and a restart would undo it");
+        }
+        self.published.send_replace(Arc::new(catalog));
+    }
+
+    /// Goes back to the objects that are on disk. Grants stay as they are: a withdrawal must hold even so.
+    fn fail(&mut self, error: &store::Error) {
+        let Holdings { subscriptions, disk, .. } = &mut self.holdings;
+        if disk.is_writable() && self.published.borrow().fault.is_none() {
+            tracing::error!(%error, "cannot write the store; reads are forwarded while the link is up");
+        }
+        disk.fail(error);
+        subscriptions.go_back_to(&disk.durable().subscriptions);
+        self.applications.cancel_where(|application| application.follows());
+        self.applications.pause([]);
+        self.waiters.store_failed();
+        self.pass_on_reports();
+    }
+
+    /// Tries whether the store can be written again.
+    fn repair(&mut self) -> Result<()> {
+        if self.holdings.disk.is_corrupt() {
+            // While the link is down, the intact parts of a corrupt file are all that there is.
+            if !self.applications.is_connected() {
+                return Ok(());
+            }
+            self.holdings.subscriptions.forget_objects();
+            self.holdings.disk.rebuild()?;
+        }
+        let catalog = self.holdings.catalog();
+        self.holdings.disk.recover(catalog)?;
+        self.applications.resume(|_| true);
+        Ok(())
     }
 }

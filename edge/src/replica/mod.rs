@@ -1,24 +1,35 @@
 //! The replica: the rules for what the edge holds and who may read it. Only [`handle`] has a thread and a clock.
 //!
 //! [`engine`] is the one writer. It publishes a [`Catalog`] after each commit, and readers go by that alone, so
-//! they never see what is not on disk.
+//! they never see what is not on disk. It is made of parts, of which each uses only those below it:
+//!
+//! | Part | Owns |
+//! |---|---|
+//! | `reading` | The reads that wait for the cloud. Its other files are the readers' own side. |
+//! | `applications` | The open Applications, and the frames for the cloud |
+//! | `grants` | Grants and tokens. Every withdrawal is in its `mod.rs`. |
+//! | `sync` | Subscriptions, and how the cloud's frames change them |
+//! | `disk` | The store, what is durable, and what to do when it cannot be written |
 
-mod answers;
 mod applications;
 pub mod catalog;
 pub mod discovery;
 mod disk;
 pub mod engine;
-mod faults;
 mod grants;
 pub mod handle;
+mod holdings;
 pub mod input;
 pub mod reading;
+mod rejections;
 mod sync;
 mod upkeep;
+mod usage;
 
 pub use self::catalog::Catalog;
 pub use self::handle::Replica;
+#[doc(hidden)]
+pub use self::sync::LogLimits;
 pub use crate::released::in_replica::*;
 
 /// Leases and events change too often to be worth their traffic. The events of one object are the exception, as

@@ -1,27 +1,50 @@
-//! Opens the Applications and barriers that reads need.
+//! The Applications that are open on the current connection, and the frames that wait to be sent on it.
 
+pub mod answers;
+mod pause;
+pub mod renewal;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
+use holdfast_common::mux::{Numbers, Side};
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{self, Body, Credential, Empty, Failure, Held, MAX_BARRIERS, Verb};
+use holdfast_proto::wire::{self, Body, Credential, Empty, Frame, Verb};
 
-use super::catalog::{FeedState, GrantKey};
-use super::engine::{Engine, Waiting};
-use super::grants::room::{self, MAX_GRANTS, MAX_GRANTS_PER_CALLER, Room, SLACK};
-use super::input::{Ask, Need, Outcome};
+use self::pause::Pause;
+use super::catalog::GrantKey;
+use super::grants::Withdrawal;
+use super::holdings::Holdings;
 use crate::auth::Caller;
-use crate::store::rows::{State, SubscriptionId};
-use crate::store::{self, Result};
+use crate::store::Result;
+use crate::store::rows::SubscriptionId;
+
+/// What an Application asks for.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Wants {
+    /// The scope's objects, and access to them.
+    Objects,
+    /// Another subscription has the objects.
+    Access,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Stage {
+    /// For a read with this verb.
+    Asked(Verb),
+    /// For a grant that the edge has.
+    Renewing,
+    Approved,
+}
 
 pub struct Application {
     pub caller: Caller,
     pub scope: Arc<Scope>,
     pub credential: Credential,
-    /// Of the read that it was opened for, until it is approved.
-    pub verb: Option<Verb>,
-    pub approved: bool,
-    /// It asks for the scope's objects, and not only for access.
-    pub follows: bool,
+    pub wants: Wants,
+    pub stage: Stage,
+    /// If it wants objects. A new one is made only once it is approved.
     pub subscription: Option<SubscriptionId>,
 }
 
@@ -30,163 +53,176 @@ impl Application {
         (self.caller.clone(), self.scope.clone())
     }
 
-    fn is_for(&self, caller: &Caller, scope: &Scope) -> bool {
-        self.caller == *caller && *self.scope == *scope
+    pub fn follows(&self) -> bool {
+        self.wants == Wants::Objects
+    }
+
+    pub fn is_approved(&self) -> bool {
+        self.stage == Stage::Approved
+    }
+
+    /// Of the read that waits for its approval.
+    pub fn verb(&self) -> Option<Verb> {
+        if let Stage::Asked(verb) = self.stage { Some(verb) } else { None }
+    }
+
+    fn is_ended_by(&self, withdrawal: &Withdrawal) -> bool {
+        match withdrawal {
+            // One that a read waits for gets an answer of its own.
+            Withdrawal::Gone(keys) => self.verb().is_none() && keys.contains(&self.key()),
+            Withdrawal::InDoubt(caller, resource) => {
+                self.caller == *caller && resource.as_ref().is_none_or(|it| self.scope.resource == *it)
+            }
+        }
     }
 }
 
-impl Engine {
-    pub(super) fn apply(
+pub struct Applications {
+    is_connected: bool,
+    numbers: Numbers,
+    frames: Vec<Frame>,
+    /// By stream.
+    open: BTreeMap<u64, Application>,
+    /// Grants that the cloud could not renew. They are left alone until the pause is over.
+    paused: BTreeSet<GrantKey>,
+    pause: Pause,
+    /// One has ended or been approved, or one more may be opened.
+    has_changed: bool,
+    /// The subscriptions of those that have ended.
+    unfollowed: Vec<SubscriptionId>,
+}
+
+impl Default for Applications {
+    fn default() -> Self {
+        let (frames, open, paused, pause, unfollowed) = Default::default();
+        let numbers = Numbers::of(Side::Edge);
+        Self { is_connected: false, numbers, frames, open, paused, pause, has_changed: false, unfollowed }
+    }
+}
+
+impl Applications {
+    pub fn is_connected(&self) -> bool {
+        self.is_connected
+    }
+
+    pub fn numbers(&self) -> Numbers {
+        self.numbers.clone()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (u64, &Application)> {
+        self.open.iter().map(|(stream, application)| (*stream, application))
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &Application> {
+        self.open.values()
+    }
+
+    pub fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.has_changed)
+    }
+
+    pub fn take_unfollowed(&mut self) -> Vec<SubscriptionId> {
+        std::mem::take(&mut self.unfollowed)
+    }
+
+    pub fn take_frames(&mut self) -> Vec<Frame> {
+        std::mem::take(&mut self.frames)
+    }
+
+    /// Nothing of one connection lasts into the next.
+    pub fn set_connected(&mut self, is_connected: bool) {
+        self.cancel_where(|_| true);
+        self.frames.clear();
+        self.resume(|_| true);
+        self.is_connected = is_connected;
+    }
+
+    /// `stage` is one of the two that an Application starts in.
+    pub fn open(
         &mut self,
-        (caller, scope): GrantKey,
+        key: GrantKey,
         credential: Credential,
-        verb: Option<Verb>,
-        follows: bool,
+        stage: Stage,
+        wants: Wants,
+        holdings: &mut Holdings,
     ) -> Result<()> {
-        let subscription = self.catalog.exactly(&scope).map(|it| it.id).filter(|_| follows);
-        let held = match subscription.and_then(|id| self.sync(id)) {
-            Some(mut sync) => {
-                if sync.subscription.head.state() == State::Closed {
-                    sync.clear()?;
-                }
-                Some(sync.held().or_else(|error| match error {
-                    store::Error::Damaged(_) => sync.clear().and_then(|()| sync.held()),
-                    other => Err(other),
-                })?)
-            }
-            None => follows.then(|| Held { floor: self.inherited_floor(&scope), ..Held::default() }),
+        let Holdings { grants, subscriptions, disk, .. } = holdings;
+        let granted = grants.all().get(&key).iter().flat_map(|grant| &grant.verbs).map(|&verb| verb.into()).collect();
+        let (caller, scope) = key;
+        let (subscription, held) = match wants {
+            Wants::Objects => (subscriptions.exactly(&scope), Some(subscriptions.held(&scope, disk.store())?)),
+            Wants::Access => (None, None),
         };
-        let grant = self.catalog.grants.get(&(caller.clone(), scope.clone()));
-        let application = wire::Application {
-            granted: grant.iter().flat_map(|grant| &grant.verbs).map(|&verb| verb.into()).collect(),
-            scope: Some((&*scope).into()),
-            credential: Some(credential.clone()),
-            verb: verb.map(Into::into),
+        let application = Application { caller, scope, credential, wants, stage, subscription };
+        let stream = self.open_stream(Body::Application(wire::Application {
+            scope: Some((&*application.scope).into()),
+            credential: Some(application.credential.clone()),
+            verb: application.verb().map(Into::into),
             held,
-        };
-        let stream = self.open_stream(Body::Application(application));
-        self.applications
-            .insert(stream, Application { caller, scope, credential, verb, approved: false, follows, subscription });
+            granted,
+        }));
+        self.open.insert(stream, application);
         Ok(())
     }
 
-    /// A new subscription takes over gets that subscriptions with selectors have answered so far.
-    pub(super) fn inherited_floor(&self, scope: &Scope) -> u64 {
-        let overlaps = |other: &Scope| {
-            let meets =
-                other.namespace.as_ref().zip(scope.namespace.as_ref()).is_none_or(|(theirs, ours)| theirs == ours);
-            meets && other.resource == scope.resource && other.has_selectors() && other.single().is_none()
-        };
-        let others = self.catalog.subscriptions.values().filter(|other| overlaps(&other.scope));
-        let takes_gets = scope.single().is_some() || !scope.has_selectors();
-        others.filter(|_| takes_gets).map(|other| other.floor()).max().unwrap_or_default()
+    pub fn open_stream(&mut self, first: Body) -> u64 {
+        let stream = self.numbers.take();
+        self.frames.push(Frame::new(stream, first));
+        stream
     }
 
-    /// The others have gone on answering while its first sync was under way.
-    pub(super) fn inherit_floor(&mut self, stream: u64, id: SubscriptionId) {
-        let complete = self.catalog.subscriptions.get(&id).filter(|it| it.is_complete());
-        let floor = complete.map_or(0, |it| self.inherited_floor(&it.scope));
-        if let Some(subscription) = self.subscription_mut(id).filter(|it| it.floor() < floor) {
-            subscription.head.floor = floor;
-            // Renewing it raises its version, so that it can be served offline.
+    /// `None` if it has ended meanwhile.
+    fn note_approval(&mut self, stream: u64) -> Option<&mut Application> {
+        let application = self.open.get_mut(&stream)?;
+        self.has_changed |= !application.is_approved();
+        application.stage = Stage::Approved;
+        Some(application)
+    }
+
+    /// Forgets an Application that the cloud knows to be over.
+    fn end(&mut self, stream: u64) -> Option<Application> {
+        let application = self.open.remove(&stream)?;
+        self.has_changed = true;
+        self.unfollowed.extend(application.subscription);
+        Some(application)
+    }
+
+    fn cancel(&mut self, stream: u64) -> Option<Application> {
+        self.frames.push(Frame::new(stream, Body::Cancel(Empty {})));
+        self.end(stream)
+    }
+
+    /// One whose grant stays is opened again by [`renewal`].
+    pub fn cancel_where(&mut self, is_doomed: impl Fn(&Application) -> bool) {
+        let streams: Vec<_> = self.iter().filter(|(_, it)| is_doomed(it)).map(|(stream, _)| stream).collect();
+        for stream in streams {
             self.cancel(stream);
         }
     }
 
-    /// Forgets an Application that the cloud knows to be over.
-    pub(super) fn end_application(&mut self, stream: u64) -> Option<Application> {
-        let application = self.applications.remove(&stream)?;
-        self.unsettled = true;
-        if let Some(id) = application.subscription {
-            self.set_following(id, FeedState::NotYet);
-        }
-        Some(application)
+    pub fn heed(&mut self, withdrawal: &Withdrawal) {
+        self.cancel_where(|application| application.is_ended_by(withdrawal));
     }
 
-    pub(super) fn cancel_where(&mut self, doomed: impl Fn(&Application) -> bool) {
-        let streams: Vec<_> =
-            self.applications.iter().filter(|(_, it)| doomed(it)).map(|(stream, _)| *stream).collect();
-        streams.into_iter().for_each(|stream| self.cancel(stream));
+    /// Starts the pause unless it is running. `keys` are not renewed before it is over.
+    pub fn pause(&mut self, keys: impl IntoIterator<Item = GrantKey>) {
+        self.paused.extend(keys);
+        self.pause.start();
     }
 
-    pub(super) fn cancel(&mut self, stream: u64) {
-        self.end_application(stream);
-        self.send(stream, Body::Cancel(Empty {}));
+    pub fn is_pausing(&self) -> bool {
+        self.pause.is_running()
     }
 
-    /// Moves each waiting read on, as far as it can go.
-    pub(super) fn serve_waiting(&mut self) -> Result<()> {
-        for _ in 0..self.waiting.len() {
-            let Some(waiting) = self.waiting.pop_front() else { break };
-            let ask = waiting.ask.clone();
-            match ask.need {
-                _ if waiting.readers.iter().all(|reader| reader.is_closed()) => {}
-                _ if self.catalog.fault.is_some() => self.answer(waiting, Outcome::LookAgain),
-                Need::Follow => self.follow(ask, waiting)?,
-                Need::Barrier { subscription, version } => self.barrier(ask, waiting, subscription, version),
-            }
-        }
-        Ok(())
+    /// Lets the grants of some scopes be renewed now.
+    pub fn resume(&mut self, wanted: impl Fn(&Scope) -> bool) {
+        self.paused.retain(|(_, scope)| !wanted(scope));
+        self.has_changed = true;
     }
 
-    fn follow(&mut self, Ask { caller, credential, verb, scope, .. }: Ask, waiting: Waiting) -> Result<()> {
-        let granted = self.catalog.allows(&caller, verb, &scope);
-        let covered = self.catalog.covering(&scope).any(|it| it.is_followed());
-        if granted && covered {
-            self.answer(waiting, Outcome::LookAgain);
-            return Ok(());
-        }
-        let syncing = self.applications.values().any(|it| it.follows && it.scope == scope);
-        let asked = self.applications.values().any(|it| !it.approved && it.is_for(&caller, &scope));
-        let key = (caller, scope);
-        if asked || (granted && syncing) {
-            self.waiting.push_back(waiting);
-        } else if !self.has_room_for(&key) {
-            let full = format!(
-                "this edge follows at most {MAX_GRANTS} scopes, and {MAX_GRANTS_PER_CALLER} for one caller, and all are in use"
-            );
-            self.answer(waiting, Failure::limit(full).into());
-        } else {
-            self.waiting.push_back(waiting);
-            self.apply(key, credential, Some(verb), !covered && !syncing)?;
-        }
-        Ok(())
-    }
-
-    fn has_room_for(&self, key: &GrantKey) -> bool {
-        let open = self.applications.values().filter(|it| it.caller == key.0).count();
-        let may_ask = self.applications.len() < MAX_GRANTS + SLACK && open < MAX_GRANTS_PER_CALLER + SLACK;
-        self.catalog.grants.contains_key(key) || (may_ask && !matches!(room::find(&self.catalog, &key.0), Room::Full))
-    }
-
-    fn barrier(&mut self, ask: Ask, waiting: Waiting, id: SubscriptionId, version: u64) {
-        let Some(subscription) = self.catalog.subscriptions.get(&id).filter(|it| it.is_followed()) else {
-            return self.answer(waiting, Outcome::LookAgain);
-        };
-        let stream = self.applications.iter().find(|(_, it)| it.subscription == Some(id)).map(|(stream, _)| *stream);
-        match stream {
-            // Half the cloud's limit, which may count a barrier for a moment after it has answered it.
-            Some(application)
-                if subscription.following == FeedState::Live && self.barriers.len() < MAX_BARRIERS / 2 =>
-            {
-                let (scope, credential) = (Some((&*ask.scope).into()), Some(ask.credential));
-                let stream = self.open_stream(Body::Barrier(wire::Barrier {
-                    application,
-                    scope,
-                    credential,
-                    verb: ask.verb.into(),
-                    version,
-                }));
-                self.barriers.insert(stream, waiting);
-            }
-            Some(_) => self.waiting.push_back(waiting),
-            None => {
-                // Someone waits, so try again now.
-                let scope = subscription.scope.clone();
-                self.paused.retain(|(_, paused)| *paused != scope);
-                self.unsettled = true;
-                self.waiting.push_back(waiting);
-            }
+    pub fn pass_time(&mut self, elapsed: Duration) {
+        if self.pause.pass(elapsed) {
+            self.resume(|_| true);
         }
     }
 }

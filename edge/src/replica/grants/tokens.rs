@@ -1,75 +1,94 @@
-//! The bearer tokens that the edge accepts offline, and those that it hands to the kubelet.
+//! The bearer tokens that the edge accepts offline, and those that it has seen issued.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use holdfast_proto::sync::digest::sha256;
+use holdfast_proto::wire::Credential;
 
-use crate::auth::{Caller, Issued, Token, TokenHash};
-use crate::replica::engine::Engine;
+use crate::auth::{self, Caller, Issued, Token, TokenHash};
+use crate::replica::catalog::{self, Catalog};
 
-/// A pod goes on using its previous token for a while after the kubelet has renewed it, and may mount two.
-const TOKENS_PER_POD: usize = 4;
-const TOKENS_PER_ACCOUNT: usize = 1024;
+/// Of those that are bound to one object. Its previous token stays in use for a while after a renewal, and it may have two.
+const PER_BINDING: usize = 4;
+const PER_ACCOUNT: usize = 1024;
 const MAX_TOKENS: usize = 2048;
 
-impl Engine {
-    pub(in crate::replica) fn add_token(&mut self, token: Token) {
-        let hash = sha256(token.token.as_bytes());
-        if self.catalog.tokens.get(&hash).is_some_and(|known| known.account == token.account) {
+#[derive(Default)]
+pub struct Tokens {
+    accepted: Arc<BTreeMap<TokenHash, Token>>,
+    /// By the hash of their request.
+    issued: Arc<BTreeMap<[u8; 32], Issued>>,
+    has_changed: bool,
+}
+
+impl Tokens {
+    pub(super) fn new(stored: &Catalog) -> Self {
+        Self { accepted: stored.tokens.clone(), issued: stored.issued.clone(), has_changed: false }
+    }
+
+    pub fn accepted(&self) -> Arc<BTreeMap<TokenHash, Token>> {
+        self.accepted.clone()
+    }
+
+    pub fn issued(&self) -> Arc<BTreeMap<[u8; 32], Issued>> {
+        self.issued.clone()
+    }
+
+    /// What to act as the caller with while it has no request open.
+    pub fn credential(&self, caller: &Caller) -> Option<Credential> {
+        catalog::credential(&self.accepted, caller)
+    }
+
+    pub(super) fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.has_changed)
+    }
+
+    fn edit(&mut self) -> &mut BTreeMap<TokenHash, Token> {
+        self.has_changed = true;
+        Arc::make_mut(&mut self.accepted)
+    }
+
+    pub(super) fn add(&mut self, mut token: Token) {
+        let hash = auth::hash_of(&token.token);
+        if self.accepted.get(&hash).is_some_and(|known| known.account == token.account) {
             return;
         }
-        let caller = token.caller();
-        if self.catalog.credential(&caller).is_none() {
-            self.suspend(&caller);
+        token.serial = self.accepted.values().map(|it| it.serial + 1).max().unwrap_or_default();
+        self.edit().insert(hash, token.clone());
+        if token.bound_to().is_some() {
+            self.keep_newest(PER_BINDING, |it| it.account == token.account && it.bound_to() == token.bound_to());
         }
-        let tokens = Arc::make_mut(&mut self.catalog.tokens);
-        let serial = tokens.values().map(|it| it.serial + 1).max().unwrap_or_default();
-        let (account, pod) = (token.account.clone(), token.bound_to().unwrap_or_default().to_owned());
-        tokens.insert(hash, Token { serial, ..token });
-        let mut keep_newest = |count: usize, among: &dyn Fn(&Token) -> bool| {
-            let mut serials: Vec<_> = tokens.values().filter(|it| among(it)).map(|it| it.serial).collect();
-            serials.sort_unstable();
-            if let Some(&first) = serials.iter().rev().nth(count - 1) {
-                tokens.retain(|_, it| it.serial >= first || !among(it));
-            }
-        };
-        keep_newest(TOKENS_PER_POD, &|it| !pod.is_empty() && it.pod == pod && it.account == account);
-        keep_newest(TOKENS_PER_ACCOUNT, &|it| it.account == account);
-        keep_newest(MAX_TOKENS, &|_| true);
-        self.unsettled = true;
+        self.keep_newest(PER_ACCOUNT, |it| it.account == token.account);
+        self.keep_newest(MAX_TOKENS, |_| true);
     }
 
-    /// Without a token, nobody could ask whether a caller's grants still hold. So they allow nothing until they have
-    /// been renewed. Their objects stay, which makes that quick.
-    fn suspend(&mut self, caller: &Caller) {
-        if self.catalog.grants.keys().any(|(holder, _)| holder == caller) {
-            let grants = Arc::make_mut(&mut self.catalog.grants).iter_mut();
-            grants.filter(|((holder, _), _)| holder == caller).for_each(|(_, grant)| grant.verbs.clear());
-            self.cancel_where(|application| application.caller == *caller);
+    fn keep_newest(&mut self, count: usize, among: impl Fn(&Token) -> bool) {
+        let mut serials: Vec<_> = self.accepted.values().filter(|it| among(it)).map(|it| it.serial).collect();
+        serials.sort_unstable();
+        if let Some(&oldest_kept) = serials.iter().rev().nth(count - 1) {
+            self.edit().retain(|_, it| it.serial >= oldest_kept || !among(it));
         }
     }
 
-    pub(in crate::replica) fn retire_token(&mut self, hash: &TokenHash) {
-        if self.catalog.tokens.contains_key(hash) {
-            Arc::make_mut(&mut self.catalog.tokens).remove(hash);
-            self.unsettled = true;
+    pub fn retire(&mut self, hash: &TokenHash) {
+        if self.accepted.contains_key(hash) {
+            self.edit().remove(hash);
         }
     }
 
-    pub(in crate::replica) fn set_issued(&mut self, request: [u8; 32], reply: Option<Issued>) {
-        let has_room = self.catalog.issued.len() < MAX_TOKENS || self.catalog.issued.contains_key(&request);
-        let issued = Arc::make_mut(&mut self.catalog.issued);
+    /// `None` if the request is now refused.
+    pub fn set_issued(&mut self, request: [u8; 32], reply: Option<Issued>) {
+        let has_room = self.issued.len() < MAX_TOKENS || self.issued.contains_key(&request);
+        let issued = Arc::make_mut(&mut self.issued);
         match reply {
             Some(reply) if has_room => _ = issued.insert(request, reply),
-            Some(_) => tracing::warn!("{MAX_TOKENS} tokens are stored, the limit; a pod will not start offline"),
+            Some(_) => tracing::warn!("{MAX_TOKENS} tokens are stored, the limit; a new one will be missing offline"),
             None => _ = issued.remove(&request),
         }
     }
 
-    pub(in crate::replica) fn forget_pods(&mut self, pods: &BTreeSet<String>) {
-        Arc::make_mut(&mut self.catalog.issued).retain(|_, reply| !pods.contains(reply.bound_to()));
-        Arc::make_mut(&mut self.catalog.tokens).retain(|_, token| !pods.contains(&token.pod));
-        self.unsettled = true;
+    pub fn forget_bound_to(&mut self, uids: &BTreeSet<String>) {
+        Arc::make_mut(&mut self.issued).retain(|_, reply| !uids.contains(reply.bound_to()));
+        self.edit().retain(|_, token| token.bound_to().is_none_or(|uid| !uids.contains(uid)));
     }
 }

@@ -1,323 +1,244 @@
-//! The edge's half of a subscription: applies what the cloud sends to the store.
+//! The subscriptions, and how the cloud's frames change them. `docs/sync.md` follows one from its start.
 
-use std::collections::HashSet;
+mod applier;
+mod floors;
+mod log;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use holdfast_proto::api::object::{Object, Record};
-use holdfast_proto::sync::delta;
-use holdfast_proto::sync::digest::{Buckets, Digest};
-use holdfast_proto::wire::change::What;
-use holdfast_proto::wire::{Change, Changes, Commit, Held, Inventory, MAX_FRAME_TO_EDGE, Objects, Offer};
-use holdfast_proto::{Malformed, Version};
+use holdfast_proto::Version;
+use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_proto::wire::{Body, Held, Kinds};
 
-use super::catalog::Subscription;
-use crate::store::rows::{Event, Head, Revision, State};
-use crate::store::{self, Store};
+use self::applier::Applier;
+use super::catalog::{FeedState, Subscription};
+use crate::store::rows::{Head, State, SubscriptionId};
+use crate::store::{Error, Result, Store};
 
-/// How much of its past a subscription keeps, for watches that resume and lists that are paged.
-const LOG_EVENTS: u64 = 1024;
-const LOG_BYTES: u64 = 32 << 20;
-/// The log is cut in steps of this, which saves writes and lets watchers get through a long catch-up.
-const TRIM_STEP: u64 = 64;
+pub use self::log::LogLimits;
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// What is stored is still true, and a new sync can start from it.
-    #[error("{0}")]
-    OutOfStep(String),
-    #[error(transparent)]
-    Store(#[from] store::Error),
+pub type ById = BTreeMap<SubscriptionId, Arc<Subscription>>;
+
+/// What a frame of a feed leads to.
+pub enum Fed {
+    Applied,
+    Reply(Box<Body>),
+    /// Its first sync has ended below its floor. A new Application raises its version, so that it can be served offline.
+    BelowFloor,
+    /// The frame does not fit what is stored. A new Application starts from that.
+    OutOfStep,
 }
 
-impl From<Malformed> for Error {
-    fn from(why: Malformed) -> Self {
-        Self::OutOfStep(why.0)
-    }
+pub struct Subscriptions {
+    by_id: ById,
+    /// A number is never used again, so a cursor cannot end up in another subscription.
+    last_id: SubscriptionId,
+    /// Damaged or closed. They are served as far as they can be until the link is up.
+    to_refetch: BTreeSet<SubscriptionId>,
+    /// One has gone live, or is to be fetched again. Mere events do not count.
+    has_changed: bool,
+    pub log_limits: LogLimits,
 }
 
-pub struct Applier<'a> {
-    pub store: &'a Store,
-    pub subscription: &'a mut Subscription,
-}
-
-impl Applier<'_> {
-    pub fn held(&self) -> store::Result<Held> {
-        let Subscription { id, head, kinds, .. } = &*self.subscription;
-        let (mut digest, mut count) = (Digest(head.digest), head.count);
-        if self.store.has_staged(*id)? {
-            (digest, count) = Default::default();
-            self.store.working_set(*id, |key, revision| {
-                digest.add(key, revision.hash);
-                count += 1;
-            })?;
-        }
-        let (printer, warnings) = (Some(kinds.printer), kinds.warnings_hash());
-        let (version, floor) = (head.version, head.floor);
-        Ok(Held { version, digest: digest.0, count, kinds: kinds.digest(), floor, printer, warnings })
+impl Subscriptions {
+    pub fn new(by_id: ById, last_id: SubscriptionId) -> Self {
+        Self { by_id, last_id, to_refetch: BTreeSet::new(), has_changed: false, log_limits: LogLimits::default() }
     }
 
-    pub fn inventory(&self, offer: &Offer) -> store::Result<Inventory> {
-        let id = self.subscription.id;
-        let mut buckets = Buckets::new(offer.buckets.len());
-        self.store.working_set(id, |key, revision| buckets.add(key, revision.hash))?;
-        let is_other = |(index, sum)| offer.reprint || offer.buckets.get(index) != Some(sum);
-        let sums = buckets.sums();
-        let differs: Vec<bool> = sums.iter().enumerate().map(is_other).collect();
-        let mut hashes = Vec::new();
-        self.store
-            .working_set(id, |key, revision| hashes.extend(differs[buckets.index(key)].then_some(revision.hash)))?;
-        let mut reprinted = Vec::new();
-        if offer.reprint {
-            self.store.staged(id, |_, _, revision| {
-                reprinted.push(revision.hash);
-                Ok(())
-            })?;
-        }
-        let buckets = (0..differs.len() as u32).filter(|&index| differs[index as usize]).collect();
-        Ok(Inventory { buckets, hashes, reprinted })
+    pub fn all(&self) -> &ById {
+        &self.by_id
     }
 
-    pub fn stage(&self, Objects { kinds, records }: Objects) -> Result<(), Error> {
-        for record in records {
-            self.store
-                .stage(self.subscription.id, &Object::parse(&self.subscription.scope.resource, kinds, record)?)?;
-        }
-        Ok(())
+    pub fn iter(&self) -> impl Iterator<Item = &Subscription> {
+        self.by_id.values().map(Arc::as_ref)
     }
 
-    /// Makes a first sync or a catch-up visible, all at once.
-    pub fn commit(&mut self, commit: Commit) -> Result<(), Error> {
-        let Subscription { id, head, .. } = *self.subscription;
-        if commit.version < head.version {
-            return Err(Error::OutOfStep("the cloud would roll the subscription back".into()));
-        }
-        let first = head.state() != State::Complete;
-        let changed = first || !commit.dropped.is_empty() || self.store.has_staged(id)?;
-        if changed {
-            let gone = self.drop_objects(&commit)?;
-            let reprint = commit.kinds.as_ref().is_some_and(|kinds| kinds.outdates(self.subscription.kinds.printer));
-            if first { self.adopt(commit.version)? } else { self.catch_up(gone, commit.version, reprint)? }
-        } else if commit.version > head.version {
-            self.log(Event { version: commit.version, gap_from: Some(head.version), ..Event::default() })?;
-            self.trim(TRIM_STEP)?;
-        }
-        if self.subscription.head.digest != commit.digest {
-            return Err(store::Error::Damaged("the objects do not add up to the cloud's digest").into());
-        }
-        self.subscription.head.version = commit.version;
-        self.subscription.head.set_state(State::Complete);
-        if let Some(kinds) = commit.kinds {
-            let before = std::mem::replace(&mut self.subscription.kinds, Arc::new(kinds));
-            if before.digest() != self.subscription.kinds.digest() {
-                self.end_watches()?;
-            }
-        }
-        Ok(())
+    pub fn exactly(&self, scope: &Scope) -> Option<SubscriptionId> {
+        self.iter().find(|it| *it.scope == *scope).map(|it| it.id)
     }
 
-    /// Takes the dropped objects off the stage, and gives their keys.
-    fn drop_objects(&self, commit: &Commit) -> store::Result<Vec<Vec<u8>>> {
-        let id = self.subscription.id;
-        let dropped: HashSet<_> = commit.dropped.iter().collect();
-        let mut gone = Vec::new();
-        if !dropped.is_empty() {
-            self.store
-                .working_set(id, |key, revision| gone.extend(dropped.contains(&revision.hash).then(|| key.to_vec())))?;
-        }
-        gone.iter().try_for_each(|key| self.store.unstage(id, key))?;
-        Ok(gone)
+    pub fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.has_changed)
     }
 
-    fn adopt(&mut self, version: Version) -> store::Result<()> {
-        let Subscription { id, head, .. } = self.subscription;
-        self.store.working_set(*id, |key, revision| count_in(head, key, &revision))?;
-        head.tail_version = version;
-        self.store.adopt_staged(*id, head.seq)?;
-        self.store.release_staged(*id)
+    /// It makes a new catalog, so call it only for a real change.
+    fn edit(&mut self, id: SubscriptionId) -> Option<&mut Subscription> {
+        self.by_id.get_mut(&id).map(Arc::make_mut)
     }
 
-    /// Logs the deletions, then the rest in version order, then the end. In a reprint, rows may differ where hashes do not.
-    fn catch_up(&mut self, mut gone: Vec<Vec<u8>>, version: Version, reprint: bool) -> store::Result<()> {
-        let (store, id, from) = (self.store, self.subscription.id, self.subscription.head.version);
-        let event = |key: &[u8], old, new| Event { version, gap_from: Some(from), key: key.into(), old, new };
-        self.trim(u64::MAX)?;
-        store.staged(id, |key, _, new| {
-            // Deleted, and made again under the same name.
-            gone.extend(store.current(id, key)?.filter(|old| old.uid != new.uid).map(|_| key.to_vec()));
-            Ok(())
-        })?;
-        for key in &gone {
-            if let Some(old) = store.current(id, key)? {
-                self.log(event(key, Some(old), None))?;
-            }
-        }
-        // A change that is not newer than what watchers have seen cannot be told to them as an event.
-        let mut rewrites_history = version == from && !gone.is_empty();
-        // Nor can two with the same version: a watch could resume between them.
-        let mut told = from;
-        store.staged(id, |key, object_version, new| match store.current(id, key)? {
-            Some(old)
-                if old.hash == new.hash && (!reprint || store.record(key, &old)? == store.record(key, &new)?) =>
-            {
-                store.delete_record(&new)
-            }
-            old => {
-                rewrites_history |= object_version <= std::mem::replace(&mut told, object_version);
-                self.log(event(key, old, Some(new)))
-            }
-        })?;
-        store.release_staged(id)?;
-        self.log(event(&[], None, None))?;
-        (self.subscription.head.version, self.subscription.head.caught_up_at) = (version, version);
-        if rewrites_history { self.end_watches() } else { Ok(()) }
+    fn applier<'a>(&'a mut self, id: SubscriptionId, store: &'a Store) -> Option<Applier<'a>> {
+        let limits = self.log_limits;
+        Some(Applier { store, subscription: self.edit(id)?, limits })
     }
 
-    pub fn apply(&mut self, Changes { version, changes }: Changes) -> Result<(), Error> {
-        if !self.subscription.is_complete() {
-            return Err(Error::OutOfStep("changes came before the first sync".into()));
-        }
-        let kinds = self.subscription.kinds.digest();
-        let share_a_version = |a: &Change, b: &Change| matches!(a.what, Some(What::DeletedAt(_))) && a.what == b.what;
-        for changes in changes.chunk_by(share_a_version) {
-            self.apply_version(changes, kinds)?;
-            self.trim(TRIM_STEP)?;
-        }
-        self.subscription.head.version = self.subscription.head.version.max(version);
-        Ok(())
+    fn ids(&self, wanted: impl Fn(&Subscription) -> bool) -> Vec<SubscriptionId> {
+        self.iter().filter(|it| wanted(it)).map(|it| it.id).collect()
     }
 
-    /// Applies the changes of one version: all of them, or none.
-    fn apply_version(&mut self, changes: &[Change], kinds: u64) -> Result<(), Error> {
-        let events: Vec<_> =
-            changes.iter().map(|change| self.event(change.clone(), kinds)).collect::<Result<_, _>>()?;
-        let mut events = events.into_iter().peekable();
-        while let Some(mut event) = events.next() {
-            // Watchers get all but the last at the version before, so that one that leaves among them gets the rest.
-            event.gap_from = events.peek().map(|_| event.version - 1);
-            self.subscription.head.version = event.version;
-            self.log(event)?;
-        }
-        Ok(())
+    fn inherited_floor(&self, scope: &Scope) -> Version {
+        floors::inherited(scope, self.iter())
     }
 
-    fn event(&self, Change { key, base, what }: Change, kinds: u64) -> Result<Event, Error> {
-        let out_of_step = || Error::OutOfStep("a change does not fit what is stored".into());
-        let id = self.subscription.id;
-        let old = match key.as_str() {
-            "" => None,
-            key => {
-                Some(self.store.current(id, key.as_bytes())?.filter(|old| old.hash == base).ok_or_else(out_of_step)?)
-            }
+    pub fn create(&mut self, scope: &Scope) -> SubscriptionId {
+        tracing::info!(%scope, "following a new scope");
+        self.last_id += 1;
+        let head = Head { floor: self.inherited_floor(scope), ..Head::default() };
+        self.by_id.insert(self.last_id, Subscription::new(self.last_id, scope.clone(), Kinds::default(), head).into());
+        self.last_id
+    }
+
+    /// What an Application for the scope tells the cloud to start from.
+    pub fn held(&mut self, scope: &Scope, store: &Store) -> Result<Held> {
+        let floor = self.inherited_floor(scope);
+        let Some(mut applier) = self.exactly(scope).and_then(|id| self.applier(id, store)) else {
+            return Ok(Held { floor, ..Held::default() });
         };
-        let (version, new) = match what.ok_or_else(out_of_step)? {
-            What::DeletedAt(version) => (version, None),
-            What::Delta(packed) => {
-                let base = old.map(|old| self.store.record(key.as_bytes(), &old)).transpose()?;
-                let base = base.as_deref().map(Record::split).transpose()?.map_or(&[][..], |record| record.json);
-                let object = Object::parse(
-                    &self.subscription.scope.resource,
-                    kinds,
-                    delta::decode(base, &packed, MAX_FRAME_TO_EDGE)?,
-                )?;
-                (object.version, Some(object))
-            }
-        };
-        let key = new.as_ref().map_or(&key, |object| &object.key).as_bytes();
-        if version <= self.subscription.head.version || self.store.current(id, key)? != old {
-            return Err(out_of_step());
+        if applier.subscription.head.state() == State::Closed {
+            applier.clear()?;
         }
-        let new = new.as_ref().map(|object| self.store.add_record(object)).transpose()?;
-        Ok(Event { version, gap_from: None, key: key.into(), old, new })
+        match applier.held() {
+            Err(Error::Damaged(_)) => applier.clear().and_then(|()| applier.held()),
+            held => held,
+        }
     }
 
-    /// For a resource that is gone: open watches get DELETED for what remained, and nothing else is served.
-    pub fn close(&mut self) -> store::Result<()> {
-        let (id, from) = (self.subscription.id, self.subscription.head.version);
-        let mut keys = Vec::new();
-        self.store.working_set(id, |key, _| keys.push(key.to_vec()))?;
-        for key in keys {
-            if let Some(old) = self.store.current(id, &key)? {
-                self.log(Event { version: from + 1, gap_from: Some(from), key, old: Some(old), new: None })?;
-            }
-        }
-        self.subscription.head.set_state(State::Closed);
-        Ok(())
-    }
-
-    /// Forgets all but how far it had come.
-    pub fn clear(&mut self) -> store::Result<()> {
-        self.subscription.head = self.subscription.cleared_head();
-        self.store.clear(self.subscription.id)
-    }
-
-    fn log(&mut self, event: Event) -> store::Result<()> {
-        let head = &mut self.subscription.head;
-        head.seq += 1;
-        if let Some(old) = &event.old {
-            let mut digest = Digest(head.digest);
-            digest.remove(&event.key, old.hash);
-            head.digest = digest.0;
-            head.count = head.count.saturating_sub(1);
-            head.bytes = head.bytes.saturating_sub(old.size);
-            head.log_bytes = head.log_bytes.saturating_add(old.size);
-        }
-        match &event.new {
-            Some(new) => count_in(head, &event.key, new),
-            None if event.old.is_some() => head.lost_at = event.version,
-            None => {}
-        }
-        self.store.append(self.subscription.id, head.seq, &event)
-    }
-
-    /// If the log is past its bounds, forgets up to `most` of its oldest events. The newest always stays.
-    fn trim(&mut self, most: u64) -> store::Result<()> {
-        let is_past = |head: &Head, events| head.seq - head.tail > events || head.log_bytes > LOG_BYTES;
-        if is_past(&self.subscription.head, LOG_EVENTS + TRIM_STEP) {
-            for _ in 0..most {
-                let head = &self.subscription.head;
-                if !is_past(head, LOG_EVENTS) || head.tail + 1 >= head.seq {
-                    break;
+    /// An error means that the store cannot be written.
+    pub fn feed(&mut self, id: SubscriptionId, body: Body, store: &Store, now: u64) -> Result<Fed> {
+        let Some(mut applier) = self.applier(id, store) else { return Ok(Fed::Applied) };
+        let (before, was_live) = (applier.subscription.head, applier.subscription.following == FeedState::Live);
+        let reply = match applier.receive(body) {
+            Ok(reply) => reply,
+            Err(applier::Error::Store(error)) if !matches!(error, Error::Damaged(_)) => return Err(error),
+            Err(error) => {
+                tracing::warn!(scope = %applier.subscription.scope, %error, "a subscription must sync again");
+                if matches!(error, applier::Error::Store(_)) {
+                    applier.clear()?;
                 }
-                self.forget_oldest()?;
+                return Ok(Fed::OutOfStep);
+            }
+        };
+        let subscription = applier.subscription;
+        // Only beside a change, which is written anyway.
+        if subscription.head != before && subscription.trouble.is_none() {
+            subscription.head.confirmed = now;
+        }
+        let ends_first_sync = before.state() != State::Complete && subscription.is_complete();
+        self.has_changed |= !was_live && subscription.following == FeedState::Live;
+        Ok(match reply {
+            Some(reply) => Fed::Reply(reply.into()),
+            None if ends_first_sync => self.inherit_floor(id),
+            None => Fed::Applied,
+        })
+    }
+
+    /// The others have gone on answering while its first sync was under way.
+    fn inherit_floor(&mut self, id: SubscriptionId) -> Fed {
+        let floor = self.by_id.get(&id).map_or(0, |it| self.inherited_floor(&it.scope));
+        let Some(subscription) = self.edit(id).filter(|it| it.floor() < floor) else { return Fed::Applied };
+        subscription.head.floor = floor;
+        Fed::BelowFloor
+    }
+
+    pub fn set_feed_state(&mut self, id: SubscriptionId, state: FeedState) {
+        if self.by_id.get(&id).is_some_and(|it| it.following != state)
+            && let Some(subscription) = self.edit(id)
+        {
+            subscription.following = state;
+        }
+    }
+
+    /// The cloud has not kept it current after the Unix time `since`.
+    pub fn note_trouble(&mut self, id: SubscriptionId, reason: &str, since: u64) {
+        let Some(subscription) = self.edit(id) else { return };
+        if subscription.is_current() {
+            subscription.head.confirmed = since;
+        }
+        subscription.trouble = Some(reason.into());
+    }
+
+    /// The link is gone, and was last heard at the Unix time `heard`.
+    pub fn note_link_lost(&mut self, heard: u64) {
+        for subscription in self.by_id.values_mut().filter(|it| it.is_current()) {
+            Arc::make_mut(subscription).head.confirmed = heard;
+        }
+    }
+
+    /// The scopes of those that were read since the last call.
+    pub fn take_read(&self) -> BTreeSet<Arc<Scope>> {
+        self.iter().filter(|it| it.read.take()).map(|it| it.scope.clone()).collect()
+    }
+
+    pub fn report_damage(&mut self, id: SubscriptionId) {
+        if let Some(subscription) = self.by_id.get(&id).filter(|_| !self.to_refetch.contains(&id)) {
+            tracing::error!(scope = %subscription.scope, "the store is damaged: a subscription must be fetched again");
+            self.refetch([id]);
+        }
+    }
+
+    /// Their watchers have had time for their last events.
+    pub fn refetch_closed(&mut self) {
+        self.refetch(self.ids(|it| it.head.state() == State::Closed));
+    }
+
+    fn refetch(&mut self, ids: impl IntoIterator<Item = SubscriptionId>) {
+        self.to_refetch.extend(ids);
+        self.has_changed = true;
+    }
+
+    pub fn is_to_refetch(&self, id: SubscriptionId) -> bool {
+        self.to_refetch.contains(&id)
+    }
+
+    /// Its resource is gone.
+    pub fn close(&mut self, id: SubscriptionId, store: &Store) -> Result<()> {
+        let complete = self.applier(id, store).filter(|applier| applier.subscription.is_complete());
+        complete.map_or(Ok(()), |mut applier| applier.close())
+    }
+
+    /// Those that could no longer be served offline, were `cleared` to leave only its floor.
+    pub fn held_back_by(&self, cleared: &Subscription) -> Vec<SubscriptionId> {
+        self.ids(|it| floors::is_held_back(it, cleared))
+    }
+
+    /// Takes its objects off the disk. Its floor stays.
+    pub fn clear(&mut self, id: SubscriptionId, store: &Store) -> Result<()> {
+        self.to_refetch.remove(&id);
+        self.applier(id, store).map_or(Ok(()), |mut applier| applier.clear())
+    }
+
+    /// The cluster was restored from a backup, so its versions say nothing about ours, and the floors go too.
+    pub fn start_afresh(&mut self, resource: &Resource, store: &Store) -> Result<()> {
+        for id in self.ids(|it| it.scope.resource == *resource) {
+            self.clear(id, store)?;
+            if let Some(Subscription { head, .. }) = self.edit(id) {
+                (head.floor, head.lost_at, head.caught_up_at) = (0, 0, 0);
             }
         }
         Ok(())
     }
 
-    fn forget_oldest(&mut self) -> store::Result<()> {
-        let head = &mut self.subscription.head;
-        head.tail += 1;
-        let event = self.store.forget(self.subscription.id, head.tail)?;
-        head.tail_version = event.version;
-        head.log_bytes = head.log_bytes.saturating_sub(event.old.map_or(0, |old| old.size));
-        Ok(())
+    pub fn remove(&mut self, id: SubscriptionId) {
+        self.by_id.remove(&id);
     }
 
-    /// Empties the log and moves past every cursor, so that watches end with 410.
-    fn end_watches(&mut self) -> store::Result<()> {
-        while self.subscription.head.tail < self.subscription.head.seq {
-            self.forget_oldest()?;
+    /// The writes since `durable` are lost, so no feed is in step any more.
+    pub fn go_back_to(&mut self, durable: &ById) {
+        self.by_id = durable.clone();
+        for &id in durable.keys() {
+            self.set_feed_state(id, FeedState::NotYet);
         }
-        let head = &mut self.subscription.head;
-        head.seq += 1;
-        (head.tail, head.tail_version) = (head.seq, head.version);
-        Ok(())
     }
-}
 
-impl Subscription {
-    /// The head that remains once the objects are gone. It lies past every cursor.
-    pub(super) fn cleared_head(&self) -> Head {
-        let seq = self.head.seq + 1;
-        let (floor, caught_up_at) = (self.floor(), self.head.caught_up_at);
-        Head { floor, lost_at: floor, caught_up_at, seq, tail: seq, ..Head::default() }
+    /// For a store that is made anew. Only the floors are carried over.
+    pub fn forget_objects(&mut self) {
+        for subscription in self.by_id.values_mut() {
+            Arc::make_mut(subscription).head = floors::cleared_head(subscription);
+        }
+        self.to_refetch.clear();
     }
-}
 
-fn count_in(head: &mut Head, key: &[u8], revision: &Revision) {
-    let mut digest = Digest(head.digest);
-    digest.add(key, revision.hash);
-    head.digest = digest.0;
-    head.count += 1;
-    head.bytes = head.bytes.saturating_add(revision.size);
+    pub fn erase(&mut self) {
+        (self.by_id, self.to_refetch) = Default::default();
+    }
 }
