@@ -3,8 +3,8 @@
 pub mod auth;
 pub mod cli;
 mod data_dir;
+mod http;
 mod link;
-mod metaserver;
 mod metrics;
 mod node;
 mod pin;

@@ -10,8 +10,8 @@ use holdfast_common::process;
 use sd_notify::NotifyState;
 
 use crate::data_dir::DataDir;
+use crate::http::{LocalApi, Metaserver};
 use crate::link::{Address, Dialer, Link, Membership, TokenSource};
-use crate::metaserver::{LocalApi, Metaserver};
 use crate::metrics::Metrics;
 use crate::node::{Certificates, Keeper};
 use crate::pin::{Pin, Pinned};
