@@ -14,7 +14,7 @@ use super::needs::{self, CLAIMS, VOLUMES};
 use crate::auth::Caller;
 use crate::link::Link;
 use crate::replica::input::{Ask, Command, Need, Outcome};
-use crate::replica::reading::read::{Freshness, Read, Step};
+use crate::replica::reading::read::Read;
 use crate::replica::{Catalog, Replica};
 use crate::store::rows::SubscriptionId;
 
@@ -125,21 +125,19 @@ impl Keeper {
         scope: Arc<Scope>,
         summary: fn(Value) -> T,
     ) -> Option<(Vec<T>, SubscriptionId)> {
-        let mut read = Read::new(Caller::Kubelet, Credential::KUBELET, verb, scope, Freshness::AtLeast(0));
-        read.offline = Some(String::new());
         let replica = self.replica.clone();
         let read_all = move || {
-            let Step::Serve(served) = read.step(&replica.catalog(), &replica.reader) else { return None };
-            let (mut scan, mut summaries) = (served.cursor.scan(None, None).ok()?, Vec::new());
+            let cursor = Read::stored(Caller::Kubelet, verb, scope, &replica.catalog(), &replica.reader)?;
+            let (mut scan, mut summaries) = (cursor.scan(None, None).ok()?, Vec::new());
             while !scan.done {
-                let listed = served.cursor.list(&mut scan, |record| {
+                let listed = cursor.list(&mut scan, |record| {
                     summaries
                         .push(summary(serde_json::from_slice(record.json).map_err(holdfast_proto::Malformed::from)?));
                     Ok(())
                 });
                 listed.ok()?;
             }
-            Some((summaries, served.cursor.subscription.id))
+            Some((summaries, cursor.subscription.id))
         };
         self.replica.read(read_all).await
     }

@@ -43,6 +43,16 @@ pub enum Step {
     Failed(SubscriptionId, store::Error),
 }
 
+/// Whether the cloud can be asked.
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    Cloud,
+    StoreAlone,
+}
+
+/// With the subscription that could not be read.
+type Planned<T> = Result<T, (SubscriptionId, store::Error)>;
+
 pub struct Served {
     pub cursor: Cursor,
     /// The read asked for the newest data, and got what there is.
@@ -59,11 +69,13 @@ pub struct Read {
     pub offline: Option<String>,
     /// The cloud's own word on that, if it has given one.
     rejection: Option<Failure>,
+    /// The last barrier, with its subscription as it was when that passed.
     passed: Option<(Passed, Arc<Subscription>)>,
     rounds: u32,
 }
 
 /// The subscriptions that can answer a read, the newest first.
+#[derive(Default)]
 struct Sources<'a> {
     complete: Vec<&'a Arc<Subscription>>,
     /// What an earlier answer to the same read may have been as new as.
@@ -73,6 +85,21 @@ struct Sources<'a> {
 impl Read {
     pub fn new(caller: Caller, credential: Credential, verb: Verb, scope: Arc<Scope>, freshness: Freshness) -> Self {
         Self { caller, credential, verb, scope, freshness, offline: None, rejection: None, passed: None, rounds: 0 }
+    }
+
+    /// What is stored for the caller, however old. The cloud is not asked.
+    pub(crate) fn stored(
+        caller: Caller,
+        verb: Verb,
+        scope: Arc<Scope>,
+        catalog: &Catalog,
+        reader: &Reader,
+    ) -> Option<Cursor> {
+        let read = Self::new(caller, Credential::default(), verb, scope, Freshness::AtLeast(0));
+        match read.plan(catalog, reader, Reach::StoreAlone) {
+            Ok(Step::Serve(served)) => Some(served.cursor),
+            _ => None,
+        }
     }
 
     pub fn is_to_be_retried(&self) -> bool {
@@ -106,68 +133,76 @@ impl Read {
 
     pub fn step(&mut self, catalog: &Catalog, reader: &Reader) -> Step {
         self.rounds += 1;
-        let online = self.offline.is_none();
-        if online
-            && (catalog.fault.is_some() || self.rounds > MAX_ROUNDS || matches!(self.freshness, Freshness::Exact(_)))
-        {
+        let reach = if self.offline.is_none() { Reach::Cloud } else { Reach::StoreAlone };
+        let is_better_forwarded =
+            catalog.fault.is_some() || self.rounds > MAX_ROUNDS || matches!(self.freshness, Freshness::Exact(_));
+        if reach == Reach::Cloud && is_better_forwarded {
             return Step::Forward;
         }
-        self.plan(catalog, reader, online).unwrap_or_else(|(id, error)| Step::Failed(id, error))
+        self.plan(catalog, reader, reach).unwrap_or_else(|(id, error)| Step::Failed(id, error))
     }
 
-    fn plan(&self, catalog: &Catalog, reader: &Reader, online: bool) -> Result<Step, (SubscriptionId, store::Error)> {
-        let granted = catalog.allows(&self.caller, self.verb, &self.scope);
-        let sources = if granted { self.sources(catalog, reader)? } else { Sources { complete: Vec::new(), floor: 0 } };
+    fn plan(&self, catalog: &Catalog, reader: &Reader, reach: Reach) -> Planned<Step> {
+        let is_granted = catalog.allows(&self.caller, self.verb, &self.scope);
+        let sources = if is_granted { self.sources(catalog, reader)? } else { Sources::default() };
         let followed = sources.complete.iter().find(|it| it.is_followed());
-        let Some(&newest) = sources.complete.first().filter(|_| !online || followed.is_some()) else {
-            return Ok(match self.freshness {
-                _ if !online => Step::Uncovered,
-                Freshness::Page(_) => Step::Forward,
-                _ => Step::Ask(self.ask(Need::Follow)),
-            });
+        let newest = match (reach, sources.complete.first(), followed) {
+            (Reach::StoreAlone, Some(newest), _) => newest,
+            (Reach::StoreAlone, None, _) => return Ok(Step::Uncovered),
+            (Reach::Cloud, Some(newest), Some(followed)) => match self.barrier_needed(newest, sources.floor) {
+                Some(version) => return Ok(Step::Ask(self.ask(Need::Barrier { subscription: followed.id, version }))),
+                None => newest,
+            },
+            // A new subscription would not reach back to the first page.
+            (Reach::Cloud, ..) if matches!(self.freshness, Freshness::Page(_)) => return Ok(Step::Forward),
+            (Reach::Cloud, ..) => return Ok(Step::Ask(self.ask(Need::Follow))),
         };
-        let version = newest.head.version;
-        let wanted = match self.freshness {
-            Freshness::AtLeast(wanted) | Freshness::Resume(wanted) => wanted.max(sources.floor),
-            Freshness::Newest => sources.floor,
-            Freshness::Exact(_) | Freshness::Page(_) => 0,
-        };
-        let behind = version < wanted;
-        let cursor = Cursor::at_head(newest.clone(), self.scope.clone(), reader.clone());
 
-        if let Some(followed) = followed.filter(|_| online) {
-            let needs_barrier = match &self.passed {
-                None => behind || self.freshness == Freshness::Newest,
-                // Events that came after the barrier passed may lead through a state that is older than the barrier.
-                Some((passed, through)) => {
-                    // One with selectors does not see what becomes of an object outside them.
-                    let sees_all = through.id == newest.id || through.covers(&self.scope);
-                    let equal_from = if sees_all { through.head.version } else { passed.equal_until };
-                    self.freshness == Freshness::Newest && !(version >= equal_from && passed.holds_at(version))
-                }
-            };
-            if needs_barrier {
-                return Ok(Step::Ask(
-                    self.ask(Need::Barrier { subscription: followed.id, version: if behind { wanted } else { 0 } }),
-                ));
-            }
-        }
+        let (version, wanted) = (newest.head.version, self.least_version(sources.floor));
         Ok(match self.freshness {
             // A watch from the future just waits, as at the apiserver.
-            Freshness::Resume(from) if version >= sources.floor && (online || from <= version) => {
-                match self.may_be_inside_catch_up(catalog, from, reader) {
-                    true => Step::Refuse(expired(from, version)),
-                    false => self.rewind(&sources, from, reader, online)?,
-                }
+            Freshness::Resume(from) if version >= sources.floor && (reach == Reach::Cloud || from <= version) => {
+                self.resume_watch(from, &sources, catalog, reader)?
             }
-            Freshness::Page(at) => self.rewind(&sources, at, reader, online)?,
-            Freshness::Exact(at) if at != version => Step::Refuse(expired(at, version)),
-            _ if behind && online => Step::Forward,
-            _ if behind => Step::Refuse(
+            Freshness::Page(at) => self.continue_list(at, &sources, reader, reach)?,
+            Freshness::Exact(at) if at != version => Step::Refuse(sources.expired(at)),
+            _ if version < wanted && reach == Reach::Cloud => Step::Forward,
+            _ if version < wanted => Step::Refuse(
                 self.refusal(format_args!("this edge holds {} at version {version}, not yet at {wanted}", self.scope)),
             ),
-            freshness => serve(cursor, freshness == Freshness::Newest && !online),
+            freshness => {
+                serve(self.cursor(newest, reader), freshness == Freshness::Newest && reach == Reach::StoreAlone)
+            }
         })
+    }
+
+    /// The oldest version that will do.
+    fn least_version(&self, floor: Version) -> Version {
+        match self.freshness {
+            Freshness::AtLeast(wanted) | Freshness::Resume(wanted) => wanted.max(floor),
+            Freshness::Newest => floor,
+            Freshness::Exact(_) | Freshness::Page(_) => 0,
+        }
+    }
+
+    /// If `newest` cannot be served without a barrier: the version that it is short of, or 0.
+    fn barrier_needed(&self, newest: &Subscription, floor: Version) -> Option<Version> {
+        let (version, wanted) = (newest.head.version, self.least_version(floor));
+        let is_needed = match &self.passed {
+            None => version < wanted || self.freshness == Freshness::Newest,
+            // Events that came after the barrier passed may lead through a state that is older than the barrier.
+            Some((passed, through)) => {
+                // One with selectors does not see what becomes of an object outside them.
+                let sees_all = through.id == newest.id || through.covers(&self.scope);
+                let equal_from = if sees_all { through.head.version } else { passed.equal_until };
+                self.freshness == Freshness::Newest && !(version >= equal_from && passed.holds_at(version))
+            }
+        };
+        is_needed.then_some(if version < wanted { wanted } else { 0 })
+    }
+
+    fn cursor(&self, subscription: &Arc<Subscription>, reader: &Reader) -> Cursor {
+        Cursor::at_head(subscription.clone(), self.scope.clone(), reader.clone())
     }
 
     pub fn ask(&self, need: Need) -> Ask {
@@ -180,22 +215,17 @@ impl Read {
         }
     }
 
-    fn sources<'a>(
-        &'a self,
-        catalog: &'a Catalog,
-        reader: &Reader,
-    ) -> Result<Sources<'a>, (SubscriptionId, store::Error)> {
+    fn sources<'a>(&'a self, catalog: &'a Catalog, reader: &Reader) -> Planned<Sources<'a>> {
         let covering: Vec<_> = catalog.covering(&self.scope).collect();
         let mut floor = covering.iter().map(|it| it.floor()).max().unwrap_or_default();
         let mut complete: Vec<_> = covering.into_iter().filter(|it| it.is_complete()).collect();
         if complete.is_empty() && self.verb == Verb::Get {
             // A subscription with selectors knows of an object that it holds, unless another has seen it go since.
-            for subscription in
-                catalog.subscriptions.values().filter(|it| it.scope.may_hold(&self.scope) && it.fits(&self.scope))
-            {
-                let cursor = Cursor::at_head(subscription.clone(), self.scope.clone(), reader.clone());
-                let holds = subscription.is_complete() && subscription.scope.opaque().next().is_none();
-                if holds && cursor.find().map_err(|error| (subscription.id, error))?.is_some() {
+            let may_hold = |it: &&Arc<Subscription>| it.scope.may_hold(&self.scope) && it.fits(&self.scope);
+            for subscription in catalog.subscriptions.values().filter(may_hold) {
+                let can_tell = subscription.is_complete() && subscription.scope.opaque().next().is_none();
+                let find = || self.cursor(subscription, reader).find().map_err(|error| (subscription.id, error));
+                if can_tell && find()?.is_some() {
                     complete.push(subscription);
                 }
                 floor = floor.max(subscription.head.lost_at);
@@ -205,46 +235,59 @@ impl Read {
         Ok(Sources { complete, floor })
     }
 
+    /// Where a watch resumes: in a log that reaches back to `from`. Without one it gets 410, and its client lists again.
+    fn resume_watch(&self, from: Version, sources: &Sources<'_>, catalog: &Catalog, reader: &Reader) -> Planned<Step> {
+        if self.may_be_inside_catch_up(catalog, from, reader) {
+            return Ok(Step::Refuse(sources.expired(from)));
+        }
+        // A client may have seen part of a catch-up in one subscription, so it must not resume in an older one.
+        let rewound = self.rewind(sources, |it| it.head.version >= sources.floor, from, reader)?;
+        Ok(rewound.unwrap_or_else(|| Step::Refuse(sources.expired(from))))
+    }
+
     /// A client that left in the middle of a catch-up holds a mix of moments. No other subscription's events can
     /// complete that, even if they reach back to its version.
     fn may_be_inside_catch_up(&self, catalog: &Catalog, version: Version, reader: &Reader) -> bool {
-        catalog.covering(&self.scope).filter(|it| version < it.head.caught_up_at).any(|it| {
-            let mut cursor = Cursor::at_head(it.clone(), self.scope.clone(), reader.clone());
-            !it.is_complete() || cursor.rewind(version).is_err()
-        })
+        let mut caught_up_since = catalog.covering(&self.scope).filter(|it| version < it.head.caught_up_at);
+        caught_up_since.any(|it| !it.is_complete() || self.cursor(it, reader).rewind(version).is_err())
     }
 
-    /// Serves from the first subscription whose log reaches back to `version`.
+    fn continue_list(&self, at: Version, sources: &Sources<'_>, reader: &Reader, reach: Reach) -> Planned<Step> {
+        let rewound = self.rewind(sources, |it| at <= it.head.version, at, reader)?;
+        Ok(rewound.unwrap_or_else(|| match reach {
+            Reach::Cloud => Step::Forward,
+            Reach::StoreAlone => Step::Refuse(sources.expired(at)),
+        }))
+    }
+
+    /// Serves from the first usable subscription whose log reaches back to `version`.
     fn rewind(
         &self,
         sources: &Sources<'_>,
+        is_usable: impl Fn(&Subscription) -> bool,
         version: Version,
         reader: &Reader,
-        online: bool,
-    ) -> Result<Step, (SubscriptionId, store::Error)> {
-        let is_page = self.verb != Verb::Watch;
-        // A client may have seen part of a catch-up in one subscription, so it must not resume in an older one.
-        let usable = |it: &&&Arc<Subscription>| {
-            if is_page { version <= it.head.version } else { it.head.version >= sources.floor }
-        };
-        for &subscription in sources.complete.iter().filter(usable) {
-            let mut cursor = Cursor::at_head(subscription.clone(), self.scope.clone(), reader.clone());
+    ) -> Planned<Option<Step>> {
+        for subscription in sources.complete.iter().filter(|it| is_usable(it)) {
+            let mut cursor = self.cursor(subscription, reader);
             match cursor.rewind(version) {
-                Ok(()) => return Ok(serve(cursor, false)),
+                Ok(()) => return Ok(Some(serve(cursor, false))),
                 Err(store::Error::Expired) => {}
                 Err(error) => return Err((subscription.id, error)),
             }
         }
-        let newest = sources.complete.first().map_or(0, |it| it.head.version);
-        Ok(if is_page && online { Step::Forward } else { Step::Refuse(expired(version, newest)) })
+        Ok(None)
+    }
+}
+
+impl Sources<'_> {
+    fn expired(&self, asked: Version) -> Reply {
+        let held = self.complete.first().map_or(0, |it| it.head.version);
+        Status::expired(format!("too old resource version: {asked} ({held})")).into()
     }
 }
 
 fn serve(cursor: Cursor, stale: bool) -> Step {
     cursor.subscription.read.set();
     Step::Serve(Served { cursor, stale })
-}
-
-fn expired(asked: Version, held: Version) -> Reply {
-    Status::expired(format!("too old resource version: {asked} ({held})")).into()
 }
