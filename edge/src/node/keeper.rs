@@ -1,9 +1,11 @@
 //! Keeps what this node's pods need to start, for as long as they exist, and forgets their tokens afterwards.
 
 use std::collections::BTreeSet;
+use std::iter::Peekable;
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::StreamExt;
 use holdfast_proto::api::fields::Term;
 use holdfast_proto::api::scope::{Resource, Scope};
@@ -42,6 +44,11 @@ fn fingerprint(catalog: &Catalog) -> (u64, usize, usize) {
     (digests.fold(0, u64::wrapping_add), grants.count(), catalog.issued.len())
 }
 
+fn retries() -> Peekable<impl Iterator<Item = Duration>> {
+    let backoff = ExponentialBuilder::new().with_min_delay(FIRST_RETRY).with_max_delay(LAST_RETRY);
+    backoff.without_max_times().build().peekable()
+}
+
 fn uid(pod: &Value) -> Option<String> {
     pod["metadata"]["uid"].as_str().map(String::from)
 }
@@ -55,7 +62,7 @@ impl Keeper {
 
     pub async fn run(mut self) {
         let mut changes = self.replica.changes();
-        let mut pause = FIRST_RETRY;
+        let mut pauses = retries();
         loop {
             self.link.established().await;
             let before @ (_, grants, issued) = fingerprint(&self.replica.catalog());
@@ -64,14 +71,15 @@ impl Keeper {
             if grants + issued > 0 {
                 self.look().await;
             }
-            let wait = if self.failed.is_empty() { LAST_RETRY } else { pause };
+            let wait = pauses.peek().copied().filter(|_| !self.failed.is_empty()).unwrap_or(LAST_RETRY);
             let changed = changes.wait_for(|catalog| fingerprint(catalog) != before);
             match tokio::time::timeout(wait, changed).await.map(|changed| changed.is_ok()) {
                 Ok(false) => return,
-                Ok(true) if self.failed.len() > failures => pause = FIRST_RETRY,
+                Ok(true) if self.failed.len() > failures => pauses = retries(),
                 Ok(true) => {}
+                Err(_) if self.failed.is_empty() => pauses = retries(),
                 Err(_) => {
-                    pause = if self.failed.is_empty() { FIRST_RETRY } else { (pause * 2).min(LAST_RETRY) };
+                    pauses.next();
                     self.failed.clear();
                 }
             }

@@ -5,6 +5,7 @@ mod syntax;
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Failure, Verb};
 use parking_lot::Mutex;
@@ -69,7 +70,9 @@ impl Pinned {
     }
 
     pub async fn follow(self: Arc<Self>, replica: Replica, link: Link) {
-        let (mut last, mut pause) = (None, FIRST_RETRY);
+        let backoff =
+            ExponentialBuilder::new().with_min_delay(FIRST_RETRY).with_max_delay(LAST_RETRY).without_max_times();
+        let (mut last, mut pauses) = (None, backoff.build());
         let mut changes = replica.changes();
         loop {
             link.established().await;
@@ -83,11 +86,10 @@ impl Pinned {
                     Ok(()) => tracing::info!(pin, "a pin is followed"),
                     Err(reason) => tracing::warn!(pin, reason, "a pin is not followed; it will be tried again"),
                 }
-                (last, pause) = (Some(held), FIRST_RETRY);
+                (last, pauses) = (Some(held), backoff.build());
             }
-            let _ =
-                tokio::time::timeout(pause, changes.wait_for(|catalog| catalog.discovery.digest != discovery)).await;
-            pause = (pause * 2).min(LAST_RETRY);
+            let has_new_resources = changes.wait_for(|catalog| catalog.discovery.digest != discovery);
+            let _ = tokio::time::timeout(pauses.next().unwrap_or(LAST_RETRY), has_new_resources).await;
         }
     }
 
