@@ -11,6 +11,8 @@ mod pin;
 mod released;
 pub mod replica;
 mod run;
+#[doc(hidden)]
+pub mod serve;
 mod status;
 pub mod store;
 

@@ -10,14 +10,17 @@ use holdfast_common::process;
 use sd_notify::NotifyState;
 
 use crate::data_dir::DataDir;
-use crate::http::{LocalApi, Metaserver};
+use crate::http::{self, Metaserver};
 use crate::link::{Address, Dialer, Link, Membership, TokenSource};
 use crate::metrics::Metrics;
-use crate::node::{Certificates, Keeper};
+use crate::node::{Certificates, Keeper, Node};
 use crate::pin::{Pin, Pinned};
 use crate::replica::Replica;
 use crate::replica::engine::Engine;
 use crate::replica::input::Command;
+use crate::serve::extension::Extension;
+use crate::serve::server::Server;
+use crate::serve::upstream::Upstream;
 use crate::store::{self, Store};
 
 pub struct Settings {
@@ -49,18 +52,20 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let metrics = Metrics::new(path);
     let link = Link::new(numbers, metrics.traffic.clone(), metrics.connections.clone());
     let dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone());
-    let (mut local_api, mut secure) = (None, None);
+    let upstream = Upstream { replica: replica.clone(), link: link.clone() };
+    let (mut node, mut secure) = (None::<Box<dyn Extension>>, None);
     if let Some(listener) = tls_listener {
         let address = listener.local_addr()?;
         let Certificates { ca_pem, server } = Certificates::ensure(&data, address.ip())?;
-        (local_api, secure) = (Some(LocalApi { address, ca_pem }), Some((listener, Arc::new(server).into())));
+        node = Some(Box::new(Node::new(upstream.clone(), address, ca_pem)));
+        secure = Some((listener, Arc::new(server).into()));
     }
     let pins: Vec<_> = settings.pins.into_iter().map(|pin| Arc::new(Pinned::new(pin, &replica.catalog()))).collect();
-    let metaserver = Arc::new(Metaserver::new(replica.clone(), link.clone(), metrics, pins.clone(), local_api));
+    let metaserver = Arc::new(Metaserver::new(Server::new(upstream, node), metrics, pins.clone()));
     tracing::info!(address = %listener.local_addr()?, tls = settings.tls_listen.map(display), "the metaserver listens");
-    tokio::spawn(metaserver.clone().serve(listener, None));
+    tokio::spawn(http::serve(metaserver.clone(), listener, None));
     if let Some((listener, tls)) = secure {
-        tokio::spawn(metaserver.serve(listener, Some(tls)));
+        tokio::spawn(http::serve(metaserver, listener, Some(tls)));
         tokio::spawn(Keeper::new(&settings.node_name, replica.clone(), link.clone()).run());
     }
     tokio::spawn(notify_systemd(replica.clone()));

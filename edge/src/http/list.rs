@@ -35,7 +35,7 @@ impl List {
             }
             renderer.end_list(cursor.version, page_end);
         }
-        Ok(renderer.take())
+        Ok(std::mem::take(&mut renderer.out))
     }
 
     /// The first piece is read at once, so that trouble in a short list is a clean error.

@@ -16,7 +16,7 @@ use tokio::sync::Semaphore;
 use tokio_io_timeout::TimeoutWriter;
 use tokio_rustls::{Accept, TlsAcceptor};
 
-use super::Metaserver;
+use super::router::Metaserver;
 use crate::auth::Door;
 
 /// For each listener.
@@ -28,40 +28,39 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_HEAD: usize = 64 << 10;
 
-impl Metaserver {
-    pub async fn serve(self: Arc<Self>, listener: TcpListener, tls: Option<TlsAcceptor>) {
-        let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        loop {
-            let socket = process::accept(&listener).await;
-            match connections.clone().try_acquire_owned() {
-                Ok(place) => {
-                    let conversation = match &tls {
-                        None => self.clone().converse(socket, Door::Plain).boxed(),
-                        Some(tls) => self.clone().converse_securely(tls.accept(socket)).boxed(),
-                    };
-                    tokio::spawn(conversation.map(|()| drop(place)));
-                }
-                Err(_) if tls.is_none() => turn_away(socket).await,
-                Err(_) => {}
+pub async fn serve(metaserver: Arc<Metaserver>, listener: TcpListener, tls: Option<TlsAcceptor>) {
+    let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let socket = process::accept(&listener).await;
+        match connections.clone().try_acquire_owned() {
+            Ok(place) => {
+                let conversation = match &tls {
+                    None => converse(metaserver.clone(), socket, Door::Plain).boxed(),
+                    Some(tls) => converse_securely(metaserver.clone(), tls.accept(socket)).boxed(),
+                };
+                tokio::spawn(conversation.map(|()| drop(place)));
             }
+            Err(_) if tls.is_none() => turn_away(socket).await,
+            Err(_) => {}
         }
     }
+}
 
-    async fn converse_securely(self: Arc<Self>, handshake: Accept<TcpStream>) {
-        if let Ok(Ok(socket)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await {
-            let door = if socket.get_ref().1.peer_certificates().is_some() { Door::Certified } else { Door::Tls };
-            self.converse(socket, door).await;
-        }
+async fn converse_securely(metaserver: Arc<Metaserver>, handshake: Accept<TcpStream>) {
+    if let Ok(Ok(socket)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await {
+        let door = if socket.get_ref().1.peer_certificates().is_some() { Door::Certified } else { Door::Tls };
+        converse(metaserver, socket, door).await;
     }
+}
 
-    async fn converse(self: Arc<Self>, socket: impl AsyncRead + AsyncWrite + Send + 'static, door: Door) {
-        let mut socket = TimeoutWriter::new(socket);
-        socket.set_timeout(Some(WRITE_TIMEOUT));
-        let service = service_fn(move |request| Box::pin(self.clone().handle(request, door).map(Ok::<_, Infallible>)));
-        let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD).title_case_headers(true);
-        let _ = http.serve_connection(TokioIo::new(Box::pin(socket)), service).with_upgrades().await;
-    }
+async fn converse(metaserver: Arc<Metaserver>, socket: impl AsyncRead + AsyncWrite + Send + 'static, door: Door) {
+    let mut socket = TimeoutWriter::new(socket);
+    socket.set_timeout(Some(WRITE_TIMEOUT));
+    let service =
+        service_fn(move |request| Box::pin(metaserver.clone().handle(request, door).map(Ok::<_, Infallible>)));
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD).title_case_headers(true);
+    let _ = http.serve_connection(TokioIo::new(Box::pin(socket)), service).with_upgrades().await;
 }
 
 async fn turn_away(mut socket: TcpStream) {

@@ -13,8 +13,9 @@ use holdfast_proto::wire::{self, Verb};
 use serde::{Deserialize, Serialize};
 
 use super::accept::{self, Include, Shape};
-use super::path::ObjectsPath;
 use crate::replica::reading::read::Freshness;
+use crate::serve::source::ObjectsPath;
+use crate::serve::watch::WatchOptions;
 
 pub struct ReadRequest {
     pub verb: Verb,
@@ -29,13 +30,10 @@ pub struct ReadRequest {
     pub watch: WatchOptions,
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct WatchOptions {
-    pub initial_events: bool,
-    /// The initial events end with a bookmark that says so.
-    pub marks_end: bool,
-    pub bookmarks: bool,
-    pub timeout: Option<Duration>,
+impl AsRef<Scope> for ReadRequest {
+    fn as_ref(&self) -> &Scope {
+        &self.scope
+    }
 }
 
 /// The apiserver's own format, so that a list begun at one can be finished at the other.

@@ -3,6 +3,9 @@
 use holdfast_proto::api::scope::Resource;
 use percent_encoding::percent_decode_str;
 
+use crate::serve::documents::Document;
+use crate::serve::source::ObjectsPath;
+
 #[derive(Debug, PartialEq)]
 pub enum Route {
     Health,
@@ -14,22 +17,6 @@ pub enum Route {
     Objects(ObjectsPath),
     /// Only the apiserver can answer it.
     Other,
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Document {
-    pub path: String,
-    /// The group and perhaps the version that it describes.
-    pub about: Option<(String, Option<String>)>,
-}
-
-#[derive(Debug, PartialEq)]
-pub struct ObjectsPath {
-    pub resource: Resource,
-    pub namespace: Option<String>,
-    pub name: Option<String>,
-    /// It is one of the old `/watch/` paths.
-    pub watch: bool,
 }
 
 pub fn route(path: &str) -> Route {
@@ -58,10 +45,6 @@ pub fn route(path: &str) -> Route {
         ["apis", group, version, ref rest @ ..] => objects(group, version, rest),
         _ => Route::Other,
     }
-}
-
-pub fn is_token_request(path: &str) -> bool {
-    matches!(path.split('/').collect::<Vec<_>>()[..], ["", "api", "v1", "namespaces", _, "serviceaccounts", _, "token"])
 }
 
 fn objects(group: &str, version: &str, segments: &[&str]) -> Route {
@@ -94,7 +77,7 @@ mod tests {
 
         #[test]
         fn a_parsed_read_stays_inside_its_path(
-            path in "/(api/v1|apis/g/v)(/(watch|namespaces|pods|a|%2[eEfF5]|\\.\\.|\\PC{0,3})){0,5}",
+            path in "/(api/v1|apis/g/v)(/(watch|namespaces|jobs|a|%2[eEfF5]|\\.\\.|\\PC{0,3})){0,5}",
             query in "((watch|limit|continue|resourceVersion|labelSelector|fieldSelector|timeoutSeconds)=(\\PC{0,6}|[0-9]{1,21})&){0,3}",
             accept in "(application/json|\\*/\\*|\\PC{0,5})(;(as|q|v|g)=\\PC{0,4}){0,3}",
         ) {

@@ -5,13 +5,17 @@ use std::time::SystemTime;
 
 use holdfast_proto::api::json::{self, quote};
 use holdfast_proto::api::object::Record;
+use holdfast_proto::api::status::Status;
 use holdfast_proto::api::table;
 use holdfast_proto::wire::Kinds;
 use holdfast_proto::{Malformed, Version, malformed};
 
 use super::accept::{Include, Shape};
-use super::rewrite::LocalApi;
 use crate::replica::handle::unix_time;
+use crate::serve::extension::View;
+use crate::serve::watch::Event;
+use crate::serve::watching::Sink;
+use crate::store;
 
 /// The end of a page that is not the last.
 pub struct PageEnd {
@@ -29,12 +33,11 @@ pub struct Renderer {
     items: u64,
     wrote_list_meta: bool,
     wrote_columns: bool,
-    /// Only for the kubelet.
-    pub local_api: Option<Arc<LocalApi>>,
+    view: Option<Arc<dyn View>>,
 }
 
 impl Renderer {
-    pub fn new(shape: Shape, kinds: Arc<Kinds>) -> Self {
+    pub fn new(shape: Shape, kinds: Arc<Kinds>, view: Option<Arc<dyn View>>) -> Self {
         let age_column = matches!(shape, Shape::Table(..)).then(|| kinds.age_column()).flatten();
         let type_meta = type_meta(&kinds.kind, &kinds.api_version);
         Self {
@@ -46,12 +49,8 @@ impl Renderer {
             items: 0,
             wrote_list_meta: false,
             wrote_columns: false,
-            local_api: None,
+            view,
         }
-    }
-
-    pub fn take(&mut self) -> Vec<u8> {
-        std::mem::take(&mut self.out)
     }
 
     fn write(&mut self, text: impl AsRef<[u8]>) {
@@ -83,7 +82,7 @@ impl Renderer {
     }
 
     fn rewrite(&self, record: Record<'_>) -> Option<Vec<u8>> {
-        self.local_api.as_ref()?.rewrite(&self.kinds.kind, record.json)
+        self.view.as_ref()?.rewrite(&self.kinds.kind, record.json)
     }
 
     fn metadata(&mut self, version: &str, metadata: &[u8]) {
@@ -184,7 +183,7 @@ impl Renderer {
         self.write("}");
     }
 
-    pub fn event(&mut self, kind: &str, record: Record<'_>) -> Result<(), Malformed> {
+    fn change(&mut self, kind: &str, record: Record<'_>) -> Result<(), Malformed> {
         let start = self.out.len();
         self.write(format!(r#"{{"type":"{kind}","object":"#));
         self.object(record).inspect_err(|_| self.out.truncate(start))?;
@@ -192,9 +191,8 @@ impl Renderer {
         Ok(())
     }
 
-    pub fn bookmark(&mut self, version: Version, ends_initial_events: bool) {
-        let annotations =
-            if ends_initial_events { r#","annotations":{"k8s.io/initial-events-end":"true"}"# } else { "" };
+    /// `annotations` follow the version in its metadata.
+    fn bookmark(&mut self, version: Version, annotations: &str) {
         let metadata = format!(r#"{{"resourceVersion":"{version}"{annotations}}}"#);
         self.write(r#"{"type":"BOOKMARK","object":"#);
         match self.shape {
@@ -211,6 +209,33 @@ impl Renderer {
         }
         self.write("}\n");
     }
+}
+
+impl Sink for Renderer {
+    fn event(&mut self, event: Event<'_>) -> store::Result<()> {
+        match event {
+            Event::Added(record) => self.change("ADDED", record)?,
+            Event::Modified(record) => self.change("MODIFIED", record)?,
+            Event::Deleted(record) => self.change("DELETED", record)?,
+            Event::Bookmark(version) => self.bookmark(version, ""),
+            Event::InitialEnd(version) => {
+                self.bookmark(version, r#","annotations":{"k8s.io/initial-events-end":"true"}"#)
+            }
+        }
+        Ok(())
+    }
+
+    fn error(&mut self, status: Status) {
+        self.write(error_event(&status.to_json()));
+    }
+
+    fn take(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.out)
+    }
+}
+
+pub fn error_event(status: &[u8]) -> Vec<u8> {
+    [br#"{"type":"ERROR","object":"#, status, b"}\n"].concat()
 }
 
 fn type_meta(kind: &str, api_version: &str) -> String {

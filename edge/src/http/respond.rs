@@ -36,7 +36,7 @@ pub fn reply(Reply { code, content_type, body, retry_after, warnings }: Reply) -
     if retry_after > 0 {
         response.headers_mut().insert(RETRY_AFTER, retry_after.into());
     }
-    pass_on_warnings(&mut response, &warnings);
+    add_warnings(&mut response, &warnings);
     with_headers(response, content_type.try_into().unwrap_or(HeaderValue::from_static("application/octet-stream")))
 }
 
@@ -53,17 +53,9 @@ pub fn json_stream(pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'stati
     with_headers(stream(pieces), HeaderValue::from_static("application/json"))
 }
 
-/// `warnings` are the apiserver's own headers.
-pub fn pass_on_warnings(response: &mut Response, warnings: &[String]) {
+/// `warnings` are the values of headers.
+pub fn add_warnings(response: &mut Response, warnings: &[String]) {
     for value in warnings.iter().filter_map(|warning| HeaderValue::try_from(warning).ok()) {
-        response.headers_mut().append(WARNING, value);
-    }
-}
-
-/// kubectl and client-go show this to their user.
-pub fn warn(response: &mut Response, text: &str) {
-    let quoted = holdfast_common::process::one_line(text).replace('\\', "\\\\").replace('"', "\\\"");
-    if let Ok(value) = HeaderValue::try_from(format!("299 - \"{quoted}\"")) {
         response.headers_mut().append(WARNING, value);
     }
 }

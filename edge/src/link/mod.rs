@@ -19,6 +19,7 @@ use crate::replica::handle::unix_time;
 
 pub use self::dial::Address;
 pub use self::dialer::{Dialer, reconnect_pauses};
+pub use self::forward::Forwarded;
 pub use self::membership::{Membership, TokenSource};
 
 /// With nothing received for this long while a read waits, the link counts as down.

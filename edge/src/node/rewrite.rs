@@ -6,6 +6,8 @@ use holdfast_proto::api::json::{find, scalar};
 use holdfast_proto::api::scope::Scope;
 use serde_json::Value;
 
+use crate::serve::extension::View;
+
 const ROOT_CA: &str = "kube-root-ca.crt";
 
 /// Where pods find the API on this device.
@@ -19,9 +21,10 @@ impl LocalApi {
     pub fn concerns(scope: &Scope) -> bool {
         scope.resource.is_core("services") || (scope.resource.is_core("configmaps") && scope.name() == Some(ROOT_CA))
     }
+}
 
-    /// The object as the kubelet is to see it, if that differs.
-    pub fn rewrite(&self, kind: &str, json: &[u8]) -> Option<Vec<u8>> {
+impl View for LocalApi {
+    fn rewrite(&self, kind: &str, json: &[u8]) -> Option<Vec<u8>> {
         let metadata = find(json, "metadata")?;
         let replace = |json: &[u8], path, value: Value| {
             holdfast_proto::api::json::replace(json, path, value.to_string().as_bytes())

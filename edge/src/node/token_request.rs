@@ -1,19 +1,16 @@
 //! The kubelet's TokenRequests. Replies are stored, so that its pods start offline.
 
 use base64::prelude::*;
-use bytes::Bytes;
 use holdfast_proto::api::json;
 use holdfast_proto::sync::digest::sha256;
-use holdfast_proto::wire::{Credential, Failure, Reply};
-use http::request::Parts;
+use holdfast_proto::wire::{Credential, Failure, Reply, Request};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use super::accept::{Shape, negotiate};
-use super::respond::{self, Response};
-use super::{Metaserver, forward};
 use crate::auth::{Account, Issued, Token};
+use crate::http::accept::{Shape, negotiate};
 use crate::replica::input::Command;
+use crate::serve::upstream::{Upstream, warning};
 
 const MAX_REPLY: usize = 64 << 10;
 
@@ -21,11 +18,11 @@ const MAX_REPLY: usize = 64 << 10;
 #[derive(Message)]
 struct Envelope {
     #[prost(message, required, tag = "2")]
-    raw: TokenRequest,
+    raw: Object,
 }
 
 #[derive(Message, Deserialize)]
-struct TokenRequest {
+struct Object {
     #[prost(message, required, tag = "2")]
     spec: Spec,
 }
@@ -59,7 +56,7 @@ fn null_is_none<'de, D: serde::Deserializer<'de>>(list: D) -> Result<Vec<String>
 
 /// `None` unless it asks for a token that is bound to a pod.
 fn parse(body: &[u8]) -> Option<Spec> {
-    let TokenRequest { spec } = match body.strip_prefix(b"k8s\0") {
+    let Object { spec } = match body.strip_prefix(b"k8s\0") {
         Some(protobuf) => Envelope::decode(protobuf).ok()?.raw,
         None => serde_json::from_slice(body).ok()?,
     };
@@ -82,38 +79,56 @@ fn owner(reply: &[u8], pod: &str) -> Option<Token> {
     Some(Token { account: account.key(), token, pod: pod.into(), serial: 0 })
 }
 
-impl Metaserver {
-    pub(super) async fn token_request(&self, head: &Parts, body: Bytes) -> Result<Response, Reply> {
-        let mut request = forward::request(head, Credential::KUBELET, body.clone());
-        let takes_json = negotiate(&request.accept, Default::default()) == Some(Shape::Objects);
-        let is_dry_run = head.uri.query().is_some_and(|query| query.contains("dryRun"));
-        let Some(spec) = parse(&body).filter(|_| takes_json && !is_dry_run) else {
-            return self.forward(request).await.map_err(Failure::into_reply);
-        };
-        request.accept = "application/json".into();
-        let key = sha256(serde_json::json!([head.uri.path(), spec]).to_string().as_bytes());
-        let pod = spec.bound_object_ref.uid;
+/// One of the kubelet's, for a token that is bound to a pod.
+pub struct TokenRequest {
+    request: Request,
+    spec: Spec,
+}
 
-        let why = match self.fetch(request, MAX_REPLY).await {
+impl TokenRequest {
+    /// Any other request is forwarded as it is.
+    pub fn recognize(request: &Request) -> Option<Self> {
+        if request.credential != Some(Credential::KUBELET) || request.method != "POST" {
+            return None;
+        }
+        let (path, query) = request.split_target();
+        let segments: Vec<_> = path.split('/').collect();
+        let is_for_token = matches!(segments[..], ["", "api", "v1", "namespaces", _, "serviceaccounts", _, "token"]);
+        let takes_json = negotiate(&request.accept, Default::default()) == Some(Shape::Objects);
+        if !is_for_token || !takes_json || query.contains("dryRun") {
+            return None;
+        }
+        Some(Self {
+            spec: parse(&request.body)?,
+            request: Request { accept: "application/json".into(), ..request.clone() },
+        })
+    }
+
+    pub async fn answer(self, upstream: Upstream) -> Reply {
+        let (Self { request, spec }, replica) = (self, &upstream.replica);
+        let key = sha256(serde_json::json!([request.split_target().0, spec]).to_string().as_bytes());
+        let pod = spec.bound_object_ref.uid;
+        match upstream.fetch(request, MAX_REPLY).await {
             Ok(reply) if reply.code == 201 => {
                 // Whether the apiserver accepts other audiences, only it can say.
                 if let Some(token) = owner(&reply.body, &pod).filter(|_| spec.audiences.is_empty()) {
-                    self.replica.carry_out(Command::Token(token)).await;
+                    replica.carry_out(Command::Token(token)).await;
                 }
-                self.replica.carry_out(Command::Issued(key, Some(Issued { pod, json: reply.body.clone() }))).await;
-                return Ok(respond::reply(reply));
+                replica.carry_out(Command::Issued(key, Some(Issued { pod, json: reply.body.clone() }))).await;
+                reply
             }
-            Err(why @ (Failure::Unavailable(_) | Failure::Limit(_))) => why,
+            Err(why @ (Failure::Unavailable(_) | Failure::Limit(_))) => match replica.catalog().issued.get(&key) {
+                Some(issued) => {
+                    let warning = warning(&format!("holdfast: {:.400}; this token was issued earlier", why.message()));
+                    Reply { warnings: vec![warning], ..Reply::json(201, issued.json.clone()) }
+                }
+                None => why.explain("this edge has no such token for this pod"),
+            },
             refused => {
-                self.replica.carry_out(Command::Issued(key, None)).await;
-                return Err(refused.unwrap_or_else(Failure::into_reply));
+                replica.carry_out(Command::Issued(key, None)).await;
+                refused.unwrap_or_else(Failure::into_reply)
             }
-        };
-        let stored = self.replica.catalog().issued.get(&key).map(|issued| issued.json.clone());
-        let body = stored.ok_or_else(|| why.explain("this edge has no such token for this pod"))?;
-        let mut response = respond::reply(Reply::json(201, body));
-        respond::warn(&mut response, &format!("holdfast: {:.400}; this token was issued earlier", why.message()));
-        Ok(response)
+        }
     }
 }
 
@@ -138,7 +153,7 @@ mod tests {
             let is_for_pod = kind == "Pod" && !uid.is_empty();
             let spec = Spec { audiences, bound_object_ref: BoundObject { kind, name: "a".into(), uid }, expiration_seconds };
             let (expected, text) = (is_for_pod.then(|| to_value(&spec).unwrap()), json!({ "spec": spec }).to_string());
-            let protobuf = [&b"k8s\0"[..], &Envelope { raw: TokenRequest { spec } }.encode_to_vec()].concat();
+            let protobuf = [&b"k8s\0"[..], &Envelope { raw: Object { spec } }.encode_to_vec()].concat();
             for mut body in [text.into_bytes(), protobuf] {
                 prop_assert_eq!(&parse(&body).map(|spec| to_value(spec).unwrap()), &expected);
                 *damage.0.get_mut(&mut body) = damage.1;

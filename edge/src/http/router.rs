@@ -1,0 +1,116 @@
+//! Takes each request to what answers it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use holdfast_proto::wire::{Credential, Reply, Verb, aggregated_name};
+use http::header::LOCATION;
+use http::request::Parts;
+use http::{Method, Request};
+use hyper::body::Incoming;
+
+use super::accept::{DiscoveryShape, negotiate_discovery};
+use super::forward::{self, Bodies};
+use super::options::{self, not_acceptable};
+use super::path::{self, Route};
+use super::respond::{self, Response};
+use super::{credential, guard, read, websocket};
+use crate::auth::Door;
+use crate::metrics::{Metrics, Source};
+use crate::pin::Pinned;
+use crate::serve::documents::{self, Document, OpenApi};
+use crate::serve::report;
+use crate::serve::server::Server;
+
+pub struct Metaserver {
+    server: Arc<Server>,
+    metrics: Metrics,
+    pins: Vec<Arc<Pinned>>,
+    bodies: Bodies,
+}
+
+impl Metaserver {
+    pub fn new(server: Server, metrics: Metrics, pins: Vec<Arc<Pinned>>) -> Self {
+        Self { server: server.into(), metrics, pins, bodies: Bodies::default() }
+    }
+
+    pub(super) async fn handle(self: Arc<Self>, request: Request<Incoming>, door: Door) -> Response {
+        let (head, body) = request.into_parts();
+        let route = match (&head.method, path::route(head.uri.path())) {
+            (&Method::GET, route) | (&Method::HEAD, route @ (Route::Health | Route::Metrics | Route::Status)) => route,
+            _ => Route::Other,
+        };
+        let is_read = matches!(route, Route::Objects(_));
+        let response = self.route(route, door, &head, body).await.unwrap_or_else(respond::reply);
+        if is_read {
+            self.metrics.count_read(response.extensions().get().copied().unwrap_or(Source::Refused), response.status());
+        }
+        response
+    }
+
+    async fn route(&self, route: Route, door: Door, head: &Parts, body: Incoming) -> Result<Response, Reply> {
+        let is_websocket = matches!(route, Route::Objects(_)) && websocket::is_asked_for(head);
+        if door == Door::Plain {
+            guard::check_plain(head, is_websocket)?;
+        }
+        guard::check(head, is_websocket)?;
+        let credential = credential::of(head, door);
+        match route {
+            Route::Health => Ok(respond::reply(Reply::text(200, "ok"))),
+            Route::Metrics if credential == Ok(Credential::EDGE) => Ok(self.metrics()),
+            Route::Status if credential == Ok(Credential::EDGE) => Ok(self.status().await),
+            Route::Discovery(document) => self.discovery(head, credential?, document).await,
+            Route::OpenApi => self.openapi(head, credential?).await,
+            Route::Objects(path) => {
+                // As at the apiserver, a get or a list leaves the offer of a WebSocket aside.
+                let upgrades =
+                    is_websocket && options::verb(&path, head.uri.query().unwrap_or_default()) == Verb::Watch;
+                let response = read::answer(&self.server, head, credential?, path).await?;
+                Ok(if upgrades && response.status().is_success() {
+                    websocket::accept(head, response)?
+                } else {
+                    response
+                })
+            }
+            _ => {
+                let credential = credential?;
+                let (body, _room) = self.bodies.read(body).await?;
+                self.server.pass_on(forward::request(head, credential, body)).await.map(forward::respond)
+            }
+        }
+    }
+
+    fn metrics(&self) -> Response {
+        let text = self.metrics.render(report::levels(&self.server.upstream));
+        respond::reply(Reply { content_type: holdfast_common::metrics::CONTENT_TYPE.into(), ..Reply::text(200, text) })
+    }
+
+    async fn status(&self) -> Response {
+        let status = report::status(&self.server.upstream, self.pins.clone(), self.metrics.store_bytes()).await;
+        respond::json(serde_json::to_vec(&status).unwrap_or_default())
+    }
+
+    async fn discovery(&self, head: &Parts, credential: Credential, document: Document) -> Result<Response, Reply> {
+        self.server.identify(&credential).await?;
+        let (request, path) = (forward::request(head, credential, Bytes::new()), &document.path);
+        let name = match negotiate_discovery(&request.accept, path == "/api" || path == "/apis") {
+            Some(DiscoveryShape::Aggregated) => aggregated_name(path),
+            None if path != "/version" => {
+                return Err(not_acceptable("only application/json is served by this edge").into());
+            }
+            _ => path.clone(),
+        };
+        documents::discovery(&self.server.upstream, document, &name, request).await.map(forward::respond)
+    }
+
+    async fn openapi(&self, head: &Parts, credential: Credential) -> Result<Response, Reply> {
+        self.server.identify(&credential).await?;
+        let request = forward::request(head, credential, Bytes::new());
+        let OpenApi { reply, location } = documents::openapi(&self.server.upstream, request).await?;
+        let mut response = respond::reply(reply);
+        if let Some(location) = location.and_then(|location| location.try_into().ok()) {
+            response.headers_mut().insert(LOCATION, location);
+        }
+        Ok(response)
+    }
+}

@@ -1,0 +1,211 @@
+//! Carries out the steps of a request: at the replica, on the link, and within their time.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::Stream;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::api::status::Status;
+use holdfast_proto::api::table;
+use holdfast_proto::wire::{Credential, Failure, Reply, Request, Verb};
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+
+use super::callers::{self, Callers, Conclusion, Recognized};
+use super::extension::{Extension, View};
+use super::reading::{Input, Reading, Step};
+use super::upstream::{Answer, Upstream, warning};
+use super::watch::{Watch, WatchOptions};
+use super::watching::{self, Sink};
+use crate::auth::Caller;
+use crate::link::SILENCE;
+use crate::replica::catalog::Subscription;
+use crate::replica::handle::unix_time;
+use crate::replica::input::{Ask, Need, Outcome};
+use crate::replica::reading::cursor::Cursor;
+use crate::replica::reading::read::{Freshness, Read, Served};
+use crate::store;
+
+/// For all barriers of one read, so that it falls back within 5 s.
+const BARRIER_TIMEOUT: Duration = Duration::from_millis(4700);
+/// A first sync goes on after the read has given up on it.
+const FOLLOW_TIMEOUT: Duration = Duration::from_secs(55);
+const MAX_WATCHES: usize = 2048;
+const MAX_REVIEW: usize = 1 << 20;
+
+/// What a get, list or watch asks for.
+pub struct Query {
+    pub verb: Verb,
+    pub scope: Arc<Scope>,
+    pub freshness: Freshness,
+}
+
+/// The replica's answer to a read, still to be written.
+pub struct Found<'a> {
+    pub read: &'a Read,
+    pub cursor: Cursor,
+    pub view: Option<Arc<dyn View>>,
+    /// The values of its `Warning` headers.
+    pub warnings: Vec<String>,
+}
+
+/// What goes to the thread that reads the store, and comes back.
+struct Errand<F> {
+    reading: Reading,
+    view: Option<Arc<dyn View>>,
+    write: F,
+}
+
+pub struct Server {
+    pub upstream: Upstream,
+    extension: Option<Box<dyn Extension>>,
+    callers: Callers,
+    watches: Arc<Semaphore>,
+}
+
+impl Server {
+    pub fn new(upstream: Upstream, extension: Option<Box<dyn Extension>>) -> Self {
+        Self { upstream, extension, callers: Callers::default(), watches: Semaphore::new(MAX_WATCHES).into() }
+    }
+
+    pub async fn identify(&self, credential: &Credential) -> Result<Caller, Reply> {
+        let (replica, now) = (&self.upstream.replica, std::time::Instant::now);
+        let token = match self.callers.recognize(credential, &replica.catalog(), now()) {
+            Recognized::Caller(caller) => return Ok(caller),
+            Recognized::Unverified(token) => token,
+        };
+        let review = self.upstream.fetch(callers::review_of(token), MAX_REVIEW).await;
+        let Conclusion { to_store, caller } = self.callers.conclude(token, review, &replica.catalog(), now());
+        if let Some(command) = to_store {
+            replica.carry_out(command).await;
+        }
+        caller
+    }
+
+    /// For all that is no read of objects or of a document.
+    pub async fn pass_on(&self, request: Request) -> Result<Answer<Reply>, Reply> {
+        match self.extension.as_ref().and_then(|extension| extension.intercept(&request)) {
+            Some(reply) => Ok(Answer::Own(reply.await)),
+            None => self.upstream.forward_or(request, None).await.map(Answer::Forwarded),
+        }
+    }
+
+    /// `request` is the same read for the apiserver. `write` makes the answer, on a thread that may wait for the disk.
+    pub async fn read<T, F>(self: &Arc<Self>, query: Query, request: Request, write: F) -> Result<Answer<T>, Reply>
+    where
+        T: Send + 'static,
+        F: Fn(Found<'_>) -> store::Result<T> + Send + 'static,
+    {
+        let Upstream { replica, link } = &self.upstream;
+        let mut deadline = Instant::now() + BARRIER_TIMEOUT;
+        let credential = request.credential.clone().unwrap_or_default();
+        let view = self.extension.as_ref().and_then(|extension| extension.view(&credential, &query.scope));
+        let mut read =
+            Read::new(self.identify(&credential).await?, credential, query.verb, query.scope, query.freshness);
+        read.offline = link.why_unusable();
+        let mut errand = Box::new(Errand { reading: Reading::new(read, &replica.catalog()), view, write });
+        let mut input = Input::Begin;
+        loop {
+            let (server, advanced);
+            server = self.clone();
+            (advanced, errand) = replica.read(move || (server.advance(&mut errand, input), errand)).await;
+            input = match advanced {
+                ControlFlow::Break(answer) => return Ok(Answer::Own(answer)),
+                ControlFlow::Continue(Step::Ask(ask)) => Input::Answered(self.ask(ask, &mut deadline).await),
+                // `advance` answers those itself.
+                ControlFlow::Continue(Step::Serve(_)) => Input::Begin,
+                ControlFlow::Continue(Step::Forward { unreadable }) => {
+                    if let Some((id, error)) = unreadable {
+                        replica.report(id, &error);
+                    }
+                    let forwarded = match errand.view {
+                        Some(_) => Err(Failure::unavailable("this caller gets it from the replica alone")),
+                        None => self.upstream.forward(request.clone()).await,
+                    };
+                    match forwarded {
+                        Ok(forwarded) => return Ok(Answer::Forwarded(forwarded)),
+                        Err(why) => Input::NotForwarded(why),
+                    }
+                }
+                ControlFlow::Continue(Step::Refuse { reply, withdrawal }) => {
+                    if let Some(command) = withdrawal {
+                        replica.carry_out(*command).await;
+                    }
+                    return Err(reply);
+                }
+            };
+        }
+    }
+
+    /// Takes one step, and writes the answer if the replica has it. It waits for the disk.
+    fn advance<T, F>(&self, Errand { reading, view, write }: &mut Errand<F>, input: Input) -> ControlFlow<T, Step>
+    where
+        F: Fn(Found<'_>) -> store::Result<T>,
+    {
+        let (catalog, reader) = (self.upstream.replica.catalog(), &self.upstream.replica.reader);
+        let Served { cursor, stale } = match reading.step(input, &catalog, reader) {
+            Step::Serve(served) => served,
+            other => return ControlFlow::Continue(other),
+        };
+        let (id, mut warnings) = (cursor.subscription.id, cursor.subscription.kinds.warnings.clone());
+        warnings.extend(stale.then(|| self.staleness(&reading.read, &cursor.subscription)));
+        match write(Found { read: &reading.read, cursor, view: view.clone(), warnings }) {
+            Ok(answer) => ControlFlow::Break(answer),
+            Err(error) => ControlFlow::Continue(reading.step(Input::Unreadable(id, error), &catalog, reader)),
+        }
+    }
+
+    async fn ask(&self, ask: Ask, barrier_deadline: &mut Instant) -> Outcome {
+        let Upstream { replica, link } = &self.upstream;
+        let (need, scope, asked) = (ask.need, ask.scope.clone(), std::time::Instant::now());
+        let deadline = if need == Need::Follow { Instant::now() + FOLLOW_TIMEOUT } else { *barrier_deadline };
+        let why = tokio::select! {
+            outcome = replica.ask(ask) => {
+                if need == Need::Follow {
+                    *barrier_deadline = Instant::now() + BARRIER_TIMEOUT;
+                }
+                return outcome;
+            }
+            why = link.silence(SILENCE) => why,
+            () = tokio::time::sleep_until(deadline) => match need {
+                _ if replica.was_slow_since(asked) => "this edge's disk is slow".into(),
+                Need::Follow => format!("the cloud has not finished sending {scope}"),
+                Need::Barrier { .. } => format!("the cloud was too slow to confirm that {scope} is current"),
+            },
+        };
+        Failure::unavailable(why).into()
+    }
+
+    /// The warning for a read that asked for the newest data, and gets what there is.
+    fn staleness(&self, read: &Read, subscription: &Subscription) -> String {
+        let cause = read.offline.as_deref().unwrap_or_default();
+        let cause = match subscription.trouble.as_deref() {
+            _ if self.upstream.link.why_unusable().is_some() => format!("the cluster cannot be reached ({cause})"),
+            Some(trouble) if trouble != cause => format!("{cause}; {trouble}"),
+            _ => cause.into(),
+        };
+        let confirmed = subscription.head.confirmed;
+        let time = crate::status::timestamp(confirmed);
+        let age = unix_time().checked_sub(confirmed).map(|age| format!(", at most {} old", table::age(age as i64)));
+        warning(&format!(
+            "holdfast: {cause:.400}; this is stored data, last confirmed at {time}{}",
+            age.unwrap_or_default()
+        ))
+    }
+
+    /// The bytes of a watch, from `cursor` on. The inner error is a refusal.
+    pub fn watch<S: Sink>(
+        &self,
+        read: &Read,
+        cursor: Cursor,
+        options: WatchOptions,
+        sink: S,
+    ) -> store::Result<Result<impl Stream<Item = Vec<u8>> + Send + use<S>, Status>> {
+        let Ok(place) = self.watches.clone().try_acquire_owned() else {
+            return Ok(Err(Status::too_many(format!("this edge has {MAX_WATCHES} watches open, its limit"))));
+        };
+        let watch = Watch::new(read, cursor, options, &self.upstream.replica.catalog())?;
+        Ok(Ok(watching::follow(self.upstream.clone(), watch, sink, place)))
+    }
+}

@@ -1,0 +1,77 @@
+//! Takes a watch's steps whenever there is a new catalog, and keeps its time.
+
+use std::time::Duration;
+
+use futures::Stream;
+use holdfast_proto::api::status::Status;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::Instant;
+
+use super::upstream::Upstream;
+use super::watch::{Event, Progress, Watch};
+use crate::store;
+
+const BOOKMARK_INTERVAL: Duration = Duration::from_secs(60);
+const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// Turns a watch's events into bytes.
+pub trait Sink: Send + 'static {
+    fn event(&mut self, event: Event<'_>) -> store::Result<()>;
+    fn error(&mut self, status: Status);
+    /// What has been written since the last call.
+    fn take(&mut self) -> Vec<u8>;
+}
+
+/// `place` is the watch's among those that may be open.
+pub fn follow(
+    Upstream { replica, link }: Upstream,
+    mut watch: Watch,
+    mut sink: impl Sink,
+    place: OwnedSemaphorePermit,
+) -> impl Stream<Item = Vec<u8>> + Send + 'static {
+    let (mut changes, options) = (replica.changes(), watch.options);
+    let deadline = Instant::now() + options.timeout.unwrap_or(LONGEST).min(LONGEST);
+    let next_alarm = move || deadline.min(Instant::now() + BOOKMARK_INTERVAL);
+    async_stream::stream! {
+        let _place = place;
+        let mut alarm = std::pin::pin!(tokio::time::sleep_until(next_alarm()));
+        loop {
+            let catalog = changes.borrow_and_update().clone();
+            let needs_store = watch.needs_store(&catalog);
+            let step = move || (watch.step(&catalog, |event| sink.event(event)), watch, sink);
+            let stepped;
+            (stepped, watch, sink) = if needs_store { replica.read(step).await } else { step() };
+            let mut progress = stepped.unwrap_or_else(|error| {
+                replica.report(watch.cursor.subscription.id, &error);
+                sink.error(Status::expired(format!("the watch cannot go on: {error}")));
+                Progress::Over
+            });
+            if progress == Progress::UpToDate && alarm.deadline() <= Instant::now() {
+                if options.bookmarks {
+                    let _ = sink.event(Event::Bookmark(watch.cursor.version));
+                }
+                if deadline <= Instant::now() {
+                    progress = Progress::Over;
+                }
+                alarm.as_mut().reset(next_alarm());
+            }
+            let bytes = sink.take();
+            if !bytes.is_empty() {
+                yield bytes;
+            }
+            match progress {
+                Progress::Over => break,
+                Progress::More => continue,
+                Progress::UpToDate => {}
+            }
+            tokio::select! {
+                changed = changes.changed() => if changed.is_err() { break },
+                () = &mut alarm => {}
+            }
+            // No event reaches a store that cannot be written, but the client's next watch is forwarded.
+            if changes.borrow().fault.is_some() && link.why_unusable().is_none() {
+                break;
+            }
+        }
+    }
+}
