@@ -7,6 +7,7 @@ pub mod cloud;
 pub mod cluster;
 pub mod edge;
 pub mod gate;
+pub mod migrations;
 pub mod node;
 pub mod objects;
 pub mod process;

@@ -55,6 +55,17 @@ impl Shim {
         fs::create_dir(self.0.join("synced")).unwrap();
     }
 
+    /// For files that were there before [`Shim::track_syncs`].
+    pub fn take_as_synced(&self, data: &Path) {
+        for file in data.read_dir().unwrap().flatten() {
+            fs::copy(file.path(), self.synced(&file)).unwrap();
+        }
+    }
+
+    fn synced(&self, file: &fs::DirEntry) -> PathBuf {
+        self.0.join(format!("synced/{}", file.metadata().unwrap().ino()))
+    }
+
     /// The edge dies in the place of its write or sync of that number, counted from now.
     pub fn cut_power_at(&self, operation: i64) {
         self.set("power-left", operation);
@@ -63,8 +74,7 @@ impl Shim {
     /// Takes each file of a dead edge back to its last sync, and turns the power on again.
     pub fn lose_unsynced(&self, data: &Path) {
         for file in data.read_dir().unwrap().flatten() {
-            let synced = self.0.join(format!("synced/{}", file.metadata().unwrap().ino()));
-            fs::write(file.path(), fs::read(synced).unwrap_or_default()).unwrap();
+            fs::write(file.path(), fs::read(self.synced(&file)).unwrap_or_default()).unwrap();
         }
         self.set("power-left", 0);
     }

@@ -1,6 +1,8 @@
 //! The store: all SQL. One connection writes, and a second one reads what has been committed.
 
 mod markers;
+#[doc(hidden)]
+pub mod migrations;
 mod reader;
 pub mod rows;
 mod writer;
@@ -11,10 +13,12 @@ use std::time::Duration;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
+use self::migrations::{MIGRATIONS, Migration, schema_after};
+
 pub use self::reader::{KeyRange, Reader, Snapshot};
 
 pub const FILE_NAME: &str = "edge.db";
-const SCHEMA_VERSION: i64 = 1;
+const SCHEMA_VERSION: i64 = schema_after(MIGRATIONS);
 /// The `died` of a row that is current.
 const ALIVE: i64 = i64::MAX;
 
@@ -64,6 +68,7 @@ impl From<holdfast_proto::Malformed> for Error {
 
 pub struct Store {
     path: PathBuf,
+    migrations: &'static [Migration],
     connection: Connection,
     reader: Reader,
     /// Much was deleted since the last commit.
@@ -75,16 +80,28 @@ pub struct Store {
 impl Store {
     /// A file that is not a usable database is set aside, and an empty store takes its place.
     pub fn open(path: &Path) -> Result<Self> {
-        let (connection, reader) = match connect(path) {
+        Self::open_with(path, MIGRATIONS)
+    }
+
+    #[doc(hidden)]
+    pub fn open_with(path: &Path, migrations: &'static [Migration]) -> Result<Self> {
+        let (connection, reader) = match connect(path, migrations) {
             Err(Error::Corrupt(why)) => {
                 tracing::error!(reason = why, "the store is damaged; starting with an empty one");
                 remove(path)?;
-                connect(path)?
+                connect(path, migrations)?
             }
             other => other?,
         };
         let withdrawn = markers::Markers::beside(path).map_err(|error| Error::Failed(error.to_string()))?;
-        Ok(Self { path: path.into(), connection, reader: Reader::new(reader), shrink: false.into(), withdrawn })
+        Ok(Self {
+            path: path.into(),
+            migrations,
+            connection,
+            reader: Reader::new(reader),
+            shrink: false.into(),
+            withdrawn,
+        })
     }
 
     pub fn reader(&self) -> Reader {
@@ -97,7 +114,7 @@ impl Store {
         self.reader.replace(Connection::open_in_memory()?);
         self.connection = Connection::open_in_memory()?;
         remove(&self.path)?;
-        let (connection, reader) = connect(&self.path)?;
+        let (connection, reader) = connect(&self.path, self.migrations)?;
         self.connection = connection;
         self.reader.replace(reader);
         Ok(())
@@ -133,7 +150,7 @@ impl Store {
 
     /// Writes one page, to learn whether writing works.
     pub fn probe(&self) -> Result<()> {
-        self.execute(&format!("PRAGMA user_version = {SCHEMA_VERSION}"), [])
+        self.execute(&format!("PRAGMA user_version = {}", schema_after(self.migrations)), [])
     }
 
     /// Begins a transaction if there is none, so that a batch that writes nothing takes no lock.
@@ -163,23 +180,15 @@ fn remove(path: &Path) -> Result<()> {
 }
 
 /// The writing connection and the reading one.
-fn connect(path: &Path) -> Result<(Connection, Connection)> {
-    let writer = Connection::open(path)?;
+fn connect(path: &Path, migrations: &[Migration]) -> Result<(Connection, Connection)> {
+    let mut writer = Connection::open(path)?;
     // Keeps the files as they are on a close: a newer release's untouched, and ours readable on a full disk.
     writer.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     writer.busy_timeout(Duration::from_millis(250))?;
     writer.set_prepared_statement_cache_capacity(32);
-    match writer.pragma_query_value(None, "user_version", |row| row.get(0))? {
-        0 => writer.execute_batch(&format!(
-            "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
-             BEGIN; {} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT;",
-            include_str!("schema.sql")
-        ))?,
-        SCHEMA_VERSION => {}
-        newer => return Err(Error::Newer(newer)),
-    }
+    migrations::run(&mut writer, migrations)?;
     writer.execute_batch(
-        "PRAGMA synchronous = FULL; PRAGMA cache_size = -512; PRAGMA journal_size_limit = 8388608;
+        "PRAGMA cache_size = -512; PRAGMA journal_size_limit = 8388608;
          PRAGMA temp_store = MEMORY; PRAGMA cell_size_check = ON; SELECT count(*) FROM subscriptions;",
     )?;
     let reader = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;

@@ -16,6 +16,7 @@ mod kubelet;
 mod limits;
 mod link_faults;
 mod manual;
+mod migrations;
 mod networks;
 mod offline;
 mod operating;

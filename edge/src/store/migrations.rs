@@ -1,0 +1,50 @@
+//! Brings a store to this release's schema.
+//!
+//! Each migration is one transaction, together with the number that it leads to. So wherever the power fails, the
+//! file is whole at some schema, and the next start goes on from there.
+
+use rusqlite::{Connection, ErrorCode, TransactionBehavior};
+
+use super::{Error, Result};
+
+/// It must neither commit nor begin a transaction.
+pub type Migration = fn(&Connection) -> rusqlite::Result<()>;
+
+/// The first takes schema 1 to 2. A new store goes through them all, so `schema.sql` and a released one never change.
+pub const MIGRATIONS: &[Migration] = &[];
+
+pub const fn schema_after(migrations: &[Migration]) -> i64 {
+    1 + migrations.len() as i64
+}
+
+pub(super) fn run(connection: &mut Connection, migrations: &[Migration]) -> Result<()> {
+    let found = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    if !(0..=schema_after(migrations)).contains(&found) {
+        return Err(Error::Newer(found));
+    }
+    connection.execute_batch("PRAGMA synchronous = FULL")?;
+    if found == 0 {
+        connection.execute_batch("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;")?;
+        apply(connection, |connection| connection.execute_batch(include_str!("schema.sql")), 1)?;
+    }
+    for (schema, &migration) in (2..).zip(migrations).filter(|(schema, _)| *schema > found) {
+        apply(connection, migration, schema).map_err(|error| explain(error, schema))?;
+        tracing::info!(schema, "the store has been migrated");
+    }
+    Ok(())
+}
+
+fn apply(connection: &mut Connection, migration: Migration, schema: i64) -> rusqlite::Result<()> {
+    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    migration(&transaction)?;
+    transaction.pragma_update(None, "user_version", schema)?;
+    transaction.commit()
+}
+
+/// A corrupt store is replaced with an empty one, so a mistake in a migration must not pass for that.
+fn explain(error: rusqlite::Error, schema: i64) -> Error {
+    match error.sqlite_error_code() {
+        Some(ErrorCode::DatabaseCorrupt) => error.into(),
+        _ => Error::Failed(format!("it cannot be migrated to schema {schema}, and is left as it was: {error}")),
+    }
+}
