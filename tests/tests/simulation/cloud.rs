@@ -1,85 +1,22 @@
-//! Cloud replicas that lag, and one connection to them. The caches and feeds are the real ones.
+//! The cloud's end of one connection. It carries out the steps of the real Applications against the model.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
+use std::time::Instant;
 
+use bytes::Bytes;
 use fastrand::Rng;
-use holdfast_cloud::dynamic::cache::{Cache, Doubt, Event};
-use holdfast_cloud::dynamic::feed::{Feed, Output};
-use holdfast_cloud::dynamic::intake::Intake;
+use futures::FutureExt;
+use holdfast_cloud::dynamic::application::{Application, Input, Step};
+use holdfast_cloud::dynamic::barrier::{self, Barrier};
+use holdfast_cloud::dynamic::cache::Target;
+use holdfast_cloud::dynamic::feed::Recipient;
+use holdfast_common::mux::{Event, Mux, Side};
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Approved, Body, Failure, Frame, Rejected, Verb};
-use parking_lot::Mutex;
-use tokio::sync::Notify;
+use holdfast_proto::wire::{Body, Capabilities, Credential, Data, Failure, Frame, Remnant, Response, Verb};
 
-use crate::model::{Model, Query, resource};
-
-pub struct Replica {
-    cache: Arc<Mutex<Cache>>,
-    /// How far its watch has come. The cache learns of a version only through an event or a bookmark.
-    at: Version,
-    /// The events of that version that it has not had yet.
-    unread: VecDeque<Event>,
-    intake: Intake,
-    is_broken: bool,
-}
-
-impl Replica {
-    pub fn start(model: &Model) -> Self {
-        let cache = Arc::new(Mutex::new(Cache::new(model.listing())));
-        Self { cache, at: model.version(), unread: VecDeque::new(), intake: Intake::new(&resource()), is_broken: false }
-    }
-
-    /// It lists again when it next advances.
-    pub fn break_watch(&mut self) {
-        self.is_broken = true;
-        self.cache.lock().put_in_doubt(Doubt { confirmed: std::time::Instant::now(), reason: "broken".into() });
-    }
-
-    /// Takes in one event, or a count. False if it has seen everything.
-    pub fn advance(&mut self, model: &Model) -> bool {
-        if std::mem::take(&mut self.is_broken) {
-            self.relist(model);
-        }
-        let mut cache = self.cache.lock();
-        // The count may come before the last deletion, after it, or too late to be needed.
-        let is_due =
-            |version: &Version| (version + self.unread.len() as u64).is_multiple_of(2) || self.at == model.version();
-        if let Some(version) = self.intake.uncounted().filter(is_due) {
-            self.intake.counted(&mut cache, model.select(Query::All, version).len());
-            return true;
-        }
-        let lags = !self.unread.is_empty() || self.at < model.version();
-        if lags && self.unread.is_empty() {
-            self.at += 1;
-            self.unread = model.events(self.at).into();
-        }
-        if let Some(event) = self.unread.pop_front() {
-            self.intake.take(&mut cache, event).unwrap();
-        }
-        lags
-    }
-
-    /// It can come between two events of its own version.
-    pub fn bookmark(&mut self) {
-        self.intake.take(&mut self.cache.lock(), Event::Bookmark(self.at)).unwrap();
-    }
-
-    fn relist(&mut self, model: &Model) {
-        self.cache.lock().replace(model.listing());
-        (self.at, self.unread) = (model.version(), VecDeque::new());
-        self.intake.restart();
-    }
-}
-
-struct Running {
-    feed: Feed<u64>,
-    scope: Scope,
-    held: Version,
-    /// A feed gets its turn only when it was woken, as in the real cloud.
-    wake: Arc<Notify>,
-}
+use crate::informer::Replica;
+use crate::model::Model;
 
 /// Versions that a subscription has passed without events: after `from`, up to `to`.
 pub struct Gap {
@@ -88,107 +25,265 @@ pub struct Gap {
     pub to: Version,
 }
 
-#[derive(Default)]
-pub struct Connection {
-    pub replica: usize,
-    pub to_cloud: VecDeque<Frame>,
-    pub to_edge: VecDeque<Frame>,
-    feeds: BTreeMap<u64, Running>,
-    /// Each open barrier's Application.
-    barriers: BTreeMap<u64, u64>,
+/// What a task needs from outside its connection.
+pub struct Surroundings<'a> {
+    pub replica: &'a Replica,
+    pub model: &'a Model,
+    pub random: &'a mut Rng,
+    pub gaps: &'a mut Vec<Gap>,
+    /// Whether a task may be overtaken between any two of its steps.
+    pub has_jitter: bool,
 }
 
-impl Connection {
-    pub fn to(replica: usize) -> Self {
-        Self { replica, ..Self::default() }
+/// A barrier's ticket is its stream.
+struct Running {
+    application: Application<u64>,
+    /// `None` while its last frame has not left.
+    step: Option<Step<u64>>,
+    credential: Credential,
+    /// What reaches it from elsewhere than its stream.
+    news: VecDeque<Input<u64>>,
+    /// The version that the edge has last said that it holds.
+    held: Version,
+}
+
+enum Task {
+    Application(Box<Running>),
+    /// `unprobed` is gone once it waits in its Application's feed.
+    Barrier {
+        application: u64,
+        unprobed: Option<(Barrier, Credential)>,
+    },
+    /// The one forwarded request that the edge itself makes.
+    TokenReview(Credential),
+}
+
+pub struct Session {
+    /// A receipt is the stream whose task waits for it.
+    pub mux: Mux<u64>,
+    edge: &'static str,
+    recipient: Recipient,
+    tasks: BTreeMap<u64, Task>,
+}
+
+impl Session {
+    pub fn new(edge: &'static str, remnants: &[Remnant]) -> Self {
+        let mut mux = Mux::new(Side::Cloud);
+        mux.agree(Capabilities::ALL, remnants);
+        Self { mux, edge, recipient: Recipient::new(Capabilities::ALL), tasks: BTreeMap::new() }
     }
 
-    /// The cloud takes one frame, if there is one.
-    pub fn receive(&mut self, replica: &Replica, model: &Model) -> bool {
-        let Some(Frame { stream, body: Some(body) }) = self.to_cloud.pop_front() else { return false };
-        let scope = |scope: Option<_>| Scope::try_from(scope.unwrap()).unwrap();
-        let target = if let Body::Barrier(barrier) = &body { barrier.application } else { stream };
-        self.feeds.get(&target).into_iter().for_each(|running| running.wake.notify_one());
-        match (body, self.feeds.get_mut(&target)) {
-            (Body::Application(application), _) => {
-                let verb = application.verb.map(|_| application.verb());
-                let scope = scope(application.scope);
-                self.to_edge.push_back(Frame::new(stream, Body::Approved(Approved::new(&Verb::ALL))));
-                if let Some(held) = application.held {
-                    let (gate, wake) = (verb.map(|verb| model.target(scope.clone(), verb)), Arc::new(Notify::new()));
-                    wake.notify_one();
-                    let feed = Feed::new(replica.cache.clone(), scope.clone().into(), held, gate, wake.clone());
-                    self.feeds.insert(stream, Running { feed, scope, held: held.version, wake });
+    fn running(&mut self, stream: u64) -> Option<&mut Running> {
+        match self.tasks.get_mut(&stream)? {
+            Task::Application(running) => Some(running),
+            _ => None,
+        }
+    }
+
+    pub fn receive(&mut self, frame: Frame) {
+        let Some(Event::Opened(held, first)) = self.mux.receive(frame) else { return };
+        match self.route(first) {
+            Ok(task) => _ = self.tasks.insert(held.stream, task),
+            Err(why) => self.mux.release(held.stream, || why),
+        }
+    }
+
+    fn route(&mut self, first: Body) -> Result<Task, Failure> {
+        Ok(match first {
+            Body::Application(first) => {
+                let (credential, held) = (first.credential.clone().unwrap(), first.held.unwrap_or_default().version);
+                let mut application = Application::new(first, self.recipient.clone()).unwrap();
+                let step = Some(application.step(Input::Done));
+                Task::Application(Box::new(Running { application, step, credential, news: VecDeque::new(), held }))
+            }
+            Body::Barrier(first) => {
+                let (application, credential) = (first.application, first.credential.clone().unwrap());
+                let followed = &self.running(application).ok_or_else(barrier::orphaned)?.application.scope;
+                Task::Barrier { application, unprobed: Some((Barrier::new(first, followed).unwrap(), credential)) }
+            }
+            Body::Request(review) => Task::TokenReview(review.credential.unwrap()),
+            other => panic!("{other:?} opens a stream"),
+        })
+    }
+
+    /// The next message for the edge.
+    pub fn pop(&mut self, now: Instant) -> Option<Bytes> {
+        let (message, receipt) = self.mux.pop(now).unwrap()?;
+        if let Some(running) = receipt.and_then(|stream| self.running(stream)) {
+            running.step = Some(running.application.step(Input::Done));
+        }
+        Some(message)
+    }
+
+    pub fn recheck(&mut self) {
+        for task in self.tasks.values_mut() {
+            if let Task::Application(running) = task {
+                running.news.push_front(Input::Recheck);
+            }
+        }
+    }
+
+    pub fn fail_one(&mut self, random: &mut Rng) {
+        if let Some(running) = random.choice(self.tasks.keys().copied()).and_then(|stream| self.running(stream)) {
+            running.news.push_back(Input::InformerFailed(Failure::unavailable("down")));
+        }
+    }
+
+    /// Lets one task work, until it has had a turn at its feed. False if none has anything to do.
+    pub fn work(&mut self, around: &mut Surroundings<'_>) -> bool {
+        let mut streams: Vec<_> = self.tasks.keys().copied().collect();
+        around.random.shuffle(&mut streams);
+        streams.into_iter().any(|stream| {
+            let mut has_worked = false;
+            while self.advance(stream, around) {
+                has_worked = true;
+                let is_waiting = self.running(stream).is_some_and(|it| matches!(it.step, Some(Step::Wait)));
+                if is_waiting || (around.has_jitter && around.random.u8(..4) == 0) {
+                    break;
                 }
             }
-            (Body::Barrier(barrier), Some(running)) => {
-                if barrier.version > 0 {
-                    running.feed.report_progress();
+            has_worked
+        })
+    }
+
+    /// False if the task has to wait.
+    fn advance(&mut self, stream: u64, around: &mut Surroundings<'_>) -> bool {
+        let Some(task) = self.tasks.remove(&stream) else { return false };
+        if self.mux.end_of(stream).is_some_and(|end| *end != holdfast_common::mux::End::Finished) {
+            self.end(stream, Ok(()));
+            return true;
+        }
+        match task {
+            Task::Application(mut running) => match running.step.take() {
+                Some(Step::End(end)) => self.end(stream, end),
+                step => {
+                    let has_moved = step.is_some_and(|step| self.carry_out(step, stream, &mut running, around));
+                    self.tasks.insert(stream, Task::Application(running));
+                    return has_moved;
                 }
-                running.feed.barrier(model.target(scope(barrier.scope.clone()), barrier.verb()), stream);
-                self.barriers.insert(stream, target);
-            }
-            (Body::Barrier(_), None) => {
-                self.to_edge.push_back(Frame::new(stream, Body::Rejected(Failure::unavailable("ended").into())))
-            }
-            (Body::Held(held), Some(running)) => {
-                running.held = held.version;
-                running.feed.held(held);
-            }
-            (Body::Inventory(inventory), Some(running)) => running.feed.inventory(inventory),
-            (Body::Cancel(_), _) => self.end(stream),
-            _ => {}
-        }
-        true
-    }
-
-    fn end(&mut self, stream: u64) {
-        self.feeds.remove(&stream);
-        for (barrier, _) in self.barriers.extract_if(.., |_, application| *application == stream) {
-            self.to_edge.push_back(Frame::new(barrier, Body::Rejected(Failure::unavailable("ended").into())));
-        }
-    }
-
-    /// Ends one Application.
-    pub fn reject(&mut self, random: &mut Rng, why: Rejected) {
-        if let Some(stream) = random.choice(self.feeds.keys().copied()) {
-            self.to_edge.push_back(Frame::new(stream, Body::Rejected(why)));
-            self.end(stream);
-        }
-    }
-
-    pub fn report_progress(&mut self) {
-        for running in self.feeds.values_mut() {
-            running.feed.report_progress();
-            running.wake.notify_one();
-        }
-    }
-
-    /// Gives one feed a turn. False if none was woken.
-    pub fn send(&mut self, random: &mut Rng, gaps: &mut Vec<Gap>) -> bool {
-        let mut streams: Vec<_> = self.feeds.keys().copied().collect();
-        random.shuffle(&mut streams);
-        let is_woken = |stream: &u64| futures::FutureExt::now_or_never(self.feeds[stream].wake.notified()).is_some();
-        let Some(stream) = streams.into_iter().find(is_woken) else { return false };
-        let running = self.feeds.get_mut(&stream).unwrap();
-        for output in running.feed.next(random.usize(1..600)) {
-            running.wake.notify_one();
-            self.to_edge.push_back(match output {
-                Output::Send(body) => {
-                    if let Body::Commit(commit) = &body
-                        && running.held > 0
-                    {
-                        gaps.push(Gap { scope: running.scope.clone(), from: running.held, to: commit.version });
+            },
+            Task::Barrier { application, unprobed: Some((barrier, credential)) } => {
+                match (self.probe(around.model, &credential, barrier.verb, &barrier.scope), self.running(application)) {
+                    (Ok(seen), Some(running)) => {
+                        running.news.push_back(Input::Barrier(barrier, seen, stream));
+                        self.tasks.insert(stream, Task::Barrier { application, unprobed: None });
                     }
-                    Frame::new(stream, body)
+                    (probed, _) => self.end(stream, probed.and(Err(barrier::orphaned()))),
                 }
-                Output::Stale(_) => Frame::new(stream, Body::Stale(Default::default())),
-                Output::Passed(barrier, passed) => {
-                    self.barriers.remove(&barrier);
-                    Frame::new(barrier, Body::Passed(passed))
-                }
-            });
+            }
+            waiting @ Task::Barrier { .. } => {
+                self.tasks.insert(stream, waiting);
+                return false;
+            }
+            Task::TokenReview(credential) => {
+                let user = around.model.reach().and_then(|()| around.model.rights.user(self.edge, &credential));
+                let replied = user.map(|user| {
+                    let bytes =
+                        serde_json::json!({ "status": { "userInfo": { "username": user } } }).to_string().into();
+                    let data = Some(Data { bytes, last: true });
+                    self.mux.post(stream, Body::Response(Response { code: 201, headers: Vec::new(), data }));
+                });
+                self.end(stream, replied);
+            }
         }
         true
+    }
+
+    fn end(&mut self, stream: u64, end: Result<(), Failure>) {
+        self.tasks.remove(&stream);
+        self.mux.release(stream, || end.expect_err("it has ended without a word"));
+        let is_orphaned = |_: &u64, task: &mut Task| matches!(task, Task::Barrier { application, unprobed: None } if *application == stream);
+        for (barrier, _) in self.tasks.extract_if(.., is_orphaned) {
+            self.mux.release(barrier, barrier::orphaned);
+        }
+    }
+
+    fn probe(
+        &self,
+        model: &Model,
+        credential: &Credential,
+        verb: Verb,
+        scope: &Scope,
+    ) -> Result<Option<Target>, Failure> {
+        model.reach()?;
+        model.rights.authorize(self.edge, credential, verb, scope)?;
+        let sees_nothing =
+            verb == Verb::Watch && model.rights.authorize(self.edge, credential, Verb::List, scope).is_err();
+        Ok((!sees_nothing).then(|| model.target(scope.clone(), verb)))
+    }
+
+    /// False if the step has to wait.
+    fn carry_out(
+        &mut self,
+        step: Step<u64>,
+        stream: u64,
+        running: &mut Running,
+        around: &mut Surroundings<'_>,
+    ) -> bool {
+        let (model, scope) = (around.model, running.application.scope.clone());
+        let input = match step {
+            Step::Probe(verb) => Input::Probed(self.probe(model, &running.credential, verb, &scope)),
+            Step::Review { known } => Input::Reviewed(
+                model.reach().and_then(|()| model.rights.review(self.edge, &running.credential, &scope, known)),
+            ),
+            Step::FindInformer => Input::Found(Ok(around.replica.cache.clone())),
+            Step::ClusterVersion => Input::ClusterAt(model.reach().map(|()| model.version())),
+            Step::Turn { .. } => Input::Turn { budget: around.random.usize(1..600) },
+            Step::Send(body) if self.mux.may_send(stream, &body) != Ok(true) => {
+                running.step = Some(Step::Send(body));
+                return false;
+            }
+            Step::Send(body) => {
+                match &*body {
+                    Body::Commit(commit) if running.held > 0 => {
+                        around.gaps.push(Gap { scope: (*scope).clone(), from: running.held, to: commit.version });
+                    }
+                    Body::Restored(_) => panic!("the cluster is never restored"),
+                    _ => {}
+                }
+                self.send(stream, *body);
+                return true;
+            }
+            Step::Stale(_) => {
+                self.send(stream, Body::Stale(Default::default()));
+                return true;
+            }
+            Step::Pass(barrier, passed) => {
+                self.mux.post(barrier, Body::Passed(passed));
+                self.end(barrier, Ok(()));
+                Input::Done
+            }
+            Step::Started | Step::RecheckIn(_) => Input::Done,
+            Step::Wait | Step::End(_) => match self.next_input(stream, running) {
+                Some(input) => input,
+                None => {
+                    running.step = Some(step);
+                    return false;
+                }
+            },
+        };
+        running.step = Some(running.application.step(input));
+        true
+    }
+
+    fn send(&mut self, stream: u64, body: Body) {
+        let parcel = self.mux.label(stream, &body).pack(body);
+        self.mux.push(parcel, Some(stream));
+    }
+
+    /// A feed gets its turn only when it was woken, as in the real cloud.
+    fn next_input(&mut self, stream: u64, running: &mut Running) -> Option<Input<u64>> {
+        match self.mux.read_message(stream).unwrap().map(|body| *body) {
+            Some(Body::Held(held)) => {
+                running.held = held.version;
+                Some(Input::Held(held))
+            }
+            Some(Body::Inventory(inventory)) => Some(Input::Inventory(inventory)),
+            Some(other) => panic!("an Application is handed {other:?}"),
+            None => running
+                .news
+                .pop_front()
+                .or_else(|| running.application.wake.notified().now_or_never().map(|()| Input::Woken)),
+        }
     }
 }

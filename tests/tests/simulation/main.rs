@@ -1,11 +1,18 @@
-//! A deterministic simulation of the real sync logic of both sides, checked against a model of the cluster.
+//! A deterministic simulation of both sides, checked against a model of the cluster. It calls the step functions
+//! that the programs call, and stands in only for sockets, clocks and the apiserver.
 //!
 //! `HOLDFAST_SEEDS=100000` runs more seeds, and `HOLDFAST_SEED=17` replays one and prints its frames.
 
-mod clients;
 mod cloud;
+mod edge;
+mod informer;
+mod link;
 mod model;
+mod readers;
+mod rights;
 mod rules;
+mod schedule;
+mod watchers;
 mod world;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -16,9 +23,15 @@ fn variable(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|value| value.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
 }
 
+/// The next seed that no thread has taken.
+static NEXT: AtomicU64 = AtomicU64::new(0);
+
 fn run(seed: u64) -> Counts {
-    let outcome = std::panic::catch_unwind(|| Simulation::new(seed).run());
-    outcome.unwrap_or_else(|_| panic!("replay with: HOLDFAST_SEED={seed} cargo test --test simulation"))
+    std::panic::catch_unwind(|| Simulation::new(seed).run()).unwrap_or_else(|_| {
+        // One failure is enough, so the other threads stop too.
+        NEXT.store(u64::MAX / 2, Ordering::Relaxed);
+        panic!("replay with: HOLDFAST_SEED={seed} cargo test --test simulation")
+    })
 }
 
 #[test]
@@ -27,9 +40,9 @@ fn the_promises_hold_for_every_seed() {
         println!("{:?}", run(seed));
         return;
     }
-    let (seeds, next) = (variable("HOLDFAST_SEEDS").unwrap_or(1000), AtomicU64::new(0));
+    let seeds = variable("HOLDFAST_SEEDS").unwrap_or(1000);
     let work = || {
-        std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+        std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::Relaxed))
             .take_while(|&seed| seed < seeds)
             .map(run)
             .collect::<Vec<_>>()
@@ -49,6 +62,13 @@ fn the_promises_hold_for_every_seed() {
         "shared version",
         "resumed watch",
         "expired watch",
+        "read with a token",
+        "refused read",
+        "withdrawn grant",
+        "retired token",
+        "trimmed log",
+        "chunk",
+        "resumed frame",
     ] {
         let total: u64 = counts.iter().filter_map(|counts| counts.get(name)).sum();
         println!("{name}: {total}");

@@ -8,8 +8,11 @@ use holdfast_proto::Version;
 use holdfast_proto::api::object::{Object, Record};
 use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_proto::sync::digest::Digest;
-use holdfast_proto::wire::{Kinds, Verb};
+use holdfast_proto::wire::{Failure, Kinds, Verb};
+use holdfast_tests::objects::random_hex;
 use serde_json::{Value, json};
+
+use crate::rights::Rights;
 
 const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
 
@@ -26,6 +29,8 @@ pub enum Query {
 }
 
 impl Query {
+    pub const ALL: [Self; 6] =
+        [Self::All, Self::Label("1"), Self::Label("2"), Self::NotLabel("2"), Self::Name("a"), Self::Name("b")];
     pub fn draw(random: &mut Rng) -> Self {
         let choices = [
             Self::All,
@@ -73,20 +78,36 @@ fn object(value: &Value) -> Object {
         .unwrap()
 }
 
-/// Indexed by version.
-pub struct Model(Vec<State>);
+pub struct Model {
+    /// Indexed by version.
+    states: Vec<State>,
+    pub rights: Rights,
+    /// The apiserver does not answer.
+    pub is_down: bool,
+    /// Some objects take several chunks.
+    pub has_large_objects: bool,
+}
 
 impl Model {
     pub fn new() -> Self {
-        Self(vec![State::new(), State::new()])
+        Self {
+            states: vec![State::new(), State::new()],
+            rights: Rights::new(),
+            is_down: false,
+            has_large_objects: false,
+        }
     }
 
     pub fn version(&self) -> Version {
-        self.0.len() as Version - 1
+        self.states.len() as Version - 1
+    }
+
+    pub fn reach(&self) -> Result<(), Failure> {
+        if self.is_down { Err(Failure::unavailable("the apiserver is down")) } else { Ok(()) }
     }
 
     pub fn write(&mut self, random: &mut Rng) {
-        let mut state = self.0.last().unwrap().clone();
+        let mut state = self.states.last().unwrap().clone();
         let name = NAMES[random.usize(..NAMES.len()).min(random.usize(..NAMES.len()))];
         match random.u8(..10) {
             // A write to some other resource.
@@ -96,20 +117,22 @@ impl Model {
             1..=3 if state.contains_key(name) => _ = state.remove(name),
             _ => return self.put(name, &random.u8(..3).to_string()),
         }
-        self.0.push(state);
+        self.states.push(state);
     }
 
     pub fn put(&mut self, name: &str, label: &str) {
-        let (mut state, version) = (self.0.last().unwrap().clone(), self.0.len().to_string());
+        let (mut state, version) = (self.states.last().unwrap().clone(), self.states.len().to_string());
         let uid = state.get(name).map_or(json!(version), |old| old["metadata"]["uid"].clone());
         let metadata =
             json!({ "namespace": "n", "name": name, "uid": uid, "resourceVersion": version, "labels": { "k": label } });
-        state.insert(name.into(), json!({ "metadata": metadata }));
-        self.0.push(state);
+        let size = if self.has_large_objects && label == "1" { 12_000 } else { 0 };
+        let data = random_hex(&mut Rng::with_seed(self.version()), size);
+        state.insert(name.into(), json!({ "metadata": metadata, "data": data }));
+        self.states.push(state);
     }
 
     pub fn select(&self, query: Query, version: Version) -> State {
-        self.0[version as usize]
+        self.states[version as usize]
             .iter()
             .filter(|(_, object)| query.selects(object))
             .map(|(name, object)| (name.clone(), object.clone()))
@@ -125,13 +148,13 @@ impl Model {
         Listing {
             kinds: kinds(),
             version: self.version(),
-            objects: self.0.last().unwrap().values().map(object).collect(),
+            objects: self.states.last().unwrap().values().map(object).collect(),
         }
     }
 
     /// What a watch of the apiserver would say of a version.
     pub fn events(&self, version: Version) -> Vec<Event> {
-        let (before, after) = (&self.0[version as usize - 1], &self.0[version as usize]);
+        let (before, after) = (&self.states[version as usize - 1], &self.states[version as usize]);
         let put = after.iter().filter(|(name, value)| before.get(*name) != Some(value));
         let deleted = before.keys().filter(|name| !after.contains_key(*name));
         let deletions = deleted.map(|name| Event::Delete { key: format!("n/{name}"), version });

@@ -10,8 +10,8 @@ use holdfast_edge::store::rows::EntryKind;
 use holdfast_proto::wire::{Body, Reply, Verb};
 use tokio::sync::oneshot;
 
-use crate::clients::Ending;
 use crate::model::Query;
+use crate::readers::Ending;
 use crate::world::Simulation;
 
 fn pass_days(simulation: &mut Simulation, days: u32) {
@@ -26,7 +26,7 @@ fn a_scope_lapses_after_a_week_of_connected_time_without_a_reader() {
     let mut simulation = Simulation::new(1);
     (0..50).for_each(|_| simulation.model.write(&mut simulation.random));
     let (unread, read) = (Query::NotLabel("2"), Query::Name("absent"));
-    let file = rusqlite::Connection::open(simulation.directory.path().join(FILE_NAME)).unwrap();
+    let file = rusqlite::Connection::open(simulation.edge.directory.path().join(FILE_NAME)).unwrap();
     let records = || file.query_one("SELECT count(*) FROM records", [], |row| row.get::<_, i64>(0)).unwrap();
     simulation.connect();
     assert!(!simulation.read(unread, Freshness::Newest).unwrap().is_empty());
@@ -89,7 +89,7 @@ fn a_barrier_through_one_selector_does_not_vouch_for_a_get_from_another() {
     };
     change("2");
     change("3");
-    let last_change = simulation.connection.as_mut().unwrap().to_edge.pop_back().unwrap();
+    let last_change = simulation.edge.connection.as_mut().unwrap().to_edge.pop_back().unwrap();
     let mut get = simulation.request(one, Verb::Get, Freshness::Newest);
     assert!(simulation.poll(&mut get).is_none());
     while (0..3).any(|place| simulation.carry(place)) {}
@@ -132,7 +132,7 @@ fn a_get_does_not_go_back_when_a_wider_first_sync_ends() {
     let mut wide = simulation.request(Query::All, Verb::List, Freshness::AtLeast(0));
     assert!(simulation.poll(&mut wide).is_none());
     while simulation.carry(0) || simulation.carry(1) {}
-    let commit = simulation.connection.as_mut().unwrap().to_edge.pop_back().unwrap();
+    let commit = simulation.edge.connection.as_mut().unwrap().to_edge.pop_back().unwrap();
     assert!(matches!(commit.body, Some(Body::Commit(_))));
     while simulation.carry(2) {}
 
@@ -141,16 +141,16 @@ fn a_get_does_not_go_back_when_a_wider_first_sync_ends() {
         while replica.advance(&simulation.model) {}
     }
     while simulation.carry(1) {}
-    simulation.connection.as_mut().unwrap().to_edge.retain(|frame| frame.stream != commit.stream);
+    simulation.edge.connection.as_mut().unwrap().to_edge.retain(|frame| frame.stream != commit.stream);
     while simulation.carry(2) {}
     assert!(simulation.read_with(Verb::Get, one, Freshness::AtLeast(0)).is_some());
 
     simulation.process(vec![Input::Frame(commit)]);
-    let connection = simulation.connection.take();
+    let connection = simulation.edge.connection.take();
     assert_eq!(simulation.read_with(Verb::Get, one, Freshness::AtLeast(0)), None);
 
     // It gets there without a reader's help.
-    simulation.connection = connection;
+    simulation.edge.connection = connection;
     simulation.drain();
     simulation.cut();
     assert!(simulation.read_with(Verb::Get, one, Freshness::AtLeast(0)).is_some());
@@ -172,7 +172,8 @@ fn a_sync_ends_although_its_scope_changes_more_than_a_mailbox_holds() {
     simulation.connect();
     let mut list = simulation.request(Query::All, Verb::List, Freshness::AtLeast(0));
     assert!(simulation.poll(&mut list).is_none());
-    assert!(simulation.carry(0) && simulation.carry(1));
+    // The Application arrives and is approved, and its feed has one turn.
+    assert!(simulation.carry(0) && simulation.carry(1) && simulation.carry(1));
     churn(&mut simulation, 4200);
     while simulation.carry(1) || simulation.carry(2) {}
     let Some(Ending::Served(served)) = simulation.poll(&mut list) else { panic!("it is not served") };

@@ -1,25 +1,24 @@
-//! The schedule: each step is drawn from the seed, and nothing else decides what happens.
+//! Two edges, two cloud replicas and the cluster, and the moves that can be made among them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use holdfast_common::mux::Event;
 use holdfast_edge::replica::Catalog;
 use holdfast_edge::replica::engine::Engine;
 use holdfast_edge::replica::input::Input;
 use holdfast_edge::replica::reading::read::Freshness;
-use holdfast_edge::store::{FILE_NAME, Store};
-use holdfast_proto::Version;
-use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Body, Cause, Failure, Rejected, Verb};
-use tempfile::TempDir;
+use holdfast_proto::wire::{Body, Credential, Frame, Verb};
 
-use crate::clients::{Ending, Request, Watcher};
-use crate::cloud::{Connection, Gap, Replica};
+use crate::cloud::Surroundings;
+use crate::edge::Edge;
+use crate::informer::Replica;
+use crate::link::{Carried, Connection};
 use crate::model::{Model, Query, State};
-
-const STEPS: usize = 500;
+use crate::readers::Ending;
+use crate::rights::EDGES;
 
 pub type Counts = BTreeMap<&'static str, u64>;
 
@@ -27,190 +26,176 @@ pub struct Simulation {
     pub random: Rng,
     pub model: Model,
     pub replicas: [Replica; 2],
-    pub connection: Option<Connection>,
+    /// The one that moves are made at.
+    pub edge: Edge,
+    other_edge: Edge,
     pub faults: bool,
+    pub now: Instant,
+    pub counts: Counts,
     traced: bool,
-    pub gaps: Vec<Gap>,
-    /// How far each read has been answered.
-    pub latest: BTreeMap<(Query, Verb), Version>,
-    requests: Vec<Request>,
-    watchers: Vec<Watcher>,
-    counts: Counts,
-    engine: Option<Engine>,
-    pub directory: TempDir,
 }
 
 impl Simulation {
     pub fn new(seed: u64) -> Self {
-        let (mut random, model) = (Rng::with_seed(seed), Model::new());
-        let mut simulation = Self {
-            watchers: (0..2).map(|_| Watcher::new(Query::draw(&mut random))).collect(),
+        let model = Model::new();
+        Self {
+            random: Rng::with_seed(seed),
             replicas: [Replica::start(&model), Replica::start(&model)],
-            random,
             model,
-            connection: None,
-            faults: true,
-            traced: std::env::var_os("HOLDFAST_SEED").is_some(),
-            gaps: Vec::new(),
-            latest: BTreeMap::new(),
-            requests: Vec::new(),
+            edge: Edge::new(EDGES[0]),
+            other_edge: Edge::new(EDGES[1]),
+            faults: false,
+            now: Instant::now(),
             counts: Counts::new(),
-            engine: None,
-            // In memory, where a sync costs nothing.
-            directory: tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap(),
-        };
-        simulation.restart_edge();
-        simulation
+            traced: std::env::var_os("HOLDFAST_SEED").is_some(),
+        }
+    }
+
+    pub fn switch_edges(&mut self) {
+        std::mem::swap(&mut self.edge, &mut self.other_edge);
+    }
+
+    pub fn at_each_edge(&mut self, act: impl Fn(&mut Self)) {
+        for _ in EDGES {
+            act(self);
+            self.switch_edges();
+        }
     }
 
     pub fn engine(&self) -> &Engine {
-        self.engine.as_ref().unwrap()
+        self.edge.engine.as_ref().unwrap()
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {
-        self.engine().catalog().borrow().clone()
+        self.edge.catalog()
     }
 
     pub fn count(&mut self, name: &'static str) {
         *self.counts.entry(name).or_default() += 1;
     }
 
-    fn trace(&self, what: std::fmt::Arguments<'_>) {
+    pub fn trace(&self, what: std::fmt::Arguments<'_>) {
         if self.traced {
-            println!("{:3} {:.300}", self.model.version(), what.to_string());
+            println!("{:3} {}: {:.300}", self.model.version(), self.edge.name, what.to_string());
         }
     }
 
     pub fn process(&mut self, inputs: Vec<Input>) {
+        let mut feed_weight = 0;
         for input in &inputs {
             match input {
-                Input::Frame(frame) => self.trace(format_args!("to the edge: {frame:?}")),
+                Input::Frame(frame) => {
+                    self.trace(format_args!("to the edge: {frame:?}"));
+                    feed_weight += frame.body.as_ref().map_or(0, Body::feed_weight);
+                }
                 Input::Ask(ask, _) => self.trace(format_args!("asked: {:?} {:?} {}", ask.need, ask.verb, ask.scope)),
                 Input::Connected => self.trace(format_args!("connected")),
                 _ => {}
             }
         }
-        let frames = self.engine.as_mut().unwrap().process(inputs, 0);
+        let before = self.catalog();
+        let frames = self.edge.engine.as_mut().unwrap().process(inputs, 0);
         frames.iter().for_each(|frame| self.trace(format_args!("to the cloud: {frame:?}")));
-        self.connection.iter_mut().for_each(|connection| connection.to_cloud.extend(frames.clone()));
+        if let Some(connection) = &mut self.edge.connection {
+            frames.into_iter().for_each(|frame| connection.edge.post(frame.stream, frame.body.unwrap()));
+            connection.edge.feed_written(feed_weight);
+        }
         assert_eq!(self.catalog().fault, None);
+        self.edge.check_steady_grants();
+        self.count_changes(&before, &self.catalog());
     }
 
-    /// All that was not committed is lost, as in a crash.
+    fn count_changes(&mut self, before: &Catalog, after: &Catalog) {
+        if before.grants.keys().any(|key| !after.grants.contains_key(key)) {
+            self.count("withdrawn grant");
+        }
+        if before.tokens.keys().any(|token| !after.tokens.contains_key(token)) {
+            self.count("retired token");
+        }
+        for (id, now) in after.subscriptions.iter().filter(|(_, it)| it.head.tail < it.head.seq) {
+            if before.subscriptions.get(id).is_some_and(|it| it.head.tail < now.head.tail) {
+                self.count("trimmed log");
+            }
+        }
+    }
+
     pub fn restart_edge(&mut self) {
-        (self.engine, self.connection) = (None, None);
-        self.requests.clear();
-        self.watchers.iter_mut().for_each(Watcher::disconnect);
-        self.engine = Some(Engine::new(Store::open(&self.directory.path().join(FILE_NAME)).unwrap()).unwrap());
+        self.trace(format_args!("restarted"));
+        self.edge.restart();
     }
 
     pub fn cut(&mut self) {
-        if self.connection.take().is_some() {
+        if let Some(connection) = self.edge.connection.take() {
+            self.trace(format_args!("cut"));
+            self.edge.remnants = connection.into_remnants();
             self.process(vec![Input::Disconnected { silent_for: Duration::ZERO }]);
         }
     }
 
     pub fn connect(&mut self) {
-        if self.connection.is_none() {
-            self.connection = Some(Connection::to(self.random.usize(..2)));
+        if self.edge.connection.is_none() {
+            let remnants = std::mem::take(&mut self.edge.remnants);
+            self.edge.connection = Some(Connection::new(self.edge.name, self.random.usize(..2), remnants));
             self.process(vec![Input::Connected]);
         }
     }
 
-    /// Moves frames one step, in one of three places. False if there was nothing to move.
+    /// Moves things one step: on the way to the cloud, in the cloud, or at the edge. False if there was nothing to move.
     pub fn carry(&mut self, place: u8) -> bool {
-        let Some(connection) = &mut self.connection else { return false };
         match place {
-            0 => connection.receive(&self.replicas[connection.replica], &self.model),
-            1 => connection.send(&mut self.random, &mut self.gaps),
-            _ => {
-                let batch = self.random.usize(1..4).min(connection.to_edge.len());
-                let frames: Vec<_> = connection.to_edge.drain(..batch).collect();
-                for frame in &frames {
-                    match frame.body {
-                        Some(Body::Offer(_)) => self.count("catch-up"),
-                        Some(Body::Resync(_)) => self.count("resync"),
-                        Some(Body::Changes(ref it)) if it.changes.windows(2).any(|two| two[0].what == two[1].what) => {
-                            self.count("shared version")
-                        }
-                        _ => {}
-                    }
-                }
-                self.process(frames.into_iter().map(Input::Frame).collect());
-                batch > 0
-            }
+            0 => self.edge.connection.as_mut().is_some_and(Connection::carry_up),
+            1 => self.work_in_cloud(),
+            _ => self.deliver(),
         }
     }
 
-    fn fault(&mut self, replica: usize) {
-        match (self.random.u8(..10), &mut self.connection) {
-            (0..=3, _) => self.cut(),
-            (4, _) => self.restart_edge(),
-            (5, connection) => {
-                if connection.as_ref().is_some_and(|it| it.replica == replica) {
-                    self.cut();
-                }
-                self.replicas[replica] = Replica::start(&self.model);
-            }
-            (6, _) => self.replicas[replica].break_watch(),
-            (7, Some(connection)) => connection.reject(&mut self.random, Failure::unavailable("down").into()),
-            (8, Some(connection)) => {
-                connection.reject(&mut self.random, Rejected::new(Cause::Answer, Status::forbidden("withdrawn")))
-            }
-            (_, connection) => connection.iter_mut().for_each(Connection::report_progress),
-        }
-    }
-
-    fn begin_read(&mut self) {
-        let query = Query::draw(&mut self.random);
-        let verb = if matches!(query, Query::Name(_)) && self.random.u8(..4) > 0 { Verb::Get } else { Verb::List };
-        let some_version = self.random.u64(..=self.model.version());
-        let freshness = [Freshness::Newest, Freshness::Newest, Freshness::AtLeast(0), Freshness::AtLeast(some_version)]
-            [self.random.usize(..4)];
-        self.requests.push(self.request(query, verb, freshness));
-        self.advance_read(self.requests.len() - 1);
-    }
-
-    fn advance_read(&mut self, index: usize) {
-        let mut request = self.requests.swap_remove(index);
-        match self.poll(&mut request) {
-            None => self.requests.push(request),
-            Some(Ending::Served(served)) => _ = self.check(&request, &served),
-            Some(_) => {}
-        }
-    }
-
-    fn advance_watchers(&mut self, chosen: std::ops::Range<usize>) {
-        let mut watchers = std::mem::take(&mut self.watchers);
-        watchers[chosen].iter_mut().for_each(|watcher| self.advance_watcher(watcher));
-        self.watchers = watchers;
-    }
-
-    pub fn run(mut self) -> Counts {
-        // Each seed has its own weather.
-        let (faults, paces) = (self.random.u8(1..6), [self.random.u8(1..=10), self.random.u8(1..=10)]);
-        for _ in 0..STEPS {
-            let which = self.random.usize(..2);
-            match self.random.u8(..100) {
-                roll if roll < faults => self.fault(which),
-                0..=9 => self.connect(),
-                10..=19 => self.model.write(&mut self.random),
-                20..=34 => {
-                    (0..self.random.u8(..=paces[which]) / 2).for_each(|_| _ = self.replicas[which].advance(&self.model))
-                }
-                35 => self.replicas[which].bookmark(),
-                36 => self.process(vec![Input::Tick(Duration::from_secs(5))]),
-                37..=45 => self.begin_read(),
-                46..=57 if !self.requests.is_empty() => {
-                    let index = self.random.usize(..self.requests.len());
-                    self.advance_read(index);
-                }
-                58..=67 => self.advance_watchers(which..which + 1),
-                roll => (0..self.random.u8(1..5)).for_each(|_| _ = self.carry(roll % 3)),
+    fn work_in_cloud(&mut self) -> bool {
+        let Self { edge: Edge { connection: Some(connection), gaps, .. }, replicas, model, random, faults, .. } = self
+        else {
+            return false;
+        };
+        let replica = &replicas[connection.replica];
+        let has_worked = connection.cloud.work(&mut Surroundings { replica, model, random, gaps, has_jitter: *faults });
+        // With faults, a frame may be left half sent.
+        let most = if *faults { random.usize(1..4) } else { usize::MAX };
+        let carried: Vec<_> = std::iter::from_fn(|| connection.carry_down()).take(most).collect();
+        for message in &carried {
+            match message {
+                Carried::Chunk => self.count("chunk"),
+                Carried::Resumption => self.count("resumed frame"),
+                Carried::Other => {}
             }
         }
-        self.converge();
-        self.counts
+        has_worked || !carried.is_empty()
+    }
+
+    fn deliver(&mut self) -> bool {
+        let Some(connection) = &mut self.edge.connection else { return false };
+        let batch = self.random.usize(1..4).min(connection.to_edge.len());
+        let for_engine = |event| match event {
+            Event::Frame(frame) => frame,
+            Event::Opened(..) => panic!("the cloud opens a stream"),
+        };
+        let frames: Vec<Frame> = connection
+            .to_edge
+            .drain(..batch)
+            .filter_map(|frame| connection.edge.receive(frame))
+            .map(for_engine)
+            .collect();
+        for frame in &frames {
+            match &frame.body {
+                Some(Body::Offer(_)) => self.count("catch-up"),
+                Some(Body::Resync(_)) => self.count("resync"),
+                Some(Body::Changes(it)) if it.changes.windows(2).any(|two| two[0].what == two[1].what) => {
+                    self.count("shared version")
+                }
+                _ => {}
+            }
+        }
+        if !frames.is_empty() {
+            self.process(frames.into_iter().map(Input::Frame).collect());
+        }
+        batch > 0
     }
 
     /// Runs until no frame moves any more.
@@ -233,7 +218,11 @@ impl Simulation {
     }
 
     pub fn read_with(&mut self, verb: Verb, query: Query, freshness: Freshness) -> Option<State> {
-        let mut request = self.request(query, verb, freshness);
+        self.read_as(Credential::EDGE, verb, query, freshness)
+    }
+
+    pub fn read_as(&mut self, credential: Credential, verb: Verb, query: Query, freshness: Freshness) -> Option<State> {
+        let mut request = self.request_as(credential, query, verb, freshness);
         for _ in 0..10 {
             match self.poll(&mut request) {
                 None => self.drain(),
@@ -242,35 +231,5 @@ impl Simulation {
             }
         }
         panic!("does not converge: a read of {query:?} never ends");
-    }
-
-    fn converge(&mut self) {
-        self.faults = false;
-        self.connect();
-        for _ in 0..10 {
-            self.drain();
-            self.process(vec![Input::Tick(Duration::from_secs(20))]);
-            self.advance_watchers(0..2);
-            (0..self.requests.len()).rev().for_each(|index| self.advance_read(index));
-        }
-        if let Some(request) = self.requests.first() {
-            panic!("does not converge: {request} never ends");
-        }
-        let now = self.model.version();
-        for watcher in &self.watchers {
-            assert_eq!(
-                watcher.state,
-                self.model.select(watcher.query, now),
-                "does not converge: a watcher of {:?}",
-                watcher.query
-            );
-        }
-        for query in [Query::Name("a"), Query::Label("1"), Query::NotLabel("2"), Query::All] {
-            assert_eq!(
-                self.read(query, Freshness::AtLeast(0)),
-                Some(self.model.select(query, now)),
-                "does not converge: {query:?}"
-            );
-        }
     }
 }

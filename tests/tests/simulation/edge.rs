@@ -1,0 +1,88 @@
+//! One edge: the real engine on a real store, and what its clients have been told so far.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use holdfast_edge::auth::Caller;
+use holdfast_edge::replica::catalog::GrantKey;
+use holdfast_edge::replica::engine::Engine;
+use holdfast_edge::replica::{Catalog, LogLimits};
+use holdfast_edge::serve::callers::Callers;
+use holdfast_edge::store::{FILE_NAME, Store};
+use holdfast_proto::Version;
+use holdfast_proto::sync::transfer::Remnants;
+use holdfast_proto::wire::Verb;
+use tempfile::TempDir;
+
+use crate::cloud::Gap;
+use crate::link::Connection;
+use crate::model::Query;
+use crate::readers::Request;
+use crate::rights::STEADY;
+use crate::watchers::Watcher;
+
+pub struct Edge {
+    pub name: &'static str,
+    pub connection: Option<Connection>,
+    pub remnants: Remnants,
+    pub callers: Callers,
+    pub log_limits: LogLimits,
+    pub gaps: Vec<Gap>,
+    /// How far each read has been answered.
+    pub latest: BTreeMap<(Query, Verb), Version>,
+    pub requests: Vec<Request>,
+    pub watchers: Vec<Watcher>,
+    /// Every grant that the steady caller has had.
+    steady_grants: BTreeSet<GrantKey>,
+    pub engine: Option<Engine>,
+    pub directory: TempDir,
+}
+
+impl Edge {
+    pub fn new(name: &'static str) -> Self {
+        let (remnants, callers, log_limits, gaps, latest, requests, watchers, steady_grants) = Default::default();
+        // In memory, where a sync costs nothing.
+        let directory = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let (connection, engine) = (None, None);
+        let mut edge = Self {
+            name,
+            connection,
+            remnants,
+            callers,
+            log_limits,
+            gaps,
+            latest,
+            requests,
+            watchers,
+            steady_grants,
+            engine,
+            directory,
+        };
+        edge.restart();
+        edge
+    }
+
+    /// All that was not committed is lost, as in a crash.
+    pub fn restart(&mut self) {
+        (self.engine, self.connection, self.remnants, self.callers) = Default::default();
+        self.requests.clear();
+        self.watchers.iter_mut().for_each(Watcher::disconnect);
+        let engine = Engine::new(Store::open(&self.directory.path().join(FILE_NAME)).unwrap()).unwrap();
+        self.engine.insert(engine).limit_logs(self.log_limits);
+    }
+
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.engine.as_ref().unwrap().catalog().borrow().clone()
+    }
+
+    /// Only a verdict on the caller takes a grant away, and there is never one on this caller.
+    pub fn check_steady_grants(&mut self) {
+        let catalog = self.catalog();
+        let is_steady =
+            |(caller, _): &&GrantKey| matches!(caller, Caller::Account(account) if account.contains(STEADY));
+        self.steady_grants.extend(catalog.grants.keys().filter(is_steady).cloned());
+        for key in &self.steady_grants {
+            assert!(catalog.grants.get(key).is_some_and(|it| !it.verbs.is_empty()), "lost a grant: {}", key.1);
+        }
+    }
+}
