@@ -56,11 +56,11 @@ async fn converse_securely(metaserver: Arc<Metaserver>, handshake: Accept<TcpStr
 async fn converse(metaserver: Arc<Metaserver>, socket: impl AsyncRead + AsyncWrite + Send + 'static, door: Door) {
     let mut socket = TimeoutWriter::new(socket);
     socket.set_timeout(Some(WRITE_TIMEOUT));
-    let service =
+    let handler =
         service_fn(move |request| Box::pin(metaserver.clone().handle(request, door).map(Ok::<_, Infallible>)));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD).title_case_headers(true);
-    let _ = http.serve_connection(TokioIo::new(Box::pin(socket)), service).with_upgrades().await;
+    let _ = http.serve_connection(TokioIo::new(Box::pin(socket)), handler).with_upgrades().await;
 }
 
 async fn turn_away(mut socket: TcpStream) {
