@@ -43,7 +43,9 @@ pub fn patch(pod: &Pod, is_on_edge: bool) -> Option<Value> {
         }
     } else {
         for (index, seconds) in std::mem::take(&mut lifted) {
-            after.get_mut(index).into_iter().for_each(|it| _ = it.toleration_seconds.get_or_insert(seconds));
+            if let Some(toleration) = after.get_mut(index) {
+                toleration.toleration_seconds.get_or_insert(seconds);
+            }
         }
     }
     let lifted = (!lifted.is_empty()).then(|| json!(lifted).to_string());

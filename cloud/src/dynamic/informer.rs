@@ -28,10 +28,13 @@ const STABLE: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 enum State {
+    /// Its first list is under way. Applications wait for that.
     Starting,
+    /// Also from a break of its watch until a list fails. The cache then says that it is in doubt.
     Synced(Arc<Mutex<Cache>>),
     /// It cannot list again. Its feeds wait for that, and new ones are turned away with the cause.
     Interrupted(Arc<Mutex<Cache>>, Failure),
+    /// For good. The next Application starts a new informer.
     Failed(Failure),
 }
 

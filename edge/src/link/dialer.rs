@@ -29,10 +29,13 @@ const REMNANTS_LAST: Duration = Duration::from_secs(120);
 /// While the link is down, each reason is logged once, up to this many.
 const LOGGED_REASONS: usize = 8;
 
+/// Why a connection has ended, or never begun.
 enum End {
+    /// It is tried again after a pause.
     Lost(anyhow::Error),
     /// Another device with this one's key has the link.
     Duplicate(String),
+    /// The edge erases its replica, and waits for a new token.
     Revoked(String),
     /// A join was refused. Trying again cannot help.
     Fatal(anyhow::Error),

@@ -21,6 +21,7 @@ pub use crate::released::in_catalog::*;
 pub enum FeedState {
     /// The link is down, or a sync is under way.
     NotYet,
+    /// Changes arrive as they happen, and a barrier can pass.
     Live,
     /// No caller with a grant for it has a usable token.
     Orphaned,
@@ -95,6 +96,7 @@ impl Subscription {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Grant {
+    /// Empty while the grant is suspended: it then only keeps its objects.
     pub verbs: Vec<Verb>,
     /// Connected time without a reader.
     pub idle_hours: u32,

@@ -46,12 +46,13 @@ pub enum State {
 pub struct Head {
     #[prost(enumeration = "State", tag = "1")]
     pub state: i32,
+    /// While it is complete, its objects are what the cluster had at this version. `docs/sync.md` has the others.
     #[prost(uint64, tag = "2")]
     pub version: Version,
     /// Nothing in the scope may be served at an older version, even after the objects are gone.
     #[prost(uint64, tag = "3")]
     pub floor: Version,
-    /// When an object last left.
+    /// No object has left after this version. A get must not find one of them in an older subscription.
     #[prost(uint64, tag = "4")]
     pub lost_at: Version,
     #[prost(fixed64, tag = "5")]
@@ -66,6 +67,7 @@ pub struct Head {
     /// The log holds the events after this one.
     #[prost(uint64, tag = "9")]
     pub tail: Seq,
+    /// The oldest version that a cursor can go back to.
     #[prost(uint64, tag = "10")]
     pub tail_version: Version,
     /// The size of the records that only the log still needs.
@@ -74,7 +76,7 @@ pub struct Head {
     /// The latest Unix time at which it is known to have been current.
     #[prost(uint64, tag = "12")]
     pub confirmed: u64,
-    /// Where the latest catch-up that watchers were told of ended.
+    /// Where the latest catch-up that watchers were told of ended. A watch from before may have left inside it.
     #[prost(uint64, tag = "13")]
     pub caught_up_at: Version,
 }
