@@ -286,14 +286,18 @@ impl<T> Application<T> {
 
     fn take_turn(&mut self, budget: usize) {
         let Some((_, feed)) = &mut self.following else { return };
+        let mut passes = Vec::new();
         for output in feed.next(budget) {
-            // There may be more, but a recheck or a barrier gets in first.
+            match output {
+                Output::Send(body) => self.due.push_back(Step::Send(body.into())),
+                Output::Passed(ticket, passed) => passes.push(Step::Pass(ticket, passed)),
+            }
+        }
+        self.due.extend(feed.take_doubt().map(Step::Stale));
+        self.due.extend(passes);
+        // There may be more, but a recheck or a barrier gets in first.
+        if !self.due.is_empty() {
             self.wake.notify_one();
-            self.due.push_back(match output {
-                Output::Send(body) => Step::Send(body.into()),
-                Output::Passed(ticket, passed) => Step::Pass(ticket, passed),
-                Output::Stale(doubt) => Step::Stale(doubt),
-            });
         }
     }
 

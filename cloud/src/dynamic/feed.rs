@@ -38,8 +38,6 @@ pub enum Output<T> {
     Send(Body),
     /// All that was given out before must be sent first.
     Passed(T, Passed),
-    /// The edge has all that the cache has, and should know that this may be old.
-    Stale(Arc<Doubt>),
 }
 
 enum State {
@@ -86,8 +84,9 @@ pub struct Feed<T> {
     wants_progress: bool,
     /// That of the cache when the edge was last asked what it holds.
     relists: u64,
-    /// What the edge has been told last.
+    /// The last one that was for the edge to know.
     doubt: Option<Arc<Doubt>>,
+    is_doubt_untold: bool,
 }
 
 impl<T> Feed<T> {
@@ -124,6 +123,7 @@ impl<T> Feed<T> {
             wants_progress: false,
             relists,
             doubt: None,
+            is_doubt_untold: false,
         }
     }
 
@@ -171,12 +171,18 @@ impl<T> Feed<T> {
         }
     }
 
+    /// With the frames of [`Feed::next`] the edge has all that the cache has, and should know that this may be old.
+    pub fn take_doubt(&mut self) -> Option<Arc<Doubt>> {
+        self.doubt.clone().filter(|_| std::mem::take(&mut self.is_doubt_untold))
+    }
+
     fn start(&mut self, held: Held, budget: usize) -> Vec<Output<T>> {
         let cache = self.cache.clone();
         let mut cache = cache.lock();
         let (view, kinds, kinds_digest) = (cache.view(), cache.kinds.clone(), cache.kinds_digest);
         if view.doubt.is_some() {
-            return self.tell_of(view.doubt.clone()).into_iter().collect();
+            self.note_doubt(view.doubt.clone());
+            return Vec::new();
         }
         // The cluster may have been restored, and then the versions that it would wait for mean nothing.
         if cache.relists != self.relists {
@@ -249,9 +255,10 @@ impl<T> Feed<T> {
         self.give_out(body)
     }
 
-    fn tell_of(&mut self, doubt: Option<Arc<Doubt>>) -> Option<Output<T>> {
-        let news = doubt.filter(|doubt| self.doubt.as_ref().is_none_or(|told| !Arc::ptr_eq(told, doubt)))?;
-        Some(Output::Stale(self.doubt.insert(news).clone()))
+    fn note_doubt(&mut self, doubt: Option<Arc<Doubt>>) {
+        if let Some(news) = doubt.filter(|doubt| self.doubt.as_ref().is_none_or(|told| !Arc::ptr_eq(told, doubt))) {
+            (self.doubt, self.is_doubt_untold) = (Some(news), true);
+        }
     }
 
     /// Enters the state that the frame leads to.
@@ -291,7 +298,7 @@ impl<T> Feed<T> {
             outputs = self
                 .give_out(Body::Changes(Changes { version, changes: letters.iter().map(Letter::encode).collect() }));
         }
-        outputs.extend(self.tell_of(doubt));
+        self.note_doubt(doubt);
         if let Some(view) = view {
             for Barrier { target, ticket, .. } in self.barriers.extract_if(.., |barrier| barrier.passes(&view)) {
                 outputs.push(Output::Passed(ticket, Passed { equal_until: version, cluster: target.version }));
