@@ -24,7 +24,7 @@ use holdfast_proto::wire::{Body, Capabilities, Capability, Data, Failure, Frame,
 use tokio::sync::Notify;
 
 use self::flow::FeedWindow;
-use self::kind::{Directions, Opening, Role};
+use self::kind::{Opening, Priority, Role};
 use self::lanes::Lanes;
 use self::stream::Stream;
 use self::usage::Usage;
@@ -89,8 +89,7 @@ impl<R> Mux<R> {
         if self.lanes.is_none() {
             return Err(End::Lost.into());
         }
-        let is_new = self.side == Side::Cloud || opening.directions == Directions::Both;
-        if is_new && !self.capabilities.has(Capability::Streams) {
+        if opening.needs(self.side).is_some_and(|needed| !self.capabilities.has(needed)) {
             let peer = if self.side == Side::Cloud { "holdfast-edge" } else { "holdfast-cloud" };
             return Err(Failure::unavailable(format!("this needs a newer {peer}: upgrade it")));
         }
@@ -140,6 +139,10 @@ impl<R> Mux<R> {
         Ok(may_send)
     }
 
+    pub fn priority(&self, stream: u64) -> Priority {
+        self.streams.get(&stream).map(|state| state.opening.priority).unwrap_or_default()
+    }
+
     /// Counts a frame as sent. It must then be packed and given to [`Mux::push`].
     pub fn label(&mut self, stream: u64, body: &Body) -> Label {
         let opening = self.streams.get_mut(&stream).map(|state| {
@@ -155,7 +158,7 @@ impl<R> Mux<R> {
             _ if peer_keeps_remnants && transfer::is_worth_resuming(body) => Packing::Resumable,
             _ => Packing::Plain,
         };
-        Label { stream, priority: opening.map(|it| it.priority).unwrap_or_default(), packing }
+        Label { stream, priority: self.priority(stream), packing }
     }
 
     /// If too many frames are waiting, the connection ends.
