@@ -12,10 +12,13 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio_tungstenite::tungstenite::Message;
 
 use super::{Error, Traffic};
+use crate::mux::kind::Priority;
 use crate::mux::{Label, Mux, Side};
 
 /// How many bytes of large frames may be encoded and wait for the link. Further senders wait their turn.
 const ROOM: usize = 4 << 20;
+/// Bulk streams have their own, or the others would wait for room behind them.
+const BULK_ROOM: usize = 1 << 20;
 const LARGE: usize = 8 << 10;
 
 /// It stays with its frame, so a sender that gives up frees no room.
@@ -30,6 +33,7 @@ struct Shared {
     /// Wakes the writer.
     work: Notify,
     room: Arc<Semaphore>,
+    bulk_room: Arc<Semaphore>,
     traffic: Traffic,
 }
 
@@ -38,8 +42,9 @@ pub struct Sender(Arc<Shared>);
 
 impl Sender {
     pub(super) fn new(side: Side, traffic: Traffic) -> Self {
-        let (mux, room) = (Mutex::new(Mux::new(side)), Semaphore::new(ROOM).into());
-        Self(Arc::new(Shared { mux, owes_ping: false.into(), work: Notify::new(), room, traffic }))
+        let mux = Mutex::new(Mux::new(side));
+        let [room, bulk_room] = [ROOM, BULK_ROOM].map(|bytes| Semaphore::new(bytes).into());
+        Self(Arc::new(Shared { mux, owes_ping: false.into(), work: Notify::new(), room, bulk_room, traffic }))
     }
 
     /// Takes what the peer's Hello or Welcome says.
@@ -64,7 +69,11 @@ impl Sender {
     ) -> Result<usize, Error> {
         let (bytes, mut _room) = (body.encoded_len(), None);
         if bytes > LARGE {
-            _room = Box::pin(self.0.room.clone().acquire_many_owned(bytes.min(ROOM) as u32)).await.ok();
+            let (room, size) = match self.with_mux(|mux| mux.priority(stream)) {
+                Priority::Normal => (&self.0.room, ROOM),
+                Priority::Bulk => (&self.0.bulk_room, BULK_ROOM),
+            };
+            _room = Box::pin(room.clone().acquire_many_owned(bytes.min(size) as u32)).await.ok();
         }
         let (left, has_left) = oneshot::channel();
         let size = {
@@ -125,5 +134,32 @@ impl Sender {
         }
         self.0.traffic.sent.inc_by(message.len() as u64);
         Ok(Some(Message::Binary(message)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use holdfast_proto::wire::{Data, MAX_DATA, Request};
+
+    use super::*;
+    use crate::mux::Numbers;
+
+    #[test]
+    fn bulk_streams_leave_room_for_the_others() {
+        let (sender, numbers) = (Sender::new(Side::Edge, Traffic::default()), Numbers::of(Side::Edge));
+        let send_on = |target: &str| {
+            let first = Request { method: "GET".into(), target: target.into(), streamed: true, ..Request::default() };
+            let stream = sender.with_mux(|mux| mux.open(&numbers, &Body::Request(first))).unwrap().stream;
+            let data = Body::Data(Data { bytes: vec![0; MAX_DATA].into(), last: false });
+            let mut sending = Box::pin(sender.send(stream, data));
+            assert!(sending.as_mut().now_or_never().is_none());
+            sending
+        };
+        sender.agree(Capabilities::ALL, &[]);
+        let _bulk: Vec<_> = (0..200).map(|_| send_on("/?watch=1")).collect();
+        let mut normal = send_on("/");
+        while sender.next_message().unwrap().is_some() {}
+        assert!(normal.as_mut().now_or_never().is_some(), "it was queued, and has left");
     }
 }
