@@ -1,4 +1,5 @@
-//! The paths and names of the first release, for programs that were written against it.
+//! The paths and names of the first release, for programs that were written against it. An enum is exported again and
+//! not aliased, so that its variants can still be imported.
 
 use std::collections::BTreeSet;
 
@@ -15,18 +16,18 @@ pub mod in_replica {
 pub mod in_catalog {
     pub use crate::auth::{Caller, TokenHash};
     #[deprecated = "use `FeedState`"]
-    pub type Following = crate::replica::catalog::FeedState;
+    pub use crate::replica::catalog::FeedState as Following;
 }
 
 pub mod in_input {
     #[deprecated = "use `Command`"]
-    pub type Keep = crate::replica::input::Command;
+    pub use crate::replica::input::Command as Keep;
 }
 
 pub mod in_rows {
     pub use crate::auth::{Issued, Token};
     #[deprecated = "use `EntryKind`"]
-    pub type Shelf = crate::store::rows::EntryKind;
+    pub use crate::store::rows::EntryKind as Shelf;
 }
 
 #[expect(non_snake_case, reason = "it stands in for a variant")]
