@@ -22,7 +22,7 @@ pub(super) fn run(connection: &mut Connection, migrations: &[Migration]) -> Resu
     if !(0..=schema_after(migrations)).contains(&found) {
         return Err(Error::Newer(found));
     }
-    connection.execute_batch("PRAGMA synchronous = FULL")?;
+    connection.execute_batch("PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY; PRAGMA cell_size_check = ON;")?;
     if found == 0 {
         connection.execute_batch("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;")?;
         apply(connection, |connection| connection.execute_batch(include_str!("schema.sql")), 1)?;

@@ -188,8 +188,7 @@ fn connect(path: &Path, migrations: &[Migration]) -> Result<(Connection, Connect
     writer.set_prepared_statement_cache_capacity(32);
     migrations::run(&mut writer, migrations)?;
     writer.execute_batch(
-        "PRAGMA cache_size = -512; PRAGMA journal_size_limit = 8388608;
-         PRAGMA temp_store = MEMORY; PRAGMA cell_size_check = ON; SELECT count(*) FROM subscriptions;",
+        "PRAGMA cache_size = -512; PRAGMA journal_size_limit = 8388608; SELECT count(*) FROM subscriptions;",
     )?;
     let reader = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
     reader.busy_timeout(Duration::from_millis(20))?;
