@@ -57,6 +57,8 @@ pub struct Issued {
 }
 
 impl Issued {
+    /// What comes of one that is not stored.
+    pub(crate) const IF_MISSING: &str = "a pod will not start offline";
     pub(crate) fn bound_to(&self) -> &str {
         &self.pod
     }

@@ -24,6 +24,10 @@ impl LocalApi {
 }
 
 impl View for LocalApi {
+    /// The apiserver's answer would send pods past the edge.
+    fn why_not_forwarded(&self) -> &'static str {
+        "the kubelet gets this from the replica alone"
+    }
     fn rewrite(&self, kind: &str, json: &[u8]) -> Option<Vec<u8>> {
         let metadata = find(json, "metadata")?;
         let replace = |json: &[u8], path, value: Value| {

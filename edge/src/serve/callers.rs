@@ -23,7 +23,7 @@ pub struct Callers {
 
 pub enum Recognized<'a> {
     Caller(Caller),
-    /// Send [`review_of`] this token, and give the reply to [`Callers::conclude`].
+    /// Send [`review_of`] this token, and give the reply to [`conclude`].
     Unverified(&'a str),
 }
 
@@ -31,6 +31,8 @@ pub struct Conclusion {
     /// It must be on disk before the request goes on.
     pub to_store: Option<Command>,
     pub caller: Result<Caller, Reply>,
+    /// Then [`Callers::trust`] is due, once the token is on disk.
+    pub is_verified: bool,
 }
 
 #[derive(Deserialize)]
@@ -78,26 +80,29 @@ impl Callers {
         }
     }
 
-    pub fn conclude(&self, token: &str, review: Result<Reply, Failure>, catalog: &Catalog, now: Instant) -> Conclusion {
-        let hash = auth::hash_of(token);
-        let known = catalog.tokens.get(&hash).map(Token::caller);
-        match review.and_then(|reply| read_review(token, reply)) {
-            Ok(token) => {
-                let mut verified = self.verified.lock();
-                verified.retain(|hash, _| catalog.tokens.contains_key(hash));
-                verified.insert(hash, now);
-                let caller = token.caller();
-                // A token that is on disk already need not wait for it.
-                let to_store = (known.as_ref() != Some(&caller)).then_some(Command::Token(token));
-                Conclusion { to_store, caller: Ok(caller) }
-            }
-            Err(why) if why.code() == 401 => {
-                Conclusion { to_store: Some(Command::RetireToken(hash)), caller: Err(why.into_reply()) }
-            }
-            Err(why) => {
-                let caller = known.ok_or_else(|| why.explain("this edge has not seen the token verified"));
-                Conclusion { to_store: None, caller }
-            }
+    pub fn trust(&self, token: &str, catalog: &Catalog, now: Instant) {
+        let mut verified = self.verified.lock();
+        verified.retain(|hash, _| catalog.tokens.contains_key(hash));
+        verified.insert(auth::hash_of(token), now);
+    }
+}
+
+pub fn conclude(token: &str, review: Result<Reply, Failure>, catalog: &Catalog) -> Conclusion {
+    let hash = auth::hash_of(token);
+    let known = catalog.tokens.get(&hash).map(Token::caller);
+    match review.and_then(|reply| read_review(token, reply)) {
+        Ok(token) => {
+            let caller = token.caller();
+            // A token that is on disk already need not wait for it.
+            let to_store = (known.as_ref() != Some(&caller)).then_some(Command::Token(token));
+            Conclusion { to_store, caller: Ok(caller), is_verified: true }
+        }
+        Err(why) if why.code() == 401 => {
+            Conclusion { to_store: Some(Command::RetireToken(hash)), caller: Err(why.into_reply()), is_verified: false }
+        }
+        Err(why) => {
+            let caller = known.ok_or_else(|| why.explain("this edge has not seen the token verified"));
+            Conclusion { to_store: None, caller, is_verified: false }
         }
     }
 }
@@ -115,21 +120,22 @@ mod tests {
         let (callers, mut catalog, now) = (Callers::default(), Catalog::default(), Instant::now());
         let (credential, later) = (Credential::bearer("secret"), now + TRUSTED_FOR);
         let offline = || Err(Failure::unavailable("the link is down"));
-        assert_eq!(callers.conclude("secret", offline(), &catalog, now).caller.unwrap_err().code, 503);
+        assert_eq!(conclude("secret", offline(), &catalog).caller.unwrap_err().code, 503);
 
         let review = Reply::json(201, r#"{"status":{"userInfo":{"username":"till","groups":["b","a"]}}}"#);
-        let Conclusion { to_store: Some(Command::Token(token)), caller: Ok(till) } =
-            callers.conclude("secret", Ok(review), &catalog, now)
+        let Conclusion { to_store: Some(Command::Token(token)), caller: Ok(till), is_verified: true } =
+            conclude("secret", Ok(review), &catalog)
         else {
             panic!("it is not accepted")
         };
         assert_eq!(till.stored_name(), r#"account ["till","",["a","b"]]"#);
         Arc::make_mut(&mut catalog.tokens).insert(auth::hash_of("secret"), token);
+        callers.trust("secret", &catalog, now);
         assert!(matches!(callers.recognize(&credential, &catalog, now), Recognized::Caller(it) if it == till));
         assert!(matches!(callers.recognize(&credential, &catalog, later), Recognized::Unverified("secret")));
-        assert_eq!(callers.conclude("secret", offline(), &catalog, later).caller, Ok(till));
+        assert_eq!(conclude("secret", offline(), &catalog).caller, Ok(till));
 
-        let refused = callers.conclude("secret", Err(Failure::answer(Status::unauthorized())), &catalog, later);
+        let refused = conclude("secret", Err(Failure::answer(Status::unauthorized())), &catalog);
         assert!(matches!(refused.to_store, Some(Command::RetireToken(_))));
         assert_eq!(refused.caller.unwrap_err().code, 401);
     }

@@ -18,4 +18,7 @@ pub trait Extension: Send + Sync {
 pub trait View: Send + Sync {
     /// The object as it is to be shown, if that differs.
     fn rewrite(&self, kind: &str, json: &[u8]) -> Option<Vec<u8>>;
+
+    /// For a client whose read the replica cannot answer.
+    fn why_not_forwarded(&self) -> &'static str;
 }

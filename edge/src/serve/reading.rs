@@ -54,7 +54,11 @@ impl Reading {
         Self { read, store_error: None, _hold }
     }
 
-    /// It may wait for the disk.
+    /// Whether the step for this input may wait for the disk.
+    pub fn needs_store(input: &Input) -> bool {
+        !matches!(input, Input::NotForwarded(why) if !why.is_unavailable())
+    }
+
     pub fn step(&mut self, input: Input, catalog: &Catalog, reader: &Reader) -> Step {
         let decided = match input {
             Input::Begin => None,

@@ -76,9 +76,12 @@ impl Server {
             Recognized::Unverified(token) => token,
         };
         let review = self.upstream.fetch(callers::review_of(token), MAX_REVIEW).await;
-        let Conclusion { to_store, caller } = self.callers.conclude(token, review, &replica.catalog(), now());
+        let Conclusion { to_store, caller, is_verified } = callers::conclude(token, review, &replica.catalog());
         if let Some(command) = to_store {
             replica.carry_out(command).await;
+        }
+        if is_verified {
+            self.callers.trust(token, &replica.catalog(), now());
         }
         caller
     }
@@ -107,9 +110,11 @@ impl Server {
         let mut errand = Box::new(Errand { reading: Reading::new(read, &replica.catalog()), view, write });
         let mut input = Input::Begin;
         loop {
-            let (server, advanced);
-            server = self.clone();
-            (advanced, errand) = replica.read(move || (server.advance(&mut errand, input), errand)).await;
+            // A refusal does not queue behind other reads, where it would be lost with a client that gives up.
+            let (server, needs_store) = (self.clone(), Reading::needs_store(&input));
+            let advance = move || (server.advance(&mut errand, input), errand);
+            let advanced;
+            (advanced, errand) = if needs_store { replica.read(advance).await } else { advance() };
             input = match advanced {
                 ControlFlow::Break(answer) => return Ok(Answer::Own(answer)),
                 ControlFlow::Continue(Step::Ask(ask)) => Input::Answered(self.ask(ask, &mut deadline).await),
@@ -119,8 +124,8 @@ impl Server {
                     if let Some((id, error)) = unreadable {
                         replica.report(id, &error);
                     }
-                    let forwarded = match errand.view {
-                        Some(_) => Err(Failure::unavailable("this caller gets it from the replica alone")),
+                    let forwarded = match &errand.view {
+                        Some(view) => Err(Failure::unavailable(view.why_not_forwarded())),
                         None => self.upstream.forward(request.clone()).await,
                     };
                     match forwarded {

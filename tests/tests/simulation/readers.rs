@@ -91,6 +91,7 @@ impl Simulation {
                 (Box::new(Reading::new(read, &self.catalog())), Input::Begin)
             }
         };
+        let mut is_forwarded = false;
         loop {
             input = match reading.step(input, &self.catalog(), &self.engine().reader()) {
                 Step::Ask(ask) => {
@@ -107,12 +108,18 @@ impl Simulation {
                 Step::Forward { unreadable: Some((_, error)) } => panic!("store: {error}"),
                 Step::Forward { unreadable: None } => match self.forward(&reading.read) {
                     Ok(()) => return Some(Ending::Elsewhere),
-                    Err(why) => Input::NotForwarded(why),
+                    Err(why) => {
+                        is_forwarded = true;
+                        Input::NotForwarded(why)
+                    }
                 },
                 Step::Refuse { reply, withdrawal } => {
                     self.command(withdrawal.map(|command| *command));
                     if reply.code == 403 {
                         self.count("refused read");
+                        let Read { caller, verb, scope, .. } = &reading.read;
+                        let is_granted = self.catalog().grants_for(caller, *verb, scope).next().is_some();
+                        assert!(!(is_forwarded && is_granted), "a grant outlives the apiserver's refusal: {request}");
                     }
                     return Some(if reply.code == 410 { Ending::Expired } else { Ending::Elsewhere });
                 }
@@ -161,8 +168,11 @@ impl Simulation {
                 return None;
             }
         };
-        let Conclusion { to_store, caller } = self.edge.callers.conclude(token, review, &self.catalog(), self.now);
+        let Conclusion { to_store, caller, is_verified } = callers::conclude(token, review, &self.catalog());
         self.command(to_store);
+        if is_verified {
+            self.edge.callers.trust(token, &self.catalog(), self.now);
+        }
         Some(caller)
     }
 

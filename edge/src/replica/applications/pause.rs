@@ -7,53 +7,47 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 const FIRST: Duration = Duration::from_secs(1);
 const LONGEST: Duration = Duration::from_secs(20);
 
-pub struct Pause {
-    state: State,
-    lengths: ExponentialBackoff,
-}
-
-enum State {
+#[derive(Clone, Copy)]
+pub enum Pause {
     Running {
         left: Duration,
         length: Duration,
     },
-    /// If nothing fails for this much longer, the next pause is a first one again.
+    /// The next pause is at least `next` long. That shrinks for as long as nothing fails.
     Over {
-        probation: Duration,
+        next: Duration,
     },
-}
-
-fn lengths() -> ExponentialBackoff {
-    ExponentialBuilder::new().with_min_delay(FIRST).with_max_delay(LONGEST).without_max_times().build()
 }
 
 impl Default for Pause {
     fn default() -> Self {
-        Self { state: State::Over { probation: Duration::ZERO }, lengths: lengths() }
+        Self::Over { next: Duration::ZERO }
     }
+}
+
+fn lengths() -> ExponentialBackoff {
+    ExponentialBuilder::new().with_min_delay(FIRST).with_max_delay(LONGEST).with_max_times(8).build()
 }
 
 impl Pause {
     pub fn is_running(&self) -> bool {
-        matches!(self.state, State::Running { .. })
+        matches!(self, Self::Running { .. })
     }
 
     pub fn start(&mut self) {
-        let State::Over { probation } = self.state else { return };
-        if probation.is_zero() {
-            self.lengths = lengths();
+        if let Self::Over { next } = *self {
+            let length = lengths().find(|&length| length >= next).unwrap_or(LONGEST);
+            *self = Self::Running { left: length, length };
         }
-        let length = self.lengths.next().unwrap_or(LONGEST);
-        self.state = State::Running { left: length, length };
     }
 
     /// True if that ends it.
     pub fn pass(&mut self, elapsed: Duration) -> bool {
         let was_running = self.is_running();
-        self.state = match self.state {
-            State::Running { left, length } if elapsed < left => State::Running { left: left - elapsed, length },
-            State::Running { length, .. } => State::Over { probation: (2 * length).min(LONGEST) },
-            State::Over { probation } => State::Over { probation: probation.saturating_sub(elapsed) },
+        *self = match *self {
+            Self::Running { left, length } if elapsed < left => Self::Running { left: left - elapsed, length },
+            Self::Running { length, .. } => Self::Over { next: lengths().find(|&it| it > length).unwrap_or(LONGEST) },
+            Self::Over { next } => Self::Over { next: next.saturating_sub(elapsed) },
         };
         was_running && !self.is_running()
     }
@@ -64,13 +58,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn pauses_grow_while_things_fail_and_start_over_after_a_calm() {
+    fn pauses_grow_while_things_fail_and_shrink_while_they_do_not() {
         let mut pause = Pause::default();
         let mut seconds_after = |calm| {
             pause.pass(Duration::from_secs(calm));
             pause.start();
             (1..).find(|_| pause.pass(Duration::from_secs(1))).unwrap()
         };
-        assert_eq!([0, 0, 0, 0, 0, 0, 5, 20, 0].map(&mut seconds_after), [1, 2, 4, 8, 16, 20, 20, 1, 2]);
+        assert_eq!([0, 0, 0, 0, 0, 0, 0, 12, 19, 0].map(&mut seconds_after), [1, 2, 4, 8, 16, 20, 20, 8, 1, 2]);
     }
 }

@@ -6,6 +6,8 @@
 //! - [`Grants::add_token`]: nobody could check it for a while.
 //! - [`Grants::make_room`] and [`Grants::pass_hour`]: it is not used.
 //! - [`Grants::erase`]: the edge was revoked.
+//!
+//! `disk/withdrawals.rs` makes these last through a restart while the database cannot be written.
 
 pub mod room;
 mod tokens;

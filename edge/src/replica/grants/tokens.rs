@@ -82,7 +82,7 @@ impl Tokens {
         let issued = Arc::make_mut(&mut self.issued);
         match reply {
             Some(reply) if has_room => _ = issued.insert(request, reply),
-            Some(_) => tracing::warn!("{MAX_TOKENS} tokens are stored, the limit; a new one will be missing offline"),
+            Some(_) => tracing::warn!("{MAX_TOKENS} tokens are stored, the limit; {}", Issued::IF_MISSING),
             None => _ = issued.remove(&request),
         }
     }
