@@ -16,7 +16,7 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Body, Capabilities, Credential, Data, Failure, Frame, Remnant, Response, Verb};
 
 use crate::informer::Replica;
-use crate::model::Model;
+use crate::model::{Model, Query};
 
 /// Versions that a subscription has passed without events: after `from`, up to `to`.
 pub struct Gap {
@@ -45,6 +45,8 @@ struct Running {
     news: VecDeque<Input<u64>>,
     /// The version that the edge has last said that it holds.
     held: Version,
+    /// The cluster's version at the read that asked for it, until its first sync has ended or begun anew.
+    probed_at: Option<Version>,
 }
 
 enum Task {
@@ -94,7 +96,14 @@ impl Session {
                 let (credential, held) = (first.credential.clone().unwrap(), first.held.unwrap_or_default().version);
                 let mut application = Application::new(first, self.recipient.clone()).unwrap();
                 let step = Some(application.step(Input::Done));
-                Task::Application(Box::new(Running { application, step, credential, news: VecDeque::new(), held }))
+                Task::Application(Box::new(Running {
+                    application,
+                    step,
+                    credential,
+                    news: VecDeque::new(),
+                    held,
+                    probed_at: None,
+                }))
             }
             Body::Barrier(first) => {
                 let (application, credential) = (first.application, first.credential.clone().unwrap());
@@ -222,7 +231,11 @@ impl Session {
     ) -> bool {
         let (model, scope) = (around.model, running.application.scope.clone());
         let input = match step {
-            Step::Probe(verb) => Input::Probed(self.probe(model, &running.credential, verb, &scope)),
+            Step::Probe(verb) => {
+                let seen = self.probe(model, &running.credential, verb, &scope);
+                running.probed_at = matches!(seen, Ok(Some(_))).then(|| model.version());
+                Input::Probed(seen)
+            }
             Step::Review { known } => Input::Reviewed(
                 model.reach().and_then(|()| model.rights.review(self.edge, &running.credential, &scope, known)),
             ),
@@ -235,9 +248,12 @@ impl Session {
             }
             Step::Send(body) => {
                 match &*body {
-                    Body::Commit(commit) if running.held > 0 => {
-                        around.gaps.push(Gap { scope: (*scope).clone(), from: running.held, to: commit.version });
+                    Body::Commit(commit) => {
+                        check_gate(model, &scope, running.probed_at.take(), commit.version);
+                        let gap = Gap { scope: (*scope).clone(), from: running.held, to: commit.version };
+                        around.gaps.extend((running.held > 0).then_some(gap));
                     }
+                    Body::Resync(_) => running.probed_at = None,
                     Body::Restored(_) => panic!("the cluster is never restored"),
                     _ => {}
                 }
@@ -286,4 +302,12 @@ impl Session {
                 .or_else(|| running.application.wake.notified().now_or_never().map(|()| Input::Woken)),
         }
     }
+}
+
+/// A first sync is no older than the read that asked for it.
+fn check_gate(model: &Model, scope: &Scope, probed_at: Option<Version>, version: Version) {
+    // The tests of single rules have queries of their own.
+    let Some(query) = Query::ALL.into_iter().find(|query| query.scope() == *scope) else { return };
+    let is_new_enough = |from| model.first_true(query, &model.select(query, version), from).is_some();
+    assert!(probed_at.is_none_or(is_new_enough), "stale: a first sync of {query:?} is older than {probed_at:?}");
 }

@@ -116,8 +116,13 @@ impl Simulation {
         let (query, credential) = (Query::draw(&mut self.random), self.draw_credential());
         let verb = if matches!(query, Query::Name(_)) && self.random.u8(..4) > 0 { Verb::Get } else { Verb::List };
         let some_version = self.random.u64(..=self.model.version());
-        let freshness = [Freshness::Newest, Freshness::Newest, Freshness::AtLeast(0), Freshness::AtLeast(some_version)]
-            [self.random.usize(..4)];
+        let freshness = match self.random.u8(..9) {
+            0..=3 => Freshness::Newest,
+            4..=5 => Freshness::AtLeast(0),
+            6..=7 => Freshness::AtLeast(some_version),
+            // No edge has that, so it is forwarded.
+            _ => Freshness::Exact(u64::MAX),
+        };
         self.edge.requests.push(self.request_as(credential, query, verb, freshness));
         self.advance_read(self.edge.requests.len() - 1);
     }

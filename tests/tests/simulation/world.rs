@@ -166,6 +166,10 @@ impl Simulation {
                 Carried::Other => {}
             }
         }
+        if self.faults && matches!(carried.last(), Some(Carried::Chunk)) && self.random.u8(..3) == 0 {
+            self.cut();
+            self.connect();
+        }
         has_worked || !carried.is_empty()
     }
 
