@@ -63,6 +63,8 @@ enum Task {
 pub struct Session {
     /// A receipt is the stream whose task waits for it.
     pub mux: Mux<u64>,
+    /// What the Applications have sent.
+    pub sent: Vec<Frame>,
     edge: &'static str,
     recipient: Recipient,
     tasks: BTreeMap<u64, Task>,
@@ -72,7 +74,7 @@ impl Session {
     pub fn new(edge: &'static str, remnants: &[Remnant]) -> Self {
         let mut mux = Mux::new(Side::Cloud);
         mux.agree(Capabilities::ALL, remnants);
-        Self { mux, edge, recipient: Recipient::new(Capabilities::ALL), tasks: BTreeMap::new() }
+        Self { mux, sent: Vec::new(), edge, recipient: Recipient::new(Capabilities::ALL), tasks: BTreeMap::new() }
     }
 
     fn running(&mut self, stream: u64) -> Option<&mut Running> {
@@ -283,6 +285,7 @@ impl Session {
     }
 
     fn send(&mut self, stream: u64, body: Body) {
+        self.sent.push(Frame::new(stream, body.clone()));
         let parcel = self.mux.label(stream, &body).pack(body);
         self.mux.push(parcel, Some(stream));
     }

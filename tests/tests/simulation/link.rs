@@ -48,6 +48,10 @@ impl Connection {
         let message = self.cloud.pop(self.now)?;
         let remnants = self.at_edge.remnants.describe().len();
         let received = self.at_edge.receive(message).unwrap();
+        // The digest would show a frame that got lost, and a new sync would hide that.
+        if let Received::Chunk(Some(frame)) = &received {
+            assert!(self.cloud.sent.contains(frame), "a frame arrives that was not sent");
+        }
         let carried = match received {
             _ if self.at_edge.remnants.describe().len() < remnants => Carried::Resumption,
             Received::Chunk(_) => Carried::Chunk,
