@@ -1,11 +1,13 @@
 //! One connected edge, as the controller sees it: its share of the apiserver, of the processors and of memory.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use holdfast_common::mux::MAX_HELD_BYTES;
-use holdfast_proto::wire::{Capabilities, Failure, MAX_BARRIERS, Passed};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+use holdfast_proto::wire::{Capabilities, Failure, Passed};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
 use super::Controller;
 use super::barrier::{self, Barrier};
@@ -49,12 +51,49 @@ pub struct Ticket {
     _room: OwnedSemaphorePermit,
 }
 
-/// A barrier, what its read has seen, and its ticket. Boxed, as a channel allocates room for 32 at once.
-pub type Probed = Box<(Barrier, Option<Target>, Ticket)>;
+/// A barrier, what its read has seen, and its ticket.
+type Probed = (Barrier, Option<Target>, Ticket);
 
-/// How barriers reach their Application.
-pub fn barrier_queue() -> (mpsc::Sender<Probed>, mpsc::Receiver<Probed>) {
-    mpsc::channel(2 * MAX_BARRIERS)
+/// The barriers that wait for their Application to take them. Their tickets' room bounds it. A channel would cost a
+/// kilobyte for each Application, most of which never see a barrier.
+#[derive(Default)]
+pub struct BarrierQueue(Arc<Mutex<VecDeque<Probed>>>);
+
+/// Adds to a [`BarrierQueue`], for as long as that lives.
+#[derive(Clone)]
+pub struct BarrierSender {
+    queue: Weak<Mutex<VecDeque<Probed>>>,
+    wake: Arc<Notify>,
+}
+
+impl BarrierQueue {
+    /// `wake` is that of the Application.
+    pub fn sender(&self, wake: Arc<Notify>) -> BarrierSender {
+        BarrierSender { queue: Arc::downgrade(&self.0), wake }
+    }
+
+    pub fn take(&self) -> Option<Probed> {
+        let mut queue = self.0.lock();
+        let first = queue.pop_front();
+        if queue.is_empty() {
+            queue.shrink_to_fit();
+        }
+        first
+    }
+}
+
+impl BarrierSender {
+    pub fn is_closed(&self) -> bool {
+        self.queue.strong_count() == 0
+    }
+
+    /// If the Application has ended, the ticket is dropped, which tells whoever waits.
+    fn send(&self, probed: Probed) {
+        if let Some(queue) = self.queue.upgrade() {
+            queue.lock().push_back(probed);
+            self.wake.notify_one();
+        }
+    }
 }
 
 impl Applicant {
@@ -89,7 +128,7 @@ impl Applicant {
         barrier: Barrier,
         weight: usize,
         actor: &Actor,
-        application: &mpsc::Sender<Probed>,
+        application: &BarrierSender,
     ) -> Result<Passed, Failure> {
         let _room = self.room(weight + BARRIER_BYTES)?;
         let pass = async {
@@ -97,7 +136,7 @@ impl Applicant {
             let seen = self.controller.access.probe(actor, &barrier.scope, barrier.verb).await?;
             drop(turn);
             let (passed, passing) = oneshot::channel();
-            let _ = application.send(Box::new((barrier, seen, Ticket { passed, _room }))).await;
+            application.send((barrier, seen, Ticket { passed, _room }));
             passing.await.map_err(|_| barrier::orphaned())
         };
         let late = |_| Failure::unavailable("the cloud could not catch up with its apiserver in time");

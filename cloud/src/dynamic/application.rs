@@ -131,7 +131,11 @@ impl<T> Application<T> {
         if let Err(why) = self.learn(input) {
             self.due.push_back(Step::End(Err(why)));
         }
-        self.due.pop_front().unwrap_or(Step::Wait)
+        self.due.pop_front().unwrap_or_else(|| {
+            // A replica has tens of thousands that wait.
+            self.due.shrink_to_fit();
+            Step::Wait
+        })
     }
 
     /// Forgets the barriers for which nobody waits any more.

@@ -7,10 +7,10 @@ use holdfast_common::connection::Stream;
 use holdfast_common::mux::kind::weight;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Body, Failure, Stale};
-use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit, mpsc, watch};
+use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit, watch};
 use tokio::time::Instant;
 
-use super::applicant::{Applicant, Probed, Ticket};
+use super::applicant::{Applicant, BarrierQueue, Ticket};
 use super::application::{Application, Input, Step};
 use super::informers::Lease;
 use crate::apiserver::Actor;
@@ -23,7 +23,7 @@ pub struct Driver<'a> {
     applicant: &'a Applicant,
     stream: &'a Stream,
     actor: Actor,
-    barriers: mpsc::Receiver<Probed>,
+    barriers: BarrierQueue,
     lease: Option<Lease>,
     has_started: bool,
     recheck: watch::Receiver<()>,
@@ -40,7 +40,7 @@ pub struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    pub fn new(applicant: &'a Applicant, stream: &'a Stream, actor: Actor, barriers: mpsc::Receiver<Probed>) -> Self {
+    pub fn new(applicant: &'a Applicant, stream: &'a Stream, actor: Actor, barriers: BarrierQueue) -> Self {
         Self {
             applicant,
             stream,
@@ -148,9 +148,9 @@ impl<'a> Driver<'a> {
                 Input::Recheck
             }
             message = self.stream.message() => self.read(*message?)?,
-            Some(probed) = self.barriers.recv() => {
+            // One that comes later wakes the Application, and is found at its next wait.
+            Some((barrier, seen, ticket)) = async { self.barriers.take() } => {
                 application.retain_barriers(|ticket| !ticket.passed.is_closed());
-                let (barrier, seen, ticket) = *probed;
                 Input::Barrier(barrier, seen, ticket)
             }
             () = application.wake.notified() => Input::Woken,

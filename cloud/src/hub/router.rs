@@ -11,12 +11,12 @@ use holdfast_common::mux::kind::weight;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{self, Body, Failure};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 use tokio::task::{JoinError, JoinSet};
 
 use super::Hub;
 use crate::apiserver::{Actor, CANNOT_IMPERSONATE};
-use crate::dynamic::applicant::{Applicant, Probed, barrier_queue};
+use crate::dynamic::applicant::{Applicant, BarrierQueue, BarrierSender};
 use crate::dynamic::application::{Application, MAY_NOT_INFORM};
 use crate::dynamic::barrier::{self, Barrier};
 use crate::dynamic::driver::Driver;
@@ -30,7 +30,7 @@ type Work = BoxFuture<'static, Result<(), Failure>>;
 /// What a barrier needs of its Application.
 struct Followed {
     scope: Arc<Scope>,
-    barriers: mpsc::Sender<Probed>,
+    barriers: BarrierSender,
 }
 
 pub struct Router {
@@ -92,7 +92,8 @@ impl Router {
         let credential = application.credential.take();
         let mut application = Application::new(application, applicant.recipient.clone())?;
         let actor = Actor::of(&applicant.identity, credential)?;
-        let (barriers, queued_barriers) = barrier_queue();
+        let queued_barriers = BarrierQueue::default();
+        let barriers = queued_barriers.sender(application.wake.clone());
         self.applications.insert(stream.number(), Followed { scope: application.scope.clone(), barriers });
         let work = async move {
             Box::pin(await_discovery(&hub, discovery_sent)).await?;
