@@ -1,7 +1,7 @@
 //! Child processes, their logs and their ports.
 
 use std::fs::{self, File};
-use std::net::{SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::OnceLock;
@@ -14,12 +14,15 @@ use crate::{repository, until};
 
 /// A free loopback address. Its port is below those that the kernel hands out, so it stays free across a restart.
 pub fn free_address() -> SocketAddr {
-    static TAKEN: Mutex<Vec<u16>> = Mutex::new(Vec::new());
-    let mut taken = TAKEN.lock();
+    // The UDP port of the same number marks it as taken, for the harness in other processes too.
+    static TAKEN: Mutex<Vec<UdpSocket>> = Mutex::new(Vec::new());
+    holdfast_common::process::raise_file_limit();
     loop {
         let address = SocketAddr::from(([127, 0, 0, 1], fastrand::u16(11_000..30_000)));
-        if !taken.contains(&address.port()) && TcpListener::bind(address).is_ok() {
-            taken.push(address.port());
+        if let Ok(mark) = UdpSocket::bind(address)
+            && TcpListener::bind(address).is_ok()
+        {
+            TAKEN.lock().push(mark);
             return address;
         }
     }
