@@ -63,7 +63,7 @@ impl Reader {
     pub fn at<T>(&self, id: SubscriptionId, at: Seq, read: impl FnOnce(&Snapshot<'_>) -> Result<T>) -> Result<T> {
         let connection = self.0.lock();
         let mut statement = connection.prepare_cached("SELECT data FROM subscriptions WHERE id = ?")?;
-        // For as long as this statement is decode, all others see the same commit.
+        // For as long as this statement is open, all others see the same commit.
         let mut rows = statement.query([id as i64])?;
         let head: Head = decode(id, rows.next()?.ok_or(Error::Expired)?.get_ref(0)?)?;
         if at < head.tail {
