@@ -90,9 +90,8 @@ impl Subscriptions {
 
     /// What an Application for the scope tells the cloud to start from.
     pub fn held(&mut self, scope: &Scope, store: &Store) -> Result<Held> {
-        let floor = self.inherited_floor(scope);
         let Some(mut applier) = self.exactly(scope).and_then(|id| self.applier(id, store)) else {
-            return Ok(Held { floor, ..Held::default() });
+            return Ok(Held { floor: self.inherited_floor(scope), ..Held::default() });
         };
         if applier.subscription.head.state() == State::Closed {
             applier.clear()?;
