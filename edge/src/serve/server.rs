@@ -8,7 +8,7 @@ use futures::Stream;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::api::table;
-use holdfast_proto::wire::{Credential, Failure, Reply, Request, Verb};
+use holdfast_proto::wire::{Credential, Failure, Header, Reply, Request, Verb};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
@@ -19,7 +19,7 @@ use super::upstream::{Answer, Upstream, warning};
 use super::watch::{Watch, WatchOptions};
 use super::watching::{self, Sink};
 use crate::auth::Caller;
-use crate::link::SILENCE;
+use crate::link::{Forwarded, SILENCE};
 use crate::replica::catalog::Subscription;
 use crate::replica::handle::unix_time;
 use crate::replica::input::{Ask, Need, Outcome};
@@ -129,7 +129,7 @@ impl Server {
                         None => self.upstream.forward(request.clone()).await,
                     };
                     match forwarded {
-                        Ok(forwarded) => return Ok(Answer::Forwarded(forwarded)),
+                        Ok(forwarded) => return Ok(Answer::Forwarded(warn_of_watch(&errand.reading.read, forwarded))),
                         Err(why) => Input::NotForwarded(why),
                     }
                 }
@@ -213,4 +213,13 @@ impl Server {
         let watch = Watch::new(read, cursor, options, &self.upstream.replica.catalog())?;
         Ok(Ok(watching::follow(self.upstream.clone(), watch, sink, place)))
     }
+}
+
+/// A program that watches expects to go on working, so it is told now that it will not offline.
+fn warn_of_watch(read: &Read, mut forwarded: Forwarded) -> Forwarded {
+    if let (Verb::Watch, Some(why)) = (read.verb, &read.not_followed) {
+        let value = warning(&format!("holdfast: this watch will not work offline, since {why:.400}"));
+        forwarded.headers.push(Header { name: "warning".into(), value: value.into() });
+    }
+    forwarded
 }

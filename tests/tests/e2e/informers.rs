@@ -32,7 +32,7 @@ async fn a_watch_of_a_missing_crd_fails_fast_and_works_once_it_is_installed() {
 }
 
 #[tokio::test]
-async fn a_watch_that_the_cloud_may_not_make_names_the_missing_rule() {
+async fn a_watch_that_the_cloud_may_not_make_is_forwarded_and_names_the_missing_rule() {
     const SECRETS: &str = "/api/v1/namespaces/default/secrets";
     let world = World::start().await;
     let (edge, other) = (world.edge("a").await, world.edge("b").await);
@@ -40,25 +40,36 @@ async fn a_watch_that_the_cloud_may_not_make_names_the_missing_rule() {
     world.admin.post(SECRETS, &json!({ "metadata": { "name": "one" } })).await.ok();
 
     let watch = format!("{SECRETS}?watch=1");
-    let (refused, own, others) =
-        at_most(2, futures::future::join3(edge.api.get(&watch), edge.api.get(CONFIGMAPS), other.api.get(CONFIGMAPS)))
+    let (mut forwarded, own, others) =
+        at_most(2, futures::future::join3(edge.api.watch(&watch), edge.api.get(CONFIGMAPS), other.api.get(CONFIGMAPS)))
             .await;
-    refused.expect(403);
-    let message = refused.json()["message"].as_str().unwrap().to_owned();
-    assert!(message.contains(r#"{apiGroups: [""], resources: ["secrets"], verbs: [list, watch]}"#), "{message}");
+    assert_eq!(forwarded.next_line().await, "ADDED one");
+    world.admin.patch(&format!("{SECRETS}/one"), &json!({ "stringData": { "a": "1" } })).await.ok();
+    assert_eq!(forwarded.next_line().await, "MODIFIED one");
     assert!(own.is_fresh() && others.is_fresh());
+    other.api.get(&watch).await.expect(403);
 
-    // A list is forwarded, and nothing of it is kept.
+    let message = edge.status().await["rejections"][0]["message"].as_str().unwrap().to_owned();
+    assert!(message.contains(r#"{apiGroups: [""], resources: ["secrets"], verbs: [list, watch]}"#), "{message}");
+    let brief = edge.api.get(&format!("{watch}&timeoutSeconds=1")).await;
+    assert!(brief.header("warning").is_some_and(|it| it.contains("cloudAccess.rules")), "{:?}", brief.headers);
+
+    // So is a list, and nothing of either is kept.
     assert_eq!(edge.api.items(SECRETS).await, world.admin.items(SECRETS).await);
     edge.cut().await;
-    edge.api.get(SECRETS).await.expect(503);
+    assert_eq!(forwarded.next().await, None);
+    for path in [SECRETS, &watch] {
+        edge.api.get(path).await.expect(503);
+    }
     edge.reconnect().await;
 
     world.cluster.grant("half", cloud::ACCOUNT, &[rule("", "secrets", "list")]).await;
-    at_most(2, edge.api.get(&watch)).await.expect(403);
+    assert_eq!(at_most(2, edge.api.watch(&watch)).await.next_line().await, "ADDED one");
     assert_eq!((world.cloud.informers("").await, world.cloud.informers("synced").await), (1.0, 1.0));
 
     world.cluster.grant("whole", cloud::ACCOUNT, &[rule("", "secrets", "watch")]).await;
+    assert_eq!(edge.api.watch(&watch).await.next_line().await, "ADDED one");
+    edge.cut().await;
     assert_eq!(edge.api.watch(&watch).await.next_line().await, "ADDED one");
 }
 

@@ -67,7 +67,9 @@ pub struct Read {
     pub freshness: Freshness,
     /// Why the cloud cannot be asked. Once set, the read is an offline one.
     pub offline: Option<String>,
-    /// The cloud's own word on that, if it has given one.
+    /// Why no informer follows the scope, if the operator can change that.
+    pub(crate) not_followed: Option<String>,
+    /// The cloud's own word on why it cannot be asked, if it has given one.
     rejection: Option<Failure>,
     /// The last barrier, with its subscription as it was when that passed.
     passed: Option<(Passed, Arc<Subscription>)>,
@@ -84,7 +86,8 @@ struct Sources<'a> {
 
 impl Read {
     pub fn new(caller: Caller, credential: Credential, verb: Verb, scope: Arc<Scope>, freshness: Freshness) -> Self {
-        Self { caller, credential, verb, scope, freshness, offline: None, rejection: None, passed: None, rounds: 0 }
+        let (offline, not_followed, rejection, passed) = Default::default();
+        Self { caller, credential, verb, scope, freshness, offline, not_followed, rejection, passed, rounds: 0 }
     }
 
     /// What is stored for the caller, however old. The cloud is not asked.
@@ -120,11 +123,11 @@ impl Read {
             Outcome::Passed(passed, through) => self.passed = Some((passed, through)),
             Outcome::Rejected(why) => match Failure::from(why) {
                 why @ Failure::Unavailable(_) => (self.offline, self.rejection) = (Some(why.message()), Some(why)),
-                Failure::NotReplicable(reply) | Failure::Limit(reply)
-                    if self.verb != Verb::Watch || reply.code == 405 =>
-                {
+                why @ Failure::NotReplicable(_) => {
+                    self.not_followed = (why.code() == 403).then(|| why.message());
                     return Some(Step::Forward);
                 }
+                Failure::Limit(_) if self.verb != Verb::Watch => return Some(Step::Forward),
                 why => return Some(Step::Refuse(why.into_reply())),
             },
         }
