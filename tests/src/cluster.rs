@@ -251,7 +251,8 @@ impl Cluster {
             .await;
     }
 
-    async fn allows(&self, user: &str, rule: &Value) -> bool {
+    /// Goes by the first group, resource, verb and name of the rule.
+    pub async fn allows(&self, user: &str, rule: &Value) -> bool {
         let attributes = json!({ "group": rule["apiGroups"][0], "resource": rule["resources"][0], "verb": rule["verbs"][0], "name": rule["resourceNames"][0] });
         let review = json!({ "spec": { "user": user, "resourceAttributes": attributes } });
         self.admin.post("/apis/authorization.k8s.io/v1/subjectaccessreviews", &review).await.ok()["status"]["allowed"]

@@ -4,7 +4,8 @@ use std::fs;
 use std::net::SocketAddr;
 
 use holdfast_tests::api::Api;
-use holdfast_tests::cloud::join_token;
+use holdfast_tests::cloud::{self, join_token};
+use holdfast_tests::cluster::Cluster;
 use holdfast_tests::edge::Edge;
 use holdfast_tests::objects::{CONFIGMAPS, pod_spec, rule};
 use holdfast_tests::process::{command, free_address, program, run};
@@ -21,7 +22,7 @@ pub async fn node_edge(world: &World, name: &str, token_flags: &[&str]) -> (Edge
     (world.connect(setup).await, address)
 }
 
-fn kubelet(edge: &Edge, address: SocketAddr) -> Api {
+pub fn kubelet(edge: &Edge, address: SocketAddr) -> Api {
     let identity = reqwest::Identity::from_pem(&fs::read(edge.setup.data.join("kubelet.pem")).unwrap()).unwrap();
     Api::with_client(format!("https://{address}"), |client| client.identity(identity))
 }
@@ -213,4 +214,58 @@ async fn what_a_pod_needs_is_kept_for_as_long_as_it_exists() {
     as_pod(&newest).get(CONFIGMAPS).await.expect(503);
     assert_eq!(ask(&two, 3607).await.ok(), other);
     assert!(!edge.process.log().contains(other["status"]["token"].as_str().unwrap()));
+}
+
+#[tokio::test]
+async fn all_that_a_kubelet_may_read_with_every_feature_on_can_be_kept() {
+    let cluster = Cluster::with_flags(&["--feature-gates=AllAlpha=true,AllBeta=true", "--runtime-config=api/all=true"]);
+    let world = World::on(cluster.await, &json!({ "kubelet": { "enabled": true } }), &[]).await;
+    let texts = |list: &Value| serde_json::from_value::<Vec<String>>(list.clone()).unwrap();
+    let role = world.admin.get("/apis/rbac.authorization.k8s.io/v1/clusterroles/system:node").await.ok();
+    let reading = role["rules"].as_array().unwrap().iter().filter(|it| texts(&it["verbs"]).contains(&"get".into()));
+    let mut missing = Vec::new();
+    for allowed in reading {
+        for resource in texts(&allowed["resources"]) {
+            // A kubelet behind an edge asks for no certificate, and its lease is never stored.
+            let is_left_out = resource.contains('/') || ["certificatesigningrequests", "leases"].contains(&&*resource);
+            let to_follow = rule(&texts(&allowed["apiGroups"])[0], &resource, "watch");
+            if !is_left_out && !world.cluster.allows(cloud::ACCOUNT, &to_follow).await {
+                missing.push(resource);
+            }
+        }
+    }
+    assert_eq!(missing, [""; 0]);
+
+    let (mut edge, address) = node_edge(&world, "a", &["--kubelet"]).await;
+    let minor = world.cluster.minor_version().await;
+    let mut paths = vec!["/apis/certificates.k8s.io/v1alpha1/clustertrustbundles"];
+    let requests = "/apis/certificates.k8s.io/v1alpha1/podcertificaterequests?fieldSelector=spec.nodeName=a";
+    paths.extend((minor >= 34).then_some(requests));
+    let node = kubelet(&edge, address);
+    for path in &paths {
+        node.get(path).await.ok();
+    }
+    edge.restart_offline().await;
+    for path in &paths {
+        assert_eq!(node.items(path).await, world.admin.items(path).await);
+    }
+}
+
+#[tokio::test]
+async fn with_nodes_an_edge_may_read_endpoint_slices_and_write_kube_proxys_events() {
+    let world = World::with(&json!({ "kubelet": { "enabled": true }, "edgeAccess": { "rules": [] } }), &[]).await;
+    let edge = world.edge("a").await;
+    assert!(edge.api.get("/apis/discovery.k8s.io/v1/endpointslices").await.is_fresh());
+    let event = json!({
+        "metadata": { "name": "started" },
+        "regarding": { "kind": "Node", "name": "a" },
+        "eventTime": "2026-01-01T00:00:00.000000Z",
+        "reportingController": "kube-proxy",
+        "reportingInstance": "kube-proxy-a",
+        "type": "Normal",
+        "action": "StartKubeProxy",
+        "reason": "Starting",
+    });
+    edge.api.post("/apis/events.k8s.io/v1/namespaces/default/events", &event).await.ok();
+    edge.api.post("/apis/events.k8s.io/v1/namespaces/kube-system/events", &event).await.expect(403);
 }

@@ -41,10 +41,13 @@ rules:
   {{- $users := list }}
   {{- range .Values.kubelet.nodeNames }}{{ $users = append $users (print "system:node:" .) }}{{ end }}
   - {apiGroups: [""], resources: [users], resourceNames: {{ toJson $users }}, verbs: [impersonate]}
-  # What a kubelet and kube-proxy read.
+  # What a kubelet, kube-proxy and CoreDNS read.
   - apiGroups: [""]
-    resources: [configmaps, nodes, persistentvolumeclaims, persistentvolumes, pods, secrets, serviceaccounts, services]
+    resources:
+      [configmaps, endpoints, namespaces, nodes, persistentvolumeclaims, persistentvolumes, pods, secrets, serviceaccounts, services]
     verbs: [list, watch]
+  - {apiGroups: [certificates.k8s.io], resources: [clustertrustbundles, podcertificaterequests], verbs: [list, watch]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceslices], verbs: [list, watch]}
