@@ -10,7 +10,7 @@ use holdfast_proto::wire::{Credential, Kinds, Verb};
 
 use super::discovery::Discovery;
 use crate::auth::{Issued, Token};
-use crate::store::rows::{Head, State, SubscriptionId};
+use crate::store::rows::{Head, State, SubscriptionId, VIEW};
 
 pub use super::usage::{Hold, Holds, Mark};
 
@@ -81,8 +81,17 @@ impl Subscription {
         self.head.version.max(self.head.floor)
     }
 
+    /// Whether it is [the view](super::view), and not a copy of what the cluster has.
+    pub fn is_view(&self) -> bool {
+        self.id == VIEW
+    }
+
     pub fn covers(&self, scope: &Scope) -> bool {
-        self.scope.covers(scope) && self.fits(scope)
+        !self.is_view() && self.scope.covers(scope) && self.fits(scope)
+    }
+
+    pub(super) fn follows_exactly(&self, scope: &Scope) -> bool {
+        !self.is_view() && *self.scope == *scope
     }
 
     /// For a resource without namespaces, only the apiserver can say what a request that names one means.
@@ -150,7 +159,19 @@ impl Catalog {
     }
 
     pub fn exactly(&self, scope: &Scope) -> Option<&Arc<Subscription>> {
-        self.subscriptions.values().find(|subscription| *subscription.scope == *scope)
+        self.subscriptions.values().find(|subscription| subscription.follows_exactly(scope))
+    }
+
+    /// The view and its source, if that answers the reads of `scope`. No other subscription then does.
+    pub fn view_of(&self, scope: &Scope) -> Option<(&Arc<Subscription>, &Arc<Subscription>)> {
+        let view = self.subscriptions.get(&VIEW).filter(|view| view.is_complete() && view.scope.covers(scope))?;
+        Some((view, self.exactly(&view.scope)?))
+    }
+
+    /// Whether a client at `version` may hold objects of a view that has ended since.
+    pub(super) fn may_be_of_ended_view(&self, scope: &Scope, version: Version) -> bool {
+        let ended = self.subscriptions.get(&VIEW).filter(|view| !view.is_complete() && view.scope.covers(scope));
+        ended.is_some_and(|view| version < view.floor())
     }
 
     /// What to act as the caller with while it has no request open.

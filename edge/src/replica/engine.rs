@@ -18,6 +18,7 @@ use super::input::{Ask, Command, Input};
 use super::reading::waiters::Waiters;
 use super::sync::LogLimits;
 use super::upkeep;
+use super::view::View;
 use crate::store::{self, Result, Store};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -26,6 +27,7 @@ pub struct Engine {
     waiters: Waiters,
     applications: Applications,
     holdings: Holdings,
+    view: View,
     published: watch::Sender<Arc<Catalog>>,
     /// Since the last full hour of it.
     connected_time: Duration,
@@ -35,8 +37,8 @@ impl Engine {
     pub fn new(store: Store) -> Result<Self> {
         let holdings = Holdings::load(store)?;
         let published = watch::Sender::new(Arc::new(holdings.catalog()));
-        let (waiters, applications, connected_time) = Default::default();
-        Ok(Self { waiters, applications, holdings, published, connected_time })
+        let (waiters, applications, view, connected_time) = Default::default();
+        Ok(Self { waiters, applications, holdings, view, published, connected_time })
     }
 
     pub fn catalog(&self) -> watch::Receiver<Arc<Catalog>> {
@@ -67,7 +69,7 @@ impl Engine {
             }
             self.pass_on_reports();
         }
-        if let Err(error) = self.settle().and_then(|()| self.save()) {
+        if let Err(error) = self.settle().and_then(|()| self.update_view()).and_then(|()| self.save()) {
             self.fail(&error);
         }
         self.publish();
@@ -125,6 +127,7 @@ impl Engine {
                 let (caller, credential, scope, why) = (&caller, &credential, &scope, &why.into());
                 self.holdings.heed(&Refusal { caller, credential, verb: Some(verb), scope, why }, now);
             }
+            Command::Derive(derivation) => self.view.go_by(derivation),
             Command::AllSoFar => {}
             Command::Token(token) => grants.add_token(token),
             Command::RetireToken(hash) => grants.tokens.retire(&hash),
@@ -181,6 +184,12 @@ impl Engine {
         Ok(())
     }
 
+    /// In the same commit as its source, so that no reader sees a change before the view has had its say.
+    fn update_view(&mut self) -> Result<()> {
+        let Holdings { subscriptions, disk, .. } = &mut self.holdings;
+        if disk.is_writable() { self.view.update(subscriptions, disk.store()) } else { Ok(()) }
+    }
+
     fn save(&mut self) -> Result<()> {
         let catalog = self.holdings.catalog();
         self.holdings.disk.save(catalog)
@@ -207,6 +216,7 @@ impl Engine {
         }
         disk.fail(error);
         subscriptions.go_back_to(&disk.durable().subscriptions);
+        self.view.lose_track();
         self.applications.cancel_where(|application| application.follows());
         self.applications.pause([]);
         self.waiters.store_failed();

@@ -10,6 +10,7 @@ use holdfast_proto::wire::{Credential, Failure, Frame, Passed, Rejected, Reply, 
 use tokio::sync::oneshot;
 
 use super::catalog::Subscription;
+use super::view::Derivation;
 use crate::auth::{Caller, Issued, Token, TokenHash};
 use crate::store::rows::SubscriptionId;
 
@@ -45,6 +46,8 @@ pub enum Command {
     ForgetBoundTo(BTreeSet<String>),
     /// The apiserver has refused a read that was forwarded.
     Denied(Ask, Rejected),
+    /// The view goes by this from now on. Without one, it comes to equal its source and then ends.
+    Derive(Option<Arc<dyn Derivation>>),
     /// Changes nothing; it is there to be waited for.
     AllSoFar,
     /// The edge is no longer the one that all this was granted to.

@@ -8,6 +8,7 @@
 //! | `reading` | The reads that wait for the cloud. Its other files are the readers' own side. |
 //! | `applications` | The open Applications, and the frames for the cloud |
 //! | `grants` | Grants and tokens. Every withdrawal is in its `mod.rs`. |
+//! | `view` | The one subscription that is derived from another, and not sent by the cloud |
 //! | `sync` | Subscriptions, and how the cloud's frames change them |
 //! | `disk` | The store, what is durable, and what to do when it cannot be written |
 
@@ -25,6 +26,7 @@ mod rejections;
 mod sync;
 mod upkeep;
 mod usage;
+pub mod view;
 
 pub use self::catalog::Catalog;
 pub use self::handle::Replica;

@@ -16,7 +16,8 @@ use crate::status::{self, Rejection, Status, Subscription, SubscriptionState};
 /// Those that some caller has a grant for. `is_up` is whether the link works.
 fn subscriptions(catalog: &Catalog, is_up: bool, silent_for: u64) -> Vec<Subscription> {
     let granted: BTreeSet<_> = catalog.grants.keys().map(|(_, scope)| scope).collect();
-    let subscriptions = catalog.subscriptions.values().filter(|it| granted.contains(&it.scope)).map(|it| {
+    let listed = catalog.subscriptions.values().filter(|it| granted.contains(&it.scope) && !it.is_view());
+    let subscriptions = listed.map(|it| {
         let (state, age_seconds) = match it.following {
             _ if !it.is_complete() => (SubscriptionState::Syncing, None),
             FeedState::Live if is_up && it.is_current() => (SubscriptionState::Live, Some(0)),

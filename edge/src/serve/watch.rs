@@ -87,7 +87,11 @@ impl Watch {
         };
         // The grant goes with its resource, but the deletions are still due.
         let is_closed = subscription.head.state() == State::Closed;
-        if !(self.is_allowed(catalog) || is_closed) || subscription.is_superseded(catalog, &self.cursor.scope) {
+        let is_hidden = !subscription.is_view() && catalog.view_of(&self.cursor.scope).is_some();
+        if !(self.is_allowed(catalog) || is_closed)
+            || is_hidden
+            || subscription.is_superseded(catalog, &self.cursor.scope)
+        {
             return Ok(Progress::Over);
         }
         subscription.read.set();

@@ -10,6 +10,8 @@ use super::{Error, Result};
 pub use crate::released::in_rows::*;
 
 pub type SubscriptionId = u64;
+/// The view's number. Its rows point to the records of its source wherever the two agree.
+pub const VIEW: SubscriptionId = 0;
 /// An event's place in its subscription's log.
 pub type Seq = u64;
 
@@ -22,6 +24,14 @@ pub enum EntryKind {
     Discovery = 4,
     OpenApi = 5,
     Issued = 6,
+    /// The view's definition. A release that knows no view finds none, and so deletes the view and does not serve it.
+    View = 7,
+}
+
+impl EntryKind {
+    pub(crate) fn defining(id: SubscriptionId) -> Self {
+        if id == VIEW { Self::View } else { Self::Definitions }
+    }
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -7,8 +7,8 @@ use prost::Message;
 use rusqlite::{Row, params};
 
 use super::reader::{self, key_of, record_key};
-use super::rows::{EntryKind, Event, Head, Revision, Seq, SubscriptionId, decode, with_checksum};
-use super::{ALIVE, Result, Store};
+use super::rows::{EntryKind, Event, Head, Revision, Seq, SubscriptionId, VIEW, decode, with_checksum};
+use super::{ALIVE, KeyRange, Result, Store};
 
 /// From the columns `hash, uid, size, record`, which follow the key.
 fn revision(row: &Row<'_>) -> rusqlite::Result<Revision> {
@@ -81,7 +81,7 @@ impl Store {
 
     pub fn delete_subscription(&self, id: SubscriptionId) -> Result<()> {
         self.clear(id)?;
-        self.delete_entry(EntryKind::Definitions, &id.to_be_bytes())?;
+        self.delete_entry(EntryKind::defining(id), &id.to_be_bytes())?;
         self.execute("DELETE FROM subscriptions WHERE id = ?", [id as i64])
     }
 
@@ -89,7 +89,10 @@ impl Store {
     pub fn clear(&self, id: SubscriptionId) -> Result<()> {
         self.shrink.set(true);
         [
-            "DELETE FROM records WHERE id IN (SELECT record FROM objects WHERE subscription = ?)",
+            // A record that the view shares with its source goes with the last of the two.
+            "DELETE FROM records WHERE id IN (SELECT record FROM objects AS ours WHERE subscription = ?1 AND NOT EXISTS (
+                 SELECT 1 FROM objects WHERE key = ours.key AND record = ours.record
+                 AND subscription IN (SELECT id FROM subscriptions WHERE id != ?1 AND 0 IN (id, ?1))))",
             "DELETE FROM records WHERE id IN (SELECT record FROM staged WHERE subscription = ?)",
             "DELETE FROM objects WHERE subscription = ?",
             "DELETE FROM staged WHERE subscription = ?",
@@ -151,7 +154,12 @@ impl Store {
 
     /// Removes an event from the log, and with it the revision that it replaced.
     pub fn forget(&self, id: SubscriptionId, seq: Seq) -> Result<Event> {
-        let event = reader::event(&self.connection, id, seq)?;
+        self.forget_beside(id, seq, VIEW)
+    }
+
+    /// As [`Store::forget`], for a subscription whose records `twin` may point to as well.
+    pub(crate) fn forget_beside(&self, id: SubscriptionId, seq: Seq, twin: SubscriptionId) -> Result<Event> {
+        let event = self.event(id, seq)?;
         let (id, seq) = (id as i64, seq as i64);
         self.execute("DELETE FROM events WHERE subscription = ? AND seq = ?", [id, seq])?;
         if let Some(old) = &event.old {
@@ -160,9 +168,45 @@ impl Store {
                  AND born = (SELECT min(born) FROM objects WHERE subscription = ?1 AND key = ?2)",
                 params![id, event.key, seq],
             )?;
-            self.delete_record(old)?;
+            self.execute(
+                "DELETE FROM records WHERE id = ?4
+                 AND NOT EXISTS (SELECT 1 FROM objects WHERE subscription IN (?1, ?2) AND key = ?3 AND record = ?4)",
+                params![id, twin as i64, event.key, old.record],
+            )?;
         }
         Ok(event)
+    }
+
+    pub(crate) fn event(&self, id: SubscriptionId, seq: Seq) -> Result<Event> {
+        reader::event(&self.connection, id, seq)
+    }
+
+    /// Visits the current objects in a range.
+    pub(crate) fn current_in(
+        &self,
+        id: SubscriptionId,
+        range: &KeyRange,
+        mut visit: impl FnMut(&[u8], Revision) -> Result<()>,
+    ) -> Result<()> {
+        let sql = "SELECT key, hash, uid, size, record FROM objects WHERE subscription = ? AND key >= ? AND key < ? AND died = ?";
+        self.each(sql, params![id as i64, range.start, range.end, ALIVE], |row| visit(key_of(row)?, revision(row)?))
+    }
+
+    /// Gives an empty view the current objects of `source`, without events.
+    pub(crate) fn share_with_view(&self, source: SubscriptionId, seq: Seq) -> Result<()> {
+        let sql = "INSERT INTO objects SELECT ?1, key, ?2, ?3, hash, uid, size, record FROM objects WHERE subscription = ?4 AND died = ?3";
+        self.execute(sql, [VIEW as i64, seq as i64, ALIVE, source as i64])
+    }
+
+    /// The keys under which the view and `source` now differ.
+    pub(crate) fn unshared_keys(&self, source: SubscriptionId) -> Result<Vec<Vec<u8>>> {
+        let sql =
+            "SELECT DISTINCT key FROM objects AS one WHERE subscription IN (?1, ?2) AND died = ?3 AND NOT EXISTS (
+                       SELECT 1 FROM objects WHERE subscription = ?1 + ?2 - one.subscription
+                       AND key = one.key AND died = ?3 AND record = one.record)";
+        let mut keys = Vec::new();
+        self.each(sql, [VIEW as i64, source as i64, ALIVE], |row| key_of(row).map(|key| keys.push(key.into())))?;
+        Ok(keys)
     }
 
     pub fn stage(&self, id: SubscriptionId, object: &Object) -> Result<()> {

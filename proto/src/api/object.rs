@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::api::labels::Labels;
 use crate::api::resource::Resource;
-use crate::api::{fields, selectable};
+use crate::api::{fields, json, selectable};
 use crate::{Malformed, Version, malformed};
 
 /// An object's `kubectl get` row as JSON, a newline, and the object's own JSON.
@@ -24,6 +24,12 @@ impl<'a> Record<'a> {
 
     pub fn join(self) -> Bytes {
         [self.row, self.json].join(&b'\n').into()
+    }
+
+    /// Joined, with another `resourceVersion`.
+    pub fn at_version(self, version: Version) -> Result<Bytes, Malformed> {
+        let json = json::replace(self.json, "metadata.resourceVersion", format!("\"{version}\"").as_bytes());
+        Ok(Record { json: &json.ok_or_else(|| malformed!("an object has no version"))?, ..self }.join())
     }
 }
 

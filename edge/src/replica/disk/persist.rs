@@ -17,9 +17,9 @@ use crate::store::{Result, Store};
 /// Gives the catalog, and the subscriptions that are too damaged to be part of it.
 pub fn load(store: &Store) -> Result<(Catalog, Vec<SubscriptionId>)> {
     let mut definitions = BTreeMap::new();
-    store.entries(EntryKind::Definitions, |name, definition: Definition| {
-        _ = definitions.insert(name.to_vec(), definition)
-    })?;
+    for kind in [EntryKind::Definitions, EntryKind::View] {
+        store.entries(kind, |name, definition: Definition| _ = definitions.insert(name.to_vec(), definition))?;
+    }
     let (mut subscriptions, mut lost) = (BTreeMap::new(), Vec::new());
     for (id, head) in store.heads()? {
         let definition = definitions.remove(&id.to_be_bytes()[..]);
@@ -58,7 +58,7 @@ pub fn save(store: &Store, old: &Catalog, new: &Catalog) -> Result<()> {
         let before = old.subscriptions.get(id);
         if before.is_none_or(|before| !Arc::ptr_eq(&before.kinds, &subscription.kinds)) {
             let definition = Definition { scope: (&*subscription.scope).into(), kinds: (*subscription.kinds).clone() };
-            store.put_entry(EntryKind::Definitions, &id.to_be_bytes(), &definition)?;
+            store.put_entry(EntryKind::defining(*id), &id.to_be_bytes(), &definition)?;
         }
         if before.is_none_or(|before| before.head != subscription.head) {
             store.put_head(*id, &subscription.head)?;

@@ -191,6 +191,7 @@ impl Cursor {
                         // The old object matters only if it may have left the scope.
                         let (old, new) =
                             (load(event.old.filter(|_| self.filters() || event.new.is_none()))?, load(event.new)?);
+                        let new = if subscription.is_view() { at_version_of(&event, new)? } else { new };
                         read += old.iter().chain(&new).map(Vec::len).sum::<usize>();
                         self.notify(&event, old.as_deref(), new.as_deref(), &mut emit)?;
                     }
@@ -231,4 +232,10 @@ impl Cursor {
 /// Nothing is known of the versions inside a catch-up.
 fn check_gap(event: &Event, version: Version) -> Result<()> {
     if event.gap_from.is_some_and(|from| from < version) { Err(Error::Expired) } else { Ok(()) }
+}
+
+/// The view may come to one of the cluster's objects after it has passed that object's version. A client resumes from
+/// the version in its last event, so there the object has the event's.
+fn at_version_of(event: &Event, record: Option<Vec<u8>>) -> Result<Option<Vec<u8>>> {
+    record.map(|record| Ok(Record::split(&record)?.at_version(event.version)?.into())).transpose()
 }

@@ -137,31 +137,42 @@ impl Read {
     pub fn step(&mut self, catalog: &Catalog, reader: &Reader) -> Step {
         self.rounds += 1;
         let reach = if self.offline.is_none() { Reach::Cloud } else { Reach::StoreAlone };
-        let is_better_forwarded =
-            catalog.fault.is_some() || self.rounds > MAX_ROUNDS || matches!(self.freshness, Freshness::Exact(_));
-        if reach == Reach::Cloud && is_better_forwarded {
-            return Step::Forward;
+        let view = catalog.view_of(&self.scope).map(|(view, _)| view);
+        let is_exact = matches!(self.freshness, Freshness::Exact(_)) && view.is_none();
+        if reach == Reach::Cloud && (catalog.fault.is_some() || self.rounds > MAX_ROUNDS || is_exact) {
+            return match (self.freshness, view) {
+                // The apiserver would take its version for one of the cluster's.
+                (Freshness::Resume(at) | Freshness::Page(at), Some(view)) if at <= view.head.version => {
+                    Step::Refuse(Sources { complete: vec![view], floor: 0 }.expired(at))
+                }
+                _ => Step::Forward,
+            };
         }
         self.plan(catalog, reader, reach).unwrap_or_else(|(id, error)| Step::Failed(id, error))
     }
 
     fn plan(&self, catalog: &Catalog, reader: &Reader, reach: Reach) -> Planned<Step> {
         let is_granted = catalog.allows(&self.caller, self.verb, &self.scope);
+        if let Some((view, source)) = catalog.view_of(&self.scope).filter(|_| is_granted) {
+            return self.plan_in_view(view, source, reader, reach);
+        }
         let sources = if is_granted { self.sources(catalog, reader)? } else { Sources::default() };
         let followed = sources.complete.iter().find(|it| it.is_followed());
         let newest = match (reach, sources.complete.first(), followed) {
             (Reach::StoreAlone, Some(newest), _) => newest,
             (Reach::StoreAlone, None, _) => return Ok(Step::Uncovered),
-            (Reach::Cloud, Some(newest), Some(followed)) => match self.barrier_needed(newest, sources.floor) {
-                Some(version) => return Ok(Step::Ask(self.ask(Need::Barrier { subscription: followed.id, version }))),
-                None => newest,
-            },
+            (Reach::Cloud, Some(newest), Some(followed)) => {
+                if let Some(version) = self.barrier_needed(newest, self.least_version(sources.floor)) {
+                    return Ok(Step::Ask(self.ask(Need::Barrier { subscription: followed.id, version })));
+                }
+                newest
+            }
             // A new subscription would not reach back to the first page.
             (Reach::Cloud, ..) if matches!(self.freshness, Freshness::Page(_)) => return Ok(Step::Forward),
             (Reach::Cloud, ..) => return Ok(Step::Ask(self.ask(Need::Follow))),
         };
 
-        let (version, wanted) = (newest.head.version, self.least_version(sources.floor));
+        let version = newest.head.version;
         Ok(match self.freshness {
             // A watch from the future just waits, as at the apiserver.
             Freshness::Resume(from) if version >= sources.floor && (reach == Reach::Cloud || from <= version) => {
@@ -169,14 +180,41 @@ impl Read {
             }
             Freshness::Page(at) => self.continue_list(at, &sources, reader, reach)?,
             Freshness::Exact(at) if at != version => Step::Refuse(sources.expired(at)),
-            _ if version < wanted && reach == Reach::Cloud => Step::Forward,
-            _ if version < wanted => Step::Refuse(
+            _ => self.serve_newest(newest, sources.floor, reader, reach),
+        })
+    }
+
+    /// The view has versions of its own, which mean nothing to the apiserver or to any other subscription.
+    fn plan_in_view(
+        &self,
+        view: &Arc<Subscription>,
+        source: &Subscription,
+        reader: &Reader,
+        reach: Reach,
+    ) -> Planned<Step> {
+        let (version, sources) = (view.head.version, Sources { complete: vec![view], floor: 0 });
+        let short_of = Some(self.least_version(0)).filter(|&wanted| version < wanted).unwrap_or_default();
+        if let Some(version) = self.barrier_needed(source, short_of).filter(|_| reach == Reach::Cloud) {
+            return Ok(Step::Ask(self.ask(Need::Barrier { subscription: source.id, version })));
+        }
+        let at = match self.freshness {
+            Freshness::Resume(from) if reach == Reach::Cloud || from <= version => from,
+            Freshness::Page(at) | Freshness::Exact(at) if at <= version => at,
+            Freshness::Page(at) | Freshness::Exact(at) => return Ok(Step::Refuse(sources.expired(at))),
+            _ => return Ok(self.serve_newest(view, 0, reader, reach)),
+        };
+        Ok(self.rewind(&sources, |_| true, at, reader)?.unwrap_or_else(|| Step::Refuse(sources.expired(at))))
+    }
+
+    fn serve_newest(&self, newest: &Arc<Subscription>, floor: Version, reader: &Reader, reach: Reach) -> Step {
+        let (version, wanted) = (newest.head.version, self.least_version(floor));
+        match reach {
+            Reach::Cloud if version < wanted => Step::Forward,
+            Reach::StoreAlone if version < wanted => Step::Refuse(
                 self.refusal(format_args!("this edge holds {} at version {version}, not yet at {wanted}", self.scope)),
             ),
-            freshness => {
-                serve(self.cursor(newest, reader), freshness == Freshness::Newest && reach == Reach::StoreAlone)
-            }
-        })
+            _ => serve(self.cursor(newest, reader), self.freshness == Freshness::Newest && reach == Reach::StoreAlone),
+        }
     }
 
     /// The oldest version that will do.
@@ -189,8 +227,8 @@ impl Read {
     }
 
     /// If `newest` cannot be served without a barrier: the version that it is short of, or 0.
-    fn barrier_needed(&self, newest: &Subscription, floor: Version) -> Option<Version> {
-        let (version, wanted) = (newest.head.version, self.least_version(floor));
+    fn barrier_needed(&self, newest: &Subscription, wanted: Version) -> Option<Version> {
+        let version = newest.head.version;
         let is_needed = match &self.passed {
             None => version < wanted || self.freshness == Freshness::Newest,
             // Events that came after the barrier passed may lead through a state that is older than the barrier.
@@ -224,7 +262,8 @@ impl Read {
         let mut complete: Vec<_> = covering.into_iter().filter(|it| it.is_complete()).collect();
         if complete.is_empty() && self.verb == Verb::Get {
             // A subscription with selectors knows of an object that it holds, unless another has seen it go since.
-            let may_hold = |it: &&Arc<Subscription>| it.scope.may_hold(&self.scope) && it.fits(&self.scope);
+            let may_hold =
+                |it: &&Arc<Subscription>| !it.is_view() && it.scope.may_hold(&self.scope) && it.fits(&self.scope);
             for subscription in catalog.subscriptions.values().filter(may_hold) {
                 let can_tell = subscription.is_complete() && subscription.scope.opaque().next().is_none();
                 let find = || self.cursor(subscription, reader).find().map_err(|error| (subscription.id, error));
@@ -240,7 +279,7 @@ impl Read {
 
     /// Where a watch resumes: in a log that reaches back to `from`. Without one it gets 410, and its client lists again.
     fn resume_watch(&self, from: Version, sources: &Sources<'_>, catalog: &Catalog, reader: &Reader) -> Planned<Step> {
-        if self.may_be_inside_catch_up(catalog, from, reader) {
+        if self.may_be_inside_catch_up(catalog, from, reader) || catalog.may_be_of_ended_view(&self.scope, from) {
             return Ok(Step::Refuse(sources.expired(from)));
         }
         // A client may have seen part of a catch-up in one subscription, so it must not resume in an older one.

@@ -13,7 +13,7 @@ use holdfast_proto::{Malformed, Version};
 use super::floors;
 use super::log::{self, Log, LogLimits};
 use crate::replica::catalog::{FeedState, Subscription};
-use crate::store::rows::{Event, State};
+use crate::store::rows::{Event, State, VIEW};
 use crate::store::{self, Store};
 
 #[derive(Debug, thiserror::Error)]
@@ -277,6 +277,7 @@ impl Applier<'_> {
     }
 
     fn log(&mut self) -> Log<'_> {
-        Log { store: self.store, id: self.subscription.id, head: &mut self.subscription.head, limits: self.limits }
+        let Subscription { id, head, .. } = self.subscription;
+        Log { store: self.store, id: *id, twin: VIEW, head, limits: self.limits }
     }
 }

@@ -16,7 +16,7 @@ use super::catalog::{FeedState, Subscription};
 use crate::store::rows::{Head, State, SubscriptionId};
 use crate::store::{Error, Result, Store};
 
-pub use self::log::LogLimits;
+pub use self::log::{Log, LogLimits};
 
 pub type ById = BTreeMap<SubscriptionId, Arc<Subscription>>;
 
@@ -55,7 +55,12 @@ impl Subscriptions {
     }
 
     pub fn exactly(&self, scope: &Scope) -> Option<SubscriptionId> {
-        self.iter().find(|it| *it.scope == *scope).map(|it| it.id)
+        self.iter().find(|it| it.follows_exactly(scope)).map(|it| it.id)
+    }
+
+    /// For the view, which no feed changes.
+    pub fn replace(&mut self, subscription: Subscription) {
+        self.by_id.insert(subscription.id, subscription.into());
     }
 
     pub fn take_changed(&mut self) -> bool {
