@@ -7,16 +7,15 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::StreamExt;
-use holdfast_proto::api::fields::Term;
-use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Verb};
 use serde_json::Value;
 
 use super::needs::{self, CLAIMS, VOLUMES};
+use super::stored;
 use crate::auth::Caller;
 use crate::link::Link;
 use crate::replica::input::{Ask, Command, Need, Outcome};
-use crate::replica::reading::read::Read;
 use crate::replica::{Catalog, Replica};
 use crate::store::rows::SubscriptionId;
 
@@ -55,9 +54,7 @@ fn uid(pod: &Value) -> Option<String> {
 
 impl Keeper {
     pub fn new(node_name: &str, replica: Replica, link: Link) -> Self {
-        let mut pods = Scope::all(Resource::new("", "v1", "pods"), None);
-        pods.fields.0.insert(Term::is("spec.nodeName", node_name));
-        Self { replica, link, pods: pods.into(), seen: BTreeSet::new(), failed: BTreeSet::new() }
+        Self { replica, link, pods: stored::pods_of(node_name).into(), seen: BTreeSet::new(), failed: BTreeSet::new() }
     }
 
     pub async fn run(mut self) {
@@ -135,16 +132,8 @@ impl Keeper {
     ) -> Option<(Vec<T>, SubscriptionId)> {
         let replica = self.replica.clone();
         let read_all = move || {
-            let cursor = Read::stored(Caller::Kubelet, verb, scope, &replica.catalog(), &replica.reader)?;
-            let (mut scan, mut summaries) = (cursor.scan(None, None).ok()?, Vec::new());
-            while !scan.done {
-                let listed = cursor.list(&mut scan, |record| {
-                    summaries
-                        .push(summary(serde_json::from_slice(record.json).map_err(holdfast_proto::Malformed::from)?));
-                    Ok(())
-                });
-                listed.ok()?;
-            }
+            let (cursor, mut summaries) = (stored::open(&replica, verb, scope)?, Vec::new());
+            stored::each(&cursor, |json| serde_json::from_slice(json).map(|it| summaries.push(summary(it)))).ok()?;
             Some((summaries, cursor.subscription.id))
         };
         self.replica.read(read_all).await

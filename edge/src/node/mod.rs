@@ -4,6 +4,7 @@ mod certificates;
 mod keeper;
 mod needs;
 mod rewrite;
+mod stored;
 mod token_request;
 
 use std::net::SocketAddr;
