@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
-use clap::{ArgMatches, Args, FromArgMatches, Parser, Subcommand, ValueEnum};
+use clap::{ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand, ValueEnum};
 use holdfast_common::process::{self, Logging, Shell, name};
 
 use crate::link::{Address, TokenSource};
@@ -75,6 +75,13 @@ struct Listen {
 }
 
 #[derive(Args)]
+struct Domain {
+    /// The cluster's DNS domain
+    #[arg(long, env = "HOLDFAST_CLUSTER_DOMAIN", default_value = "cluster.local", value_parser = name, value_name = "NAME")]
+    cluster_domain: String,
+}
+
+#[derive(Args)]
 struct Run {
     /// The hub, as wss://HOST:PORT
     #[arg(long, env = "HOLDFAST_CLOUD", value_name = "URL")]
@@ -91,6 +98,12 @@ struct Run {
     /// Also serve the kubelet and pods, over TLS, at an address of this device that pods can reach
     #[arg(long, env = "HOLDFAST_TLS_LISTEN", value_parser = reachable, value_name = "ADDR")]
     tls_listen: Option<SocketAddr>,
+    /// On a node, have EndpointSlices follow what the kubelet says of its pods, so that Services work offline
+    #[arg(long, env = "HOLDFAST_LOCAL_VIEW", default_value = "true", default_missing_value = "true")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
+    local_view: bool,
+    #[command(flatten)]
+    domain: Domain,
     /// Follow a scope from the start, in kubectl's words: 'pods -n shop -l app=till'. Repeat it, or separate with ';'
     #[arg(long, env = "HOLDFAST_PIN", value_name = "SCOPE", allow_hyphen_values = true)]
     pin: Vec<PinList>,
@@ -178,7 +191,18 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match cli.command {
         Command::Run(options) => {
-            let Run { cloud, node_name, token: Token(token), data, listen, tls_listen, pin, logging } = *options;
+            let Run {
+                cloud,
+                node_name,
+                token: Token(token),
+                data,
+                listen,
+                tls_listen,
+                local_view,
+                domain,
+                pin,
+                logging,
+            } = *options;
             logging.init();
             let settings = Settings {
                 cloud,
@@ -187,6 +211,8 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
                 data_dir: data.data_dir,
                 listen: listen.listen,
                 tls_listen,
+                cluster_domain: domain.cluster_domain,
+                has_local_view: local_view,
                 pins: pin.into_iter().flat_map(|list| list.0).collect(),
             };
             let ended = runtime.block_on(run(settings));

@@ -13,7 +13,7 @@ use crate::data_dir::DataDir;
 use crate::http::{self, Metaserver};
 use crate::link::{Address, Dialer, Link, Membership, TokenSource};
 use crate::metrics::Metrics;
-use crate::node::{Certificates, Keeper, Node};
+use crate::node::{self, Node};
 use crate::pin::{Pin, Pinned};
 use crate::replica::Replica;
 use crate::replica::engine::Engine;
@@ -30,6 +30,8 @@ pub struct Settings {
     pub data_dir: PathBuf,
     pub listen: SocketAddr,
     pub tls_listen: Option<SocketAddr>,
+    pub cluster_domain: String,
+    pub has_local_view: bool,
     pub pins: Vec<Pin>,
 }
 
@@ -55,18 +57,25 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let upstream = Upstream { replica: replica.clone(), link: link.clone() };
     let (mut node, mut secure) = (None::<Box<dyn Extension>>, None);
     if let Some(listener) = tls_listener {
+        let (name, cluster_domain, has_local_view) =
+            (&settings.node_name, &settings.cluster_domain, settings.has_local_view);
         let address = listener.local_addr()?;
-        let Certificates { ca_pem, server } = Certificates::ensure(&data, address.ip())?;
-        node = Some(Box::new(Node::new(upstream.clone(), address, ca_pem)));
-        secure = Some((listener, Arc::new(server).into()));
+        let settings = node::Settings { name, address, cluster_domain, has_local_view };
+        let parts = Node::build(settings, upstream.clone(), &data).await?;
+        node = Some(Box::new(parts.node));
+        secure = Some((listener, Arc::new(parts.tls).into(), parts.tasks));
     }
+    // A view that is turned off is not served once more.
+    replica.carry_out(Command::AllSoFar).await;
     let pins: Vec<_> = settings.pins.into_iter().map(|pin| Arc::new(Pinned::new(pin, &replica.catalog()))).collect();
     let metaserver = Arc::new(Metaserver::new(Server::new(upstream, node), metrics, pins.clone()));
     tracing::info!(address = %listener.local_addr()?, tls = settings.tls_listen.map(display), "the metaserver listens");
     tokio::spawn(http::serve(metaserver.clone(), listener, None));
-    if let Some((listener, tls)) = secure {
+    if let Some((listener, tls, tasks)) = secure {
         tokio::spawn(http::serve(metaserver, listener, Some(tls)));
-        tokio::spawn(Keeper::new(&settings.node_name, replica.clone(), link.clone()).run());
+        for task in tasks {
+            tokio::spawn(task);
+        }
     }
     tokio::spawn(notify_systemd(replica.clone()));
     for pin in pins {

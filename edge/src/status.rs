@@ -20,6 +20,9 @@ pub struct Status {
     pub version: String,
     pub link: Link,
     pub store: Store,
+    /// Whether readers get the local view of EndpointSlices.
+    #[serde(default, rename = "localView")]
+    pub local_view: bool,
     pub subscriptions: Vec<Subscription>,
     #[serde(default)]
     pub pins: Vec<Pin>,
@@ -119,6 +122,10 @@ impl fmt::Display for Status {
         writeln!(f, "Store:  {}", size(self.store.bytes))?;
         if let Some(fault) = &self.store.fault {
             writeln!(f, "        it cannot be written ({}); check the disk", one_line(fault))?;
+        }
+
+        if self.local_view {
+            writeln!(f, "View:   EndpointSlices follow this node's pods")?;
         }
 
         if self.subscriptions.is_empty() {

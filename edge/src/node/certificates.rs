@@ -1,14 +1,17 @@
 //! The edge's own CA, for its TLS listener. The edge makes and repairs these files whenever it starts.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
+use std::sync::Arc;
 
 use holdfast_common::tls::{self, ANY_TIME, Authority};
+use parking_lot::Mutex;
 use rcgen::{ExtendedKeyUsagePurpose, KeyPair};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::{RootCertStore, ServerConfig};
 
@@ -22,14 +25,65 @@ const KUBELET: &str = "kubelet.pem";
 const HOSTS: [&str; 5] =
     ["localhost", "kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"];
 
+/// The TLS listener's. It is made anew once the cluster IPs of `default/kubernetes` are known.
+pub struct ServerCertificate {
+    ca: Authority,
+    address: SocketAddr,
+    cluster_domain: String,
+    /// With the cluster IPs that it has.
+    current: Mutex<(Vec<IpAddr>, Arc<CertifiedKey>)>,
+}
+
+impl ServerCertificate {
+    fn new(ca: Authority, address: SocketAddr, cluster_domain: &str) -> anyhow::Result<Self> {
+        let current = Mutex::new((Vec::new(), issue_for_server(&ca, &[address.ip()], cluster_domain)?));
+        Ok(Self { ca, address, cluster_domain: cluster_domain.into(), current })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn cover(&self, cluster_ips: &[IpAddr]) {
+        let mut current = self.current.lock();
+        if current.0 != cluster_ips {
+            match issue_for_server(&self.ca, &[&[self.address.ip()], cluster_ips].concat(), &self.cluster_domain) {
+                Ok(certificate) => *current = (cluster_ips.into(), certificate),
+                Err(error) => tracing::error!(%error, "cannot make a certificate for kubernetes.default.svc"),
+            }
+        }
+    }
+}
+
+impl ResolvesServerCert for ServerCertificate {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.current.lock().1.clone())
+    }
+}
+
+impl std::fmt::Debug for ServerCertificate {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the certificate for {}", self.address)
+    }
+}
+
+fn issue_for_server(ca: &Authority, addresses: &[IpAddr], cluster_domain: &str) -> anyhow::Result<Arc<CertifiedKey>> {
+    let mut hosts = BTreeSet::from(HOSTS.map(String::from));
+    hosts.insert(format!("kubernetes.default.svc.{cluster_domain}"));
+    hosts.extend(addresses.iter().map(IpAddr::to_string));
+    let (key, certificate) = issue(ca, "holdfast-edge", &Vec::from_iter(hosts), ExtendedKeyUsagePurpose::ServerAuth)?;
+    Ok(CertifiedKey::from_der(vec![certificate.into()], tls::private_key(&key), &tls::provider())?.into())
+}
+
 pub struct Certificates {
     pub ca_pem: String,
     /// Asks for a client certificate. The kubelet's is the only one that it accepts.
     pub server: ServerConfig,
+    pub certificate: Arc<ServerCertificate>,
 }
 
 impl Certificates {
-    pub fn ensure(data: &DataDir, address: IpAddr) -> anyhow::Result<Self> {
+    pub fn ensure(data: &DataDir, address: SocketAddr, cluster_domain: &str) -> anyhow::Result<Self> {
         let ca = authority(data)?;
         if data.read(CA)?.as_deref() != Some(ca.certificate_pem.as_bytes()) {
             data.write(CA, ca.certificate_pem.as_bytes())?;
@@ -43,13 +97,13 @@ impl Certificates {
             data.write(KUBELET, (key.serialize_pem() + &certificate.pem()).as_bytes())?;
         }
 
-        let hosts: Vec<_> = HOSTS.map(String::from).into_iter().chain([address.to_string()]).collect();
-        let (key, certificate) = issue(&ca, "holdfast-edge", &hosts, ExtendedKeyUsagePurpose::ServerAuth)?;
+        let ca_pem = ca.certificate_pem.clone();
+        let certificate = Arc::new(ServerCertificate::new(ca, address, cluster_domain)?);
         let server = ServerConfig::builder_with_provider(tls::provider())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(clients)
-            .with_single_cert(vec![certificate.into()], tls::private_key(&key))?;
-        Ok(Self { ca_pem: ca.certificate_pem, server })
+            .with_cert_resolver(certificate.clone());
+        Ok(Self { ca_pem, server, certificate })
     }
 }
 

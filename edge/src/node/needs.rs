@@ -35,6 +35,11 @@ fn scope(plural: &str, namespace: Option<&str>, name: &str) -> Option<Scope> {
     is_segment(name).then(|| Scope::all(Resource::new("", "v1", plural), namespace).named(name))
 }
 
+/// The scope of a get of the pod.
+pub fn itself(pod: &Value) -> Option<Scope> {
+    scope("pods", pod["metadata"]["namespace"].as_str(), pod["metadata"]["name"].as_str()?)
+}
+
 /// What a pod, a claim or a volume names directly.
 pub fn of(object: &Value) -> Vec<Scope> {
     let namespace = object["metadata"]["namespace"].as_str();

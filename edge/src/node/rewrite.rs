@@ -1,55 +1,117 @@
-//! The two objects that the kubelet is shown changed, so that its pods reach this edge and trust it.
+//! The objects that the kubelet and kube-proxy are shown changed, so that pods reach this edge and trust it.
 
 use std::net::SocketAddr;
 
-use holdfast_proto::api::json::{find, scalar};
+use holdfast_proto::api::json::{find, replace, scalar};
+use holdfast_proto::api::labels::LabelSelector;
 use holdfast_proto::api::scope::Scope;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::serve::extension::View;
 
 const ROOT_CA: &str = "kube-root-ca.crt";
+const KUBE_PROXY: &str = "kube-proxy";
+/// Every implementation of Services leaves out those with this label, and nothing else has a reason to.
+const OF_PROXIES: &str = "!service.kubernetes.io/service-proxy-name";
 
 /// Where pods find the API on this device.
 pub struct LocalApi {
     pub address: SocketAddr,
     pub ca_pem: String,
+    /// Whether the Service's own port leads to the edge, which takes the local view.
+    pub has_service_port: bool,
+}
+
+/// The object's namespace and name.
+fn identity(json: &[u8]) -> Option<(String, String)> {
+    let metadata = find(json, "metadata")?;
+    scalar(metadata, "namespace").zip(scalar(metadata, "name"))
+}
+
+/// The object with one member changed.
+fn edit(json: &[u8], member: &str, change: impl FnOnce(&mut Value) -> Option<()>) -> Option<Vec<u8>> {
+    let mut value: Value = serde_json::from_slice(find(json, member)?).ok().filter(Value::is_object)?;
+    change(&mut value)?;
+    replace(json, member, value.to_string().as_bytes())
 }
 
 impl LocalApi {
-    /// Whether a read of the scope may hold one of the two.
+    /// Whether a read of the scope may hold one that the kubelet is shown changed.
     pub fn concerns(scope: &Scope) -> bool {
-        scope.resource.is_core("services") || (scope.resource.is_core("configmaps") && scope.name() == Some(ROOT_CA))
+        let is_kube_proxys = scope.name() == Some(KUBE_PROXY) && scope.namespace.as_deref() == Some("kube-system");
+        scope.resource.is_core("services")
+            || (scope.resource.is_core("configmaps") && (scope.name() == Some(ROOT_CA) || is_kube_proxys))
     }
+
+    /// The kubelet makes `KUBERNETES_SERVICE_HOST` and `_PORT` of the first port, and `KUBERNETES_PORT_443_TCP` and the
+    /// like of each.
+    fn point_service_here(&self, spec: &mut Value) -> Option<()> {
+        let (ip, ports) = (self.address.ip(), spec.get_mut("ports")?.as_array_mut()?);
+        let own = std::mem::replace(ports.first_mut()?.get_mut("port")?, self.address.port().into());
+        if self.has_service_port && own != self.address.port() {
+            ports.push(json!({ "protocol": "TCP", "port": own }));
+        }
+        (spec["clusterIP"], spec["clusterIPs"]) = (json!(ip), json!([ip]));
+        Some(())
+    }
+
+    /// The cluster's CA stays, for pods that reach the apiserver at another address.
+    fn add_ca(&self, data: &mut Value) -> Option<()> {
+        let bundle = data.get_mut("ca.crt")?;
+        *bundle = format!("{}\n{}", bundle.as_str()?.trim_end(), self.ca_pem).into();
+        Some(())
+    }
+
+    fn point_kubeconfig_here(&self, data: &mut Value) -> Option<()> {
+        let kubeconfig = data.get_mut("kubeconfig.conf")?;
+        *kubeconfig = with_server(kubeconfig.as_str()?, self.address).into();
+        Some(())
+    }
+}
+
+fn with_server(kubeconfig: &str, address: SocketAddr) -> String {
+    let lines = kubeconfig.split_inclusive('\n').map(|line| match line.split_once("server:") {
+        Some((indent, _)) if indent.trim().is_empty() => format!("{indent}server: https://{address}\n"),
+        _ => line.into(),
+    });
+    lines.collect()
 }
 
 impl View for LocalApi {
     /// The apiserver's answer would send pods past the edge.
-    fn why_not_forwarded(&self) -> &'static str {
-        "the kubelet gets this from the replica alone"
+    fn why_not_forwarded(&self) -> Option<&'static str> {
+        Some("the kubelet gets this from the replica alone")
     }
+
     fn rewrite(&self, kind: &str, json: &[u8]) -> Option<Vec<u8>> {
-        let metadata = find(json, "metadata")?;
-        let replace = |json: &[u8], path, value: Value| {
-            holdfast_proto::api::json::replace(json, path, value.to_string().as_bytes())
-        };
-        let read = |path| serde_json::from_slice::<Value>(find(json, path)?).ok();
-        match (kind, scalar(metadata, "namespace")?.as_str(), scalar(metadata, "name")?.as_str()) {
-            // The kubelet makes KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT of these.
-            ("Service", "default", "kubernetes") => {
-                let (mut spec, ip) = (read("spec")?, self.address.ip().to_string());
-                *spec.pointer_mut("/ports/0/port")? = self.address.port().into();
-                (spec["clusterIP"], spec["clusterIPs"]) = (ip.clone().into(), vec![ip].into());
-                replace(json, "spec", spec)
-            }
-            // The cluster's CA stays, for pods that reach the apiserver by its name.
-            ("ConfigMap", _, ROOT_CA) => {
-                let mut data = read("data")?;
-                let bundle = data.get_mut("ca.crt")?;
-                *bundle = format!("{}\n{}", bundle.as_str()?.trim_end(), self.ca_pem).into();
-                replace(json, "data", data)
-            }
+        let (namespace, name) = identity(json)?;
+        match (kind, &*namespace, &*name) {
+            ("Service", "default", "kubernetes") => edit(json, "spec", |spec| self.point_service_here(spec)),
+            ("ConfigMap", _, ROOT_CA) => edit(json, "data", |data| self.add_ca(data)),
+            ("ConfigMap", "kube-system", KUBE_PROXY) => edit(json, "data", |data| self.point_kubeconfig_here(data)),
             _ => None,
         }
+    }
+}
+
+/// Has kube-proxy send the Service's port at the edge's address to the edge. `KUBERNETES_PORT_443_TCP` names that, and
+/// the edge does not listen there, since an ingress on this device may.
+pub struct ServicePort(pub SocketAddr);
+
+impl ServicePort {
+    pub fn concerns(&self, scope: &Scope) -> bool {
+        let is_of_proxy = || OF_PROXIES.parse::<LabelSelector>().is_ok_and(|it| it.covers(&scope.labels));
+        self.0.port() != 443 && scope.resource.is_core("services") && is_of_proxy()
+    }
+}
+
+impl View for ServicePort {
+    fn rewrite(&self, _: &str, json: &[u8]) -> Option<Vec<u8>> {
+        identity(json).filter(|(namespace, name)| namespace == "default" && name == "kubernetes")?;
+        edit(json, "spec", |spec| {
+            let others = spec["externalIPs"].as_array().into_iter().flatten().cloned();
+            spec["externalIPs"] = others.chain([json!(self.0.ip())]).collect();
+            Some(())
+        })
     }
 }

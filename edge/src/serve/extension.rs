@@ -8,17 +8,22 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Reply, Request};
 
 pub trait Extension: Send + Sync {
-    /// How a caller is to see the objects of a scope, if not as they are. Such a read is never forwarded.
+    /// How a caller is to see the objects of a scope, if the extension has a hand in it.
     fn view(&self, credential: &Credential, scope: &Scope) -> Option<Arc<dyn View>>;
 
     /// The answer to a request that would otherwise be forwarded, if the extension has a hand in it.
     fn intercept(&self, request: &Request) -> Option<BoxFuture<'static, Reply>>;
+
+    /// What is to be done before a request is forwarded, whether or not that will work.
+    fn overhear(&self, request: &Request) -> Option<BoxFuture<'static, ()>>;
 }
 
 pub trait View: Send + Sync {
     /// The object as it is to be shown, if that differs.
     fn rewrite(&self, kind: &str, json: &[u8]) -> Option<Vec<u8>>;
 
-    /// For a client whose read the replica cannot answer.
-    fn why_not_forwarded(&self) -> &'static str;
+    /// Why the apiserver's answer will not do where the replica has none.
+    fn why_not_forwarded(&self) -> Option<&'static str> {
+        None
+    }
 }

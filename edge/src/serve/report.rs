@@ -60,6 +60,7 @@ pub async fn status(upstream: &Upstream, pins: Vec<Arc<Pinned>>, store_bytes: u6
         subscriptions: subscriptions(&catalog, up, link.silent_for().as_secs()),
         link: status::Link { up, since: (is_connected == up).then(|| status::timestamp(since)), reason },
         store: status::Store { bytes: store_bytes, fault: catalog.fault.as_deref().map(Into::into) },
+        local_view: catalog.subscriptions.values().any(|it| it.is_view() && it.is_complete()),
         pins,
         rejections: rejections.collect(),
     }

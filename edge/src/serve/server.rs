@@ -88,6 +88,9 @@ impl Server {
 
     /// For all that is no read of objects or of a document.
     pub async fn pass_on(&self, request: Request) -> Result<Answer<Reply>, Reply> {
+        if let Some(overhear) = self.extension.as_ref().and_then(|extension| extension.overhear(&request)) {
+            overhear.await;
+        }
         match self.extension.as_ref().and_then(|extension| extension.intercept(&request)) {
             Some(reply) => Ok(Answer::Own(reply.await)),
             None => self.upstream.forward_or(request, None).await.map(Answer::Forwarded),
@@ -124,8 +127,8 @@ impl Server {
                     if let Some((id, error)) = unreadable {
                         replica.report(id, &error);
                     }
-                    let forwarded = match &errand.view {
-                        Some(view) => Err(Failure::unavailable(view.why_not_forwarded())),
+                    let forwarded = match errand.view.as_ref().and_then(|view| view.why_not_forwarded()) {
+                        Some(why) => Err(Failure::unavailable(why)),
                         None => self.upstream.forward(request.clone()).await,
                     };
                     match forwarded {

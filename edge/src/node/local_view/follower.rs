@@ -1,0 +1,153 @@
+//! Makes a new plan whenever the kubelet or the replica has news, and gives it to the engine.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+
+use super::inputs::{Inputs, fingerprint};
+use super::plan::Plan;
+use super::pod::Pod;
+use super::service::Surroundings;
+use super::statuses::{Patch, Statuses};
+use crate::data_dir::DataDir;
+use crate::node::certificates::ServerCertificate;
+use crate::replica::input::Command;
+use crate::serve::upstream::Upstream;
+
+/// It is apart from the replica, since the cloud cannot send it again.
+pub const FILE: &str = "pod-status.json";
+const REVIEW_INTERVAL: Duration = Duration::from_secs(10);
+const MAX_COMPLAINTS: usize = 256;
+
+pub enum News {
+    /// The kubelet has got this pod.
+    Shown(Box<Pod>),
+    /// With whom to tell once readers see what follows from it.
+    Patched(Box<Patch>, oneshot::Sender<()>),
+}
+
+pub struct Follower {
+    upstream: Upstream,
+    data: DataDir,
+    node_name: String,
+    api: SocketAddr,
+    certificate: Arc<ServerCertificate>,
+    /// The reader's thread updates them while the follower waits.
+    inputs: Arc<Mutex<Inputs>>,
+    statuses: Statuses,
+    /// What the engine has.
+    plan: Option<Arc<Plan>>,
+    /// What has been logged. The kubelet repeats a patch for as long as the link is down.
+    complaints: BTreeSet<String>,
+}
+
+fn load(data: &DataDir) -> Statuses {
+    let loaded = data.read(FILE).and_then(|file| file.map(|bytes| Statuses::from_file(&bytes)).transpose());
+    let report =
+        |error: &anyhow::Error| tracing::warn!(%error, "{FILE} is ignored; the kubelet will report its pods again");
+    loaded.inspect_err(report).ok().flatten().unwrap_or_default()
+}
+
+impl Follower {
+    pub fn new(upstream: Upstream, data: DataDir, node_name: &str, certificate: Arc<ServerCertificate>) -> Self {
+        let (inputs, statuses) = (Arc::new(Mutex::new(Inputs::new(node_name))), load(&data));
+        let (node_name, api) = (node_name.into(), certificate.address());
+        Self { upstream, data, node_name, api, certificate, inputs, statuses, plan: None, complaints: BTreeSet::new() }
+    }
+
+    pub async fn run(mut self, mut news: mpsc::Receiver<News>) {
+        let mut changes = self.upstream.replica.changes();
+        let mut seen = None;
+        loop {
+            let changed = async { changes.wait_for(|catalog| Some(fingerprint(catalog)) != seen).await.is_ok() };
+            let patched = tokio::select! {
+                news = news.recv() => match news {
+                    Some(News::Shown(pod)) => {
+                        self.statuses.note_shown(*pod, Instant::now());
+                        continue;
+                    }
+                    Some(News::Patched(patch, done)) => Some((patch, done)),
+                    None => return,
+                },
+                is_alive = changed => if is_alive { None } else { return },
+                () = tokio::time::sleep(REVIEW_INTERVAL), if self.statuses.is_waiting() => None,
+            };
+            seen = Some(fingerprint(&self.upstream.replica.catalog()));
+            self.refresh(patched.as_ref().map(|(patch, _)| &**patch)).await;
+            if let Some((_, done)) = patched {
+                let _ = done.send(());
+            }
+        }
+    }
+
+    /// Resolves once readers see the result.
+    pub async fn refresh(&mut self, patch: Option<&Patch>) {
+        let (replica, inputs) = (self.upstream.replica.clone(), self.inputs.clone());
+        let is_stored = self.upstream.replica.read(move || inputs.lock().update(&replica).is_some()).await;
+        if let Some(patch) = patch {
+            self.apply(patch);
+        }
+        let plan = is_stored.then(|| Arc::new(self.make_plan()));
+        if let Some(file) = self.statuses.take_file() {
+            self.save(file).await;
+        }
+        if plan != self.plan {
+            self.plan = plan.clone();
+            self.upstream.replica.carry_out(Command::Derive(plan.map(|plan| plan as _))).await;
+        }
+    }
+
+    fn apply(&mut self, patch: &Patch) {
+        let applied = self.statuses.apply(patch, &self.inputs.lock().pods, Instant::now());
+        if let Err(why) = applied {
+            let Patch { namespace, name, .. } = patch;
+            self.complain(format!(
+                "the kubelet's patch of the pod {namespace}/{name} is left out of the local view: {why}"
+            ));
+        }
+    }
+
+    fn make_plan(&mut self) -> Plan {
+        let inputs = self.inputs.lock();
+        let is_current = inputs.are_pods_current && self.upstream.link.why_unusable().is_none();
+        self.statuses.review(&inputs.pods, is_current, Instant::now());
+        // Before any slice leads there.
+        self.certificate.cover(&inputs.cluster_ips);
+
+        let minor_version = self.upstream.replica.catalog().discovery.minor_version.unwrap_or(u32::MAX);
+        let around = Surroundings { node_name: &self.node_name, zone: inputs.zone.as_deref(), minor_version };
+        let pods: Vec<_> = inputs.pods.iter().map(|pod| (pod, self.statuses.of(pod))).collect();
+        let endpoints = inputs.services.selecting.iter().map(|(group, service)| {
+            let selected = pods.iter().filter(|(pod, _)| service.selects(pod));
+            (group.clone(), selected.flat_map(|(pod, status)| service.endpoints(pod, status, &around)).collect())
+        });
+        let running = pods.iter().filter(|(_, status)| !status.has_ended).map(|(pod, _)| pod.uid.clone());
+        Plan {
+            node_name: self.node_name.clone(),
+            api: self.api,
+            endpoints: endpoints.collect(),
+            running: running.collect(),
+        }
+    }
+
+    async fn save(&mut self, file: Vec<u8>) {
+        let data = self.data.clone();
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || data.write(FILE, &file)).await {
+            self.complain(format!("the pods' local status will not outlast a restart: {}", error.root_cause()));
+        }
+    }
+
+    fn complain(&mut self, text: String) {
+        if self.complaints.len() >= MAX_COMPLAINTS {
+            self.complaints.clear();
+        }
+        let text = holdfast_common::process::one_line(&format!("{text:.600}"));
+        if self.complaints.insert(text.clone()) {
+            tracing::warn!("{text}");
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! What the replica holds of the things that a plan is made of.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use holdfast_proto::api::object::Record;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::wire::Verb;
+use serde_json::Value;
+
+use super::pod::{Pod, items};
+use super::services::Services;
+use crate::auth::Caller;
+use crate::node::stored;
+use crate::replica::reading::cursor::Cursor;
+use crate::replica::{Catalog, Replica};
+
+const ZONE: &str = "topology.kubernetes.io/zone";
+
+pub struct Inputs {
+    pub pods: Vec<Pod>,
+    /// Whether `pods` follow the cluster, given a link that works.
+    pub are_pods_current: bool,
+    pub services: Services,
+    pub zone: Option<String>,
+    /// Those of `default/kubernetes`.
+    pub cluster_ips: Vec<IpAddr>,
+    node_name: String,
+    /// Of the subscription that `pods` were read from.
+    pods_digest: Option<u64>,
+}
+
+/// Changes with anything that [`Inputs::update`] goes by.
+pub fn fingerprint(catalog: &Catalog) -> u64 {
+    let matters = |scope: &Scope| ["pods", "services", "nodes"].iter().any(|plural| scope.resource.is_core(plural));
+    let subscriptions = catalog.subscriptions.values().filter(|it| matters(&it.scope) && it.is_complete());
+    let grants = catalog.grants.keys().filter(|(caller, scope)| *caller == Caller::Kubelet && matters(scope));
+    let marks = subscriptions.map(|it| it.head.digest ^ (it.id << 1 | u64::from(it.is_current())));
+    marks.fold((grants.count() as u64) << 32, u64::wrapping_add)
+}
+
+/// The one object of a scope.
+fn object(cursor: &Cursor) -> Option<Value> {
+    let record = cursor.find().ok()??;
+    serde_json::from_slice(Record::split(&record).ok()?.json).ok()
+}
+
+impl Inputs {
+    pub fn new(node_name: &str) -> Self {
+        let (pods, are_pods_current, services, zone, cluster_ips, pods_digest) = Default::default();
+        Self { pods, are_pods_current, services, zone, cluster_ips, node_name: node_name.into(), pods_digest }
+    }
+
+    /// What the kubelet must hold for them, besides its pods.
+    pub fn scopes(node_name: &str) -> [(Verb, Scope); 2] {
+        [(Verb::List, stored::core("services")), (Verb::Get, stored::core("nodes").named(node_name))]
+    }
+
+    /// `None` if the pods or the Services are not stored. It waits for the disk.
+    pub fn update(&mut self, replica: &Replica) -> Option<()> {
+        let pods = stored::open(replica, Verb::List, stored::pods_of(&self.node_name).into())?;
+        self.are_pods_current = pods.subscription.is_current();
+        if self.pods_digest != Some(pods.subscription.head.digest) {
+            let mut parsed = Vec::new();
+            let read = stored::each(&pods, |json| Pod::parse(json).map(|pod| parsed.push(pod)));
+            read.inspect_err(|error| replica.report(pods.subscription.id, error)).ok()?;
+            (self.pods, self.pods_digest) = (parsed, Some(pods.subscription.head.digest));
+        }
+
+        let [services, node] =
+            Self::scopes(&self.node_name).map(|(verb, scope)| stored::open(replica, verb, scope.into()));
+        let node = node.as_ref().and_then(object).unwrap_or_default();
+        self.zone = node["metadata"]["labels"][ZONE].as_str().filter(|zone| !zone.is_empty()).map(Into::into);
+
+        let (services, reader) = (services?, &replica.reader);
+        let api = Arc::new(Scope::all(services.scope.resource.clone(), Some("default")).named("kubernetes"));
+        let api = object(&Cursor::at_head(services.subscription.clone(), api, reader.clone())).unwrap_or_default();
+        self.cluster_ips = items(&api["spec"]["clusterIPs"]).filter_map(|it| it.as_str()?.parse().ok()).collect();
+        let id = services.subscription.id;
+        self.services.update(services, &self.pods, reader).inspect_err(|error| replica.report(id, error)).ok()
+    }
+}

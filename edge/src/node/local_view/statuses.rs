@@ -1,0 +1,197 @@
+//! Local status: what the kubelet has last said of each pod, whether or not the cluster has heard it.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use holdfast_proto::wire::{Credential, Request};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::pod::Pod;
+use super::status::{PatchKind, PodStatus};
+
+/// The kubelet's patch follows its get at once.
+const SHOWN_FOR: Duration = Duration::from_secs(10);
+/// A kubelet whose status differs from the cluster's tries every 10 s. This is longer than a patch can take.
+const SILENCE: Duration = Duration::from_secs(120);
+const FORMAT: u32 = 1;
+
+/// One of the kubelet's, of a pod's status.
+pub struct Patch {
+    pub namespace: String,
+    pub name: String,
+    request: Request,
+}
+
+impl Patch {
+    pub fn recognize(request: &Request) -> Option<Self> {
+        let (path, query) = request.split_target();
+        let ["", "api", "v1", "namespaces", namespace, "pods", name, "status"] =
+            path.split('/').collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        let counts =
+            request.credential == Some(Credential::KUBELET) && request.method == "PATCH" && !query.contains("dryRun");
+        counts.then(|| Self { namespace: namespace.into(), name: name.into(), request: request.clone() })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct File {
+    format: u32,
+    pods: BTreeMap<String, PodStatus>,
+}
+
+#[derive(Default)]
+pub struct Statuses {
+    /// By the pod's UID.
+    said: BTreeMap<String, PodStatus>,
+    /// What the kubelet's last get gave. Its patch is the difference from that, whatever the replica has by then.
+    shown: Option<(Pod, Instant)>,
+    /// Since then the link has been up, the cluster has disagreed, and the kubelet has sent no patch.
+    silent_since: Option<Instant>,
+    has_changed: bool,
+}
+
+impl Statuses {
+    pub fn from_file(bytes: &[u8]) -> anyhow::Result<Self> {
+        let File { format, pods } = serde_json::from_slice(bytes)?;
+        anyhow::ensure!(format == FORMAT, "it has format {format}, and this release knows {FORMAT}");
+        Ok(Self { said: pods, ..Self::default() })
+    }
+
+    /// The file's content, if that has changed since the last call.
+    pub fn take_file(&mut self) -> Option<Vec<u8>> {
+        let file = std::mem::take(&mut self.has_changed).then(|| File { format: FORMAT, pods: self.said.clone() })?;
+        serde_json::to_vec(&file).ok()
+    }
+
+    pub fn of(&self, pod: &Pod) -> PodStatus {
+        self.said.get(&pod.uid).cloned().unwrap_or_else(|| pod.reported_status())
+    }
+
+    pub fn note_shown(&mut self, pod: Pod, now: Instant) {
+        self.shown = Some((pod, now));
+    }
+
+    /// `stored` are this node's pods. After an error, which names the cause, all is as it was.
+    pub fn apply(&mut self, patch: &Patch, stored: &[Pod], now: Instant) -> Result<(), String> {
+        self.silent_since = None;
+        let is_it = |pod: &Pod| pod.is_called(&patch.namespace, &patch.name);
+        let shown = self.shown.take().filter(|(pod, at)| is_it(pod) && now < *at + SHOWN_FOR).map(|(pod, _)| pod);
+        let base = shown.as_ref().or(stored.iter().find(|pod| is_it(pod))).ok_or("the pod is not stored")?;
+        let kind = PatchKind::of(&patch.request.content_type).ok_or("it is no merge patch")?;
+        let body: serde_json::Map<String, Value> =
+            serde_json::from_slice(&patch.request.body).map_err(|_| "it is no JSON object")?;
+        if body.get("metadata").and_then(|metadata| metadata.get("uid")).is_some_and(|uid| *uid != *base.uid) {
+            return Err("it is for another pod of that name".into());
+        }
+        let status = body.get("status").map_or(Ok(base.status.clone()), |status| base.status.patched(status, kind))?;
+        self.has_changed |= self.said.insert(base.uid.clone(), status.clone()) != Some(status);
+        Ok(())
+    }
+
+    /// Forgets the pods that are gone. `is_current` says whether `pods` follow the cluster. If the kubelet then leaves
+    /// their status as it is, it agrees with that, and what it said through this edge is out of date.
+    pub fn review(&mut self, pods: &[Pod], is_current: bool, now: Instant) {
+        let is_settled = is_current && self.silent_since.is_some_and(|since| now >= since + SILENCE);
+        let (count, mut differs) = (self.said.len(), false);
+        self.said.retain(|uid, said| {
+            let agrees = pods.iter().find(|pod| pod.uid == *uid).map(|pod| pod.reported_status() == *said);
+            differs |= agrees == Some(false) && !is_settled;
+            agrees.is_some_and(|agrees| agrees || !is_settled)
+        });
+        self.has_changed |= self.said.len() < count;
+        self.silent_since = (differs && is_current).then(|| self.silent_since.unwrap_or(now));
+    }
+
+    /// Whether [`Statuses::review`] is due from time to time.
+    pub fn is_waiting(&self) -> bool {
+        self.silent_since.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn pod(ready: Value) -> Pod {
+        let conditions = json!([{ "type": "ContainersReady", "status": "True" }, ready]);
+        let metadata = json!({ "namespace": "shop", "name": "db", "uid": "1" });
+        Pod::parse(json!({ "metadata": metadata, "status": { "conditions": conditions } }).to_string().as_bytes())
+            .unwrap()
+    }
+
+    fn ready() -> Pod {
+        pod(json!({ "type": "Ready", "status": "True" }))
+    }
+
+    fn unready() -> Pod {
+        pod(json!({ "type": "Ready", "status": "False", "reason": "ReadinessGatesNotReady" }))
+    }
+
+    fn patch(status: Value) -> Patch {
+        let request = Request {
+            credential: Some(Credential::KUBELET),
+            method: "PATCH".into(),
+            target: "/api/v1/namespaces/shop/pods/db/status".into(),
+            content_type: "application/strategic-merge-patch+json".into(),
+            body: json!({ "metadata": { "uid": "1" }, "status": status }).to_string().into(),
+            ..Request::default()
+        };
+        Patch::recognize(&request).unwrap()
+    }
+
+    #[test]
+    fn without_a_patch_the_clusters_status_counts_but_not_the_node_controllers_mark() {
+        let marked = pod(json!({ "type": "Ready", "status": "False" }));
+        assert_eq!([ready(), marked, unready()].map(|pod| Statuses::default().of(&pod).is_ready), [true, true, false]);
+    }
+
+    #[test]
+    fn a_patch_applies_to_what_the_kubelet_was_shown() {
+        let (mut statuses, now, other) = (Statuses::default(), Instant::now(), patch(json!({ "phase": "Running" })));
+        statuses.note_shown(ready(), now);
+        statuses.apply(&other, &[unready()], now).unwrap();
+        assert!(statuses.of(&unready()).is_ready);
+
+        statuses.note_shown(ready(), now);
+        statuses.apply(&other, &[unready()], now + SHOWN_FOR).unwrap();
+        assert!(!statuses.of(&ready()).is_ready);
+    }
+
+    #[test]
+    fn the_kubelets_word_stands_until_it_has_been_silent_for_long_with_the_link_up() {
+        let (mut statuses, mut now) = (Statuses::default(), Instant::now());
+        let says_ready = patch(json!({ "conditions": [{ "type": "Ready", "status": "True" }] }));
+        for (is_current, patches, is_ready) in [
+            (true, true, true),
+            (false, false, true),
+            (false, false, true),
+            (true, false, true),
+            (true, true, true),
+            (true, false, false),
+        ] {
+            now += SILENCE;
+            if patches {
+                statuses.apply(&says_ready, &[unready()], now).unwrap();
+            }
+            statuses.review(&[unready()], is_current, now);
+            assert_eq!(statuses.of(&unready()).is_ready, is_ready);
+        }
+        assert!(!statuses.is_waiting());
+    }
+
+    #[test]
+    fn the_file_of_format_1_opens_and_a_pod_that_is_gone_leaves_it() {
+        let file = r#"{"format":1,"pods":{"1":{"isReady":true,"hasEnded":false,"addresses":["10.0.0.1"]}}}"#;
+        let mut statuses = Statuses::from_file(file.as_bytes()).unwrap();
+        assert_eq!(statuses.of(&unready()).addresses[0].to_string(), "10.0.0.1");
+        assert_eq!(statuses.take_file(), None);
+        statuses.review(&[], false, Instant::now());
+        assert_eq!(statuses.take_file().unwrap(), br#"{"format":1,"pods":{}}"#);
+    }
+}
