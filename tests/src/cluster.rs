@@ -127,6 +127,13 @@ impl Cluster {
         apiserver.until("kube-apiserver is ready", ready).await;
     }
 
+    /// Starts kube-controller-manager or kube-scheduler, as the admin.
+    pub async fn start_controller(&self, name: &str, flags: &[&str]) -> Process {
+        let mut command = self.command(tool(name).await);
+        command.args(["--leader-elect=false", "--secure-port=0", "--kubeconfig"]).arg(&self.kubeconfig);
+        Process::spawn(command.args(flags), self.path(&format!("{name}.log")))
+    }
+
     pub fn stop_apiserver(&mut self) {
         self.apiserver = None;
     }

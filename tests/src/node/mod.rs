@@ -75,9 +75,7 @@ impl Site {
             [&controller_flags, quick(&["--node-monitor-grace-period=15s", "--node-monitor-period=1s"])];
         let mut controllers = Vec::new();
         for (name, flags) in [("kube-controller-manager", controller_flags.concat()), ("kube-scheduler", Vec::new())] {
-            let mut command = cluster.command(tool(name).await);
-            command.args(["--leader-elect=false", "--secure-port=0", "--kubeconfig"]).arg(&cluster.kubeconfig);
-            controllers.push(Process::spawn(command.args(flags), cluster.path(&format!("{name}.log"))));
+            controllers.push(cluster.start_controller(name, &flags).await);
         }
         let values = json!({
             "kubelet": { "enabled": true, "nodeNames": ["shop"] },
