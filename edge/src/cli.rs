@@ -50,6 +50,19 @@ enum Command {
         #[arg(long, env = "HOLDFAST_TLS_LISTEN", value_parser = reachable, value_name = "ADDR")]
         tls_listen: SocketAddr,
     },
+    /// Print the kubelet's configuration, with the edge's address for DNS and its CA for clients
+    KubeletConfig {
+        #[command(flatten)]
+        data: Data,
+        /// The same as for `run`
+        #[arg(long, env = "HOLDFAST_TLS_LISTEN", value_parser = reachable, value_name = "ADDR")]
+        tls_listen: SocketAddr,
+        /// The same as for `run`; the host's name by default
+        #[arg(long, env = "HOLDFAST_NODE_NAME", value_parser = name, value_name = "NAME")]
+        node_name: Option<String>,
+        #[command(flatten)]
+        domain: Domain,
+    },
     /// Print completions for a shell
     Completions { shell: Shell },
 }
@@ -223,6 +236,10 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Status { listen, output } => return runtime.block_on(status(listen.listen, output)),
         Command::Kubeconfig { data, tls_listen } => {
             std::io::stdout().write_all(crate::node::kubeconfig(&data.data_dir, tls_listen)?.as_bytes())?;
+        }
+        Command::KubeletConfig { data, tls_listen, node_name, domain } => {
+            let config = crate::node::kubelet_config(&data.data_dir, tls_listen, &domain.cluster_domain, node_name)?;
+            std::io::stdout().write_all(config.as_bytes())?;
         }
         Command::Completions { shell } => process::completions::<Cli>(shell)?,
     }

@@ -19,7 +19,7 @@ use crate::data_dir::DataDir;
 
 /// The CA's key and its certificate. They share a file, so that a power cut cannot part them.
 const AUTHORITY: &str = "local-ca.key";
-const CA: &str = "local-ca.crt";
+pub const CA: &str = "local-ca.crt";
 /// The kubelet's key and its certificate.
 const KUBELET: &str = "kubelet.pem";
 const HOSTS: [&str; 5] =

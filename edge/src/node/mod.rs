@@ -2,6 +2,7 @@
 
 mod certificates;
 mod keeper;
+mod kubelet_config;
 mod local_view;
 mod needs;
 mod rewrite;
@@ -27,6 +28,7 @@ use crate::serve::extension::{Extension, View};
 use crate::serve::upstream::Upstream;
 
 pub use self::certificates::kubeconfig;
+pub use self::kubelet_config::kubelet_config;
 
 pub struct Settings<'a> {
     pub name: &'a str,
