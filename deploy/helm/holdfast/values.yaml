@@ -43,6 +43,15 @@ autonomy:
   # Keeps the pods of edges' nodes from being evicted while their link is down. The cloud may then patch all pods.
   enabled: false
 
+dns:
+  # Runs CoreDNS on each node with the label holdfast.io/edge=true, so that pods find each other offline.
+  enabled: false
+  image: coredns/coredns:1.12.1
+  pullSecrets: []
+  domain: cluster.local
+  # Where names outside the cluster go, as IP or IP:PORT. If there are none: to the device's own resolvers.
+  upstreams: []
+
 podDisruptionBudget:
   enabled: true
 

@@ -30,3 +30,8 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: holdfast
 subjects:
   - {kind: ServiceAccount, name: holdfast-cloud, namespace: {{ (index . 0).Release.Namespace | quote }}}
 {{- end }}
+
+{{/* That of CoreDNS's objects. Takes (list $ namespace). */}}
+{{- define "holdfast.dns.metadata" -}}
+{{ include "holdfast.metadata" (list (index . 0) "holdfast-dns" (index . 1)) | replace "name: holdfast-cloud" "name: holdfast-dns" }}
+{{- end }}
