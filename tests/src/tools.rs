@@ -1,4 +1,4 @@
-//! Finds etcd, kube-apiserver, kubectl and helm, or fetches them.
+//! Finds etcd, Kubernetes' programs, helm and CoreDNS, or fetches them.
 
 use std::env;
 use std::ffi::OsString;
@@ -16,6 +16,7 @@ use holdfast_proto::sync::digest::sha256_hex;
 const KUBERNETES: [&str; 5] = ["1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3"];
 const ETCD: &str = "3.5.21";
 const HELM: &str = "3.19.0";
+const COREDNS: &str = "1.12.1";
 
 /// The Debian release whose etcd is new enough. conda-forge's is not.
 const DEBIAN: &str = "trixie";
@@ -65,6 +66,10 @@ pub fn release(name: &str) -> Release {
                 checksums: format!("{folder}/SHA256SUMS"),
             }
         }
+        "coredns" => {
+            let folder = format!("github.com/coredns/coredns/releases/download/v{COREDNS}");
+            beside(format!("{folder}/coredns_{COREDNS}_linux_{arch}.tgz"), "sha256")
+        }
         "helm" => beside(format!("get.helm.sh/helm-v{HELM}-linux-{arch}.tar.gz"), "sha256sum"),
         _ => beside(format!("dl.k8s.io/release/v{}/bin/linux/{arch}/{name}", kubernetes()), "sha256"),
     }
@@ -93,19 +98,20 @@ pub(crate) fn progress(text: &str) {
 impl Finder {
     pub async fn find(&self, name: &str) -> Result<PathBuf> {
         let on_path = |name: &str| which::which_in(name, Some(&self.path), "/").ok();
-        let is_etcd = name.starts_with("etcd");
         let at_hand = self.assets.as_ref().map(|assets| assets.join(name)).filter(|it| it.is_file()).or(on_path(name));
         if let Some(found) = at_hand.filter(|_| self.any_release) {
             return Ok(found);
         }
-        let cache = self.cache.join(if is_etcd { "etcd".into() } else { kubernetes() });
+        let conda = &["micromamba", "mamba", "conda"];
+        let (folder, source, managers, bin, install): (_, _, &[_], _, Installer) = match name {
+            "etcd" | "etcdctl" => ("etcd".into(), "debian", &["apt-get"], "usr/bin", unpack_etcd),
+            "coredns" => ("coredns".into(), "conda", conda, "bin", install_coredns),
+            _ => (kubernetes(), "conda", conda, "bin", install_kubernetes),
+        };
+        let cache = self.cache.join(folder);
         fs::create_dir_all(&cache)?;
         let lock = File::open(&cache)?;
         lock.lock()?;
-        let (source, managers, bin, install): (_, &[_], _, Installer) = match is_etcd {
-            true => ("debian", &["apt-get"], "usr/bin", unpack_etcd),
-            false => ("conda", &["micromamba", "mamba", "conda"], "bin", install_kubernetes),
-        };
         let (prefix, installed) = (cache.join(source), cache.join(format!("{source}-installed")));
         let downloaded = cache.join(name);
         if !installed.exists()
@@ -141,7 +147,7 @@ impl Finder {
         ensure!(expected == Some(&sha256_hex(&bytes)), "{file} does not match its published checksum");
 
         let mut program = tempfile::NamedTempFile::new_in(&self.cache)?;
-        if file.ends_with(".tar.gz") {
+        if file.ends_with(".tar.gz") || file.ends_with(".tgz") {
             let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(&bytes[..]));
             let entry = archive.entries()?.flatten().find(|entry| entry.path().is_ok_and(|path| path.ends_with(name)));
             std::io::copy(&mut entry.with_context(|| format!("{file} holds no {name}"))?, &mut program)?;
@@ -183,10 +189,18 @@ pub(crate) fn output_of(command: &mut Command) -> Result<String> {
 
 fn install_kubernetes(conda: &Path, prefix: &Path) -> Result<()> {
     let release = kubernetes();
-    progress(&format!("Installing Kubernetes {release} and Helm from conda-forge into {}\n", prefix.display()));
+    let [server, client] = ["server", "client"].map(|part| format!("kubernetes-{part}={release}"));
+    install_from_conda(conda, prefix, &[&server, &client, "kubernetes-helm"])
+}
+
+fn install_coredns(conda: &Path, prefix: &Path) -> Result<()> {
+    install_from_conda(conda, prefix, &["coredns"])
+}
+
+fn install_from_conda(conda: &Path, prefix: &Path, packages: &[&str]) -> Result<()> {
+    progress(&format!("Installing {} from conda-forge into {}\n", packages.join(", "), prefix.display()));
     let mut command = Command::new(conda);
-    command.args(["create", "--yes", "--override-channels", "-c", "conda-forge", "-p"]).arg(prefix);
-    command.args([&format!("kubernetes-server={release}"), &format!("kubernetes-client={release}"), "kubernetes-helm"]);
+    command.args(["create", "--yes", "--override-channels", "-c", "conda-forge", "-p"]).arg(prefix).args(packages);
     output_of(&mut command).map(drop)
 }
 

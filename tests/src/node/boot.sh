@@ -23,6 +23,10 @@ for name in cni containerd holdfast kubelet; do
     mount --make-shared /var/lib/$name
 done
 
+# kubeadm's kube-proxy mounts /lib/modules, which would be made on a host that lacks it.
+mkdir -p /run/lib/modules
+[ -d /lib/modules ] || mount -t overlay -o lowerdir=/run/lib:/lib overlay /lib
+
 # These are the host's. The kubelet is told to check them and never to write them, and finds what it wants.
 for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
     kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
@@ -56,20 +60,26 @@ service() {
 await() { until "$@" >/dev/null 2>&1; do sleep 0.02; done; }
 
 service containerd containerd --config containerd.toml
+# The steps of docs/nodes.md.
+ip address add 169.254.20.1/32 dev lo
+bin/holdfast-edge kubelet-config --tls-listen 169.254.20.1:10443 --node-name "$NODE" >kubelet.json
 if [ -f token ]; then
-    # The steps of docs/nodes.md.
-    ip address add 169.254.20.1/32 dev lo
     service edge bin/holdfast-edge run --cloud "wss://$UPLINK" --node-name "$NODE" --token-file token \
         --tls-listen 169.254.20.1:10443
     bin/holdfast-edge kubeconfig --tls-listen 169.254.20.1:10443 >kubelet.conf
     await busybox wget -O- http://127.0.0.1:10550/healthz
+else
+    # The kubelet's configuration names this file.
+    cp ca.crt /var/lib/holdfast/local-ca.crt
 fi
 await test -S /run/containerd/containerd.sock
-if [ -f image.tar ]; then
-    await ctr -n k8s.io images import --snapshotter native image.tar
-    rm image.tar
-fi
+for image in $(ls images); do
+    await ctr -n k8s.io images import --snapshotter native "images/$image"
+    rm "images/$image"
+done
 service kubelet bin/kubelet --config kubelet.json --kubeconfig kubelet.conf --hostname-override "$NODE" --node-ip "$ADDRESS" \
-    --node-labels holdfast.io/edge=true
-service kube-proxy bin/kube-proxy --config kube-proxy.json --hostname-override "$NODE"
+    --node-labels holdfast.io/edge=true,kubernetes.azure.com/managed=false --config-dir confinement
+if [ -f kube-proxy.json ]; then
+    service kube-proxy bin/kube-proxy --config kube-proxy.json --hostname-override "$NODE"
+fi
 wait

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::cgroups::Cgroups;
 use super::{GATEWAY, Pace, image};
@@ -24,6 +24,25 @@ pub enum Uplink {
     Direct,
 }
 
+/// What a device starts with.
+pub(super) struct Equipment {
+    pub uplink: Uplink,
+    pub pace: Pace,
+    /// Those of the cluster's DaemonSets. Without any, the device runs kube-proxy itself.
+    pub images: Vec<Vec<u8>>,
+}
+
+/// With other values kube-proxy would set sysctls of the host.
+pub(super) fn kube_proxy_config() -> Value {
+    json!({
+        "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+        "kind": "KubeProxyConfiguration",
+        "mode": "nftables",
+        "conntrack": { "maxPerCore": 0, "min": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s" },
+        "oomScoreAdj": 0,
+    })
+}
+
 pub struct Device {
     pub link: Relay,
     /// The process ends before its cgroups go.
@@ -38,16 +57,20 @@ impl Device {
         name: &str,
         number: u8,
         link: Relay,
-        uplink: Uplink,
-        pace: Pace,
+        Equipment { uplink, pace, images }: Equipment,
     ) -> Self {
         let home = cluster.path(name);
-        ["bin", "cni"].iter().for_each(|directory| fs::create_dir_all(home.join(directory)).unwrap());
+        for directory in ["bin", "cni", "confinement", "images"] {
+            fs::create_dir_all(home.join(directory)).unwrap();
+        }
         let write = |name: &str, text: String| fs::write(home.join(name), text).unwrap();
         for path in [program("holdfast-edge"), tool("kubelet").await, tool("kube-proxy").await] {
             symlink(&path, home.join("bin").join(path.file_name().unwrap())).unwrap();
         }
-        fs::write(home.join("image.tar"), image::build()).unwrap();
+        for (number, image) in images.iter().chain([&image::busybox()]).enumerate() {
+            fs::write(home.join(format!("images/{number}.tar")), image).unwrap();
+        }
+        write("resolv.conf", format!("nameserver {GATEWAY}\nsearch lan\n"));
         write("boot.sh", include_str!("boot.sh").into());
 
         let kubeconfig = |server: String, token: String| {
@@ -67,6 +90,7 @@ impl Device {
             }
             Uplink::Direct => {
                 let server = format!("https://{}", link.address);
+                fs::copy(cluster.path("certs/apiserver.crt"), home.join("ca.crt")).unwrap();
                 write("kubelet.conf", kubeconfig(server.clone(), format!("{}-node", cluster.token)));
                 write("kube-proxy.conf", kubeconfig(server, cluster.token.clone()));
             }
@@ -102,24 +126,19 @@ cni = {{ bin_dir = "/usr/lib/cni", conf_dir = {} }}
             "oomScoreAdj": 0,
             // And these keep the host's state from mattering.
             "failSwapOn": false,
-            "resolvConf": "",
+            "resolvConf": home.join("resolv.conf"),
             "evictionHard": { "memory.available": "1Mi" },
             "imageGCHighThresholdPercent": 100,
         });
         if pace == Pace::Quick {
             (kubelet["nodeLeaseDurationSeconds"], kubelet["syncFrequency"]) = (8.into(), "5s".into());
         }
-        write("kubelet.json", kubelet.to_string());
-        let kube_proxy = json!({
-            "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
-            "kind": "KubeProxyConfiguration",
-            "mode": "nftables",
-            "clientConnection": { "kubeconfig": "kube-proxy.conf" },
-            // With other values it would set sysctls of the host.
-            "conntrack": { "maxPerCore": 0, "min": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s" },
-            "oomScoreAdj": 0,
-        });
-        write("kube-proxy.json", kube_proxy.to_string());
+        write("confinement/10.conf", kubelet.to_string());
+        if images.is_empty() {
+            let mut kube_proxy = kube_proxy_config();
+            kube_proxy["clientConnection"]["kubeconfig"] = "kube-proxy.conf".into();
+            write("kube-proxy.json", kube_proxy.to_string());
+        }
 
         let environment = [
             ("NODE", name.into()),
@@ -148,6 +167,11 @@ cni = {{ bin_dir = "/usr/lib/cni", conf_dir = {} }}
         nsenter.args([format!("--target={unshare}"), format!("--pid=/proc/{unshare}/ns/pid_for_children")]);
         nsenter.args(["--mount", "--net", "--wd", "sh", "-c", script]);
         run(nsenter).await
+    }
+
+    /// As a DHCP client would. Pods get it when they next start.
+    pub fn set_resolvers(&self, resolv_conf: &str) {
+        fs::write(self.home.join("resolv.conf"), resolv_conf).unwrap();
     }
 
     pub fn log(&self, service: &str) -> String {

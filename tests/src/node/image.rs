@@ -1,11 +1,21 @@
-//! The one image that pods and their sandboxes run: a static BusyBox.
+//! Images for `ctr images import`, made of programs that are on this machine.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use holdfast_proto::sync::digest::sha256_hex;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::tools::output_of;
+
+/// The one that sandboxes and most pods run: a static BusyBox.
 pub const NAME: &str = "example.com/busybox:1";
+const ARE_ON_ARM: bool = cfg!(target_arch = "aarch64");
 
-fn archive(files: &[(&str, &[u8])], links: &[&str]) -> Vec<u8> {
+type Files = Vec<(PathBuf, Vec<u8>)>;
+
+fn archive(files: &Files, links: &[&str]) -> Vec<u8> {
     let mut archive = tar::Builder::new(Vec::new());
     let header = |kind, size| {
         let mut header = tar::Header::new_gnu();
@@ -15,7 +25,8 @@ fn archive(files: &[(&str, &[u8])], links: &[&str]) -> Vec<u8> {
         header
     };
     for (path, content) in files {
-        archive.append_data(&mut header(tar::EntryType::Regular, content.len() as u64), path, *content).unwrap();
+        let path = path.strip_prefix("/").unwrap_or(path);
+        archive.append_data(&mut header(tar::EntryType::Regular, content.len() as u64), path, &content[..]).unwrap();
     }
     for path in links {
         archive.append_link(&mut header(tar::EntryType::Symlink, 0), path, "busybox").unwrap();
@@ -23,23 +34,43 @@ fn archive(files: &[(&str, &[u8])], links: &[&str]) -> Vec<u8> {
     archive.into_inner().unwrap()
 }
 
-/// For `ctr images import`.
-pub fn build() -> Vec<u8> {
-    let busybox = std::fs::read(which::which("busybox").unwrap()).unwrap();
-    // conda-forge's kubectl links no library, but still names the loader.
-    let loader =
-        if cfg!(target_arch = "aarch64") { "/lib/ld-linux-aarch64.so.1" } else { "/lib64/ld-linux-x86-64.so.2" };
-    let layer = archive(
-        &[("bin/busybox", &busybox), (&loader[1..], &std::fs::read(loader).unwrap())],
-        &["bin/sh", "bin/cat", "bin/httpd", "bin/mkdir", "bin/mv", "bin/sleep", "bin/wget"],
-    );
+/// Each program at a path in the image, with its libraries.
+fn with_libraries(programs: &[(&str, &Path)]) -> Files {
+    // conda-forge's programs link no library, but still name the loader.
+    let loader = if ARE_ON_ARM { "/lib/ld-linux-aarch64.so.1" } else { "/lib64/ld-linux-x86-64.so.2" };
+    let mut sources = std::collections::BTreeMap::from([(PathBuf::from(loader), PathBuf::from(loader))]);
+    for &(path, program) in programs {
+        sources.insert(path.into(), program.into());
+        let listed = output_of(Command::new("sh").args(["-c", "ldd \"$0\" 2>&1 || true"]).arg(program)).unwrap();
+        sources.extend(listed.split_whitespace().filter(|word| word.starts_with('/')).map(|it| (it.into(), it.into())));
+    }
+    sources.into_iter().map(|(path, source)| (path, fs::read(source).unwrap())).collect()
+}
+
+fn image(name: &str, layer: Vec<u8>, mut config: Value) -> Vec<u8> {
+    config["Env"] = json!(["PATH=/bin"]);
     let config = json!({
-        "architecture": if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" },
+        "architecture": if ARE_ON_ARM { "arm64" } else { "amd64" },
         "os": "linux",
-        "config": { "Cmd": ["/bin/sleep", "1000000"], "Env": ["PATH=/bin"] },
+        "config": config,
         "rootfs": { "type": "layers", "diff_ids": [format!("sha256:{}", sha256_hex(&layer))] },
     });
-    let manifest = json!([{ "Config": "config.json", "RepoTags": [NAME], "Layers": ["layer.tar"] }]);
-    let (config, manifest) = (config.to_string(), manifest.to_string());
-    archive(&[("layer.tar", &layer), ("config.json", config.as_bytes()), ("manifest.json", manifest.as_bytes())], &[])
+    let manifest = json!([{ "Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"] }]);
+    let files = [
+        ("layer.tar", layer),
+        ("config.json", config.to_string().into()),
+        ("manifest.json", manifest.to_string().into()),
+    ];
+    archive(&files.map(|(name, content)| (name.into(), content)).into(), &[])
+}
+
+pub fn busybox() -> Vec<u8> {
+    let files = with_libraries(&[("/bin/busybox", &which::which("busybox").unwrap())]);
+    let links = ["bin/sh", "bin/cat", "bin/httpd", "bin/mkdir", "bin/mv", "bin/sleep", "bin/wget"];
+    image(NAME, archive(&files, &links), json!({ "Cmd": ["/bin/sleep", "1000000"] }))
+}
+
+/// The first program is its entry point.
+pub fn of(name: &str, programs: &[(&str, &Path)]) -> Vec<u8> {
+    image(name, archive(&with_libraries(programs), &[]), json!({ "Entrypoint": [programs[0].0] }))
 }

@@ -1,23 +1,24 @@
 //! Real nodes: a control plane with its controllers, and devices that run a stock kubelet. All of it is in private
 //! namespaces, since a kubelet would otherwise change its host.
 
+mod addons;
 mod cgroups;
 pub mod device;
 mod image;
 pub mod pod;
+pub mod shop;
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::process::Command;
 
 use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
 
-use self::device::{Device, Uplink};
+use self::device::{Device, Equipment, Uplink};
 use crate::api::Api;
 use crate::cloud::{Cloud, join_token};
 use crate::cluster::Cluster;
 use crate::gate::Gate;
-use crate::objects::rule;
 use crate::process::{Process, program};
 use crate::relay::Relay;
 use crate::tools::tool;
@@ -35,7 +36,7 @@ pub fn in_private_network(work: impl AsyncFnOnce(PrivateNetwork) + Send) {
     let inside = || {
         // Whatever must be fetched needs the host's network.
         program("holdfast-edge");
-        let programs = "etcd helm kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy kubectl";
+        let programs = "coredns etcd helm kube-apiserver kube-controller-manager kube-scheduler kubeadm kubelet kube-proxy kubectl";
         programs.split(' ').for_each(|name| _ = runtime().block_on(tool(name)));
         for name in ["busybox", "containerd", "ctr", "ip", "nft", "nsenter", "runc", "unshare", device::CNI_PLUGIN] {
             assert!(which::which(name).is_ok(), "{name} is missing; CONTRIBUTING.md lists the packages to install");
@@ -56,12 +57,19 @@ pub enum Pace {
     Quick,
 }
 
+/// The chart's.
+fn values() -> Value {
+    json!({ "kubelet": { "enabled": true, "nodeNames": ["shop"] }, "autonomy": { "enabled": true }, "replicas": 0 })
+}
+
 pub struct Site {
     pub admin: Api,
     pub cloud: Cloud,
     /// Between the cloud and the apiserver.
     pub gate: Gate,
     pace: Pace,
+    /// For the next device.
+    images: Vec<Vec<u8>>,
     _controllers: Vec<Process>,
     pub cluster: Cluster,
 }
@@ -69,7 +77,10 @@ pub struct Site {
 impl Site {
     pub async fn start(_: PrivateNetwork, pace: Pace) -> Self {
         let quick = |flags: &'static [&'static str]| if pace == Pace::Quick { flags } else { &[] };
-        let cluster = Cluster::with_flags(quick(&["--default-unreachable-toleration-seconds=3"])).await;
+        // The Service `kubernetes` leads to the gateway, where only a direct device's link listens.
+        let flags = ["--advertise-address=10.200.0.1", "--endpoint-reconciler-type=lease", "--allow-privileged"];
+        let cluster =
+            Cluster::with_flags(&[&flags, quick(&["--default-unreachable-toleration-seconds=3"])].concat()).await;
         let controller_flags = ["--service-account-private-key-file=sa.key", "--root-ca-file=certs/apiserver.crt"];
         let controller_flags =
             [&controller_flags, quick(&["--node-monitor-grace-period=15s", "--node-monitor-period=1s"])];
@@ -77,35 +88,30 @@ impl Site {
         for (name, flags) in [("kube-controller-manager", controller_flags.concat()), ("kube-scheduler", Vec::new())] {
             controllers.push(cluster.start_controller(name, &flags).await);
         }
-        let values = json!({
-            "kubelet": { "enabled": true, "nodeNames": ["shop"] },
-            "autonomy": { "enabled": true },
-            "cloudAccess": { "rules": [rule("", "configmaps", "list watch")] },
-            "replicas": 0,
-        });
-        cluster.install(&values).await;
+        cluster.install(&values()).await;
         let gate = Gate::to(&cluster.admin.base).await;
         let cloud = Cloud::start(&cluster, &gate.base, &["--autonomy"]).await;
         let admin = cluster.admin.clone();
         let account = "/api/v1/namespaces/default/serviceaccounts/default";
         until("the controllers run", async || admin.get(account).await.code == 200).await;
-        Self { admin, cloud, gate, pace, _controllers: controllers, cluster }
+        Self { admin, cloud, gate, pace, images: Vec::new(), _controllers: controllers, cluster }
     }
 
     /// The node `shop`, behind an edge.
     pub async fn edge_device(&self) -> Device {
         let token = join_token(&self.cluster, "shop", &["--kubelet"]).await;
-        self.device("shop", 2, self.cloud.address, Uplink::Edge { token }).await
+        self.device("shop", 2, Relay::at((GATEWAY, 0).into(), self.cloud.address).await, Uplink::Edge { token }).await
     }
 
     /// The node `direct`, whose kubelet talks straight to the apiserver.
     pub async fn direct_device(&self) -> Device {
-        self.device("direct", 3, self.cluster.address, Uplink::Direct).await
+        let link = Relay::at((GATEWAY, self.cluster.address.port()).into(), self.cluster.address).await;
+        self.device("direct", 3, link, Uplink::Direct).await
     }
 
-    async fn device(&self, name: &str, number: u8, server: SocketAddr, uplink: Uplink) -> Device {
-        let link = Relay::at((GATEWAY, 0).into(), server).await;
-        let mut device = Device::new(&self.cluster, name, number, link, uplink, self.pace).await;
+    async fn device(&self, name: &str, number: u8, link: Relay, uplink: Uplink) -> Device {
+        let equipment = Equipment { uplink, pace: self.pace, images: self.images.clone() };
+        let mut device = Device::new(&self.cluster, name, number, link, equipment).await;
         device.power_on();
         until("the node is Ready", async || self.readiness(&format!("/api/v1/nodes/{name}")).await == "True").await;
         device

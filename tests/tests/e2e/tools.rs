@@ -53,11 +53,16 @@ async fn tools_are_found_in_order_and_downloads_are_checked() {
         ("kubectl", b"kubectl".to_vec()),
         ("etcd", archive("etcd-v3/etcd", b"etcd")),
         ("helm", archive("linux/helm", b"helm")),
+        ("coredns", archive("coredns", b"coredns")),
     ] {
         let (release, sum) = (release(name), sha256_hex(&file));
         let named = format!("{sum}  {}\n", release.file.rsplit('/').next().unwrap());
-        let checksums =
-            HashMap::from([("kubectl", sum), ("helm", named.clone()), ("etcd", format!("00  other.zip\n{named}"))]);
+        let checksums = HashMap::from([
+            ("kubectl", sum),
+            ("helm", named.clone()),
+            ("coredns", named.clone()),
+            ("etcd", format!("00  other.zip\n{named}")),
+        ]);
         assert!(format!("{:#}", finder.find(name).await.unwrap_err()).contains("404"));
         files.lock().extend([
             (release.checksums, checksums[name].clone().into()),

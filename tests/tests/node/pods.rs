@@ -1,4 +1,4 @@
-//! A stock kubelet, kube-proxy and pods behind an edge. It needs root: `cargo test --test node`.
+//! Pods keep running, and come back, with their files and tokens.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -8,7 +8,7 @@ use bytes::Bytes;
 use holdfast_tests::gate::Action;
 use holdfast_tests::node::device::Device;
 use holdfast_tests::node::pod::Pod;
-use holdfast_tests::node::{Pace, Site, in_private_network};
+use holdfast_tests::node::{Pace, Site};
 use holdfast_tests::objects::{CONFIGMAPS, rule};
 use holdfast_tests::relay::Mode;
 use holdfast_tests::{until, within};
@@ -202,7 +202,7 @@ async fn a_wiped_store_stops_no_container(site: &Site, shop: &Device, pods: &Wor
 
 #[test]
 fn a_node_runs_its_pods_with_and_without_its_link() {
-    in_private_network(async |network| {
+    crate::alone(async |network| {
         let site = Site::start(network, Pace::Quick).await;
         // The controller evicts nothing while all nodes are down.
         let (mut shop, _healthy) = tokio::join!(site.edge_device(), site.direct_device());

@@ -1,0 +1,60 @@
+//! kube-proxy and CoreDNS as DaemonSets, and a resolver for the names outside the cluster.
+
+use std::fs;
+
+use serde_json::json;
+
+use super::device::kube_proxy_config;
+use super::{GATEWAY, Site, image, values};
+use crate::process::Process;
+use crate::tools::tool;
+
+const COREDNS: &str = "example.com/coredns:1";
+pub const OUTSIDE_NAME: &str = "bank.example.com";
+pub const OUTSIDE_ADDRESS: &str = "192.0.2.7";
+
+impl Site {
+    /// Devices that are made afterwards have their images.
+    pub async fn install_addons(&mut self) {
+        let version = self.admin.get("/version").await.ok()["gitVersion"].as_str().unwrap().to_owned();
+        let kubeadm = |kind: &str| json!({ "apiVersion": "kubeadm.k8s.io/v1beta3", "kind": kind });
+        let (mut init, mut cluster) = (kubeadm("InitConfiguration"), kubeadm("ClusterConfiguration"));
+        init["localAPIEndpoint"] = json!({ "advertiseAddress": GATEWAY, "bindPort": self.cluster.address.port() });
+        init["nodeRegistration"] = json!({ "name": "control-plane", "criSocket": "unix:///unused.sock" });
+        (cluster["kubernetesVersion"], cluster["imageRepository"]) = (version.clone().into(), "example.com".into());
+        fs::write(self.cluster.path("kubeadm.yaml"), format!("{init}\n---\n{cluster}\n---\n{}\n", kube_proxy_config()))
+            .unwrap();
+        // This phase writes to the cluster, and to nothing else.
+        let kubeconfig = format!("--kubeconfig={}", self.cluster.kubeconfig.display());
+        let phase = ["init", "phase", "addon", "kube-proxy", "--config=kubeadm.yaml", &kubeconfig];
+        self.cluster.run("kubeadm", &phase).await.success();
+
+        let mut values = values();
+        values["dns"] = json!({ "enabled": true, "image": COREDNS });
+        self.cluster.install(&values).await;
+
+        let (kube_proxy, nft) = (tool("kube-proxy").await, which::which("nft").unwrap());
+        self.images = vec![
+            image::of(
+                &format!("example.com/kube-proxy:{version}"),
+                &[("/usr/local/bin/kube-proxy", &kube_proxy), ("/bin/nft", &nft)],
+            ),
+            image::of(COREDNS, &[("/coredns", &tool("coredns").await)]),
+        ];
+    }
+
+    /// For a device without an edge, whose `KUBERNETES_SERVICE_HOST` is no address of its own.
+    pub async fn bind_dns_without_edge(&self) {
+        let path = "/api/v1/namespaces/kube-system/configmaps/holdfast-dns";
+        let corefile = self.admin.get(path).await.ok()["data"]["Corefile"].as_str().unwrap().to_owned();
+        let corefile = corefile.replace("{$KUBERNETES_SERVICE_HOST}", "169.254.20.1");
+        self.admin.patch(path, &json!({ "data": { "Corefile": corefile } })).await.ok();
+    }
+
+    /// The one that devices have in their `resolv.conf`. It knows [`OUTSIDE_NAME`].
+    pub async fn start_resolver(&self) -> Process {
+        let corefile = format!(". {{\nbind {GATEWAY}\nhosts /dev/null {{\n{OUTSIDE_ADDRESS} {OUTSIDE_NAME}\n}}\n}}\n");
+        fs::write(self.cluster.path("Corefile"), corefile).unwrap();
+        Process::spawn(&mut self.cluster.command(tool("coredns").await), self.cluster.path("resolver.log"))
+    }
+}
