@@ -82,6 +82,13 @@ impl Edge {
         format!("system:serviceaccount:holdfast-edges:{}", self.setup.name)
     }
 
+    /// A client with its kubelet's certificate, for the TLS listener at `address`.
+    pub fn as_kubelet(&self, address: SocketAddr) -> Api {
+        let identity =
+            reqwest::Identity::from_pem(&std::fs::read(self.setup.data.join("kubelet.pem")).unwrap()).unwrap();
+        Api::with_client(format!("https://{address}"), |client| client.identity(identity))
+    }
+
     async fn serving(&mut self) {
         self.process.until("the edge serves", async || self.api.get("/healthz").await.code == 200).await;
     }

@@ -1,5 +1,7 @@
 //! A cluster with the chart installed and the cloud running.
 
+use std::net::SocketAddr;
+
 use serde_json::{Value, json};
 
 use crate::api::Api;
@@ -8,6 +10,7 @@ use crate::cluster::Cluster;
 use crate::edge::{Edge, Setup};
 use crate::gate::Gate;
 use crate::objects::{CONFIGMAPS, GROUP, configmap, random_hex, rule};
+use crate::process::free_address;
 use crate::relay::Relay;
 
 pub struct World {
@@ -82,6 +85,14 @@ impl World {
 
     pub async fn edge(&self, name: &str) -> Edge {
         self.connect(self.setup(name).await).await
+    }
+
+    /// With a TLS listener, whose address it gives.
+    pub async fn node_edge(&self, name: &str, token_flags: &[&str]) -> (Edge, SocketAddr) {
+        let address = free_address();
+        let mut setup = self.setup(name).await.with_flags(&["--tls-listen", &address.to_string()]);
+        setup.token = Some(join_token(&self.cluster, name, token_flags).await);
+        (self.connect(setup).await, address)
     }
 
     /// Makes ConfigMaps that take `bytes` each on the link.

@@ -4,8 +4,6 @@ use holdfast_tests::objects::pod_spec;
 use holdfast_tests::{World, until};
 use serde_json::{Value, json};
 
-use crate::kubelet::node_edge;
-
 const PODS: &str = "/api/v1/namespaces/default/pods";
 
 #[tokio::test]
@@ -24,11 +22,11 @@ async fn the_pods_of_edge_nodes_lose_their_limits_until_they_opt_out() {
         })
         .await;
     };
-    let _plain = node_edge(&world, "plain", &[]).await;
+    let _plain = world.node_edge("plain", &[]).await;
     for (name, node) in [("early", "a"), ("elsewhere", "b"), ("no-node", "plain")] {
         create(name, node, Value::Null).await;
     }
-    let _edge = node_edge(&world, "a", &["--kubelet"]).await;
+    let _edge = world.node_edge("a", &["--kubelet"]).await;
     let limited = |key: &str, seconds: u32| json!({ "key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": seconds });
     create("own", "a", json!([limited("other", 7), limited("node.kubernetes.io/unreachable", 20)])).await;
     expect("early", json!([null, null])).await;

@@ -1,31 +1,17 @@
 //! The kubelet's identity, its tokens and what its pods need. The test `node` runs a real one.
 
 use std::fs;
-use std::net::SocketAddr;
 
 use holdfast_tests::api::Api;
-use holdfast_tests::cloud::{self, join_token};
 use holdfast_tests::cluster::Cluster;
 use holdfast_tests::edge::Edge;
 use holdfast_tests::objects::{CONFIGMAPS, pod_spec, rule};
-use holdfast_tests::process::{command, free_address, program, run};
+use holdfast_tests::process::{command, program, run};
 use holdfast_tests::shim::Shim;
-use holdfast_tests::{World, until};
+use holdfast_tests::{World, cloud, until};
 use serde_json::{Value, json};
 
 const DEFAULT: &str = "/api/v1/namespaces/default";
-
-pub async fn node_edge(world: &World, name: &str, token_flags: &[&str]) -> (Edge, SocketAddr) {
-    let address = free_address();
-    let mut setup = world.setup(name).await.with_flags(&["--tls-listen", &address.to_string()]);
-    setup.token = Some(join_token(&world.cluster, name, token_flags).await);
-    (world.connect(setup).await, address)
-}
-
-pub fn kubelet(edge: &Edge, address: SocketAddr) -> Api {
-    let identity = reqwest::Identity::from_pem(&fs::read(edge.setup.data.join("kubelet.pem")).unwrap()).unwrap();
-    Api::with_client(format!("https://{address}"), |client| client.identity(identity))
-}
 
 async fn create(world: &World, plural: &str, name: &str, mut object: Value) -> Value {
     object["metadata"] = json!({ "name": name });
@@ -54,15 +40,15 @@ async fn a_node_needs_both_opt_ins_and_reads_only_what_is_its_own() {
     for (name, flags, code, advice) in
         [("plain", &[][..], 403, "--kubelet"), ("b", &["--kubelet"], 503, "kubelet.nodeNames")]
     {
-        let (edge, address) = node_edge(&world, name, flags).await;
-        assert!(kubelet(&edge, address).get(&format!("{DEFAULT}/secrets/theirs")).await.expect(code).contains(advice));
+        let (edge, address) = world.node_edge(name, flags).await;
+        assert!(edge.as_kubelet(address).get(&format!("{DEFAULT}/secrets/theirs")).await.expect(code).contains(advice));
     }
 
     until("the admin is told", async || world.admin.get("/api/v1/events").await.text().contains("kubelet.nodeNames"))
         .await;
 
-    let (edge, address) = node_edge(&world, "a", &["--kubelet"]).await;
-    let node = kubelet(&edge, address);
+    let (edge, address) = world.node_edge("a", &["--kubelet"]).await;
+    let node = edge.as_kubelet(address);
     node.get(&format!("{DEFAULT}/secrets/mine")).await.ok();
     // As the kubelet itself asks.
     let by_name = format!("{DEFAULT}/secrets?fieldSelector=metadata.name=mine");
@@ -84,8 +70,8 @@ async fn a_node_needs_both_opt_ins_and_reads_only_what_is_its_own() {
             api.get(path).await.expect(401);
         }
     }
-    let (other, _) = node_edge(&world, "other", &[]).await;
-    kubelet(&other, address).get("/api/v1/services").await.expect(0);
+    let (other, _) = world.node_edge("other", &[]).await;
+    other.as_kubelet(address).get("/api/v1/services").await.expect(0);
     node.with_headers(&[("impersonate-user", "admin".into())]).get("/api/v1/services").await.expect(403);
 }
 
@@ -97,7 +83,7 @@ async fn only_the_kubelet_is_shown_the_edge_and_damaged_certificates_are_repaire
         ("a".into(), json!([{ "name": "a", "configMap": { "name": "kube-root-ca.crt" } }]));
     create(&world, "configmaps", "kube-root-ca.crt", json!({ "data": { "ca.crt": "the cluster's\n" } })).await;
     create(&world, "pods", "one", json!({ "spec": spec })).await;
-    let (mut edge, address) = node_edge(&world, "a", &["--kubelet"]).await;
+    let (mut edge, address) = world.node_edge("a", &["--kubelet"]).await;
     let service = format!("{DEFAULT}/services/kubernetes");
     until("the Service exists", async || world.admin.get(&service).await.code == 200).await;
     assert_eq!(edge.api.get(&service).await.ok(), world.admin.get(&service).await.ok());
@@ -120,7 +106,8 @@ async fn only_the_kubelet_is_shown_the_edge_and_damaged_certificates_are_repaire
         );
     };
     check(&edge).await;
-    let mut watch = kubelet(&edge, address)
+    let mut watch = edge
+        .as_kubelet(address)
         .watch(&format!("{CONFIGMAPS}?watch=1&fieldSelector=metadata.name=kube-root-ca.crt"))
         .await;
     assert!(watch.next().await.unwrap()["object"]["data"]["ca.crt"].as_str().unwrap().contains("BEGIN CERTIFICATE"));
@@ -156,8 +143,8 @@ async fn what_a_pod_needs_is_kept_for_as_long_as_it_exists() {
         .ok();
     let (one, two) = (create_pod(&world, "one", "a").await, create_pod(&world, "two", "a").await);
 
-    let (mut edge, address) = node_edge(&world, "a", &["--kubelet"]).await;
-    let node = kubelet(&edge, address);
+    let (mut edge, address) = world.node_edge("a", &["--kubelet"]).await;
+    let node = edge.as_kubelet(address);
     let ask = async |pod: &Value, seconds: u64| {
         let bound = json!({ "apiVersion": "v1", "kind": "Pod", "name": pod["metadata"]["name"], "uid": pod["metadata"]["uid"] });
         let request = json!({ "spec": { "audiences": null, "expirationSeconds": seconds, "boundObjectRef": bound } });
@@ -236,12 +223,12 @@ async fn all_that_a_kubelet_may_read_with_every_feature_on_can_be_kept() {
     }
     assert_eq!(missing, [""; 0]);
 
-    let (mut edge, address) = node_edge(&world, "a", &["--kubelet"]).await;
+    let (mut edge, address) = world.node_edge("a", &["--kubelet"]).await;
     let minor = world.cluster.minor_version().await;
     let mut paths = vec!["/apis/certificates.k8s.io/v1alpha1/clustertrustbundles"];
     let requests = "/apis/certificates.k8s.io/v1alpha1/podcertificaterequests?fieldSelector=spec.nodeName=a";
     paths.extend((minor >= 34).then_some(requests));
-    let node = kubelet(&edge, address);
+    let node = edge.as_kubelet(address);
     for path in &paths {
         node.get(path).await.ok();
     }

@@ -14,8 +14,6 @@ use holdfast_tests::{World, until};
 use http::Method;
 use serde_json::{Value, json};
 
-use crate::kubelet::{kubelet, node_edge};
-
 const DEFAULT: &str = "/api/v1/namespaces/default";
 const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 const STRATEGIC: &str = "application/strategic-merge-patch+json";
@@ -106,8 +104,8 @@ impl Bench {
             let metadata = json!({ "name": node, "labels": { "topology.kubernetes.io/zone": format!("zone-{node}") } });
             world.admin.post("/api/v1/nodes", &json!({ "metadata": metadata })).await.ok();
         }
-        let (edge, address) = node_edge(&world, "a", &["--kubelet"]).await;
-        let kubelet = kubelet(&edge, address);
+        let (edge, address) = world.node_edge("a", &["--kubelet"]).await;
+        let kubelet = edge.as_kubelet(address);
         kubelet.get("/api/v1/pods?fieldSelector=spec.nodeName=a").await.ok();
         until("the view is there", async || edge.status().await["localView"] == true).await;
         Self { world, controller, edge, address, kubelet }
