@@ -5,7 +5,9 @@ mod growth;
 mod node;
 mod one_edge;
 mod report;
+mod shop;
 mod simulated;
+mod view;
 mod workload;
 
 use clap::{Parser, ValueEnum};
@@ -16,8 +18,11 @@ enum Part {
     Idle,
     Growth,
     Fleet,
+    View,
     /// Needs root
     Node,
+    /// Needs root
+    Shop,
 }
 
 #[derive(Parser)]
@@ -48,6 +53,9 @@ fn main() -> anyhow::Result<()> {
             if wants(Part::Growth) {
                 growth::measure(&cli.objects).await;
             }
+            if wants(Part::View) {
+                view::measure().await;
+            }
             if wants(Part::Fleet) {
                 fleet::measure(cli.edges).await;
             }
@@ -57,6 +65,9 @@ fn main() -> anyhow::Result<()> {
     tokio::runtime::Runtime::new()?.block_on(holdfast_tests::interruptible(measure))?;
     if wants(Part::Node) {
         holdfast_tests::node::in_private_network(node::measure);
+    }
+    if wants(Part::Shop) {
+        shop::measure();
     }
     Ok(())
 }
