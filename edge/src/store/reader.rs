@@ -87,7 +87,7 @@ impl Snapshot<'_> {
         mut visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
     ) -> Result<ControlFlow<()>> {
         let mut statement = self.connection.prepare_cached(
-            "SELECT key, hash, data FROM objects LEFT JOIN records ON id = record
+            "SELECT key, hash, data FROM objects LEFT JOIN records ON id = abs(record)
              WHERE subscription = ?1 AND key >= ?2 AND key < ?3 AND born <= ?4 AND died > ?4 ORDER BY key",
         )?;
         let mut rows = statement.query(params![self.id, range.start, range.end, self.at])?;

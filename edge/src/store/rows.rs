@@ -10,7 +10,8 @@ use super::{Error, Result};
 pub use crate::released::in_rows::*;
 
 pub type SubscriptionId = u64;
-/// The view's number. Its rows point to the records of its source wherever the two agree.
+/// The view's number. Its rows point to the records of its source wherever the two agree. They have a record's number
+/// negated, so that a release which knows no view, and deletes it, deletes no record with it.
 pub const VIEW: SubscriptionId = 0;
 /// An event's place in its subscription's log.
 pub type Seq = u64;

@@ -13,7 +13,7 @@ use super::{ALIVE, KeyRange, Result, Store};
 /// From the columns `hash, uid, size, record`, which follow the key.
 fn revision(row: &Row<'_>) -> rusqlite::Result<Revision> {
     let number = |column| row.get::<_, i64>(column).map(|value| value as u64);
-    Ok(Revision { hash: number(1)?, uid: number(2)?, size: number(3)?, record: row.get(4)? })
+    Ok(Revision { hash: number(1)?, uid: number(2)?, size: number(3)?, record: row.get::<_, i64>(4)?.wrapping_abs() })
 }
 
 impl Store {
@@ -90,8 +90,8 @@ impl Store {
         self.shrink.set(true);
         [
             // A record that the view shares with its source goes with the last of the two.
-            "DELETE FROM records WHERE id IN (SELECT record FROM objects AS ours WHERE subscription = ?1 AND NOT EXISTS (
-                 SELECT 1 FROM objects WHERE key = ours.key AND record = ours.record
+            "DELETE FROM records WHERE id IN (SELECT abs(record) FROM objects AS ours WHERE subscription = ?1 AND NOT EXISTS (
+                 SELECT 1 FROM objects WHERE key = ours.key AND record = -ours.record
                  AND subscription IN (SELECT id FROM subscriptions WHERE id != ?1 AND 0 IN (id, ?1))))",
             "DELETE FROM records WHERE id IN (SELECT record FROM staged WHERE subscription = ?)",
             "DELETE FROM objects WHERE subscription = ?",
@@ -146,6 +146,7 @@ impl Store {
             )?;
         }
         if let Some(Revision { hash, uid, size, record }) = event.new {
+            let record = if id == VIEW as i64 { record.wrapping_neg() } else { record };
             let row = params![id, event.key, seq, ALIVE, hash as i64, uid as i64, size as i64, record];
             self.execute("INSERT INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)?;
         }
@@ -170,7 +171,7 @@ impl Store {
             )?;
             self.execute(
                 "DELETE FROM records WHERE id = ?4
-                 AND NOT EXISTS (SELECT 1 FROM objects WHERE subscription IN (?1, ?2) AND key = ?3 AND record = ?4)",
+                 AND NOT EXISTS (SELECT 1 FROM objects WHERE subscription IN (?1, ?2) AND key = ?3 AND abs(record) = ?4)",
                 params![id, twin as i64, event.key, old.record],
             )?;
         }
@@ -194,7 +195,7 @@ impl Store {
 
     /// Gives an empty view the current objects of `source`, without events.
     pub(crate) fn share_with_view(&self, source: SubscriptionId, seq: Seq) -> Result<()> {
-        let sql = "INSERT INTO objects SELECT ?1, key, ?2, ?3, hash, uid, size, record FROM objects WHERE subscription = ?4 AND died = ?3";
+        let sql = "INSERT INTO objects SELECT ?1, key, ?2, ?3, hash, uid, size, -record FROM objects WHERE subscription = ?4 AND died = ?3";
         self.execute(sql, [VIEW as i64, seq as i64, ALIVE, source as i64])
     }
 
@@ -203,7 +204,7 @@ impl Store {
         let sql =
             "SELECT DISTINCT key FROM objects AS one WHERE subscription IN (?1, ?2) AND died = ?3 AND NOT EXISTS (
                        SELECT 1 FROM objects WHERE subscription = ?1 + ?2 - one.subscription
-                       AND key = one.key AND died = ?3 AND record = one.record)";
+                       AND key = one.key AND died = ?3 AND record = -one.record)";
         let mut keys = Vec::new();
         self.each(sql, [VIEW as i64, source as i64, ALIVE], |row| key_of(row).map(|key| keys.push(key.into())))?;
         Ok(keys)

@@ -187,6 +187,8 @@ async fn local_status_outlasts_bad_patches_and_the_replica() {
 #[tokio::test]
 async fn without_the_view_readers_get_the_clusters_slices() {
     let mut bench = Bench::with_database().await;
+    bench.create("services", "idle", json!({}), json!({ "selector": { "app": "idle" }, "ports": [{ "port": 80 }] })).await;
+    bench.agrees(|slices| slices.len() == 2).await;
     let (clusters, setup) = (bench.slices_of_db().await, bench.edge.setup.clone());
     bench.edge.cut().await;
     report(&bench.kubelet, "db", &running(true, "10.244.0.2")).await.expect(503);
@@ -207,10 +209,10 @@ async fn without_the_view_readers_get_the_clusters_slices() {
     bench.edge.restart().await;
     until("the view is back", async || ready(&bench.slices_of_db().await) == ["10.244.0.1"]).await;
 
+    // A release that knows no view has the cluster's slices, whole.
     bench.edge.setup.program = released::program("holdfast-edge");
-    bench.edge.restart().await;
-    bench.edge.online().await;
-    bench.agrees(|slices| ready(slices).is_empty()).await;
+    bench.edge.restart_offline().await;
+    assert_eq!(bench.edge.api.items(SLICES).await, bench.world.admin.items(SLICES).await);
 }
 
 #[tokio::test]
