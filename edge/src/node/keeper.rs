@@ -15,10 +15,8 @@ use super::needs::{self, CLAIMS, VOLUMES};
 use super::stored;
 use crate::auth::Caller;
 use crate::link::Link;
-use crate::replica::catalog::Hold;
 use crate::replica::input::{Ask, Command, Need, Outcome};
 use crate::replica::{Catalog, Replica};
-use crate::serve::upstream::Upstream;
 use crate::store::rows::SubscriptionId;
 
 /// The Node authorizer learns of a pod a moment after the edge does, so the first retry comes soon.
@@ -31,8 +29,6 @@ pub struct Keeper {
     replica: Replica,
     link: Link,
     pods: Arc<Scope>,
-    /// What is to be followed whichever pods there are, each with what keeps it from making room.
-    standing: Vec<(Caller, Verb, Scope, Hold)>,
     /// The UIDs of the pods at the last look.
     seen: BTreeSet<String>,
     /// What could not be followed since the last retry.
@@ -57,14 +53,8 @@ fn uid(pod: &Value) -> Option<String> {
 }
 
 impl Keeper {
-    pub fn new(node_name: &str, Upstream { replica, link }: Upstream, needs: Vec<(Caller, Verb, Scope)>) -> Self {
-        let holds = replica.catalog().holds.clone();
-        let standing = needs.into_iter().map(|(caller, verb, scope)| {
-            let hold = holds.add(caller.clone(), scope.clone().into());
-            (caller, verb, scope, hold)
-        });
-        let (pods, standing) = (stored::pods_of(node_name).into(), standing.collect());
-        Self { replica, link, pods, standing, seen: BTreeSet::new(), failed: BTreeSet::new() }
+    pub fn new(node_name: &str, replica: Replica, link: Link) -> Self {
+        Self { replica, link, pods: stored::pods_of(node_name).into(), seen: BTreeSet::new(), failed: BTreeSet::new() }
     }
 
     pub async fn run(mut self) {
@@ -94,9 +84,7 @@ impl Keeper {
     }
 
     async fn look(&mut self) {
-        let standing = self.standing.iter().map(|(caller, verb, scope, _)| (caller.clone(), *verb, scope.clone()));
-        self.hold_all([(Caller::Kubelet, Verb::List, (*self.pods).clone())].into_iter().chain(standing).collect())
-            .await;
+        self.hold(Verb::List, [(*self.pods).clone()].into()).await;
         let (mut pods, mut wanted, mut themselves) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
         let summary = |pod: Value| (uid(&pod), needs::of(&pod), needs::itself(&pod));
         let Some((listed, subscription)) = self.stored(Verb::List, self.pods.clone(), summary).await else { return };
@@ -113,7 +101,7 @@ impl Keeper {
         self.forget_tokens(pods, subscription).await;
         // Pods name claims, claims name volumes, and volumes name Secrets.
         for _ in 0..3 {
-            self.hold_each(wanted.clone()).await;
+            self.hold(Verb::Get, wanted.clone()).await;
             for scope in std::mem::take(&mut wanted) {
                 if scope.resource.is_core(CLAIMS) || scope.resource.is_core(VOLUMES) {
                     let found = self.stored(Verb::Get, scope.into(), |object| needs::of(&object)).await;
@@ -122,21 +110,17 @@ impl Keeper {
             }
         }
         // The kubelet gets a pod before it patches its status, and patches nothing if that fails.
-        self.hold_each(themselves).await;
+        self.hold(Verb::Get, themselves).await;
     }
 
-    async fn hold_each(&mut self, objects: BTreeSet<Scope>) {
-        self.hold_all(objects.into_iter().map(|scope| (Caller::Kubelet, Verb::Get, scope)).collect()).await;
-    }
-
-    async fn hold_all(&mut self, mut missing: Vec<(Caller, Verb, Scope)>) {
+    async fn hold(&mut self, verb: Verb, scopes: BTreeSet<Scope>) {
         let (replica, catalog) = (&self.replica, self.replica.catalog());
-        missing.retain(|(caller, verb, scope)| {
-            let is_held = catalog.allows(caller, *verb, scope) && catalog.covering(scope).any(|it| it.is_followed());
-            !is_held && !self.failed.contains(scope)
-        });
-        let ask = |(caller, verb, scope): (Caller, Verb, Scope)| async move {
-            replica.hold(caller, verb, scope.clone().into()).await.err().map(|_| scope)
+        let is_held = |scope: &Scope| {
+            catalog.allows(&Caller::Kubelet, verb, scope) && catalog.covering(scope).any(|it| it.is_followed())
+        };
+        let missing: Vec<_> = scopes.into_iter().filter(|it| !is_held(it) && !self.failed.contains(it)).collect();
+        let ask = |scope: Scope| async move {
+            replica.hold(Caller::Kubelet, verb, scope.clone().into()).await.err().map(|_| scope)
         };
         let failed: Vec<_> = futures::stream::iter(missing).map(ask).buffer_unordered(AT_ONCE).collect().await;
         self.failed.extend(failed.into_iter().flatten());

@@ -6,6 +6,7 @@ mod kubelet_config;
 mod local_view;
 mod needs;
 mod rewrite;
+mod standing;
 mod stored;
 mod token_request;
 
@@ -53,7 +54,7 @@ pub struct Parts {
 }
 
 impl Node {
-    /// The replica must have had no input yet, or it would take the stored view for one that is turned off.
+    /// Before the link is up, since the view must know of local status when the cluster's news comes.
     pub async fn build(settings: Settings<'_>, upstream: Upstream, data: &DataDir) -> anyhow::Result<Parts> {
         let Settings { name, address, cluster_domain, has_local_view } = settings;
         let Certificates { ca_pem, server, certificate } = Certificates::ensure(data, address, cluster_domain)?;
@@ -65,8 +66,10 @@ impl Node {
         } else {
             LocalView::forget(data);
         }
-        tasks.push(Keeper::new(name, upstream.clone(), needs).run().boxed());
-        let local_api = Arc::new(LocalApi { address, ca_pem, has_service_port: has_local_view });
+        tasks.push(Keeper::new(name, upstream.replica.clone(), upstream.link.clone()).run().boxed());
+        tasks.extend(needs.into_iter().map(|need| standing::follow(upstream.clone(), need).boxed()));
+        let has_service_port = has_local_view && ServicePort(address).is_possible();
+        let local_api = Arc::new(LocalApi { address, ca_pem, has_service_port });
         Ok(Parts { node: Self { upstream, local_api, local_view }, tls: server, tasks })
     }
 }

@@ -1,6 +1,6 @@
 //! The objects that the kubelet and kube-proxy are shown changed, so that pods reach this edge and trust it.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use holdfast_proto::api::json::{find, replace, scalar};
 use holdfast_proto::api::labels::LabelSelector;
@@ -99,9 +99,14 @@ impl View for LocalApi {
 pub struct ServicePort(pub SocketAddr);
 
 impl ServicePort {
+    /// At an address that others reach too, it would take the port from whatever serves them.
+    pub fn is_possible(&self) -> bool {
+        matches!(self.0.ip(), IpAddr::V4(ip) if ip.is_link_local() || ip.is_loopback())
+    }
+
     pub fn concerns(&self, scope: &Scope) -> bool {
         let is_of_proxy = || OF_PROXIES.parse::<LabelSelector>().is_ok_and(|it| it.covers(&scope.labels));
-        self.0.port() != 443 && scope.resource.is_core("services") && is_of_proxy()
+        self.is_possible() && self.0.port() != 443 && scope.resource.is_core("services") && is_of_proxy()
     }
 }
 
@@ -113,5 +118,17 @@ impl View for ServicePort {
             spec["externalIPs"] = others.chain([json!(self.0.ip())]).collect();
             Some(())
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn port_443_is_taken_only_at_an_address_that_no_other_host_reaches() {
+        let services = Scope { labels: OF_PROXIES.parse().unwrap(), ..crate::node::stored::core("services") };
+        let is_taken = |address: &str| ServicePort(address.parse().unwrap()).concerns(&services);
+        assert_eq!(["169.254.20.1:10443", "192.168.1.10:10443", "[fd00::1]:10443"].map(is_taken), [true, false, false]);
     }
 }
