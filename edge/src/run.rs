@@ -65,8 +65,9 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         node = Some(Box::new(parts.node));
         secure = Some((listener, Arc::new(parts.tls).into(), parts.tasks));
     }
-    // A view that is turned off is not served once more.
-    replica.carry_out(Command::AllSoFar).await;
+    if node.is_none() || !settings.has_local_view {
+        replica.carry_out(Command::Derive(None)).await;
+    }
     let pins: Vec<_> = settings.pins.into_iter().map(|pin| Arc::new(Pinned::new(pin, &replica.catalog()))).collect();
     let metaserver = Arc::new(Metaserver::new(Server::new(upstream, node), metrics, pins.clone()));
     tracing::info!(address = %listener.local_addr()?, tls = settings.tls_listen.map(display), "the metaserver listens");

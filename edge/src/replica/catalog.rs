@@ -171,7 +171,7 @@ impl Catalog {
     /// Whether a client at `version` may hold objects of a view that has ended since.
     pub(super) fn may_be_of_ended_view(&self, scope: &Scope, version: Version) -> bool {
         let ended = self.subscriptions.get(&VIEW).filter(|view| !view.is_complete() && view.scope.covers(scope));
-        ended.is_some_and(|view| version < view.floor())
+        ended.is_some_and(|view| version <= view.floor())
     }
 
     /// What to act as the caller with while it has no request open.

@@ -216,7 +216,10 @@ impl Trial {
         let ids = |sql| -> Vec<i64> {
             store.prepare(sql).unwrap().query_map([], |row| row.get(0)).unwrap().map(Result::unwrap).collect()
         };
-        assert_eq!(ids("SELECT id FROM records ORDER BY 1"), ids("SELECT DISTINCT abs(record) FROM objects ORDER BY 1"));
+        assert_eq!(
+            ids("SELECT id FROM records ORDER BY 1"),
+            ids("SELECT DISTINCT abs(record) FROM objects ORDER BY 1")
+        );
     }
 }
 

@@ -12,7 +12,7 @@ use super::inputs::{Inputs, fingerprint};
 use super::plan::Plan;
 use super::pod::Pod;
 use super::service::Surroundings;
-use super::statuses::{Patch, Statuses};
+use super::statuses::{Gets, Patch, Statuses};
 use crate::data_dir::DataDir;
 use crate::node::certificates::ServerCertificate;
 use crate::replica::input::Command;
@@ -95,14 +95,22 @@ impl Follower {
         if let Some(file) = self.statuses.take_file() {
             self.save(file).await;
         }
-        if plan != self.plan {
+        // What is damaged is fetched again. Until then the last word on this node's pods is better than the cluster's.
+        let is_awaited = !is_stored && self.inputs.lock().are_granted(&self.upstream.replica.catalog());
+        if !is_awaited && (plan.is_none() || plan != self.plan) {
             self.plan = plan.clone();
             self.upstream.replica.carry_out(Command::Derive(plan.map(|plan| plan as _))).await;
         }
     }
 
     fn apply(&mut self, patch: &Patch) {
-        let applied = self.statuses.apply(patch, &self.inputs.lock().pods, Instant::now());
+        let Upstream { replica, link } = &self.upstream;
+        let gets = if replica.catalog().fault.is_some() && link.why_unusable().is_none() {
+            Gets::Forwarded
+        } else {
+            Gets::Stored
+        };
+        let applied = self.statuses.apply(patch, &self.inputs.lock().pods, gets, Instant::now());
         if let Err(why) = applied {
             let Patch { namespace, name, .. } = patch;
             self.complain(format!(
@@ -137,6 +145,7 @@ impl Follower {
     async fn save(&mut self, file: Vec<u8>) {
         let data = self.data.clone();
         if let Ok(Err(error)) = tokio::task::spawn_blocking(move || data.write(FILE, &file)).await {
+            self.statuses.note_unsaved();
             self.complain(format!("the pods' local status will not outlast a restart: {}", error.root_cause()));
         }
     }

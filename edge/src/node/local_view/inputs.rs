@@ -56,6 +56,11 @@ impl Inputs {
         [(Verb::List, stored::core("services")), (Verb::Get, stored::core("nodes").named(node_name))]
     }
 
+    /// Whether the kubelet may read its pods, whatever is stored of them.
+    pub fn are_granted(&self, catalog: &Catalog) -> bool {
+        catalog.allows(&Caller::Kubelet, Verb::List, &stored::pods_of(&self.node_name))
+    }
+
     /// `None` if the pods or the Services are not stored. It waits for the disk.
     pub fn update(&mut self, replica: &Replica) -> Option<()> {
         let pods = stored::open(replica, Verb::List, stored::pods_of(&self.node_name).into())?;

@@ -41,7 +41,7 @@ pub struct LocalView {
 }
 
 impl LocalView {
-    /// Resolves once the engine has its first plan, which must be before it has anything else. The future follows on.
+    /// Resolves once the engine has its first plan, which must be before the link is up. The future follows on.
     pub async fn start(
         upstream: Upstream,
         data: DataDir,

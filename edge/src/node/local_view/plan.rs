@@ -9,7 +9,7 @@ use holdfast_proto::api::scope::{Resource, Scope};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::pod::text;
+use super::pod::{items, text};
 use super::service::Endpoint;
 use super::slice::Slice;
 use crate::replica::view::{Derivation, Derived, Group, Object};
@@ -79,9 +79,18 @@ impl Derivation for Plan {
                 slices.iter_mut().for_each(|slice| slice.endpoints.retain(stays));
             }
         }
-        // A pod that moves is in its new slice before it leaves the old one.
-        slices.sort_by_key(|slice| !slice.endpoints.iter().any(|it| self.is_local(it)));
         slices.into_iter().map(Slice::finish).collect()
+    }
+
+    /// A pod that moves is in its new slice before it leaves the old one.
+    fn rank(&self, before: &[u8], after: &[u8]) -> i8 {
+        let [before, after] = [before, after].map(|json| {
+            let slice: Value = serde_json::from_slice(json).unwrap_or_default();
+            let local = items(&slice["endpoints"]).filter(|it| self.is_local(it));
+            local.map(|it| text(&it["targetRef"]["name"])).collect::<BTreeSet<_>>()
+        });
+        let (loses, gains) = (!before.is_subset(&after), !after.is_subset(&before));
+        i8::from(loses) - i8::from(gains)
     }
 }
 

@@ -12,8 +12,8 @@ use super::status::{PatchKind, PodStatus};
 
 /// The kubelet's patch follows its get at once.
 const SHOWN_FOR: Duration = Duration::from_secs(10);
-/// A kubelet whose status differs from the cluster's tries every 10 s. This is longer than a patch can take.
-const SILENCE: Duration = Duration::from_secs(120);
+/// A kubelet whose status differs from the cluster's tries every 10 s, but on a slow link it has many pods to get through.
+const SILENCE: Duration = Duration::from_secs(600);
 const FORMAT: u32 = 1;
 
 /// One of the kubelet's, of a pod's status.
@@ -37,6 +37,13 @@ impl Patch {
     }
 }
 
+/// Where the kubelet's gets are answered.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Gets {
+    Stored,
+    Forwarded,
+}
+
 #[derive(Serialize, Deserialize)]
 struct File {
     format: u32,
@@ -49,8 +56,8 @@ pub struct Statuses {
     said: BTreeMap<String, PodStatus>,
     /// What the kubelet's last get gave. Its patch is the difference from that, whatever the replica has by then.
     shown: Option<(Pod, Instant)>,
-    /// Since then the link has been up, the cluster has disagreed, and the kubelet has sent no patch.
-    silent_since: Option<Instant>,
+    /// By UID. Since then the link has been up, the cluster has disagreed, and the kubelet has not patched that pod.
+    silent_since: BTreeMap<String, Instant>,
     has_changed: bool,
 }
 
@@ -67,6 +74,11 @@ impl Statuses {
         serde_json::to_vec(&file).ok()
     }
 
+    /// The last file could not be written.
+    pub fn note_unsaved(&mut self) {
+        self.has_changed = true;
+    }
+
     pub fn of(&self, pod: &Pod) -> PodStatus {
         self.said.get(&pod.uid).cloned().unwrap_or_else(|| pod.reported_status())
     }
@@ -76,11 +88,15 @@ impl Statuses {
     }
 
     /// `stored` are this node's pods. After an error, which names the cause, all is as it was.
-    pub fn apply(&mut self, patch: &Patch, stored: &[Pod], now: Instant) -> Result<(), String> {
-        self.silent_since = None;
+    pub fn apply(&mut self, patch: &Patch, stored: &[Pod], gets: Gets, now: Instant) -> Result<(), String> {
         let is_it = |pod: &Pod| pod.is_called(&patch.namespace, &patch.name);
         let shown = self.shown.take().filter(|(pod, at)| is_it(pod) && now < *at + SHOWN_FOR).map(|(pod, _)| pod);
-        let base = shown.as_ref().or(stored.iter().find(|pod| is_it(pod))).ok_or("the pod is not stored")?;
+        let mut base =
+            shown.or_else(|| stored.iter().find(|pod| is_it(pod)).cloned()).ok_or("the pod is not stored")?;
+        if gets == Gets::Forwarded {
+            // The cluster has had its earlier patches, and the replica has not.
+            base.status = self.of(&base);
+        }
         let kind = PatchKind::of(&patch.request.content_type).ok_or("it is no merge patch")?;
         let body: serde_json::Map<String, Value> =
             serde_json::from_slice(&patch.request.body).map_err(|_| "it is no JSON object")?;
@@ -88,6 +104,7 @@ impl Statuses {
             return Err("it is for another pod of that name".into());
         }
         let status = body.get("status").map_or(Ok(base.status.clone()), |status| base.status.patched(status, kind))?;
+        self.silent_since.remove(&base.uid);
         self.has_changed |= self.said.insert(base.uid.clone(), status.clone()) != Some(status);
         Ok(())
     }
@@ -95,20 +112,24 @@ impl Statuses {
     /// Forgets the pods that are gone. `is_current` says whether `pods` follow the cluster. If the kubelet then leaves
     /// their status as it is, it agrees with that, and what it said through this edge is out of date.
     pub fn review(&mut self, pods: &[Pod], is_current: bool, now: Instant) {
-        let is_settled = is_current && self.silent_since.is_some_and(|since| now >= since + SILENCE);
-        let (count, mut differs) = (self.said.len(), false);
+        let (count, silent_since) = (self.said.len(), std::mem::take(&mut self.silent_since));
         self.said.retain(|uid, said| {
-            let agrees = pods.iter().find(|pod| pod.uid == *uid).map(|pod| pod.reported_status() == *said);
-            differs |= agrees == Some(false) && !is_settled;
-            agrees.is_some_and(|agrees| agrees || !is_settled)
+            let Some(pod) = pods.iter().find(|pod| pod.uid == *uid) else { return false };
+            if is_current && pod.reported_status() != *said {
+                let since = silent_since.get(uid).copied().unwrap_or(now);
+                if now >= since + SILENCE {
+                    return false;
+                }
+                self.silent_since.insert(uid.clone(), since);
+            }
+            true
         });
         self.has_changed |= self.said.len() < count;
-        self.silent_since = (differs && is_current).then(|| self.silent_since.unwrap_or(now));
     }
 
-    /// Whether [`Statuses::review`] is due from time to time.
+    /// Whether a review, or another try at the file, is due from time to time.
     pub fn is_waiting(&self) -> bool {
-        self.silent_since.is_some()
+        self.has_changed || !self.silent_since.is_empty()
     }
 }
 
@@ -155,11 +176,11 @@ mod tests {
     fn a_patch_applies_to_what_the_kubelet_was_shown() {
         let (mut statuses, now, other) = (Statuses::default(), Instant::now(), patch(json!({ "phase": "Running" })));
         statuses.note_shown(ready(), now);
-        statuses.apply(&other, &[unready()], now).unwrap();
+        statuses.apply(&other, &[unready()], Gets::Stored, now).unwrap();
         assert!(statuses.of(&unready()).is_ready);
 
         statuses.note_shown(ready(), now);
-        statuses.apply(&other, &[unready()], now + SHOWN_FOR).unwrap();
+        statuses.apply(&other, &[unready()], Gets::Stored, now + SHOWN_FOR).unwrap();
         assert!(!statuses.of(&ready()).is_ready);
     }
 
@@ -177,12 +198,12 @@ mod tests {
         ] {
             now += SILENCE;
             if patches {
-                statuses.apply(&says_ready, &[unready()], now).unwrap();
+                statuses.apply(&says_ready, &[unready()], Gets::Stored, now).unwrap();
             }
             statuses.review(&[unready()], is_current, now);
             assert_eq!(statuses.of(&unready()).is_ready, is_ready);
         }
-        assert!(!statuses.is_waiting());
+        assert!(statuses.take_file().is_some() && !statuses.is_waiting());
     }
 
     #[test]

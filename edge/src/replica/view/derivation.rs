@@ -33,8 +33,13 @@ pub trait Derivation: Send + Sync {
     /// `None` for an object that is shown as it is.
     fn group_of(&self, json: &[u8]) -> Option<Group>;
 
-    /// Each of the group's objects, and any that are to be added, in the order in which watchers are to learn of them.
+    /// Each of the group's objects, and any that are to be added.
     fn derive(&self, group: &Group, objects: &[Object<'_>]) -> Vec<Derived>;
+
+    /// Of the changes in a group, watchers learn of those with a lower rank first. `before` is empty for a new object.
+    fn rank(&self, _before: &[u8], _after: &[u8]) -> i8 {
+        0
+    }
 }
 
 /// One of the cluster's.

@@ -7,7 +7,7 @@ use holdfast_proto::api::object::{Partial, Record};
 
 use super::derivation::{Derivation, Derived, Group, Object};
 use super::history::{Update, Wanted};
-use crate::store::rows::Revision;
+use crate::store::rows::{Revision, VIEW};
 use crate::store::{Error, Result, Store};
 
 type Key = Vec<u8>;
@@ -98,8 +98,17 @@ impl Members {
             texts.insert(name, json(store, key, revision)?);
         }
         let objects: Vec<_> = texts.iter().map(|(key, json)| Object { key, json }).collect();
+        let mut ranked = Vec::new();
+        for derived in derivation.derive(group, &objects) {
+            let key = derived.key.as_bytes();
+            let before = store.current(VIEW, key)?.map(|shown| json(store, key, &shown)).transpose()?;
+            let own = derived.record.as_deref().map(Record::split).transpose()?.map(|record| record.json);
+            let after = own.or(texts.get(&*derived.key).map(Vec::as_slice));
+            ranked.push((derivation.rank(&before.unwrap_or_default(), after.unwrap_or_default()), derived));
+        }
+        ranked.sort_by_key(|(rank, _)| *rank);
         let (mut place, mut updates) = (0, Vec::new());
-        for Derived { key, record } in derivation.derive(group, &objects) {
+        for (_, Derived { key, record }) in ranked {
             let clusters = texts.get(&*key).map(|json| version_of(json)).transpose()?;
             let key = key.into_bytes();
             let wanted = match (record, self.of_source.get(&key).zip(clusters)) {

@@ -25,13 +25,15 @@ pub use self::derivation::{Derivation, Derived, Group, Object};
 #[derive(Default)]
 pub struct View {
     derivation: Option<Arc<dyn Derivation>>,
+    /// Until then it stays as it was stored, unless its source moves on.
+    has_been_told: bool,
     /// `None` while all of the source must be looked through, as after a start.
     track: Option<Track>,
 }
 
 impl View {
     pub fn go_by(&mut self, derivation: Option<Arc<dyn Derivation>>) {
-        self.derivation = derivation;
+        (self.derivation, self.has_been_told) = (derivation, true);
     }
 
     /// What was written since the last commit is lost.
@@ -44,7 +46,8 @@ impl View {
         let Some((mut view, source)) = self.find(subscriptions, store)? else { return Ok(()) };
         let before = view.clone();
         let log = Log { store, id: VIEW, twin: source.id, head: &mut view.head, limits: subscriptions.log_limits };
-        if !subscriptions.is_to_refetch(source.id) {
+        self.has_been_told |= source.is_current();
+        if self.has_been_told && !subscriptions.is_to_refetch(source.id) {
             match self.follow(&source, &mut History::new(log, &source, &before.kinds)?) {
                 Ok(()) => {}
                 Err(Error::Damaged(_)) => subscriptions.report_damage(source.id),
@@ -57,7 +60,11 @@ impl View {
             view.head != before.head || view.trouble != before.trouble || !Arc::ptr_eq(&view.kinds, &before.kinds);
         // From here on its versions are the cluster's again, and so are its objects.
         let has_ended = self.derivation.is_none() && self.track.is_some() && view.head.version == source.head.version;
-        if has_changed {
+        if has_ended {
+            // A watch from its floor or before gets 410. One from its last version need not.
+            view.head.version = view.head.version.saturating_sub(1);
+        }
+        if has_changed || has_ended {
             subscriptions.replace(view);
         }
         if has_ended { subscriptions.clear(VIEW, store) } else { Ok(()) }

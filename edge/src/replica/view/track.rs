@@ -11,7 +11,7 @@ use super::groups::{self, Changes, Groups};
 use super::history::History;
 use crate::replica::catalog::Subscription;
 use crate::store::rows::Seq;
-use crate::store::{KeyRange, Result, Store};
+use crate::store::{Error, KeyRange, Result, Store};
 
 /// The stored view is what `derivation` makes of the source as it was after the event `seq`.
 pub struct Track {
@@ -97,8 +97,11 @@ impl Track {
         let Some(derivation) = &self.derivation else { return Ok(members) };
         let range = KeyRange::new(Scope::all(source.scope.resource.clone(), namespace).key_range(true));
         store.current_in(source.id, &range, |key, revision| {
-            if derivation.group_of(&groups::json(store, key, &revision)?).is_some() {
-                members.insert(key.into(), Some(revision));
+            match groups::json(store, key, &revision) {
+                Ok(json) => members.extend(derivation.group_of(&json).map(|_| (key.into(), Some(revision)))),
+                // Whoever reads it reports it. Until it is fetched again, the others must still be derived.
+                Err(Error::Damaged(_)) => {}
+                Err(error) => return Err(error),
             }
             Ok(())
         })?;

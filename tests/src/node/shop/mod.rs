@@ -239,7 +239,7 @@ impl Shop {
         let path = format!("/api/v1/namespaces/default/{resource}");
         self.pods
             .till
-            .run(&format!("kubectl --server {server} {credentials} --request-timeout 3s get --raw {path}"))
+            .run(&format!("busybox timeout 10 kubectl --server {server} {credentials} get --raw {path}"))
             .await
     }
 

@@ -35,7 +35,8 @@ fn ports(random: &mut Rng) -> Value {
     (80..).map(port).take(count).collect()
 }
 
-fn service(random: &mut Rng) -> Value {
+fn service(random: &mut Rng, minor_version: u32) -> Value {
+    let on_node = (minor_version >= 34).then_some("PreferSameNode");
     let families = random.choice([&["IPv4"][..], &["IPv6"], &["IPv4", "IPv6"], &["IPv6", "IPv4"]]).unwrap();
     let is_headless = random.u8(..3) == 0;
     json!({
@@ -45,7 +46,7 @@ fn service(random: &mut Rng) -> Value {
         "ipFamilies": families,
         "ipFamilyPolicy": if families.len() == 1 { "SingleStack" } else { "RequireDualStack" },
         "publishNotReadyAddresses": random.u8(..4) == 0,
-        "trafficDistribution": random.choice([None, Some("PreferClose")]),
+        "trafficDistribution": random.choice([None, Some("PreferClose"), on_node]),
     })
 }
 
@@ -105,7 +106,11 @@ async fn the_view_and_the_controller_give_the_same_endpoints() {
     let (mut bench, mut random) = (Bench::start().await, Rng::with_seed(1));
     let admin = bench.world.admin.clone();
     for number in 0..SERVICES {
-        bench.create("services", &format!("service-{number}"), json!({}), service(&mut random)).await;
+        let mode = (number % 5 == 0).then_some("Auto");
+        let annotations = without_nulls(json!({ "service.kubernetes.io/topology-mode": mode }));
+        let metadata = json!({ "name": format!("service-{number}"), "annotations": annotations });
+        let spec = service(&mut random, bench.world.cluster.minor_version().await);
+        admin.post(&format!("{DEFAULT}/services"), &json!({ "metadata": metadata, "spec": spec })).await.ok();
     }
     let is_ours = |number: &usize| !number.is_multiple_of(4);
     for number in 0..PODS {

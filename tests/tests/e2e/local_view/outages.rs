@@ -176,6 +176,8 @@ async fn local_status_outlasts_bad_patches_and_the_replica() {
     assert_eq!(proxy.watch.next().await.unwrap()["object"]["code"], 410);
     let mut proxy = Proxy::start(&bench).await;
     assert!(ready(proxy.slices.values()).is_empty());
+    report(&bench.kubelet, "db", &running(false, "10.244.0.4")).await.ok();
+    assert!(proxy.next().await.is_empty());
     report(&bench.kubelet, "db", &running(true, "10.244.0.4")).await.ok();
     assert_eq!(proxy.next().await, ["10.244.0.4"]);
     bench.edge.cut().await;
@@ -187,7 +189,9 @@ async fn local_status_outlasts_bad_patches_and_the_replica() {
 #[tokio::test]
 async fn without_the_view_readers_get_the_clusters_slices() {
     let mut bench = Bench::with_database().await;
-    bench.create("services", "idle", json!({}), json!({ "selector": { "app": "idle" }, "ports": [{ "port": 80 }] })).await;
+    bench
+        .create("services", "idle", json!({}), json!({ "selector": { "app": "idle" }, "ports": [{ "port": 80 }] }))
+        .await;
     bench.agrees(|slices| slices.len() == 2).await;
     let (clusters, setup) = (bench.slices_of_db().await, bench.edge.setup.clone());
     bench.edge.cut().await;
@@ -253,5 +257,56 @@ async fn the_api_service_leads_to_the_edge_and_slices_of_others_are_left_alone()
         let output =
             bench.world.cluster.run("kubectl", &[&server, &flags[0], &flags[1], "get", "--raw=/healthz"]).await;
         assert_eq!(output.stdout == "ok", is_named, "{host}: {output:?}");
+    }
+}
+
+#[tokio::test]
+async fn damage_does_not_bring_the_clusters_old_addresses_back() {
+    let mut bench = Bench::with_database().await;
+    bench
+        .create("services", "idle", json!({}), json!({ "selector": { "app": "idle" }, "ports": [{ "port": 80 }] }))
+        .await;
+    bench.agrees(|slices| slices.len() == 2).await;
+    let (path, data) = (format!("{SLICES}/{}", name(&bench.slices_of_db().await[0])), bench.edge.setup.data.clone());
+    let damage = |key: &str| {
+        let sql =
+            "UPDATE records SET data = x'00' WHERE id IN (SELECT record FROM objects WHERE CAST(key AS TEXT) LIKE ?)";
+        assert!(rusqlite::Connection::open(data.join("edge.db")).unwrap().execute(sql, [key]).unwrap() > 0);
+    };
+
+    damage("default/idle-%");
+    std::fs::write(data.join("pod-status.json"), "\u{feff}{\"format\":").unwrap();
+    bench.edge.restart_offline().await;
+    assert!(bench.edge.process.log().contains("pod-status.json is ignored"));
+    report(&bench.kubelet, "db", &running(true, "10.244.0.2")).await.expect(503);
+    assert_eq!(ready([&bench.edge.api.get(&path).await.ok()]), ["10.244.0.2"]);
+
+    damage("default/idle");
+    bench.edge.restart_offline().await;
+    assert_eq!(ready([&bench.edge.api.get(&path).await.ok()]), ["10.244.0.2"]);
+}
+
+#[tokio::test]
+async fn a_pod_that_moves_between_slices_is_never_missing() {
+    let mut bench = Bench::start().await;
+    let port = |name| json!({ "ports": [{ "port": 80, "targetPort": name }] });
+    let mut service = port("a");
+    service["selector"] = json!({ "app": "db" });
+    bench.create("services", "db", json!({}), service).await;
+    // Only the second pod's port differs between the two names.
+    for (number, [a, b]) in [[1, 1], [1, 2], [2, 2]].into_iter().enumerate() {
+        let ports = json!([{ "name": "a", "containerPort": a }, { "name": "b", "containerPort": b }]);
+        let spec = json!({ "nodeName": "a", "containers": [{ "name": "main", "image": "main:1", "ports": ports }] });
+        bench.create("pods", &format!("db-{number}"), json!({ "app": "db" }), spec).await;
+        bench.pods_are_kept().await;
+        report(&bench.kubelet, &format!("db-{number}"), &running(true, &format!("10.244.0.{number}"))).await.ok();
+    }
+    bench.agrees(|slices| ready(slices).len() == 3 && slices.len() == 2).await;
+    bench.controller.kill();
+    let mut proxy = Proxy::start(&bench).await;
+    for name in ["b", "a"] {
+        bench.world.admin.patch(&format!("{DEFAULT}/services/db"), &json!({ "spec": port(name) })).await.ok();
+        assert_eq!(proxy.next().await.len(), 4);
+        assert_eq!(proxy.next().await.len(), 3);
     }
 }
