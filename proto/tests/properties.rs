@@ -190,6 +190,14 @@ fn transmit(
     link: impl Fn(Duration) -> (u32, Duration),
 ) -> (Duration, Duration) {
     outbox.push(noise(bytes).into(), ()).unwrap();
+    drain(outbox, now, link)
+}
+
+fn drain(
+    outbox: &mut Outbox<()>,
+    now: &mut Instant,
+    link: impl Fn(Duration) -> (u32, Duration),
+) -> (Duration, Duration) {
     let (start, mut line_free, mut acks, mut queued) = (*now, *now, std::collections::VecDeque::new(), Duration::ZERO);
     loop {
         while let Some((message, _)) = outbox.pop(*now) {
@@ -223,6 +231,22 @@ fn a_slow_link_is_kept_busy_and_its_queue_short() {
     let link = |_| (64_000, Duration::from_millis(600));
     let (time, queued) = transmit(&mut Outbox::default(), &mut Instant::now(), 800_000, link);
     assert!(time < Duration::from_secs(105) && queued < Duration::from_secs(3), "{time:?} and {queued:?}");
+}
+
+#[test]
+fn bulk_fills_a_link_and_leaves_room_for_a_keystroke() {
+    for (bits_per_second, round_trip, most_queued) in [(1_000_000, 5, 300), (1_000_000, 100, 300), (64_000, 600, 1600)]
+    {
+        let (mut outbox, now) = (Outbox::default(), &mut Instant::now());
+        // What it has learnt of a better link must not count.
+        outbox.push_bulk(noise(4_000_000).into(), ()).unwrap();
+        drain(&mut outbox, now, |_| (1_000_000_000, Duration::from_millis(1)));
+        *now += Duration::from_secs(2);
+        outbox.push_bulk(noise(1_000_000).into(), ()).unwrap();
+        let (time, queued) = drain(&mut outbox, now, |_| (bits_per_second, Duration::from_millis(round_trip)));
+        let used = 8e6 / time.as_secs_f64() / f64::from(bits_per_second);
+        assert!(used > 0.85 && queued < Duration::from_millis(most_queued), "{bits_per_second}: {used} and {queued:?}");
+    }
 }
 
 #[test]

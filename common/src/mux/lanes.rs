@@ -168,10 +168,12 @@ impl<R> Lanes<R> {
         }
         self.waiting -= 1;
         self.waiting_bytes -= parcel.size();
+        let is_bulk = parcel.is_bulk();
         let Parcel { stream, content, feed_weight, .. } = parcel;
         let left = Left { stream, feed_weight, receipt };
         match content {
             Content::Plain(bytes) => self.outbox.push(bytes, left),
+            Content::Paced(bytes) if is_bulk => self.outbox.push_bulk(bytes, left),
             Content::Paced(bytes) => self.outbox.push_paced(bytes, left),
             Content::Resumable(bytes) => self.outbox.push_resumable(stream, bytes, left),
             Content::Repeated(frame) => self.outbox.push_repeated(&frame, left),

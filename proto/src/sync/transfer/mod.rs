@@ -1,6 +1,7 @@
 //! How frames cross the link: compressed, in chunks, and paced, so that a small frame never waits long behind a
 //! large one.
 
+mod bulk;
 mod outbox;
 mod reassembler;
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use prost::Message;
 
+use super::bulk::BulkWindow;
 use super::{CHUNK, MAX_REMNANTS, MAX_REPEATED, TRANSFERS, encode};
 use crate::sync::delta;
 use crate::sync::digest::hash;
@@ -26,6 +27,7 @@ struct Transfer<R> {
     stream: u64,
     /// The hash of what comes before `rest`, until the first chunk has said so.
     resumes: u64,
+    is_bulk: bool,
     receipt: R,
 }
 
@@ -34,6 +36,7 @@ struct Flight {
     sent: Instant,
     /// How many others were on their way. With none, its round trip is the link's own.
     ahead: usize,
+    is_bulk: bool,
 }
 
 /// Encoded frames that wait to be sent. Each has a receipt, which comes back with its last byte. A small frame
@@ -48,6 +51,7 @@ pub struct Outbox<R> {
     owed_acks: u32,
     in_flight: VecDeque<Flight>,
     window: usize,
+    bulk_window: BulkWindow,
     /// What the link takes when nothing of ours queues in it.
     best_round_trip: Duration,
     last_repeated: Vec<u8>,
@@ -70,6 +74,7 @@ impl<R> Default for Outbox<R> {
             owed_acks: 0,
             in_flight: VecDeque::new(),
             window: 4,
+            bulk_window: BulkWindow::default(),
             best_round_trip: Duration::from_secs(60),
             last_repeated: Vec::new(),
             remnants: Vec::new(),
@@ -87,6 +92,16 @@ impl<R> Outbox<R> {
     pub fn push_paced(&mut self, encoded: Bytes, receipt: R) -> Result<(), Overflow> {
         self.unpaced += encoded.len();
         self.enqueue(encoded.len() <= SMALL && self.unpaced <= CHUNK, encoded, receipt)
+    }
+
+    /// As [`Outbox::push_paced`], for a frame that gives way to all others.
+    pub fn push_bulk(&mut self, encoded: Bytes, receipt: R) -> Result<(), Overflow> {
+        let before = self.large.len();
+        self.push_paced(encoded, receipt)?;
+        if let Some(transfer) = self.large.get_mut(before) {
+            transfer.is_bulk = true;
+        }
+        Ok(())
     }
 
     pub fn expect_remnants(&mut self, remnants: &[Remnant]) {
@@ -115,7 +130,14 @@ impl<R> Outbox<R> {
             self.small.push_back((encoded, receipt));
         } else {
             self.last_id = self.last_id.wrapping_add(1);
-            self.large.push_back(Transfer { id: self.last_id, rest: encoded, stream: 0, resumes: 0, receipt });
+            self.large.push_back(Transfer {
+                id: self.last_id,
+                rest: encoded,
+                stream: 0,
+                resumes: 0,
+                is_bulk: false,
+                receipt,
+            });
         }
         Ok(())
     }
@@ -151,13 +173,17 @@ impl<R> Outbox<R> {
         if self.in_flight.len() >= self.window {
             return None;
         }
-        let mut transfer = self.large.pop_front()?;
+        let may_go = |transfer: &Transfer<R>| !transfer.is_bulk || self.bulk_window.has_room(self.in_flight.len());
+        let mut transfer = self.large.remove(self.large.iter().take(TRANSFERS).position(may_go)?)?;
+        if transfer.is_bulk {
+            self.bulk_window.note_sent(now);
+        }
         let data = transfer.rest.split_to(transfer.rest.len().min(CHUNK));
         (self.queued_bytes, self.unpaced) = (self.queued_bytes - data.len(), 0);
         let last = transfer.rest.is_empty();
         let chunk = Chunk { transfer: transfer.id, data, last, resumes: std::mem::take(&mut transfer.resumes) };
         let chunk = message(if last { transfer.stream } else { 0 }, Body::Chunk(chunk));
-        self.in_flight.push_back(Flight { sent: now, ahead: self.in_flight.len() });
+        self.in_flight.push_back(Flight { sent: now, ahead: self.in_flight.len(), is_bulk: transfer.is_bulk });
         if last {
             return Some((chunk, Some(transfer.receipt)));
         }
@@ -170,13 +196,18 @@ impl<R> Outbox<R> {
     }
 
     pub fn acked(&mut self, chunks: u32, now: Instant) {
-        for Flight { sent, ahead } in self.in_flight.drain(..self.in_flight.len().min(chunks as usize)) {
+        for Flight { sent, ahead, is_bulk } in self.in_flight.drain(..self.in_flight.len().min(chunks as usize)) {
             let round_trip = now.saturating_duration_since(sent);
             self.best_round_trip = if ahead == 0 { round_trip } else { self.best_round_trip.min(round_trip) };
+            if is_bulk {
+                self.bulk_window.note_ack(ahead, round_trip, self.best_round_trip);
+            }
             self.window = match round_trip > self.best_round_trip + TOLERATED_DELAY {
                 // Not our own queue: the link has become slower. One chunk goes alone, to measure it anew.
                 true if ahead < *WINDOW.start() && self.window <= *WINDOW.start() => 1,
                 true => (self.window - 1).max(*WINDOW.start()),
+                // Bulk chunks stay below it, and so say nothing of a wider one.
+                false if is_bulk && ahead + 1 < self.window / 2 => self.window,
                 false => (self.window + 1).min(*WINDOW.end()),
             };
         }

@@ -1,0 +1,46 @@
+//! How many chunks may be on their way when one of a bulk stream is sent. It keeps the link's queue short, so that a
+//! keystroke does not wait behind a copy.
+
+use std::time::{Duration, Instant};
+
+const SIZES: std::ops::RangeInclusive<usize> = 2..=256;
+const FIRST: usize = 4;
+/// On a link with a long round trip it is half of that, or too little would be sent.
+const TOLERATED_DELAY: Duration = Duration::from_millis(150);
+/// After this the link may be another.
+const IDLE: Duration = Duration::from_secs(1);
+
+pub struct BulkWindow {
+    size: usize,
+    last_sent: Option<Instant>,
+}
+
+impl Default for BulkWindow {
+    fn default() -> Self {
+        Self { size: FIRST, last_sent: None }
+    }
+}
+
+impl BulkWindow {
+    pub fn has_room(&self, in_flight: usize) -> bool {
+        in_flight < self.size
+    }
+
+    pub fn note_sent(&mut self, now: Instant) {
+        if self.last_sent.replace(now).is_some_and(|last| now.saturating_duration_since(last) > IDLE) {
+            self.size = self.size.min(FIRST);
+        }
+    }
+
+    /// A chunk that had `ahead` others before it has taken `round_trip`, where one alone takes `best`.
+    pub fn note_ack(&mut self, ahead: usize, round_trip: Duration, best: Duration) {
+        let (delay, tolerated) = (round_trip.saturating_sub(best), TOLERATED_DELAY.max(best / 2));
+        // It doubles in each round trip, so it must stop at half. One that was not filled has proved nothing.
+        if delay > tolerated {
+            self.size = (self.size - 1).min(ahead);
+        } else if delay < tolerated / 2 && ahead + 1 >= self.size / 2 {
+            self.size += 1;
+        }
+        self.size = self.size.clamp(*SIZES.start(), *SIZES.end());
+    }
+}
