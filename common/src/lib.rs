@@ -5,5 +5,6 @@ pub mod metrics;
 pub mod mux;
 pub mod process;
 pub mod proxy;
+pub mod relay;
 mod released;
 pub mod tls;

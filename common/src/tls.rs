@@ -6,7 +6,7 @@ use std::time::Duration;
 use holdfast_proto::sync::digest::{sha256, sha256_hex};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{CryptoProvider, ring, verify_tls13_signature};
+use rustls::crypto::{CryptoProvider, ring, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
@@ -87,11 +87,21 @@ pub fn hub_config(ca: &Authority) -> anyhow::Result<ServerConfig> {
     let certificate = params("holdfast hub", &["holdfast".into()])?.signed_by(&key, &ca.issuer)?;
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_client_cert_verifier(Arc::new(AnyKey(provider())))
+        .with_client_cert_verifier(Arc::new(AnyKey { provider: provider(), is_mandatory: true }))
         .with_single_cert(vec![certificate.into(), ca.certificate.clone()], private_key(&key))?;
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
     Ok(config)
+}
+
+/// Lets a client in with any certificate whose key it holds, or with none. Whether that means anything is judged later.
+pub fn any_client() -> Arc<dyn ClientCertVerifier> {
+    Arc::new(AnyKey { provider: provider(), is_mandatory: false })
+}
+
+/// For a server on loopback that makes its own certificate.
+pub fn any_server() -> Arc<dyn ServerCertVerifier> {
+    Arc::new(AnyKey { provider: provider(), is_mandatory: true })
 }
 
 /// The edge's side. It trusts the CA whose certificate has the SHA-256 `ca_hash`, and no other.
@@ -109,13 +119,14 @@ pub fn edge_config(key: &KeyPair, ca_hash: [u8; 32]) -> anyhow::Result<ClientCon
 /// The part that both verifiers share: the peer must hold the key of its certificate.
 macro_rules! verify_signatures {
     ($provider:tt) => {
+        /// The link never gets here, but a kubelet or a scraper may.
         fn verify_tls12_signature(
             &self,
-            _: &[u8],
-            _: &CertificateDer<'_>,
-            _: &DigitallySignedStruct,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+            verify_tls12_signature(message, certificate, signature, &self.$provider.signature_verification_algorithms)
         }
 
         fn verify_tls13_signature(
@@ -166,9 +177,30 @@ impl ServerCertVerifier for PinnedCa {
 }
 
 #[derive(Debug)]
-struct AnyKey(Arc<CryptoProvider>);
+struct AnyKey {
+    provider: Arc<CryptoProvider>,
+    is_mandatory: bool,
+}
+
+impl ServerCertVerifier for AnyKey {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    verify_signatures!(provider);
+}
 
 impl ClientCertVerifier for AnyKey {
+    fn client_auth_mandatory(&self) -> bool {
+        self.is_mandatory
+    }
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
     }
@@ -182,5 +214,5 @@ impl ClientCertVerifier for AnyKey {
         Ok(ClientCertVerified::assertion())
     }
 
-    verify_signatures!(0);
+    verify_signatures!(provider);
 }

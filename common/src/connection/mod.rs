@@ -1,5 +1,6 @@
 //! Puts the rules of [`crate::mux`] on a WebSocket, and lets tasks wait for them.
 
+mod pipe;
 mod sender;
 mod stream;
 
@@ -18,6 +19,7 @@ use tokio_tungstenite::tungstenite::{self, Message};
 
 use crate::mux::{self, Side};
 
+pub use self::pipe::Pipe;
 pub use self::sender::Sender;
 pub use self::stream::Stream;
 

@@ -1,7 +1,7 @@
 //! The kinds of stream. A new one is a variant of [`Kind`], and an arm in each match of this file. It also needs a
 //! `Capability` of its own in [`Opening::needs`]: an older peer ignores a frame that it does not know, and never answers.
 
-use holdfast_proto::wire::{Body, Capability, MAX_APPLICATIONS, MAX_BARRIERS, MAX_REQUESTS, Purpose};
+use holdfast_proto::wire::{Body, Capability, MAX_APPLICATIONS, MAX_BARRIERS, MAX_REQUESTS, MAX_TUNNELS, Purpose};
 
 use super::numbers::Side;
 
@@ -16,6 +16,7 @@ pub enum Kind {
     Application,
     Barrier,
     Request,
+    Tunnel,
 }
 
 /// Which end of a stream this is.
@@ -71,6 +72,7 @@ impl Opening {
                     Purpose::Read | Purpose::Write => plain,
                 })
             }
+            Body::Tunnel(_) => Some(Self { priority: Priority::Bulk, ..plain(Kind::Tunnel, Directions::Both) }),
             _ => None,
         }
     }
@@ -78,6 +80,7 @@ impl Opening {
     /// What the peer must be able to do, if `opener` is to open it.
     pub fn needs(&self, opener: Side) -> Option<Capability> {
         match (self.kind, opener) {
+            (Kind::Tunnel, _) => Some(Capability::Tunnel),
             (Kind::Request, Side::Edge) if self.directions == Directions::Both => Some(Capability::Streams),
             (Kind::Application | Kind::Barrier | Kind::Request, Side::Edge) => None,
             (Kind::Application | Kind::Barrier | Kind::Request, Side::Cloud) => Some(Capability::Streams),
@@ -92,6 +95,7 @@ impl Kind {
             Self::Application => (MAX_APPLICATIONS, "Applications"),
             Self::Barrier => (MAX_BARRIERS, "barriers"),
             Self::Request => (MAX_REQUESTS, "forwarded requests"),
+            Self::Tunnel => (MAX_TUNNELS, "tunnels"),
         }
     }
 
@@ -100,7 +104,7 @@ impl Kind {
         match self {
             Self::Application => role == Role::Acceptor && matches!(body, Body::Held(_) | Body::Inventory(_)),
             Self::Barrier => false,
-            Self::Request => role == Role::Opener && matches!(body, Body::Response(_)),
+            Self::Request | Self::Tunnel => role == Role::Opener && matches!(body, Body::Response(_)),
         }
     }
 
@@ -109,7 +113,7 @@ impl Kind {
         match self {
             Self::Application => matches!(body, Body::Restored(_)),
             Self::Barrier => matches!(body, Body::Passed(_)),
-            Self::Request => false,
+            Self::Request | Self::Tunnel => false,
         }
     }
 }

@@ -34,6 +34,8 @@ pub const MAX_APPLICATIONS: usize = 2048;
 pub const MAX_BARRIERS: usize = 64;
 /// How many forwarded requests one edge may have open.
 pub const MAX_REQUESTS: usize = 256;
+/// How many tunnels the cloud may have open to one edge.
+pub const MAX_TUNNELS: usize = 64;
 
 /// The `Accept` value of aggregated discovery.
 pub const AGGREGATED_DISCOVERY: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";

@@ -1,17 +1,30 @@
 //! Forwarded requests.
 
-use super::{Credential, Request};
+use super::{Credential, Request, Upgrade};
 
 /// What a request is for, as far as the link treats it differently.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Purpose {
     Read,
-    /// A watch, or a log that is followed. It can stay open for hours.
+    /// A watch, a log that is followed, or an upgraded connection. It can stay open for hours.
     Lasting,
     Write,
     /// A write of a lease. It, and its reply, will be much like the last one. One with a token does not count, so that
     /// the size of a frame never depends on one caller's secret and another's text.
     Renewal,
+}
+
+impl Upgrade {
+    /// By name. An empty one is absent.
+    pub fn headers(&mut self) -> [(&'static str, &mut String); 5] {
+        [
+            ("upgrade", &mut self.protocol),
+            ("x-stream-protocol-version", &mut self.stream_versions),
+            ("sec-websocket-key", &mut self.websocket_key),
+            ("sec-websocket-version", &mut self.websocket_version),
+            ("sec-websocket-protocol", &mut self.websocket_protocols),
+        ]
+    }
 }
 
 impl Request {
@@ -29,6 +42,7 @@ impl Request {
     pub fn purpose(&self) -> Purpose {
         let has_token = self.credential.as_ref().and_then(Credential::token).is_some();
         match self.method.as_str() {
+            _ if self.upgrade.is_some() => Purpose::Lasting,
             "PUT" if self.target.starts_with("/apis/coordination.k8s.io/") && !has_token => Purpose::Renewal,
             _ if !self.is_read() => Purpose::Write,
             _ if self.asks_to_follow() => Purpose::Lasting,
