@@ -1,7 +1,7 @@
 //! The command line.
 
 use std::io::IsTerminal;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -14,6 +14,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use crate::identity::{ca, edge_node};
 use crate::run::{Settings, run};
 use crate::transport::{self, Purpose};
+use crate::tunnel;
 
 const EXAMPLES: &str = "Examples:
   holdfast-cloud run --namespace holdfast --listen 0.0.0.0:10000
@@ -71,7 +72,47 @@ struct Run {
     #[arg(long, env = "HOLDFAST_AUTONOMY")]
     autonomy: bool,
     #[command(flatten)]
+    tunnel: Tunnel,
+    #[command(flatten)]
     logging: Logging,
+}
+
+#[derive(Args)]
+struct Tunnel {
+    /// Where the apiserver and scrapers reach the kubelets of edges. Without it there is no tunnel
+    #[arg(long, env = "HOLDFAST_TUNNEL_LISTEN", value_parser = address, value_name = "ADDR")]
+    tunnel_listen: Option<SocketAddr>,
+    /// The address of that listener which Nodes are to name; by default that of the chart's Service
+    #[arg(long, env = "HOLDFAST_TUNNEL_ADDRESS", value_parser = definite, requires = "tunnel_listen", value_name = "IP:PORT")]
+    tunnel_address: Option<SocketAddr>,
+    /// A directory with tls.crt and tls.key for that listener; by default it has a certificate from the hub's CA
+    #[arg(long, env = "HOLDFAST_TUNNEL_CERTIFICATE", requires = "tunnel_listen", value_name = "DIR")]
+    tunnel_certificate: Option<PathBuf>,
+    /// Where other replicas reach this one; by default that of --tunnel-listen
+    #[arg(long, env = "HOLDFAST_REPLICA_IP", requires = "tunnel_listen", value_name = "IP")]
+    replica_ip: Option<IpAddr>,
+}
+
+impl Tunnel {
+    fn settings(self) -> Option<tunnel::Settings> {
+        let listen = self.tunnel_listen?;
+        let replica_address = SocketAddr::new(self.replica_ip.unwrap_or(listen.ip()), listen.port());
+        Some(tunnel::Settings {
+            listen,
+            address: self.tunnel_address,
+            replica_address,
+            certificate: self.tunnel_certificate,
+        })
+    }
+}
+
+fn definite(text: &str) -> anyhow::Result<SocketAddr> {
+    let address = address(text)?;
+    anyhow::ensure!(
+        !address.ip().is_unspecified() && address.port() != 0,
+        "Nodes name it, so it must be a definite one"
+    );
+    Ok(address)
 }
 
 #[derive(Args)]
@@ -116,14 +157,11 @@ impl Cluster {
 pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
     tokio::runtime::Runtime::new()?.block_on(async {
         match cli.command {
-            Command::Run(Run { cluster, listen, admin_listen, recheck_interval, autonomy, logging }) => {
+            Command::Run(Run { cluster, listen, admin_listen, recheck_interval, autonomy, tunnel, logging }) => {
                 logging.init();
                 let config = cluster.config().await?;
-                run(
-                    config,
-                    Settings { namespace: cluster.namespace, listen, admin_listen, recheck_interval, autonomy },
-                )
-                .await?;
+                let (namespace, tunnel) = (cluster.namespace, tunnel.settings());
+                run(config, Settings { namespace, listen, admin_listen, recheck_interval, autonomy, tunnel }).await?;
             }
             Command::Token(Token::Create(create)) => {
                 let created = tokio::time::timeout(Duration::from_secs(30), create_token(create));

@@ -13,3 +13,4 @@ mod proxy;
 mod released;
 mod run;
 mod transport;
+mod tunnel;

@@ -12,6 +12,8 @@ pub struct Metrics {
     pub traffic: Traffic,
     pub applications: Labelled,
     pub informers: Labelled<Gauge>,
+    pub tunnels: Gauge,
+    pub tunnel_requests: Labelled,
     pub registry: Registry,
 }
 
@@ -24,6 +26,8 @@ impl Metrics {
             traffic: traffic(&mut registry),
             applications: add(&mut registry, "applications", "Applications, by outcome"),
             informers: add(&mut registry, "informers", "Informers, by state"),
+            tunnels: add(&mut registry, "tunnels", "Connections to kubelets that callers of this replica have open"),
+            tunnel_requests: add(&mut registry, "tunnel_requests", "Requests to the tunnel, by outcome"),
             registry,
         };
         // `rate` misses the first increase of a series that did not exist before.
@@ -32,6 +36,9 @@ impl Metrics {
         }
         for outcome in ["approved", "denied", "not_replicable", "limited", "unavailable"] {
             metrics.applications.get_or_create_owned(&[("outcome", outcome)]);
+        }
+        for outcome in ["passed", "denied", "failed"] {
+            metrics.tunnel_requests.get_or_create_owned(&[("outcome", outcome)]);
         }
         for state in ["starting", "synced"] {
             metrics.informers.get_or_create_owned(&[("state", state)]);

@@ -1,14 +1,18 @@
 //! Passes a request on to the apiserver as its caller, and streams the reply back.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use holdfast_common::connection::Stream;
+use holdfast_common::connection::{Pipe, Stream};
+use holdfast_common::relay;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Body, Data, Failure, Header, MAX_DATA, Request, Response};
+use holdfast_proto::wire::{Body, Data, Failure, Header, MAX_DATA, Request, Response, Upgrade};
 use http::uri::PathAndQuery;
+use http::{HeaderName, HeaderValue, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
+use hyper_util::rt::TokioIo;
 
 use crate::apiserver::{self, Actor, ApiServer, Lost};
 
@@ -33,16 +37,19 @@ pub struct Forward {
 }
 
 impl Forward {
-    pub async fn run(self, request: Request, stream: &Stream) -> Result<(), Failure> {
+    pub async fn run(self, request: Request, stream: &Arc<Stream>) -> Result<(), Failure> {
         let is_read = request.is_read();
         let open = || self.open(request.clone());
         // A read's refusal withdraws a grant. A write is never sent twice.
-        let (head, mut body) = if is_read { self.api.confirmed(open).await } else { open().await }?.into_parts();
+        let response = if is_read { self.api.confirmed(open).await } else { open().await }?;
         drop(request);
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            return carry_upgraded(response, stream).await;
+        }
+        let (head, mut body) = response.into_parts();
         let headers = head.headers.iter().filter(|(name, _)| !DROPPED_HEADERS.contains(&name.as_str()));
-        let headers =
-            headers.map(|(name, value)| Header { name: name.to_string(), value: value.as_bytes().to_vec().into() });
-        let mut head = Some(Response { code: head.status.as_u16().into(), headers: headers.collect(), data: None });
+        let headers = headers.map(header).collect();
+        let mut head = Some(Response { code: head.status.as_u16().into(), headers, data: None });
         // A reply of known length is no live stream, so its head can wait and share a frame with its start.
         let mut wait = body.size_hint().exact().is_some();
         let mut pending = BytesMut::new();
@@ -74,7 +81,12 @@ impl Forward {
             return Err(refuse("the method is not one that the apiserver has"));
         }
         let mut builder = http::Request::builder().method(request.method.as_str()).uri(target);
-        for (name, value) in request.headers().into_iter().filter(|(_, value)| !value.is_empty()) {
+        let mut upgrade = request.upgrade.take();
+        if upgrade.is_some() {
+            builder = builder.header("connection", "Upgrade");
+        }
+        let headers = request.headers().into_iter().chain(upgrade.iter_mut().flat_map(Upgrade::headers));
+        for (name, value) in headers.filter(|(_, value)| !value.is_empty()) {
             builder = builder.header(name, value.as_str());
         }
         let is_read = request.is_read();
@@ -86,6 +98,18 @@ impl Forward {
         }
         Ok(response)
     }
+}
+
+fn header((name, value): (&HeaderName, &HeaderValue)) -> Header {
+    Header { name: name.to_string(), value: value.as_bytes().to_vec().into() }
+}
+
+async fn carry_upgraded(response: http::Response<kube::client::Body>, stream: &Arc<Stream>) -> Result<(), Failure> {
+    let head = Response { code: 101, headers: response.headers().iter().map(header).collect(), data: None };
+    let upgraded = hyper::upgrade::on(response).await.map_err(|error| Lost::MaybeSent(error.to_string()))?;
+    stream.send(Body::Response(head)).await?;
+    relay::splice(Pipe::new(stream.clone()), TokioIo::new(upgraded)).await;
+    Ok(())
 }
 
 async fn send(stream: &Stream, head: Option<Response>, data: Data) -> Result<(), Failure> {
@@ -107,7 +131,7 @@ fn explain(lost: Lost, is_read: bool) -> Failure {
 }
 
 /// The target is appended to the apiserver's URL, which may have a path of its own to stay inside.
-fn checked_target(target: &str) -> Option<PathAndQuery> {
+pub fn checked_target(target: &str) -> Option<PathAndQuery> {
     let parsed: PathAndQuery = target.parse().ok()?;
     let path = percent_encoding::percent_decode_str(parsed.path()).decode_utf8_lossy();
     let climbs = path.split(['/', '\\']).any(|segment| segment == "." || segment == "..");

@@ -18,6 +18,7 @@ use crate::hub::{Hub, Members, Reporter};
 use crate::identity::ca;
 use crate::identity::watch::{self, Observer};
 use crate::metrics::Metrics;
+use crate::tunnel::{self, Tunnel};
 
 pub struct Settings {
     pub namespace: String,
@@ -25,6 +26,7 @@ pub struct Settings {
     pub admin_listen: SocketAddr,
     pub recheck_interval: Duration,
     pub autonomy: bool,
+    pub tunnel: Option<tunnel::Settings>,
 }
 
 pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()> {
@@ -49,7 +51,7 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
 
     let client = api.client();
     let Some(ca) = draining.run_until_cancelled(ca::wait(&client, &settings.namespace)).await else { return Ok(()) };
-    let members = Arc::new(Members::new(client.clone()));
+    let (ca, members) = (ca?, Arc::new(Members::new(client.clone())));
     let mut observers: Vec<Arc<dyn Observer>> = vec![members.clone()];
     let mut background = JoinSet::new();
     if settings.autonomy {
@@ -63,8 +65,16 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     let (discovery, discovering) = discovery::follow(api.clone());
     background.spawn(discovering);
 
+    let mut tunnel = None;
+    if let Some(of_tunnel) = settings.tunnel {
+        let cluster = (api.clone(), &*settings.namespace);
+        let (built, listener) = Tunnel::build(of_tunnel, cluster, &ca, members.clone(), metrics.clone()).await?;
+        background.spawn(tunnel.insert(built).clone().run(listener));
+    }
+
     let hub = Hub {
-        tls: Arc::new(tls::hub_config(&ca?)?).into(),
+        tls: Arc::new(tls::hub_config(&ca)?).into(),
+        tunnel_address: tunnel.as_ref().map(|tunnel| tunnel.address),
         edges_namespace: format!("{}-edges", settings.namespace),
         controller: Arc::new(Controller::new(api.clone(), metrics.clone())),
         recheck_interval: settings.recheck_interval,
@@ -78,5 +88,8 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     admin.set_ready(true);
     tracing::info!(address = %listener.local_addr()?, "the hub listens");
     Arc::new(hub).serve(listener).await;
+    if let Some(tunnel) = tunnel {
+        tunnel.leave().await;
+    }
     Ok(())
 }

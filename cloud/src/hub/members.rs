@@ -61,6 +61,17 @@ impl Members {
         self.cached.lock().get(name)?.status.duplicate_age(Timestamp::now())
     }
 
+    /// `None` unless an edge has joined as that node.
+    pub fn status_of_node(&self, name: &str) -> Option<Status> {
+        let cached = self.cached.lock();
+        cached.get(name).filter(|it| it.key.as_ref().is_some_and(|key| key.kubelet)).map(|it| it.status.clone())
+    }
+
+    /// The connections at this replica of the edge that has joined as that node.
+    pub fn links_of_node(&self, name: &str) -> Vec<Arc<Occupant>> {
+        self.seats.occupants(name).into_iter().filter(|it| it.key.kubelet && it.is_welcomed()).collect()
+    }
+
     /// Whether a device with this key is known to be connected, here or at another replica.
     async fn is_taken(&self, name: &str, key: &Key) -> bool {
         match self.seats.occupants(name).into_iter().find(|it| it.key == *key) {

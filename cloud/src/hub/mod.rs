@@ -7,6 +7,7 @@ mod seats;
 mod session;
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,6 +49,8 @@ pub(crate) struct Hub {
     pub controller: Arc<Controller>,
     pub discovery: Discovery,
     pub recheck_interval: Duration,
+    /// What edges' Nodes are to name.
+    pub tunnel_address: Option<SocketAddr>,
     pub metrics: Arc<Metrics>,
     pub draining: CancellationToken,
 }

@@ -125,12 +125,14 @@ impl Router {
         if self.hub.draining.is_cancelled() {
             return Err(Failure::unavailable("this cloud replica is shutting down"));
         }
-        if request.streamed {
-            return Err(Failure::answer(Status::bad_request("the cloud forwards no streamed request")));
+        if request.streamed != request.upgrade.is_some() {
+            return Err(Failure::answer(Status::bad_request(
+                "a request is streamed if it is an upgrade, and only then",
+            )));
         }
         let actor = Actor::of(&self.applicant.identity, request.credential.take())?;
         let forward = Forward { api: self.hub.api.clone(), actor };
-        let write = (!request.is_read()).then(|| self.writes.clone());
+        let write = (!request.is_read() && !request.streamed).then(|| self.writes.clone());
         let work = async move {
             let _write = write;
             forward.run(request, &stream).await

@@ -6,7 +6,8 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant, SystemTime};
 
 use holdfast_common::connection::Sender;
 use holdfast_proto::wire::{Reason, Refusal};
@@ -17,6 +18,9 @@ use crate::identity::edge_node::{Key, Status};
 
 /// Longer than a ping takes on the slowest link, and shorter than a handshake may.
 const PONG_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// An edge pings 20 s after its last pong.
+const OVERDUE: Duration = Duration::from_secs(30);
 
 pub fn duplicate(name: &str) -> Refusal {
     let message = format!(
@@ -45,7 +49,9 @@ pub struct Occupant {
     pub news: watch::Sender<News>,
     /// The latest connection at another replica that the status has shown.
     pub rival: watch::Sender<Option<Box<Status>>>,
-    sender: Sender,
+    pub sender: Sender,
+    is_welcomed: AtomicBool,
+    heard: Mutex<Instant>,
     /// Changes with each pong. `false` once the connection has ended.
     is_open: watch::Sender<bool>,
 }
@@ -53,6 +59,29 @@ pub struct Occupant {
 impl Occupant {
     pub fn tell(&self, news: News) {
         self.news.send_modify(|known| *known = news.max(*known));
+    }
+
+    pub fn note_welcome(&self) {
+        self.is_welcomed.store(true, Ordering::Release);
+    }
+
+    /// No other frame may come before the Welcome.
+    pub fn is_welcomed(&self) -> bool {
+        self.is_welcomed.load(Ordering::Acquire)
+    }
+
+    pub fn hear(&self) {
+        *self.heard.lock() = Instant::now();
+    }
+
+    /// Whether the edge has left out a ping.
+    pub fn is_overdue(&self) -> bool {
+        self.heard.lock().elapsed() > OVERDUE
+    }
+
+    /// In RFC 3339.
+    pub fn silent_since(&self) -> String {
+        humantime::format_rfc3339_seconds(SystemTime::now() - self.heard.lock().elapsed()).to_string()
     }
 
     pub fn hear_pong(&self) {
@@ -89,6 +118,8 @@ impl Seats {
             news: watch::Sender::new(News::None),
             rival: watch::Sender::new(None),
             sender,
+            is_welcomed: false.into(),
+            heard: Instant::now().into(),
             is_open: watch::Sender::new(true),
         });
         let mut seats = self.0.lock();

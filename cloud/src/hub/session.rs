@@ -64,7 +64,14 @@ impl Session {
 
     /// Gives what the edge is to be told, if it can still be told anything.
     pub async fn run(self: Box<Self>, receiver: &mut Receiver) -> Option<Refusal> {
-        self.sender.post(0, Body::Welcome(Welcome { protocol: self.protocol, capabilities: Capabilities::ours() }));
+        let welcome = Welcome {
+            protocol: self.protocol,
+            capabilities: Capabilities::ours(),
+            tunnel_address: self.hub.tunnel_address.map(|it| it.to_string()).unwrap_or_default(),
+            recheck_seconds: self.hub.recheck_interval.as_secs() as u32,
+        };
+        self.sender.post(0, Body::Welcome(welcome));
+        self.seat.occupant.note_welcome();
         let (fresh, is_fresh) = watch::channel(false);
         let mut router = Router::new(self.hub.clone(), self.applicant.clone(), is_fresh);
         let end = tokio::select! {
@@ -121,6 +128,7 @@ impl Session {
             tokio::select! {
                 event = receiver.next() => {
                     silence.as_mut().reset(Instant::now() + SILENCE);
+                    self.seat.occupant.hear();
                     match event? {
                         Event::Opened(stream, first) => router.route(stream, first),
                         Event::Pong => self.seat.occupant.hear_pong(),

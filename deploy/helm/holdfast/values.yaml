@@ -52,6 +52,17 @@ dns:
   # Where names outside the cluster go, as IP or IP:PORT. If there are none: to the device's own resolvers.
   upstreams: []
 
+tunnel:
+  # Lets the apiserver and scrapers reach the kubelets of edges: logs, exec, port-forward and metrics.
+  enabled: false
+  # What those Nodes are to name, as IP:PORT. If empty, the cluster IP of the Service holdfast-tunnel.
+  address: ""
+  # A TLS Secret with a certificate for that IP, for an apiserver that verifies kubelets.
+  certificateSecret: ""
+  # LoadBalancer for a control plane that cannot reach cluster IPs. Keep it an internal one.
+  serviceType: ClusterIP
+  serviceAnnotations: {}
+
 podDisruptionBudget:
   enabled: true
 

@@ -9,6 +9,11 @@ rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [holdfast-ca], verbs: [get]}
   # RBAC cannot limit a create to one name.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  {{- if (.Values.tunnel).enabled }}
+  - {apiGroups: [""], resources: [services], resourceNames: [holdfast-tunnel], verbs: [get]}
+  # Replicas find each other by these.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, patch, delete]}
+  {{- end }}
 ---
 {{ include "holdfast.binding" (list $ .Release.Namespace) }}
 ---
@@ -52,6 +57,11 @@ rules:
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceslices], verbs: [list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [csidrivers, csinodes, volumeattachments], verbs: [list, watch]}
+  {{- end }}
+  {{- if (.Values.tunnel).enabled }}
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   {{- end }}
   {{- if .Values.autonomy.enabled }}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}

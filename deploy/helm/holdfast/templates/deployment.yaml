@@ -1,3 +1,4 @@
+{{- $tunnel := ternary .Values.tunnel dict (not (empty (.Values.tunnel).enabled)) -}}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "holdfast.metadata" (list $ "holdfast-cloud" .Release.Namespace) }}
@@ -35,6 +36,10 @@ spec:
         runAsUser: 65532
         runAsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
+      {{- with $tunnel.certificateSecret }}
+      volumes:
+        - {name: tunnel, secret: {secretName: {{ . | quote }}}}
+      {{- end }}
       containers:
         - name: cloud
           image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
@@ -47,9 +52,22 @@ spec:
             - {name: HOLDFAST_AUTONOMY, value: {{ .Values.autonomy.enabled | quote }}}
             - {name: HOLDFAST_LOG_FORMAT, value: {{ .Values.log.format | quote }}}
             - {name: HOLDFAST_LOG_LEVEL, value: {{ .Values.log.level | quote }}}
+            {{- if $tunnel.enabled }}
+            - {name: HOLDFAST_TUNNEL_LISTEN, value: "{{ .Values.listenAddress }}:10002"}
+            - {name: HOLDFAST_TUNNEL_ADDRESS, value: {{ $tunnel.address | default "" | quote }}}
+            - {name: HOLDFAST_REPLICA_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- end }}
+          {{- if $tunnel.certificateSecret }}
+            - {name: HOLDFAST_TUNNEL_CERTIFICATE, value: /etc/holdfast/tunnel}
+          volumeMounts:
+            - {name: tunnel, mountPath: /etc/holdfast/tunnel, readOnly: true}
+          {{- end }}
           ports:
             - {name: hub, containerPort: 10000}
             - {name: admin, containerPort: 10001}
+            {{- if $tunnel.enabled }}
+            - {name: tunnel, containerPort: 10002}
+            {{- end }}
           livenessProbe:
             httpGet: {path: /healthz, port: admin}
             timeoutSeconds: 5

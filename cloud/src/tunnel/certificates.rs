@@ -1,0 +1,97 @@
+//! TLS at the tunnel's listener: for callers, and between replicas.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Context;
+use holdfast_common::tls::{self, Authority};
+use parking_lot::Mutex;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+/// The server name with which one replica calls another.
+pub const REPLICA: &str = "replica.holdfast";
+
+type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
+
+pub struct Certificates {
+    for_callers: Mutex<Arc<ServerConfig>>,
+    /// Has `tls.crt` and `tls.key`, if callers are not shown a certificate of the hub's CA.
+    directory: Option<PathBuf>,
+    /// Only a holder of the hub's CA gets in. An edge's certificate is its own.
+    pub for_replicas: Arc<ServerConfig>,
+    pub as_replica: Arc<ClientConfig>,
+}
+
+fn issue(ca: &Authority, host: String) -> anyhow::Result<Identity> {
+    let (key, mut params) = (tls::generate_key()?, tls::params("holdfast tunnel", &[host])?);
+    params.use_authority_key_identifier_extension = true;
+    Ok((vec![params.signed_by(&key, &ca.issuer)?.into()], tls::private_key(&key)))
+}
+
+fn read(directory: &Path) -> anyhow::Result<Identity> {
+    // The parser's own message may quote the key.
+    let pem = |name| std::fs::read(directory.join(name)).with_context(|| format!("cannot read {name}"));
+    let chain = CertificateDer::pem_slice_iter(&pem("tls.crt")?).collect::<Result<Vec<_>, _>>();
+    let chain = chain
+        .ok()
+        .filter(|chain| !chain.is_empty())
+        .context("tls.crt has no certificate in PEM, or a byte-order mark before it")?;
+    let key = PrivateKeyDer::from_pem_slice(&pem("tls.key")?)
+        .ok()
+        .context("tls.key has no key in PEM, or a byte-order mark before it")?;
+    Ok((chain, key))
+}
+
+fn for_callers((chain, key): Identity) -> anyhow::Result<Arc<ServerConfig>> {
+    let builder = ServerConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
+    Ok(builder.with_client_cert_verifier(tls::any_client()).with_single_cert(chain, key)?.into())
+}
+
+fn from_files(directory: &Path) -> anyhow::Result<Arc<ServerConfig>> {
+    read(directory)
+        .and_then(for_callers)
+        .with_context(|| format!("cannot use {} (--tunnel-certificate)", directory.display()))
+}
+
+impl Certificates {
+    pub fn new(ca: &Authority, address: IpAddr, directory: Option<PathBuf>) -> anyhow::Result<Self> {
+        let for_callers = match &directory {
+            Some(directory) => from_files(directory)?,
+            None => for_callers(issue(ca, address.to_string())?)?,
+        };
+        let mut roots = RootCertStore::empty();
+        roots.add(ca.certificate.clone())?;
+        let (roots, (chain, key)) = (Arc::new(roots), issue(ca, REPLICA.into())?);
+        let replicas = WebPkiClientVerifier::builder_with_provider(roots.clone(), tls::provider()).build()?;
+        let for_replicas = ServerConfig::builder_with_provider(tls::provider())
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(replicas)
+            .with_single_cert(chain.clone(), key.clone_key())?;
+        let as_replica = ClientConfig::builder_with_provider(tls::provider())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_client_auth_cert(chain, key)?;
+        Ok(Self {
+            for_callers: for_callers.into(),
+            directory,
+            for_replicas: for_replicas.into(),
+            as_replica: as_replica.into(),
+        })
+    }
+
+    pub fn for_callers(&self) -> Arc<ServerConfig> {
+        self.for_callers.lock().clone()
+    }
+
+    /// Takes up a certificate that has been renewed. After an error the last good one stays.
+    pub fn reload(&self) -> anyhow::Result<()> {
+        if let Some(directory) = &self.directory {
+            *self.for_callers.lock() = from_files(directory)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! Guards the tunnel as a kubelet guards its port: says who a caller is, and asks the apiserver what it may do.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use holdfast_common::tls;
+use holdfast_proto::api::status::Status;
+use holdfast_proto::sync::digest::sha256;
+use holdfast_proto::wire::Failure;
+use http::header::AUTHORIZATION;
+use http::request::Parts;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::Api;
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::Config;
+use parking_lot::Mutex;
+use rustls::RootCertStore;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+
+use super::target::Target;
+use crate::apiserver::{Actor, ApiServer};
+use crate::transport;
+
+/// How long the apiserver's yes holds. Its no is never kept.
+const REMEMBERED_FOR: Duration = Duration::from_secs(60);
+const MAX_REMEMBERED: usize = 65_536;
+/// Anyone who reaches the port can make the hub ask.
+const CONCURRENT_REVIEWS: usize = 16;
+const RELIST_PAUSE: Duration = Duration::from_secs(1);
+
+/// A user, as the `spec` of a SubjectAccessReview has it.
+#[derive(Clone)]
+pub struct User(Value);
+
+/// The `status` of a review that has passed, and when.
+type Passed = (Arc<Value>, Instant);
+
+pub struct Door {
+    api: ApiServer,
+    /// `None` while the cluster names no CA for clients.
+    client_ca: Mutex<Option<Arc<dyn ClientCertVerifier>>>,
+    /// By a hash of the request.
+    passed: Mutex<HashMap<[u8; 32], Passed>>,
+    turns: Semaphore,
+}
+
+fn verifier(pem: &str) -> Option<Arc<dyn ClientCertVerifier>> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten());
+    WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider()).build().ok()
+}
+
+/// Kubernetes takes the common name for the user, and the organizations for its groups.
+fn subject(certificate: &CertificateDer<'_>) -> Option<User> {
+    let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
+    let user = parsed.subject().iter_common_name().next()?.as_str().ok()?;
+    let groups = parsed.subject().iter_organization().filter_map(|it| it.as_str().ok()).chain(["system:authenticated"]);
+    Some(User(json!({ "user": user, "groups": groups.collect::<Vec<_>>() })))
+}
+
+fn bearer(head: &Parts) -> Option<&str> {
+    let (scheme, token) = head.headers.get(AUTHORIZATION)?.to_str().ok()?.trim().split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token)
+}
+
+impl Door {
+    pub fn new(api: ApiServer) -> Self {
+        Self { api, client_ca: Mutex::default(), passed: Mutex::default(), turns: Semaphore::new(CONCURRENT_REVIEWS) }
+    }
+
+    pub async fn follow_client_ca(self: Arc<Self>) {
+        let maps = Api::<ConfigMap>::namespaced(self.api.client(), "kube-system");
+        let named = Config::default().fields("metadata.name=extension-apiserver-authentication");
+        let mut versions = transport::follow(maps, named, RELIST_PAUSE).applied_objects().boxed();
+        while let Some(version) = versions.next().await {
+            if let Ok(map) = version {
+                *self.client_ca.lock() = map.data.and_then(|data| verifier(data.get("client-ca-file")?));
+            }
+        }
+    }
+
+    /// `chain` is what the caller has shown in TLS.
+    pub async fn identify(&self, chain: &[CertificateDer<'_>], head: &Parts) -> Result<User, Failure> {
+        let client_ca = self.client_ca.lock().clone();
+        if let (Some(ca), [leaf, others @ ..]) = (client_ca, chain)
+            && ca.verify_client_cert(leaf, others, UnixTime::now()).is_ok()
+            && let Some(user) = subject(leaf)
+        {
+            return Ok(user);
+        }
+        let unknown = || Failure::answer(Status::unauthorized());
+        let review = json!({ "token": bearer(head).ok_or_else(unknown)? });
+        let status = self.review("authentication.k8s.io/v1/tokenreviews", review, "authenticated").await?;
+        let user = &status.ok_or_else(unknown)?["user"];
+        Ok(User(
+            json!({ "user": user["username"], "uid": user["uid"], "groups": user["groups"], "extra": user["extra"] }),
+        ))
+    }
+
+    /// Without a node, the caller needs the right for all.
+    pub async fn authorize(&self, User(user): &User, target: &Target, node: Option<&str>) -> Result<(), Failure> {
+        let Target { verb, subresources, .. } = target;
+        for subresource in *subresources {
+            let mut review = user.clone();
+            review["resourceAttributes"] =
+                json!({ "verb": verb, "version": "v1", "resource": "nodes", "subresource": subresource, "name": node });
+            if self.review("authorization.k8s.io/v1/subjectaccessreviews", review, "allowed").await?.is_some() {
+                return Ok(());
+            }
+        }
+        let subresource = subresources.first().unwrap_or(&"");
+        Err(Failure::answer(Status::forbidden(format!(
+            "{} may not {verb} nodes/{subresource} of that node",
+            user["user"]
+        ))))
+    }
+
+    /// The review's `status`, if that has `verdict`.
+    async fn review(&self, resource: &str, spec: Value, verdict: &str) -> Result<Option<Arc<Value>>, Failure> {
+        let body = json!({ "spec": spec }).to_string();
+        let key = sha256(body.as_bytes());
+        if let Some((status, _)) = self.passed.lock().get(&key).filter(|(_, at)| at.elapsed() < REMEMBERED_FOR) {
+            return Ok(Some(status.clone()));
+        }
+        let _turn = self.turns.acquire().await;
+        let reply = self.api.post(&Actor::Cloud, &format!("/apis/{resource}"), body.into()).await;
+        let reply =
+            reply.map_err(|why| Failure::unavailable(format!("the hub cannot check the caller: {}", why.message())))?;
+        let status = serde_json::from_slice::<Value>(&reply).ok().and_then(|review| review.get("status").cloned());
+        let Some(status) = status.filter(|status| status[verdict] == true).map(Arc::new) else { return Ok(None) };
+        let mut passed = self.passed.lock();
+        if passed.len() >= MAX_REMEMBERED {
+            passed.clear();
+        }
+        passed.insert(key, (status.clone(), Instant::now()));
+        Ok(Some(status))
+    }
+}

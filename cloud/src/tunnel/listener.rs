@@ -1,0 +1,124 @@
+//! Accepts the tunnel's connections, and takes each request through the door to its node.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use holdfast_common::{process, relay};
+use holdfast_proto::wire::{Failure, Reply};
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, Request, StatusCode};
+use http_body_util::{Either, Full};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use rustls::pki_types::CertificateDer;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_rustls::LazyConfigAcceptor;
+
+use super::Tunnel;
+use super::certificates::REPLICA;
+use super::target::{Place, Target};
+use crate::metrics::Counted;
+
+const MAX_CONNECTIONS: usize = 16_384;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// For a request's head, and so also for an idle connection. Go's clients close theirs after 90 s.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_HEAD: usize = 64 << 10;
+/// From the request to the head of the kubelet's response.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+
+type Response = http::Response<Either<Incoming, Full<Bytes>>>;
+
+/// Who is at the other end.
+enum Peer {
+    Replica,
+    /// With the certificates that it has shown, which may be none.
+    Caller(Vec<CertificateDer<'static>>),
+}
+
+/// In plain text, as a kubelet's.
+fn refusal(reply: Reply) -> Response {
+    let mut response = Response::new(Either::Right(reply.message().into()));
+    let code = u16::try_from(reply.code).ok().and_then(|code| StatusCode::from_u16(code).ok());
+    *response.status_mut() = code.unwrap_or(StatusCode::BAD_GATEWAY);
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    response
+}
+
+pub async fn serve(tunnel: Arc<Tunnel>, listener: TcpListener) {
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let socket = process::accept(&listener).await;
+        if let Ok(place) = places.clone().try_acquire_owned() {
+            tokio::spawn(converse(tunnel.clone(), socket, place));
+        }
+    }
+}
+
+async fn converse(tunnel: Arc<Tunnel>, socket: TcpStream, place: OwnedSemaphorePermit) -> Option<()> {
+    let handshake = async {
+        let hello = LazyConfigAcceptor::new(Default::default(), relay::holding(socket, place)).await.ok()?;
+        if hello.client_hello().server_name() == Some(REPLICA) {
+            return Some((hello.into_stream(tunnel.certificates.for_replicas.clone()).await.ok()?, Peer::Replica));
+        }
+        let socket = hello.into_stream(tunnel.certificates.for_callers()).await.ok()?;
+        let chain = socket.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
+        Some((socket, Peer::Caller(chain)))
+    };
+    let (socket, peer) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await.ok()??;
+    let peer = Arc::new(peer);
+    let handler = service_fn(move |request| {
+        let (tunnel, peer) = (tunnel.clone(), peer.clone());
+        async move { Ok::<_, Infallible>(answer(&tunnel, &peer, request).await) }
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD);
+    http.serve_connection(TokioIo::new(socket), handler).with_upgrades().await.ok()
+}
+
+async fn answer(tunnel: &Tunnel, peer: &Peer, request: Request<Incoming>) -> Response {
+    let Peer::Caller(chain) = peer else { return lend(tunnel, request).await };
+    let late = |_| Err(Reply::text(504, "the node's kubelet does not answer"));
+    let passed = tokio::time::timeout(ANSWER_TIMEOUT, pass_on(tunnel, chain, request)).await.unwrap_or_else(late);
+    let response = passed.unwrap_or_else(refusal);
+    let outcome = match response.status().as_u16() {
+        ..=399 => "passed",
+        401 | 403 => "denied",
+        _ => "failed",
+    };
+    tunnel.metrics.tunnel_requests.get_or_create(&[("outcome", outcome)]).inc();
+    response
+}
+
+/// Another replica has been through the door, and asks for a connection to a node's kubelet.
+async fn lend(tunnel: &Tunnel, mut request: Request<Incoming>) -> Response {
+    match tunnel.routes.open_here(request.uri().host().unwrap_or_default()).await {
+        Ok(pipe) => {
+            relay::join(hyper::upgrade::on(&mut request), pipe);
+            Response::new(Either::Right(Full::default()))
+        }
+        Err(miss) => refusal(miss.into_reply()),
+    }
+}
+
+async fn pass_on(tunnel: &Tunnel, chain: &[CertificateDer<'_>], request: Request<Incoming>) -> Result<Response, Reply> {
+    let (head, body) = request.into_parts();
+    let user = tunnel.door.identify(chain, &head).await.map_err(Failure::into_reply)?;
+    let target = Target::of(&head)?;
+    let node = match &target.place {
+        Place::Node(node) => Some(node.clone()),
+        Place::Pod { namespace, name } => tunnel.node_of(namespace, name).await.map_err(Failure::into_reply)?,
+    };
+    tunnel.door.authorize(&user, &target, node.as_deref()).await.map_err(Failure::into_reply)?;
+    let node = node.ok_or_else(|| Reply::text(404, "there is no such pod on any node"))?;
+
+    let kubelet = relay::holding(tunnel.routes.open(&node).await?, Counted::new(tunnel.metrics.tunnels.clone()));
+    let passed = relay::pass(relay::anonymous(&head, target.path.into(), body), kubelet).await;
+    let lost = |error| Reply::text(502, format!("the connection to the node {node} was lost: {error}"));
+    Ok(passed.map_err(lost)?.map(Either::Left))
+}

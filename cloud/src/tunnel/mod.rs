@@ -1,0 +1,121 @@
+//! The tunnel: stands in for the kubelets of all edges, at one address that their Nodes name.
+//!
+//! A request is parsed (`target`), its caller is checked (`door`), and it goes without its credentials to the kubelet
+//! that `route` finds.
+
+mod certificates;
+mod door;
+mod listener;
+mod replicas;
+mod route;
+mod target;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use holdfast_common::process;
+use holdfast_common::tls::Authority;
+use holdfast_proto::api::json;
+use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_proto::wire::Failure;
+use k8s_openapi::api::core::v1::Service;
+use tokio::net::TcpListener;
+
+use self::certificates::Certificates;
+use self::door::Door;
+use self::replicas::Replicas;
+use self::route::Routes;
+use crate::apiserver::{Actor, ApiServer, TIMEOUT};
+use crate::hub::Members;
+use crate::metrics::Metrics;
+
+/// The chart's, whose address Nodes name unless another is given.
+const SERVICE: &str = "holdfast-tunnel";
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(15);
+
+pub struct Settings {
+    pub listen: SocketAddr,
+    pub address: Option<SocketAddr>,
+    /// Where other replicas reach this one's listener.
+    pub replica_address: SocketAddr,
+    pub certificate: Option<PathBuf>,
+}
+
+pub struct Tunnel {
+    /// What Nodes are to name.
+    pub address: SocketAddr,
+    api: ApiServer,
+    metrics: Arc<Metrics>,
+    certificates: Certificates,
+    door: Arc<Door>,
+    replicas: Arc<Replicas>,
+    routes: Routes,
+}
+
+async fn address_of_service(api: &ApiServer, namespace: &str) -> anyhow::Result<SocketAddr> {
+    let services = kube::Api::<Service>::namespaced(api.client(), namespace);
+    let spec = tokio::time::timeout(TIMEOUT, services.get(SERVICE)).await??.spec.unwrap_or_default();
+    let port = spec.ports.iter().flatten().next().context("it has no port")?.port;
+    Ok(SocketAddr::new(spec.cluster_ip.unwrap_or_default().parse()?, port.try_into()?))
+}
+
+impl Tunnel {
+    /// Once it resolves, the other replicas can find this one. So it comes before any edge is let in.
+    pub async fn build(
+        settings: Settings,
+        (api, namespace): (ApiServer, &str),
+        ca: &Authority,
+        members: Arc<Members>,
+        metrics: Arc<Metrics>,
+    ) -> anyhow::Result<(Arc<Self>, TcpListener)> {
+        let listener = process::listen(settings.listen, "--tunnel-listen")?;
+        let address = match settings.address {
+            Some(address) => address,
+            None => address_of_service(&api, namespace).await.with_context(|| {
+                format!("the Service {namespace}/{SERVICE} gives no address: set the chart's tunnel.enabled, or --tunnel-address")
+            })?,
+        };
+        let certificates = Certificates::new(ca, address.ip(), settings.certificate)?;
+        let replicas = Arc::new(Replicas::new(api.client(), namespace, settings.replica_address));
+        replicas.renew().await.context("cannot write this replica's Lease; is the chart's tunnel.enabled set?")?;
+        let routes = Routes::new(members, replicas.clone(), certificates.as_replica.clone());
+        let door = Arc::new(Door::new(api.clone()));
+        Ok((Arc::new(Self { address, api, metrics, certificates, door, replicas, routes }), listener))
+    }
+
+    pub async fn run(self: Arc<Self>, listener: TcpListener) {
+        tracing::info!(address = %self.address, "the tunnel listens");
+        let (client_ca, replicas) = (self.door.clone().follow_client_ca(), self.replicas.clone().follow());
+        tokio::join!(listener::serve(self.clone(), listener), client_ca, replicas, self.keep_up());
+    }
+
+    pub async fn leave(&self) {
+        self.replicas.leave().await;
+    }
+
+    async fn keep_up(&self) {
+        let mut last_trouble = None;
+        loop {
+            tokio::time::sleep(UPKEEP_INTERVAL).await;
+            let renewed = self.replicas.renew().await.context("cannot renew this replica's Lease");
+            let trouble = renewed.and(self.certificates.reload()).err().map(|error| format!("{error:#}"));
+            if let Some(trouble) = trouble.as_ref().filter(|_| trouble != last_trouble) {
+                tracing::warn!(reason = trouble, "the tunnel has trouble");
+            }
+            last_trouble = trouble;
+        }
+    }
+
+    /// `None` if there is no such pod, or it is on no node. Only the cluster's word counts, and never an edge's.
+    async fn node_of(&self, namespace: &str, name: &str) -> Result<Option<String>, Failure> {
+        let path = Scope::all(Resource::new("", "v1", "pods"), Some(namespace)).object_path(name);
+        match self.api.get(&Actor::Cloud, &path, "application/json").await {
+            Ok(pod) => Ok(json::scalar(&pod, "spec.nodeName")),
+            Err(why) if why.code() == 404 => Ok(None),
+            Err(why) => Err(Failure::unavailable(format!("the hub cannot read the pod: {}", why.message()))),
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Opens a tunnel to a node, through whichever replica has its edge.
+//!
+//! Only the edge's own answer shows that a connection is alive. So where the likely way is slow, all are tried at once,
+//! and the first that the edge answers on counts.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use holdfast_common::connection::{Pipe, Sender, Stream};
+use holdfast_common::mux::{End, Numbers, Side};
+use holdfast_common::relay::{self, Socket};
+use holdfast_proto::wire::{Body, Capability, Empty, Failure, Reply};
+use http::{Request, StatusCode};
+use http_body_util::{BodyExt, Limited};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use rustls::ClientConfig;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::certificates::REPLICA;
+use super::replicas::Replicas;
+use crate::hub::Members;
+
+/// After this, the other ways are tried too.
+const HEAD_START: Duration = Duration::from_millis(300);
+/// For the edge's answer, on the slowest link.
+const EDGE_TIMEOUT: Duration = Duration::from_secs(5);
+const REPLICA_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_REFUSAL: usize = 4096;
+/// How one replica tells another of the two misses that are no refusal.
+const ABSENT: u32 = 404;
+const SILENT: u32 = 504;
+
+pub enum Miss {
+    /// The replica has no connection of that edge.
+    Absent,
+    /// It has one, on which the edge does not answer.
+    Silent(String),
+    Refused(Reply),
+}
+
+impl Miss {
+    /// For another replica.
+    pub fn into_reply(self) -> Reply {
+        match self {
+            Self::Absent => Reply::text(ABSENT, ""),
+            Self::Silent(since) => Reply::text(SILENT, since),
+            Self::Refused(reply) => reply,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    Here,
+    Replica(SocketAddr),
+}
+
+type Attempt<'a> = BoxFuture<'a, (Way, Result<Box<dyn Socket>, Miss>)>;
+
+pub struct Routes {
+    members: Arc<Members>,
+    replicas: Arc<Replicas>,
+    as_replica: TlsConnector,
+    numbers: Numbers,
+    /// The replica that last had a node's edge. There is one entry at most for each `EdgeNode` that has connected.
+    last: Mutex<HashMap<String, SocketAddr>>,
+}
+
+/// The apiserver shows a kubelet's words for a 502, and its own for a 503.
+fn refused(code: u32, message: String) -> Miss {
+    Miss::Refused(Reply::text(if code == 429 { code } else { 502 }, message))
+}
+
+impl Routes {
+    pub fn new(members: Arc<Members>, replicas: Arc<Replicas>, as_replica: Arc<ClientConfig>) -> Self {
+        Self {
+            members,
+            replicas,
+            as_replica: as_replica.into(),
+            numbers: Numbers::of(Side::Cloud),
+            last: Mutex::default(),
+        }
+    }
+
+    pub async fn open(&self, node: &str) -> Result<Box<dyn Socket>, Reply> {
+        let Some(status) = self.members.status_of_node(node) else {
+            return Err(Reply::text(502, format!("the node {node} is no edge's, so the tunnel does not reach it")));
+        };
+        let remembered = self.last.lock().get(node).copied().filter(|_| self.members.links_of_node(node).is_empty());
+        let likely = remembered.map_or(Way::Here, Way::Replica);
+        let mut attempts = FuturesUnordered::from_iter([self.attempt(likely, node)]);
+        let (mut has_tried_all, mut silent_since) = (false, None);
+        loop {
+            let outcome = tokio::select! {
+                outcome = attempts.next() => outcome,
+                () = tokio::time::sleep(HEAD_START), if !has_tried_all => None,
+            };
+            match outcome {
+                Some((way, Ok(socket))) => {
+                    self.remember(node, way);
+                    return Ok(socket);
+                }
+                Some((_, Err(Miss::Refused(reply)))) => return Err(reply),
+                Some((_, Err(Miss::Silent(since)))) => silent_since = silent_since.max(Some(since)),
+                Some((_, Err(Miss::Absent))) => {}
+                None if has_tried_all => break,
+                None => {
+                    let all = self.replicas.others().into_iter().map(Way::Replica).chain([Way::Here]);
+                    attempts.extend(all.filter(|way| *way != likely).map(|way| self.attempt(way, node)));
+                    has_tried_all = true;
+                }
+            }
+        }
+        self.remember(node, Way::Here);
+        let since = match silent_since.or(status.disconnected_at.clone().filter(|_| !status.is_connected())) {
+            Some(time) => format!("since {time}"),
+            None if status.connected_at.is_empty() => "and has not connected yet".into(),
+            None => format!("since some time after {}", status.connected_at),
+        };
+        Err(Reply::text(502, format!("the node {node} is offline {since}")))
+    }
+
+    fn remember(&self, node: &str, way: Way) {
+        match way {
+            Way::Here => self.last.lock().remove(node),
+            Way::Replica(address) => self.last.lock().insert(node.into(), address),
+        };
+    }
+
+    fn attempt<'a>(&'a self, way: Way, node: &'a str) -> Attempt<'a> {
+        match way {
+            Way::Here => self.open_here(node).map(move |opened| (way, opened.map(|pipe| Box::new(pipe) as _))).boxed(),
+            Way::Replica(address) => self.open_at(address, node).map(move |opened| (way, opened)).boxed(),
+        }
+    }
+
+    /// An edge that has just come back has two connections, of which the earlier is dead.
+    pub async fn open_here(&self, node: &str) -> Result<Pipe, Miss> {
+        let links = self.members.links_of_node(node).into_iter();
+        let mut attempts: FuturesUnordered<_> = links
+            .map(|link| async move {
+                let opened = tokio::time::timeout(EDGE_TIMEOUT, self.open_on(&link.sender, node));
+                let opened = if link.is_overdue() { None } else { opened.await.ok() };
+                opened.unwrap_or_else(|| Err(Miss::Silent(link.silent_since())))
+            })
+            .collect();
+        let mut miss = Miss::Absent;
+        while let Some(outcome) = attempts.next().await {
+            match outcome {
+                Err(Miss::Absent) => {}
+                Err(silent @ Miss::Silent(_)) => miss = silent,
+                decided => return decided,
+            }
+        }
+        Err(miss)
+    }
+
+    async fn open_on(&self, sender: &Sender, node: &str) -> Result<Pipe, Miss> {
+        if !sender.capabilities().has(Capability::Tunnel) {
+            return Err(refused(
+                502,
+                format!("the node {node} has a holdfast-edge from before the tunnel: upgrade it"),
+            ));
+        }
+        let refusal =
+            |why: Failure| refused(why.code(), format!("the node {node} cannot be reached: {:.500}", why.message()));
+        let first = Body::Tunnel(Empty {});
+        let stream = Stream::open(sender, &self.numbers, &first);
+        let stream = stream.map_err(|why| if why.is_unavailable() { Miss::Absent } else { refusal(why) })?;
+        match async { stream.send(first).await.and(stream.message().await) }.await {
+            Ok(_) => Ok(Pipe::new(stream.into())),
+            Err(End::Rejected(why)) => Err(refusal(why)),
+            Err(End::Lost | End::Cancelled | End::Finished) => Err(Miss::Absent),
+        }
+    }
+
+    async fn open_at(&self, replica: SocketAddr, node: &str) -> Result<Box<dyn Socket>, Miss> {
+        let connect = async {
+            let socket = TcpStream::connect(replica).await?;
+            socket.set_nodelay(true)?;
+            anyhow::Ok(self.as_replica.connect(REPLICA.try_into()?, socket).await?)
+        };
+        let ask = async {
+            let socket = tokio::time::timeout(REPLICA_TIMEOUT, connect).await??;
+            let response = relay::send(Request::connect(node).body(String::new())?, socket).await?;
+            if response.status() == StatusCode::OK {
+                return Ok(Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)) as _));
+            }
+            let code = response.status().as_u16().into();
+            let body =
+                Limited::new(response.into_body(), MAX_REFUSAL).collect().await.map_err(anyhow::Error::from_boxed)?;
+            let text = String::from_utf8_lossy(&body.to_bytes()).into_owned();
+            anyhow::Ok(Err(match code {
+                ABSENT => Miss::Absent,
+                SILENT => Miss::Silent(text),
+                _ => refused(code, text),
+            }))
+        };
+        let asked = tokio::time::timeout(EDGE_TIMEOUT + 2 * REPLICA_TIMEOUT, ask).await;
+        asked.map_err(Into::into).flatten().unwrap_or_else(|error| {
+            tracing::debug!(%replica, %error, "cannot ask another replica for a node");
+            Err(Miss::Absent)
+        })
+    }
+}

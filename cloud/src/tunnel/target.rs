@@ -1,0 +1,157 @@
+//! What a request to the tunnel is for: which node, what its kubelet is to get, and what right that takes.
+
+use holdfast_proto::api::labels::check_subdomain;
+use holdfast_proto::api::status::Status;
+use http::Method;
+use http::request::Parts;
+use http::uri::PathAndQuery;
+use percent_encoding::percent_decode_str;
+
+use crate::proxy::checked_target;
+
+/// The kubelet's paths that go on with a namespace and a pod.
+const OF_PODS: [&str; 6] = ["attach", "checkpoint", "containerLogs", "exec", "portForward", "run"];
+
+#[derive(Debug, PartialEq)]
+pub enum Place {
+    Node(String),
+    /// The node that this pod is on.
+    Pod {
+        namespace: String,
+        name: String,
+    },
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Target {
+    pub place: Place,
+    /// For the kubelet.
+    pub path: PathAndQuery,
+    pub verb: &'static str,
+    /// Of `nodes`. The right to any of them will do.
+    pub subresources: &'static [&'static str],
+}
+
+fn name(text: &str) -> Result<String, Status> {
+    check_subdomain(text)
+        .map(|()| text.into())
+        .map_err(|why| Status::bad_request(format!("{text:.300?} is no name: {why}")))
+}
+
+/// The node of the apiserver's `nodes/NAME/proxy`, where `NAME` may have a scheme and a port.
+fn proxied_node(head: &Parts) -> Option<&str> {
+    let uri = head.headers.get("x-forwarded-uri")?.to_str().ok()?;
+    let named = uri.strip_prefix("/api/v1/nodes/")?.split('/').next()?;
+    let parts: Vec<_> = named.split(':').collect();
+    Some(if parts.len() == 3 { parts[1] } else { parts[0] })
+}
+
+/// As a kubelet's authorizer has them.
+fn subresources(first_segment: &str) -> &'static [&'static str] {
+    match first_segment {
+        "checkpoint" => &["checkpoint"],
+        "logs" => &["log"],
+        "metrics" => &["metrics"],
+        "stats" => &["stats"],
+        "configz" => &["configz", "proxy"],
+        "healthz" => &["healthz", "proxy"],
+        "pods" | "runningpods" => &["pods", "proxy"],
+        _ => &["proxy"],
+    }
+}
+
+fn verb(method: &Method) -> Result<&'static str, Status> {
+    match *method {
+        Method::GET => Ok("get"),
+        Method::POST => Ok("create"),
+        Method::PUT => Ok("update"),
+        _ => Err(Status::new(405, "MethodNotAllowed", "a kubelet takes GET, POST and PUT")),
+    }
+}
+
+impl Target {
+    pub fn of(head: &Parts) -> Result<Self, Status> {
+        let checked = |text: &str| {
+            checked_target(text).ok_or_else(|| Status::bad_request("the path must be absolute, without . or .. in it"))
+        };
+        let whole = checked(head.uri.path_and_query().map_or("", PathAndQuery::as_str))?;
+        let prefixed = whole.as_str().strip_prefix("/nodes/").and_then(|rest| Some(rest.split_at(rest.find('/')?)));
+        // What the apiserver has authorised is the node in its header, and the rest is the client's own text.
+        let (node, path) = match (proxied_node(head), prefixed) {
+            (Some(node), _) => (Some(node), whole.clone()),
+            // The apiserver sets no header on an upgrade, so this could be a client's way from one node to another.
+            (None, Some(_)) if head.headers.contains_key("upgrade") => {
+                return Err(Status::bad_request("an upgrade must name a pod, and no node"));
+            }
+            (None, Some((node, path))) => (Some(node), checked(path)?),
+            (None, None) => (None, whole.clone()),
+        };
+        let decoded = percent_decode_str(path.path()).decode_utf8_lossy();
+        let segments: Vec<_> = decoded.split('/').skip(1).collect();
+        let place = match (node, &segments[..]) {
+            (_, [first, namespace, pod, ..])
+                if OF_PODS.contains(first) && (node.is_none() || head.headers.contains_key("upgrade")) =>
+            {
+                Place::Pod { namespace: name(namespace)?, name: name(pod)? }
+            }
+            (Some(node), _) if !head.headers.contains_key("upgrade") => Place::Node(name(node)?),
+            _ => {
+                return Err(Status::new(
+                    404,
+                    "NotFound",
+                    "the path names no pod and no node: begin it with /nodes/NAME",
+                ));
+            }
+        };
+        let subresources = subresources(segments.first().copied().unwrap_or_default());
+        Ok(Self { place, verb: verb(&head.method)?, subresources, path: path.clone() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn target(path: &str, headers: &[(&str, &str)]) -> Option<Target> {
+        let request =
+            headers.iter().fold(http::Request::get(path), |request, (name, value)| request.header(*name, *value));
+        Target::of(&request.body(()).ok()?.into_parts().0).ok()
+    }
+
+    #[test]
+    fn a_request_goes_where_the_apiserver_has_allowed_it() {
+        let (to_a, upgrade) = (("x-forwarded-uri", "/api/v1/nodes/https:a:10250/proxy/x"), ("upgrade", "SPDY/3.1"));
+        let (node, pod) =
+            (|it: &str| Some(Place::Node(it.into())), || Some(Place::Pod { namespace: "n".into(), name: "p".into() }));
+        for (path, headers, place) in [
+            ("/containerLogs/n/p/c?follow=true", &[][..], pod()),
+            ("/nodes/b/metrics", &[], node("b")),
+            ("/metrics", &[], None),
+            ("/nodes/b/metrics", &[to_a], node("a")),
+            ("/containerLogs/n/p/c", &[to_a], node("a")),
+            // On an upgrade, the header is the client's.
+            ("/exec/n/p/c", &[to_a, upgrade], pod()),
+            ("/cri/exec/token", &[to_a, upgrade], None),
+            ("/nodes/b/exec/n/p/c", &[upgrade], None),
+            ("/nodes/b/metrics/%2e%2e/exec/n/p/c", &[], None),
+            ("/nodes/b,x=y/metrics", &[], None),
+        ] {
+            assert_eq!(target(path, headers).map(|it| it.place), place, "{path} {headers:?}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
+
+        #[test]
+        fn the_right_to_metrics_reaches_nothing_else(path in "(/nodes/a)?(/(metrics|exec|a|%2[eEfF]|\\.\\.?|%6detrics||[ -~]{0,3})){0,6}") {
+            if let Some(target) = target(&path, &[]).filter(|it| it.subresources == ["metrics"]) {
+                let decoded = percent_decode_str(target.path.path()).decode_utf8_lossy().into_owned();
+                prop_assert!(decoded.split('/').nth(1) == Some("metrics") && !decoded.split('/').any(|it| it == ".."));
+            }
+        }
+    }
+}
