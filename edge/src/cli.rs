@@ -11,6 +11,7 @@ use clap::{ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand, Valu
 use holdfast_common::process::{self, Logging, Shell, name};
 
 use crate::link::{Address, TokenSource};
+use crate::node::{self, Consent};
 use crate::pin::PinList;
 use crate::run::{Settings, run};
 use crate::status::Status;
@@ -61,7 +62,7 @@ enum Command {
         #[arg(long, env = "HOLDFAST_NODE_NAME", value_parser = name, value_name = "NAME")]
         node_name: Option<String>,
         #[command(flatten)]
-        domain: Domain,
+        kubelet: Kubelet,
     },
     /// Print completions for a shell
     Completions { shell: Shell },
@@ -88,7 +89,10 @@ struct Listen {
 }
 
 #[derive(Args)]
-struct Domain {
+struct Kubelet {
+    /// The kubelet's port on 127.0.0.1, which is all that the tunnel reaches
+    #[arg(long, env = "HOLDFAST_KUBELET_PORT", default_value = "10250", value_parser = clap::value_parser!(u16).range(1..), value_name = "PORT")]
+    kubelet_port: u16,
     /// The cluster's DNS domain
     #[arg(long, env = "HOLDFAST_CLUSTER_DOMAIN", default_value = "cluster.local", value_parser = name, value_name = "NAME")]
     cluster_domain: String,
@@ -115,8 +119,12 @@ struct Run {
     #[arg(long, env = "HOLDFAST_LOCAL_VIEW", default_value = "true", default_missing_value = "true")]
     #[arg(action = ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
     local_view: bool,
+    /// On a node, let the cloud reach the kubelet if the hub has a tunnel
+    #[arg(long, env = "HOLDFAST_TUNNEL", default_value = "true", default_missing_value = "true")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
+    tunnel: bool,
     #[command(flatten)]
-    domain: Domain,
+    kubelet: Kubelet,
     /// Follow a scope from the start, in kubectl's words: 'pods -n shop -l app=till'. Repeat it, or separate with ';'
     #[arg(long, env = "HOLDFAST_PIN", value_name = "SCOPE", allow_hyphen_values = true)]
     pin: Vec<PinList>,
@@ -212,7 +220,8 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
                 listen,
                 tls_listen,
                 local_view,
-                domain,
+                tunnel,
+                kubelet,
                 pin,
                 logging,
             } = *options;
@@ -224,8 +233,12 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
                 data_dir: data.data_dir,
                 listen: listen.listen,
                 tls_listen,
-                cluster_domain: domain.cluster_domain,
-                has_local_view: local_view,
+                node: node::Settings {
+                    cluster_domain: kubelet.cluster_domain,
+                    has_local_view: local_view,
+                    tunnel: if tunnel { Consent::Given } else { Consent::Refused },
+                    kubelet_port: kubelet.kubelet_port,
+                },
                 pins: pin.into_iter().flat_map(|list| list.0).collect(),
             };
             let ended = runtime.block_on(run(settings));
@@ -235,10 +248,10 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
         }
         Command::Status { listen, output } => return runtime.block_on(status(listen.listen, output)),
         Command::Kubeconfig { data, tls_listen } => {
-            std::io::stdout().write_all(crate::node::kubeconfig(&data.data_dir, tls_listen)?.as_bytes())?;
+            std::io::stdout().write_all(node::kubeconfig(&data.data_dir, tls_listen)?.as_bytes())?;
         }
-        Command::KubeletConfig { data, tls_listen, node_name, domain } => {
-            let config = crate::node::kubelet_config(&data.data_dir, tls_listen, &domain.cluster_domain, node_name)?;
+        Command::KubeletConfig { data, tls_listen, node_name, kubelet: Kubelet { kubelet_port, cluster_domain } } => {
+            let config = node::kubelet_config(&data.data_dir, tls_listen, &cluster_domain, node_name, kubelet_port)?;
             std::io::stdout().write_all(config.as_bytes())?;
         }
         Command::Completions { shell } => process::completions::<Cli>(shell)?,

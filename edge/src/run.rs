@@ -18,7 +18,6 @@ use crate::pin::{Pin, Pinned};
 use crate::replica::Replica;
 use crate::replica::engine::Engine;
 use crate::replica::input::Command;
-use crate::serve::extension::Extension;
 use crate::serve::server::Server;
 use crate::serve::upstream::Upstream;
 use crate::store::{self, Store};
@@ -30,8 +29,8 @@ pub struct Settings {
     pub data_dir: PathBuf,
     pub listen: SocketAddr,
     pub tls_listen: Option<SocketAddr>,
-    pub cluster_domain: String,
-    pub has_local_view: bool,
+    /// They count only with `tls_listen`.
+    pub node: node::Settings,
     pub pins: Vec<Pin>,
 }
 
@@ -53,23 +52,20 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
 
     let metrics = Metrics::new(path);
     let link = Link::new(numbers, metrics.traffic.clone(), metrics.connections.clone());
-    let dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone());
+    let mut dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone());
     let upstream = Upstream { replica: replica.clone(), link: link.clone() };
-    let (mut node, mut secure) = (None::<Box<dyn Extension>>, None);
+    let (mut extension, mut shortcut, mut secure) = (None, None, None);
     if let Some(listener) = tls_listener {
-        let (name, cluster_domain, has_local_view) =
-            (&settings.node_name, &settings.cluster_domain, settings.has_local_view);
-        let address = listener.local_addr()?;
-        let settings = node::Settings { name, address, cluster_domain, has_local_view };
-        let parts = Node::build(settings, upstream.clone(), &data).await?;
-        node = Some(Box::new(parts.node));
+        let parts =
+            Node::build(&settings.node_name, listener.local_addr()?, &settings.node, upstream.clone(), &data).await?;
+        (extension, shortcut, dialer.tunnels) = (Some(parts.extension), Some(parts.shortcut), Some(parts.tunnels));
         secure = Some((listener, Arc::new(parts.tls).into(), parts.tasks));
     }
-    if node.is_none() || !settings.has_local_view {
+    if extension.is_none() || !settings.node.has_local_view {
         replica.carry_out(Command::Derive(None)).await;
     }
     let pins: Vec<_> = settings.pins.into_iter().map(|pin| Arc::new(Pinned::new(pin, &replica.catalog()))).collect();
-    let metaserver = Arc::new(Metaserver::new(Server::new(upstream, node), metrics, pins.clone()));
+    let metaserver = Arc::new(Metaserver::new(Server::new(upstream, extension), shortcut, metrics, pins.clone()));
     tracing::info!(address = %listener.local_addr()?, tls = settings.tls_listen.map(display), "the metaserver listens");
     tokio::spawn(http::serve(metaserver.clone(), listener, None));
     if let Some((listener, tls, tasks)) = secure {

@@ -4,12 +4,14 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
+use holdfast_common::relay;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{self, Credential, MAX_REQUEST_BODY, Reply};
+use holdfast_proto::wire::{self, Credential, MAX_REQUEST_BODY, Reply, Upgrade};
 use http::request::Parts;
-use http::{HeaderName, HeaderValue};
+use http::{HeaderName, HeaderValue, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
+use hyper::upgrade::OnUpgrade;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::respond::{self, Response};
@@ -38,6 +40,15 @@ pub fn request(head: &Parts, credential: Credential, body: Bytes) -> wire::Reque
     };
     request.headers().into_iter().for_each(|(name, value)| *value = header(head, name));
     request
+}
+
+/// The headers with which a request asks for another protocol, if it does.
+pub fn upgrade(head: &Parts) -> Option<Upgrade> {
+    let mut upgrade = Upgrade::default();
+    upgrade.headers().into_iter().for_each(|(name, value)| *value = header(head, name));
+    upgrade.websocket_protocols = relay::public_protocols(&head.headers);
+    // Some clients offer HTTP/2 on every request, and go on without it.
+    (!["", "h2c"].contains(&&*upgrade.protocol)).then_some(upgrade)
 }
 
 /// One permit for each byte of request bodies in memory.
@@ -80,6 +91,19 @@ pub fn respond(answer: Answer<Reply>) -> Response {
     }
 }
 
+/// As [`respond`], for a request that may have been upgraded.
+pub fn respond_to(head: &Parts, answer: Answer<Reply>) -> Response {
+    match (answer, head.extensions.get::<OnUpgrade>()) {
+        (Answer::Forwarded(mut reply), Some(client)) if reply.code == 101 => {
+            let mut response = respond::empty(StatusCode::SWITCHING_PROTOCOLS);
+            add_headers(&mut response, std::mem::take(&mut reply.headers));
+            relay::join(client.clone(), reply.into_pipe());
+            response
+        }
+        (answer, _) => respond(answer),
+    }
+}
+
 pub fn stream(mut reply: Forwarded) -> Response {
     let (code, headers) = (reply.code, std::mem::take(&mut reply.headers));
     let mut response = respond::stream(async_stream::try_stream! {
@@ -89,11 +113,15 @@ pub fn stream(mut reply: Forwarded) -> Response {
     });
     response.extensions_mut().insert(Source::Forwarded);
     *response.status_mut() = respond::status_code(code);
+    add_headers(&mut response, headers);
+    response
+}
+
+fn add_headers(response: &mut Response, headers: Vec<wire::Header>) {
     for header in headers {
         if let (Ok(name), Ok(value)) = (HeaderName::try_from(header.name), HeaderValue::from_maybe_shared(header.value))
         {
             response.headers_mut().append(name, value);
         }
     }
-    response
 }

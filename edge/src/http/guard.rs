@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use holdfast_proto::api::status::Status;
 use http::HeaderValue;
-use http::header::{HOST, ORIGIN, UPGRADE};
+use http::header::{HOST, ORIGIN};
 use http::request::Parts;
 use http::uri::Authority;
 
@@ -30,17 +30,10 @@ fn is_own(head: &Parts, origin: &HeaderValue) -> bool {
         .is_some_and(|(authority, host)| authority.eq_ignore_ascii_case(host.as_bytes()))
 }
 
-/// `is_websocket` says that it asks for one, and on a path that can have one.
-pub fn check(head: &Parts, is_websocket: bool) -> Result<(), Status> {
+pub fn check(head: &Parts) -> Result<(), Status> {
     if head.headers.keys().any(|name| name.as_str().starts_with("impersonate-")) {
         // The apiserver's words, so that a hub that runs behind an edge by mistake does not blame its callers.
         return Err(Status::forbidden("a request through an edge cannot impersonate"));
-    }
-    // Some clients offer HTTP/2 on every request, and go on without it.
-    if !is_websocket && head.headers.get(UPGRADE).is_some_and(|protocol| protocol != "h2c") {
-        return Err(Status::bad_request(
-            "upgrading the connection (exec, attach, port-forward) is not supported through an edge",
-        ));
     }
     Ok(())
 }

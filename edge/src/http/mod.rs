@@ -15,4 +15,5 @@ mod router;
 mod websocket;
 
 pub use self::listen::serve;
-pub use self::router::Metaserver;
+pub use self::respond::Response;
+pub use self::router::{Metaserver, Shortcut};

@@ -64,7 +64,7 @@ impl Renderer {
     /// The answer to a get, or the object of an event.
     pub fn object(&mut self, record: Record<'_>) -> Result<(), Malformed> {
         let rewritten = self.rewrite(record);
-        let record = Record { json: rewritten.as_deref().unwrap_or(record.json), ..record };
+        let record = rewritten.as_ref().map_or(record, |(row, json)| Record { row, json });
         match self.shape {
             Shape::Objects => self.write(record.json),
             Shape::Metadata(version) | Shape::MetadataList(version) => self.metadata(version, metadata(record)?),
@@ -81,8 +81,11 @@ impl Renderer {
         Ok(())
     }
 
-    fn rewrite(&self, record: Record<'_>) -> Option<Vec<u8>> {
-        self.view.as_ref()?.rewrite(&self.kinds.kind, record.json)
+    /// Its row and its JSON, if the view changes it.
+    fn rewrite(&self, record: Record<'_>) -> Option<(Vec<u8>, Vec<u8>)> {
+        let view = self.view.as_ref()?;
+        let json = view.rewrite(&self.kinds.kind, record.json)?;
+        Some((view.rewrite_row(record).unwrap_or_else(|| record.row.into()), json))
     }
 
     fn metadata(&mut self, version: &str, metadata: &[u8]) {
@@ -140,7 +143,7 @@ impl Renderer {
 
     pub fn item(&mut self, record: Record<'_>) -> Result<(), Malformed> {
         let rewritten = self.rewrite(record);
-        let record = Record { json: rewritten.as_deref().unwrap_or(record.json), ..record };
+        let record = rewritten.as_ref().map_or(record, |(row, json)| Record { row, json });
         self.items += 1;
         self.write(if self.items == 1 { "[" } else { "," });
         match (self.shape, record.json.strip_prefix(self.type_meta.as_bytes())) {

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use holdfast_proto::wire::{Credential, Reply, Verb, aggregated_name};
+use futures::future::BoxFuture;
+use holdfast_proto::wire::{self, Credential, Reply, Verb, aggregated_name};
 use http::header::LOCATION;
 use http::request::Parts;
 use http::{Method, Request};
@@ -22,16 +23,28 @@ use crate::serve::documents::{self, Document, OpenApi};
 use crate::serve::report;
 use crate::serve::server::Server;
 
+/// Answers some requests on this device that would otherwise be forwarded.
+pub trait Shortcut: Send + Sync {
+    /// With `None` it is forwarded after all.
+    fn answer<'a>(
+        &'a self,
+        server: &'a Server,
+        head: &'a Parts,
+        credential: &'a Credential,
+    ) -> BoxFuture<'a, Result<Option<Response>, Reply>>;
+}
+
 pub struct Metaserver {
     server: Arc<Server>,
+    shortcut: Option<Arc<dyn Shortcut>>,
     metrics: Metrics,
     pins: Vec<Arc<Pinned>>,
     bodies: Bodies,
 }
 
 impl Metaserver {
-    pub fn new(server: Server, metrics: Metrics, pins: Vec<Arc<Pinned>>) -> Self {
-        Self { server: server.into(), metrics, pins, bodies: Bodies::default() }
+    pub fn new(server: Server, shortcut: Option<Arc<dyn Shortcut>>, metrics: Metrics, pins: Vec<Arc<Pinned>>) -> Self {
+        Self { server: server.into(), shortcut, metrics, pins, bodies: Bodies::default() }
     }
 
     pub(super) async fn handle(self: Arc<Self>, request: Request<Incoming>, door: Door) -> Response {
@@ -49,11 +62,11 @@ impl Metaserver {
     }
 
     async fn route(&self, route: Route, door: Door, head: &Parts, body: Incoming) -> Result<Response, Reply> {
-        let is_websocket = matches!(route, Route::Objects(_)) && websocket::is_asked_for(head);
+        let is_websocket = matches!(route, Route::Objects(_) | Route::Other) && websocket::is_asked_for(head);
         if door == Door::Plain {
             guard::check_plain(head, is_websocket)?;
         }
-        guard::check(head, is_websocket)?;
+        guard::check(head)?;
         let credential = credential::of(head, door);
         match route {
             Route::Health => Ok(respond::reply(Reply::text(200, "ok"))),
@@ -72,12 +85,21 @@ impl Metaserver {
                     response
                 })
             }
-            _ => {
-                let credential = credential?;
-                let (body, _room) = self.bodies.read(body).await?;
-                self.server.pass_on(forward::request(head, credential, body)).await.map(forward::respond)
-            }
+            _ => self.pass_on(head, credential?, body).await,
         }
+    }
+
+    async fn pass_on(&self, head: &Parts, credential: Credential, body: Incoming) -> Result<Response, Reply> {
+        let (body, _room) = self.bodies.read(body).await?;
+        if let Some(shortcut) = &self.shortcut
+            && let Some(response) = shortcut.answer(&self.server, head, &credential).await?
+        {
+            return Ok(response);
+        }
+        let upgrade = forward::upgrade(head);
+        let request =
+            wire::Request { streamed: upgrade.is_some(), upgrade, ..forward::request(head, credential, body) };
+        Ok(forward::respond_to(head, self.server.pass_on(request).await?))
     }
 
     fn metrics(&self) -> Response {

@@ -2,6 +2,7 @@
 
 use base64::prelude::*;
 use futures::{SinkExt, StreamExt};
+use holdfast_common::relay::{BEARER_PROTOCOL, websocket_protocols};
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::MAX_FRAME_TO_EDGE;
 use http::header::{
@@ -23,8 +24,6 @@ use tokio_util::io::StreamReader;
 use super::options::not_acceptable;
 use super::respond::{self, Response};
 
-/// How a client that cannot set headers gives its token.
-const BEARER: &str = "base64url.bearer.authorization.k8s.io.";
 /// A client has nothing to say but pings.
 const MAX_MESSAGE: usize = 1024;
 
@@ -32,13 +31,8 @@ pub fn is_asked_for(head: &Parts) -> bool {
     head.headers.get(UPGRADE).is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"))
 }
 
-fn protocols(head: &Parts) -> impl Iterator<Item = &str> {
-    let lists = head.headers.get_all(SEC_WEBSOCKET_PROTOCOL).iter().filter_map(|value| value.to_str().ok());
-    lists.flat_map(|list| list.split(',')).map(str::trim)
-}
-
 pub fn token(head: &Parts) -> Option<Result<String, Status>> {
-    let encoded = protocols(head).find_map(|protocol| protocol.strip_prefix(BEARER))?;
+    let encoded = websocket_protocols(&head.headers).find_map(|protocol| protocol.strip_prefix(BEARER_PROTOCOL))?;
     let token = BASE64_URL_SAFE_NO_PAD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok());
     Some(token.ok_or_else(Status::unauthorized))
 }
@@ -56,7 +50,7 @@ pub fn accept(head: &Parts, watch: Response) -> Result<Response, Status> {
     let headers = response.headers_mut();
     headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
     headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
-    let protocol = protocols(head).find(|protocol| !protocol.starts_with(BEARER));
+    let protocol = websocket_protocols(&head.headers).find(|protocol| !protocol.starts_with(BEARER_PROTOCOL));
     for (name, value) in
         [(SEC_WEBSOCKET_ACCEPT, Some(&*derive_accept_key(key.as_bytes()))), (SEC_WEBSOCKET_PROTOCOL, protocol)]
     {

@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout};
 
 use super::dial::{Address, Stream, WrongCa, dial};
 use super::membership::{Membership, Standing};
-use super::{Link, Phase};
+use super::{Link, Phase, Terms};
 use crate::replica::Replica;
 use crate::replica::input::Command;
 
@@ -63,7 +63,11 @@ pub fn reconnect_pauses() -> impl Iterator<Item = Duration> {
     backoff.with_factor(1.5).with_jitter().without_max_times().build()
 }
 
+/// Takes each tunnel that the cloud opens. It must not wait.
+pub type Tunnels = Box<dyn Fn(connection::Stream) + Send + Sync>;
+
 pub struct Dialer {
+    pub tunnels: Option<Tunnels>,
     cloud: Address,
     membership: Membership,
     link: Link,
@@ -75,7 +79,7 @@ pub struct Dialer {
 
 impl Dialer {
     pub fn new(cloud: Address, membership: Membership, link: Link, replica: Replica) -> Self {
-        Self { cloud, membership, link, replica, remnants: Remnants::default(), was_duplicate: false }
+        Self { tunnels: None, cloud, membership, link, replica, remnants: Remnants::default(), was_duplicate: false }
     }
 
     /// Ends only if a join is refused.
@@ -154,11 +158,9 @@ impl Dialer {
                     was_duplicate: self.was_duplicate,
                 }),
             );
-            let capabilities =
+            let welcome =
                 match timeout(HANDSHAKE_TIMEOUT, receiver.frame()).await.context("the hub does not answer")??.body {
-                    Some(Body::Welcome(welcome)) if PROTOCOLS.contains(&welcome.protocol) => {
-                        welcome.capabilities().collect()
-                    }
+                    Some(Body::Welcome(welcome)) if PROTOCOLS.contains(&welcome.protocol) => welcome,
                     Some(Body::Refusal(refusal)) => return Err(refused(refusal)),
                     _ => return Err(anyhow!("the hub speaks a protocol that this edge does not").into()),
                 };
@@ -167,9 +169,9 @@ impl Dialer {
                 tracing::info!(name = self.membership.node_name, "joined");
             }
             (*connected_at, self.was_duplicate) = (Some(Instant::now()), false);
-            sender.agree(capabilities, &[]);
+            sender.agree(welcome.capabilities().collect(), &[]);
             self.replica.connected(sender.clone()).await;
-            self.converse(sender, &mut receiver).await
+            self.converse(sender, &mut receiver, Terms::of(&welcome)).await
         };
         let end = tokio::select! {
             biased;
@@ -183,10 +185,16 @@ impl Dialer {
         end
     }
 
-    async fn converse(&self, sender: Sender, receiver: &mut Receiver<Stream>) -> Result<std::convert::Infallible, End> {
+    async fn converse(
+        &self,
+        sender: Sender,
+        receiver: &mut Receiver<Stream>,
+        terms: Terms,
+    ) -> Result<std::convert::Infallible, End> {
         self.link.hear();
         self.link.0.connections.inc();
         self.link.enter(Phase::Up(sender.clone()));
+        self.link.0.terms.send_replace(Some(terms));
         tracing::info!(cloud = %self.cloud, "the link is up");
         // Only a pong shows that both directions work.
         let mut awaits_pong = false;
@@ -203,6 +211,10 @@ impl Dialer {
             match heard {
                 Some(Event::Frame(Frame { body: Some(Body::Refusal(refusal)), .. })) => return Err(refused(refusal)),
                 Some(Event::Frame(frame)) => self.replica.receive(frame).await,
+                Some(Event::Opened(stream, Body::Tunnel(_))) => match &self.tunnels {
+                    Some(take) => take(stream),
+                    None => stream.reject(Failure::unavailable("its edge runs without --tls-listen")),
+                },
                 Some(Event::Opened(stream, _)) => {
                     stream.reject(Failure::unavailable("this holdfast-edge serves no such stream: upgrade it"));
                 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use holdfast_common::connection::Stream;
+use holdfast_common::connection::{Pipe, Stream};
 use holdfast_common::mux::End;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Body, Failure, Header, Reply, Request};
@@ -61,6 +61,11 @@ impl Forwarded {
         let data = self.stream.data().await?;
         self.is_finished = data.last;
         Ok(Some(data.bytes))
+    }
+
+    /// What follows a 101.
+    pub fn into_pipe(self) -> Pipe {
+        Pipe::new(self.stream.into())
     }
 
     /// The whole reply, for one that the edge itself must read.

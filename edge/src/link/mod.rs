@@ -5,11 +5,13 @@ mod dialer;
 mod forward;
 mod membership;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_common::connection::{Sender, Traffic};
 use holdfast_common::mux::Numbers;
+use holdfast_proto::wire::Welcome;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use tokio::sync::watch;
@@ -18,7 +20,7 @@ use tokio::time::Instant;
 use crate::replica::handle::unix_time;
 
 pub use self::dial::Address;
-pub use self::dialer::{Dialer, reconnect_pauses};
+pub use self::dialer::{Dialer, Tunnels, reconnect_pauses};
 pub use self::forward::Forwarded;
 pub use self::membership::{Membership, TokenSource};
 
@@ -45,7 +47,25 @@ struct Pulse {
     silent: bool,
 }
 
+/// What the hub has said in its Welcome.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Terms {
+    /// Where its tunnel is, if it has one.
+    pub tunnel: Option<SocketAddr>,
+    /// How often what a caller was allowed is to be checked again.
+    pub recheck_interval: Duration,
+}
+
+impl Terms {
+    fn of(welcome: &Welcome) -> Self {
+        let seconds = Some(welcome.recheck_seconds).filter(|seconds| (1..=600).contains(seconds)).unwrap_or(540);
+        Self { tunnel: welcome.tunnel_address.parse().ok(), recheck_interval: Duration::from_secs(seconds.into()) }
+    }
+}
+
 struct Shared {
+    /// `None` while there is no connection.
+    terms: watch::Sender<Option<Terms>>,
     state: watch::Sender<State>,
     pulse: Mutex<Pulse>,
     numbers: Numbers,
@@ -62,7 +82,7 @@ impl Link {
         let state =
             watch::Sender::new(State { phase: Phase::Down("it is being connected".into()), since: unix_time() });
         let pulse = Mutex::new(Pulse { heard: Instant::now(), probed: Instant::now(), silent: false });
-        Self(Arc::new(Shared { state, pulse, numbers, traffic, connections }))
+        Self(Arc::new(Shared { terms: watch::Sender::new(None), state, pulse, numbers, traffic, connections }))
     }
 
     fn connection(&self) -> Result<Sender, String> {
@@ -84,6 +104,11 @@ impl Link {
     pub fn state(&self) -> (bool, u64) {
         let state = self.0.state.borrow();
         (matches!(state.phase, Phase::Up(_)), state.since)
+    }
+
+    /// Those of each connection, and `None` in between.
+    pub fn terms(&self) -> watch::Receiver<Option<Terms>> {
+        self.0.terms.subscribe()
     }
 
     pub fn silent_for(&self) -> Duration {
@@ -129,6 +154,9 @@ impl Link {
     }
 
     fn enter(&self, phase: Phase) {
+        if matches!(phase, Phase::Down(_)) {
+            self.0.terms.send_if_modified(|terms| terms.take().is_some());
+        }
         self.0.state.send_modify(|state| {
             if matches!(phase, Phase::Up(_)) != matches!(state.phase, Phase::Up(_)) {
                 state.since = unix_time();

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use holdfast_common::tls::{self, ANY_TIME, Authority};
+use holdfast_proto::sync::digest::sha256_hex;
 use parking_lot::Mutex;
 use rcgen::{ExtendedKeyUsagePurpose, KeyPair};
 use rustls::pki_types::pem::PemObject;
@@ -13,7 +14,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
-use rustls::{RootCertStore, ServerConfig};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 use crate::data_dir::DataDir;
 
@@ -80,6 +81,8 @@ pub struct Certificates {
     /// Asks for a client certificate. The kubelet's is the only one that it accepts.
     pub server: ServerConfig,
     pub certificate: Arc<ServerCertificate>,
+    /// How the edge shows itself to the kubelet, and as whom.
+    pub client: (ClientConfig, String),
 }
 
 impl Certificates {
@@ -97,14 +100,26 @@ impl Certificates {
             data.write(KUBELET, (key.serialize_pem() + &certificate.pem()).as_bytes())?;
         }
 
-        let ca_pem = ca.certificate_pem.clone();
+        let (ca_pem, client) = (ca.certificate_pem.clone(), client_of_kubelet(&ca)?);
         let certificate = Arc::new(ServerCertificate::new(ca, address, cluster_domain)?);
         let server = ServerConfig::builder_with_provider(tls::provider())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(clients)
             .with_cert_resolver(certificate.clone());
-        Ok(Self { ca_pem, server, certificate })
+        Ok(Self { ca_pem, server, certificate, client })
     }
+}
+
+/// Its key is in memory only. The kubelet's own certificate is one that it has made itself.
+fn client_of_kubelet(ca: &Authority) -> anyhow::Result<(ClientConfig, String)> {
+    let user = format!("holdfast-edge:{:.32}", sha256_hex(tls::generate_key()?.public_key_raw()));
+    let (key, certificate) = issue(ca, &user, &[], ExtendedKeyUsagePurpose::ClientAuth)?;
+    let config = ClientConfig::builder_with_provider(tls::provider())
+        .with_safe_default_protocol_versions()?
+        .dangerous()
+        .with_custom_certificate_verifier(tls::any_server())
+        .with_client_auth_cert(vec![certificate.into()], tls::private_key(&key))?;
+    Ok((config, user))
 }
 
 fn authority(data: &DataDir) -> anyhow::Result<Authority> {

@@ -14,6 +14,7 @@ pub fn kubelet_config(
     address: SocketAddr,
     domain: &str,
     name: Option<String>,
+    port: u16,
 ) -> anyhow::Result<String> {
     let host_name = || std::fs::read_to_string("/proc/sys/kernel/hostname").map(|name| name.trim().to_lowercase());
     let name = name.map_or_else(host_name, Ok).context("cannot read the host's name; give --node-name")?;
@@ -22,7 +23,7 @@ pub fn kubelet_config(
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "address": "127.0.0.1",
-        "port": 10250,
+        "port": port,
         "authentication": { "x509": { "clientCAFile": ca } },
         "clusterDNS": [address.ip()],
         "clusterDomain": domain,

@@ -1,7 +1,9 @@
-//! All that exists only for a kubelet. [`Node`] is the one way in: the rest of the edge knows it as an [`Extension`].
+//! All that exists only for a kubelet. [`Node::build`] is the one way in: the rest of the edge knows its [`Parts`].
 
 mod certificates;
+mod console;
 mod keeper;
+mod kubelet;
 mod kubelet_config;
 mod local_view;
 mod needs;
@@ -9,6 +11,7 @@ mod rewrite;
 mod standing;
 mod stored;
 mod token_request;
+mod tunnel;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -16,79 +19,118 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Credential, Reply, Request};
+use holdfast_proto::wire::{Credential, Reply, Request, Verb};
 use rustls::ServerConfig;
 
 use self::certificates::Certificates;
+use self::console::{Console, Warden};
 use self::keeper::Keeper;
+use self::kubelet::Kubelet;
 use self::local_view::LocalView;
 use self::rewrite::{LocalApi, ServicePort};
 use self::token_request::TokenRequest;
+use self::tunnel::{OwnAddresses, Registrar};
+use crate::auth::Caller;
 use crate::data_dir::DataDir;
+use crate::http::Shortcut;
+use crate::link::Tunnels;
 use crate::serve::extension::{Extension, View};
 use crate::serve::upstream::Upstream;
 
 pub use self::certificates::kubeconfig;
 pub use self::kubelet_config::kubelet_config;
+pub use self::tunnel::Consent;
 
-pub struct Settings<'a> {
-    pub name: &'a str,
-    /// Of the TLS listener.
-    pub address: SocketAddr,
-    pub cluster_domain: &'a str,
+pub struct Settings {
+    pub cluster_domain: String,
     pub has_local_view: bool,
+    pub tunnel: Consent,
+    pub kubelet_port: u16,
 }
 
 pub struct Node {
     upstream: Upstream,
+    kubelet: Arc<Kubelet>,
     local_api: Arc<LocalApi>,
+    own_addresses: Arc<OwnAddresses>,
     local_view: Option<(Arc<LocalView>, Arc<ServicePort>)>,
 }
 
 /// A node that is built, and not yet running.
 pub struct Parts {
-    pub node: Node,
+    pub extension: Box<dyn Extension>,
+    pub shortcut: Arc<dyn Shortcut>,
+    pub tunnels: Tunnels,
     /// For the TLS listener.
     pub tls: ServerConfig,
     pub tasks: Vec<BoxFuture<'static, ()>>,
 }
 
 impl Node {
-    /// Before the link is up, since the view must know of local status when the cluster's news comes.
-    pub async fn build(settings: Settings<'_>, upstream: Upstream, data: &DataDir) -> anyhow::Result<Parts> {
-        let Settings { name, address, cluster_domain, has_local_view } = settings;
-        let Certificates { ca_pem, server, certificate } = Certificates::ensure(data, address, cluster_domain)?;
-        let (mut tasks, mut needs, mut local_view) = (Vec::new(), Vec::new(), None);
+    /// `address` is that of the TLS listener. It comes before the link is up, since the view must know of local status
+    /// when the cluster's news comes.
+    pub async fn build(
+        name: &str,
+        address: SocketAddr,
+        settings: &Settings,
+        upstream: Upstream,
+        data: &DataDir,
+    ) -> anyhow::Result<Parts> {
+        let &Settings { ref cluster_domain, has_local_view, tunnel: consent, kubelet_port } = settings;
+        let Certificates { ca_pem, server, certificate, client: (client, user) } =
+            Certificates::ensure(data, address, cluster_domain)?;
+        let itself = stored::core("nodes").named(name);
+        let mut needs = vec![(Caller::Kubelet, Verb::Get, itself.clone())];
+        let mut tasks = vec![Keeper::new(name, upstream.replica.clone(), upstream.link.clone()).run().boxed()];
+
+        let mut local_view = None;
         if has_local_view {
             let (view, follow) = LocalView::start(upstream.clone(), data.clone(), name, certificate).await;
             tasks.push(follow.boxed());
-            (needs, local_view) = (LocalView::needs(name), Some((view.into(), ServicePort(address).into())));
+            needs.extend(LocalView::needs());
+            local_view = Some((view.into(), ServicePort(address).into()));
         } else {
             LocalView::forget(data);
         }
-        tasks.push(Keeper::new(name, upstream.replica.clone(), upstream.link.clone()).run().boxed());
         tasks.extend(needs.into_iter().map(|need| standing::follow(upstream.clone(), need).boxed()));
+
+        let (kubelet, own_addresses) =
+            (Arc::new(Kubelet::new(kubelet_port, user, client)), Arc::<OwnAddresses>::default());
+        let (node, view) = (itself.into(), own_addresses.clone());
+        tasks.push(Registrar { upstream: upstream.clone(), node, consent, kubelet_port, view }.run().boxed());
+        let warden = Arc::new(Warden::new(upstream.clone(), data.clone(), name));
+        tasks.push(warden.clone().recheck().boxed());
+
         let has_service_port = has_local_view && ServicePort(address).is_possible();
         let local_api = Arc::new(LocalApi { address, ca_pem, has_service_port });
-        Ok(Parts { node: Self { upstream, local_api, local_view }, tls: server, tasks })
+        Ok(Parts {
+            shortcut: Arc::new(Console::new(name, kubelet.clone(), warden)),
+            tunnels: tunnel::acceptor(kubelet.clone(), consent),
+            extension: Box::new(Self { upstream, kubelet, local_api, own_addresses, local_view }),
+            tls: server,
+            tasks,
+        })
     }
 }
 
 impl Extension for Node {
     fn view(&self, credential: &Credential, scope: &Scope) -> Option<Arc<dyn View>> {
         let is_kubelet = *credential == Credential::KUBELET;
+        let is_get_of_pod = || scope.resource.is_core("pods") && scope.single().is_some();
         match &self.local_view {
+            _ if scope.resource.is_core("nodes") => Some(self.own_addresses.clone()),
             _ if is_kubelet && LocalApi::concerns(scope) => Some(self.local_api.clone()),
-            Some((view, _)) if is_kubelet && scope.resource.is_core("pods") && scope.single().is_some() => {
-                Some(view.clone())
-            }
+            Some((view, _)) if is_kubelet && is_get_of_pod() => Some(view.clone()),
             Some((_, port)) if port.concerns(scope) => Some(port.clone()),
             _ => None,
         }
     }
 
     fn intercept(&self, request: &Request) -> Option<BoxFuture<'static, Reply>> {
-        Some(TokenRequest::recognize(request)?.answer(self.upstream.clone()).boxed())
+        match self.kubelet.answer_review(request) {
+            Some(reply) => Some(std::future::ready(reply).boxed()),
+            None => Some(TokenRequest::recognize(request)?.answer(self.upstream.clone()).boxed()),
+        }
     }
 
     fn overhear(&self, request: &Request) -> Option<BoxFuture<'static, ()>> {

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use holdfast_proto::api::fields::Term;
+use holdfast_proto::api::object::Record;
 use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_proto::wire::Verb;
+use serde_json::Value;
 
 use crate::auth::Caller;
 use crate::replica::Replica;
@@ -27,6 +29,11 @@ pub fn open(replica: &Replica, verb: Verb, scope: Arc<Scope>) -> Option<Cursor> 
     Read::stored(Caller::Kubelet, verb, scope, &replica.catalog(), &replica.reader)
 }
 
+/// The one object of a scope that has a name. It waits for the disk.
+pub fn object(cursor: &Cursor) -> Option<Value> {
+    serde_json::from_slice(Record::split(&cursor.find().ok()??).ok()?.json).ok()
+}
+
 /// Visits the JSON of each object. It waits for the disk.
 pub fn each(cursor: &Cursor, mut visit: impl FnMut(&[u8]) -> serde_json::Result<()>) -> store::Result<()> {
     let mut scan = cursor.scan(None, None)?;
@@ -34,4 +41,13 @@ pub fn each(cursor: &Cursor, mut visit: impl FnMut(&[u8]) -> serde_json::Result<
         cursor.list(&mut scan, |record| Ok(visit(record.json).map_err(holdfast_proto::Malformed::from)?))?;
     }
     Ok(())
+}
+
+/// `None` unless it is stored as one of this node's.
+pub async fn pod(replica: &Replica, node_name: &str, namespace: &str, name: &str) -> Option<Value> {
+    let (scope, for_reader) =
+        (Scope { namespace: Some(namespace.into()), ..pods_of(node_name).named(name) }, replica.clone());
+    let pod = replica.read(move || object(&open(&for_reader, Verb::List, scope.into())?)).await;
+    // A wider subscription has the pods of other nodes too.
+    pod.filter(|pod| pod["spec"]["nodeName"] == node_name)
 }

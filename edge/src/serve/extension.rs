@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
+use holdfast_proto::api::object::Record;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Reply, Request};
 
@@ -21,6 +22,11 @@ pub trait Extension: Send + Sync {
 pub trait View: Send + Sync {
     /// The object as it is to be shown, if that differs.
     fn rewrite(&self, kind: &str, json: &[u8]) -> Option<Vec<u8>>;
+
+    /// The same for its `kubectl get` row. It is asked only for an object that differs.
+    fn rewrite_row(&self, _original: Record<'_>) -> Option<Vec<u8>> {
+        None
+    }
 
     /// Why the apiserver's answer will not do where the replica has none.
     fn why_not_forwarded(&self) -> Option<&'static str> {

@@ -3,10 +3,8 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use holdfast_proto::api::object::Record;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::Verb;
-use serde_json::Value;
 
 use super::pod::{Pod, items};
 use super::services::Services;
@@ -39,21 +37,10 @@ pub fn fingerprint(catalog: &Catalog) -> u64 {
     marks.fold((grants.count() as u64) << 32, u64::wrapping_add)
 }
 
-/// The one object of a scope.
-fn object(cursor: &Cursor) -> Option<Value> {
-    let record = cursor.find().ok()??;
-    serde_json::from_slice(Record::split(&record).ok()?.json).ok()
-}
-
 impl Inputs {
     pub fn new(node_name: &str) -> Self {
         let (pods, are_pods_current, services, zone, cluster_ips, pods_digest) = Default::default();
         Self { pods, are_pods_current, services, zone, cluster_ips, node_name: node_name.into(), pods_digest }
-    }
-
-    /// What the kubelet must hold for them, besides its pods.
-    pub fn scopes(node_name: &str) -> [(Verb, Scope); 2] {
-        [(Verb::List, stored::core("services")), (Verb::Get, stored::core("nodes").named(node_name))]
     }
 
     /// Whether the kubelet may read its pods, whatever is stored of them.
@@ -72,14 +59,15 @@ impl Inputs {
             (self.pods, self.pods_digest) = (parsed, Some(pods.subscription.head.digest));
         }
 
-        let [services, node] =
-            Self::scopes(&self.node_name).map(|(verb, scope)| stored::open(replica, verb, scope.into()));
-        let node = node.as_ref().and_then(object).unwrap_or_default();
+        let services = stored::open(replica, Verb::List, stored::core("services").into());
+        let node = stored::open(replica, Verb::Get, stored::core("nodes").named(&self.node_name).into());
+        let node = node.as_ref().and_then(stored::object).unwrap_or_default();
         self.zone = node["metadata"]["labels"][ZONE].as_str().filter(|zone| !zone.is_empty()).map(Into::into);
 
         let (services, reader) = (services?, &replica.reader);
         let api = Arc::new(Scope::all(services.scope.resource.clone(), Some("default")).named("kubernetes"));
-        let api = object(&Cursor::at_head(services.subscription.clone(), api, reader.clone())).unwrap_or_default();
+        let api =
+            stored::object(&Cursor::at_head(services.subscription.clone(), api, reader.clone())).unwrap_or_default();
         self.cluster_ips = items(&api["spec"]["clusterIPs"]).filter_map(|it| it.as_str()?.parse().ok()).collect();
         let id = services.subscription.id;
         self.services.update(services, &self.pods, reader).inspect_err(|error| replica.report(id, error)).ok()

@@ -23,10 +23,10 @@ use holdfast_proto::wire::{Request, Verb};
 use tokio::sync::{mpsc, oneshot};
 
 use self::follower::{FILE, Follower, News};
-use self::inputs::Inputs;
 use self::pod::Pod;
 use self::statuses::Patch;
 use super::certificates::ServerCertificate;
+use super::stored;
 use crate::auth::Caller;
 use crate::data_dir::DataDir;
 use crate::serve::extension::View;
@@ -63,10 +63,9 @@ impl LocalView {
         }
     }
 
-    /// What must be followed for it, besides this node's pods. A kubelet may not list EndpointSlices.
-    pub fn needs(node_name: &str) -> Vec<(Caller, Verb, Scope)> {
-        let kubelets = Inputs::scopes(node_name).map(|(verb, scope)| (Caller::Kubelet, verb, scope));
-        [(Caller::Edge, Verb::List, plan::all_slices())].into_iter().chain(kubelets).collect()
+    /// What must be followed for it, besides the Node and its pods. A kubelet may not list EndpointSlices.
+    pub fn needs() -> [(Caller, Verb, Scope); 2] {
+        [(Caller::Edge, Verb::List, plan::all_slices()), (Caller::Kubelet, Verb::List, stored::core("services"))]
     }
 
     /// For a patch of a pod's status: resolves once readers see what follows from it.

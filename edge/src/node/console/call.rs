@@ -1,0 +1,167 @@
+//! A request for a pod's logs, or to exec, attach or forward a port, and what the apiserver would ask of the kubelet.
+
+use holdfast_proto::api::labels::check_subdomain;
+use holdfast_proto::api::status::Status;
+use http::request::Parts;
+use http::{Method, Uri};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+const LOG_OPTIONS: [&str; 8] =
+    ["follow", "limitBytes", "previous", "sinceSeconds", "sinceTime", "stream", "tailLines", "timestamps"];
+/// The apiserver's name for each switch, and the kubelet's.
+const SWITCHES: [(&str, &str); 4] = [("stdin", "input"), ("stdout", "output"), ("stderr", "error"), ("tty", "tty")];
+
+/// This is a file format.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Log,
+    Exec,
+    Attach,
+    PortForward,
+}
+
+impl Action {
+    const ALL: [Self; 4] = [Self::Log, Self::Exec, Self::Attach, Self::PortForward];
+
+    pub fn subresource(self) -> &'static str {
+        match self {
+            Self::Log => "log",
+            Self::Exec => "exec",
+            Self::Attach => "attach",
+            Self::PortForward => "portforward",
+        }
+    }
+
+    /// A WebSocket is opened with a GET, but that does not make it a read.
+    pub fn verb(self) -> &'static str {
+        if self == Self::Log { "get" } else { "create" }
+    }
+}
+
+pub struct Call {
+    pub namespace: String,
+    pub pod: String,
+    pub action: Action,
+    options: Vec<(String, String)>,
+}
+
+fn is_on(value: &str) -> bool {
+    value != "0" && !value.eq_ignore_ascii_case("false")
+}
+
+fn names(containers: &Value) -> impl Iterator<Item = &str> {
+    containers.as_array().into_iter().flatten().filter_map(|container| container["name"].as_str())
+}
+
+impl Call {
+    pub fn recognize(head: &Parts) -> Option<Self> {
+        let ["", "api", "v1", "namespaces", namespace, "pods", pod, subresource] =
+            head.uri.path().split('/').collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        let action = Action::ALL.into_iter().find(|action| action.subresource() == subresource)?;
+        let is_upgrade = head.headers.get("upgrade").is_some_and(|protocol| protocol != "h2c");
+        let fits = match action {
+            // Only the apiserver makes a WebSocket of a log.
+            Action::Log => head.method == Method::GET && !is_upgrade,
+            _ => [Method::GET, Method::POST].contains(&head.method) && is_upgrade,
+        };
+        check_subdomain(namespace).and(check_subdomain(pod)).ok().filter(|()| fits)?;
+        let options = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
+        Some(Self { namespace: namespace.into(), pod: pod.into(), action, options })
+    }
+
+    fn values<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        self.options.iter().filter(move |(given, _)| given == name).map(|(_, value)| &**value)
+    }
+
+    fn container<'a>(&'a self, spec: &'a Value) -> Result<&'a str, Status> {
+        let all =
+            || ["containers", "initContainers", "ephemeralContainers"].into_iter().flat_map(|kind| names(&spec[kind]));
+        let pod = &self.pod;
+        match (
+            self.values("container").next().filter(|it| !it.is_empty()),
+            &names(&spec["containers"]).collect::<Vec<_>>()[..],
+        ) {
+            (Some(name), _) if all().any(|it| it == name) && check_subdomain(name).is_ok() => Ok(name),
+            (Some(name), _) => Err(Status::bad_request(format!("container {name:.300} is not valid for pod {pod}"))),
+            (None, &[only]) if check_subdomain(only).is_ok() => Ok(only),
+            (None, _) => {
+                let choice = all().collect::<Vec<_>>().join(" ");
+                Err(Status::bad_request(format!(
+                    "a container name must be specified for pod {pod}, choose one of: [{choice}]"
+                )))
+            }
+        }
+    }
+
+    /// The kubelet's path and query. `spec` is the pod's.
+    pub fn target(&self, spec: &Value) -> Result<Uri, Status> {
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        let (root, container) = match self.action {
+            Action::Log => {
+                query.extend_pairs(self.options.iter().filter(|(name, _)| LOG_OPTIONS.contains(&&**name)));
+                ("containerLogs", Some(self.container(spec)?))
+            }
+            Action::Exec | Action::Attach => {
+                query.extend_pairs(self.values("command").map(|word| ("command", word)));
+                let on = SWITCHES.iter().filter(|(name, _)| self.values(name).next().is_some_and(is_on));
+                query.extend_pairs(on.map(|(_, name)| (name, "1")));
+                (self.action.subresource(), Some(self.container(spec)?))
+            }
+            Action::PortForward => {
+                query.extend_pairs(self.values("ports").map(|ports| ("port", ports)));
+                ("portForward", None)
+            }
+        };
+        let path = [root, &self.namespace, &self.pod].into_iter().chain(container).collect::<Vec<_>>().join("/");
+        format!("/{path}?{}", query.finish())
+            .parse()
+            .map_err(|_| Status::bad_request("the request's options are too long"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::json;
+
+    use super::*;
+
+    fn target(uri: &str, is_upgrade: bool) -> Option<Uri> {
+        let request = http::Request::get(uri).header(if is_upgrade { "upgrade" } else { "accept" }, "websocket");
+        let spec = json!({ "containers": [{ "name": "main" }], "initContainers": [{ "name": "init" }] });
+        Call::recognize(&request.body(()).ok()?.into_parts().0)?.target(&spec).ok()
+    }
+
+    #[test]
+    fn the_kubelet_is_asked_in_its_own_words() {
+        for (asked, is_upgrade, expected) in [
+            ("log?tailLines=1&pretty=1&container=init", false, "/containerLogs/n/p/init?tailLines=1"),
+            (
+                "exec?command=a%26b&command=c&stdin=true&stdout=false&tty",
+                true,
+                "/exec/n/p/main?command=a%26b&command=c&input=1&tty=1",
+            ),
+            ("portforward?ports=80,81", true, "/portForward/n/p?port=80%2C81"),
+        ] {
+            assert_eq!(target(&format!("/api/v1/namespaces/n/pods/p/{asked}"), is_upgrade).unwrap(), expected);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_log_is_of_the_pod_that_was_named(pod in "(p|\\.|%2[eEfF]){1,3}", container in "(main|/|\\.\\.|%2[eEfF]|%3[fF]|exec){0,4}") {
+            if let Some(target) = target(&format!("/api/v1/namespaces/n/pods/{pod}/log?container={container}"), false) {
+                prop_assert!(!pod.contains('%') && pod.starts_with('p'));
+                prop_assert_eq!(target.path(), format!("/containerLogs/n/{pod}/main"));
+            }
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Logs, exec, attach and port-forward for this node's pods. They go straight to the kubelet, online and offline.
+
+mod call;
+mod permits;
+mod warden;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use holdfast_common::relay;
+use holdfast_proto::api::status::Status;
+use holdfast_proto::wire::{Credential, Failure, Reply};
+use http::request::Parts;
+use http::{StatusCode, Uri};
+use http_body_util::{BodyExt, Limited};
+use tokio::sync::Semaphore;
+
+use self::call::{Action, Call};
+use self::warden::Verdict;
+use super::kubelet::Kubelet;
+use super::stored;
+use crate::http::{Response, Shortcut};
+use crate::serve::server::Server;
+
+pub use self::warden::Warden;
+
+const MAX_SESSIONS: usize = 64;
+/// From the request to the head of the kubelet's response.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_ERROR: usize = 16 << 10;
+
+pub struct Console {
+    node_name: String,
+    kubelet: Arc<Kubelet>,
+    warden: Arc<Warden>,
+    sessions: Arc<Semaphore>,
+}
+
+impl Shortcut for Console {
+    fn answer<'a>(
+        &'a self,
+        server: &'a Server,
+        head: &'a Parts,
+        credential: &'a Credential,
+    ) -> BoxFuture<'a, Result<Option<Response>, Reply>> {
+        async move {
+            match Call::recognize(head) {
+                Some(call) => self.serve(server, head, credential, call).await,
+                None => Ok(None),
+            }
+        }
+        .boxed()
+    }
+}
+
+impl Console {
+    pub fn new(node_name: &str, kubelet: Arc<Kubelet>, warden: Arc<Warden>) -> Self {
+        Self { node_name: node_name.into(), kubelet, warden, sessions: Semaphore::new(MAX_SESSIONS).into() }
+    }
+
+    async fn serve(
+        &self,
+        server: &Server,
+        head: &Parts,
+        credential: &Credential,
+        call: Call,
+    ) -> Result<Option<Response>, Reply> {
+        let Some(pod) = stored::pod(&server.upstream.replica, &self.node_name, &call.namespace, &call.pod).await else {
+            return Ok(None);
+        };
+        match self.warden.check(&server.identify(credential).await?, credential, &call).await {
+            Verdict::Allowed => {}
+            // The apiserver has its own words for that.
+            Verdict::Denied => return Ok(None),
+            Verdict::Unknown(why) => {
+                let Call { action, namespace, .. } = call;
+                let lack = format!(
+                    "this caller was not allowed pods/{} in {namespace} through this edge before",
+                    action.subresource()
+                );
+                return Err(why.explain(format_args!("{lack} (root can use the kubelet's kubeconfig)")));
+            }
+        }
+        match self.ask_kubelet(head, call.target(&pod["spec"])?, call.action).await {
+            // A kubelet that does not trust the edge may still be one that the apiserver reaches.
+            Err(why)
+                if why.is_unavailable()
+                    && *credential != Credential::KUBELET
+                    && server.upstream.link.why_unusable().is_none() =>
+            {
+                Ok(None)
+            }
+            asked => asked.map(Some).map_err(Failure::into_reply),
+        }
+    }
+
+    async fn ask_kubelet(&self, head: &Parts, target: Uri, action: Action) -> Result<Response, Failure> {
+        let full =
+            |_| Failure::limit(format!("this edge has {MAX_SESSIONS} connections to its kubelet open, its limit"));
+        let place = self.sessions.clone().try_acquire_owned().map_err(full)?;
+        let mut request = relay::anonymous(head, target, String::new());
+        request.headers_mut().remove("content-length");
+        let ask = async {
+            let socket = relay::holding(self.kubelet.connect().await?, place);
+            let lost = |error| Failure::unavailable(format!("the connection to the kubelet was lost: {error}"));
+            let response = relay::pass(request, socket).await.map_err(lost)?;
+            match response.status() {
+                StatusCode::UNAUTHORIZED => Err(Failure::unavailable(
+                    "the kubelet does not trust this edge: give it the clientCAFile of `holdfast-edge kubelet-config`",
+                )),
+                // As the apiserver does, so that clients show the kubelet's words.
+                code if action == Action::Log && !code.is_success() => {
+                    let body =
+                        Limited::new(response.into_body(), MAX_ERROR).collect().await.unwrap_or_default().to_bytes();
+                    let reason = if code == StatusCode::BAD_REQUEST { "BadRequest" } else { "" };
+                    Err(Failure::answer(Status::new(
+                        code.as_u16().into(),
+                        reason,
+                        String::from_utf8_lossy(&body).trim(),
+                    )))
+                }
+                _ => Ok(response.map(|body| body.map_err(io::Error::other).boxed_unsync())),
+            }
+        };
+        tokio::time::timeout(ANSWER_TIMEOUT, ask)
+            .await
+            .unwrap_or_else(|_| Err(Failure::unavailable("the kubelet does not answer")))
+    }
+}

@@ -1,0 +1,141 @@
+//! Asks the apiserver for permits, keeps them on disk, and asks again as often as the hub checks grants.
+
+use std::sync::Arc;
+
+use holdfast_proto::api::json::scalar;
+use holdfast_proto::wire::{Credential, Failure, Request};
+use parking_lot::Mutex;
+
+use super::call::Call;
+use super::permits::{Permit, Permits};
+use crate::auth::Caller;
+use crate::data_dir::DataDir;
+use crate::node::stored;
+use crate::serve::upstream::Upstream;
+
+const FILE: &str = "permits.json";
+const MAX_REVIEW: usize = 64 << 10;
+
+pub enum Verdict {
+    Allowed,
+    Denied,
+    /// The apiserver cannot say, and has not allowed it before.
+    Unknown(Failure),
+}
+
+pub struct Warden {
+    upstream: Upstream,
+    data: DataDir,
+    node_name: String,
+    permits: Mutex<Permits>,
+    /// Held by whoever writes the file, so that the last to write has the newest permits.
+    writing: Mutex<()>,
+}
+
+impl Warden {
+    pub fn new(upstream: Upstream, data: DataDir, node_name: &str) -> Self {
+        let loaded = data.read(FILE).and_then(|file| file.map(|bytes| Permits::from_file(&bytes)).transpose());
+        let report = |error: &anyhow::Error| tracing::warn!(%error, "{FILE} is ignored; callers will be checked again");
+        let permits = loaded.inspect_err(report).ok().flatten().unwrap_or_default().into();
+        Self { upstream, data, node_name: node_name.into(), permits, writing: Mutex::default() }
+    }
+
+    pub async fn check(self: &Arc<Self>, caller: &Caller, credential: &Credential, call: &Call) -> Verdict {
+        // Only root can read the kubelet's key, and root needs no edge to enter a pod.
+        if *caller == Caller::Kubelet {
+            return Verdict::Allowed;
+        }
+        let [wide, narrow] = Permit::both(caller, call);
+        match tokio::join!(self.review(&wide, credential), self.review(&narrow, credential)) {
+            (_, Ok(false)) => {
+                self.note([(&wide, false), (&narrow, false)]).await;
+                Verdict::Denied
+            }
+            (for_all, Ok(true)) => {
+                let for_all = for_all == Ok(true);
+                self.note([(&wide, for_all), (&narrow, !for_all)]).await;
+                Verdict::Allowed
+            }
+            (_, Err(_)) if [wide, narrow].iter().any(|it| self.permits.lock().all().contains(it)) => Verdict::Allowed,
+            (_, Err(why)) => Verdict::Unknown(why),
+        }
+    }
+
+    /// An error is no verdict.
+    async fn review(&self, permit: &Permit, credential: &Credential) -> Result<bool, Failure> {
+        let request = Request {
+            credential: Some(credential.clone()),
+            method: "POST".into(),
+            target: "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews".into(),
+            content_type: "application/json".into(),
+            body: permit.review().into(),
+            ..Request::default()
+        };
+        let reply = match self.upstream.fetch(request, MAX_REVIEW).await {
+            Err(why) if why.is_answer() => return Ok(false),
+            fetched => fetched?,
+        };
+        let error = scalar(&reply.body, "status.evaluationError").filter(|error| !error.is_empty());
+        match (scalar(&reply.body, "status.allowed").as_deref(), error) {
+            (Some("true"), _) => Ok(true),
+            (Some("false"), None) => Ok(false),
+            (_, error) => Err(Failure::unavailable(format!(
+                "access cannot be checked: {:.300}",
+                error.unwrap_or_else(|| reply.message())
+            ))),
+        }
+    }
+
+    /// Resolves once the verdicts are on disk.
+    async fn note<const N: usize>(self: &Arc<Self>, verdicts: [(&Permit, bool); N]) {
+        let changes = verdicts.map(|(permit, is_allowed)| self.permits.lock().note(permit, is_allowed));
+        if changes.contains(&true) {
+            let warden = self.clone();
+            let _ = tokio::task::spawn_blocking(move || warden.save()).await;
+        }
+    }
+
+    fn save(&self) {
+        let _turn = self.writing.lock();
+        let file = serde_json::to_vec(&*self.permits.lock()).unwrap_or_default();
+        if let Err(error) = self.data.write(FILE, &file) {
+            // The old file may allow what has been withdrawn, and removing it takes no room.
+            let _ = self.data.remove(FILE);
+            tracing::warn!(error = %error.root_cause(), "cannot write {FILE}; offline, its permits will not outlast a restart");
+        }
+    }
+
+    /// On each connection, and then from time to time.
+    pub async fn recheck(self: Arc<Self>) {
+        let mut terms = self.upstream.link.terms();
+        loop {
+            let current = *terms.borrow_and_update();
+            let round = async {
+                let Some(current) = current else { return std::future::pending().await };
+                let permits = self.permits.lock().all().clone();
+                for permit in &permits {
+                    if self.still_holds(permit).await == Ok(false) {
+                        self.note([(permit, false)]).await;
+                    }
+                }
+                tokio::time::sleep(current.recheck_interval).await;
+            };
+            tokio::select! {
+                () = round => {}
+                changed = terms.changed() => if changed.is_err() { return },
+            }
+        }
+    }
+
+    async fn still_holds(&self, permit: &Permit) -> Result<bool, Failure> {
+        if let Some(pod) = &permit.pod
+            && stored::pod(&self.upstream.replica, &self.node_name, &permit.namespace, pod).await.is_none()
+        {
+            return Ok(false);
+        }
+        match self.upstream.replica.catalog().credential(&permit.caller()) {
+            Some(credential) => self.review(permit, &credential).await,
+            None => Ok(false),
+        }
+    }
+}
