@@ -10,6 +10,7 @@ use tempfile::TempDir;
 
 use crate::api::Api;
 use crate::objects::{CRDS, random_hex};
+use crate::pki::Pki;
 use crate::process::{Output, Process, command, free_address, run};
 use crate::tools::tool;
 use crate::{repository, until};
@@ -24,6 +25,7 @@ pub struct Cluster {
     pub kubeconfig: PathBuf,
     /// The admin's. With `-node` after it, that of the node `direct`.
     pub token: String,
+    pub pki: Pki,
     apiserver_flags: Vec<&'static str>,
     etcd_addresses: [SocketAddr; 2],
     apiserver: Option<Process>,
@@ -48,6 +50,8 @@ impl Cluster {
             format!("{token},admin,admin,system:masters\n{token}-node,system:node:direct,direct,system:nodes\n"),
         )
         .unwrap();
+        let pki = Pki::new();
+        pki.write_for_apiserver(directory.path());
         let admin = Api::new(format!("https://{address}")).with_token(&token);
         let etcd_addresses = [free_address(), free_address()];
         let mut cluster = Self {
@@ -55,6 +59,7 @@ impl Cluster {
             address,
             kubeconfig: PathBuf::new(),
             token: token.clone(),
+            pki,
             apiserver_flags: apiserver_flags.into(),
             etcd_addresses,
             apiserver: None,
@@ -180,11 +185,15 @@ impl Cluster {
         path
     }
 
-    /// Runs kubectl or helm as the admin.
-    pub async fn run(&self, name: &str, arguments: &[&str]) -> Output {
+    /// kubectl or helm, as the admin.
+    pub async fn as_admin(&self, name: &str, arguments: &[&str]) -> Command {
         let mut command = self.command(tool(name).await);
         command.env("KUBECONFIG", &self.kubeconfig).args(arguments);
-        run(command).await
+        command
+    }
+
+    pub async fn run(&self, name: &str, arguments: &[&str]) -> Output {
+        run(self.as_admin(name, arguments).await).await
     }
 
     /// Installs or upgrades the chart, and gives what Helm printed.

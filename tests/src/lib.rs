@@ -5,11 +5,13 @@
 pub mod api;
 pub mod cloud;
 pub mod cluster;
+pub mod conversation;
 pub mod edge;
 pub mod gate;
 pub mod migrations;
 pub mod node;
 pub mod objects;
+pub mod pki;
 pub mod process;
 pub mod raw;
 pub mod relay;

@@ -149,6 +149,14 @@ impl Process {
         self.child.wait().unwrap()
     }
 
+    /// How many it has open.
+    pub fn sockets(&self) -> usize {
+        let files = fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().flatten();
+        files
+            .filter(|file| fs::read_link(file.path()).is_ok_and(|it| it.to_string_lossy().starts_with("socket:")))
+            .count()
+    }
+
     /// Of all its threads.
     pub fn processor_time(&self) -> std::time::Duration {
         let threads = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten();

@@ -1,4 +1,4 @@
-//! Finds etcd, Kubernetes' programs, helm and CoreDNS, or fetches them.
+//! Finds etcd, Kubernetes' programs, helm, CoreDNS and Prometheus, or fetches them.
 
 use std::env;
 use std::ffi::OsString;
@@ -17,6 +17,7 @@ const KUBERNETES: [&str; 5] = ["1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3"]
 const ETCD: &str = "3.5.21";
 const HELM: &str = "3.19.0";
 const COREDNS: &str = "1.12.1";
+const PROMETHEUS: &str = "3.5.0";
 
 /// The Debian release whose etcd is new enough. conda-forge's is not.
 const DEBIAN: &str = "trixie";
@@ -70,6 +71,13 @@ pub fn release(name: &str) -> Release {
             let folder = format!("github.com/coredns/coredns/releases/download/v{COREDNS}");
             beside(format!("{folder}/coredns_{COREDNS}_linux_{arch}.tgz"), "sha256")
         }
+        "prometheus" => {
+            let folder = format!("github.com/prometheus/prometheus/releases/download/v{PROMETHEUS}");
+            Release {
+                file: format!("{folder}/prometheus-{PROMETHEUS}.linux-{arch}.tar.gz"),
+                checksums: format!("{folder}/sha256sums.txt"),
+            }
+        }
         "helm" => beside(format!("get.helm.sh/helm-v{HELM}-linux-{arch}.tar.gz"), "sha256sum"),
         _ => beside(format!("dl.k8s.io/release/v{}/bin/linux/{arch}/{name}", kubernetes()), "sha256"),
     }
@@ -106,6 +114,7 @@ impl Finder {
         let (folder, source, managers, bin, install): (_, _, &[_], _, Installer) = match name {
             "etcd" | "etcdctl" => ("etcd".into(), "debian", &["apt-get"], "usr/bin", unpack_etcd),
             "coredns" => ("coredns".into(), "conda", conda, "bin", install_coredns),
+            "prometheus" => ("prometheus".into(), "conda", conda, "bin", install_prometheus),
             _ => (kubernetes(), "conda", conda, "bin", install_kubernetes),
         };
         let cache = self.cache.join(folder);
@@ -195,6 +204,10 @@ fn install_kubernetes(conda: &Path, prefix: &Path) -> Result<()> {
 
 fn install_coredns(conda: &Path, prefix: &Path) -> Result<()> {
     install_from_conda(conda, prefix, &["coredns"])
+}
+
+fn install_prometheus(conda: &Path, prefix: &Path) -> Result<()> {
+    install_from_conda(conda, prefix, &["prometheus"])
 }
 
 fn install_from_conda(conda: &Path, prefix: &Path, packages: &[&str]) -> Result<()> {

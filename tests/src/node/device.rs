@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
@@ -64,7 +65,7 @@ impl Device {
             fs::create_dir_all(home.join(directory)).unwrap();
         }
         let write = |name: &str, text: String| fs::write(home.join(name), text).unwrap();
-        for path in [program("holdfast-edge"), tool("kubelet").await, tool("kube-proxy").await] {
+        for path in [program("holdfast-edge"), tool("kubelet").await, tool("kube-proxy").await, tool("kubectl").await] {
             symlink(&path, home.join("bin").join(path.file_name().unwrap())).unwrap();
         }
         for (number, image) in images.iter().chain([&image::busybox()]).enumerate() {
@@ -90,7 +91,9 @@ impl Device {
             }
             Uplink::Direct => {
                 let server = format!("https://{}", link.address);
-                fs::copy(cluster.path("certs/apiserver.crt"), home.join("ca.crt")).unwrap();
+                fs::copy(cluster.path("ca.crt"), home.join("ca.crt")).unwrap();
+                let reachable = json!({ "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration", "address": "0.0.0.0" });
+                write("confinement/20.conf", reachable.to_string());
                 write("kubelet.conf", kubeconfig(server.clone(), format!("{}-node", cluster.token)));
                 write("kube-proxy.conf", kubeconfig(server, cluster.token.clone()));
             }
@@ -162,11 +165,16 @@ cni = {{ bin_dir = "/usr/lib/cni", conf_dir = {} }}
 
     /// Runs a script on the device.
     pub async fn run(&self, script: &str) -> Output {
+        run(self.command(script)).await
+    }
+
+    /// What it starts outlives it, until the power is cut.
+    pub fn command(&self, script: &str) -> Command {
         let unshare = self.power.as_ref().expect("the device is on").0.id();
         let mut nsenter = command("nsenter", &self.home);
         nsenter.args([format!("--target={unshare}"), format!("--pid=/proc/{unshare}/ns/pid_for_children")]);
         nsenter.args(["--mount", "--net", "--wd", "sh", "-c", script]);
-        run(nsenter).await
+        nsenter
     }
 
     /// As a DHCP client would. Pods get it when they next start.

@@ -66,7 +66,8 @@ fn image(name: &str, layer: Vec<u8>, mut config: Value) -> Vec<u8> {
 
 pub fn busybox() -> Vec<u8> {
     let files = with_libraries(&[("/bin/busybox", &which::which("busybox").unwrap())]);
-    let links = ["bin/sh", "bin/cat", "bin/httpd", "bin/mkdir", "bin/mv", "bin/sleep", "bin/wget"];
+    let links =
+        ["bin/sh", "bin/cat", "bin/httpd", "bin/mkdir", "bin/mv", "bin/sleep", "bin/tar", "bin/test", "bin/wget"];
     image(NAME, archive(&files, &links), json!({ "Cmd": ["/bin/sleep", "1000000"] }))
 }
 

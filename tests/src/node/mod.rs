@@ -8,7 +8,7 @@ mod image;
 pub mod pod;
 pub mod shop;
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::Command;
 
 use nix::sched::{CloneFlags, unshare};
@@ -22,10 +22,13 @@ use crate::gate::Gate;
 use crate::process::{Process, program};
 use crate::relay::Relay;
 use crate::tools::tool;
-use crate::until;
+use crate::{pki, until};
 
 /// Where devices find the hub, or the apiserver.
 const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
+
+/// What Nodes name, if the hub has a tunnel.
+pub const TUNNEL: SocketAddr = SocketAddr::new(IpAddr::V4(GATEWAY), 10002);
 
 /// Shows that the code runs in a network namespace of its own.
 pub struct PrivateNetwork(());
@@ -36,7 +39,7 @@ pub fn in_private_network(work: impl AsyncFnOnce(PrivateNetwork) + Send) {
     let inside = || {
         // Whatever must be fetched needs the host's network.
         program("holdfast-edge");
-        let programs = "coredns etcd helm kube-apiserver kube-controller-manager kube-scheduler kubeadm kubelet kube-proxy kubectl";
+        let programs = "coredns etcd helm kube-apiserver kube-controller-manager kube-scheduler kubeadm kubelet kube-proxy kubectl prometheus";
         programs.split(' ').for_each(|name| _ = runtime().block_on(tool(name)));
         for name in ["busybox", "containerd", "ctr", "ip", "nft", "nsenter", "runc", "unshare", device::CNI_PLUGIN] {
             assert!(which::which(name).is_ok(), "{name} is missing; CONTRIBUTING.md lists the packages to install");
@@ -59,7 +62,7 @@ pub enum Pace {
 
 /// The chart's.
 fn values() -> Value {
-    json!({ "kubelet": { "enabled": true, "nodeNames": ["shop"] }, "autonomy": { "enabled": true }, "replicas": 0 })
+    json!({ "kubelet": { "enabled": true, "nodeNames": ["shop", "kiosk"] }, "autonomy": { "enabled": true }, "replicas": 0 })
 }
 
 pub struct Site {
@@ -75,12 +78,16 @@ pub struct Site {
 }
 
 impl Site {
-    pub async fn start(_: PrivateNetwork, pace: Pace) -> Self {
+    pub async fn start(network: PrivateNetwork, pace: Pace) -> Self {
+        Self::with_flags(network, pace, &[]).await
+    }
+
+    pub async fn with_flags(_: PrivateNetwork, pace: Pace, apiserver_flags: &[&'static str]) -> Self {
         let quick = |flags: &'static [&'static str]| if pace == Pace::Quick { flags } else { &[] };
+        let toleration = quick(&["--default-unreachable-toleration-seconds=3"]);
         // The Service `kubernetes` leads to the gateway, where only a direct device's link listens.
         let flags = ["--advertise-address=10.200.0.1", "--endpoint-reconciler-type=lease", "--allow-privileged"];
-        let cluster =
-            Cluster::with_flags(&[&flags, quick(&["--default-unreachable-toleration-seconds=3"])].concat()).await;
+        let cluster = Cluster::with_flags(&[&flags, &pki::APISERVER_FLAGS, toleration, apiserver_flags].concat()).await;
         let controller_flags = ["--service-account-private-key-file=sa.key", "--root-ca-file=certs/apiserver.crt"];
         let controller_flags =
             [&controller_flags, quick(&["--node-monitor-grace-period=15s", "--node-monitor-period=1s"])];
@@ -97,10 +104,30 @@ impl Site {
         Self { admin, cloud, gate, pace, images: Vec::new(), _controllers: controllers, cluster }
     }
 
+    /// A replica with a tunnel, which has a certificate that the apiserver can verify.
+    pub async fn replica_with_tunnel(&self, listen: SocketAddr) -> Cloud {
+        let mut values = values();
+        values["tunnel"] = json!({ "enabled": true });
+        self.cluster.install(&values).await;
+        self.cluster.pki.write_for_server(&self.cluster.path("tunnel"), &TUNNEL.ip().to_string());
+        let flags = [format!("--tunnel-listen={listen}"), format!("--tunnel-address={TUNNEL}")];
+        Cloud::start(&self.cluster, &self.admin.base, &[&flags[0], &flags[1], "--tunnel-certificate=tunnel"]).await
+    }
+
     /// The node `shop`, behind an edge.
     pub async fn edge_device(&self) -> Device {
-        let token = join_token(&self.cluster, "shop", &["--kubelet"]).await;
-        self.device("shop", 2, Relay::at((GATEWAY, 0).into(), self.cloud.address).await, Uplink::Edge { token }).await
+        self.device_behind_edge("shop", 2).await
+    }
+
+    /// The node `kiosk`, behind another.
+    pub async fn second_edge_device(&self) -> Device {
+        self.device_behind_edge("kiosk", 4).await
+    }
+
+    async fn device_behind_edge(&self, name: &str, number: u8) -> Device {
+        let token = join_token(&self.cluster, name, &["--kubelet"]).await;
+        self.device(name, number, Relay::at((GATEWAY, 0).into(), self.cloud.address).await, Uplink::Edge { token })
+            .await
     }
 
     /// The node `direct`, whose kubelet talks straight to the apiserver.

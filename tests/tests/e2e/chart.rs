@@ -50,7 +50,9 @@ async fn the_cloud_runs_as_the_deployment_says() {
     let cluster = Cluster::start().await;
     // The ports are fixed, so the address is this test's own.
     let host = format!("127.{}.{}.1", fastrand::u8(1..255), fastrand::u8(..));
-    let values = json!({ "listenAddress": host, "log": { "format": "json" }, "autonomy": { "enabled": true } });
+    let mut values = json!({ "listenAddress": host, "log": { "format": "json" }, "autonomy": { "enabled": true } });
+    (values["kubelet"], values["tunnel"]) =
+        (json!({ "enabled": true }), json!({ "enabled": true, "certificateSecret": "tunnel" }));
     assert!(cluster.install(&values).await.contains("exec deploy/holdfast-cloud -- holdfast-cloud token create"));
     let deployment = cluster.admin.get(&format!("/apis/apps/v1/{OURS}/deployments/holdfast-cloud")).await.ok();
     assert_eq!(deployment["spec"]["replicas"], 2);
@@ -72,9 +74,18 @@ async fn the_cloud_runs_as_the_deployment_says() {
     let text = |value: &Value| value.as_str().unwrap().to_owned();
     let list = |name: &str| container[name].as_array().unwrap().iter();
     let account = kubeconfig(&cluster, &cluster.admin.base).await;
+    assert_eq!(pod["volumes"][0]["secret"]["secretName"], "tunnel");
+    let secret = cluster.path("tunnel");
+    cluster.pki.write_for_server(&secret, &host);
     let in_pod = || {
         let mut command = cluster.command(program("holdfast-cloud"));
-        command.envs(list("env").map(|it| (text(&it["name"]), text(&it["value"])))).env("KUBECONFIG", &account);
+        let value = |variable: &Value| match variable["value"].as_str() {
+            None if variable["valueFrom"].is_object() => host.clone(),
+            None => String::new(),
+            Some(path) if container["volumeMounts"][0]["mountPath"] == path => secret.display().to_string(),
+            Some(text) => text.into(),
+        };
+        command.envs(list("env").map(|it| (text(&it["name"]), value(it)))).env("KUBECONFIG", &account);
         command
     };
     let mut cloud = Process::spawn(in_pod().args(list("args").map(text)), cluster.path("holdfast-cloud.log"));
@@ -84,6 +95,12 @@ async fn the_cloud_runs_as_the_deployment_says() {
         let admin = Api::new(format!("http://{}", ports[&text(&probe["port"])]));
         cloud.until("the probe passes", async || admin.get(&text(&probe["path"])).await.code == 200).await;
     }
+
+    let tunnel = cluster.admin.get(&format!("/api/v1/{OURS}/services/holdfast-tunnel")).await.ok();
+    let tunnel = format!("--server=https://{}", ports[&text(&tunnel["spec"]["ports"][0]["targetPort"])]);
+    let asked =
+        cluster.run("kubectl", &[&tunnel, "--certificate-authority=ca.crt", "get", "--raw=/nodes/a/metrics"]).await;
+    assert!(asked.stderr.contains("no edge's"), "{asked:?}");
 
     // As `kubectl exec` would run it.
     let mut exec = in_pod();
@@ -128,7 +145,30 @@ async fn each_option_installs_and_a_mistake_is_named() {
     let services = cluster.admin.items(&format!("/api/v1/{OURS}/services?labelSelector={}", selector.join(","))).await;
     assert_eq!((services.len(), &services[0]["spec"]["ports"][0]["name"]), (1, &monitor["endpoints"][0]["port"]));
 
+    let dns = json!({ "enabled": true, "domain": "shops.example", "upstreams": ["192.0.2.1", "[fd00::1]:53"], "pullSecrets": [{ "name": "a" }] });
+    let tunnel = json!({ "enabled": true, "address": "192.0.2.9:10250", "serviceType": "LoadBalancer", "serviceAnnotations": { "a": "b" } });
+    cluster.install(&json!({ "kubelet": { "enabled": true }, "dns": dns, "tunnel": tunnel })).await;
+    for (path, parts) in [
+        (
+            "/api/v1/namespaces/kube-system/configmaps/holdfast-dns",
+            ["kubernetes shops.example", "forward . 192.0.2.1 [fd00::1]:53"],
+        ),
+        (
+            "/apis/apps/v1/namespaces/kube-system/daemonsets/holdfast-dns",
+            ["OnDelete", r#""imagePullSecrets":[{"name":"a"}]"#],
+        ),
+        ("/api/v1/namespaces/holdfast/services/holdfast-tunnel", ["LoadBalancer", r#""a":"b""#]),
+        ("/apis/apps/v1/namespaces/holdfast/deployments/holdfast-cloud", ["192.0.2.9:10250", "status.podIP"]),
+    ] {
+        let object = cluster.admin.get(path).await.text();
+        assert!(parts.iter().all(|part| object.contains(part)), "{object}");
+    }
+
     let chart = repository().join("deploy/helm/holdfast");
+    for setting in ["dns.enabled=true", "tunnel.enabled=true"] {
+        let output = cluster.run("helm", &["template", chart.to_str().unwrap(), "--set", setting]).await;
+        assert!(output.stderr.contains("needs kubelet.enabled"), "{output:?}");
+    }
     for (setting, named) in
         [("replica=3", "replica"), ("service.type=Public", "type"), ("edgeAccess.rules[0].verb=get", "verb")]
     {

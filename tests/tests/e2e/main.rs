@@ -27,6 +27,7 @@ mod programs;
 mod settings;
 mod store_faults;
 mod tools;
+mod tunnel;
 mod unannounced;
 mod verdicts;
 mod watches;

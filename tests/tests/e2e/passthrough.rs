@@ -71,7 +71,7 @@ async fn writes_subresources_and_streams_pass_through() {
         .request(Method::POST, "/api/v1/namespaces/default/pods/one/exec")
         .header("connection", "Upgrade")
         .header("upgrade", "SPDY/3.1");
-    assert!(Answer::of(exec).await.json()["message"].as_str().unwrap().contains("not supported"));
+    assert!(Answer::of(exec).await.expect(404).contains(r#"pods \"one\" not found"#), "the apiserver's own answer");
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 mod pods;
 mod shop;
+mod tunnel;
 
 use holdfast_tests::node::{PrivateNetwork, in_private_network};
 

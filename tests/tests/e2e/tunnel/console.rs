@@ -1,0 +1,76 @@
+//! Who may look into a pod on the device, online and offline.
+
+use holdfast_tests::objects::rule;
+use holdfast_tests::until;
+use serde_json::json;
+
+use super::{Bench, PODS, upgrade};
+
+fn exec(pod: &str) -> String {
+    format!("{PODS}/{pod}/exec?command=sh&stdout=true")
+}
+
+#[tokio::test]
+async fn offline_a_caller_may_do_what_it_was_last_allowed_and_root_may_always() {
+    let bench = Bench::start().await;
+    let (mut a, log) = (bench.node("a").await, format!("{PODS}/a/log"));
+    bench.create_pod("second", "a").await;
+    a.root.get("/api/v1/pods?fieldSelector=spec.nodeName=a").await.ok();
+    let both = [rule("", "pods/exec", "create"), rule("", "pods/log", "get")];
+    let mut of_a = both[0].clone();
+    of_a["resourceNames"] = json!(["a"]);
+    let api = a.edge.api.clone();
+    let caller = async |name, rules| api.with_token(&bench.account(name, rules).await);
+    let (technician, leaver) = (caller("technician", &both).await, caller("leaver", &both).await);
+    let (narrow, reader) = (caller("narrow", std::slice::from_ref(&of_a)).await, caller("reader", &both[1..]).await);
+    bench.world.cluster.grant("edge", &a.edge.account(), &both).await;
+
+    for api in [&technician, &leaver, &narrow, &a.edge.api] {
+        upgrade(api, &exec("a")).await.unwrap();
+    }
+    for api in [&reader, &a.edge.api] {
+        assert_eq!(api.get(&log).await.expect(200), "a /containerLogs/default/a/main?");
+    }
+    for (api, pod) in [(&reader, "a"), (&narrow, "second")] {
+        assert!(upgrade(api, &exec(pod)).await.unwrap_err().expect(403).contains("pods/exec"));
+    }
+    assert!(reader.get(&format!("{log}?container=none")).await.expect(400).contains("not valid for pod a"));
+    assert_eq!(bench.world.cloud.admin.metric("holdfast_cloud_tunnel_requests_total", &[]).await, 0.0);
+    assert!(!a.kubelet.take_requests().concat().contains("authorization"));
+
+    // It does not try again before the link falls.
+    bench.world.cluster.withdraw("leaver").await;
+    let file = a.edge.setup.data.join("permits.json");
+    until("its permit is gone", async || !std::fs::read_to_string(&file).unwrap().contains("leaver")).await;
+    a.edge.restart_offline().await;
+    for (api, pod, is_allowed) in [
+        (&a.root, "second", true),
+        (&technician, "second", true),
+        (&narrow, "a", true),
+        (&narrow, "second", false),
+        (&leaver, "a", false),
+        (&reader, "a", false),
+        (&a.edge.api, "a", false),
+    ] {
+        let outcome = upgrade(api, &exec(pod)).await.map(drop).map_err(|refusal| refusal.code);
+        assert_eq!(outcome, if is_allowed { Ok(()) } else { Err(503) });
+    }
+    for (api, code) in [(&a.root, 200), (&reader, 200), (&a.edge.api, 200), (&technician, 503)] {
+        api.get(&log).await.expect(code);
+    }
+
+    let mut open = Vec::new();
+    until("the limit is reached", async || match upgrade(&a.root, &exec("a")).await {
+        Ok(socket) => {
+            open.push(socket);
+            false
+        }
+        Err(refusal) => refusal.expect(429).contains("64 connections") && open.len() == 64,
+    })
+    .await;
+
+    std::fs::write(&file, "\u{feff}{").unwrap();
+    a.edge.restart_offline().await;
+    reader.get(&log).await.expect(503);
+    assert!(a.edge.process.log().contains("permits.json is ignored"));
+}

@@ -1,0 +1,228 @@
+//! kubectl and Prometheus reach kubelets that listen on loopback only, from the cloud and on the device.
+
+use std::fs;
+
+use holdfast_tests::api::{Api, version};
+use holdfast_tests::conversation::Conversation;
+use holdfast_tests::node::device::Device;
+use holdfast_tests::node::{Pace, Site, TUNNEL};
+use holdfast_tests::objects::{random_hex, rule};
+use holdfast_tests::process::{Process, free_address, run};
+use holdfast_tests::relay::{Mode, Relay};
+use holdfast_tests::tools::tool;
+use holdfast_tests::{repository, until};
+use serde_json::json;
+
+const PODS: &str = "/api/v1/namespaces/default/pods";
+/// It fails once, so that it has a previous log. Then it answers each line, and serves a page.
+const SCRIPT: &str = "mkdir -p /out/$POD; [ -e /out/$POD/ran ] || { echo >/out/$POD/ran; echo first life; exit 1; }
+echo one; echo two; echo open >/index.html; httpd -p 8080 -h /
+while read line; do echo heard $line; done";
+
+#[derive(Clone, Copy)]
+enum Protocol {
+    WebSocket,
+    Spdy,
+}
+
+async fn start_pod(site: &Site, node: &str) {
+    let mut spec = site.pod_spec(node).await;
+    (spec["containers"][0]["command"], spec["containers"][0]["stdin"]) = (json!(["sh", "-c", SCRIPT]), true.into());
+    spec["hostNetwork"] = (node == "kiosk").into();
+    site.admin.post(PODS, &json!({ "metadata": { "name": node }, "spec": spec })).await.ok();
+    until("it has started again", async || {
+        let status = site.admin.get(&format!("{PODS}/{node}")).await.ok()["status"]["containerStatuses"][0].clone();
+        status["restartCount"] == 1 && status["ready"] == true
+    })
+    .await;
+}
+
+async fn kubectl_works_from_the_cloud(site: &Site, protocol: Protocol) {
+    let kubectl = async |arguments: &[&str]| {
+        let mut command = site.cluster.as_admin("kubectl", arguments).await;
+        let uses_websockets = matches!(protocol, Protocol::WebSocket).to_string();
+        command.envs(
+            ["KUBECTL_REMOTE_COMMAND_WEBSOCKETS", "KUBECTL_PORT_FORWARD_WEBSOCKETS"]
+                .map(|name| (name, &uses_websockets)),
+        );
+        command
+    };
+    let word = fastrand::u32(..).to_string();
+    assert_eq!(run(kubectl(&["logs", "shop", "--previous"]).await).await.success(), "first life\n");
+    let mut followed = Conversation::through_pipes(kubectl(&["logs", "shop", "-f"]).await);
+    followed.expect("one\ntwo\n").await;
+    let mut attached = Conversation::through_pipes(kubectl(&["attach", "-i", "shop"]).await);
+    attached.say(&format!("{word}\n")).await;
+    for listener in [&mut attached, &mut followed] {
+        listener.expect(&format!("heard {word}\n")).await;
+    }
+    assert_eq!(run(kubectl(&["logs", "shop", "--tail=1"]).await).await.success(), format!("heard {word}\n"));
+
+    let mut piped =
+        Conversation::through_pipes(kubectl(&["exec", "-i", "shop", "--", "sh", "-c", "cat; exit 7"]).await);
+    piped.say("echo").await;
+    piped.expect("echo").await;
+    assert_eq!(piped.end().await, Some(7));
+    let mut shell = Conversation::on_terminal(kubectl(&["exec", "-it", "shop", "--", "sh"]).await);
+    shell.expect("#").await;
+    shell.say("while sleep 0.1; do busybox stty size; done &\n").await;
+    shell.expect("24 80").await;
+    shell.resize(50, 132);
+    shell.expect("50 132").await;
+    shell.say("kill $!; exit 3\n").await;
+    assert_eq!(shell.end().await, Some(3));
+
+    let content = random_hex(&mut fastrand::Rng::new(), 2 << 20);
+    fs::write(site.cluster.path("sent"), &content).unwrap();
+    run(kubectl(&["cp", "sent", "shop:/copy"]).await).await.success();
+    run(kubectl(&["cp", "shop:/copy", &word]).await).await.success();
+    assert!(fs::read_to_string(site.cluster.path(&word)).unwrap() == content);
+
+    let local = free_address();
+    let mut forward =
+        Conversation::through_pipes(kubectl(&["port-forward", "shop", &format!("{}:8080", local.port())]).await);
+    forward.expect("Forwarding from").await;
+    assert_eq!(Api::new(format!("http://{local}")).get("/").await.expect(200), "open\n");
+}
+
+async fn scrapers_tell_the_nodes_apart(site: &Site) {
+    for node in ["shop", "kiosk"] {
+        let of_pod = format!(r#"pod="{node}""#);
+        let path = format!("/api/v1/nodes/{node}/proxy/metrics/resource");
+        until("the kubelet has figures", async || {
+            site.cluster.run("kubectl", &["get", "--raw", &path]).await.success().contains(&of_pod)
+        })
+        .await;
+        let annotations = site.admin.get(&format!("/api/v1/nodes/{node}")).await.ok()["metadata"]["annotations"].take();
+        let scraper = Api::new(format!("https://{TUNNEL}")).with_token(&site.cluster.token);
+        assert!(
+            scraper
+                .get(annotations["metrics.k8s.io/resource-metrics-path"].as_str().unwrap())
+                .await
+                .expect(200)
+                .contains(&of_pod)
+        );
+    }
+
+    site.admin
+        .post("/api/v1/namespaces/default/serviceaccounts", &json!({ "metadata": { "name": "prometheus" } }))
+        .await
+        .ok();
+    let rules = [rule("", "nodes/metrics", "get"), rule("", "nodes", "list watch")];
+    site.cluster.grant("prometheus", "system:serviceaccount:default:prometheus", &rules).await;
+    let token = site.cluster.token("default", "prometheus").await;
+    fs::write(site.cluster.path("token"), &token).unwrap();
+    let kubeconfig = site.cluster.write_kubeconfig("prometheus", &site.admin.base, &token);
+    // The manual's, with the files that a pod has in its place.
+    let manual = fs::read_to_string(repository().join("docs/tunnel.md")).unwrap();
+    let config = manual.split("```yaml\n").nth(1).and_then(|it| it.split("```").next()).unwrap();
+    let config =
+        config.replace("/var/run/secrets/kubernetes.io/serviceaccount/", "").replace("/etc/prometheus/tunnel-", "");
+    let config =
+        config.replace("- role: node", &format!("- kubeconfig_file: {}\n        role: node", kubeconfig.display()));
+    fs::write(site.cluster.path("prometheus.yaml"), format!("global: {{scrape_interval: 2s}}\n{config}")).unwrap();
+    let (address, mut prometheus) = (free_address(), site.cluster.command(tool("prometheus").await));
+    prometheus.args(["--config.file=prometheus.yaml", &format!("--web.listen-address={address}")]);
+    let mut prometheus = Process::spawn(&mut prometheus, site.cluster.path("prometheus.log"));
+    let queries = Api::new(format!("http://{address}"));
+    prometheus
+        .until("each pod is on its own node", async || {
+            let answer = queries.get("/api/v1/query?query=pod_memory_working_set_bytes").await;
+            let series = if answer.code == 200 {
+                answer.json()["data"]["result"].as_array().unwrap().clone()
+            } else {
+                Vec::new()
+            };
+            series.len() == 2 && series.iter().all(|it| it["metric"]["pod"] == it["metric"]["instance"])
+        })
+        .await;
+}
+
+async fn the_device_keeps_its_own_address(site: &Site, settled: u64) {
+    for (pod, host, own) in [("shop", "10.200.0.2", "10.244.2."), ("kiosk", "10.200.0.4", "10.200.0.4")] {
+        let status = site.admin.get(&format!("{PODS}/{pod}")).await.ok()["status"].take();
+        assert!(status["hostIP"] == host && status["podIP"].as_str().unwrap().starts_with(own), "{status}");
+    }
+    // The kubelet compares its Node with its own status as often as it renews its lease.
+    let writes = async || {
+        site.admin.metric("apiserver_request_total", &[r#"resource="nodes""#, r#"subresource="status""#]).await
+    };
+    let (before, leases) = (writes().await, "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases");
+    let mut renewals = site.admin.watch(&format!("{leases}?watch=1&fieldSelector=metadata.name=shop")).await;
+    for _ in 0..4 {
+        renewals.next().await.unwrap();
+    }
+    // Each may still report its pod's image once.
+    assert!(writes().await - before <= 2.0);
+    let mut watch =
+        site.admin.watch(&format!("/api/v1/nodes?watch=1&timeoutSeconds=1&resourceVersion={settled}")).await;
+    for event in watch.rest().await {
+        assert_eq!(event["object"]["status"]["addresses"][0]["address"], TUNNEL.ip().to_string(), "{event}");
+    }
+}
+
+async fn kubectl_works_on(device: &Device, kubectl: &str, pod: &str) {
+    let on_device =
+        async |script: &str| device.run(&format!("export HOME=/run; {}", script.replace("kubectl", kubectl))).await;
+    assert!(on_device(&format!("kubectl logs {pod}")).await.success().starts_with("one\ntwo\n"));
+    let output = on_device(&format!("echo piped | kubectl exec -i {pod} -- sh -c 'cat; exit 7'")).await;
+    assert_eq!((&*output.stdout, output.code), ("piped\n", Some(7)), "{output:?}");
+    let fetch =
+        "for try in $(seq 100); do busybox wget -q -O- http://127.0.0.1:8000/ 2>/dev/null && break; sleep 0.1; done";
+    let output = on_device(&format!("kubectl port-forward {pod} 8000:8080 >&2 & {fetch}; kill $!; wait")).await;
+    assert_eq!(output.stdout, "open\n", "{output:?}");
+}
+
+async fn a_technician_looks_into_pods(site: &Site, shop: &Device) {
+    let root = "bin/kubectl --kubeconfig kubelet.conf";
+    site.admin
+        .post("/api/v1/namespaces/default/serviceaccounts", &json!({ "metadata": { "name": "technician" } }))
+        .await
+        .ok();
+    let rules = [rule("", "pods pods/log", "get"), rule("", "pods/exec pods/portforward", "get create")];
+    site.cluster.grant("technician", "system:serviceaccount:default:technician", &rules).await;
+    let token = site.cluster.token("default", "technician").await;
+    let technician = format!(
+        "bin/kubectl -s https://169.254.20.1:10443 --certificate-authority /var/lib/holdfast/local-ca.crt --token {token}"
+    );
+
+    let requests =
+        async || site.admin.metric("apiserver_request_total", &[r#"verb="CONNECT""#, r#"resource="pods""#]).await;
+    let before = requests().await;
+    for kubectl in [root, &technician] {
+        kubectl_works_on(shop, kubectl, "shop").await;
+    }
+    assert_eq!(requests().await, before, "none has crossed the link");
+    kubectl_works_on(shop, &technician, "kiosk").await;
+    assert!(requests().await > before);
+
+    shop.link.set(Mode::Cut);
+    for kubectl in [root, &technician] {
+        kubectl_works_on(shop, kubectl, "shop").await;
+    }
+    assert!(site.cluster.run("kubectl", &["logs", "shop"]).await.stderr.contains("the node shop is offline since"));
+}
+
+#[test]
+fn a_kubelet_on_loopback_is_reached_from_the_cloud_and_on_the_device() {
+    crate::alone(async |network| {
+        let mut site = Site::with_flags(network, Pace::Usual, &["--kubelet-certificate-authority=ca.crt"]).await;
+        let listeners = [free_address(), free_address()];
+        site.cloud = site.replica_with_tunnel(listeners[0]).await;
+        let _second = site.replica_with_tunnel(listeners[1]).await;
+        let service = Relay::at(TUNNEL, listeners[0]).await;
+        site.create_files().await;
+        let (shop, _kiosk) = tokio::join!(site.edge_device(), site.second_edge_device());
+        tokio::join!(start_pod(&site, "shop"), start_pod(&site, "kiosk"));
+        let settled = version(&site.admin.get("/api/v1/nodes").await.ok());
+        assert!(tokio::net::TcpStream::connect("10.200.0.2:10250").await.is_err());
+
+        kubectl_works_from_the_cloud(&site, Protocol::WebSocket).await;
+        // From now on the apiserver reaches the replica that has no edge.
+        service.retarget(listeners[1]);
+        kubectl_works_from_the_cloud(&site, Protocol::Spdy).await;
+        scrapers_tell_the_nodes_apart(&site).await;
+        the_device_keeps_its_own_address(&site, settled).await;
+        a_technician_looks_into_pods(&site, &shop).await;
+    });
+}
