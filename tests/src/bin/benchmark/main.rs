@@ -7,6 +7,7 @@ mod one_edge;
 mod report;
 mod shop;
 mod simulated;
+mod tunnel;
 mod view;
 mod workload;
 
@@ -23,6 +24,8 @@ enum Part {
     Node,
     /// Needs root
     Shop,
+    /// Needs root
+    Tunnel,
 }
 
 #[derive(Parser)]
@@ -65,6 +68,9 @@ fn main() -> anyhow::Result<()> {
     tokio::runtime::Runtime::new()?.block_on(holdfast_tests::interruptible(measure))?;
     if wants(Part::Node) {
         holdfast_tests::node::in_private_network(node::measure);
+    }
+    if wants(Part::Tunnel) {
+        holdfast_tests::node::in_private_network(tunnel::measure);
     }
     if wants(Part::Shop) {
         shop::measure();
