@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use holdfast_common::connection::{self, Event, Sender};
-use holdfast_proto::wire::{Body, Capabilities, Hello, Reason, Refusal, Welcome};
+use holdfast_proto::wire::{Body, Capabilities, Capability, Hello, Reason, Refusal, Welcome};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -48,6 +48,9 @@ impl Session {
         let capabilities: Capabilities = hello.capabilities().collect();
         sender.agree(capabilities, &hello.remnants);
         let applicant = Applicant::new(hub.controller.clone(), identity, capabilities, !hello.remnants.is_empty());
+        if hub.tunnel_address.is_some() && seat.occupant.key.kubelet && !capabilities.has(Capability::Tunnel) {
+            hub.reporter.lacks_tunnel(&seat.name);
+        }
         let _counted = Counted::new(hub.metrics.connections.clone());
         Self {
             hub,

@@ -33,6 +33,7 @@ const REMEMBERED_FOR: Duration = Duration::from_secs(60);
 const MAX_REMEMBERED: usize = 65_536;
 /// Anyone who reaches the port can make the hub ask.
 const CONCURRENT_REVIEWS: usize = 16;
+const TURN_TIMEOUT: Duration = Duration::from_secs(10);
 const RELIST_PAUSE: Duration = Duration::from_secs(1);
 
 /// A user, as the `spec` of a SubjectAccessReview has it.
@@ -48,6 +49,15 @@ pub struct Door {
     client_ca: Mutex<Option<Arc<dyn ClientCertVerifier>>>,
     /// By a hash of the request.
     passed: Mutex<HashMap<[u8; 32], Passed>>,
+    tokens: Reviews,
+    rights: Reviews,
+}
+
+/// Each kind has turns of its own, so that strangers' tokens cannot hold up the apiserver, which shows a certificate.
+struct Reviews {
+    resource: &'static str,
+    /// The field of its `status` that says yes.
+    verdict: &'static str,
     turns: Semaphore,
 }
 
@@ -60,7 +70,7 @@ fn verifier(pem: &str) -> Option<Arc<dyn ClientCertVerifier>> {
 /// Kubernetes takes the common name for the user, and the organizations for its groups.
 fn subject(certificate: &CertificateDer<'_>) -> Option<User> {
     let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
-    let user = parsed.subject().iter_common_name().next()?.as_str().ok()?;
+    let user = parsed.subject().iter_common_name().last()?.as_str().ok()?;
     let groups = parsed.subject().iter_organization().filter_map(|it| it.as_str().ok()).chain(["system:authenticated"]);
     Some(User(json!({ "user": user, "groups": groups.collect::<Vec<_>>() })))
 }
@@ -72,16 +82,29 @@ fn bearer(head: &Parts) -> Option<&str> {
 
 impl Door {
     pub fn new(api: ApiServer) -> Self {
-        Self { api, client_ca: Mutex::default(), passed: Mutex::default(), turns: Semaphore::new(CONCURRENT_REVIEWS) }
+        let reviews = |resource, verdict| Reviews { resource, verdict, turns: Semaphore::new(CONCURRENT_REVIEWS) };
+        Self {
+            api,
+            client_ca: Mutex::default(),
+            passed: Mutex::default(),
+            tokens: reviews("authentication.k8s.io/v1/tokenreviews", "authenticated"),
+            rights: reviews("authorization.k8s.io/v1/subjectaccessreviews", "allowed"),
+        }
     }
 
     pub async fn follow_client_ca(self: Arc<Self>) {
         let maps = Api::<ConfigMap>::namespaced(self.api.client(), "kube-system");
         let named = Config::default().fields("metadata.name=extension-apiserver-authentication");
         let mut versions = transport::follow(maps, named, RELIST_PAUSE).applied_objects().boxed();
+        let mut has_warned = false;
         while let Some(version) = versions.next().await {
-            if let Ok(map) = version {
-                *self.client_ca.lock() = map.data.and_then(|data| verifier(data.get("client-ca-file")?));
+            match version {
+                Ok(map) => *self.client_ca.lock() = map.data.and_then(|data| verifier(data.get("client-ca-file")?)),
+                Err(error) if !has_warned && self.client_ca.lock().is_none() => {
+                    tracing::warn!(%error, "cannot read the cluster's client CA, so the tunnel takes no certificate");
+                    has_warned = true;
+                }
+                Err(_) => {}
             }
         }
     }
@@ -97,7 +120,7 @@ impl Door {
         }
         let unknown = || Failure::answer(Status::unauthorized());
         let review = json!({ "token": bearer(head).ok_or_else(unknown)? });
-        let status = self.review("authentication.k8s.io/v1/tokenreviews", review, "authenticated").await?;
+        let status = self.review(&self.tokens, review).await?;
         let user = &status.ok_or_else(unknown)?["user"];
         Ok(User(
             json!({ "user": user["username"], "uid": user["uid"], "groups": user["groups"], "extra": user["extra"] }),
@@ -111,7 +134,7 @@ impl Door {
             let mut review = user.clone();
             review["resourceAttributes"] =
                 json!({ "verb": verb, "version": "v1", "resource": "nodes", "subresource": subresource, "name": node });
-            if self.review("authorization.k8s.io/v1/subjectaccessreviews", review, "allowed").await?.is_some() {
+            if self.review(&self.rights, review).await?.is_some() {
                 return Ok(());
             }
         }
@@ -122,14 +145,16 @@ impl Door {
         ))))
     }
 
-    /// The review's `status`, if that has `verdict`.
-    async fn review(&self, resource: &str, spec: Value, verdict: &str) -> Result<Option<Arc<Value>>, Failure> {
+    /// The review's `status`, if that says yes.
+    async fn review(&self, kind: &Reviews, spec: Value) -> Result<Option<Arc<Value>>, Failure> {
+        let Reviews { resource, verdict, turns } = kind;
         let body = json!({ "spec": spec }).to_string();
         let key = sha256(body.as_bytes());
         if let Some((status, _)) = self.passed.lock().get(&key).filter(|(_, at)| at.elapsed() < REMEMBERED_FOR) {
             return Ok(Some(status.clone()));
         }
-        let _turn = self.turns.acquire().await;
+        let turn = tokio::time::timeout(TURN_TIMEOUT, turns.acquire()).await;
+        let _turn = turn.map_err(|_| Failure::limit("the hub has too many callers to check"))?;
         let reply = self.api.post(&Actor::Cloud, &format!("/apis/{resource}"), body.into()).await;
         let reply =
             reply.map_err(|why| Failure::unavailable(format!("the hub cannot check the caller: {}", why.message())))?;

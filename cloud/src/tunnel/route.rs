@@ -20,6 +20,7 @@ use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use rustls::ClientConfig;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
@@ -32,6 +33,7 @@ const HEAD_START: Duration = Duration::from_millis(300);
 /// For the edge's answer, on the slowest link.
 const EDGE_TIMEOUT: Duration = Duration::from_secs(5);
 const REPLICA_TIMEOUT: Duration = Duration::from_secs(1);
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
 const MAX_REFUSAL: usize = 4096;
 /// How one replica tells another of the two misses that are no refusal.
 const ABSENT: u32 = 404;
@@ -42,14 +44,17 @@ pub enum Miss {
     Absent,
     /// It has one, on which the edge does not answer.
     Silent(String),
+    /// It may come from what the hub knows of a connection that is dead, so it does not end the search.
     Refused(Reply),
+    /// The replica cannot be asked.
+    Unreachable(SocketAddr),
 }
 
 impl Miss {
     /// For another replica.
     pub fn into_reply(self) -> Reply {
         match self {
-            Self::Absent => Reply::text(ABSENT, ""),
+            Self::Absent | Self::Unreachable(_) => Reply::text(ABSENT, ""),
             Self::Silent(since) => Reply::text(SILENT, since),
             Self::Refused(reply) => reply,
         }
@@ -78,6 +83,12 @@ fn refused(code: u32, message: String) -> Miss {
     Miss::Refused(Reply::text(if code == 429 { code } else { 502 }, message))
 }
 
+/// A quiet stream would otherwise keep its place at the edge for ever, if its caller's host died.
+pub fn keep_alive(socket: &TcpStream) -> std::io::Result<()> {
+    let probes = TcpKeepalive::new().with_time(KEEP_ALIVE).with_interval(KEEP_ALIVE).with_retries(4);
+    SockRef::from(socket).set_tcp_keepalive(&probes)
+}
+
 impl Routes {
     pub fn new(members: Arc<Members>, replicas: Arc<Replicas>, as_replica: Arc<ClientConfig>) -> Self {
         Self {
@@ -96,7 +107,7 @@ impl Routes {
         let remembered = self.last.lock().get(node).copied().filter(|_| self.members.links_of_node(node).is_empty());
         let likely = remembered.map_or(Way::Here, Way::Replica);
         let mut attempts = FuturesUnordered::from_iter([self.attempt(likely, node)]);
-        let (mut has_tried_all, mut silent_since) = (false, None);
+        let (mut has_tried_all, mut refusal, mut silent_since, mut unreachable) = (false, None, None, None);
         loop {
             let outcome = tokio::select! {
                 outcome = attempts.next() => outcome,
@@ -107,7 +118,8 @@ impl Routes {
                     self.remember(node, way);
                     return Ok(socket);
                 }
-                Some((_, Err(Miss::Refused(reply)))) => return Err(reply),
+                Some((_, Err(Miss::Refused(reply)))) => refusal = refusal.or(Some(reply)),
+                Some((_, Err(Miss::Unreachable(replica)))) => unreachable = Some(replica),
                 Some((_, Err(Miss::Silent(since)))) => silent_since = silent_since.max(Some(since)),
                 Some((_, Err(Miss::Absent))) => {}
                 None if has_tried_all => break,
@@ -119,6 +131,15 @@ impl Routes {
             }
         }
         self.remember(node, Way::Here);
+        if let Some(refusal) = refusal {
+            return Err(refusal);
+        }
+        if let Some(replica) = unreachable.filter(|_| status.is_connected() && silent_since.is_none()) {
+            return Err(Reply::text(
+                502,
+                format!("the node {node} may be at the hub's replica {replica}, which does not answer"),
+            ));
+        }
         let since = match silent_since.or(status.disconnected_at.clone().filter(|_| !status.is_connected())) {
             Some(time) => format!("since {time}"),
             None if status.connected_at.is_empty() => "and has not connected yet".into(),
@@ -154,9 +175,10 @@ impl Routes {
         let mut miss = Miss::Absent;
         while let Some(outcome) = attempts.next().await {
             match outcome {
+                Ok(pipe) => return Ok(pipe),
                 Err(Miss::Absent) => {}
-                Err(silent @ Miss::Silent(_)) => miss = silent,
-                decided => return decided,
+                Err(_) if matches!(miss, Miss::Refused(_)) => {}
+                Err(other) => miss = other,
             }
         }
         Err(miss)
@@ -185,6 +207,7 @@ impl Routes {
         let connect = async {
             let socket = TcpStream::connect(replica).await?;
             socket.set_nodelay(true)?;
+            keep_alive(&socket)?;
             anyhow::Ok(self.as_replica.connect(REPLICA.try_into()?, socket).await?)
         };
         let ask = async {
@@ -206,7 +229,7 @@ impl Routes {
         let asked = tokio::time::timeout(EDGE_TIMEOUT + 2 * REPLICA_TIMEOUT, ask).await;
         asked.map_err(Into::into).flatten().unwrap_or_else(|error| {
             tracing::debug!(%replica, %error, "cannot ask another replica for a node");
-            Err(Miss::Absent)
+            Err(Miss::Unreachable(replica))
         })
     }
 }

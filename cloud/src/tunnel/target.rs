@@ -2,9 +2,9 @@
 
 use holdfast_proto::api::labels::check_subdomain;
 use holdfast_proto::api::status::Status;
-use http::Method;
 use http::request::Parts;
 use http::uri::PathAndQuery;
+use http::{HeaderValue, Method};
 use percent_encoding::percent_decode_str;
 
 use crate::proxy::checked_target;
@@ -46,6 +46,12 @@ fn proxied_node(head: &Parts) -> Option<&str> {
     Some(if parts.len() == 3 { parts[1] } else { parts[0] })
 }
 
+/// The apiserver goes by `Connection` alone, and then passes on its client's headers as they are.
+fn is_upgrade(head: &Parts) -> bool {
+    let asks = |value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()).to_lowercase().contains("upgrade");
+    head.headers.contains_key("upgrade") || head.headers.get_all("connection").iter().any(asks)
+}
+
 /// As a kubelet's authorizer has them.
 fn subresources(first_segment: &str) -> &'static [&'static str] {
     match first_segment {
@@ -80,7 +86,7 @@ impl Target {
         let (node, path) = match (proxied_node(head), prefixed) {
             (Some(node), _) => (Some(node), whole.clone()),
             // The apiserver sets no header on an upgrade, so this could be a client's way from one node to another.
-            (None, Some(_)) if head.headers.contains_key("upgrade") => {
+            (None, Some(_)) if is_upgrade(head) => {
                 return Err(Status::bad_request("an upgrade must name a pod, and no node"));
             }
             (None, Some((node, path))) => (Some(node), checked(path)?),
@@ -89,12 +95,10 @@ impl Target {
         let decoded = percent_decode_str(path.path()).decode_utf8_lossy();
         let segments: Vec<_> = decoded.split('/').skip(1).collect();
         let place = match (node, &segments[..]) {
-            (_, [first, namespace, pod, ..])
-                if OF_PODS.contains(first) && (node.is_none() || head.headers.contains_key("upgrade")) =>
-            {
+            (_, [first, namespace, pod, ..]) if OF_PODS.contains(first) && (node.is_none() || is_upgrade(head)) => {
                 Place::Pod { namespace: name(namespace)?, name: name(pod)? }
             }
-            (Some(node), _) if !head.headers.contains_key("upgrade") => Place::Node(name(node)?),
+            (Some(node), _) if !is_upgrade(head) => Place::Node(name(node)?),
             _ => {
                 return Err(Status::new(
                     404,
@@ -136,6 +140,8 @@ mod tests {
             ("/exec/n/p/c", &[to_a, upgrade], pod()),
             ("/cri/exec/token", &[to_a, upgrade], None),
             ("/nodes/b/exec/n/p/c", &[upgrade], None),
+            ("/nodes/b/pods", &[("connection", "close, UPGRADE")], None),
+            ("/pods", &[to_a, ("connection", "Upgrade")], None),
             ("/nodes/b/metrics/%2e%2e/exec/n/p/c", &[], None),
             ("/nodes/b,x=y/metrics", &[], None),
         ] {

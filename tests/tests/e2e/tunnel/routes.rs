@@ -92,6 +92,16 @@ async fn any_replica_finds_the_edge_also_just_after_it_has_moved() {
         }
     }
 
+    let edge_node = async || bench.world.admin.get("/apis/holdfast.io/v1alpha1/edgenodes/a").await.ok();
+    let replica = format!("process-{}", second.process.id());
+    until("the status shows the move", async || edge_node().await["status"]["replica"] == *replica).await;
+    second.process.signal(nix::sys::signal::Signal::SIGSTOP);
+    until("the fault is not laid on the node", async || {
+        doors[0].get("/nodes/a/healthz").await.expect(502).contains(&format!("replica {second_address}, which"))
+    })
+    .await;
+    second.process.signal(nix::sys::signal::Signal::SIGCONT);
+
     let leases = "/apis/coordination.k8s.io/v1/namespaces/holdfast/leases";
     let dead = json!({ "holderIdentity": free_address(), "renewTime": "2020-01-01T00:00:00.000000Z" });
     let metadata = json!({ "name": "dead", "labels": { "holdfast.io/replica": "true" } });
@@ -122,6 +132,8 @@ async fn a_node_that_cannot_be_reached_says_why() {
     a.edge.restart().await;
     a.edge.reconnect().await;
     assert!(logs().await.contains("upgrade it"));
+    let described = async || bench.world.cluster.run("kubectl", &["describe", "edgenode", "a"]).await.success();
+    until("its EdgeNode says so too", async || described().await.contains("too old: upgrade it")).await;
 
     a.edge.setup.program = program("holdfast-edge");
     a.edge.setup.flags.push(port);
