@@ -123,6 +123,10 @@ struct Run {
     #[arg(long, env = "HOLDFAST_TUNNEL", default_value = "true", default_missing_value = "true")]
     #[arg(action = ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
     tunnel: bool,
+    /// On a node, take logs, exec and port-forward for its pods straight to the kubelet, past the cluster's admission
+    #[arg(long, env = "HOLDFAST_CONSOLE", default_value = "true", default_missing_value = "true")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
+    console: bool,
     #[command(flatten)]
     kubelet: Kubelet,
     /// Follow a scope from the start, in kubectl's words: 'pods -n shop -l app=till'. Repeat it, or separate with ';'
@@ -221,6 +225,7 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
                 tls_listen,
                 local_view,
                 tunnel,
+                console,
                 kubelet,
                 pin,
                 logging,
@@ -236,6 +241,7 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
                 node: node::Settings {
                     cluster_domain: kubelet.cluster_domain,
                     has_local_view: local_view,
+                    has_console: console,
                     tunnel: if tunnel { Consent::Given } else { Consent::Refused },
                     kubelet_port: kubelet.kubelet_port,
                 },

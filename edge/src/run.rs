@@ -58,7 +58,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     if let Some(listener) = tls_listener {
         let parts =
             Node::build(&settings.node_name, listener.local_addr()?, &settings.node, upstream.clone(), &data).await?;
-        (extension, shortcut, dialer.tunnels) = (Some(parts.extension), Some(parts.shortcut), Some(parts.tunnels));
+        (extension, shortcut, dialer.tunnels) = (Some(parts.extension), parts.shortcut, Some(parts.tunnels));
         secure = Some((listener, Arc::new(parts.tls).into(), parts.tasks));
     }
     if extension.is_none() || !settings.node.has_local_view {

@@ -44,6 +44,7 @@ pub use self::tunnel::Consent;
 pub struct Settings {
     pub cluster_domain: String,
     pub has_local_view: bool,
+    pub has_console: bool,
     pub tunnel: Consent,
     pub kubelet_port: u16,
 }
@@ -59,7 +60,7 @@ pub struct Node {
 /// A node that is built, and not yet running.
 pub struct Parts {
     pub extension: Box<dyn Extension>,
-    pub shortcut: Arc<dyn Shortcut>,
+    pub shortcut: Option<Arc<dyn Shortcut>>,
     pub tunnels: Tunnels,
     /// For the TLS listener.
     pub tls: ServerConfig,
@@ -76,7 +77,7 @@ impl Node {
         upstream: Upstream,
         data: &DataDir,
     ) -> anyhow::Result<Parts> {
-        let &Settings { ref cluster_domain, has_local_view, tunnel: consent, kubelet_port } = settings;
+        let &Settings { ref cluster_domain, has_local_view, has_console, tunnel: consent, kubelet_port } = settings;
         let Certificates { ca_pem, server, certificate, client: (client, user) } =
             Certificates::ensure(data, address, cluster_domain)?;
         let itself = stored::core("nodes").named(name);
@@ -104,7 +105,7 @@ impl Node {
         let has_service_port = has_local_view && ServicePort(address).is_possible();
         let local_api = Arc::new(LocalApi { address, ca_pem, has_service_port });
         Ok(Parts {
-            shortcut: Arc::new(Console::new(name, kubelet.clone(), warden)),
+            shortcut: has_console.then(|| Arc::new(Console::new(name, kubelet.clone(), warden)) as _),
             tunnels: tunnel::acceptor(kubelet.clone(), consent),
             extension: Box::new(Self { upstream, kubelet, local_api, own_addresses, local_view }),
             tls: server,

@@ -16,7 +16,7 @@ use holdfast_proto::wire::{Credential, Failure, Reply};
 use http::request::Parts;
 use http::{StatusCode, Uri};
 use http_body_util::{BodyExt, Limited};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use self::call::{Action, Call};
 use self::warden::Verdict;
@@ -27,6 +27,7 @@ use crate::serve::server::Server;
 
 pub use self::warden::Warden;
 
+/// For root, and as many for all others together.
 const MAX_SESSIONS: usize = 64;
 /// From the request to the head of the kubelet's response.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -36,7 +37,8 @@ pub struct Console {
     node_name: String,
     kubelet: Arc<Kubelet>,
     warden: Arc<Warden>,
-    sessions: Arc<Semaphore>,
+    sessions_of_root: Arc<Semaphore>,
+    sessions_of_others: Arc<Semaphore>,
 }
 
 impl Shortcut for Console {
@@ -58,7 +60,8 @@ impl Shortcut for Console {
 
 impl Console {
     pub fn new(node_name: &str, kubelet: Arc<Kubelet>, warden: Arc<Warden>) -> Self {
-        Self { node_name: node_name.into(), kubelet, warden, sessions: Semaphore::new(MAX_SESSIONS).into() }
+        let [sessions_of_root, sessions_of_others] = [MAX_SESSIONS; 2].map(Semaphore::new).map(Arc::new);
+        Self { node_name: node_name.into(), kubelet, warden, sessions_of_root, sessions_of_others }
     }
 
     async fn serve(
@@ -84,23 +87,28 @@ impl Console {
                 return Err(why.explain(format_args!("{lack} (root can use the kubelet's kubeconfig)")));
             }
         }
-        match self.ask_kubelet(head, call.target(&pod["spec"])?, call.action).await {
+        let is_root = *credential == Credential::KUBELET;
+        let sessions = if is_root { &self.sessions_of_root } else { &self.sessions_of_others };
+        let may_use_cloud = || !is_root && server.upstream.link.why_unusable().is_none();
+        let Ok(place) = sessions.clone().try_acquire_owned() else {
+            let full =
+                Failure::limit(format!("this edge has {MAX_SESSIONS} connections to its kubelet open, its limit"));
+            return if may_use_cloud() { Ok(None) } else { Err(full.into_reply()) };
+        };
+        match self.ask_kubelet(head, call.target(&pod["spec"])?, call.action, place).await {
             // A kubelet that does not trust the edge may still be one that the apiserver reaches.
-            Err(why)
-                if why.is_unavailable()
-                    && *credential != Credential::KUBELET
-                    && server.upstream.link.why_unusable().is_none() =>
-            {
-                Ok(None)
-            }
+            Err(why) if why.is_unavailable() && may_use_cloud() => Ok(None),
             asked => asked.map(Some).map_err(Failure::into_reply),
         }
     }
 
-    async fn ask_kubelet(&self, head: &Parts, target: Uri, action: Action) -> Result<Response, Failure> {
-        let full =
-            |_| Failure::limit(format!("this edge has {MAX_SESSIONS} connections to its kubelet open, its limit"));
-        let place = self.sessions.clone().try_acquire_owned().map_err(full)?;
+    async fn ask_kubelet(
+        &self,
+        head: &Parts,
+        target: Uri,
+        action: Action,
+        place: OwnedSemaphorePermit,
+    ) -> Result<Response, Failure> {
         let mut request = relay::anonymous(head, target, String::new());
         request.headers_mut().remove("content-length");
         let ask = async {

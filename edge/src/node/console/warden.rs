@@ -51,8 +51,11 @@ impl Warden {
                 self.note([(&wide, false), (&narrow, false)]).await;
                 Verdict::Denied
             }
-            (for_all, Ok(true)) => {
-                let for_all = for_all == Ok(true);
+            (Err(_), Ok(true)) => {
+                self.note([(&narrow, true)]).await;
+                Verdict::Allowed
+            }
+            (Ok(for_all), Ok(true)) => {
                 self.note([(&wide, for_all), (&narrow, !for_all)]).await;
                 Verdict::Allowed
             }
@@ -61,8 +64,20 @@ impl Warden {
         }
     }
 
-    /// An error is no verdict.
+    /// An error is no verdict. An apiserver that is starting denies everything, so only a ready one withdraws a permit.
     async fn review(&self, permit: &Permit, credential: &Credential) -> Result<bool, Failure> {
+        let is_allowed = self.ask(permit, credential).await?;
+        if is_allowed || !self.permits.lock().all().contains(permit) {
+            return Ok(is_allowed);
+        }
+        let ready = Request { method: "GET".into(), target: "/readyz".into(), ..Request::default() };
+        match self.upstream.fetch(ready, MAX_REVIEW).await?.code {
+            200 => self.ask(permit, credential).await,
+            _ => Err(Failure::unavailable("the cloud's apiserver is not ready")),
+        }
+    }
+
+    async fn ask(&self, permit: &Permit, credential: &Credential) -> Result<bool, Failure> {
         let request = Request {
             credential: Some(credential.clone()),
             method: "POST".into(),

@@ -48,7 +48,8 @@ impl Registrar {
                 }
                 last_failure = failure;
                 // Also after a success, in case someone else writes the Node back each time.
-                tokio::time::sleep(pauses.next().unwrap_or(LAST_RETRY)).await;
+                let mut news = terms.clone();
+                let _ = tokio::time::timeout(pauses.next().unwrap_or(LAST_RETRY), news.changed()).await;
             } else {
                 pauses = backoff.build();
             }

@@ -59,15 +59,29 @@ async fn offline_a_caller_may_do_what_it_was_last_allowed_and_root_may_always() 
         api.get(&log).await.expect(code);
     }
 
+    // Others who have taken all their places leave root's free.
     let mut open = Vec::new();
-    until("the limit is reached", async || match upgrade(&a.root, &exec("a")).await {
-        Ok(socket) => {
-            open.push(socket);
-            false
-        }
-        Err(refusal) => refusal.expect(429).contains("64 connections") && open.len() == 64,
-    })
-    .await;
+    for (api, all) in [(&technician, 64), (&a.root, 128)] {
+        until("the limit is reached", async || match upgrade(api, &exec("a")).await {
+            Ok(socket) => {
+                open.push(socket);
+                false
+            }
+            Err(refusal) => refusal.expect(429).contains("64 connections") && open.len() == all,
+        })
+        .await;
+    }
+    a.edge.reconnect().await;
+    let passed = async || bench.world.cloud.admin.metric("holdfast_cloud_tunnel_requests_total", &["passed"]).await;
+    reader.get(&log).await.expect(200);
+    assert_eq!(passed().await, 1.0, "online, it went through the cloud");
+
+    a.edge.setup.flags.push("--console=false".into());
+    a.edge.restart().await;
+    a.edge.online().await;
+    reader.get(&log).await.expect(200);
+    assert_eq!(passed().await, 2.0);
+    a.edge.setup.flags.pop();
 
     std::fs::write(&file, "\u{feff}{").unwrap();
     a.edge.restart_offline().await;
