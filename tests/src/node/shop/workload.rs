@@ -45,7 +45,7 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub(super) async fn deploy(site: &Site, node: &str) -> Self {
+    pub async fn deploy(site: &Site, node: &str) -> Self {
         let (admin, default) = (&site.admin, "/api/v1/namespaces/default");
         let port = json!([{ "name": "sql", "port": 80, "targetPort": "sql" }]);
         for (name, cluster_ip) in [("db", None), ("db-pods", Some("None"))] {
@@ -57,6 +57,9 @@ impl Workload {
         }
         site.create_files().await;
         let mut till = site.pod_spec(node).await;
+        // Behind an edge the hub does this. Without it, the first outage would end with other pods.
+        let stays = |key| json!({ "key": format!("node.kubernetes.io/{key}"), "operator": "Exists" });
+        till["tolerations"] = json!((node == "direct").then(|| ["unreachable", "not-ready"].map(stays)));
         let from = |name, path| json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": path } } });
         let container = |name: &str, script: &str| -> Value {
             json!({
@@ -73,8 +76,8 @@ impl Workload {
         let probe = json!({ "path": "/cgi-bin/ready", "port": "sql" });
         database["readinessProbe"] =
             json!({ "httpGet": probe, "periodSeconds": 1, "timeoutSeconds": 10, "failureThreshold": 1 });
-        let pod =
-            json!({ "nodeSelector": till["nodeSelector"], "containers": [database], "volumes": [till["volumes"][0]] });
+        let mut pod = till.clone();
+        (pod["containers"], pod["volumes"]) = (json!([database]), json!([till["volumes"][0]]));
         let set = json!({
             "serviceName": "db-pods",
             "replicas": 2,
