@@ -9,7 +9,7 @@ use holdfast_common::tls;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::sync::transfer::Peer;
 use holdfast_proto::token::JoinToken;
-use holdfast_proto::wire::{Application, Body, Frame, Held, Hello, Verb};
+use holdfast_proto::wire::{Application, Body, Frame, Held, Hello, Inquiry, Verb};
 use rcgen::KeyPair;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -48,9 +48,20 @@ impl Identity {
 
     /// Sends Hello, and leaves the answer to be read.
     pub async fn connect(&self, hub: SocketAddr) -> anyhow::Result<RawEdge> {
+        self.open(hub, Body::Hello(self.hello.clone())).await
+    }
+
+    async fn open(&self, hub: SocketAddr, first: Body) -> anyhow::Result<RawEdge> {
         let (sender, receiver, writer) = connection::split(self.socket(hub).await?, Peer::Cloud, Default::default());
-        sender.post(0, Body::Hello(self.hello.clone()));
+        sender.post(0, first);
         Ok(RawEdge { sender, receiver, _writer: AbortOnDropHandle::new(tokio::spawn(writer.run())) })
+    }
+
+    /// Sends an Inquiry in place of Hello, and gives the answer.
+    pub async fn inquire(&self, hub: SocketAddr, binds: bool) -> Body {
+        let Hello { node_name, join_secret, .. } = self.hello.clone();
+        let mut edge = self.open(hub, Body::Inquiry(Inquiry { node_name, join_secret, binds })).await.unwrap();
+        edge.next().await.unwrap().1
     }
 
     /// Connects, and reads up to discovery.

@@ -211,6 +211,11 @@ fn unexpected(found: &str, expected: &str) -> Malformed {
     malformed!("unable to parse the label selector: found {found:?}, expected {expected}")
 }
 
+/// One label, as `KEY=VALUE`.
+pub fn parse_label(text: &str) -> Option<(&str, &str)> {
+    text.split_once('=').filter(|(key, value)| is_key(key) && (value.is_empty() || is_name(value)))
+}
+
 fn is_name(text: &str) -> bool {
     let edge = |c: char| c.is_ascii_alphanumeric();
     text.len() <= 63
