@@ -11,6 +11,7 @@ pub mod identity;
 mod metrics;
 mod proxy;
 mod released;
+mod replicas;
 mod run;
 mod transport;
 mod tunnel;

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use holdfast_common::{process, tls};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -14,10 +15,11 @@ use crate::apiserver::ApiServer;
 use crate::autonomy::Autonomy;
 use crate::discovery;
 use crate::dynamic::Controller;
-use crate::hub::{Hub, Members, Reporter};
+use crate::hub::{Hub, Members, Orphans, Reporter};
 use crate::identity::ca;
 use crate::identity::watch::{self, Observer};
 use crate::metrics::Metrics;
+use crate::replicas::Replicas;
 use crate::tunnel::{self, Tunnel};
 
 pub struct Settings {
@@ -26,6 +28,7 @@ pub struct Settings {
     pub admin_listen: SocketAddr,
     pub recheck_interval: Duration,
     pub autonomy: bool,
+    pub dns_domain: Option<String>,
     pub tunnel: Option<tunnel::Settings>,
 }
 
@@ -60,15 +63,22 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
         background.spawn(autonomy.run());
     }
     background.spawn(watch::follow(client.clone(), observers));
-    let (reporter, reporting) = Reporter::new(client);
+    let replicas = enlist(&client, &settings).await?;
+    background.spawn(replicas.clone().run());
+    let (reporter, reporting) = Reporter::new(client.clone(), replicas.name.clone());
     background.spawn(reporting);
+    let nodes = kube::Api::all(client);
+    background.spawn(
+        Orphans { nodes, members: members.clone(), replicas: replicas.clone(), reporter: reporter.clone() }.run(),
+    );
     let (discovery, discovering) = discovery::follow(api.clone());
     background.spawn(discovering);
 
     let mut tunnel = None;
     if let Some(of_tunnel) = settings.tunnel {
         let cluster = (api.clone(), &*settings.namespace);
-        let (built, listener) = Tunnel::build(of_tunnel, cluster, &ca, members.clone(), metrics.clone()).await?;
+        let (built, listener) =
+            Tunnel::build(of_tunnel, cluster, &ca, (members.clone(), replicas.clone()), metrics.clone()).await?;
         background.spawn(tunnel.insert(built).clone().run(listener));
     }
 
@@ -78,6 +88,7 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
         edges_namespace: format!("{}-edges", settings.namespace),
         controller: Arc::new(Controller::new(api.clone(), metrics.clone())),
         recheck_interval: settings.recheck_interval,
+        dns_domain: settings.dns_domain,
         api,
         members,
         reporter,
@@ -88,8 +99,18 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     admin.set_ready(true);
     tracing::info!(address = %listener.local_addr()?, "the hub listens");
     Arc::new(hub).serve(listener).await;
-    if let Some(tunnel) = tunnel {
-        tunnel.leave().await;
-    }
+    replicas.leave().await;
     Ok(())
+}
+
+/// Once it resolves, the other replicas can find this one. So it comes before any edge is let in.
+async fn enlist(client: &kube::Client, settings: &Settings) -> anyhow::Result<Arc<Replicas>> {
+    let address = settings.tunnel.as_ref().map(|tunnel| tunnel.replica_address);
+    let replicas = Replicas::new(client.clone(), &settings.namespace, address);
+    let renewed = replicas.renew().await.context("cannot write this replica's Lease; is the chart up to date?");
+    // Without a tunnel, only the link that statuses show depends on it.
+    if address.is_some() {
+        renewed?;
+    }
+    Ok(replicas.into())
 }

@@ -6,17 +6,16 @@ use std::time::Duration;
 
 use holdfast_common::connection::Sender;
 use holdfast_proto::api::labels::check_subdomain;
-use holdfast_proto::wire::{Hello, Reason, Refusal};
+use holdfast_proto::wire::{Hello, Inquiry, Prospect, Reason, Refusal};
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{Patch, PatchParams};
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client};
 use parking_lot::Mutex;
-use serde_json::json;
 use tokio::sync::Semaphore;
 
 use super::seats::{self, News, Occupant, Seats};
 use crate::apiserver::TIMEOUT;
 use crate::identity::edge_node::{EdgeNode, Key, Status};
+use crate::identity::join::Join;
 use crate::identity::watch::Observer;
 
 const CONCURRENT_LOOKUPS: usize = 32;
@@ -31,6 +30,7 @@ struct Member {
 }
 
 pub struct Members {
+    client: Client,
     nodes: Api<EdgeNode>,
     cached: Mutex<HashMap<String, Member>>,
     seats: Seats,
@@ -46,10 +46,15 @@ pub struct Seat {
     earlier: Option<Arc<Occupant>>,
 }
 
+fn check_name(name: &str) -> Result<(), Refusal> {
+    check_subdomain(name).map_err(|why| Refusal::new(Reason::BadToken, format!("the node name is not valid: {why}")))
+}
+
 impl Members {
     pub fn new(client: Client) -> Self {
         Self {
-            nodes: Api::all(client),
+            nodes: Api::all(client.clone()),
+            client,
             cached: Mutex::default(),
             seats: Seats::default(),
             lookups: Semaphore::new(CONCURRENT_LOOKUPS),
@@ -100,8 +105,7 @@ impl Members {
 
     pub async fn admit(self: &Arc<Self>, hello: &Hello, key_hash: String, sender: Sender) -> Result<Seat, Refusal> {
         let name = &hello.node_name;
-        check_subdomain(name)
-            .map_err(|why| Refusal::new(Reason::BadToken, format!("the node name is not valid: {why}")))?;
+        check_name(name)?;
         let cached = self.cached.lock().get(name).and_then(|it| it.key.clone()).filter(|key| key.sha256 == key_hash);
         let key = match cached {
             _ if !hello.join_secret.is_empty() => self.join(name, &hello.join_secret, &key_hash).await?,
@@ -130,20 +134,46 @@ impl Members {
     }
 
     async fn join(&self, name: &str, secret: &[u8], key_hash: &str) -> Result<Key, Refusal> {
-        let refuse = |why| Refusal::new(Reason::BadToken, format!("the token is not valid for {name}: {why}"));
-        let node = self.look_up(name).await?;
-        let version = node.as_ref().and_then(ResourceExt::resource_version);
-        let spec = node.map(EdgeNode::live_spec).unwrap_or_default();
-        let key = spec.join(secret, key_hash, Timestamp::now()).map_err(refuse)?;
-        if spec.key.as_ref() != Some(&key) {
-            let _turn = self.lookups.acquire().await;
-            // With the version, only one of two keys can win. The other is refused when it tries again.
-            let patch = Patch::Merge(json!({ "metadata": { "resourceVersion": version }, "spec": { "key": key } }));
-            let bound = self.nodes.patch(name, &PatchParams::default(), &patch).await;
-            bound.map_err(|error| Refusal::try_later(format!("the cloud cannot store the key: {error}")))?;
-            tracing::info!(edge = name, "an edge has joined");
+        let present = self.look_up(name).await?;
+        let join = self.in_turn(Join::consider(&self.client, name, present, secret, key_hash)).await?;
+        self.in_turn(join.carry_out(&self.client)).await?;
+        Ok(join.key)
+    }
+
+    async fn in_turn<T>(&self, work: impl Future<Output = Result<T, Refusal>>) -> Result<T, Refusal> {
+        let _turn = self.lookups.acquire().await;
+        let late = |_| Err(Refusal::try_later("the cloud's apiserver does not answer"));
+        tokio::time::timeout(TIMEOUT, work).await.unwrap_or_else(late)
+    }
+
+    /// What the token or the key gives. A key that has joined needs no token, and uses one only if it is told to bind.
+    pub async fn inquire(&self, inquiry: &Inquiry, key_hash: &str) -> Result<Prospect, Refusal> {
+        let Inquiry { node_name: name, join_secret, binds } = inquiry;
+        check_name(name)?;
+        let present = self.look_up(name).await?;
+        let spec = present.clone().map(EdgeNode::live_spec).unwrap_or_default();
+        let considered = self.in_turn(Join::consider(&self.client, name, present, join_secret, key_hash)).await;
+        let bound = spec.key.filter(|key| key.sha256 == key_hash);
+        let (kubelet, node_labels) = match (considered, &bound) {
+            (Ok(join), _) => {
+                if *binds {
+                    self.in_turn(join.carry_out(&self.client)).await?;
+                }
+                (join.key.kubelet, join.node_labels)
+            }
+            (Err(refusal), Some(key)) if refusal.reason() == Reason::BadToken => (key.kubelet, spec.node_labels),
+            (Err(refusal), _) => return Err(refusal),
+        };
+        Ok(Prospect { has_joined: *binds || bound.is_some(), kubelet, node_labels, ..Prospect::default() })
+    }
+
+    /// Each `EdgeNode`'s that has connected, with whether that connection is at this replica.
+    pub fn statuses(&self, mut visit: impl FnMut(&str, &Status, bool)) {
+        for (name, Member { status, .. }) in
+            self.cached.lock().iter().filter(|(_, it)| !it.status.connected_at.is_empty())
+        {
+            visit(name, status, self.seats.occupants(name).iter().any(|it| it.connection == status.connection));
         }
-        Ok(key)
     }
 }
 

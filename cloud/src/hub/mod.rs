@@ -1,6 +1,8 @@
 //! The hub: accepts edges, decides who they are, and hands each to a session.
 
+mod inquiry;
 mod members;
+mod orphans;
 mod report;
 mod router;
 mod seats;
@@ -15,7 +17,7 @@ use holdfast_common::connection::{self, websocket_config};
 use holdfast_common::{process, tls};
 use holdfast_proto::PROTOCOLS;
 use holdfast_proto::sync::transfer::Peer;
-use holdfast_proto::wire::{Body, Reason, Refusal};
+use holdfast_proto::wire::{Body, Prospect, Reason, Refusal};
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
@@ -28,6 +30,7 @@ use crate::dynamic::Controller;
 use crate::metrics::Metrics;
 
 pub(crate) use self::members::Members;
+pub(crate) use self::orphans::Orphans;
 pub(crate) use self::report::Reporter;
 pub use crate::released::in_hub::*;
 
@@ -51,6 +54,8 @@ pub(crate) struct Hub {
     pub recheck_interval: Duration,
     /// What edges' Nodes are to name.
     pub tunnel_address: Option<SocketAddr>,
+    /// What the chart's CoreDNS serves.
+    pub dns_domain: Option<String>,
     pub metrics: Arc<Metrics>,
     pub draining: CancellationToken,
 }
@@ -73,6 +78,12 @@ impl Drop for Handshake {
     fn drop(&mut self) {
         self.all.lock().remove(&self.number);
     }
+}
+
+/// What comes of a connection's first frame, if it is not refused.
+enum Opening {
+    Session(Box<Session>),
+    Prospect(Prospect),
 }
 
 impl Hub {
@@ -109,17 +120,20 @@ impl Hub {
         let (key, (sender, mut receiver, writer)) = Box::pin(handshake.run(HANDSHAKE_TIMEOUT, upgrade)).await??;
         let converse = async {
             let admitted = Box::pin(handshake.run(HANDSHAKE_TIMEOUT, self.admit(&mut receiver, key, &sender))).await?;
-            let (refusal, handshake) = match admitted {
-                Ok(session) => {
+            let (last, handshake) = match admitted {
+                Ok(Opening::Session(session)) => {
                     drop(handshake);
                     receiver.set_peer(Peer::Edge);
-                    (session.run(&mut receiver).await?, None)
+                    (Body::Refusal(session.run(&mut receiver).await?), None)
                 }
-                Err(refusal) => (refusal, Some(handshake)),
+                Ok(Opening::Prospect(prospect)) => (Body::Prospect(prospect), Some(handshake)),
+                Err(refusal) => (Body::Refusal(refusal), Some(handshake)),
             };
-            self.metrics.refusals.get_or_create(&[("reason", refusal.reason().name())]).inc();
+            if let Body::Refusal(refusal) = &last {
+                self.metrics.refusals.get_or_create(&[("reason", refusal.reason().name())]).inc();
+            }
             let farewell = tokio::time::timeout(FAREWELL, async {
-                let _ = sender.send(0, Body::Refusal(refusal)).await;
+                let _ = sender.send(0, last).await;
                 // Closing with bytes unread would reset the connection, and the refusal with it.
                 while receiver.discard().await {}
             });
@@ -152,10 +166,11 @@ impl Hub {
         receiver: &mut Receiver,
         key: String,
         sender: &connection::Sender,
-    ) -> Result<Box<Session>, Refusal> {
-        let frame = receiver.frame().await.map_err(Refusal::try_later)?;
-        let Some(Body::Hello(hello)) = frame.body else {
-            return Err(Refusal::try_later("the first frame must be Hello"));
+    ) -> Result<Opening, Refusal> {
+        let hello = match receiver.frame().await.map_err(Refusal::try_later)?.body {
+            Some(Body::Hello(hello)) => hello,
+            Some(Body::Inquiry(inquiry)) => return self.answer(&inquiry, &key).await.map(Opening::Prospect),
+            _ => return Err(Refusal::try_later("the first frame must be Hello")),
         };
         let protocol = hello.max_protocol.min(*PROTOCOLS.end());
         if protocol < hello.min_protocol.max(*PROTOCOLS.start()) {
@@ -170,6 +185,6 @@ impl Hub {
             Reason::Duplicate => self.report_duplicate(&hello.node_name, refusal),
             Reason::BadToken | Reason::Revoked => self.reporter.refused(&hello.node_name, refusal),
         })?;
-        Ok(Box::new(Session::new(self.clone(), seat, sender.clone(), &hello, protocol)))
+        Ok(Opening::Session(Box::new(Session::new(self.clone(), seat, sender.clone(), &hello, protocol))))
     }
 }

@@ -20,7 +20,7 @@ use crate::apiserver::TIMEOUT;
 use crate::identity::edge_node::{Condition, DUPLICATE, EdgeNode, Status};
 
 /// At most 20 writes a second.
-const WRITE_PAUSE: Duration = Duration::from_millis(50);
+pub const WRITE_PAUSE: Duration = Duration::from_millis(50);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const MAX_QUEUED_EVENTS: usize = 64;
 /// In each period, an edge gets this many different Events, and no repeats.
@@ -57,8 +57,7 @@ struct Shared {
 }
 
 impl Reporter {
-    pub fn new(client: Client) -> (Self, impl Future<Output = ()>) {
-        let replica = std::env::var("HOSTNAME").unwrap_or_else(|_| format!("process-{}", std::process::id()));
+    pub fn new(client: Client, replica: String) -> (Self, impl Future<Output = ()>) {
         let recorder = Recorder::new(client.clone(), "holdfast-cloud".into());
         let reporter = Self(Arc::new(Shared {
             nodes: Api::all(client),
@@ -155,6 +154,10 @@ impl Reporter {
         }
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.0.pending.lock().order.is_empty()
+    }
+
     /// Writes what there is time for before the process ends.
     pub async fn flush(&self) {
         let _ = timeout(Duration::from_secs(1), self.write_all()).await;
@@ -209,6 +212,8 @@ impl Reporter {
             return Ok(());
         }
         let mut patch = json!({ "metadata": { "resourceVersion": metadata.resource_version }, "status": status });
+        let (link, last_seen) = status.link_and_last_seen();
+        (patch["status"]["link"], patch["status"]["lastSeen"]) = (json!(link), json!(last_seen));
         if status.claimed_at.is_some() {
             // That may be the other device's.
             patch["status"]["disconnectedAt"] = json!(null);

@@ -172,7 +172,8 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         if let Some(status) = self.status.take().filter(|_| !self.seat.is_replaced()) {
-            self.hub.reporter.disconnected(&self.seat.name, status);
+            let silent_since = Some(self.seat.occupant.silent_since());
+            self.hub.reporter.disconnected(&self.seat.name, Status { silent_since, ..status });
         }
     }
 }

@@ -10,7 +10,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
 use kube::{Api, Client};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub const API_VERSION: &str = "holdfast.io/v1alpha1";
 
@@ -30,6 +30,12 @@ pub struct Status {
     pub connected_at: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub disconnected_at: Option<String>,
+    /// When the edge was last heard, once the connection has ended. It is stored with the link's state.
+    #[serde(skip)]
+    pub silent_since: Option<String>,
+    /// For people. It is worked out when the status is written.
+    #[serde(skip_serializing)]
+    pub link: Option<Link>,
     pub replica: String,
     pub agent_version: String,
     pub connection: String,
@@ -41,6 +47,15 @@ pub struct Status {
     /// Written apart from the rest.
     #[serde(skip_serializing)]
     pub conditions: Vec<Condition>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Link {
+    Up,
+    Down,
+    /// Its replica died with the link up, and it has not come back to another.
+    #[serde(other)]
+    Unknown,
 }
 
 pub const DUPLICATE: &str = "Duplicate";
@@ -65,6 +80,11 @@ impl Status {
         !self.connected_at.is_empty() && self.disconnected_at.as_ref().is_none_or(|it| *it <= self.connected_at)
     }
 
+    /// The fields `link` and `lastSeen`, as the replica that has or had the connection writes them.
+    pub(crate) fn link_and_last_seen(&self) -> (Link, &str) {
+        self.silent_since.as_ref().map_or((Link::Up, "now"), |time| (Link::Down, time))
+    }
+
     pub fn claim_age(&self, now: Timestamp) -> Option<Duration> {
         age(self.claimed_at.as_ref()?, now)
     }
@@ -80,6 +100,9 @@ impl Status {
 pub struct Spec {
     pub token: Option<Token>,
     pub key: Option<Key>,
+    /// For its Node, each as `KEY=VALUE`.
+    #[serde(default, rename = "nodeLabels")]
+    pub node_labels: Vec<String>,
 }
 
 /// The newest join token.
@@ -134,19 +157,50 @@ impl EdgeNode {
     }
 }
 
+impl Token {
+    pub(crate) fn check_expiry(&self, now: Timestamp) -> Result<(), String> {
+        match self.expires.parse::<Timestamp>() {
+            Ok(expires) if now < expires => Ok(()),
+            _ => Err(format!("it expired at {}", self.expires)),
+        }
+    }
+
+    /// The binding of the key with that hash.
+    pub(crate) fn bind(&self, key: &str) -> Key {
+        Key { sha256: key.into(), token_sha256: self.sha256.clone(), kubelet: self.kubelet }
+    }
+}
+
+/// What a new token allows.
+pub(crate) struct Terms {
+    pub ttl: Duration,
+    pub kubelet: bool,
+    pub node_labels: Vec<String>,
+}
+
+impl Terms {
+    /// The token, and what the cluster keeps of it.
+    pub fn issue(&self, ca: &Authority) -> anyhow::Result<(JoinToken, Token)> {
+        let token = JoinToken::generate(&ca.certificate)?;
+        let expires = Timestamp::now().checked_add(self.ttl).context("--ttl is too long")?;
+        let stored =
+            Token { sha256: sha256_hex(&token.secret), expires: format!("{expires:.0}"), kubelet: self.kubelet };
+        Ok((token, stored))
+    }
+}
+
 impl Spec {
+    /// The token, unless the key has joined with it.
+    pub(crate) fn unused_token(&self) -> Option<&Token> {
+        self.token.as_ref().filter(|token| self.key.as_ref().is_none_or(|key| key.token_sha256 != token.sha256))
+    }
     /// The binding that results if `key` joins with `secret`, or why it may not.
     pub fn join(&self, secret: &[u8], key: &str, now: Timestamp) -> Result<Key, String> {
         let hash = sha256_hex(secret);
         match (&self.key, &self.token) {
             (Some(bound), _) if bound.token_sha256 == hash && bound.sha256 == key => Ok(bound.clone()),
             (Some(bound), _) if bound.token_sha256 == hash => Err("it was already used, with another key".into()),
-            (_, Some(token)) if token.sha256 == hash => match token.expires.parse::<Timestamp>() {
-                Ok(expires) if now < expires => {
-                    Ok(Key { sha256: key.into(), token_sha256: hash, kubelet: token.kubelet })
-                }
-                _ => Err(format!("it expired at {}", token.expires)),
-            },
+            (_, Some(token)) if token.sha256 == hash => token.check_expiry(now).map(|()| token.bind(key)),
             _ => Err("it was made for another name, or has been replaced or revoked".into()),
         }
     }
@@ -160,16 +214,32 @@ pub async fn create_token(
     ttl: Duration,
     kubelet: bool,
 ) -> anyhow::Result<JoinToken> {
-    let token = JoinToken::generate(&ca.certificate)?;
-    let expires = Timestamp::now().checked_add(ttl).context("--ttl is too long")?;
-    let stored = Token { sha256: sha256_hex(&token.secret), expires: format!("{expires:.0}"), kubelet };
-    let object = json!({ "apiVersion": API_VERSION, "kind": "EdgeNode", "metadata": { "name": name }, "spec": { "token": stored } });
-    let nodes = Api::<EdgeNode>::all(client.clone());
-    let create =
-        kube::core::Request::new(nodes.resource_url()).create(&PostParams::default(), object.to_string().into())?;
-    let stored = match client.request(create).await {
+    create_token_on(client, ca, name, &Terms { ttl, kubelet, node_labels: Vec::new() }).await
+}
+
+pub(crate) async fn create(client: &Client, name: &str, spec: &Value) -> kube::Result<EdgeNode> {
+    let object = json!({ "apiVersion": API_VERSION, "kind": "EdgeNode", "metadata": { "name": name }, "spec": spec });
+    let nodes = kube::core::Request::new(Api::<EdgeNode>::all(client.clone()).resource_url());
+    let request = nodes.create(&PostParams::default(), object.to_string().into());
+    client.request(request.map_err(kube::Error::BuildRequest)?).await
+}
+
+pub(crate) async fn create_token_on(
+    client: &Client,
+    ca: &Authority,
+    name: &str,
+    terms: &Terms,
+) -> anyhow::Result<JoinToken> {
+    let (token, stored) = terms.issue(ca)?;
+    let mut spec = json!({ "token": stored });
+    // Without any, a device that replaces another gets that one's.
+    if !terms.node_labels.is_empty() {
+        spec["nodeLabels"] = json!(terms.node_labels);
+    }
+    let stored = match create(client, name, &spec).await {
         Err(kube::Error::Api(status)) if status.code == 409 => {
-            nodes.patch(name, &PatchParams::default(), &Patch::Merge(object)).await
+            let patch = Patch::Merge(json!({ "spec": spec }));
+            Api::all(client.clone()).patch(name, &PatchParams::default(), &patch).await
         }
         created => created,
     };

@@ -2,4 +2,7 @@
 
 pub mod ca;
 pub mod edge_node;
+pub(crate) mod fleet;
+pub(crate) mod join;
+pub(crate) mod tokens;
 pub(crate) mod watch;

@@ -6,7 +6,6 @@
 mod certificates;
 mod door;
 mod listener;
-mod replicas;
 mod route;
 mod target;
 
@@ -26,11 +25,11 @@ use tokio::net::TcpListener;
 
 use self::certificates::Certificates;
 use self::door::Door;
-use self::replicas::Replicas;
 use self::route::Routes;
 use crate::apiserver::{Actor, ApiServer, TIMEOUT};
 use crate::hub::Members;
 use crate::metrics::Metrics;
+use crate::replicas::Replicas;
 
 /// The chart's, whose address Nodes name unless another is given.
 const SERVICE: &str = "holdfast-tunnel";
@@ -51,7 +50,6 @@ pub struct Tunnel {
     metrics: Arc<Metrics>,
     certificates: Certificates,
     door: Arc<Door>,
-    replicas: Arc<Replicas>,
     routes: Routes,
 }
 
@@ -63,12 +61,11 @@ async fn address_of_service(api: &ApiServer, namespace: &str) -> anyhow::Result<
 }
 
 impl Tunnel {
-    /// Once it resolves, the other replicas can find this one. So it comes before any edge is let in.
     pub async fn build(
         settings: Settings,
         (api, namespace): (ApiServer, &str),
         ca: &Authority,
-        members: Arc<Members>,
+        (members, replicas): (Arc<Members>, Arc<Replicas>),
         metrics: Arc<Metrics>,
     ) -> anyhow::Result<(Arc<Self>, TcpListener)> {
         let listener = process::listen(settings.listen, "--tunnel-listen")?;
@@ -79,29 +76,21 @@ impl Tunnel {
             })?,
         };
         let certificates = Certificates::new(ca, address.ip(), settings.certificate)?;
-        let replicas = Arc::new(Replicas::new(api.client(), namespace, settings.replica_address));
-        replicas.renew().await.context("cannot write this replica's Lease; is the chart's tunnel.enabled set?")?;
-        let routes = Routes::new(members, replicas.clone(), certificates.as_replica.clone());
+        let routes = Routes::new(members, replicas, certificates.as_replica.clone());
         let door = Arc::new(Door::new(api.clone()));
-        Ok((Arc::new(Self { address, api, metrics, certificates, door, replicas, routes }), listener))
+        Ok((Arc::new(Self { address, api, metrics, certificates, door, routes }), listener))
     }
 
     pub async fn run(self: Arc<Self>, listener: TcpListener) {
         tracing::info!(address = %self.address, "the tunnel listens");
-        let (client_ca, replicas) = (self.door.clone().follow_client_ca(), self.replicas.clone().follow());
-        tokio::join!(listener::serve(self.clone(), listener), client_ca, replicas, self.keep_up());
-    }
-
-    pub async fn leave(&self) {
-        self.replicas.leave().await;
+        tokio::join!(listener::serve(self.clone(), listener), self.door.clone().follow_client_ca(), self.keep_up());
     }
 
     async fn keep_up(&self) {
         let mut last_trouble = None;
         loop {
             tokio::time::sleep(UPKEEP_INTERVAL).await;
-            let renewed = self.replicas.renew().await.context("cannot renew this replica's Lease");
-            let trouble = renewed.and(self.certificates.reload()).err().map(|error| format!("{error:#}"));
+            let trouble = self.certificates.reload().err().map(|error| format!("{error:#}"));
             if let Some(trouble) = trouble.as_ref().filter(|_| trouble != last_trouble) {
                 tracing::warn!(reason = trouble, "the tunnel has trouble");
             }

@@ -25,8 +25,8 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::certificates::REPLICA;
-use super::replicas::Replicas;
 use crate::hub::Members;
+use crate::replicas::Replicas;
 
 /// After this, the other ways are tried too.
 const HEAD_START: Duration = Duration::from_millis(300);
@@ -134,7 +134,10 @@ impl Routes {
         if let Some(refusal) = refusal {
             return Err(refusal);
         }
-        if let Some(replica) = unreachable.filter(|_| status.is_connected() && silent_since.is_none()) {
+        // A connection that fell silent before the latest began says nothing of that one.
+        let may_be_elsewhere =
+            status.is_connected() && silent_since.as_ref().is_none_or(|it| *it <= status.connected_at);
+        if let Some(replica) = unreachable.filter(|_| may_be_elsewhere) {
             return Err(Reply::text(
                 502,
                 format!("the node {node} may be at the hub's replica {replica}, which does not answer"),

@@ -130,7 +130,7 @@ async fn each_option_installs_and_a_mistake_is_named() {
     for kind in ["NodePort", "LoadBalancer"] {
         let notes =
             cluster.install(&json!({ "service": { "type": kind, "nodePort": 31000 }, "monitoring": monitoring })).await;
-        assert!(notes.contains("get service holdfast-cloud"));
+        assert!(notes.contains("--print-join-command") && !notes.contains("cannot reach the hub"));
         let service = cluster.admin.get(&format!("/api/v1/{OURS}/services/holdfast-cloud")).await.ok()["spec"].take();
         assert_eq!((&service["type"], &service["ports"][0]["nodePort"]), (&json!(kind), &json!(31000)));
     }

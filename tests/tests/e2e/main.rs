@@ -26,6 +26,7 @@ mod pins;
 mod programs;
 mod settings;
 mod store_faults;
+mod tokens;
 mod tools;
 mod tunnel;
 mod unannounced;

@@ -11,7 +11,7 @@ use holdfast_tests::raw::Identity;
 use holdfast_tests::relay::Mode;
 use holdfast_tests::{World, repository, until};
 use nix::sys::signal::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::net::UnixDatagram;
 
 use crate::at_most;
@@ -93,11 +93,43 @@ async fn the_admin_sees_connections_and_rejections_on_the_edge_node() {
     until("it shows as gone", async || world.admin.get(path).await.ok()["status"]["disconnectedAt"].is_string()).await;
     let table = world.cluster.run("kubectl", &["get", "edgenodes"]).await.success();
     let rows: Vec<Vec<_>> = table.lines().map(|line| line.split_whitespace().collect()).collect();
-    assert_eq!(rows[0], ["NAME", "CONNECTED", "DISCONNECTED", "REPLICA", "VERSION", "AGE"]);
-    assert_eq!((rows[1].len(), rows[1][4]), (6, env!("CARGO_PKG_VERSION")));
+    assert_eq!(rows[0], ["NAME", "CONNECTED", "DISCONNECTED", "REPLICA", "VERSION", "AGE", "LINK", "LAST-SEEN"]);
+    assert_eq!((rows[1].len(), rows[1][4], rows[1][6]), (8, env!("CARGO_PKG_VERSION"), "Down"));
+    assert!(rows[1][7].starts_with("20"), "{table}");
     let described = world.cluster.run("kubectl", &["describe", "edgenode", "a"]).await.success();
     assert_eq!(described.matches("secrets is forbidden").count(), 1, "{described}");
     assert_eq!((gate.count("edgenodes/a/status"), gate.count("POST /apis/events.k8s.io")), (2, 1));
+}
+
+#[tokio::test]
+async fn the_link_of_an_edge_whose_replica_has_died_is_not_up_for_ever() {
+    let world = World::start().await;
+    let mut doomed = Cloud::start(&world.cluster, &world.admin.base, &[]).await;
+    let (orphan, _other) = (world.edge("orphan").await, world.edge("other").await);
+    let status = async |name| {
+        world.admin.get(&format!("/apis/holdfast.io/v1alpha1/edgenodes/{name}")).await.ok()["status"].take()
+    };
+    orphan.link.retarget(doomed.address);
+    orphan.cut().await;
+    orphan.reconnect().await;
+    let replica = format!("process-{}", doomed.process.id());
+    until("it has moved", async || status("orphan").await["replica"] == *replica).await;
+    assert_eq!([&status("orphan").await["link"], &status("orphan").await["lastSeen"]], ["Up", "now"]);
+
+    doomed.process.kill();
+    // As a minute later.
+    let leases = "/apis/coordination.k8s.io/v1/namespaces/holdfast/leases";
+    let all = world.admin.items(leases).await;
+    let lease = all.iter().find(|it| it["metadata"]["annotations"]["holdfast.io/replica"] == *replica).unwrap();
+    let old = json!({ "spec": { "renewTime": "2020-01-01T00:00:00.000000Z" } });
+    world.admin.patch(&format!("{leases}/{}", holdfast_tests::api::name(lease)), &old).await.ok();
+    let mistaken = json!({ "status": { "link": "Unknown" } });
+    world.admin.patch("/apis/holdfast.io/v1alpha1/edgenodes/other/status", &mistaken).await.ok();
+    until("both are put right", async || {
+        status("orphan").await["link"] == "Unknown" && status("other").await["link"] == "Up"
+    })
+    .await;
+    assert_eq!(status("orphan").await["lastSeen"], status("orphan").await["connectedAt"]);
 }
 
 #[tokio::test]

@@ -9,11 +9,9 @@ rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [holdfast-ca], verbs: [get]}
   # RBAC cannot limit a create to one name.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
-  {{- if (.Values.tunnel).enabled }}
-  - {apiGroups: [""], resources: [services], resourceNames: [holdfast-tunnel], verbs: [get]}
-  # Replicas find each other by these.
+  - {apiGroups: [""], resources: [services], resourceNames: [holdfast-cloud, holdfast-tunnel], verbs: [get]}
+  # Replicas know each other by these.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, patch, delete]}
-  {{- end }}
 ---
 {{ include "holdfast.binding" (list $ .Release.Namespace) }}
 ---
@@ -37,6 +35,9 @@ kind: ClusterRole
 rules:
   - {apiGroups: [holdfast.io], resources: [edgenodes], verbs: [get, list, watch, create, patch]}
   - {apiGroups: [holdfast.io], resources: [edgenodes/status], verbs: [patch]}
+  - {apiGroups: [holdfast.io], resources: [fleettokens], verbs: [get, list, create, patch, delete]}
+  # To keep a fleet off the names of other nodes, and for the address of a NodePort.
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
   - {apiGroups: [""], resources: [groups], resourceNames: ["holdfast:edges"], verbs: [impersonate]}
   # To keep discovery current.
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}

@@ -52,6 +52,9 @@ spec:
             - {name: HOLDFAST_AUTONOMY, value: {{ .Values.autonomy.enabled | quote }}}
             - {name: HOLDFAST_LOG_FORMAT, value: {{ .Values.log.format | quote }}}
             - {name: HOLDFAST_LOG_LEVEL, value: {{ .Values.log.level | quote }}}
+            {{- if (.Values.dns).enabled }}
+            - {name: HOLDFAST_DNS_DOMAIN, value: {{ .Values.dns.domain | default "cluster.local" | quote }}}
+            {{- end }}
             {{- if $tunnel.enabled }}
             - {name: HOLDFAST_TUNNEL_LISTEN, value: "{{ .Values.listenAddress }}:10002"}
             - {name: HOLDFAST_TUNNEL_ADDRESS, value: {{ $tunnel.address | default "" | quote }}}

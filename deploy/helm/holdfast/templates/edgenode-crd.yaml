@@ -19,6 +19,8 @@ spec:
         - {name: Replica, type: string, jsonPath: .status.replica}
         - {name: Version, type: string, jsonPath: .status.agentVersion}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Link, type: string, jsonPath: .status.link}
+        - {name: Last-Seen, type: string, jsonPath: .status.lastSeen}
       schema:
         openAPIV3Schema:
           description: A device that may connect to Holdfast. `holdfast-cloud token create` makes it, and deleting it revokes the device.
@@ -35,6 +37,10 @@ spec:
                     sha256: {type: string}
                     expires: {type: string, format: date-time}
                     kubelet: {type: boolean, description: The device may act as the node of the same name.}
+                nodeLabels:
+                  description: What `holdfast-edge join` gives its Node, each as KEY=VALUE.
+                  type: array
+                  items: {type: string}
                 key:
                   description: The key that has joined.
                   type: object
@@ -48,6 +54,8 @@ spec:
               properties:
                 connectedAt: {type: string, format: date-time}
                 disconnectedAt: {type: string, format: date-time}
+                link: {type: string, description: "Up or Down. Unknown if its replica died, and it has not come back."}
+                lastSeen: {type: string, description: "When it was last known to be there, or `now`."}
                 replica: {type: string, description: The cloud replica that it last connected to.}
                 agentVersion: {type: string}
                 connection: {type: string, description: Tells this connection from any other.}

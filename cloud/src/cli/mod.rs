@@ -1,6 +1,8 @@
 //! The command line.
 
-use std::io::IsTerminal;
+mod cluster;
+mod hub_address;
+mod token;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -9,16 +11,16 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::{Args, Parser, Subcommand};
 use holdfast_common::process::{self, Logging, Shell, address, name};
-use kube::config::{KubeConfigOptions, Kubeconfig};
 
-use crate::identity::{ca, edge_node};
+use self::cluster::Cluster;
+use self::token::Token;
 use crate::run::{Settings, run};
-use crate::transport::{self, Purpose};
 use crate::tunnel;
 
 const EXAMPLES: &str = "Examples:
   holdfast-cloud run --namespace holdfast --listen 0.0.0.0:10000
-  holdfast-cloud token create --namespace holdfast --node shop-17";
+  holdfast-cloud token create --namespace holdfast --node shop-17 --kubelet --print-join-command
+  holdfast-cloud token create --prefix shop- --uses 500 --label region=north";
 
 /// The cloud side of Holdfast, which keeps the Kubernetes API working at the edge
 #[derive(Parser)]
@@ -39,22 +41,6 @@ enum Command {
     Completions { shell: Shell },
 }
 
-#[derive(Subcommand)]
-enum Token {
-    /// Make a join token for one edge, and print it
-    Create(Create),
-}
-
-#[derive(Args)]
-struct Cluster {
-    /// Without it: $KUBECONFIG, ~/.kube/config, or the pod's service account
-    #[arg(long, env = "HOLDFAST_KUBECONFIG", value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// The namespace that the chart is installed in
-    #[arg(long, short, env = "HOLDFAST_NAMESPACE", default_value = "holdfast", value_parser = name)]
-    namespace: String,
-}
-
 #[derive(Args)]
 struct Run {
     #[command(flatten)]
@@ -71,6 +57,9 @@ struct Run {
     /// Keep the pods of edges' nodes from being evicted while their link is down
     #[arg(long, env = "HOLDFAST_AUTONOMY")]
     autonomy: bool,
+    /// The domain that CoreDNS serves on edges' nodes, for `holdfast-edge join`; without it they have no DNS
+    #[arg(long, env = "HOLDFAST_DNS_DOMAIN", value_parser = name, value_name = "NAME")]
+    dns_domain: Option<String>,
     #[command(flatten)]
     tunnel: Tunnel,
     #[command(flatten)]
@@ -115,76 +104,40 @@ fn definite(text: &str) -> anyhow::Result<SocketAddr> {
     Ok(address)
 }
 
-#[derive(Args)]
-struct Create {
-    #[command(flatten)]
-    cluster: Cluster,
-    /// The edge's name
-    #[arg(long, env = "HOLDFAST_NODE", value_parser = name, value_name = "NAME")]
-    node: String,
-    /// How long the token can be used to join
-    #[arg(long, env = "HOLDFAST_TTL", default_value = "24h", value_parser = humantime::parse_duration, value_name = "TIME")]
-    ttl: Duration,
-    /// Let the edge act as the node of the same name
-    #[arg(long, env = "HOLDFAST_KUBELET")]
-    kubelet: bool,
-}
-
 fn recheck_interval(text: &str) -> anyhow::Result<Duration> {
     let interval = humantime::parse_duration(text)?;
     anyhow::ensure!((1..=600).contains(&interval.as_secs()), "it must be from 1s to 10m");
     Ok(interval)
 }
 
-impl Cluster {
-    async fn config(&self) -> anyhow::Result<kube::Config> {
-        let Some(path) = &self.kubeconfig else {
-            return kube::Config::infer()
-                .await
-                .map_err(|error| anyhow::anyhow!("no cluster to use; give --kubeconfig: {error}"));
-        };
-        // The parser's own message may quote the file, credentials included.
-        let file = Kubeconfig::read_from(path).map_err(|error| match error {
-            kube::config::KubeconfigError::ReadConfig(error, _) => anyhow::Error::from(error),
-            _ => anyhow::anyhow!("it is not a kubeconfig in YAML or JSON"),
-        });
-        let config =
-            async { anyhow::Ok(kube::Config::from_custom_kubeconfig(file?, &KubeConfigOptions::default()).await?) };
-        config.await.with_context(|| format!("cannot use --kubeconfig {}", path.display()))
-    }
-}
-
 pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
     tokio::runtime::Runtime::new()?.block_on(async {
         match cli.command {
-            Command::Run(Run { cluster, listen, admin_listen, recheck_interval, autonomy, tunnel, logging }) => {
+            Command::Run(Run {
+                cluster,
+                listen,
+                admin_listen,
+                recheck_interval,
+                autonomy,
+                dns_domain,
+                tunnel,
+                logging,
+            }) => {
                 logging.init();
                 let config = cluster.config().await?;
                 let (namespace, tunnel) = (cluster.namespace, tunnel.settings());
-                run(config, Settings { namespace, listen, admin_listen, recheck_interval, autonomy, tunnel }).await?;
+                run(
+                    config,
+                    Settings { namespace, listen, admin_listen, recheck_interval, autonomy, dns_domain, tunnel },
+                )
+                .await?;
             }
-            Command::Token(Token::Create(create)) => {
-                let created = tokio::time::timeout(Duration::from_secs(30), create_token(create));
-                created.await.context("the apiserver does not answer")??;
+            Command::Token(command) => {
+                let done = tokio::time::timeout(Duration::from_secs(30), command.execute());
+                done.await.context("the apiserver does not answer")??;
             }
             Command::Completions { shell } => process::completions::<Cli>(shell)?,
         }
         Ok(ExitCode::SUCCESS)
     })
-}
-
-async fn create_token(Create { cluster, node, ttl, kubelet }: Create) -> anyhow::Result<()> {
-    let client = transport::client(&cluster.config().await?, Purpose::OwnObjects)?;
-    let ca = ca::ensure(&client, &cluster.namespace).await?;
-    let token = edge_node::create_token(&client, &ca, &node, ttl, kubelet).await?.reveal();
-    println!("{token}");
-    if std::io::stderr().is_terminal() {
-        eprintln!("\nOn the device, within {}, with the hub's address for HOST:PORT:", humantime::format_duration(ttl));
-        let tls = if kubelet { " --tls-listen 169.254.20.1:10443" } else { "" };
-        if kubelet {
-            eprintln!("  ip address add 169.254.20.1/32 dev lo");
-        }
-        eprintln!("  holdfast-edge run --cloud wss://HOST:PORT --node-name {node} --token {token}{tls}");
-    }
-    Ok(())
 }

@@ -1,0 +1,142 @@
+//! `holdfast-cloud token`.
+
+use std::io::{IsTerminal, Write};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use clap::{Args, Subcommand};
+use holdfast_common::process::name;
+use holdfast_proto::api::labels::{is_subdomain, parse_label};
+use kube::Client;
+
+use super::cluster::Cluster;
+use super::hub_address::HubAddress;
+use crate::identity::edge_node::{self, Terms};
+use crate::identity::{ca, fleet, tokens};
+use crate::transport::{self, Purpose};
+
+const MAX_LABELS: usize = 64;
+
+#[derive(Subcommand)]
+pub enum Token {
+    /// Make a join token for one edge or for a fleet, and print it
+    Create(Create),
+    /// Show the tokens of fleets, and those of single edges that have not been used
+    List(Cluster),
+    /// Make a token useless. Edges that have joined with it stay
+    Delete {
+        #[command(flatten)]
+        cluster: Cluster,
+        /// From `token list`: its ID, or the one name that it is for
+        id: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Create {
+    #[command(flatten)]
+    cluster: Cluster,
+    /// The edge's name
+    #[arg(long, env = "HOLDFAST_NODE", value_parser = name, value_name = "NAME")]
+    #[arg(required_unless_present = "prefix", conflicts_with_all = ["prefix", "uses"])]
+    node: Option<String>,
+    /// For a fleet: how its names begin
+    #[arg(long, env = "HOLDFAST_PREFIX", value_parser = prefix, requires = "uses", value_name = "TEXT")]
+    prefix: Option<String>,
+    /// For a fleet: how many names it admits
+    #[arg(long, env = "HOLDFAST_USES", value_parser = clap::value_parser!(u32).range(1..=i64::from(fleet::MAX_USES)))]
+    #[arg(value_name = "COUNT")]
+    uses: Option<u32>,
+    /// How long the token can be used to join
+    #[arg(long, env = "HOLDFAST_TTL", default_value = "24h", value_parser = humantime::parse_duration, value_name = "TIME")]
+    ttl: Duration,
+    /// Let the edge act as the node of the same name
+    #[arg(long, env = "HOLDFAST_KUBELET")]
+    kubelet: bool,
+    /// A label that `holdfast-edge join` gives the Node. Repeat it, or separate with commas
+    #[arg(long, env = "HOLDFAST_LABEL", value_parser = node_label, value_delimiter = ',', value_name = "KEY=VALUE")]
+    label: Vec<String>,
+    /// Print the whole command for the device
+    #[arg(long, env = "HOLDFAST_PRINT_JOIN_COMMAND")]
+    print_join_command: bool,
+    /// The hub's address for that command, as wss://HOST:PORT; by default that of its Service
+    #[arg(long, env = "HOLDFAST_CLOUD", value_name = "URL")]
+    cloud: Option<HubAddress>,
+}
+
+fn prefix(text: &str) -> anyhow::Result<String> {
+    ensure!(
+        !text.is_empty() && is_subdomain(&format!("{text}0")),
+        "it must be the start of a node name, such as shop-"
+    );
+    Ok(text.into())
+}
+
+/// The kubelet sets it, and NodeRestriction leaves a kubelet few of Kubernetes' own keys.
+fn node_label(text: &str) -> anyhow::Result<String> {
+    let (key, _) = parse_label(text).context("it must be a label, as KEY=VALUE")?;
+    let domain = key.split_once('/').map_or("", |(domain, _)| domain);
+    let is_in = |parent: &str| domain == parent || domain.ends_with(&format!(".{parent}"));
+    let is_open = is_in("node.kubernetes.io")
+        || is_in("kubelet.kubernetes.io")
+        || ["topology.kubernetes.io/region", "topology.kubernetes.io/zone"].contains(&key);
+    ensure!(
+        is_open || !(is_in("kubernetes.io") || is_in("k8s.io")),
+        "a kubelet may not set that key; use `kubectl label`"
+    );
+    ensure!(key != "holdfast.io/edge", "every edge's Node has that label");
+    Ok(text.into())
+}
+
+async fn connect(cluster: &Cluster) -> anyhow::Result<Client> {
+    transport::client(&cluster.config().await?, Purpose::OwnObjects)
+}
+
+impl Token {
+    pub async fn execute(self) -> anyhow::Result<()> {
+        let output = match self {
+            Self::Create(create) => create.execute().await?,
+            Self::List(cluster) => tokens::list(&connect(&cluster).await?).await?,
+            Self::Delete { cluster, id } => {
+                tokens::delete(&connect(&cluster).await?, &id).await?;
+                "The token is deleted. Edges that have joined with it stay.\n".into()
+            }
+        };
+        Ok(std::io::stdout().write_all(output.as_bytes())?)
+    }
+}
+
+impl Create {
+    async fn execute(self) -> anyhow::Result<String> {
+        let Self { cluster, node, prefix, uses, ttl, kubelet, label, print_join_command, cloud } = self;
+        ensure!(label.is_empty() || kubelet, "--label is for a Node, so it needs --kubelet");
+        ensure!(label.len() <= MAX_LABELS, "a token carries at most {MAX_LABELS} labels");
+        let (client, namespace) = (connect(&cluster).await?, &cluster.namespace);
+        let ca = ca::ensure(&client, namespace).await?;
+        // Before the token is made, since that replaces an earlier one.
+        let cloud = match cloud {
+            None if print_join_command => Some(HubAddress::find(&client, namespace).await.map_err(|why| {
+                anyhow!(
+                    "the Service {namespace}/holdfast-cloud gives no address, so give --cloud wss://HOST:PORT: {why}"
+                )
+            })?),
+            given => given,
+        };
+
+        let terms = Terms { ttl, kubelet, node_labels: label };
+        let token = match (&node, prefix.zip(uses)) {
+            (Some(node), _) => edge_node::create_token_on(&client, &ca, node, &terms).await?,
+            (None, Some((prefix, uses))) => fleet::create(&client, &ca, prefix, uses, &terms).await?,
+            (None, None) => anyhow::bail!("give --node, or --prefix and --uses"),
+        };
+        let (token, name) = (token.reveal(), node.map(|node| format!(" --node-name {node}")).unwrap_or_default());
+        if std::io::stderr().is_terminal() {
+            let how = if print_join_command { "this" } else { "`holdfast-edge join` with this token" };
+            eprintln!("Within {}, as root on the device, run {how}:", humantime::format_duration(ttl));
+        }
+        Ok(match cloud.filter(|_| print_join_command) {
+            Some(cloud) => format!("holdfast-edge join --cloud {cloud} --token {token}{name}\n"),
+            None => format!("{token}\n"),
+        })
+    }
+}

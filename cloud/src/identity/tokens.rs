@@ -1,0 +1,64 @@
+//! Lists and deletes the join tokens that can still be used, of both kinds.
+
+use anyhow::{Context, ensure};
+use holdfast_common::process::one_line;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+
+use super::edge_node::{EdgeNode, Token};
+use super::fleet::{self, FleetToken};
+
+const HEADINGS: [&str; 6] = ["ID", "FOR", "USED", "EXPIRES", "KUBELET", "LABELS"];
+
+async fn all(client: &Client) -> anyhow::Result<(Vec<FleetToken>, Vec<EdgeNode>)> {
+    let everything = ListParams::default();
+    let fleets = Api::all(client.clone()).list(&everything).await.context("cannot list FleetTokens")?;
+    let edges = Api::all(client.clone()).list(&everything).await.context("cannot list EdgeNodes")?;
+    Ok((fleets.items, edges.items))
+}
+
+fn row(token: &Token, names: String, used: String, labels: &[String]) -> [String; 6] {
+    let expires = if token.check_expiry(Timestamp::now()).is_ok() { &token.expires } else { "expired" };
+    let labels = if labels.is_empty() { "<none>".into() } else { labels.join(",") };
+    [fleet::id(&token.sha256), names, used, expires.into(), token.kubelet.to_string(), labels].map(|it| one_line(&it))
+}
+
+/// A table, for people.
+pub async fn list(client: &Client) -> anyhow::Result<String> {
+    let (fleets, edges) = all(client).await?;
+    let mut rows = vec![HEADINGS.map(String::from)];
+    for FleetToken { spec, .. } in &fleets {
+        let used = format!("{}/{}", spec.admitted.len(), spec.uses);
+        rows.push(row(&spec.token, format!("{}*", spec.prefix), used, &spec.node_labels));
+    }
+    for edge in &edges {
+        rows.extend(edge.spec.unused_token().map(|it| row(it, edge.name_any(), "0/1".into(), &edge.spec.node_labels)));
+    }
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or_default();
+    let widths: Vec<_> = (0..HEADINGS.len()).map(width).collect();
+    let line = |row: &[String; 6]| -> String {
+        row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}   ")).collect()
+    };
+    Ok(rows.iter().map(|row| format!("{}\n", line(row).trim_end())).collect())
+}
+
+/// `which` is a token's ID, or the name that it is for. Edges that have joined with it stay.
+pub async fn delete(client: &Client, which: &str) -> anyhow::Result<()> {
+    let (fleets, edges) = all(client).await?;
+    if fleets.iter().any(|fleet| fleet.name_any() == which) {
+        let deleted = Api::<FleetToken>::all(client.clone()).delete(which, &DeleteParams::default()).await;
+        return deleted.map(drop).context("cannot delete the FleetToken");
+    }
+    let is_meant = |edge: &&EdgeNode| {
+        edge.spec.unused_token().is_some_and(|token| edge.name_any() == which || fleet::id(&token.sha256) == which)
+    };
+    // It may be a whole token, which must not be shown.
+    let edge = edges.iter().find(is_meant).context("no unused token has that ID or name; see `token list`")?;
+    let patch =
+        Patch::Merge(json!({ "metadata": { "resourceVersion": edge.resource_version() }, "spec": { "token": null } }));
+    let patched = Api::<EdgeNode>::all(client.clone()).patch(&edge.name_any(), &PatchParams::default(), &patch).await;
+    ensure!(!matches!(&patched, Err(kube::Error::Api(status)) if status.code == 409), "it has just changed; try again");
+    patched.map(drop).context("cannot change the EdgeNode")
+}

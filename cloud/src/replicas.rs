@@ -1,0 +1,169 @@
+//! Which replicas are alive, and where their tunnels listen. Each keeps a Lease.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use kube::api::{DeleteParams, Patch, PatchParams};
+use kube::runtime::watcher::{Config, Event};
+use kube::{Api, Client, ResourceExt};
+use parking_lot::Mutex;
+use serde_json::json;
+
+use crate::apiserver::TIMEOUT;
+use crate::transport;
+
+const LABEL: &str = "holdfast.io/replica";
+/// Has the name that statuses show.
+const ANNOTATION: &str = LABEL;
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(15);
+/// One that has not renewed its Lease for this long is taken for dead.
+const LASTS: SignedDuration = SignedDuration::from_secs(60);
+const RELIST_PAUSE: Duration = Duration::from_secs(1);
+const MAX_DEPARTED: usize = 1024;
+
+struct Replica {
+    name: String,
+    address: Option<SocketAddr>,
+    renewed: Timestamp,
+}
+
+#[derive(Clone, Copy)]
+pub enum Whereabouts {
+    /// Or not known to be dead.
+    Alive,
+    /// With the time of its last sign of life, if that is known.
+    Gone(Option<Timestamp>),
+}
+
+#[derive(Default)]
+struct Known {
+    /// By the name of their Lease. `None` until they have been listed.
+    alive: Option<HashMap<String, Replica>>,
+    /// The last renewals of those whose Lease is gone, by their own name.
+    departed: HashMap<String, Timestamp>,
+}
+
+pub struct Replicas {
+    leases: Api<Lease>,
+    lease_name: String,
+    pub name: String,
+    /// Of its tunnel's listener, if it has one.
+    address: Option<SocketAddr>,
+    known: Mutex<Known>,
+}
+
+fn replica(lease: &Lease) -> Option<(String, Replica)> {
+    let (spec, name) = (lease.spec.as_ref()?, lease.annotations().get(ANNOTATION).cloned().unwrap_or_default());
+    let address = spec.holder_identity.as_ref().and_then(|it| it.parse().ok());
+    Some((lease.name_any(), Replica { name, address, renewed: spec.renew_time.as_ref()?.0 }))
+}
+
+impl Known {
+    fn remove(&mut self, lease_name: &str) {
+        if let Some(gone) = self.alive.as_mut().and_then(|alive| alive.remove(lease_name)) {
+            if self.departed.len() >= MAX_DEPARTED {
+                self.departed.clear();
+            }
+            self.departed.insert(gone.name, gone.renewed);
+        }
+    }
+}
+
+impl Replicas {
+    pub fn new(client: Client, namespace: &str, address: Option<SocketAddr>) -> Self {
+        let name = std::env::var("HOSTNAME").unwrap_or_else(|_| format!("process-{}", std::process::id()));
+        let lease_name = format!("holdfast-replica-{:016x}", fastrand::u64(..));
+        Self { leases: Api::namespaced(client, namespace), lease_name, name, address, known: Mutex::default() }
+    }
+
+    /// The addresses of their tunnels.
+    pub fn others(&self) -> Vec<SocketAddr> {
+        let mut addresses: Vec<_> = self.known.lock().alive.iter().flatten().filter_map(|(_, it)| it.address).collect();
+        addresses.sort();
+        addresses.dedup();
+        addresses.retain(|address| Some(*address) != self.address);
+        addresses
+    }
+
+    /// This replica knows its own connections, so any other with its name is from before its restart.
+    pub fn whereabouts(&self, name: &str) -> Whereabouts {
+        let known = self.known.lock();
+        let is_it = |(lease_name, replica): (&String, &Replica)| replica.name == name && *lease_name != self.lease_name;
+        match &known.alive {
+            Some(alive) if !alive.iter().any(is_it) => Whereabouts::Gone(known.departed.get(name).copied()),
+            _ => Whereabouts::Alive,
+        }
+    }
+
+    pub async fn run(self: Arc<Self>) {
+        tokio::join!(self.follow(), self.keep_up());
+    }
+
+    async fn follow(&self) {
+        let mut events = transport::follow(self.leases.clone(), Config::default().labels(LABEL), RELIST_PAUSE);
+        let mut listed = HashMap::new();
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(Event::Init) => listed.clear(),
+                Ok(Event::InitApply(lease)) => listed.extend(replica(&lease)),
+                Ok(Event::InitDone) => self.known.lock().alive = Some(std::mem::take(&mut listed)),
+                Ok(Event::Apply(lease)) => self.known.lock().alive.get_or_insert_default().extend(replica(&lease)),
+                Ok(Event::Delete(lease)) => self.known.lock().remove(&lease.name_any()),
+                Err(error) => tracing::debug!(%error, "cannot watch the replicas' Leases"),
+            }
+        }
+    }
+
+    async fn keep_up(&self) {
+        let mut has_renewed = true;
+        loop {
+            tokio::time::sleep(RENEWAL_INTERVAL).await;
+            let renewed = self.renew().await;
+            match &renewed {
+                // After an outage of the apiserver the others have not had their turn yet.
+                Ok(()) if has_renewed => self.delete_dead().await,
+                Err(error) if has_renewed => tracing::debug!(%error, "cannot renew this replica's Lease"),
+                _ => {}
+            }
+            has_renewed = renewed.is_ok();
+        }
+    }
+
+    pub async fn renew(&self) -> anyhow::Result<()> {
+        let now = format!("{:.6}", Timestamp::now());
+        let lease = json!({
+            "apiVersion": "coordination.k8s.io/v1",
+            "kind": "Lease",
+            "metadata": { "name": self.lease_name, "labels": { LABEL: "true" }, "annotations": { ANNOTATION: self.name } },
+            "spec": { "holderIdentity": self.address, "renewTime": now, "leaseDurationSeconds": LASTS.as_secs() },
+        });
+        let (manager, lease) = (PatchParams::apply("holdfast-cloud").force(), Patch::Apply(lease));
+        tokio::time::timeout(TIMEOUT, self.leases.patch(&self.lease_name, &manager, &lease)).await??;
+        Ok(())
+    }
+
+    async fn delete_dead(&self) {
+        let now = Timestamp::now();
+        let is_dead =
+            |(name, it): &(&String, &Replica)| **name != self.lease_name && now.duration_since(it.renewed) > LASTS;
+        let dead: Vec<_> =
+            self.known.lock().alive.iter().flatten().filter(is_dead).map(|(name, _)| name.clone()).collect();
+        for name in dead {
+            self.delete(&name).await;
+        }
+    }
+
+    pub async fn leave(&self) {
+        self.delete(&self.lease_name).await;
+    }
+
+    /// What is left behind is deleted by another replica.
+    async fn delete(&self, name: &str) {
+        let _ = tokio::time::timeout(Duration::from_secs(1), self.leases.delete(name, &DeleteParams::default())).await;
+    }
+}
