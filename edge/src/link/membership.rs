@@ -1,7 +1,7 @@
 //! Who the edge is: its key, the CA that it trusts, and whether it has joined.
 
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use holdfast_common::process::BadSettings;
@@ -33,7 +33,7 @@ impl TokenSource {
         path.exists().then_some(Self::File(path))
     }
 
-    fn read(&self) -> anyhow::Result<JoinToken> {
+    pub fn read(&self) -> anyhow::Result<JoinToken> {
         match self {
             Self::Text(text) => text.parse().context("bad --token"),
             Self::File(path) => {
@@ -52,6 +52,27 @@ impl TokenSource {
 struct Joined {
     node_name: String,
     token_sha256: String,
+}
+
+/// What a data directory shows of a join, whole or not.
+#[derive(Default)]
+pub struct Enrolment {
+    pub key: Option<KeyPair>,
+    pub node_name: Option<String>,
+    /// Only while it is a member.
+    pub ca_hash: Option<[u8; 32]>,
+}
+
+impl Enrolment {
+    /// It changes nothing. What is damaged counts as absent.
+    pub fn read(directory: &Path) -> Self {
+        let read = |name| std::fs::read_to_string(directory.join(name)).ok();
+        Self {
+            key: read(KEY).and_then(|pem| KeyPair::from_pem(&pem).ok()),
+            node_name: read(JOINED).and_then(|json| serde_json::from_str::<Joined>(&json).ok()).map(|it| it.node_name),
+            ca_hash: read(CA).and_then(|pem| CertificateDer::from_pem_slice(pem.as_bytes()).ok()).map(|ca| sha256(&ca)),
+        }
+    }
 }
 
 /// How the edge shows itself to the hub.

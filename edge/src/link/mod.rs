@@ -3,6 +3,7 @@
 mod dial;
 mod dialer;
 mod forward;
+mod inquiry;
 mod membership;
 
 use std::net::SocketAddr;
@@ -22,7 +23,8 @@ use crate::replica::handle::unix_time;
 pub use self::dial::Address;
 pub use self::dialer::{Dialer, Tunnels, reconnect_pauses};
 pub use self::forward::Forwarded;
-pub use self::membership::{Membership, TokenSource};
+pub use self::inquiry::{Inquirer, Refused};
+pub use self::membership::{Enrolment, Membership, TokenSource};
 
 /// With nothing received for this long while a read waits, the link counts as down.
 pub const SILENCE: Duration = Duration::from_secs(3);

@@ -157,6 +157,16 @@ fn check_client(pem: &[u8], clients: &dyn ClientCertVerifier) -> anyhow::Result<
     Ok(())
 }
 
+/// For a client of the TLS listener on the same device, which root may be.
+pub fn as_kubelet(data_dir: &Path) -> anyhow::Result<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_file(data_dir.join(CA))?)?;
+    let pem = std::fs::read(data_dir.join(KUBELET))?;
+    let config = ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
+    let (certificate, key) = (CertificateDer::from_pem_slice(&pem)?, PrivateKeyDer::from_pem_slice(&pem)?);
+    Ok(config.with_root_certificates(roots).with_client_auth_cert(vec![certificate], key)?)
+}
+
 /// It names the files and does not hold them, so it stays right when they are repaired.
 pub fn kubeconfig(data_dir: &Path, address: SocketAddr) -> anyhow::Result<String> {
     let directory = std::path::absolute(data_dir)?;

@@ -4,22 +4,26 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::Context;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::certificates::CA;
 
-/// `address` is that of the TLS listener. Without a name it is the host's, as for the kubelet.
+/// In lower case, as the kubelet takes it for a node's name.
+pub fn host_name() -> anyhow::Result<String> {
+    let name = std::fs::read_to_string("/proc/sys/kernel/hostname");
+    Ok(name.context("cannot read the host's name; give --node-name")?.trim().to_lowercase())
+}
+
+/// `address` is that of the TLS listener.
 pub fn kubelet_config(
     data_dir: &Path,
     address: SocketAddr,
     domain: &str,
-    name: Option<String>,
+    name: &str,
     port: u16,
-) -> anyhow::Result<String> {
-    let host_name = || std::fs::read_to_string("/proc/sys/kernel/hostname").map(|name| name.trim().to_lowercase());
-    let name = name.map_or_else(host_name, Ok).context("cannot read the host's name; give --node-name")?;
+) -> anyhow::Result<Value> {
     let ca = serde_json::to_value(std::path::absolute(data_dir)?.join(CA))?;
-    let config = json!({
+    Ok(json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "address": "127.0.0.1",
@@ -29,6 +33,5 @@ pub fn kubelet_config(
         "clusterDomain": domain,
         // A cloud's controller deletes a silent Node that it takes for one of its own machines.
         "providerID": format!("holdfast://{name}"),
-    });
-    Ok(format!("{config:#}\n"))
+    }))
 }

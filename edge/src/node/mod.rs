@@ -37,8 +37,8 @@ use crate::link::Tunnels;
 use crate::serve::extension::{Extension, View};
 use crate::serve::upstream::Upstream;
 
-pub use self::certificates::kubeconfig;
-pub use self::kubelet_config::kubelet_config;
+pub use self::certificates::{as_kubelet, kubeconfig};
+pub use self::kubelet_config::{host_name, kubelet_config};
 pub use self::tunnel::Consent;
 
 pub struct Settings {

@@ -1,0 +1,74 @@
+//! Asks the hub what would come of a join, or has it bind the key, on a connection that carries nothing else.
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use holdfast_common::{connection, tls};
+use holdfast_proto::sync::transfer::Peer;
+use holdfast_proto::token::JoinToken;
+use holdfast_proto::wire::{Body, Inquiry, Prospect, Reason};
+use rcgen::KeyPair;
+use rustls::pki_types::CertificateDer;
+
+use super::dial::{Address, dial};
+use super::reconnect_pauses;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+const RETRIES: usize = 6;
+/// How a hub that knows no Inquiry answers one.
+const TOO_OLD: &str = "the first frame must be Hello";
+
+/// The hub was reached, and takes neither the token nor the key.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refused(String);
+
+pub struct Inquirer<'a> {
+    pub cloud: &'a Address,
+    pub node_name: &'a str,
+    pub token: &'a JoinToken,
+    pub key: &'a KeyPair,
+}
+
+impl Inquirer<'_> {
+    pub async fn ask(&self) -> anyhow::Result<Prospect> {
+        Ok(self.insist(false).await?.0)
+    }
+
+    /// Uses the token. Gives the hub's CA.
+    pub async fn bind(&self) -> anyhow::Result<CertificateDer<'static>> {
+        Ok(self.insist(true).await?.1)
+    }
+
+    async fn insist(&self, binds: bool) -> anyhow::Result<(Prospect, CertificateDer<'static>)> {
+        let mut pauses = reconnect_pauses().take(RETRIES);
+        loop {
+            let late = |_| Err(anyhow!("{} does not answer; check the network and --cloud", self.cloud));
+            let answer = tokio::time::timeout(TIMEOUT, self.exchange(binds)).await.unwrap_or_else(late);
+            let refusal = match answer.map_err(|error| anyhow!("{error}{}", self.cloud.port_advice()))? {
+                (Some(Body::Prospect(prospect)), ca) => return Ok((prospect, ca)),
+                (Some(Body::Refusal(refusal)), _) => refusal,
+                _ => bail!("the hub speaks a protocol that this edge does not"),
+            };
+            match (refusal.reason(), pauses.next()) {
+                _ if refusal.message == TOO_OLD => bail!("the hub is from before `join`; upgrade the chart"),
+                (Reason::TryLater, Some(pause)) => tokio::time::sleep(pause).await,
+                (Reason::TryLater, None) => bail!("{}; try again later", refusal.message),
+                _ => bail!(Refused(refusal.message)),
+            }
+        }
+    }
+
+    async fn exchange(&self, binds: bool) -> anyhow::Result<(Option<Body>, CertificateDer<'static>)> {
+        let (socket, ca) = dial(self.cloud, tls::edge_config(self.key, self.token.ca_hash)?).await?;
+        let (sender, mut receiver, writer) = connection::split(socket, Peer::Cloud, Default::default());
+        let join_secret = self.token.secret.to_vec().into();
+        sender.post(0, Body::Inquiry(Inquiry { node_name: self.node_name.into(), join_secret, binds }));
+        let frame = tokio::select! {
+            biased;
+            frame = receiver.frame() => frame,
+            error = writer.run() => Err(error),
+        };
+        Ok((frame.context("the hub closed the connection; try again")?.body, ca))
+    }
+}
