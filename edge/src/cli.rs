@@ -14,9 +14,11 @@ use crate::link::{Address, TokenSource};
 use crate::node::{self, Consent};
 use crate::pin::PinList;
 use crate::run::{Settings, run};
+use crate::setup;
 use crate::status::Status;
 
 const EXAMPLES: &str = "Examples:
+  holdfast-edge join --cloud wss://hub.example.com:10000 --token-file token.txt
   holdfast-edge run --cloud wss://hub.example.com:10000 --node-name shop-17 --token-file token.txt
   holdfast-edge run ... --pin 'services -A' --pin 'configmaps -n shop -l app=till'
   kubectl --server http://127.0.0.1:10550 get services
@@ -33,6 +35,26 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Check this device, and set it up as an edge or as a node. It needs root and systemd
+    Join {
+        /// The hub, as wss://HOST:PORT
+        #[arg(long, env = "HOLDFAST_CLOUD", value_name = "URL")]
+        cloud: Address,
+        #[command(flatten)]
+        token: Token,
+        /// The name to join under; the host's by default
+        #[arg(long, env = "HOLDFAST_NODE_NAME", value_name = "NAME")]
+        node_name: Option<String>,
+        /// Check, print every file and command, and change nothing
+        #[arg(long, env = "HOLDFAST_DRY_RUN")]
+        dry_run: bool,
+    },
+    /// Stop this node's pods, and remove what `join` made
+    Reset {
+        /// Do not ask first
+        #[arg(long, short, env = "HOLDFAST_YES")]
+        yes: bool,
+    },
     /// Serve the Kubernetes API on this device
     Run(Box<Run>),
     /// Show the link, the subscriptions and recent rejections. Exits with 0 if connected, 1 if serving offline, 2 if not running
@@ -252,13 +274,21 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
             runtime.shutdown_background();
             ended?;
         }
+        Command::Join { cloud, token: Token(token), node_name, dry_run } => {
+            let name = node_name.map_or_else(node::host_name, Ok)?;
+            let joined = runtime.block_on(setup::join(setup::Wish { cloud, name, token, dry_run }));
+            runtime.shutdown_background();
+            return joined;
+        }
+        Command::Reset { yes } => return runtime.block_on(setup::reset(yes)),
         Command::Status { listen, output } => return runtime.block_on(status(listen.listen, output)),
         Command::Kubeconfig { data, tls_listen } => {
             std::io::stdout().write_all(node::kubeconfig(&data.data_dir, tls_listen)?.as_bytes())?;
         }
         Command::KubeletConfig { data, tls_listen, node_name, kubelet: Kubelet { kubelet_port, cluster_domain } } => {
-            let config = node::kubelet_config(&data.data_dir, tls_listen, &cluster_domain, node_name, kubelet_port)?;
-            std::io::stdout().write_all(config.as_bytes())?;
+            let name = node_name.map_or_else(node::host_name, Ok)?;
+            let config = node::kubelet_config(&data.data_dir, tls_listen, &cluster_domain, &name, kubelet_port)?;
+            writeln!(std::io::stdout(), "{config:#}")?;
         }
         Command::Completions { shell } => process::completions::<Cli>(shell)?,
     }

@@ -13,6 +13,7 @@ pub mod replica;
 mod run;
 #[doc(hidden)]
 pub mod serve;
+mod setup;
 mod status;
 pub mod store;
 

@@ -1,0 +1,190 @@
+//! What the device is like. Looking changes nothing.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use socket2::{Domain, Socket, Type};
+
+use super::places::*;
+use super::runtime;
+use super::system::{self, Unit};
+use crate::link::Enrolment;
+
+/// Files that a node of another cluster has, and what removes them.
+const OTHER_CLUSTERS: [(&str, &str); 6] = [
+    ("/etc/kubernetes/kubelet.conf", "kubeadm reset"),
+    ("/etc/kubernetes/bootstrap-kubelet.conf", "kubeadm reset"),
+    ("/var/lib/kubelet/kubeconfig", "its distribution's tool"),
+    ("/var/lib/rancher/k3s/agent/kubelet.kubeconfig", "k3s-agent-uninstall.sh"),
+    ("/var/lib/rancher/rke2/agent/kubelet.kubeconfig", "rke2-uninstall.sh"),
+    ("/etc/kubeedge/config/edgecore.yaml", "keadm reset"),
+];
+const UNIT_DIRECTORIES: [&str; 3] = ["/etc/systemd/system", "/lib/systemd/system", "/usr/lib/systemd/system"];
+const PROXY_VARIABLES: [&str; 3] = ["HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"];
+/// The real resolvers, where `/etc/resolv.conf` names one on loopback, which pods cannot reach.
+const RESOLVED: &str = "/run/systemd/resolve/resolv.conf";
+
+#[derive(Default)]
+pub struct Device {
+    pub is_root: bool,
+    pub has_systemd: bool,
+    pub unix_time: u64,
+    pub enrolment: Enrolment,
+    /// This program's path.
+    pub program: PathBuf,
+    /// From the package, or from its owner.
+    pub has_edge_unit: bool,
+    pub edge: Unit,
+    pub busy: BTreeSet<SocketAddr>,
+    /// As `join` has them, for the edge's unit.
+    pub proxies: Vec<(&'static str, String)>,
+    pub node: NodeParts,
+}
+
+/// What matters only for a node.
+#[derive(Default)]
+pub struct NodeParts {
+    /// Its path, and what `--version` prints.
+    pub kubelet: Option<(PathBuf, String)>,
+    pub kubelet_unit: Unit,
+    pub runtime: Runtime,
+    /// The names of the CNI plugins that containerd finds.
+    pub plugins: BTreeSet<String>,
+    /// One that is not `join`'s.
+    pub has_network: bool,
+    pub ip: Option<PathBuf>,
+    pub has_iptables: bool,
+    pub has_cgroup_v2: bool,
+    /// What the kubelet would stop for, now or after the next boot.
+    pub swap: Vec<String>,
+    pub other_cluster: Option<(&'static str, &'static str)>,
+    pub resolv_conf: Option<&'static str>,
+}
+
+#[derive(Default)]
+pub enum Runtime {
+    #[default]
+    Missing,
+    Stopped,
+    /// It runs, and its CRI does not answer.
+    Mute(String),
+    Running(runtime::Settings),
+}
+
+fn read(path: impl AsRef<Path>) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into()
+}
+
+/// It also works for an address that the device does not have yet.
+fn is_busy(address: &SocketAddr) -> bool {
+    let bind = |kind| {
+        let socket = Socket::new(Domain::IPV4, kind, None)?;
+        socket.set_reuse_address(kind == Type::STREAM)?;
+        socket.set_freebind_v4(true)?;
+        socket.bind(&(*address).into())
+    };
+    let kinds: &[_] = if *address == DNS { &[Type::STREAM, Type::DGRAM] } else { &[Type::STREAM] };
+    kinds.iter().any(|&kind| bind(kind).is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse))
+}
+
+fn swap(active: &str, fstab: &str) -> Vec<String> {
+    let at_boot = fstab.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [source, _, "swap", options, ..] if !source.starts_with('#') && !options.contains("noauto") => Some(source),
+        _ => None,
+    });
+    let now = active.lines().skip(1).filter_map(|line| line.split_whitespace().next());
+    now.chain(at_boot).map(String::from).collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+/// In YAML or in JSON.
+fn allows_swap(drop_in: &str) -> bool {
+    let settings = drop_in.lines().filter(|line| !line.trim_start().starts_with('#'));
+    settings.map(|line| line.replace(['"', ' '], "")).any(|line| line.contains("failSwapOn:false"))
+}
+
+fn proxy(name: &'static str) -> Option<(&'static str, String)> {
+    let value =
+        [name, &name.to_lowercase()].iter().find_map(|it| std::env::var(it).ok().filter(|it| !it.trim().is_empty()))?;
+    Some((name, value.trim().into()))
+}
+
+fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    extensions.iter().any(|wanted| path.extension().is_some_and(|it| it == *wanted))
+}
+
+impl Device {
+    pub async fn survey() -> anyhow::Result<Self> {
+        Ok(Self {
+            is_root: system::is_root(),
+            has_systemd: Path::new("/run/systemd/system").is_dir(),
+            unix_time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            enrolment: Enrolment::read(DATA_DIR.as_ref()),
+            program: std::env::current_exe()?,
+            has_edge_unit: UNIT_DIRECTORIES.iter().any(|directory| Path::new(directory).join(EDGE_UNIT).exists()),
+            edge: Unit::state(EDGE_UNIT),
+            busy: [LISTEN, TLS_LISTEN, DNS, KUBELET, KUBELET_HEALTH].into_iter().filter(is_busy).collect(),
+            proxies: PROXY_VARIABLES.into_iter().filter_map(proxy).collect(),
+            node: NodeParts::survey().await,
+        })
+    }
+}
+
+impl Runtime {
+    async fn survey() -> Self {
+        match runtime::settings().await {
+            Ok(settings) => Self::Running(settings),
+            Err(error) if !error.is::<std::io::Error>() => Self::Mute(error.to_string()),
+            Err(_) if system::find_program("containerd").is_some() => Self::Stopped,
+            Err(_) => Self::Missing,
+        }
+    }
+
+    pub fn settings(&self) -> Option<&runtime::Settings> {
+        if let Self::Running(settings) = self { Some(settings) } else { None }
+    }
+}
+
+impl NodeParts {
+    async fn survey() -> Self {
+        let runtime = Runtime::survey().await;
+        let settings = runtime.settings().cloned().unwrap_or_default();
+        let plugins = settings.plugin_directories.iter().flat_map(|directory| system::entries(directory));
+        let is_network =
+            |path: &PathBuf| has_extension(path, &["conf", "conflist", "json"]) && !path.ends_with(NETWORK_FILE);
+        let drop_ins = system::entries(KUBELET_DROP_INS.as_ref());
+        let may_swap = drop_ins.iter().any(|path| has_extension(path, &["conf"]) && allows_swap(&read(path)));
+        // A kubelet that was set up by the manual's steps is one of ours.
+        let is_foreign = |path: &str| Path::new(path).exists() && !read(path).contains("name: holdfast\n");
+        let version = |path: PathBuf| (path, system::ask(&["kubelet", "--version"]));
+        Self {
+            kubelet: system::find_program("kubelet").map(version),
+            kubelet_unit: Unit::state(KUBELET_UNIT),
+            plugins: plugins.filter_map(|path| Some(path.file_name()?.to_str()?.to_owned())).collect(),
+            has_network: system::entries(&settings.network_directory).iter().any(is_network),
+            ip: system::find_program("ip"),
+            has_iptables: system::find_program("iptables").is_some(),
+            has_cgroup_v2: Path::new("/sys/fs/cgroup/cgroup.controllers").exists(),
+            swap: if may_swap { Vec::new() } else { swap(&read("/proc/swaps"), &read("/etc/fstab")) },
+            other_cluster: OTHER_CLUSTERS.into_iter().find(|(path, _)| is_foreign(path)),
+            resolv_conf: Path::new(RESOLVED).exists().then_some(RESOLVED),
+            runtime,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn swap_counts_if_it_is_on_or_comes_with_the_next_boot() {
+        let fstab =
+            "# /old none swap sw\r\n/later none swap sw 0 0\r\n/never none swap noauto\n/dev/a / ext4 defaults\n";
+        assert_eq!(swap("Filename Type\n/now file 1 0 -2\n", fstab), ["/later", "/now"]);
+        assert!(allows_swap("\u{feff}failSwapOn: false\r\n") && allows_swap(r#"{"failSwapOn": false}"#));
+        assert!(!allows_swap("# failSwapOn: false\nfailSwapOn: true"));
+    }
+}

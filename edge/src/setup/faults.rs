@@ -1,0 +1,246 @@
+//! All that stands in the way of a join, each with its remedy.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use holdfast_proto::api::labels::check_subdomain;
+use holdfast_proto::wire::Prospect;
+
+use super::device::{Device, NodeParts, Runtime};
+use super::places::*;
+
+const MAX_CLOCK_ERROR: u64 = 120;
+/// Kubernetes' own rule, in minor versions.
+const MAX_KUBELET_LAG: u32 = 3;
+const OLDEST_KUBELET: u32 = 30;
+/// From this one on, a kubelet does not start on cgroup v1.
+const KUBELET_WITHOUT_V1: u32 = 35;
+/// A node's name is also the value of a label.
+const MAX_NODE_NAME: usize = 63;
+const PLUGINS: [&str; 3] = ["loopback", "ptp", "host-local"];
+const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
+
+#[derive(Debug)]
+pub struct Fault {
+    pub what: String,
+    pub remedy: String,
+}
+
+pub fn fault(what: impl Into<String>, remedy: impl Into<String>) -> Fault {
+    Fault { what: what.into(), remedy: remedy.into() }
+}
+
+/// A join, and all that is known about it.
+pub struct Case<'a> {
+    pub name: &'a str,
+    /// The token's, if that parses.
+    pub ca_hash: Option<[u8; 32]>,
+    /// `None` if the hub has not given one.
+    pub prospect: Option<&'a Prospect>,
+    pub device: &'a Device,
+}
+
+/// 34 for `v1.34.3-gke.1`, and for `Kubernetes v1.34.3`.
+fn minor(version: &str) -> Option<u32> {
+    version.split_once("v1.")?.1.split('.').next()?.parse().ok()
+}
+
+impl Case<'_> {
+    /// Those that count for any edge.
+    pub fn of_edge(&self) -> Vec<Fault> {
+        let Device { is_root, has_systemd, edge, .. } = self.device;
+        let bad_name =
+            |why| fault(format!("{:.300?} is no node name: {why}", self.name), "give another with --node-name");
+        let faults = [
+            (!is_root).then(|| fault("this is not run as root", "run it as root")),
+            (!has_systemd).then(|| fault("systemd does not run", "follow the manual's steps for a device without it")),
+            check_subdomain(self.name).err().map(bad_name),
+            self.earlier_join(),
+            self.clock(),
+            self.port(LISTEN, "the edge").filter(|_| !edge.active),
+        ];
+        faults.into_iter().flatten().collect()
+    }
+
+    /// Those that count only for a node.
+    pub fn of_node(&self) -> Vec<Fault> {
+        let (Device { edge, node, .. }, prospect) = (self.device, self.prospect);
+        let is_running = node.kubelet_unit.active && self.device.enrolment.ca_hash.is_some();
+        let has_dns = prospect.is_some_and(|it| !it.dns_domain.is_empty());
+        let hindrance = prospect.and_then(|it| it.hindrance.split_once(": "));
+        let too_long = || fault(format!("a node's name has at most {MAX_NODE_NAME} characters"), "give --node-name");
+        let foreign = |(path, tool)| {
+            fault(format!("this device is a node of another cluster ({path})"), format!("take it out with {tool}"))
+        };
+        let faults = [
+            hindrance.map(|(what, remedy)| fault(what, remedy)),
+            (self.name.len() > MAX_NODE_NAME).then(too_long),
+            node.other_cluster.map(foreign),
+            self.kubelet(),
+            runtime(node),
+            plugins(node),
+            node.ip.is_none().then(|| fault("the program ip is missing", "install the package iproute2")),
+            (!node.has_iptables && !node.has_network)
+                .then(|| fault("iptables is missing", "install the package iptables")),
+            swap(node),
+            self.port(TLS_LISTEN, "the edge").filter(|_| !edge.active),
+            self.port(KUBELET, "the kubelet").filter(|_| !is_running),
+            self.port(KUBELET_HEALTH, "the kubelet").filter(|_| !is_running),
+            self.port(DNS, "CoreDNS").filter(|_| has_dns && self.device.enrolment.ca_hash.is_none()),
+        ];
+        faults.into_iter().flatten().collect()
+    }
+
+    fn earlier_join(&self) -> Option<Fault> {
+        let enrolment = &self.device.enrolment;
+        let earlier = enrolment.node_name.as_ref()?;
+        let what = if enrolment.ca_hash.zip(self.ca_hash).is_some_and(|(ours, theirs)| ours != theirs) {
+            format!("this device has joined another cluster, as {earlier}")
+        } else if earlier != self.name {
+            format!("this device has joined as {earlier}, and not as {:.300}", self.name)
+        } else if self.prospect.is_some_and(|it| !it.has_joined) {
+            "this device has joined before, and was revoked".into()
+        } else {
+            return None;
+        };
+        Some(fault(
+            what,
+            format!("run `holdfast-edge reset`; if `join` did not set it up, stop the edge and empty {DATA_DIR}/"),
+        ))
+    }
+
+    fn clock(&self) -> Option<Fault> {
+        let (ours, theirs) = (self.device.unix_time, self.prospect?.unix_time);
+        let error = humantime::format_duration(Duration::from_secs(ours.abs_diff(theirs) / 60 * 60));
+        let what = format!("the clock is {error} {} the cluster's", if ours < theirs { "behind" } else { "ahead of" });
+        (ours.abs_diff(theirs) > MAX_CLOCK_ERROR).then(|| fault(what, "set it, as with `timedatectl set-ntp true`"))
+    }
+
+    fn port(&self, address: SocketAddr, user: &str) -> Option<Fault> {
+        let remedy = format!("stop what `ss -lntup sport = :{}` shows, or bind it to another address", address.port());
+        self.device.busy.contains(&address).then(|| fault(format!("{address} is in use, and {user} needs it"), remedy))
+    }
+
+    fn kubelet(&self) -> Option<Fault> {
+        let cluster = self.prospect.and_then(|it| minor(&it.kubernetes_version));
+        let release = cluster.map_or("the cluster's version".into(), |minor| format!("Kubernetes 1.{minor}"));
+        let install = format!("install the package kubelet of {release}");
+        let Some((path, version)) = &self.device.node.kubelet else {
+            return Some(fault("the kubelet is missing", install));
+        };
+        let Some(ours) = minor(version) else {
+            return Some(fault(format!("{} does not run", path.display()), install));
+        };
+        let theirs = cluster.unwrap_or(ours);
+        if ours > theirs {
+            Some(fault(format!("the kubelet, 1.{ours}, is newer than the cluster"), install))
+        } else if ours < theirs.saturating_sub(MAX_KUBELET_LAG).max(OLDEST_KUBELET) {
+            Some(fault(format!("the kubelet, 1.{ours}, is too old"), install))
+        } else if ours >= KUBELET_WITHOUT_V1 && !self.device.node.has_cgroup_v2 {
+            Some(fault(
+                format!("a kubelet of 1.{ours} needs cgroup v2"),
+                "boot with systemd.unified_cgroup_hierarchy=1",
+            ))
+        } else {
+            None
+        }
+    }
+}
+
+fn runtime(node: &NodeParts) -> Option<Fault> {
+    let edit = |change| format!("{change} in {CONTAINERD_CONFIG}, and restart containerd");
+    Some(match &node.runtime {
+        Runtime::Missing => fault("containerd is missing", "install the package containerd"),
+        Runtime::Stopped => fault("containerd does not answer", "run `systemctl enable --now containerd`"),
+        Runtime::Mute(why) => {
+            fault(format!("containerd serves no CRI ({why:.300})"), edit("take cri out of disabled_plugins"))
+        }
+        // The kubelet is given containerd's driver. On cgroup v1 either works.
+        Runtime::Running(settings) if node.has_cgroup_v2 && !settings.has_systemd_cgroups => fault(
+            "containerd's cgroup driver is cgroupfs, but systemd manages this device's cgroups",
+            edit("set SystemdCgroup = true among runc's options"),
+        ),
+        Runtime::Running(_) => return None,
+    })
+}
+
+fn plugins(node: &NodeParts) -> Option<Fault> {
+    let directory = node.runtime.settings()?.plugin_directories.first()?.display();
+    let missing: Vec<_> = PLUGINS.into_iter().filter(|name| !node.plugins.contains(*name)).collect();
+    let remedy =
+        format!("install containernetworking-plugins or kubernetes-cni, and check bin_dir in {CONTAINERD_CONFIG}");
+    let what = format!("CNI plugins are missing from {directory}: {}", missing.join(", "));
+    (!missing.is_empty() && !node.has_network).then(|| fault(what, remedy))
+}
+
+fn swap(node: &NodeParts) -> Option<Fault> {
+    let remedy = format!(
+        "run `swapoff -a` and take it out of /etc/fstab, or set `failSwapOn: false` in a KubeletConfiguration in {KUBELET_DROP_INS}/swap.conf"
+    );
+    (!node.swap.is_empty())
+        .then(|| fault(format!("the kubelet does not start with swap ({})", node.swap.join(", ")), remedy))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::runtime::Settings;
+    use super::*;
+
+    fn sound() -> (Device, Prospect) {
+        let settings =
+            Settings { has_systemd_cgroups: true, plugin_directories: vec!["/cni".into()], ..Settings::default() };
+        let node = NodeParts {
+            kubelet: Some(("/kubelet".into(), "Kubernetes v1.34.3".into())),
+            runtime: Runtime::Running(settings),
+            plugins: PLUGINS.map(String::from).into(),
+            ip: Some("/ip".into()),
+            has_iptables: true,
+            has_cgroup_v2: true,
+            ..NodeParts::default()
+        };
+        let prospect = Prospect { kubernetes_version: "v1.34.1-gke.5".into(), unix_time: 1000, ..Prospect::default() };
+        (Device { is_root: true, has_systemd: true, unix_time: 1100, node, ..Device::default() }, prospect)
+    }
+
+    fn kubelet(device: &mut Device, version: &str) {
+        device.node.kubelet = Some(("/kubelet".into(), version.into()));
+    }
+
+    #[test]
+    fn each_fault_is_found_alone() {
+        type Change = fn(&mut Device, &mut Prospect);
+        let cases: [(Change, Option<&str>); 14] = [
+            (|_, _| {}, None),
+            (|it, _| kubelet(it, "Kubernetes v1.31.0"), None),
+            (|it, _| kubelet(it, "Kubernetes v1.30.9"), Some("1.30, is too old")),
+            (|it, _| kubelet(it, "Kubernetes v1.35.0"), Some("newer than the cluster")),
+            (|it, _| kubelet(it, ""), Some("does not run")),
+            (
+                |it, hub| {
+                    kubelet(it, "Kubernetes v1.35.0");
+                    (it.node.has_cgroup_v2, hub.kubernetes_version) = (false, "v1.35.0".into());
+                },
+                Some("needs cgroup v2"),
+            ),
+            (|it, _| it.node.runtime = Runtime::Running(Settings::default()), Some("cgroup driver")),
+            (|it, _| (it.node.runtime, it.node.has_cgroup_v2) = (Runtime::Running(Settings::default()), false), None),
+            (|_, hub| hub.unix_time = 4700, Some("1h behind")),
+            (|it, _| it.unix_time = 1200, Some("3m ahead")),
+            (|it, _| it.node.plugins.clear(), Some("loopback, ptp, host-local")),
+            (|it, _| (it.node.plugins, it.node.has_network) = (Default::default(), true), None),
+            (|it, _| it.enrolment.node_name = Some("shop".into()), Some("was revoked")),
+            (
+                |it, _| (it.enrolment.node_name, it.enrolment.ca_hash) = (Some("shop".into()), Some([2; 32])),
+                Some("another cluster"),
+            ),
+        ];
+        for (change, expected) in cases {
+            let (mut device, mut prospect) = sound();
+            change(&mut device, &mut prospect);
+            let case = Case { name: "shop", ca_hash: Some([1; 32]), prospect: Some(&prospect), device: &device };
+            let faults: Vec<_> = case.of_edge().into_iter().chain(case.of_node()).collect();
+            let is_expected = faults.iter().zip(expected).all(|(fault, part)| fault.what.contains(part));
+            assert!(is_expected && faults.len() == expected.iter().len(), "{expected:?}: {faults:?}");
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! `holdfast-edge join`: its steps, in order. Each can be repeated.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, anyhow, ensure};
+use holdfast_common::process::{BadSettings, one_line};
+use holdfast_proto::api::labels::is_subdomain;
+use holdfast_proto::token::JoinToken;
+use holdfast_proto::wire::Prospect;
+
+use super::device::Device;
+use super::faults::{Case, Fault, fault};
+use super::journal::Journal;
+use super::own_node::OwnNode;
+use super::places::*;
+use super::plan::{File, NodePlan, Plan};
+use super::system::{self, Unit, say};
+use crate::data_dir::DataDir;
+use crate::link::{Address, Inquirer, Membership, Refused, TokenSource};
+use crate::status::Status;
+
+/// For each thing that it waits for.
+const PATIENCE: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+pub struct Wish {
+    pub cloud: Address,
+    pub name: String,
+    pub token: Option<TokenSource>,
+    pub dry_run: bool,
+}
+
+pub async fn join(wish: Wish) -> anyhow::Result<ExitCode> {
+    let advice = "give --token or --token-file, from `holdfast-cloud token create`";
+    let token = wish.token.as_ref().ok_or_else(|| BadSettings(advice.into()))?.read();
+    say(format_args!("Checking this device, and the hub at {} ...", wish.cloud));
+    let device = Device::survey().await?;
+    let Some((token, prospect)) = check(&wish, token, &device).await else { return Ok(ExitCode::FAILURE) };
+    let plan = Plan::new(&wish.cloud, &wish.name, &prospect, &device)?;
+    if prospect.kubelet && prospect.dns_domain.is_empty() {
+        say("Warning: pods on this node will have no DNS, until the chart has dns.enabled=true.");
+    }
+    if wish.dry_run {
+        show(&plan);
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    let _lock = system::lock()?;
+    let mut journal = Journal::load()?.unwrap_or_default();
+    let is_member = prospect.has_joined && device.enrolment.ca_hash.is_some();
+    let is_due = !(journal.is_finished && is_member && is_in_place(&plan));
+    let mut started = None;
+    if is_due {
+        journal.open(&wish.name, &plan).await?;
+        enrol(&wish, &token, is_member).await?;
+        started = Some(SystemTime::now());
+        install(&plan)?;
+    }
+    wait("the link", EDGE_UNIT, check_link).await?;
+    let mut has_changed = is_due;
+    if let Some(node) = &plan.node {
+        has_changed |= bring_up(&OwnNode::new(&wish.name)?, node, started).await?;
+    }
+    if is_due {
+        journal.is_finished = true;
+        journal.save()?;
+    }
+    conclude(&wish.name, &plan, has_changed);
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn ask_hub(wish: &Wish, token: &JoinToken, device: &Device) -> anyhow::Result<Prospect> {
+    let stand_in = holdfast_common::tls::generate_key()?;
+    let key = device.enrolment.key.as_ref().unwrap_or(&stand_in);
+    Inquirer { cloud: &wish.cloud, node_name: &wish.name, token, key }.ask().await
+}
+
+/// The hub's errors and the token's have their remedy after a semicolon, if they know one.
+fn as_fault(error: &anyhow::Error) -> Fault {
+    let text = format!("{error:#}");
+    let (what, remedy) =
+        text.split_once("; ").unwrap_or((&text, "get a new line with `token create --print-join-command`"));
+    fault(what, remedy)
+}
+
+/// `None` once it has reported the faults.
+async fn check(wish: &Wish, token: anyhow::Result<JoinToken>, device: &Device) -> Option<(JoinToken, Prospect)> {
+    let ca_hash = token.as_ref().ok().map(|token| token.ca_hash);
+    let answer = match token {
+        Ok(token) => ask_hub(wish, &token, device).await.map(|prospect| (token, prospect)),
+        Err(error) => Err(error),
+    };
+    let prospect = answer.as_ref().ok().map(|(_, prospect)| prospect);
+    let case = Case { name: &wish.name, ca_hash, prospect, device };
+    let is_news = |error: &&anyhow::Error| is_subdomain(&wish.name) || !error.is::<Refused>();
+    let mut faults: Vec<_> =
+        answer.as_ref().err().filter(is_news).map(as_fault).into_iter().chain(case.of_edge()).collect();
+    let mut if_for_node = Vec::new();
+    match prospect {
+        Some(prospect) if prospect.kubelet => faults.extend(case.of_node()),
+        Some(_) => {}
+        None => if_for_node = case.of_node(),
+    }
+    let list = |faults: &[Fault]| {
+        faults.iter().for_each(|it| eprintln!("  - {}\n    Remedy: {}", one_line(&it.what), one_line(&it.remedy)));
+    };
+    if !faults.is_empty() {
+        eprintln!("error: this device cannot join, and nothing was changed:");
+        list(&faults);
+    }
+    if !if_for_node.is_empty() {
+        eprintln!("And if the token is for a node:");
+        list(&if_for_node);
+    }
+    answer.ok().filter(|_| faults.is_empty())
+}
+
+fn show(plan: &Plan) {
+    let show_file = |File { path, content, mode }: &File| {
+        let hide = |line: &str| match line.split_once('=') {
+            Some((name, value)) if name.ends_with("_PROXY") && value.contains('@') => {
+                format!("    {name}=(not shown)\n")
+            }
+            _ => format!("    {line}\n"),
+        };
+        say(format_args!(
+            "Would write {} ({mode:o}):\n{}",
+            path.display(),
+            content.lines().map(hide).collect::<String>()
+        ));
+    };
+    say(format_args!("Would note how this device is now in {JOURNAL}, for `reset`."));
+    say(format_args!("Would use the token, and keep a new key and the hub's CA in {DATA_DIR}.\n"));
+    if let Some(program) = &plan.program {
+        say(format_args!("Would copy {} to {PROGRAM}.\n", program.display()));
+    }
+    plan.files.iter().for_each(show_file);
+    plan.commands().iter().for_each(|words| say(format_args!("Would run {}", words.join(" "))));
+    if let Some(network) = plan.node.as_ref().and_then(|node| node.network.as_ref()) {
+        say("");
+        show_file(&network.file(&["THE NODE'S POD CIDR".into()]));
+    }
+    say("Nothing was changed.");
+}
+
+fn is_in_place(plan: &Plan) -> bool {
+    let runs = |unit: &&str| Unit::state(unit) == Unit { enabled: true, active: true };
+    plan.files.iter().all(File::is_in_place) && plan.units.iter().all(runs)
+}
+
+/// It is done here and not by the edge, so that the token is never written anywhere.
+async fn enrol(wish: &Wish, token: &JoinToken, is_member: bool) -> anyhow::Result<()> {
+    if !is_member && Unit::state(EDGE_UNIT).active {
+        system::run(&["systemctl", "stop", EDGE_UNIT])?;
+    }
+    let data = DataDir::create(DATA_DIR.as_ref())?;
+    if !is_member {
+        // systemd gives the files to the edge's user only if the directory has another owner.
+        std::os::unix::fs::chown(DATA_DIR, Some(0), Some(0)).with_context(|| format!("cannot take over {DATA_DIR}"))?;
+    }
+    let mut membership = Membership::load(data, wish.name.clone(), Some(TokenSource::Text(token.reveal())))?;
+    // For a member too, whose new token may give it more.
+    let ca = Inquirer { cloud: &wish.cloud, node_name: &wish.name, token, key: &membership.key }.bind().await?;
+    if !is_member {
+        membership.join(token, &ca).await?;
+        say(format_args!("Joined as {}, with a key in {DATA_DIR}", wish.name));
+    }
+    Ok(())
+}
+
+/// Whether it was not yet as it should be.
+fn write(file: &File) -> anyhow::Result<bool> {
+    let is_due = !file.is_in_place();
+    if is_due {
+        system::write(&file.path, file.content.as_bytes(), file.mode)?;
+        say(format_args!("Wrote {}", file.path.display()));
+    }
+    Ok(is_due)
+}
+
+fn install(plan: &Plan) -> anyhow::Result<()> {
+    if let Some(program) = plan.program.as_ref().filter(|_| !Path::new(PROGRAM).exists()) {
+        system::write(PROGRAM.as_ref(), &std::fs::read(program).context("cannot read this program")?, 0o755)?;
+        say(format_args!("Wrote {PROGRAM}"));
+    }
+    for file in &plan.files {
+        write(file)?;
+    }
+    if plan.node.is_some() {
+        system::make_directory(KUBELET_DROP_INS.as_ref())?;
+    }
+    for words in plan.commands() {
+        system::run(&words)?;
+        say(format_args!("Ran {}", words.join(" ")));
+    }
+    Ok(())
+}
+
+async fn check_link() -> anyhow::Result<()> {
+    let link = Status::fetch(LISTEN).await?.link;
+    ensure!(link.up, "{}", link.reason.unwrap_or_default());
+    Ok(())
+}
+
+/// `unit` is the one whose log would say why not.
+async fn wait<T>(what: &str, unit: &str, look: impl AsyncFn() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    say(format_args!("Waiting for {what} ..."));
+    let start = Instant::now();
+    loop {
+        match look().await {
+            Err(_) if start.elapsed() < PATIENCE => tokio::time::sleep(POLL_INTERVAL).await,
+            outcome => {
+                let advice = format!("see `journalctl -u {unit}`, and run this again");
+                return outcome.map_err(|why| anyhow!("gave up waiting for {what} ({why:#}); {advice}"));
+            }
+        }
+    }
+}
+
+/// `started` is when this run has started the kubelet, if it has. Gives whether it has written the pod network.
+async fn bring_up(node: &OwnNode, plan: &NodePlan, started: Option<SystemTime>) -> anyhow::Result<bool> {
+    let registered = wait("the Node", KUBELET_UNIT, async || node.get().await).await?;
+    if started.is_some() {
+        node.label(&registered, &plan.labels).await?;
+    }
+    let mut has_written = false;
+    if let Some(network) = &plan.network {
+        has_written =
+            write(&network.file(&wait("its pod CIDR", KUBELET_UNIT, async || node.pod_cidrs().await).await?))?;
+    }
+    let since = started.unwrap_or(SystemTime::UNIX_EPOCH);
+    wait("it to be Ready", KUBELET_UNIT, async || node.check_ready(since).await).await?;
+    Ok(has_written)
+}
+
+fn conclude(name: &str, plan: &Plan, has_changed: bool) {
+    let state = match plan.node {
+        Some(_) => format!("The node {name} is Ready."),
+        None => format!("The edge {name} is connected, and serves the Kubernetes API at http://{LISTEN}."),
+    };
+    let rest = if has_changed {
+        "`holdfast-edge status` shows its link, and `holdfast-edge reset` undoes this."
+    } else {
+        "Nothing had to change."
+    };
+    say(format_args!("\n{state} {rest}"));
+}

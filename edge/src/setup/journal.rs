@@ -1,0 +1,121 @@
+//! How the device was before `join` changed it. Each entry is on disk before its change is made.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+
+use super::places::*;
+use super::plan::Plan;
+use super::runtime;
+use super::system::{self, Unit};
+
+/// The kubelet and the runtime fill these.
+const KUBELET_TREES: [&str; 5] =
+    ["/var/lib/kubelet", "/var/log/pods", "/var/log/containers", "/usr/libexec/kubernetes", "/run/holdfast-pods"];
+const KUBELET_DIRECTORIES: [&str; 2] = [KUBELET_DROP_INS, "/var/lib/cni/results"];
+/// The kubelet makes it, if its cgroup driver is systemd.
+const PODS_SLICE: &str = "kubepods.slice";
+
+/// This is a file format.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Journal {
+    pub node_name: String,
+    /// Whether the last `join` came to its end.
+    pub is_finished: bool,
+    /// Each with what was in its place.
+    pub files: BTreeMap<PathBuf, Option<Earlier>>,
+    /// Those that were not there. They are removed if they are empty.
+    pub directories: BTreeSet<PathBuf>,
+    /// Each with the entries that it had, if it was there. All else in it is removed.
+    pub trees: BTreeMap<PathBuf, Option<Vec<PathBuf>>>,
+    pub units: BTreeMap<String, Unit>,
+    pub node: Option<EarlierNode>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Earlier {
+    pub content: String,
+    pub mode: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EarlierNode {
+    pub had_address: bool,
+    /// containerd's pods.
+    pub sandboxes: BTreeSet<String>,
+}
+
+pub fn has_address() -> bool {
+    system::ask(&["ip", "-oneline", "address", "show", "dev", "lo"]).contains(&format!(" {ADDRESS}/32 "))
+}
+
+fn earlier(path: &Path) -> anyhow::Result<Option<Earlier>> {
+    let read = || {
+        std::io::Result::Ok(Earlier {
+            content: fs::read_to_string(path)?,
+            mode: path.metadata()?.permissions().mode() & 0o777,
+        })
+    };
+    match read() {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some).with_context(|| format!("cannot keep a copy of {}", path.display())),
+    }
+}
+
+impl Journal {
+    pub fn load() -> anyhow::Result<Option<Self>> {
+        let Some(Earlier { content, .. }) = earlier(JOURNAL.as_ref())? else { return Ok(None) };
+        serde_json::from_str(&content)
+            .with_context(|| format!("{JOURNAL} is damaged; remove it, and then by hand what `join` made"))
+    }
+
+    pub fn save(&self) -> anyhow::Result<()> {
+        system::write(JOURNAL.as_ref(), &serde_json::to_vec_pretty(self)?, 0o600)
+    }
+
+    pub fn remove() -> anyhow::Result<()> {
+        system::remove(JOURNAL.as_ref())
+    }
+
+    /// Notes what the plan touches, unless an earlier run has.
+    pub async fn open(&mut self, node_name: &str, plan: &Plan) -> anyhow::Result<()> {
+        (self.node_name, self.is_finished) = (node_name.into(), false);
+        let network = plan.node.as_ref().and_then(|node| node.network.as_ref()).map(|network| &*network.path);
+        let program = Some(Path::new(PROGRAM)).filter(|path| plan.program.is_some() && !path.exists());
+        for path in plan.files.iter().map(|file| &*file.path).chain(network).chain(program) {
+            if !self.files.contains_key(path) {
+                self.files.insert(path.into(), earlier(path)?);
+                self.note_directories(path.parent().unwrap_or(path));
+            }
+        }
+        // An edge that was there before keeps all its data.
+        if !system::exists(DATA_DIR.as_ref()) && !system::exists(PRIVATE_DATA_DIR.as_ref()) {
+            [DATA_DIR, PRIVATE_DATA_DIR].iter().for_each(|path| self.note_tree(path.as_ref()));
+        }
+        for unit in plan.units.iter().copied().chain(plan.node.as_ref().map(|_| PODS_SLICE)) {
+            self.units.entry(unit.into()).or_insert_with(|| Unit::state(unit));
+        }
+        if plan.node.is_some() && self.node.is_none() {
+            KUBELET_TREES.iter().for_each(|path| self.note_tree(path.as_ref()));
+            KUBELET_DIRECTORIES.iter().for_each(|path| self.note_directories(path.as_ref()));
+            self.node = Some(EarlierNode { had_address: has_address(), sandboxes: runtime::sandboxes().await? });
+        }
+        self.save()
+    }
+
+    fn note_directories(&mut self, innermost: &Path) {
+        self.directories.extend(innermost.ancestors().take_while(|path| !system::exists(path)).map(PathBuf::from));
+    }
+
+    fn note_tree(&mut self, path: &Path) {
+        self.trees.entry(path.into()).or_insert_with(|| system::exists(path).then(|| system::entries(path)));
+        self.note_directories(path.parent().unwrap_or(path));
+    }
+}

@@ -1,0 +1,18 @@
+//! `join` and `reset`.
+//!
+//! `join` looks at the device (`device`) and asks the hub, finds all that is wrong (`faults`), and works out what the
+//! device should have (`plan`). It notes how things were (`journal`) before it changes them, and `reset` goes by that.
+
+mod device;
+mod faults;
+mod join;
+mod journal;
+mod own_node;
+mod places;
+mod plan;
+mod reset;
+mod runtime;
+mod system;
+
+pub use self::join::{Wish, join};
+pub use self::reset::reset;

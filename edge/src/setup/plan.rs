@@ -1,0 +1,191 @@
+//! The files and units that a device should have.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use holdfast_proto::api::labels::{is_subdomain, parse_label};
+use holdfast_proto::wire::Prospect;
+use serde_json::{Value, json};
+
+use super::device::Device;
+use super::places::*;
+use crate::link::Address;
+use crate::node;
+
+const HEADER: &str = "# Made by `holdfast-edge join`, and removed by `holdfast-edge reset`.";
+const PACKAGED_UNIT: &str = include_str!("../../../deploy/systemd/holdfast-edge.service");
+const SETTINGS: &str = "/etc/holdfast/edge.env";
+const KUBELET_CONFIG: &str = "/etc/holdfast/kubelet.json";
+const KUBECONFIG: &str = "/etc/holdfast/kubelet.conf";
+const DEFAULT_DOMAIN: &str = "cluster.local";
+/// The second keeps Azure's controller from deleting the Node.
+const LABELS: [&str; 2] = ["holdfast.io/edge=true", "kubernetes.azure.com/managed=false"];
+
+/// It takes the place of the package's, which waits for the network.
+const KUBELET_UNIT_TEXT: &str = "[Unit]
+Description=Kubernetes node agent, behind Holdfast
+Wants=holdfast-edge.service containerd.service
+After=holdfast-edge.service containerd.service
+StartLimitIntervalSec=0
+
+[Service]
+Restart=always
+RestartSec=2
+
+[Install]
+WantedBy=multi-user.target";
+
+pub struct File {
+    pub path: PathBuf,
+    pub content: String,
+    pub mode: u32,
+}
+
+pub struct Plan {
+    /// This program, if it is to be copied to [`PROGRAM`].
+    pub program: Option<PathBuf>,
+    pub files: Vec<File>,
+    /// In the order in which they start.
+    pub units: Vec<&'static str>,
+    pub node: Option<NodePlan>,
+}
+
+pub struct NodePlan {
+    /// Each as `KEY=VALUE`.
+    pub labels: Vec<String>,
+    /// `None` if the device has a pod network.
+    pub network: Option<Network>,
+}
+
+/// It is written once the Node's CIDRs are known.
+pub struct Network {
+    pub path: PathBuf,
+    has_portmap: bool,
+}
+
+fn commented(path: impl Into<PathBuf>, text: &str) -> File {
+    File { path: path.into(), content: format!("{HEADER}\n{}\n", text.trim_end()), mode: 0o644 }
+}
+
+fn json_file(path: impl Into<PathBuf>, value: &Value) -> File {
+    File { path: path.into(), content: format!("{value:#}\n"), mode: 0o644 }
+}
+
+fn drop_in(unit: &str, service: &str) -> File {
+    commented(format!("/etc/systemd/system/{unit}.d/90-holdfast.conf"), &format!("[Service]\n{service}"))
+}
+
+/// As an `EnvironmentFile` has it.
+fn variable((name, value): &(&str, String)) -> String {
+    format!("{name}=\"{}\"\n", value.replace('\\', r"\\").replace('"', "\\\""))
+}
+
+/// A unit can run a program from these, and it stays there.
+fn is_installed(program: &Path) -> bool {
+    let is_plain =
+        program.to_str().is_some_and(|text| text.chars().all(|c| c.is_ascii_alphanumeric() || "/-_.".contains(c)));
+    is_plain && ["/usr", "/opt"].iter().any(|directory| program.starts_with(directory))
+}
+
+impl Plan {
+    /// For a device without faults.
+    pub fn new(cloud: &Address, name: &str, prospect: &Prospect, device: &Device) -> anyhow::Result<Self> {
+        let domain = if prospect.dns_domain.is_empty() { DEFAULT_DOMAIN } else { &prospect.dns_domain };
+        // These go into a unit that runs as root.
+        let is_sound = is_subdomain(domain) && prospect.node_labels.iter().all(|label| parse_label(label).is_some());
+        ensure!(is_sound, "the hub gives a label or a DNS domain that is not valid; make a new token");
+
+        let mut plan = Self { program: None, files: Vec::new(), units: vec![EDGE_UNIT], node: None };
+        if !device.has_edge_unit {
+            plan.add_edge_unit(&device.program);
+        }
+        let mut settings = vec![
+            ("HOLDFAST_CLOUD", cloud.to_string()),
+            ("HOLDFAST_NODE_NAME", name.into()),
+            ("HOLDFAST_DATA_DIR", DATA_DIR.into()),
+            ("HOLDFAST_LISTEN", LISTEN.to_string()),
+        ];
+        let mut service = format!("EnvironmentFile={SETTINGS}\n");
+        if prospect.kubelet {
+            settings
+                .extend([("HOLDFAST_TLS_LISTEN", TLS_LISTEN.to_string()), ("HOLDFAST_CLUSTER_DOMAIN", domain.into())]);
+            let ip = device.node.ip.as_ref().context("ip is missing")?.display();
+            service += &format!("ExecStartPre=+{ip} address replace {ADDRESS}/32 dev lo");
+            plan.add_kubelet(name, domain, &prospect.node_labels, device)?;
+        }
+        let settings: String = settings.iter().chain(&device.proxies).map(variable).collect();
+        // A proxy's address may have a password.
+        plan.files.extend([File { mode: 0o600, ..commented(SETTINGS, &settings) }, drop_in(EDGE_UNIT, &service)]);
+        Ok(plan)
+    }
+
+    fn add_edge_unit(&mut self, program: &Path) {
+        let installed = if is_installed(program) { program } else { PROGRAM.as_ref() };
+        self.program = (installed != program).then(|| program.into());
+        let unit = PACKAGED_UNIT.replace("/usr/bin/holdfast-edge", &installed.to_string_lossy());
+        let unit = unit.replace("EnvironmentFile=", "EnvironmentFile=-");
+        self.files.push(commented(format!("/usr/local/lib/systemd/system/{EDGE_UNIT}"), &unit));
+    }
+
+    fn add_kubelet(&mut self, name: &str, domain: &str, labels: &[String], device: &Device) -> anyhow::Result<()> {
+        let (parts, labels) = (&device.node, [&LABELS.map(String::from), labels].concat());
+        let (kubelet, _) = parts.kubelet.as_ref().context("the kubelet is missing")?;
+        let runtime = parts.runtime.settings().context("containerd does not answer")?;
+
+        let mut config = node::kubelet_config(DATA_DIR.as_ref(), TLS_LISTEN, domain, name, KUBELET.port())?;
+        config["cgroupDriver"] = if runtime.has_systemd_cgroups { "systemd" } else { "cgroupfs" }.into();
+        if let Some(path) = parts.resolv_conf {
+            config["resolvConf"] = path.into();
+        }
+        // In a drop-in, which comes after that of kubeadm's package.
+        let service = format!(
+            "EnvironmentFile=-/etc/default/kubelet\nEnvironmentFile=-/etc/sysconfig/kubelet\nExecStart=\n\
+             ExecStart={} --config {KUBELET_CONFIG} --config-dir {KUBELET_DROP_INS} --kubeconfig {KUBECONFIG} \
+             --hostname-override {name} --node-labels {} $KUBELET_EXTRA_ARGS",
+            kubelet.display(),
+            labels.join(","),
+        );
+        self.files.extend([
+            json_file(KUBELET_CONFIG, &config),
+            commented(KUBECONFIG, &node::kubeconfig(DATA_DIR.as_ref(), TLS_LISTEN)?),
+            commented(format!("/etc/systemd/system/{KUBELET_UNIT}"), KUBELET_UNIT_TEXT),
+            drop_in(KUBELET_UNIT, &service),
+        ]);
+        self.units.push(KUBELET_UNIT);
+        let network = Network {
+            path: runtime.network_directory.join(NETWORK_FILE),
+            has_portmap: parts.plugins.contains("portmap"),
+        };
+        self.node = Some(NodePlan { labels, network: (!parts.has_network).then_some(network) });
+        Ok(())
+    }
+
+    pub fn commands(&self) -> Vec<Vec<&'static str>> {
+        let each = |verb| self.units.iter().map(move |unit| vec!["systemctl", verb, unit]);
+        [vec!["systemctl", "daemon-reload"]].into_iter().chain(each("enable")).chain(each("restart")).collect()
+    }
+}
+
+impl Network {
+    /// Each pod is routed, and not bridged, so that Services work without the module `br_netfilter`.
+    pub fn file(&self, cidrs: &[String]) -> File {
+        let is_v6 =
+            |cidr: &str| cidr.split('/').next().and_then(|it| it.parse::<IpAddr>().ok()).is_some_and(|it| it.is_ipv6());
+        let ranges: Vec<_> = cidrs.iter().map(|cidr| json!([{ "subnet": cidr }])).collect();
+        let routes: Vec<_> =
+            cidrs.iter().map(|cidr| json!({ "dst": if is_v6(cidr) { "::/0" } else { "0.0.0.0/0" } })).collect();
+        // In /run, since a power cut gives no address back, and a range would fill up.
+        let ipam = json!({ "type": "host-local", "dataDir": "/run/holdfast-pods", "ranges": ranges, "routes": routes });
+        let mut plugins = vec![json!({ "type": "ptp", "ipMasq": true, "ipam": ipam })];
+        plugins
+            .extend(self.has_portmap.then(|| json!({ "type": "portmap", "capabilities": { "portMappings": true } })));
+        json_file(&self.path, &json!({ "cniVersion": "0.4.0", "name": "holdfast", "plugins": plugins }))
+    }
+}
+
+impl File {
+    pub fn is_in_place(&self) -> bool {
+        std::fs::read(&self.path).is_ok_and(|content| content == self.content.as_bytes())
+    }
+}
