@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::error::ErrorKind;
-pub use clap_complete::Shell;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+pub use clap_complete::Shell;
 
 #[derive(Debug, Clone, Copy, clap::ValueEnum)]
 pub enum LogFormat {
@@ -69,6 +70,21 @@ pub fn main<Cli: clap::Parser>(run: impl FnOnce(Cli) -> anyhow::Result<ExitCode>
             ExitCode::from(2)
         }
     }
+}
+
+/// For a program that has glibc linked in. It would load the modules that `/etc/nsswitch.conf` names, which are made for
+/// the device's own C library. `/etc/hosts` and DNS need none. It must come before any thread is started.
+#[cfg(target_env = "gnu")]
+#[allow(unsafe_code)]
+pub fn resolve_without_modules() {
+    unsafe extern "C" {
+        fn __nss_configure_lookup(
+            database: *const std::ffi::c_char,
+            services: *const std::ffi::c_char,
+        ) -> std::ffi::c_int;
+    }
+    // SAFETY: both are C strings that live for ever, as <nss.h> asks.
+    unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
 }
 
 /// An environment file has `NAME=` for a setting that is not used.

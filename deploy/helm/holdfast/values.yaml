@@ -1,7 +1,7 @@
 replicas: 2
 
 image:
-  # No image is published: build deploy/Containerfile and push it to your registry.
+  # No image is published: deploy/release makes one, which you push to your registry.
   repository: holdfast-cloud
   # The chart's appVersion if empty.
   tag: ""
