@@ -8,6 +8,7 @@ pub mod cluster;
 pub mod conversation;
 pub mod edge;
 pub mod gate;
+pub mod keys;
 pub mod migrations;
 pub mod node;
 pub mod objects;

@@ -1,15 +1,13 @@
 //! Tells Holdfast's story with real programs and real requests, then lets the user play.
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use crossterm::event::{self, Event, KeyCode, KeyModifiers};
-use crossterm::terminal;
 use holdfast_tests::World;
 use holdfast_tests::api::{name, version};
 use holdfast_tests::edge::Edge;
+use holdfast_tests::keys::{Keys, has_terminal};
 use holdfast_tests::objects::{CONFIGMAPS, labels, rule};
+use holdfast_tests::relay::Mode;
 use holdfast_tests::tools::tool;
 use holdfast_tests::world::access;
 use serde_json::json;
@@ -72,18 +70,10 @@ async fn story(listen: std::net::SocketAddr) -> anyhow::Result<()> {
     }
     list(&edge).await;
 
-    if std::io::stdin().is_terminal() && std::io::stdout().is_terminal() {
+    if has_terminal() {
         play(&world, &edge).await?;
     }
     Ok(())
-}
-
-struct RawMode;
-
-impl Drop for RawMode {
-    fn drop(&mut self) {
-        let _ = terminal::disable_raw_mode();
-    }
 }
 
 async fn play(world: &World, edge: &Edge) -> anyhow::Result<()> {
@@ -94,26 +84,16 @@ async fn play(world: &World, edge: &Edge) -> anyhow::Result<()> {
     println!("   {at_edge} get services -A");
     println!("   {} --kubeconfig {} create configmap news", kubectl.display(), world.cluster.kubeconfig.display());
     println!("\nSpace cuts or restores the link; q quits. The link is up.");
-    terminal::enable_raw_mode()?;
-    let (_raw, mut is_up) = (RawMode, true);
-    loop {
-        if !event::poll(Duration::ZERO)? {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            continue;
-        }
-        let Event::Key(key) = event::read()? else { continue };
-        match key.code {
-            KeyCode::Char('q') => return Ok(()),
-            KeyCode::Char('c' | 'd') if key.modifiers.contains(KeyModifiers::CONTROL) => return Ok(()),
-            KeyCode::Char(' ') => {
-                is_up = !is_up;
-                edge.link.set(if is_up { holdfast_tests::relay::Mode::Up } else { holdfast_tests::relay::Mode::Cut });
-                println!(
-                    "{}\r",
-                    if is_up { "The link is up; the edge reconnects within 20 s." } else { "The link is cut." }
-                );
-            }
-            _ => {}
+    let (keys, mut is_up) = (Keys::take()?, true);
+    while let Some(key) = keys.next().await? {
+        if key == ' ' {
+            is_up = !is_up;
+            edge.link.set(if is_up { Mode::Up } else { Mode::Cut });
+            println!(
+                "{}\r",
+                if is_up { "The link is up; the edge reconnects within 20 s." } else { "The link is cut." }
+            );
         }
     }
+    Ok(())
 }

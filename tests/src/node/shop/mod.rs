@@ -89,10 +89,14 @@ impl Shop {
         self.resolver.signal(Signal::SIGSTOP);
     }
 
-    /// Waits until all is as it was before the outage.
-    pub async fn restore_link(&mut self) {
+    pub fn mend_link(&mut self) {
         self.device.link.set(Mode::Up);
         self.resolver.signal(Signal::SIGCONT);
+    }
+
+    /// Waits until all is as it was before the outage.
+    pub async fn restore_link(&mut self) {
+        self.mend_link();
         self.settle().await;
     }
 
