@@ -22,6 +22,12 @@ pub fn chart() -> PathBuf {
     directory().join("source/deploy/helm/holdfast")
 }
 
+/// Builds its Debian package into `output`.
+pub fn package(output: &Path) -> PathBuf {
+    let mut build = Command::new(directory().join("source/deploy/deb/build"));
+    output_of(build.arg(program("holdfast-edge")).env("CARGO_TARGET_DIR", output)).unwrap().trim().into()
+}
+
 fn directory() -> PathBuf {
     let directory = cache().join(COMMIT);
     build(&directory).unwrap_or_else(|error| panic!("cannot build the release {COMMIT}: {error:#}"));

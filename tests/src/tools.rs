@@ -217,11 +217,15 @@ fn install_from_conda(conda: &Path, prefix: &Path, packages: &[&str]) -> Result<
     output_of(&mut command).map(drop)
 }
 
+pub(crate) fn debian_mirror(apt: &Path) -> Result<String> {
+    let mirrors = output_of(Command::new(apt).args(["indextargets", "--no-release-info", "--format", "$(REPO_URI)"]))?;
+    Ok(mirrors.lines().find(|it| it.ends_with("/debian/")).context("apt has no Debian mirror")?.into())
+}
+
 /// From the machine's own Debian mirror, with package lists of its own, so that the machine is left as it is.
 fn unpack_etcd(apt: &Path, prefix: &Path) -> Result<()> {
     progress(&format!("Unpacking etcd from Debian {DEBIAN} into {}\n", prefix.display()));
-    let mirrors = output_of(Command::new(apt).args(["indextargets", "--no-release-info", "--format", "$(REPO_URI)"]))?;
-    let mirror = mirrors.lines().find(|it| it.ends_with("/debian/")).context("apt has no Debian mirror")?;
+    let mirror = debian_mirror(apt)?;
     let scratch = tempfile::tempdir()?;
     let sources = scratch.path().join("sources.list");
     let keys = "/usr/share/keyrings/debian-archive-keyring.gpg";

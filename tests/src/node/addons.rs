@@ -9,13 +9,22 @@ use super::{GATEWAY, Site, image, values};
 use crate::process::Process;
 use crate::tools::tool;
 
-const COREDNS: &str = "example.com/coredns:1";
+/// The chart's own default, whichever release the program is.
+const COREDNS: &str = "docker.io/coredns/coredns:1.12.1";
 pub const OUTSIDE_NAME: &str = "bank.example.com";
 pub const OUTSIDE_ADDRESS: &str = "192.0.2.7";
 
 impl Site {
     /// Devices that are made afterwards have their images.
     pub async fn install_addons(&mut self) {
+        self.install_kube_proxy().await;
+        let mut values = values();
+        values["dns"] = json!({ "enabled": true });
+        self.cluster.install(&values).await;
+    }
+
+    /// Devices that are made afterwards have its image, and that of CoreDNS.
+    pub async fn install_kube_proxy(&mut self) {
         let version = self.admin.get("/version").await.ok()["gitVersion"].as_str().unwrap().to_owned();
         let kubeadm = |kind: &str| json!({ "apiVersion": "kubeadm.k8s.io/v1beta3", "kind": kind });
         let (mut init, mut cluster) = (kubeadm("InitConfiguration"), kubeadm("ClusterConfiguration"));
@@ -28,10 +37,6 @@ impl Site {
         let kubeconfig = format!("--kubeconfig={}", self.cluster.kubeconfig.display());
         let phase = ["init", "phase", "addon", "kube-proxy", "--config=kubeadm.yaml", &kubeconfig];
         self.cluster.run("kubeadm", &phase).await.success();
-
-        let mut values = values();
-        values["dns"] = json!({ "enabled": true, "image": COREDNS });
-        self.cluster.install(&values).await;
 
         let (kube_proxy, nft) = (tool("kube-proxy").await, which::which("nft").unwrap());
         self.images = vec![

@@ -1,17 +1,5 @@
-# A device's init. It runs in the device's directory, in new namespaces, and its end is a power cut.
+# A device's init, after cgroups.sh. It runs in the device's directory, and its end is a power cut.
 # File 9 is the network that the control plane is in.
-set -eu
-[ $$ = 1 ]
-
-hierarchies=$(cut -d: -f2 /proc/self/cgroup)
-mount -t tmpfs tmpfs /sys/fs/cgroup
-for hierarchy in $hierarchies; do
-    directory=/sys/fs/cgroup/${hierarchy#name=}
-    case $hierarchy in name=*) hierarchy=none,$hierarchy ;; esac
-    mkdir "$directory"
-    mount -t cgroup -o "$hierarchy" cgroup "$directory"
-done
-
 for directory in /run /var/lib /var/log /usr/libexec; do
     mount -t tmpfs tmpfs $directory
 done

@@ -2,13 +2,13 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::{Value, json};
 
 use super::cgroups::Cgroups;
-use super::{GATEWAY, Pace, image};
+use super::{GATEWAY, Pace, REGISTRY, image};
 use crate::cluster::Cluster;
 use crate::process::{Output, Process, command, program, run};
 use crate::relay::Relay;
@@ -16,7 +16,7 @@ use crate::tools::tool;
 
 pub(super) const CNI_PLUGIN: &str = "/usr/lib/cni/ptp";
 /// Takes the cgroups as its arguments.
-const ENTER: &str = r#"for cgroup; do echo $$ >"$cgroup/cgroup.procs" || exit; done
+pub(super) const ENTER: &str = r#"for cgroup; do echo $$ >"$cgroup/cgroup.procs" || exit; done
 exec 9</proc/self/ns/net
 exec setpriv --pdeathsig KILL unshare --cgroup --mount --net --uts --ipc --pid --fork --kill-child --mount-proc sh boot.sh"#;
 
@@ -41,6 +41,41 @@ pub(super) fn kube_proxy_config() -> Value {
         "mode": "nftables",
         "conntrack": { "maxPerCore": 0, "min": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s" },
         "oomScoreAdj": 0,
+    })
+}
+
+/// For a containerd whose networks are in `network_directory`.
+pub(super) fn containerd_config(network_directory: &Path) -> String {
+    format!(
+        r#"version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{}"
+restrict_oom_score_adj = true
+disable_apparmor = true
+containerd.snapshotter = "native"
+cni = {{ bin_dir = "/usr/lib/cni", conf_dir = {} }}
+registry.mirrors."{REGISTRY}".endpoint = ["http://{REGISTRY}"]
+"#,
+        image::NAME,
+        json!(network_directory),
+    )
+}
+
+/// A drop-in for a kubelet.
+pub(super) fn confinement() -> Value {
+    json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        // These keep it from changing the host.
+        "protectKernelDefaults": true,
+        "cgroupsPerQOS": false,
+        "enforceNodeAllocatable": [],
+        "makeIPTablesUtilChains": false,
+        "oomScoreAdj": 0,
+        // And these keep the host's state from mattering.
+        "evictionHard": { "memory.available": "1Mi" },
+        "imageGCHighThresholdPercent": 100,
     })
 }
 
@@ -72,7 +107,7 @@ impl Device {
             fs::write(home.join(format!("images/{number}.tar")), image).unwrap();
         }
         write("resolv.conf", format!("nameserver {GATEWAY}\nsearch lan\n"));
-        write("boot.sh", include_str!("boot.sh").into());
+        write("boot.sh", [include_str!("cgroups.sh"), include_str!("boot.sh")].concat());
 
         let kubeconfig = |server: String, token: String| {
             let cluster = json!({ "server": server, "insecure-skip-tls-verify": server.starts_with("https") });
@@ -102,37 +137,9 @@ impl Device {
         let ipam = json!({ "type": "host-local", "subnet": format!("10.244.{number}.0/24"), "routes": [{ "dst": "0.0.0.0/0" }] });
         let network = json!({ "cniVersion": "1.0.0", "name": "pods", "plugins": [{ "type": "ptp", "ipam": ipam }] });
         write("cni/pods.conflist", network.to_string());
-        write(
-            "containerd.toml",
-            format!(
-                r#"version = 2
-disabled_plugins = ["io.containerd.internal.v1.opt"]
-[plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "{}"
-restrict_oom_score_adj = true
-disable_apparmor = true
-containerd.snapshotter = "native"
-cni = {{ bin_dir = "/usr/lib/cni", conf_dir = {} }}
-"#,
-                image::NAME,
-                json!(home.join("cni")),
-            ),
-        );
-        let mut kubelet = json!({
-            "apiVersion": "kubelet.config.k8s.io/v1beta1",
-            "kind": "KubeletConfiguration",
-            // These keep it from changing the host.
-            "protectKernelDefaults": true,
-            "cgroupsPerQOS": false,
-            "enforceNodeAllocatable": [],
-            "makeIPTablesUtilChains": false,
-            "oomScoreAdj": 0,
-            // And these keep the host's state from mattering.
-            "failSwapOn": false,
-            "resolvConf": home.join("resolv.conf"),
-            "evictionHard": { "memory.available": "1Mi" },
-            "imageGCHighThresholdPercent": 100,
-        });
+        write("containerd.toml", containerd_config(&home.join("cni")));
+        let mut kubelet = confinement();
+        (kubelet["failSwapOn"], kubelet["resolvConf"]) = (false.into(), json!(home.join("resolv.conf")));
         if pace == Pace::Quick {
             (kubelet["nodeLeaseDurationSeconds"], kubelet["syncFrequency"]) = (8.into(), "5s".into());
         }

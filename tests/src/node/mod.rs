@@ -5,6 +5,7 @@ mod addons;
 mod cgroups;
 pub mod device;
 mod image;
+pub mod machine;
 pub mod pod;
 pub mod shop;
 
@@ -25,7 +26,10 @@ use crate::tools::tool;
 use crate::{pki, until};
 
 /// Where devices find the hub, or the apiserver.
-const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
+
+/// The ordinary node pulls from a registry there, if a test starts one.
+pub const REGISTRY: SocketAddr = SocketAddr::new(IpAddr::V4(GATEWAY), 5000);
 
 /// What Nodes name, if the hub has a tunnel.
 pub const TUNNEL: SocketAddr = SocketAddr::new(IpAddr::V4(GATEWAY), 10002);
@@ -88,7 +92,12 @@ impl Site {
         // The Service `kubernetes` leads to the gateway, where only a direct device's link listens.
         let flags = ["--advertise-address=10.200.0.1", "--endpoint-reconciler-type=lease", "--allow-privileged"];
         let cluster = Cluster::with_flags(&[&flags, &pki::APISERVER_FLAGS, toleration, apiserver_flags].concat()).await;
-        let controller_flags = ["--service-account-private-key-file=sa.key", "--root-ca-file=certs/apiserver.crt"];
+        let controller_flags = [
+            "--service-account-private-key-file=sa.key",
+            "--root-ca-file=certs/apiserver.crt",
+            "--allocate-node-cidrs",
+            "--cluster-cidr=10.245.0.0/16",
+        ];
         let controller_flags =
             [&controller_flags, quick(&["--node-monitor-grace-period=15s", "--node-monitor-period=1s"])];
         let mut controllers = Vec::new();
@@ -102,6 +111,14 @@ impl Site {
         let account = "/api/v1/namespaces/default/serviceaccounts/default";
         until("the controllers run", async || admin.get(account).await.code == 200).await;
         Self { admin, cloud, gate, pace, images: Vec::new(), _controllers: controllers, cluster }
+    }
+
+    /// Leaves a cluster in which Holdfast has never been.
+    pub async fn uninstall(&mut self) {
+        self.cloud.process.kill();
+        self.cluster.run("helm", &["uninstall", "holdfast", "-n", "holdfast"]).await.success();
+        let kept = ["crd/edgenodes.holdfast.io", "crd/fleettokens.holdfast.io", "ns/holdfast", "ns/holdfast-edges"];
+        self.cluster.run("kubectl", &[&["delete"][..], &kept].concat()).await.success();
     }
 
     /// A replica with a tunnel, which has a certificate that the apiserver can verify.

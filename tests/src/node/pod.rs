@@ -21,13 +21,17 @@ pub struct Pod {
     directory: PathBuf,
 }
 
+/// One that is on PATH may be a wrapper, or need libraries.
+pub(super) async fn kubectl() -> PathBuf {
+    let beside = tool("kubelet").await.with_file_name("kubectl");
+    if beside.exists() { beside } else { tool("kubectl").await }
+}
+
 impl Site {
     /// A pod with the ConfigMap `settings`, the Secret `password` and kubectl.
     pub async fn pod_spec(&self, node: &str) -> Value {
         let mounts =
             [("out", "/out"), ("kubectl", "/bin/kubectl"), ("settings", "/settings"), ("password", "/password")];
-        // One that is on PATH may be a wrapper, or need libraries.
-        let kubectl = Some(tool("kubelet").await.with_file_name("kubectl")).filter(|path| path.exists());
         json!({
             "nodeSelector": { "kubernetes.io/hostname": node },
             "containers": [{
@@ -39,7 +43,7 @@ impl Site {
             }],
             "volumes": [
                 { "name": "out", "hostPath": { "path": self.cluster.path("pods"), "type": "DirectoryOrCreate" } },
-                { "name": "kubectl", "hostPath": { "path": kubectl.unwrap_or(tool("kubectl").await) } },
+                { "name": "kubectl", "hostPath": { "path": kubectl().await } },
                 { "name": "settings", "configMap": { "name": "settings" } },
                 { "name": "password", "secret": { "secretName": "password" } },
             ],
