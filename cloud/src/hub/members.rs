@@ -154,6 +154,7 @@ impl Members {
         let spec = present.clone().map(EdgeNode::live_spec).unwrap_or_default();
         let considered = self.in_turn(Join::consider(&self.client, name, present, join_secret, key_hash)).await;
         let bound = spec.key.filter(|key| key.sha256 == key_hash);
+        let token_refusal = considered.as_ref().err().map(|refusal| refusal.message.clone()).unwrap_or_default();
         let (kubelet, node_labels) = match (considered, &bound) {
             (Ok(join), _) => {
                 if *binds {
@@ -164,7 +165,13 @@ impl Members {
             (Err(refusal), Some(key)) if refusal.reason() == Reason::BadToken => (key.kubelet, spec.node_labels),
             (Err(refusal), _) => return Err(refusal),
         };
-        Ok(Prospect { has_joined: *binds || bound.is_some(), kubelet, node_labels, ..Prospect::default() })
+        Ok(Prospect {
+            has_joined: *binds || bound.is_some(),
+            kubelet,
+            node_labels,
+            token_refusal,
+            ..Prospect::default()
+        })
     }
 
     /// Each `EdgeNode`'s that has connected, with whether that connection is at this replica.

@@ -65,6 +65,8 @@ impl Join {
         let is_going = present.as_ref().is_some_and(|it| it.metadata.deletion_timestamp.is_some());
         let spec = present.map(EdgeNode::live_spec).unwrap_or_default();
         let (key, fleet) = match spec.join(secret, key_hash, now) {
+            // An earlier try may have ended before its last write.
+            Ok(key) if spec.key.as_ref() == Some(&key) => (key, fleet_token(client, secret).await?),
             Ok(key) => (key, None),
             Err(why) => {
                 let fleet = fleet_token(client, secret).await?.ok_or_else(|| refuse(name, why))?;
@@ -85,10 +87,14 @@ impl Join {
 
     /// It can be repeated after a failure at any point, and counts a name once.
     pub async fn carry_out(&self, client: &Client) -> Result<(), Refusal> {
-        if self.is_bound {
-            return Ok(());
+        if !self.is_bound {
+            self.note_in_fleet(client, json!({})).await?;
+            self.bind(client).await?;
         }
-        self.note_in_fleet(client, json!({})).await?;
+        self.note_in_fleet(client, json!({ "key": fleet::id(&self.key.sha256) })).await
+    }
+
+    async fn bind(&self, client: &Client) -> Result<(), Refusal> {
         let spec = json!({ "key": self.key, "nodeLabels": self.node_labels });
         let bound = match &self.version {
             None => edge_node::create(client, &self.name, &spec).await,
@@ -99,7 +105,7 @@ impl Join {
         };
         bound.map_err(unwritable)?;
         tracing::info!(edge = self.name, "an edge has joined");
-        self.note_in_fleet(client, json!({ "key": fleet::id(&self.key.sha256) })).await
+        Ok(())
     }
 
     async fn note_in_fleet(&self, client: &Client, entry: Value) -> Result<(), Refusal> {

@@ -11,6 +11,7 @@ use holdfast_tests::{World, until};
 use serde_json::json;
 
 const EDGE_NODES: &str = "/apis/holdfast.io/v1alpha1/edgenodes";
+const FLEETS: &str = "/apis/holdfast.io/v1alpha1/fleettokens";
 const SERVICE: &str = "/api/v1/namespaces/holdfast/services/holdfast-cloud";
 
 /// With the chart's own account, as in its pod.
@@ -79,6 +80,12 @@ async fn a_fleets_token_takes_over_nothing_and_undoes_no_revocation() {
     assert!(refusal("old", &expired).await.contains("expired"));
 
     let first = Identity::joining("shop-1", &secret);
+    join(&first, hub).await.unwrap();
+    // As if the hub had died before its last write, and the device had tried again.
+    let fleets = world.admin.items(FLEETS).await;
+    let fleet = fleets.iter().find(|it| it["spec"]["prefix"] == "shop-").map(holdfast_tests::api::name).unwrap();
+    let unfinished = json!({ "spec": { "admitted": { "shop-1": { "key": null } } } });
+    world.admin.patch(&format!("{FLEETS}/{fleet}"), &unfinished).await.ok();
     join(&first, hub).await.unwrap();
     let node = json!({ "metadata": { "name": "shop-1", "labels": { "holdfast.io/edge": "true" } } });
     world.admin.post("/api/v1/nodes", &node).await.ok();
