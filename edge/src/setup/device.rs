@@ -37,6 +37,7 @@ pub struct Device {
     pub program: PathBuf,
     /// From the package, or from its owner.
     pub has_edge_unit: bool,
+    pub is_edge_masked: bool,
     pub edge: Unit,
     pub busy: BTreeSet<SocketAddr>,
     /// As `join` has them, for the edge's unit.
@@ -53,12 +54,14 @@ pub struct NodeParts {
     pub runtime: Runtime,
     /// The names of the CNI plugins that containerd finds.
     pub plugins: BTreeSet<String>,
-    /// One that is not `join`'s.
-    pub has_network: bool,
+    /// Whether `join` has made it one.
+    pub is_set_up: bool,
+    /// A pod network that is not `join`'s.
+    pub network: Option<PathBuf>,
     pub ip: Option<PathBuf>,
     pub has_iptables: bool,
     pub has_cgroup_v2: bool,
-    /// What the kubelet would stop for, now or after the next boot.
+    /// Now or after the next boot, unless its owner has allowed it.
     pub swap: Vec<String>,
     pub other_cluster: Option<(&'static str, &'static str)>,
     pub resolv_conf: Option<&'static str>,
@@ -115,6 +118,18 @@ fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     extensions.iter().any(|wanted| path.extension().is_some_and(|it| it == *wanted))
 }
 
+fn is_foreign_unit(directory: &&str) -> bool {
+    let path = Path::new(directory).join(EDGE_UNIT);
+    path.exists() && !read(path).starts_with(HEADER)
+}
+
+/// Podman and nerdctl keep networks of their own there.
+fn is_pod_network(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    has_extension(path, &["conf", "conflist", "json"])
+        && ![NETWORK_FILE, "podman", "nerdctl"].iter().any(|it| name.contains(it))
+}
+
 impl Device {
     pub async fn survey() -> anyhow::Result<Self> {
         Ok(Self {
@@ -123,7 +138,8 @@ impl Device {
             unix_time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             enrolment: Enrolment::read(DATA_DIR.as_ref()),
             program: std::env::current_exe()?,
-            has_edge_unit: UNIT_DIRECTORIES.iter().any(|directory| Path::new(directory).join(EDGE_UNIT).exists()),
+            has_edge_unit: UNIT_DIRECTORIES.iter().any(is_foreign_unit),
+            is_edge_masked: system::ask(&["systemctl", "is-enabled", EDGE_UNIT]).starts_with("masked"),
             edge: Unit::state(EDGE_UNIT),
             busy: [LISTEN, TLS_LISTEN, DNS, KUBELET, KUBELET_HEALTH].into_iter().filter(is_busy).collect(),
             proxies: PROXY_VARIABLES.into_iter().filter_map(proxy).collect(),
@@ -152,8 +168,6 @@ impl NodeParts {
         let runtime = Runtime::survey().await;
         let settings = runtime.settings().cloned().unwrap_or_default();
         let plugins = settings.plugin_directories.iter().flat_map(|directory| system::entries(directory));
-        let is_network =
-            |path: &PathBuf| has_extension(path, &["conf", "conflist", "json"]) && !path.ends_with(NETWORK_FILE);
         let drop_ins = system::entries(KUBELET_DROP_INS.as_ref());
         let may_swap = drop_ins.iter().any(|path| has_extension(path, &["conf"]) && allows_swap(&read(path)));
         // A kubelet that was set up by the manual's steps is one of ours.
@@ -163,7 +177,8 @@ impl NodeParts {
             kubelet: system::find_program("kubelet").map(version),
             kubelet_unit: Unit::state(KUBELET_UNIT),
             plugins: plugins.filter_map(|path| Some(path.file_name()?.to_str()?.to_owned())).collect(),
-            has_network: system::entries(&settings.network_directory).iter().any(is_network),
+            is_set_up: Path::new(KUBELET_CONFIG).exists(),
+            network: system::entries(&settings.network_directory).into_iter().find(|path| is_pod_network(path)),
             ip: system::find_program("ip"),
             has_iptables: system::find_program("iptables").is_some(),
             has_cgroup_v2: Path::new("/sys/fs/cgroup/cgroup.controllers").exists(),

@@ -48,14 +48,18 @@ fn minor(version: &str) -> Option<u32> {
 impl Case<'_> {
     /// Those that count for any edge.
     pub fn of_edge(&self) -> Vec<Fault> {
-        let Device { is_root, has_systemd, edge, .. } = self.device;
+        let Device { is_root, has_systemd, is_edge_masked, edge, node, .. } = self.device;
         let bad_name =
             |why| fault(format!("{:.300?} is no node name: {why}", self.name), "give another with --node-name");
         let faults = [
             (!is_root).then(|| fault("this is not run as root", "run it as root")),
             (!has_systemd).then(|| fault("systemd does not run", "follow the manual's steps for a device without it")),
             check_subdomain(self.name).err().map(bad_name),
+            is_edge_masked.then(|| fault("the edge's unit is masked", format!("run `systemctl unmask {EDGE_UNIT}`"))),
             self.earlier_join(),
+            (node.is_set_up && self.prospect.is_some_and(|it| !it.kubelet)).then(|| {
+                fault("this device is a node, and the token is for none", "make one with --kubelet, or reset")
+            }),
             self.clock(),
             self.port(LISTEN, "the edge").filter(|_| !edge.active),
         ];
@@ -65,7 +69,9 @@ impl Case<'_> {
     /// Those that count only for a node.
     pub fn of_node(&self) -> Vec<Fault> {
         let (Device { edge, node, .. }, prospect) = (self.device, self.prospect);
-        let is_running = node.kubelet_unit.active && self.device.enrolment.ca_hash.is_some();
+        // What has these ports on a device that has joined before is its own.
+        let has_joined = self.device.enrolment.node_name.is_some();
+        let is_running = node.kubelet_unit.active && has_joined;
         let has_dns = prospect.is_some_and(|it| !it.dns_domain.is_empty());
         let hindrance = prospect.and_then(|it| it.hindrance.split_once(": "));
         let too_long = || fault(format!("a node's name has at most {MAX_NODE_NAME} characters"), "give --node-name");
@@ -80,13 +86,13 @@ impl Case<'_> {
             runtime(node),
             plugins(node),
             node.ip.is_none().then(|| fault("the program ip is missing", "install the package iproute2")),
-            (!node.has_iptables && !node.has_network)
+            (!node.has_iptables && node.network.is_none())
                 .then(|| fault("iptables is missing", "install the package iptables")),
             swap(node),
             self.port(TLS_LISTEN, "the edge").filter(|_| !edge.active),
             self.port(KUBELET, "the kubelet").filter(|_| !is_running),
             self.port(KUBELET_HEALTH, "the kubelet").filter(|_| !is_running),
-            self.port(DNS, "CoreDNS").filter(|_| has_dns && self.device.enrolment.ca_hash.is_none()),
+            self.port(DNS, "CoreDNS").filter(|_| has_dns && !has_joined),
         ];
         faults.into_iter().flatten().collect()
     }
@@ -98,8 +104,6 @@ impl Case<'_> {
             format!("this device has joined another cluster, as {earlier}")
         } else if earlier != self.name {
             format!("this device has joined as {earlier}, and not as {:.300}", self.name)
-        } else if self.prospect.is_some_and(|it| !it.has_joined) {
-            "this device has joined before, and was revoked".into()
         } else {
             return None;
         };
@@ -170,7 +174,7 @@ fn plugins(node: &NodeParts) -> Option<Fault> {
     let remedy =
         format!("install containernetworking-plugins or kubernetes-cni, and check bin_dir in {CONTAINERD_CONFIG}");
     let what = format!("CNI plugins are missing from {directory}: {}", missing.join(", "));
-    (!missing.is_empty() && !node.has_network).then(|| fault(what, remedy))
+    (!missing.is_empty() && node.network.is_none()).then(|| fault(what, remedy))
 }
 
 fn swap(node: &NodeParts) -> Option<Fault> {
@@ -178,7 +182,7 @@ fn swap(node: &NodeParts) -> Option<Fault> {
         "run `swapoff -a` and take it out of /etc/fstab, or set `failSwapOn: false` in a KubeletConfiguration in {KUBELET_DROP_INS}/swap.conf"
     );
     (!node.swap.is_empty())
-        .then(|| fault(format!("the kubelet does not start with swap ({})", node.swap.join(", ")), remedy))
+        .then(|| fault(format!("it has swap ({}), where pods' Secrets may end up", node.swap.join(", ")), remedy))
 }
 
 #[cfg(test)]
@@ -227,8 +231,8 @@ mod tests {
             (|_, hub| hub.unix_time = 4700, Some("1h behind")),
             (|it, _| it.unix_time = 1200, Some("3m ahead")),
             (|it, _| it.node.plugins.clear(), Some("loopback, ptp, host-local")),
-            (|it, _| (it.node.plugins, it.node.has_network) = (Default::default(), true), None),
-            (|it, _| it.enrolment.node_name = Some("shop".into()), Some("was revoked")),
+            (|it, _| (it.node.plugins, it.node.network) = (Default::default(), Some("/own".into())), None),
+            (|it, _| it.enrolment.node_name = Some("kiosk".into()), Some("has joined as kiosk")),
             (
                 |it, _| (it.enrolment.node_name, it.enrolment.ca_hash) = (Some("shop".into()), Some([2; 32])),
                 Some("another cluster"),

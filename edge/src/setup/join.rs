@@ -1,6 +1,5 @@
 //! `holdfast-edge join`: its steps, in order. Each can be repeated.
 
-use std::path::Path;
 use std::process::ExitCode;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -39,9 +38,7 @@ pub async fn join(wish: Wish) -> anyhow::Result<ExitCode> {
     let device = Device::survey().await?;
     let Some((token, prospect)) = check(&wish, token, &device).await else { return Ok(ExitCode::FAILURE) };
     let plan = Plan::new(&wish.cloud, &wish.name, &prospect, &device)?;
-    if prospect.kubelet && prospect.dns_domain.is_empty() {
-        say("Warning: pods on this node will have no DNS, until the chart has dns.enabled=true.");
-    }
+    warn(&prospect, &device);
     if wish.dry_run {
         show(&plan);
         return Ok(ExitCode::SUCCESS);
@@ -53,7 +50,7 @@ pub async fn join(wish: Wish) -> anyhow::Result<ExitCode> {
     let is_due = !(journal.is_finished && is_member && is_in_place(&plan));
     let mut started = None;
     if is_due {
-        journal.open(&wish.name, &plan).await?;
+        journal.open(&wish.name, &plan, device.enrolment.key.is_some()).await?;
         enrol(&wish, &token, is_member).await?;
         started = Some(SystemTime::now());
         install(&plan)?;
@@ -117,6 +114,24 @@ async fn check(wish: &Wish, token: anyhow::Result<JoinToken>, device: &Device) -
     answer.ok().filter(|_| faults.is_empty())
 }
 
+fn warn(prospect: &Prospect, device: &Device) {
+    if !prospect.token_refusal.is_empty() {
+        say(format_args!(
+            "Warning: this device goes on as it has joined, since {}.",
+            one_line(&prospect.token_refusal)
+        ));
+    }
+    if prospect.kubelet && prospect.dns_domain.is_empty() {
+        say("Warning: pods on this node will have no DNS, until the chart has dns.enabled=true.");
+    }
+    if let Some(path) = device.node.network.as_ref().filter(|_| prospect.kubelet) {
+        say(format_args!(
+            "Warning: pods will use the network {}. If that needs the cluster, remove it and join again.",
+            path.display()
+        ));
+    }
+}
+
 fn show(plan: &Plan) {
     let show_file = |File { path, content, mode }: &File| {
         let hide = |line: &str| match line.split_once('=') {
@@ -147,7 +162,7 @@ fn show(plan: &Plan) {
 
 fn is_in_place(plan: &Plan) -> bool {
     let runs = |unit: &&str| Unit::state(unit) == Unit { enabled: true, active: true };
-    plan.files.iter().all(File::is_in_place) && plan.units.iter().all(runs)
+    plan.program.is_none() && plan.files.iter().all(File::is_in_place) && plan.units.iter().all(runs)
 }
 
 /// It is done here and not by the edge, so that the token is never written anywhere.
@@ -181,7 +196,7 @@ fn write(file: &File) -> anyhow::Result<bool> {
 }
 
 fn install(plan: &Plan) -> anyhow::Result<()> {
-    if let Some(program) = plan.program.as_ref().filter(|_| !Path::new(PROGRAM).exists()) {
+    if let Some(program) = &plan.program {
         system::write(PROGRAM.as_ref(), &std::fs::read(program).context("cannot read this program")?, 0o755)?;
         say(format_args!("Wrote {PROGRAM}"));
     }

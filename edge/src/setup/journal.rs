@@ -14,10 +14,16 @@ use super::plan::Plan;
 use super::runtime;
 use super::system::{self, Unit};
 
-/// The kubelet and the runtime fill these.
-const KUBELET_TREES: [&str; 5] =
-    ["/var/lib/kubelet", "/var/log/pods", "/var/log/containers", "/usr/libexec/kubernetes", "/run/holdfast-pods"];
-const KUBELET_DIRECTORIES: [&str; 2] = [KUBELET_DROP_INS, "/var/lib/cni/results"];
+/// `systemctl enable` makes its links here.
+const ENABLED_UNITS: &str = "/etc/systemd/system/multi-user.target.wants";
+const KUBELET_ROOT: &str = "/var/lib/kubelet";
+/// What a kubelet makes there. Anything else, such as a registry's credentials, is the owner's.
+const KUBELET_STATE: &str = "pods pki plugins plugins_registry pod-resources device-plugins checkpoints image_manager \
+    cpu_manager_state memory_manager_state dra_manager_state allocated_pods_state actuated_pods_state";
+/// The kubelet and the runtime fill these too.
+const KUBELET_TREES: [&str; 3] = ["/var/log/pods", "/var/log/containers", "/run/holdfast-pods"];
+const KUBELET_DIRECTORIES: [&str; 3] =
+    [KUBELET_DROP_INS, "/var/lib/cni/results", "/usr/libexec/kubernetes/kubelet-plugins/volume/exec"];
 /// The kubelet makes it, if its cgroup driver is systemd.
 const PODS_SLICE: &str = "kubepods.slice";
 
@@ -28,20 +34,24 @@ pub struct Journal {
     pub node_name: String,
     /// Whether the last `join` came to its end.
     pub is_finished: bool,
+    /// An edge that was there before keeps its key and its store.
+    pub owns_data: bool,
     /// Each with what was in its place.
     pub files: BTreeMap<PathBuf, Option<Earlier>>,
     /// Those that were not there. They are removed if they are empty.
     pub directories: BTreeSet<PathBuf>,
     /// Each with the entries that it had, if it was there. All else in it is removed.
     pub trees: BTreeMap<PathBuf, Option<Vec<PathBuf>>>,
-    pub units: BTreeMap<String, Unit>,
+    /// Each with whether it ran.
+    pub units: BTreeMap<String, bool>,
     pub node: Option<EarlierNode>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Earlier {
-    pub content: String,
-    pub mode: u32,
+#[serde(rename_all = "camelCase")]
+pub enum Earlier {
+    File { content: String, mode: u32 },
+    Link(PathBuf),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,10 +68,11 @@ pub fn has_address() -> bool {
 
 fn earlier(path: &Path) -> anyhow::Result<Option<Earlier>> {
     let read = || {
-        std::io::Result::Ok(Earlier {
-            content: fs::read_to_string(path)?,
-            mode: path.metadata()?.permissions().mode() & 0o777,
-        })
+        let metadata = path.symlink_metadata()?;
+        if metadata.is_symlink() {
+            return path.read_link().map(Earlier::Link);
+        }
+        Ok(Earlier::File { content: fs::read_to_string(path)?, mode: metadata.permissions().mode() & 0o777 })
     };
     match read() {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -71,7 +82,7 @@ fn earlier(path: &Path) -> anyhow::Result<Option<Earlier>> {
 
 impl Journal {
     pub fn load() -> anyhow::Result<Option<Self>> {
-        let Some(Earlier { content, .. }) = earlier(JOURNAL.as_ref())? else { return Ok(None) };
+        let Some(Earlier::File { content, .. }) = earlier(JOURNAL.as_ref())? else { return Ok(None) };
         serde_json::from_str(&content)
             .with_context(|| format!("{JOURNAL} is damaged; remove it, and then by hand what `join` made"))
     }
@@ -85,24 +96,25 @@ impl Journal {
     }
 
     /// Notes what the plan touches, unless an earlier run has.
-    pub async fn open(&mut self, node_name: &str, plan: &Plan) -> anyhow::Result<()> {
+    pub async fn open(&mut self, node_name: &str, plan: &Plan, has_key: bool) -> anyhow::Result<()> {
         (self.node_name, self.is_finished) = (node_name.into(), false);
         let network = plan.node.as_ref().and_then(|node| node.network.as_ref()).map(|network| &*network.path);
         let program = Some(Path::new(PROGRAM)).filter(|path| plan.program.is_some() && !path.exists());
-        for path in plan.files.iter().map(|file| &*file.path).chain(network).chain(program) {
+        let links: Vec<_> = plan.units.iter().map(|unit| Path::new(ENABLED_UNITS).join(unit)).collect();
+        let files = plan.files.iter().map(|file| &file.path).chain(&links).map(PathBuf::as_path);
+        for path in files.chain(network).chain(program) {
             if !self.files.contains_key(path) {
                 self.files.insert(path.into(), earlier(path)?);
                 self.note_directories(path.parent().unwrap_or(path));
             }
         }
-        // An edge that was there before keeps all its data.
-        if !system::exists(DATA_DIR.as_ref()) && !system::exists(PRIVATE_DATA_DIR.as_ref()) {
-            [DATA_DIR, PRIVATE_DATA_DIR].iter().for_each(|path| self.note_tree(path.as_ref()));
-        }
+        self.owns_data |= !has_key;
+        self.note_directories(PRIVATE_DATA_DIR.as_ref());
         for unit in plan.units.iter().copied().chain(plan.node.as_ref().map(|_| PODS_SLICE)) {
-            self.units.entry(unit.into()).or_insert_with(|| Unit::state(unit));
+            self.units.entry(unit.into()).or_insert_with(|| Unit::state(unit).active);
         }
         if plan.node.is_some() && self.node.is_none() {
+            KUBELET_STATE.split(' ').for_each(|name| self.note_tree(&Path::new(KUBELET_ROOT).join(name)));
             KUBELET_TREES.iter().for_each(|path| self.note_tree(path.as_ref()));
             KUBELET_DIRECTORIES.iter().for_each(|path| self.note_directories(path.as_ref()));
             self.node = Some(EarlierNode { had_address: has_address(), sandboxes: runtime::sandboxes().await? });

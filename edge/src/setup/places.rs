@@ -2,11 +2,17 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+/// Begins each file of `join`'s that can have a comment.
+pub const HEADER: &str = "# Made by `holdfast-edge join`, and removed by `holdfast-edge reset`.";
+
 pub const DATA_DIR: &str = "/var/lib/holdfast";
 /// Where systemd moves it, since the unit has a dynamic user.
 pub const PRIVATE_DATA_DIR: &str = "/var/lib/private/holdfast";
 pub const JOURNAL: &str = "/var/lib/holdfast-join.json";
 pub const PROGRAM: &str = "/usr/local/bin/holdfast-edge";
+/// The package replaces this file when it is installed later, so that its program then runs.
+pub const OWN_EDGE_UNIT: &str = "/usr/lib/systemd/system/holdfast-edge.service";
+pub const KUBELET_CONFIG: &str = "/etc/holdfast/kubelet.json";
 pub const KUBELET_DROP_INS: &str = "/etc/holdfast/kubelet.conf.d";
 /// It sorts first, so that a network which a DaemonSet of the cluster adds later does not take over.
 pub const NETWORK_FILE: &str = "00-holdfast.conflist";

@@ -13,10 +13,8 @@ use super::places::*;
 use crate::link::Address;
 use crate::node;
 
-const HEADER: &str = "# Made by `holdfast-edge join`, and removed by `holdfast-edge reset`.";
 const PACKAGED_UNIT: &str = include_str!("../../../deploy/systemd/holdfast-edge.service");
 const SETTINGS: &str = "/etc/holdfast/edge.env";
-const KUBELET_CONFIG: &str = "/etc/holdfast/kubelet.json";
 const KUBECONFIG: &str = "/etc/holdfast/kubelet.conf";
 const DEFAULT_DOMAIN: &str = "cluster.local";
 /// The second keeps Azure's controller from deleting the Node.
@@ -122,10 +120,11 @@ impl Plan {
 
     fn add_edge_unit(&mut self, program: &Path) {
         let installed = if is_installed(program) { program } else { PROGRAM.as_ref() };
-        self.program = (installed != program).then(|| program.into());
+        let is_same = std::fs::read(installed).ok() == std::fs::read(program).ok();
+        self.program = (!is_same).then(|| program.into());
         let unit = PACKAGED_UNIT.replace("/usr/bin/holdfast-edge", &installed.to_string_lossy());
         let unit = unit.replace("EnvironmentFile=", "EnvironmentFile=-");
-        self.files.push(commented(format!("/usr/local/lib/systemd/system/{EDGE_UNIT}"), &unit));
+        self.files.push(commented(OWN_EDGE_UNIT, &unit));
     }
 
     fn add_kubelet(&mut self, name: &str, domain: &str, labels: &[String], device: &Device) -> anyhow::Result<()> {
@@ -135,6 +134,8 @@ impl Plan {
 
         let mut config = node::kubelet_config(DATA_DIR.as_ref(), TLS_LISTEN, domain, name, KUBELET.port())?;
         config["cgroupDriver"] = if runtime.has_systemd_cgroups { "systemd" } else { "cgroupfs" }.into();
+        // Swap that comes back unforeseen, as zram does, must not keep the node down after a reboot.
+        config["failSwapOn"] = false.into();
         if let Some(path) = parts.resolv_conf {
             config["resolvConf"] = path.into();
         }
@@ -157,7 +158,7 @@ impl Plan {
             path: runtime.network_directory.join(NETWORK_FILE),
             has_portmap: parts.plugins.contains("portmap"),
         };
-        self.node = Some(NodePlan { labels, network: (!parts.has_network).then_some(network) });
+        self.node = Some(NodePlan { labels, network: parts.network.is_none().then_some(network) });
         Ok(())
     }
 

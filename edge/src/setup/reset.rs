@@ -1,10 +1,12 @@
 //! `holdfast-edge reset`: puts back what the journal has noted. It needs no link, and can be repeated.
 
+use std::collections::BTreeSet;
 use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
+use holdfast_common::process::one_line;
 
 use super::journal::{Earlier, EarlierNode, Journal, has_address};
 use super::places::*;
@@ -24,25 +26,22 @@ pub async fn reset(is_confirmed: bool) -> anyhow::Result<ExitCode> {
     let _lock = system::lock()?;
     // The kubelet first, or it would start its pods again.
     if let Some(node) = &journal.node {
+        // If containerd does not answer, that ends it before anything is stopped.
+        our_pods(node).await?;
         stop(KUBELET_UNIT)?;
-        remove_pods(node).await?;
+        remove_pods(our_pods(node).await?).await;
     }
-    for (name, earlier) in &journal.units {
-        if !earlier.active || name == EDGE_UNIT {
-            stop(name)?;
-        }
-        if !earlier.enabled && Unit::state(name).enabled {
-            run(&["systemctl", "disable", name])?;
-        }
+    for (name, _) in journal.units.iter().filter(|(name, has_run)| !**has_run || *name == EDGE_UNIT) {
+        stop(name)?;
     }
     if journal.node.as_ref().is_some_and(|node| !node.had_address) && has_address() {
         run(&["ip", "address", "delete", &format!("{ADDRESS}/32"), "dev", "lo"])?;
     }
     restore_files(&journal)?;
     run(&["systemctl", "daemon-reload"])?;
-    for (name, earlier) in &journal.units {
+    for (name, has_run) in &journal.units {
         system::ask(&["systemctl", "reset-failed", name]);
-        if earlier.active {
+        if *has_run {
             run(&["systemctl", "start", "--no-block", name])?;
         }
     }
@@ -67,13 +66,25 @@ fn stop(unit: &str) -> anyhow::Result<()> {
     if Unit::state(unit).active { run(&["systemctl", "stop", unit]) } else { Ok(()) }
 }
 
-async fn remove_pods(earlier: &EarlierNode) -> anyhow::Result<()> {
-    let ours = &runtime::sandboxes().await? - &earlier.sandboxes;
-    say(format_args!("Removing {} pods ...", ours.len()));
-    for id in ours {
-        runtime::remove_sandbox(id).await?;
+async fn our_pods(earlier: &EarlierNode) -> anyhow::Result<BTreeSet<String>> {
+    match runtime::sandboxes().await {
+        Err(_) if system::find_program("containerd").is_none() => Ok(BTreeSet::new()),
+        listed => Ok(&listed? - &earlier.sandboxes),
     }
-    Ok(())
+}
+
+async fn remove_pods(ids: BTreeSet<String>) {
+    say(format_args!("Removing {} pods ...", ids.len()));
+    for id in ids {
+        // Its containers are stopped first. What can fail then is a network that needs the cluster.
+        if let Err(error) = runtime::remove_sandbox(id).await {
+            say(format_args!("Warning: {}", one_line(&format!("{error:#}"))));
+        }
+    }
+}
+
+fn is_the_packages(path: &Path) -> bool {
+    path == OWN_EDGE_UNIT && std::fs::read(path).is_ok_and(|unit| !unit.starts_with(HEADER.as_bytes()))
 }
 
 fn restore_files(journal: &Journal) -> anyhow::Result<()> {
@@ -87,10 +98,20 @@ fn restore_files(journal: &Journal) -> anyhow::Result<()> {
             remove(&path)?;
         }
     }
+    if journal.owns_data {
+        [PRIVATE_DATA_DIR, DATA_DIR].iter().try_for_each(|path| remove_data(path.as_ref()))?;
+    }
     for (path, earlier) in &journal.files {
         match earlier {
+            None if is_the_packages(path) => {}
             None => remove(path)?,
-            Some(Earlier { content, mode }) => {
+            Some(Earlier::Link(target)) => {
+                system::remove(path)?;
+                std::os::unix::fs::symlink(target, path)
+                    .with_context(|| format!("cannot put back {}", path.display()))?;
+                say(format_args!("Put back {}", path.display()));
+            }
+            Some(Earlier::File { content, mode }) => {
                 system::write(path, content.as_bytes(), *mode)?;
                 say(format_args!("Put back {}", path.display()));
             }
@@ -99,6 +120,11 @@ fn restore_files(journal: &Journal) -> anyhow::Result<()> {
     // One that is not empty has something of its owner's.
     journal.directories.iter().rev().for_each(|path| _ = std::fs::remove_dir(path));
     Ok(())
+}
+
+/// Its owner may have given it a file system of its own, which stays.
+fn remove_data(path: &Path) -> anyhow::Result<()> {
+    remove(path).or_else(|error| if path.is_dir() && system::entries(path).is_empty() { Ok(()) } else { Err(error) })
 }
 
 fn remove(path: &Path) -> anyhow::Result<()> {
@@ -135,12 +161,15 @@ fn unmount_all_in(path: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn conclude(Journal { node_name, node, .. }: &Journal) {
+fn conclude(Journal { node_name, node, owns_data, .. }: &Journal) {
     let objects =
         if node.is_some() { format!("edgenode/{node_name} node/{node_name}") } else { format!("edgenode/{node_name}") };
     say(format_args!(
-        "\nThis device is reset. Unless it joins again, remove it from the cluster:\n  kubectl delete {objects}"
+        "\nThis device is reset. Unless it joins again, or another has taken its name, remove it from the cluster:\n  kubectl delete {objects}"
     ));
+    if !owns_data {
+        say(format_args!("The key and the store, with its Secrets, were in {DATA_DIR} before `join`, and stay."));
+    }
     if node.is_some() {
         say("Images stay in containerd, and kube-proxy's firewall rules until the next boot.");
     }

@@ -8,7 +8,6 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, anyhow, ensure};
 use holdfast_common::process::one_line;
-use serde::{Deserialize, Serialize};
 
 /// Those of a unit's `PATH`. The caller's own may have more, which a unit would not find.
 const PROGRAM_DIRECTORIES: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
@@ -54,8 +53,7 @@ pub fn run(words: &[&str]) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// This is a file format.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Unit {
     pub enabled: bool,
     /// Or between two of its restarts.

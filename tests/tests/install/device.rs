@@ -126,6 +126,35 @@ impl Owner<'_> {
         assert_eq!(self.run(&fingerprint).await, before);
     }
 
+    /// None of this may cost it a pod.
+    pub async fn paste_other_lines(&self, first: &str, pods: &Workload) {
+        let starts = pods.till.starts();
+        let for_no_node = self.machine.run(&self.cloud.join_command("--node shop").await).await;
+        assert!(for_no_node.stderr.contains("the token is for none"), "{for_no_node:?}");
+        assert!(
+            self.run(&self.cloud.join_command("--prefix sh --uses 1").await).await.contains("goes on as it has joined")
+        );
+
+        self.cloud.kubectl("delete edgenode shop").await;
+        until("it knows", async || self.machine.run("holdfast-edge status").await.stdout.contains("revoked")).await;
+        assert_eq!(self.machine.run(first).await.code, Some(1));
+        self.run(&self.cloud.join_command("--node shop --kubelet").await).await;
+        Self::sells(pods).await;
+        assert_eq!(pods.till.starts(), starts);
+    }
+
+    /// As a device that replaces this one, and whose owner has masked the kubelet.
+    pub async fn take_the_old_name(&self, pods: &Workload) {
+        self.run("systemctl mask --now kubelet; mkdir -p /var/lib/kubelet/pods").await;
+        let (mut before, starts) = (self.state().await, pods.till.starts());
+        self.run(&self.cloud.join_command("--node shop --kubelet").await).await;
+        until("the till runs again", async || pods.till.starts() > starts).await;
+        self.run("touch /var/lib/kubelet/config.json; holdfast-edge reset").await;
+        before.insert("/var/lib/kubelet/config.json f 644 ".into());
+        self.assert_state(&before).await;
+        self.run("systemctl unmask kubelet").await;
+    }
+
     async fn sells(pods: &Workload) {
         let since = now();
         within(Duration::from_secs(90), "both databases sell", async || {
@@ -241,5 +270,12 @@ impl Owner<'_> {
         assert!(self.run("holdfast-edge status").await.contains("up since"));
         self.run("holdfast-edge reset").await;
         self.assert_state(&before).await;
+
+        // A package that comes later takes over, and stays whole.
+        self.run(&self.cloud.join_command("--node kiosk").await.replacen("holdfast-edge", &binary(), 1)).await;
+        self.run(&format!("dpkg --install holdfast-edge_{VERSION}_amd64.deb")).await;
+        let program = "readlink /proc/$(systemctl show --property=MainPID --value holdfast-edge)/exe";
+        assert_eq!(self.run(program).await, "/usr/bin/holdfast-edge\n");
+        assert_eq!(self.run("/usr/bin/holdfast-edge reset >/dev/null; dpkg --verify holdfast-edge").await, "");
     }
 }

@@ -41,7 +41,9 @@ fn the_readme_makes_a_device_a_node_and_reset_undoes_it() {
         let before = owner.state().await;
         owner.join(&line).await;
         let pods = owner.sell_through_an_offline_reboot().await;
+        owner.paste_other_lines(&line, &pods).await;
         owner.reset(&before).await;
+        owner.take_the_old_name(&pods).await;
         owner.join_again_and_upgrade(&pods).await;
         owner.run_the_binary_alone().await;
     });
