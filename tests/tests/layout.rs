@@ -80,10 +80,17 @@ fn no_imports_go_in_a_circle() {
 }
 
 #[test]
-fn only_the_programs_start_knows_of_node() {
+fn only_the_programs_start_and_its_setup_know_of_node() {
     let imports = imports(&repository().join("edge/src"));
-    let users = imports.iter().filter(|(_, used)| used.contains(&vec!["node".to_owned()]));
-    assert_eq!(users.map(|(module, _)| module.join("::")).collect::<Vec<_>>(), ["cli", "run"]);
+    let users_of = |name: &str| -> Vec<_> {
+        imports
+            .iter()
+            .filter(|(_, used)| used.contains(&vec![name.to_owned()]))
+            .map(|(module, _)| module.join("::"))
+            .collect()
+    };
+    assert_eq!(users_of("node"), ["cli", "run", "setup"]);
+    assert_eq!(users_of("setup"), ["cli"]);
 }
 
 #[test]
