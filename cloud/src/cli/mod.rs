@@ -20,7 +20,7 @@ use crate::tunnel;
 const EXAMPLES: &str = "Examples:
   holdfast-cloud run --namespace holdfast --listen 0.0.0.0:10000
   holdfast-cloud token create --namespace holdfast --node shop-17 --kubelet --print-join-command
-  holdfast-cloud token create --prefix shop- --uses 500 --label region=north";
+  holdfast-cloud token create --prefix shop- --uses 500 --kubelet --label region=north";
 
 /// The cloud side of Holdfast, which keeps the Kubernetes API working at the edge
 #[derive(Parser)]
