@@ -229,6 +229,16 @@ impl Cluster {
         reply.ok()["status"]["token"].as_str().unwrap().into()
     }
 
+    /// The token of a new ServiceAccount in `default` that has these rules.
+    pub async fn account(&self, name: &str, rules: &[Value]) -> String {
+        self.admin
+            .post("/api/v1/namespaces/default/serviceaccounts", &json!({ "metadata": { "name": name } }))
+            .await
+            .ok();
+        self.grant(name, &format!("system:serviceaccount:default:{name}"), rules).await;
+        self.token("default", name).await
+    }
+
     pub async fn create_namespace(&self, name: &str) {
         self.admin.post("/api/v1/namespaces", &json!({ "metadata": { "name": name } })).await.ok();
     }

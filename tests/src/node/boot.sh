@@ -1,4 +1,4 @@
-# A device's init, after cgroups.sh. It runs in the device's directory, and its end is a power cut.
+# A device's init, after cgroups.sh and sysctls.sh. It runs in the device's directory, and its end is a power cut.
 # File 9 is the network that the control plane is in.
 for directory in /run /var/lib /var/log /usr/libexec; do
     mount -t tmpfs tmpfs $directory
@@ -15,13 +15,7 @@ done
 mkdir -p /run/lib/modules
 [ -d /lib/modules ] || mount -t overlay -o lowerdir=/run/lib:/lib overlay /lib
 
-# These are the host's. The kubelet is told to check them and never to write them, and finds what it wants.
-for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
-    kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
-    file=$(mktemp -p /run)
-    echo "${setting#*=}" >"$file"
-    mount --bind "$file" "/proc/sys/${setting%=*}"
-done
+cover_sysctls
 
 outside() { nsenter --net=/proc/self/fd/9 "$@"; }
 hostname "$NODE"

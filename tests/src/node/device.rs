@@ -107,7 +107,7 @@ impl Device {
             fs::write(home.join(format!("images/{number}.tar")), image).unwrap();
         }
         write("resolv.conf", format!("nameserver {GATEWAY}\nsearch lan\n"));
-        write("boot.sh", [include_str!("cgroups.sh"), include_str!("boot.sh")].concat());
+        write("boot.sh", [include_str!("cgroups.sh"), include_str!("sysctls.sh"), include_str!("boot.sh")].concat());
 
         let kubeconfig = |server: String, token: String| {
             let cluster = json!({ "server": server, "insecure-skip-tls-verify": server.starts_with("https") });

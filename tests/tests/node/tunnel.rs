@@ -104,13 +104,8 @@ async fn scrapers_tell_the_nodes_apart(site: &Site) {
         );
     }
 
-    site.admin
-        .post("/api/v1/namespaces/default/serviceaccounts", &json!({ "metadata": { "name": "prometheus" } }))
-        .await
-        .ok();
     let rules = [rule("", "nodes/metrics", "get"), rule("", "nodes", "list watch")];
-    site.cluster.grant("prometheus", "system:serviceaccount:default:prometheus", &rules).await;
-    let token = site.cluster.token("default", "prometheus").await;
+    let token = site.cluster.account("prometheus", &rules).await;
     fs::write(site.cluster.path("token"), &token).unwrap();
     let kubeconfig = site.cluster.write_kubeconfig("prometheus", &site.admin.base, &token);
     // The manual's, with the files that a pod has in its place.
@@ -175,13 +170,8 @@ async fn kubectl_works_on(device: &Device, kubectl: &str, pod: &str) {
 
 async fn a_technician_looks_into_pods(site: &Site, shop: &Device) {
     let root = "bin/kubectl --kubeconfig kubelet.conf";
-    site.admin
-        .post("/api/v1/namespaces/default/serviceaccounts", &json!({ "metadata": { "name": "technician" } }))
-        .await
-        .ok();
     let rules = [rule("", "pods pods/log", "get"), rule("", "pods/exec pods/portforward", "get create")];
-    site.cluster.grant("technician", "system:serviceaccount:default:technician", &rules).await;
-    let token = site.cluster.token("default", "technician").await;
+    let token = site.cluster.account("technician", &rules).await;
     let technician = format!(
         "bin/kubectl -s https://169.254.20.1:10443 --certificate-authority /var/lib/holdfast/local-ca.crt --token {token}"
     );

@@ -20,7 +20,7 @@ async fn offline_a_caller_may_do_what_it_was_last_allowed_and_root_may_always() 
     let mut of_a = both[0].clone();
     of_a["resourceNames"] = json!(["a"]);
     let api = a.edge.api.clone();
-    let caller = async |name, rules| api.with_token(&bench.account(name, rules).await);
+    let caller = async |name, rules| api.with_token(&bench.world.cluster.account(name, rules).await);
     let (technician, leaver) = (caller("technician", &both).await, caller("leaver", &both).await);
     let (narrow, reader) = (caller("narrow", std::slice::from_ref(&of_a)).await, caller("reader", &both[1..]).await);
     bench.world.cluster.grant("edge", &a.edge.account(), &both).await;

@@ -20,7 +20,7 @@ async fn only_a_caller_with_the_right_for_that_node_and_subresource_reaches_the_
     let (a, b) = (bench.node("a").await, bench.node("b").await);
     let mut metrics_of_a = rule("", "nodes/metrics", "get");
     metrics_of_a["resourceNames"] = json!(["a"]);
-    let token = bench.account("scraper", &[metrics_of_a.clone()]).await;
+    let token = bench.world.cluster.account("scraper", &[metrics_of_a.clone()]).await;
     bench.world.cluster.grant("certified", "certified", &[metrics_of_a]).await;
     let with_certificate = |pki: &Pki, user| {
         let identity = reqwest::Identity::from_pem(pki.client(user, "shops").as_bytes()).unwrap();

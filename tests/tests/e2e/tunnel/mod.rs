@@ -108,14 +108,6 @@ impl Bench {
     async fn reach(&self, node: &str) -> Value {
         reach(&self.world.admin.get(&format!("/api/v1/nodes/{node}")).await.ok())
     }
-
-    /// The token of a new ServiceAccount with these rules.
-    async fn account(&self, name: &str, rules: &[Value]) -> String {
-        let World { admin, cluster, .. } = &self.world;
-        admin.post("/api/v1/namespaces/default/serviceaccounts", &json!({ "metadata": { "name": name } })).await.ok();
-        cluster.grant(name, &format!("system:serviceaccount:default:{name}"), rules).await;
-        cluster.token("default", name).await
-    }
 }
 
 fn reach(node: &Value) -> Value {
