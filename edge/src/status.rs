@@ -7,9 +7,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::Context;
 use bytesize::ByteSize;
 use holdfast_common::process::one_line;
+use holdfast_common::relay;
 use holdfast_proto::api::table::age;
 use http_body_util::{BodyExt, Limited};
-use hyper_util::rt::TokioIo;
 use serde::{Deserialize, Serialize};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -96,12 +96,9 @@ pub fn timestamp(unix_time: u64) -> String {
 impl Status {
     pub async fn fetch(address: SocketAddr) -> anyhow::Result<Self> {
         let fetch = async {
-            // A pooled client would bring HTTP/2 into the agent's binary.
-            let socket = TokioIo::new(tokio::net::TcpStream::connect(address).await?);
-            let (mut client, connection) = hyper::client::conn::http1::handshake(socket).await?;
-            tokio::spawn(connection);
+            let socket = tokio::net::TcpStream::connect(address).await?;
             let request = http::Request::get("/holdfast/status").header("host", address.to_string());
-            let response = client.send_request(request.body(String::new())?).await?;
+            let response = relay::send(request.body(String::new())?, socket).await?;
             let body =
                 Limited::new(response.into_body(), MAX_REPLY).collect().await.map_err(anyhow::Error::from_boxed)?;
             serde_json::from_slice(&body.to_bytes()).ok().context("something else answers there")

@@ -4,14 +4,15 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
+use holdfast_common::proxy::Setting;
 use socket2::{Domain, Socket, Type};
 
 use super::places::*;
 use super::runtime;
 use super::system::{self, Unit};
 use crate::link::Enrolment;
+use crate::replica::handle::unix_time;
 
 /// Files that a node of another cluster has, and what removes them.
 const OTHER_CLUSTERS: [(&str, &str); 6] = [
@@ -108,12 +109,6 @@ fn allows_swap(drop_in: &str) -> bool {
     settings.map(|line| line.replace(['"', ' '], "")).any(|line| line.contains("failSwapOn:false"))
 }
 
-fn proxy(name: &'static str) -> Option<(&'static str, String)> {
-    let value =
-        [name, &name.to_lowercase()].iter().find_map(|it| std::env::var(it).ok().filter(|it| !it.trim().is_empty()))?;
-    Some((name, value.trim().into()))
-}
-
 fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     extensions.iter().any(|wanted| path.extension().is_some_and(|it| it == *wanted))
 }
@@ -135,14 +130,17 @@ impl Device {
         Ok(Self {
             is_root: system::is_root(),
             has_systemd: Path::new("/run/systemd/system").is_dir(),
-            unix_time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            unix_time: unix_time(),
             enrolment: Enrolment::read(DATA_DIR.as_ref()),
             program: std::env::current_exe()?,
             has_edge_unit: UNIT_DIRECTORIES.iter().any(is_foreign_unit),
             is_edge_masked: system::ask(&["systemctl", "is-enabled", EDGE_UNIT]).starts_with("masked"),
             edge: Unit::state(EDGE_UNIT),
             busy: [LISTEN, TLS_LISTEN, DNS, KUBELET, KUBELET_HEALTH].into_iter().filter(is_busy).collect(),
-            proxies: PROXY_VARIABLES.into_iter().filter_map(proxy).collect(),
+            proxies: PROXY_VARIABLES
+                .into_iter()
+                .filter_map(|name| Some((name, Setting::variable(name)?.url)))
+                .collect(),
             node: NodeParts::survey().await,
         })
     }

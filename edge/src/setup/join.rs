@@ -206,11 +206,7 @@ fn install(plan: &Plan) -> anyhow::Result<()> {
     if plan.node.is_some() {
         system::make_directory(KUBELET_DROP_INS.as_ref())?;
     }
-    for words in plan.commands() {
-        system::run(&words)?;
-        say(format_args!("Ran {}", words.join(" ")));
-    }
-    Ok(())
+    plan.commands().iter().try_for_each(|words| system::run_aloud(words))
 }
 
 async fn check_link() -> anyhow::Result<()> {

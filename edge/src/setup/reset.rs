@@ -11,7 +11,7 @@ use holdfast_common::process::one_line;
 use super::journal::{Earlier, EarlierNode, Journal, has_address};
 use super::places::*;
 use super::runtime;
-use super::system::{self, Unit, say};
+use super::system::{self, Unit, run_aloud, say};
 
 pub async fn reset(is_confirmed: bool) -> anyhow::Result<ExitCode> {
     ensure!(system::is_root(), "run it as root");
@@ -35,14 +35,14 @@ pub async fn reset(is_confirmed: bool) -> anyhow::Result<ExitCode> {
         stop(name)?;
     }
     if journal.node.as_ref().is_some_and(|node| !node.had_address) && has_address() {
-        run(&["ip", "address", "delete", &format!("{ADDRESS}/32"), "dev", "lo"])?;
+        run_aloud(&["ip", "address", "delete", &format!("{ADDRESS}/32"), "dev", "lo"])?;
     }
     restore_files(&journal)?;
-    run(&["systemctl", "daemon-reload"])?;
+    run_aloud(&["systemctl", "daemon-reload"])?;
     for (name, has_run) in &journal.units {
         system::ask(&["systemctl", "reset-failed", name]);
         if *has_run {
-            run(&["systemctl", "start", "--no-block", name])?;
+            run_aloud(&["systemctl", "start", "--no-block", name])?;
         }
     }
     Journal::remove()?;
@@ -58,12 +58,8 @@ fn confirm(journal: &Journal) -> anyhow::Result<bool> {
     Ok(["y", "yes"].contains(&&*answer.trim().to_lowercase()))
 }
 
-fn run(words: &[&str]) -> anyhow::Result<()> {
-    system::run(words).inspect(|()| say(format_args!("Ran {}", words.join(" "))))
-}
-
 fn stop(unit: &str) -> anyhow::Result<()> {
-    if Unit::state(unit).active { run(&["systemctl", "stop", unit]) } else { Ok(()) }
+    if Unit::state(unit).active { run_aloud(&["systemctl", "stop", unit]) } else { Ok(()) }
 }
 
 async fn our_pods(earlier: &EarlierNode) -> anyhow::Result<BTreeSet<String>> {

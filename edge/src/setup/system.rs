@@ -53,6 +53,11 @@ pub fn run(words: &[&str]) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// As [`run`], and tells the user.
+pub fn run_aloud(words: &[&str]) -> anyhow::Result<()> {
+    run(words).inspect(|()| say(format_args!("Ran {}", words.join(" "))))
+}
+
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Unit {
     pub enabled: bool,

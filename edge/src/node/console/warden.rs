@@ -34,9 +34,7 @@ pub struct Warden {
 
 impl Warden {
     pub fn new(upstream: Upstream, data: DataDir, node_name: &str) -> Self {
-        let loaded = data.read(FILE).and_then(|file| file.map(|bytes| Permits::from_file(&bytes)).transpose());
-        let report = |error: &anyhow::Error| tracing::warn!(%error, "{FILE} is ignored; callers will be checked again");
-        let permits = loaded.inspect_err(report).ok().flatten().unwrap_or_default().into();
+        let permits = data.load_or_default(FILE, Permits::from_file, "callers will be checked again").into();
         Self { upstream, data, node_name: node_name.into(), permits, writing: Mutex::default() }
     }
 

@@ -45,16 +45,10 @@ pub struct Follower {
     complaints: BTreeSet<String>,
 }
 
-fn load(data: &DataDir) -> Statuses {
-    let loaded = data.read(FILE).and_then(|file| file.map(|bytes| Statuses::from_file(&bytes)).transpose());
-    let report =
-        |error: &anyhow::Error| tracing::warn!(%error, "{FILE} is ignored; the kubelet will report its pods again");
-    loaded.inspect_err(report).ok().flatten().unwrap_or_default()
-}
-
 impl Follower {
     pub fn new(upstream: Upstream, data: DataDir, node_name: &str, certificate: Arc<ServerCertificate>) -> Self {
-        let (inputs, statuses) = (Arc::new(Mutex::new(Inputs::new(node_name))), load(&data));
+        let inputs = Arc::new(Mutex::new(Inputs::new(node_name)));
+        let statuses = data.load_or_default(FILE, Statuses::from_file, "the kubelet will report its pods again");
         let (node_name, api) = (node_name.into(), certificate.address());
         Self { upstream, data, node_name, api, certificate, inputs, statuses, plan: None, complaints: BTreeSet::new() }
     }
