@@ -26,7 +26,7 @@ pub struct Logging {
     /// How to write logs
     #[arg(long, env = "HOLDFAST_LOG_FORMAT", default_value = "text")]
     log_format: LogFormat,
-    /// error, warn, info or debug
+    /// error, warn, info, debug, or trace for each frame that arrives
     #[arg(long, env = "HOLDFAST_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
     log_level: Level,
 }

@@ -96,6 +96,16 @@ impl Relay {
     pub fn bytes(&self) -> u64 {
         self.shared.bytes.load(Ordering::SeqCst)
     }
+
+    /// What a metered line counts: [`Relay::bytes`], and the headers of each packet of the connections that are open.
+    pub fn metered_bytes(&self) -> u64 {
+        /// IPv4, and TCP with timestamps.
+        const HEADERS: u64 = 20 + 32;
+        let sockets = std::process::Command::new("ss").args(["-Htin", "src", &self.address.to_string()]).output();
+        let sockets = String::from_utf8(sockets.expect("ss is missing: install iproute2").stdout).unwrap();
+        let count = |word: &str| word.strip_prefix("segs_in:").or(word.strip_prefix("segs_out:"))?.parse::<u64>().ok();
+        self.bytes() + HEADERS * sockets.split_whitespace().filter_map(count).sum::<u64>()
+    }
 }
 
 impl Shared {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use futures::stream::{SplitSink, SplitStream};
 use futures::{SinkExt, StreamExt};
 use holdfast_proto::Malformed;
-use holdfast_proto::sync::transfer::{self, Overflow, Peer, Reassembler, Remnants};
+use holdfast_proto::sync::transfer::{self, Overflow, Peer, Reassembler, Received, Remnants};
 use holdfast_proto::wire::{Body, Frame};
 use prometheus_client::metrics::counter::Counter;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -71,7 +71,7 @@ where
 {
     let (sink, stream) = socket.split();
     let sender = Sender::new(if peer == Peer::Cloud { Side::Edge } else { Side::Cloud }, traffic);
-    let receiver = Receiver { stream, reassembler: Reassembler::new(peer), sender: sender.clone() };
+    let receiver = Receiver { stream, reassembler: Reassembler::new(peer), sender: sender.clone(), untraced: 0 };
     (sender.clone(), receiver, Writer { sink, sender })
 }
 
@@ -99,6 +99,8 @@ pub struct Receiver<S> {
     stream: SplitStream<WebSocketStream<S>>,
     reassembler: Reassembler,
     sender: Sender,
+    /// The bytes of chunks since the last frame was traced.
+    untraced: usize,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
@@ -133,13 +135,27 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
         tokio::task::coop::consume_budget().await;
         let message = match self.stream.next().await.ok_or(Error::Closed)?? {
             Message::Binary(message) => message,
-            Message::Pong(_) => return Ok(Heard::Pong),
+            Message::Pong(_) => {
+                tracing::trace!(stream = 0, bytes = 0, frame = "Pong", "received");
+                return Ok(Heard::Pong);
+            }
             Message::Close(_) => return Err(Error::Closed),
             _ => return Ok(Heard::Other),
         };
         self.sender.traffic().received.inc_by(message.len() as u64);
+        self.untraced += message.len();
         let received = self.reassembler.receive(message)?;
+        self.trace(&received);
         Ok(self.sender.with_mux(|mux| mux.hear(received, Instant::now())).map_or(Heard::Other, Heard::Frame))
+    }
+
+    fn trace(&mut self, received: &Received) {
+        if let Received::Frame(Frame { stream, body: Some(body) })
+        | Received::Chunk(Some(Frame { stream, body: Some(body) })) = received
+        {
+            let bytes = std::mem::take(&mut self.untraced);
+            tracing::trace!(stream, bytes, frame = body.summary(), "received");
+        }
     }
 
     /// Reads one message without looking at it. False once the connection has ended.

@@ -5,6 +5,7 @@ mod kinds;
 mod reply;
 mod request;
 mod scope;
+mod summary;
 
 use std::fmt;
 

@@ -84,7 +84,7 @@ pub struct Device {
     /// The process ends before its cgroups go.
     power: Option<(Process, Cgroups)>,
     home: PathBuf,
-    environment: [(&'static str, String); 4],
+    environment: Vec<(&'static str, String)>,
 }
 
 impl Device {
@@ -150,13 +150,18 @@ impl Device {
             write("kube-proxy.json", kube_proxy.to_string());
         }
 
-        let environment = [
+        let environment = vec![
             ("NODE", name.into()),
             ("ADDRESS", format!("10.200.0.{number}")),
             ("GATEWAY", GATEWAY.to_string()),
             ("UPLINK", link.address.to_string()),
         ];
         Self { link, power: None, home, environment }
+    }
+
+    /// For all its programs, from the next power-on.
+    pub fn set_variable(&mut self, name: &'static str, value: &str) {
+        self.environment.push((name, value.into()));
     }
 
     pub fn power_on(&mut self) {

@@ -1,6 +1,7 @@
 //! Measures the release binaries against a real apiserver. `docs/performance.md` has the method and the results.
 
 mod fleet;
+mod frames;
 mod growth;
 mod node;
 mod one_edge;
@@ -39,6 +40,9 @@ struct Cli {
     /// The size of the fleet
     #[arg(long, default_value = "10000")]
     edges: usize,
+    /// For how long a node is left idle. In less than an hour its pods' tokens are not renewed
+    #[arg(long, default_value = "60")]
+    idle_minutes: u64,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -67,7 +71,8 @@ fn main() -> anyhow::Result<()> {
     };
     tokio::runtime::Runtime::new()?.block_on(holdfast_tests::interruptible(measure))?;
     if wants(Part::Node) {
-        holdfast_tests::node::in_private_network(node::measure);
+        let idle = std::time::Duration::from_secs(60 * cli.idle_minutes);
+        holdfast_tests::node::in_private_network(async |network| node::measure(network, idle).await);
     }
     if wants(Part::Tunnel) {
         holdfast_tests::node::in_private_network(tunnel::measure);

@@ -8,11 +8,10 @@ use holdfast_tests::node::{Pace, PrivateNetwork, Site};
 use holdfast_tests::relay::Mode;
 use serde_json::json;
 
-use crate::report::{bytes, median, row, table, time, timed};
+use crate::frames::{self, TRACING};
+use crate::report::{an_hour, bytes, median, row, table, time, timed};
 
 const PODS: usize = 5;
-/// The kubelet reports its status every five minutes, and the cloud checks access every nine.
-const IDLE: Duration = Duration::from_secs(600);
 
 async fn power_on(device: &mut Device, pods: &[Pod]) -> Duration {
     let before: Vec<_> = pods.iter().map(Pod::starts).collect();
@@ -21,8 +20,8 @@ async fn power_on(device: &mut Device, pods: &[Pod]) -> Duration {
     timed(holdfast_tests::until("the pods run", is_running)).await.1
 }
 
-pub async fn measure(network: PrivateNetwork) {
-    let site = Site::start(network, Pace::Usual).await;
+pub async fn measure(network: PrivateNetwork, idle: Duration) {
+    let mut site = Site::start(network, Pace::Usual).await;
     site.create_files().await;
     let (mut shop, mut direct) = tokio::join!(site.edge_device(), site.direct_device());
     let ours = site.deploy("ours", PODS, json!({}), site.pod_spec("shop").await).await;
@@ -40,13 +39,23 @@ pub async fn measure(network: PrivateNetwork) {
     }
     row("Power-on to running pods, offline for Holdfast", &times.map(|times| time(median(times))));
 
+    for (name, value) in TRACING {
+        site.cloud.command.env(name, value);
+        shop.set_variable(name, value);
+    }
+    site.cloud.restart().await;
     shop.link.set(Mode::Up);
     power_on(&mut shop, &ours).await;
     // What a start leaves to be reported is no part of being idle.
-    tokio::time::sleep(Duration::from_secs(30)).await;
-    let before = [shop.link.bytes(), direct.link.bytes()];
-    tokio::time::sleep(IDLE).await;
+    tokio::time::sleep(Duration::from_secs(60)).await;
+    let logs = || [site.cloud.process.log(), shop.log("edge")];
+    let counts = || [&shop.link, &direct.link].map(|link| [link.bytes(), link.metered_bytes()]);
+    let (from, before) = (logs().map(|log| log.len()), counts());
+    tokio::time::sleep(idle).await;
     assert_eq!(site.readiness("/api/v1/nodes/shop").await, "True");
-    let used = [shop.link.bytes() - before[0], direct.link.bytes() - before[1]];
-    row("Idle, on the link, an hour", &used.map(|count| bytes(count * 3600 / IDLE.as_secs())));
+    let ([hub_log, edge_log], after) = (logs(), counts());
+    let used = |count: usize| [0, 1].map(|node| after[node][count] - before[node][count]);
+    row("Idle, on the link, an hour", &used(0).map(|count| bytes(an_hour(count, idle))));
+    row("The same, with TCP/IP headers", &used(1).map(|count| bytes(an_hour(count, idle))));
+    frames::report([&hub_log, &edge_log], from, idle, used(1)[0]);
 }

@@ -100,6 +100,7 @@ pub async fn measure() {
 
 pub struct Idle {
     bytes: u64,
+    metered_bytes: u64,
     longest_rest: Duration,
     disk_bytes: u64,
 }
@@ -117,7 +118,7 @@ pub async fn idle() -> Idle {
         until("it is followed", async || edge.api.get(&path(number)).await.is_fresh()).await;
     }
     let written = || edge.process.figure("io", "write_bytes");
-    let (link, disk) = (edge.link.bytes(), written());
+    let (link, metered, disk) = (edge.link.bytes(), edge.link.metered_bytes(), written());
     let (mut last, mut longest_rest) = ((disk, Instant::now()), Duration::ZERO);
     while connected.elapsed() < RECHECK_INTERVAL {
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -126,7 +127,8 @@ pub async fn idle() -> Idle {
             last = (written(), Instant::now());
         }
     }
-    Idle { bytes: edge.link.bytes() - link, longest_rest, disk_bytes: written() - disk }
+    let metered_bytes = edge.link.metered_bytes() - metered;
+    Idle { bytes: edge.link.bytes() - link, metered_bytes, longest_rest, disk_bytes: written() - disk }
 }
 
 impl Idle {
@@ -134,6 +136,7 @@ impl Idle {
         let a_day = |count| bytes(count * 86_400 / RECHECK_INTERVAL.as_secs());
         table(&["Idle, with 20 subscriptions", "Holdfast"]);
         row("On the link, a day", &[a_day(self.bytes)]);
+        row("The same, with TCP/IP headers", &[a_day(self.metered_bytes)]);
         row("Written to disk, a day", &[a_day(self.disk_bytes)]);
         row("Longest time without a write, in 9 minutes", &[time(self.longest_rest)]);
     }

@@ -28,6 +28,11 @@ pub fn time(time: Duration) -> String {
     scaled(time.as_secs_f64() * 1e6, &["µs", "ms", "s"])
 }
 
+/// Scales up what was counted in `time`.
+pub fn an_hour(count: u64, time: Duration) -> u64 {
+    count * 3600 / time.as_secs()
+}
+
 pub fn median<T: Ord + Copy>(mut samples: Vec<T>) -> T {
     samples.sort();
     samples[samples.len() / 2]
