@@ -28,6 +28,13 @@ pub struct Identity {
     pub may_be_kubelet: bool,
 }
 
+impl Identity {
+    pub fn new(edges_namespace: &str, name: &str, may_be_kubelet: bool) -> Self {
+        let service_account = format!("system:serviceaccount:{edges_namespace}:{name}");
+        Self { name: name.into(), service_account, may_be_kubelet }
+    }
+}
+
 /// Whom a request acts as.
 #[derive(Clone)]
 pub enum Actor {

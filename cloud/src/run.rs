@@ -14,7 +14,7 @@ use crate::admin::Admin;
 use crate::apiserver::ApiServer;
 use crate::autonomy::Autonomy;
 use crate::discovery;
-use crate::dynamic::Controller;
+use crate::dynamic::{Access, Controller, Recheck, Sharing};
 use crate::hub::{Hub, Members, Orphans, Reporter};
 use crate::identity::ca;
 use crate::identity::watch::{self, Observer};
@@ -27,6 +27,7 @@ pub struct Settings {
     pub listen: SocketAddr,
     pub admin_listen: SocketAddr,
     pub recheck_interval: Duration,
+    pub shared_reviews: Sharing,
     pub autonomy: bool,
     pub dns_domain: Option<String>,
     pub tunnel: Option<tunnel::Settings>,
@@ -82,11 +83,14 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
         background.spawn(tunnel.insert(built).clone().run(listener));
     }
 
+    let edges_namespace = format!("{}-edges", settings.namespace);
+    let access =
+        Access::new(api.clone(), &edges_namespace, settings.shared_reviews, Recheck(settings.recheck_interval));
     let hub = Hub {
         tls: Arc::new(tls::hub_config(&ca)?).into(),
         tunnel_address: tunnel.as_ref().map(|tunnel| tunnel.address),
-        edges_namespace: format!("{}-edges", settings.namespace),
-        controller: Arc::new(Controller::new(api.clone(), metrics.clone())),
+        edges_namespace,
+        controller: Arc::new(Controller::new(api.clone(), access, metrics.clone())),
         recheck_interval: settings.recheck_interval,
         dns_domain: settings.dns_domain,
         api,

@@ -27,6 +27,7 @@ pub struct Cluster {
     pub token: String,
     pub pki: Pki,
     apiserver_flags: Vec<&'static str>,
+    authorization: &'static str,
     etcd_addresses: [SocketAddr; 2],
     apiserver: Option<Process>,
     etcd: Option<Process>,
@@ -61,6 +62,7 @@ impl Cluster {
             token: token.clone(),
             pki,
             apiserver_flags: apiserver_flags.into(),
+            authorization: "--authorization-mode=Node,RBAC",
             etcd_addresses,
             apiserver: None,
             etcd: None,
@@ -114,7 +116,7 @@ impl Cluster {
             "--advertise-address=127.0.0.1",
             "--endpoint-reconciler-type=none",
             "--cert-dir=certs",
-            "--authorization-mode=Node,RBAC",
+            self.authorization,
             "--enable-admission-plugins=NodeRestriction",
             "--token-auth-file=tokens.csv",
             "--service-account-key-file=sa.pub",
@@ -130,6 +132,15 @@ impl Cluster {
                 && self.admin.get("/api/v1/namespaces/default").await.code == 200
         };
         apiserver.until("kube-apiserver is ready", ready).await;
+    }
+
+    /// Restarts the apiserver with a webhook that is asked before RBAC.
+    pub async fn authorize_by_webhook(&mut self, server: &str) {
+        self.write_kubeconfig("webhook", server, "");
+        self.authorization = "--authorization-mode=Node,Webhook,RBAC";
+        self.apiserver_flags.push("--authorization-webhook-config-file=webhook.kubeconfig");
+        self.stop_apiserver();
+        self.start_apiserver().await;
     }
 
     /// Starts kube-controller-manager or kube-scheduler, as the admin.

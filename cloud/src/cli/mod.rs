@@ -14,6 +14,7 @@ use holdfast_common::process::{self, Logging, Shell, address, name};
 
 use self::cluster::Cluster;
 use self::token::Token;
+use crate::dynamic::Sharing;
 use crate::run::{Settings, run};
 use crate::tunnel;
 
@@ -54,6 +55,9 @@ struct Run {
     /// How often the access of connected edges is checked again; from 1s to 10m
     #[arg(long, env = "HOLDFAST_RECHECK_INTERVAL", default_value = "9m", value_parser = recheck_interval, value_name = "TIME")]
     recheck_interval: Duration,
+    /// When one access review may answer for many edges or scopes
+    #[arg(long, env = "HOLDFAST_SHARED_REVIEWS", default_value = "auto", value_name = "WHEN")]
+    shared_reviews: Sharing,
     /// Keep the pods of edges' nodes from being evicted while their link is down
     #[arg(long, env = "HOLDFAST_AUTONOMY")]
     autonomy: bool,
@@ -118,6 +122,7 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
                 listen,
                 admin_listen,
                 recheck_interval,
+                shared_reviews,
                 autonomy,
                 dns_domain,
                 tunnel,
@@ -128,7 +133,16 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
                 let (namespace, tunnel) = (cluster.namespace, tunnel.settings());
                 run(
                     config,
-                    Settings { namespace, listen, admin_listen, recheck_interval, autonomy, dns_domain, tunnel },
+                    Settings {
+                        namespace,
+                        listen,
+                        admin_listen,
+                        recheck_interval,
+                        shared_reviews,
+                        autonomy,
+                        dns_domain,
+                        tunnel,
+                    },
                 )
                 .await?;
             }

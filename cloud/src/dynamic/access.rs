@@ -1,201 +1,153 @@
-//! Asks the apiserver what a caller may read, and what it would see.
+//! Finds out what a caller may read: from a review that answers for many if there is one, and else from its own.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_proto::api::fields::Operator;
 use holdfast_proto::api::json;
-use holdfast_proto::api::object::{Metadata, Partial, parse_version};
-use holdfast_proto::api::scope::{Resource, Scope, is_segment};
-use holdfast_proto::api::status::Status;
-use holdfast_proto::sync::digest::Digest;
+use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Failure, Verb};
-use holdfast_proto::{Malformed, Version};
-use parking_lot::Mutex;
-use serde_json::{Value, json};
 use tokio::sync::Semaphore;
+use tokio::time::Instant;
 
-use super::cache::Target;
 use super::grant::Verdicts;
-use super::source::{METADATA_LIST, PartialList, not_replicable};
-use crate::apiserver::{self, Actor, ApiServer};
+use super::review::{self, Attributes, Verdict};
+use super::rounds::{Need, Rounds, Urgency};
+use super::wider::{self, ANY_NAME, Questions};
+use crate::apiserver::{Actor, ApiServer, Identity};
 
-const METADATA: &str = "application/json;as=PartialObjectMetadata;v=v1;g=meta.k8s.io,application/json";
 /// These keep a fleet that reconnects from flooding the apiserver.
 const CONCURRENT_REVIEWS: usize = 32;
-/// For each resource, so that one that hangs holds up no other.
-const CONCURRENT_READS: usize = 32;
-/// For all pages of a large scope. Each has its own, shorter limit.
-const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
 
-enum Verdict {
-    Allowed,
-    Denied,
-    Undecided(Failure),
+/// When a review may answer for others.
+#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Sharing {
+    /// Unless the cluster has an authorization webhook, which could deny one edge what it allows the rest
+    Auto,
+    Always,
+    Never,
+}
+
+/// How often access is checked again.
+#[derive(Debug, Clone, Copy)]
+pub struct Recheck(pub Duration);
+
+impl Recheck {
+    /// How old a shared answer may be at a recheck.
+    pub fn leeway(self) -> Duration {
+        self.0 / 20
+    }
+
+    /// Shorter than the interval by the leeway, so that a revocation still arrives within the interval.
+    pub fn period(self) -> Duration {
+        self.0 - self.leeway()
+    }
+
+    pub fn need(self) -> Need {
+        let now = Instant::now();
+        Need { since: now.checked_sub(self.leeway()).unwrap_or(now), urgency: Urgency::Renewal }
+    }
+}
+
+/// Who wants to know.
+pub struct Asker<'a> {
+    pub actor: &'a Actor,
+    pub need: Need,
+    /// Those of its edge, if that has enough scopes for a caller's reviews to answer for each other.
+    pub own_questions: Option<&'a Questions>,
 }
 
 pub struct Access {
     api: ApiServer,
+    pub recheck: Recheck,
+    sharing: Sharing,
     reviews: Semaphore,
-    reads: Mutex<HashMap<Resource, Weak<Semaphore>>>,
+    /// An edge that has nothing but what all edges have.
+    any_edge: Actor,
+    of_any_edge: Questions,
+    has_only_rules: Rounds<bool>,
 }
 
 impl Access {
-    pub fn new(api: ApiServer) -> Self {
-        Self { api, reviews: Semaphore::new(CONCURRENT_REVIEWS), reads: Mutex::default() }
+    pub fn new(api: ApiServer, edges_namespace: &str, sharing: Sharing, recheck: Recheck) -> Self {
+        let any_edge = Actor::Edge(Arc::new(Identity::new(edges_namespace, &ANY_NAME, false)));
+        let (reviews, (of_any_edge, has_only_rules)) = (Semaphore::new(CONCURRENT_REVIEWS), Default::default());
+        Self { api, recheck, sharing, reviews, any_edge, of_any_edge, has_only_rules }
     }
 
     /// The caller's verbs on the scope. `known` is one that it was just seen to have.
-    pub async fn verbs(&self, actor: &Actor, scope: &Scope, known: Option<Verb>) -> Result<Verdicts, Failure> {
-        let review = || async {
-            let _turn = self.reviews.acquire().await;
-            let mut verdicts = Verdicts::default();
-            for verb in Verb::ALL {
-                match if known == Some(verb) { Verdict::Allowed } else { self.review(actor, scope, verb).await? } {
-                    Verdict::Allowed => verdicts.allowed.push(verb),
-                    Verdict::Undecided(why) => verdicts.undecided.push((verb, why)),
-                    Verdict::Denied => {}
-                }
-            }
-            Ok::<_, Failure>(verdicts)
-        };
-        let verdicts = self.api.confirmed(review).await?;
+    pub async fn verbs(&self, asker: &Asker<'_>, scope: &Scope, known: Option<Verb>) -> Result<Verdicts, Failure> {
+        let settled = Verb::ALL
+            .map(async |verb| (known == Some(verb) || self.is_included(asker, scope, verb).await).then_some(verb));
+        let allowed: Vec<_> = futures::future::join_all(settled).await.into_iter().flatten().collect();
+        if allowed.len() == Verb::ALL.len() {
+            return Ok(Verdicts { allowed, undecided: Vec::new() });
+        }
+        let review = || self.review_the_rest(asker.actor, scope, &allowed);
+        let verdicts = Box::pin(self.api.confirmed(review)).await?;
         // An apiserver that is starting denies everything.
         if known.is_none() && verdicts.allowed.len() < Verb::ALL.len() {
-            self.api.ready().await?;
-            return review().await;
+            Box::pin(self.api.ready()).await?;
+            return Box::pin(review()).await;
         }
         Ok(verdicts)
     }
 
-    async fn review(&self, actor: &Actor, scope: &Scope, verb: Verb) -> Result<Verdict, Failure> {
-        let review = json!({ "spec": { "resourceAttributes": attributes(scope, verb) } }).to_string();
-        let reply = self.api.post(actor, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review.into()).await;
-        let reply = reply.map_err(|why| if why.code() == 401 { why } else { why.into_unavailable() })?;
-        let undecided = |why| Verdict::Undecided(Failure::unavailable(format!("access cannot be checked: {why}")));
-        let error = json::scalar(&reply, "status.evaluationError").filter(|error| !error.is_empty());
-        Ok(match (json::scalar(&reply, "status.allowed").as_deref(), error) {
-            (Some("true"), _) => Verdict::Allowed,
-            (Some("false"), None) => Verdict::Denied,
-            (_, error) => undecided(error.unwrap_or_else(|| "a review has no result".into())),
-        })
+    async fn review_the_rest(&self, actor: &Actor, scope: &Scope, allowed: &[Verb]) -> Result<Verdicts, Failure> {
+        let _turn = self.reviews.acquire().await;
+        let mut verdicts = Verdicts::default();
+        for verb in Verb::ALL {
+            let verdict = match allowed.contains(&verb) {
+                true => Verdict::Allowed,
+                false => review::ask(&self.api, actor, &Attributes::of(scope, verb)).await?,
+            };
+            match verdict {
+                Verdict::Allowed => verdicts.allowed.push(verb),
+                Verdict::Undecided(why) => verdicts.undecided.push((verb, why)),
+                Verdict::Denied => {}
+            }
+        }
+        Ok(verdicts)
     }
 
-    /// Makes the caller's own read, which authorises it and validates its selectors, and notes what it saw. A
-    /// caller that may watch but not list sees nothing.
-    pub async fn probe(&self, actor: &Actor, scope: &Scope, verb: Verb) -> Result<Option<Target>, Failure> {
-        let turns = self.turns(&scope.resource);
-        let probe = self.api.confirmed(|| async {
-            let _turn = turns.acquire().await;
-            match verb {
-                Verb::Get => self.get(actor, scope).await.map(Some),
-                Verb::List => self.list(actor, scope).await.map(Some),
-                Verb::Watch => {
-                    let (listed, may_watch) = tokio::join!(self.list(actor, scope), self.review(actor, scope, verb));
-                    if matches!(may_watch?, Verdict::Allowed)
-                        && let Ok(target) = listed
-                    {
-                        return Ok(Some(target));
+    /// Whether a review that answers for many allows the read.
+    async fn is_included(&self, asker: &Asker<'_>, scope: &Scope, verb: Verb) -> bool {
+        let group = matches!(asker.actor, Actor::Edge(_)).then_some((&self.any_edge, &self.of_any_edge));
+        let own = asker.own_questions.map(|questions| (asker.actor, questions));
+        for (actor, questions) in [group, own].into_iter().flatten() {
+            for attributes in wider::including(scope, verb) {
+                let Some(question) = questions.worth_asking(actor, &attributes, Instant::now()) else { continue };
+                if !self.may_share().await {
+                    return false;
+                }
+                let review = || async {
+                    let _turn = self.reviews.acquire().await;
+                    let verdict = review::ask(&self.api, actor, &attributes).await;
+                    if matches!(verdict, Ok(Verdict::Denied)) {
+                        question.note_denial();
                     }
-                    // Only a real watch gets the apiserver's own words for what is wrong with it.
-                    let watch =
-                        scope.list_target(&[("watch", "true"), ("resourceVersion", "0"), ("timeoutSeconds", "1")]);
-                    self.api.open(actor, &watch, METADATA).await?;
-                    match self.list(actor, scope).await {
-                        Err(why) if why.code() == 403 => Ok(None),
-                        listed => listed.map(Some),
-                    }
+                    matches!(verdict, Ok(Verdict::Allowed))
+                };
+                if question.rounds.ask(asker.need, review).await {
+                    return true;
                 }
             }
-        });
-        apiserver::within(PROBE_TIMEOUT, probe).await
-    }
-
-    fn turns(&self, resource: &Resource) -> Arc<Semaphore> {
-        let mut reads = self.reads.lock();
-        reads.get(resource).and_then(Weak::upgrade).unwrap_or_else(|| {
-            reads.retain(|_, turns| turns.strong_count() > 0);
-            let turns = Arc::new(Semaphore::new(CONCURRENT_READS));
-            reads.insert(resource.clone(), Arc::downgrade(&turns));
-            turns
-        })
-    }
-
-    async fn get(&self, actor: &Actor, scope: &Scope) -> Result<Target, Failure> {
-        let name = scope.single().ok_or_else(|| Failure::answer(Status::bad_request("a get names one object")))?;
-        let mut target = Target { scope: scope.clone(), version: 0, identities: Digest::default() };
-        match self.api.get(actor, &scope.object_path(name), METADATA).await {
-            Ok(body) => {
-                let mut read = || {
-                    let Partial { metadata } = serde_json::from_slice(&body)?;
-                    target.version = metadata.version()?;
-                    note(&mut target.identities, &metadata)
-                };
-                read().map_err(|why| not_replicable(scope, why))?;
-            }
-            Err(why) if why.reply().lacks_object(name) => {
-                // A 404 has no version, and the informer may never be seen without the object again.
-                target = match self.list(&Actor::Cloud, scope).await {
-                    Ok(later) => later,
-                    // Then there is no informer either.
-                    Err(why) if !why.is_unavailable() => Target { version: Version::MAX, ..target },
-                    Err(why) => return Err(why),
-                };
-            }
-            Err(why) => return Err(why),
         }
-        Ok(target)
+        false
     }
 
-    async fn list(&self, actor: &Actor, scope: &Scope) -> Result<Target, Failure> {
-        let mut target = Target { scope: scope.clone(), version: 0, identities: Digest::default() };
-        let mut next = String::new();
-        loop {
-            let body = self
-                .api
-                .get(actor, &scope.list_target(&[("limit", "2000"), ("continue", &next)]), METADATA_LIST)
-                .await?;
-            let mut read = || {
-                let PartialList { metadata, items } = serde_json::from_slice(&body)?;
-                target.version = parse_version(&metadata.resource_version)?;
-                items.iter().flatten().try_for_each(|item| note(&mut target.identities, &item.metadata))?;
-                Ok::<_, Malformed>(metadata.r#continue)
-            };
-            next = read().map_err(|why| not_replicable(scope, why))?;
-            if next.is_empty() {
-                return Ok(target);
-            }
+    async fn may_share(&self) -> bool {
+        let need = Need { urgency: Urgency::ReadWaits, ..self.recheck.need() };
+        match self.sharing {
+            Sharing::Auto => self.has_only_rules.ask(need, || self.review_rules()).await,
+            Sharing::Always => true,
+            Sharing::Never => false,
         }
     }
-}
 
-fn note(identities: &mut Digest, metadata: &Metadata) -> Result<(), Malformed> {
-    identities.add_identity(&metadata.key(), &metadata.uid, metadata.version()?);
-    Ok(())
-}
-
-/// What the apiserver would derive from the read itself.
-fn attributes(scope: &Scope, verb: Verb) -> Value {
-    let name = scope.name().filter(|name| is_segment(name)).unwrap_or_default();
-    let inside_itself = verb == Verb::Get && scope.resource.is_core("namespaces");
-    let mut attributes = json!({
-        "verb": verb.name(),
-        "group": scope.resource.group,
-        "version": scope.resource.version,
-        "resource": scope.resource.plural,
-        "namespace": if inside_itself { name } else { scope.namespace.as_deref().unwrap_or_default() },
-        "name": name,
-    });
-    if verb != Verb::Get && !scope.fields.is_empty() {
-        let requirements = scope.fields.0.iter().map(|term| {
-            let operator = if term.operator == Operator::Is { "In" } else { "NotIn" };
-            json!({ "key": term.field, "operator": operator, "values": [term.value] })
-        });
-        attributes["fieldSelector"] = json!({ "requirements": requirements.collect::<Vec<_>>() });
+    /// A webhook cannot list its rules, so with one the list is incomplete.
+    async fn review_rules(&self) -> bool {
+        let path = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews";
+        let reply = self.api.post(&self.any_edge, path, r#"{"spec":{"namespace":"default"}}"#.into()).await;
+        reply.is_ok_and(|reply| json::scalar(&reply, "status.incomplete").as_deref() == Some("false"))
     }
-    if verb != Verb::Get && !scope.labels.is_empty() {
-        attributes["labelSelector"] = json!({ "rawSelector": scope.labels.to_string() });
-    }
-    attributes
 }

@@ -10,9 +10,12 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
 use super::Controller;
+use super::access::Asker;
 use super::barrier::{self, Barrier};
 use super::cache::Target;
 use super::feed::Recipient;
+use super::rounds::Need;
+use super::wider::Questions;
 use crate::apiserver::{Actor, Identity};
 
 /// How many requests one edge's Applications, and its barriers, may have at the apiserver at once, and how many
@@ -22,6 +25,9 @@ const TURNS: usize = 8;
 const BARRIER_TIMEOUT: Duration = Duration::from_secs(6);
 /// What a barrier takes beside its frame.
 const BARRIER_BYTES: usize = 512;
+
+/// With fewer Applications, reviews of wider scopes would save too little to be worth their memory.
+const MANY_APPLICATIONS: usize = 32;
 
 /// What the Applications and barriers of one connection share.
 pub struct Applicant {
@@ -42,6 +48,7 @@ pub struct Applicant {
     pub was_cut_short: bool,
     /// Ticks when access is to be checked again: for all at once, so that the edge's disk wakes once.
     pub recheck: watch::Sender<()>,
+    questions: Questions,
 }
 
 /// Whoever waits on a barrier.
@@ -114,7 +121,13 @@ impl Applicant {
             handed_bytes: Semaphore::new(MAX_HELD_BYTES).into(),
             was_cut_short,
             recheck: watch::Sender::new(()),
+            questions: Questions::default(),
         }
+    }
+
+    pub fn asker<'a>(&'a self, actor: &'a Actor, need: Need) -> Asker<'a> {
+        let has_many = self.recheck.receiver_count() >= MANY_APPLICATIONS;
+        Asker { actor, need, own_questions: has_many.then_some(&self.questions) }
     }
 
     pub fn room(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Failure> {
@@ -133,7 +146,7 @@ impl Applicant {
         let _room = self.room(weight + BARRIER_BYTES)?;
         let pass = async {
             let turn = self.barrier_turns.acquire().await;
-            let seen = self.controller.access.probe(actor, &barrier.scope, barrier.verb).await?;
+            let seen = self.controller.probes.probe(actor, &barrier.scope, barrier.verb).await?;
             drop(turn);
             let (passed, passing) = oneshot::channel();
             application.send((barrier, seen, Ticket { passed, _room }));

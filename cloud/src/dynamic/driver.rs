@@ -13,6 +13,7 @@ use tokio::time::Instant;
 use super::applicant::{Applicant, BarrierQueue, Ticket};
 use super::application::{Application, Input, Step};
 use super::informers::Lease;
+use super::rounds::{Need, Urgency};
 use crate::apiserver::Actor;
 
 /// What a frame should weigh on the link: little enough to cross a slow one between two cuts.
@@ -26,6 +27,8 @@ pub struct Driver<'a> {
     barriers: BarrierQueue,
     lease: Option<Lease>,
     has_started: bool,
+    /// Which shared answer will do for what the edge has last asked, or for the last recheck.
+    need: Need,
     recheck: watch::Receiver<()>,
     /// Takes the place of the next `recheck`.
     retry: Option<Instant>,
@@ -48,6 +51,7 @@ impl<'a> Driver<'a> {
             barriers,
             lease: None,
             has_started: false,
+            need: Need::now(Urgency::Renewal),
             recheck: applicant.recheck.subscribe(),
             retry: None,
             apiserver_turn: None,
@@ -77,12 +81,14 @@ impl<'a> Driver<'a> {
         let Applicant { controller, identity, .. } = self.applicant;
         match step {
             Step::Probe(verb) => {
+                self.need.urgency = Urgency::ReadWaits;
                 self.apiserver_turn = self.take_apiserver_turn().await;
-                return Ok(Input::Probed(Box::pin(controller.access.probe(&self.actor, scope, verb)).await));
+                return Ok(Input::Probed(Box::pin(controller.probes.probe(&self.actor, scope, verb)).await));
             }
             Step::Review { known } => {
                 let _turn = self.take_apiserver_turn().await;
-                return Ok(Input::Reviewed(Box::pin(controller.access.verbs(&self.actor, scope, known)).await));
+                let asker = self.applicant.asker(&self.actor, self.need);
+                return Ok(Input::Reviewed(Box::pin(controller.access.verbs(&asker, scope, known)).await));
             }
             Step::FindInformer => {
                 let lease = self.lease.insert(controller.informers.lease(scope, &identity.name)?);
@@ -91,7 +97,7 @@ impl<'a> Driver<'a> {
             Step::ClusterVersion => {
                 let _turn = self.take_apiserver_turn().await;
                 let lease = self.lease.as_ref().ok_or_else(|| Failure::unavailable("there is no informer"))?;
-                return Ok(Input::ClusterAt(Box::pin(lease.informer.source.current_version()).await));
+                return Ok(Input::ClusterAt(Box::pin(lease.informer.cluster_version(self.need)).await));
             }
             Step::Started => self.count(None),
             Step::Send(body) => self.send(*body).await?,
@@ -144,7 +150,9 @@ impl<'a> Driver<'a> {
         Ok(tokio::select! {
             biased;
             () = recheck => {
-                self.retry = None;
+                // Never an answer from before the last one, which it could undo.
+                let Need { since, urgency } = self.applicant.controller.access.recheck.need();
+                (self.retry, self.need) = (None, Need { since: since.max(self.need.since), urgency });
                 Input::Recheck
             }
             message = self.stream.message() => self.read(*message?)?,
@@ -161,7 +169,10 @@ impl<'a> Driver<'a> {
     fn read(&mut self, message: Body) -> Result<Input<Ticket>, Failure> {
         let bytes = weight(&message);
         Ok(match message {
-            Body::Held(held) => Input::Held(held),
+            Body::Held(held) => {
+                self.need = Need::now(Urgency::Renewal);
+                Input::Held(held)
+            }
             Body::Inventory(inventory) => {
                 self.inventory_room.get_or_insert(self.applicant.room(bytes)?);
                 Input::Inventory(inventory)

@@ -14,6 +14,7 @@ use tokio::time::Instant;
 use super::cache::{Cache, Doubt, Event, Listing};
 use super::definition::Definition;
 use super::follower::{Fault, Follower, Input, STALL, Step};
+use super::rounds::{Need, Rounds};
 use super::rows::lacks_defaults;
 use super::source::Source;
 use super::watch::{End, Pulse, Watch};
@@ -41,11 +42,16 @@ enum State {
 pub struct Informer {
     pub source: Source,
     state: watch::Sender<State>,
+    cluster_versions: Rounds<Result<Version, Failure>>,
 }
 
 impl Informer {
     pub fn new(source: Source) -> Self {
-        Self { source, state: watch::Sender::new(State::Starting) }
+        Self { source, state: watch::Sender::new(State::Starting), cluster_versions: Rounds::default() }
+    }
+
+    pub async fn cluster_version(&self, need: Need) -> Result<Version, Failure> {
+        self.cluster_versions.ask(need, || self.source.current_version()).await
     }
 
     pub fn cache(&self) -> Option<Arc<Mutex<Cache>>> {
@@ -205,7 +211,7 @@ impl Driver<'_> {
             self.pauses = pauses();
         }
         tokio::time::sleep(self.pauses.next().unwrap_or_default()).await;
-        let Informer { source, state } = self.informer;
+        let Informer { source, state, .. } = self.informer;
         match source.api.confirmed(|| list_and_watch(source)).await {
             Ok((listing, definition, watch)) => {
                 (self.definition, self.watch, self.listed_at) = (definition, watch, Some(Instant::now()));

@@ -24,25 +24,32 @@ pub mod intake;
 mod letter;
 mod mailbox;
 mod plan;
+mod probe;
 mod quota;
+mod review;
+mod rounds;
 mod rows;
 mod source;
 mod watch;
+mod wider;
 
 use std::sync::Arc;
 
 use crate::apiserver::ApiServer;
 use crate::metrics::Metrics;
 
+pub(crate) use self::access::{Access, Recheck, Sharing};
+
 pub(crate) struct Controller {
-    access: access::Access,
+    access: Access,
+    probes: probe::Probes,
     informers: Arc<informers::Informers>,
     metrics: Arc<Metrics>,
 }
 
 impl Controller {
-    pub fn new(api: ApiServer, metrics: Arc<Metrics>) -> Self {
+    pub fn new(api: ApiServer, access: Access, metrics: Arc<Metrics>) -> Self {
         let informers = Arc::new(informers::Informers::new(api.clone(), metrics.clone()));
-        Self { access: access::Access::new(api), informers, metrics }
+        Self { access, probes: probe::Probes::new(api), informers, metrics }
     }
 }

@@ -16,6 +16,7 @@ use super::router::Router;
 use super::seats::News;
 use crate::apiserver::Identity;
 use crate::discovery::{Discovery, Documents};
+use crate::dynamic::Recheck;
 use crate::dynamic::applicant::Applicant;
 use crate::identity::edge_node::Status;
 use crate::metrics::Counted;
@@ -40,11 +41,7 @@ pub struct Session {
 
 impl Session {
     pub fn new(hub: Arc<Hub>, seat: Seat, sender: Sender, hello: &Hello, protocol: u32) -> Self {
-        let identity = Identity {
-            name: seat.name.clone(),
-            service_account: format!("system:serviceaccount:{}:{}", hub.edges_namespace, seat.name),
-            may_be_kubelet: seat.occupant.key.kubelet,
-        };
+        let identity = Identity::new(&hub.edges_namespace, &seat.name, seat.occupant.key.kubelet);
         let capabilities: Capabilities = hello.capabilities().collect();
         sender.agree(capabilities, &hello.remnants);
         let applicant = Applicant::new(hub.controller.clone(), identity, capabilities, !hello.remnants.is_empty());
@@ -117,7 +114,7 @@ impl Session {
 
     async fn converse(&self, receiver: &mut Receiver, router: &mut Router) -> Result<Refusal, connection::Error> {
         // The first comes early by a random part, so that a fleet that connects together does not recheck together.
-        let interval = self.hub.recheck_interval;
+        let interval = Recheck(self.hub.recheck_interval).period();
         let mut recheck =
             tokio::time::interval_at(Instant::now() + interval.mul_f32(0.5 + fastrand::f32() / 2.0), interval);
         recheck.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);

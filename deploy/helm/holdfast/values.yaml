@@ -33,6 +33,10 @@ cloudAccess:
   # Further resources that the cloud may list and watch: those that pods or single edges read by roles of their own.
   rules: []
 
+# When one access review may answer for many edges or scopes: auto, always or never. With auto it may unless the cluster
+# has an authorization webhook. Use always if that webhook never denies what RBAC allows.
+sharedReviews: auto
+
 kubelet:
   # Lets edges that joined with `token create --kubelet` act as nodes. The cloud may then read all pods and Secrets.
   enabled: false

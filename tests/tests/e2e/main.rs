@@ -25,6 +25,7 @@ mod passthrough;
 mod pins;
 mod programs;
 mod settings;
+mod sharing;
 mod store_faults;
 mod tokens;
 mod tools;

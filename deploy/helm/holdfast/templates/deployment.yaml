@@ -50,6 +50,7 @@ spec:
             - {name: HOLDFAST_LISTEN, value: "{{ .Values.listenAddress }}:10000"}
             - {name: HOLDFAST_ADMIN_LISTEN, value: "{{ .Values.listenAddress }}:10001"}
             - {name: HOLDFAST_AUTONOMY, value: {{ .Values.autonomy.enabled | quote }}}
+            - {name: HOLDFAST_SHARED_REVIEWS, value: {{ .Values.sharedReviews | default "auto" | quote }}}
             - {name: HOLDFAST_LOG_FORMAT, value: {{ .Values.log.format | quote }}}
             - {name: HOLDFAST_LOG_LEVEL, value: {{ .Values.log.level | quote }}}
             {{- if (.Values.dns).enabled }}

@@ -1,0 +1,72 @@
+//! One access review.
+
+use holdfast_proto::api::fields::Operator;
+use holdfast_proto::api::json;
+use holdfast_proto::api::scope::{Scope, is_segment};
+use holdfast_proto::wire::{Failure, Verb};
+use serde_json::{Value, json};
+
+use crate::apiserver::{Actor, ApiServer};
+
+pub enum Verdict {
+    Allowed,
+    Denied,
+    Undecided(Failure),
+}
+
+/// The body of a review.
+pub struct Attributes(pub String);
+
+impl Attributes {
+    /// What the apiserver would derive from the read itself.
+    pub fn of(scope: &Scope, verb: Verb) -> Self {
+        let name = scope.name().filter(|name| is_segment(name)).unwrap_or_default();
+        let inside_itself = verb == Verb::Get && scope.resource.is_core("namespaces");
+        let namespace = if inside_itself { name } else { scope.namespace.as_deref().unwrap_or_default() };
+        let mut attributes = without_selectors(scope, verb, namespace, name);
+        if verb != Verb::Get && !scope.fields.is_empty() {
+            let requirements = scope.fields.0.iter().map(|term| {
+                let operator = if term.operator == Operator::Is { "In" } else { "NotIn" };
+                json!({ "key": term.field, "operator": operator, "values": [term.value] })
+            });
+            attributes["fieldSelector"] = json!({ "requirements": requirements.collect::<Vec<_>>() });
+        }
+        if verb != Verb::Get && !scope.labels.is_empty() {
+            attributes["labelSelector"] = json!({ "rawSelector": scope.labels.to_string() });
+        }
+        Self::new(&attributes)
+    }
+
+    /// For the scope's resource, in another place and without selectors.
+    pub fn elsewhere(scope: &Scope, verb: Verb, namespace: &str, name: &str) -> Self {
+        Self::new(&without_selectors(scope, verb, namespace, name))
+    }
+
+    fn new(attributes: &Value) -> Self {
+        Self(json!({ "spec": { "resourceAttributes": attributes } }).to_string())
+    }
+}
+
+fn without_selectors(scope: &Scope, verb: Verb, namespace: &str, name: &str) -> Value {
+    json!({
+        "verb": verb.name(),
+        "group": scope.resource.group,
+        "version": scope.resource.version,
+        "resource": scope.resource.plural,
+        "namespace": namespace,
+        "name": name,
+    })
+}
+
+pub async fn ask(api: &ApiServer, actor: &Actor, attributes: &Attributes) -> Result<Verdict, Failure> {
+    let path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
+    let reply = api.post(actor, path, attributes.0.clone().into()).await;
+    let reply = reply.map_err(|why| if why.code() == 401 { why } else { why.into_unavailable() })?;
+    let undecided = |why| Verdict::Undecided(Failure::unavailable(format!("access cannot be checked: {why}")));
+    let error = json::scalar(&reply, "status.evaluationError").filter(|error| !error.is_empty());
+    Ok(match (json::scalar(&reply, "status.allowed").as_deref(), error) {
+        (Some("true"), _) => Verdict::Allowed,
+        (Some("false"), None) => Verdict::Denied,
+        (_, error) => undecided(error.unwrap_or_else(|| "a review has no result".into())),
+    })
+}
