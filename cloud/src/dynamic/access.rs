@@ -92,6 +92,14 @@ impl Access {
         Ok(verdicts)
     }
 
+    /// Anything but a clear yes is a no.
+    pub async fn allows(&self, asker: &Asker<'_>, scope: &Scope, verb: Verb) -> bool {
+        self.is_included(asker, scope, verb).await || {
+            let _turn = self.reviews.acquire().await;
+            matches!(review::ask(&self.api, asker.actor, &Attributes::of(scope, verb)).await, Ok(Verdict::Allowed))
+        }
+    }
+
     async fn review_the_rest(&self, actor: &Actor, scope: &Scope, allowed: &[Verb]) -> Result<Verdicts, Failure> {
         let _turn = self.reviews.acquire().await;
         let mut verdicts = Verdicts::default();

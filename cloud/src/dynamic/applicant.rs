@@ -9,13 +9,14 @@ use holdfast_proto::wire::{Capabilities, Failure, Passed};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
-use super::Controller;
 use super::access::Asker;
 use super::barrier::{self, Barrier};
 use super::cache::Target;
 use super::feed::Recipient;
-use super::rounds::Need;
+use super::informer::Informer;
+use super::rounds::{Need, Urgency};
 use super::wider::Questions;
+use super::{Controller, sighting};
 use crate::apiserver::{Actor, Identity};
 
 /// How many requests one edge's Applications, and its barriers, may have at the apiserver at once, and how many
@@ -64,12 +65,19 @@ type Probed = (Barrier, Option<Target>, Ticket);
 /// The barriers that wait for their Application to take them. Their tickets' room bounds it. A channel would cost a
 /// kilobyte for each Application, most of which never see a barrier.
 #[derive(Default)]
-pub struct BarrierQueue(Arc<Mutex<VecDeque<Probed>>>);
+pub struct BarrierQueue(Arc<Mutex<Queue>>);
+
+#[derive(Default)]
+struct Queue {
+    waiting: VecDeque<Probed>,
+    /// That of the Application, once it has one.
+    informer: Weak<Informer>,
+}
 
 /// Adds to a [`BarrierQueue`], for as long as that lives.
 #[derive(Clone)]
 pub struct BarrierSender {
-    queue: Weak<Mutex<VecDeque<Probed>>>,
+    queue: Weak<Mutex<Queue>>,
     wake: Arc<Notify>,
 }
 
@@ -79,8 +87,12 @@ impl BarrierQueue {
         BarrierSender { queue: Arc::downgrade(&self.0), wake }
     }
 
+    pub fn set_informer(&self, informer: &Arc<Informer>) {
+        self.0.lock().informer = Arc::downgrade(informer);
+    }
+
     pub fn take(&self) -> Option<Probed> {
-        let mut queue = self.0.lock();
+        let queue = &mut self.0.lock().waiting;
         let first = queue.pop_front();
         if queue.is_empty() {
             queue.shrink_to_fit();
@@ -94,10 +106,14 @@ impl BarrierSender {
         self.queue.strong_count() == 0
     }
 
+    fn informer(&self) -> Option<Arc<Informer>> {
+        self.queue.upgrade()?.lock().informer.upgrade()
+    }
+
     /// If the Application has ended, the ticket is dropped, which tells whoever waits.
     fn send(&self, probed: Probed) {
         if let Some(queue) = self.queue.upgrade() {
-            queue.lock().push_back(probed);
+            queue.lock().waiting.push_back(probed);
             self.wake.notify_one();
         }
     }
@@ -144,9 +160,11 @@ impl Applicant {
         application: &BarrierSender,
     ) -> Result<Passed, Failure> {
         let _room = self.room(weight + BARRIER_BYTES)?;
+        let asker = self.asker(actor, Need::now(Urgency::ReadWaits));
         let pass = async {
-            let turn = self.barrier_turns.acquire().await;
-            let seen = self.controller.probes.probe(actor, &barrier.scope, barrier.verb).await?;
+            let (turn, informer) = (self.barrier_turns.acquire().await, application.informer());
+            let seen =
+                sighting::for_barrier(&self.controller, &asker, &barrier, informer.as_deref(), &self.scan_turn).await?;
             drop(turn);
             let (passed, passing) = oneshot::channel();
             application.send((barrier, seen, Ticket { passed, _room }));

@@ -138,6 +138,11 @@ impl<T> Application<T> {
         })
     }
 
+    /// Whether it is still to start, and asks for more than access.
+    pub(crate) fn wants_objects(&self) -> bool {
+        self.start.as_ref().is_some_and(|start| start.held.is_some())
+    }
+
     /// Forgets the barriers for which nobody waits any more.
     pub fn retain_barriers(&mut self, keep: impl Fn(&T) -> bool) {
         if let Some((_, feed)) = &mut self.following {

@@ -1,5 +1,6 @@
 //! What an informer holds: the objects of one resource at one version.
 
+use std::collections::HashMap;
 use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,9 +11,13 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::sync::digest::Digest;
 use holdfast_proto::wire::Kinds;
 use imbl::OrdMap;
+use parking_lot::Mutex;
 
 use super::letter::{Letter, Update};
 use super::mailbox::Mailboxes;
+
+/// The sums of so many scopes are kept, if each has at least so many objects.
+const KEPT_SUMS: usize = 64;
 
 /// A consistent list.
 pub struct Listing {
@@ -55,6 +60,16 @@ pub struct Doubt {
     pub reason: String,
 }
 
+/// What the objects of a scope add up to.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Sums {
+    pub count: usize,
+    /// Of their content, as an edge has it.
+    pub digest: Digest,
+    /// As in a [`Target`].
+    pub identities: Digest,
+}
+
 /// The cache at one moment. A copy costs next to nothing, so scans run on one and never under the cache's lock.
 #[derive(Clone)]
 pub(super) struct View {
@@ -62,6 +77,8 @@ pub(super) struct View {
     pub doubt: Option<Arc<Doubt>>,
     namespaced: bool,
     objects: OrdMap<Arc<str>, Arc<Object>>,
+    /// Shared by all views with the same objects, so that a fleet with one scope has it scanned once.
+    sums: Arc<Mutex<HashMap<Scope, Sums>>>,
 }
 
 impl View {
@@ -84,15 +101,29 @@ impl View {
     }
 
     pub fn holds_the_same(&self, target: &Target) -> bool {
-        let mut identities = Digest::default();
-        for object in self.select(&target.scope, None) {
-            identities.add_identity(&object.key, &object.header.metadata.uid, object.version);
+        self.sums(&target.scope).identities == target.identities
+    }
+
+    pub fn sums(&self, scope: &Scope) -> Sums {
+        if let Some(sums) = self.sums.lock().get(scope) {
+            return *sums;
         }
-        identities == target.identities
+        let mut sums = Sums::default();
+        for object in self.select(scope, None) {
+            sums.count += 1;
+            sums.digest.add(object.key.as_bytes(), object.hash);
+            sums.identities.add_identity(&object.key, &object.header.metadata.uid, object.version);
+        }
+        let mut kept = self.sums.lock();
+        if sums.count >= KEPT_SUMS && kept.len() < KEPT_SUMS {
+            kept.insert(scope.clone(), sums);
+        }
+        sums
     }
 
     /// Takes the letters' scope back to how it was before them.
     pub fn undo(&mut self, letters: &[Letter]) {
+        self.sums = Arc::default();
         for (key, before) in letters.iter().rev().map(Letter::before) {
             match before {
                 Some(object) => self.objects.insert(key.into(), object.clone()),
@@ -118,7 +149,7 @@ impl Cache {
         let bytes = objects.iter().map(|object| object.record.len()).sum();
         let objects = objects.into_iter().map(|object| (Arc::<str>::from(&*object.key), Arc::new(object))).collect();
         Self {
-            view: View { version, doubt: None, namespaced: kinds.namespaced, objects },
+            view: View { version, doubt: None, namespaced: kinds.namespaced, objects, sums: Arc::default() },
             kinds_digest: kinds.digest(),
             bytes,
             relists: 0,
@@ -176,7 +207,10 @@ impl Cache {
 
     /// `None` if the event changes nothing.
     fn update(&mut self, event: Event) -> Option<Update> {
-        let View { version, objects, .. } = &mut self.view;
+        let View { version, objects, sums, .. } = &mut self.view;
+        if !matches!(event, Event::Bookmark(_)) {
+            *sums = Arc::default();
+        }
         match event {
             Event::Put(object) => {
                 let new = Arc::new(object);

@@ -6,14 +6,18 @@ use futures::future::OptionFuture;
 use holdfast_common::connection::Stream;
 use holdfast_common::mux::kind::weight;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Body, Failure, Stale};
+use holdfast_proto::wire::{Body, Failure, Stale, Verb};
 use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit, watch};
 use tokio::time::Instant;
 
 use super::applicant::{Applicant, BarrierQueue, Ticket};
 use super::application::{Application, Input, Step};
+use super::cache::Target;
+use super::informer::Informer;
 use super::informers::Lease;
+use super::probe::{Extent, Seen};
 use super::rounds::{Need, Urgency};
+use super::sighting;
 use crate::apiserver::Actor;
 
 /// What a frame should weigh on the link: little enough to cross a slow one between two cuts.
@@ -69,6 +73,10 @@ impl<'a> Driver<'a> {
                 Step::Wait => self.wait(application).await.map(|input| application.step(input)),
                 // These futures are large, and an Application spends its life waiting.
                 Step::Turn { is_syncing } => Ok(Box::pin(self.take_feed_turn(application, is_syncing)).await),
+                Step::Probe(verb) => {
+                    let seen = Box::pin(self.probe(verb, &application.scope, application.wants_objects())).await;
+                    Ok(application.step(Input::Probed(seen)))
+                }
                 step => Box::pin(self.carry_out(step, &application.scope)).await.map(|input| application.step(input)),
             };
             step = next.unwrap_or_else(|why| Step::End(Err(why)));
@@ -78,22 +86,14 @@ impl<'a> Driver<'a> {
     }
 
     async fn carry_out(&mut self, step: Step<Ticket>, scope: &Arc<Scope>) -> Result<Input<Ticket>, Failure> {
-        let Applicant { controller, identity, .. } = self.applicant;
+        let controller = &self.applicant.controller;
         match step {
-            Step::Probe(verb) => {
-                self.need.urgency = Urgency::ReadWaits;
-                self.apiserver_turn = self.take_apiserver_turn().await;
-                return Ok(Input::Probed(Box::pin(controller.probes.probe(&self.actor, scope, verb)).await));
-            }
             Step::Review { known } => {
                 let _turn = self.take_apiserver_turn().await;
                 let asker = self.applicant.asker(&self.actor, self.need);
                 return Ok(Input::Reviewed(Box::pin(controller.access.verbs(&asker, scope, known)).await));
             }
-            Step::FindInformer => {
-                let lease = self.lease.insert(controller.informers.lease(scope, &identity.name)?);
-                return Ok(Input::Found(lease.informer.synced().await));
-            }
+            Step::FindInformer => return Ok(Input::Found(self.informer(scope).await?.synced().await)),
             Step::ClusterVersion => {
                 let _turn = self.take_apiserver_turn().await;
                 let lease = self.lease.as_ref().ok_or_else(|| Failure::unavailable("there is no informer"))?;
@@ -107,9 +107,34 @@ impl<'a> Driver<'a> {
             }
             Step::Pass(ticket, passed) => _ = ticket.passed.send(passed),
             Step::RecheckIn(pause) => self.retry = Some(Instant::now() + pause),
-            Step::Turn { .. } | Step::Wait | Step::End(_) => {}
+            Step::Probe(_) | Step::Turn { .. } | Step::Wait | Step::End(_) => {}
         }
         Ok(Input::Done)
+    }
+
+    /// A first page authorises the caller. The rest of a large scope is cheaper to learn beside its informer.
+    async fn probe(&mut self, verb: Verb, scope: &Scope, wants_objects: bool) -> Result<Option<Target>, Failure> {
+        self.need.urgency = Urgency::ReadWaits;
+        self.apiserver_turn = self.take_apiserver_turn().await;
+        Ok(match self.applicant.controller.probes.probe(&self.actor, scope, verb, Extent::FirstPage).await? {
+            Some(Seen { target, extent: Extent::Whole }) => Some(target),
+            Some(Seen { target, extent: Extent::FirstPage }) if wants_objects => {
+                self.apiserver_turn = None;
+                let informer = self.informer(scope).await?;
+                Some(sighting::for_first_sync(&informer, scope, target.version, self.need).await)
+            }
+            _ => None,
+        })
+    }
+
+    async fn informer(&mut self, scope: &Scope) -> Result<Arc<Informer>, Failure> {
+        let Applicant { controller, identity, .. } = self.applicant;
+        let lease = match self.lease.take() {
+            Some(lease) => lease,
+            None => controller.informers.lease(scope, &identity.name)?,
+        };
+        self.barriers.set_informer(&lease.informer);
+        Ok(self.lease.insert(lease).informer.clone())
     }
 
     async fn take_apiserver_turn(&mut self) -> Option<SemaphorePermit<'a>> {

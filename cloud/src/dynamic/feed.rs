@@ -9,12 +9,12 @@ use std::sync::Arc;
 
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::sync::digest::{Buckets, Digest};
+use holdfast_proto::sync::digest::Buckets;
 use holdfast_proto::wire::{Body, Capabilities, Capability, Changes, Commit, Empty, Held, Inventory, Offer, Passed};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::cache::{Cache, Doubt, Target, View};
+use super::cache::{Cache, Doubt, Sums, Target, View};
 use super::letter::Letter;
 use super::mailbox::{Backlog, MailboxId};
 use super::plan::Plan;
@@ -197,11 +197,7 @@ impl<T> Feed<T> {
         }
         drop(cache);
 
-        let (mut digest, mut count) = (Digest::default(), 0);
-        for object in view.select(&self.scope, None) {
-            digest.add(object.key.as_bytes(), object.hash);
-            count += 1;
-        }
+        let Sums { digest, count, .. } = view.sums(&self.scope);
         let reprint = held.kinds == kinds_digest && kinds.outdates(held.printer());
         let same = held.digest == digest.0 && held.kinds == kinds_digest && !reprint;
         // Other content needs a version of its own, or a watch could not tell which of the two it resumes from.

@@ -12,6 +12,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::cache::{Cache, Doubt, Event, Listing};
+use super::census::Census;
 use super::definition::Definition;
 use super::follower::{Fault, Follower, Input, STALL, Step};
 use super::rounds::{Need, Rounds};
@@ -41,17 +42,24 @@ enum State {
 
 pub struct Informer {
     pub source: Source,
+    pub census: Census,
     state: watch::Sender<State>,
     cluster_versions: Rounds<Result<Version, Failure>>,
 }
 
 impl Informer {
     pub fn new(source: Source) -> Self {
-        Self { source, state: watch::Sender::new(State::Starting), cluster_versions: Rounds::default() }
+        Self {
+            source,
+            census: Census::default(),
+            state: watch::Sender::new(State::Starting),
+            cluster_versions: Rounds::default(),
+        }
     }
 
     pub async fn cluster_version(&self, need: Need) -> Result<Version, Failure> {
-        self.cluster_versions.ask(need, || self.source.current_version()).await
+        let namespaced = self.cache().is_some_and(|cache| cache.lock().kinds.namespaced);
+        self.cluster_versions.ask(need, || self.source.current_version(namespaced)).await
     }
 
     pub fn cache(&self) -> Option<Arc<Mutex<Cache>>> {

@@ -10,6 +10,7 @@ pub mod application;
 #[doc(hidden)]
 pub mod barrier;
 pub mod cache;
+mod census;
 mod definition;
 pub(crate) mod driver;
 pub mod feed;
@@ -17,6 +18,7 @@ pub mod feed;
 pub mod follower;
 #[doc(hidden)]
 pub mod grant;
+mod identities;
 mod informer;
 mod informers;
 #[doc(hidden)]
@@ -29,6 +31,7 @@ mod quota;
 mod review;
 mod rounds;
 mod rows;
+mod sighting;
 mod source;
 mod watch;
 mod wider;

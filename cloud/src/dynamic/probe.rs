@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::cache::Target;
+use super::census::SMALL_SCOPE;
 use super::review::{self, Attributes, Verdict};
 use super::source::{METADATA_LIST, PartialList, not_replicable};
 use crate::apiserver::{self, Actor, ApiServer};
@@ -23,6 +24,19 @@ const METADATA: &str = "application/json;as=PartialObjectMetadata;v=v1;g=meta.k8
 const CONCURRENT_READS: usize = 32;
 /// For all pages of a large scope. Each has its own, shorter limit.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// How much of a list is read.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extent {
+    Whole,
+    FirstPage,
+}
+
+pub struct Seen {
+    pub target: Target,
+    /// With less than the whole, only its version counts.
+    pub extent: Extent,
+}
 
 pub struct Probes {
     api: ApiServer,
@@ -36,27 +50,33 @@ impl Probes {
 
     /// Makes the caller's own read, which authorises it and validates its selectors, and notes what it saw. A
     /// caller that may watch but not list sees nothing.
-    pub async fn probe(&self, actor: &Actor, scope: &Scope, verb: Verb) -> Result<Option<Target>, Failure> {
+    pub async fn probe(
+        &self,
+        actor: &Actor,
+        scope: &Scope,
+        verb: Verb,
+        extent: Extent,
+    ) -> Result<Option<Seen>, Failure> {
         let turns = self.turns(&scope.resource);
         let probe = self.api.confirmed(|| async {
             let _turn = turns.acquire().await;
             match verb {
-                Verb::Get => self.get(actor, scope).await.map(Some),
-                Verb::List => self.list(actor, scope).await.map(Some),
+                Verb::Get => self.get(actor, scope).await.map(|target| Some(Seen { target, extent: Extent::Whole })),
+                Verb::List => self.list(actor, scope, extent).await.map(Some),
                 Verb::Watch => {
                     let attributes = Attributes::of(scope, verb);
                     let (listed, may_watch) =
-                        tokio::join!(self.list(actor, scope), review::ask(&self.api, actor, &attributes));
+                        tokio::join!(self.list(actor, scope, extent), review::ask(&self.api, actor, &attributes));
                     if matches!(may_watch?, Verdict::Allowed)
-                        && let Ok(target) = listed
+                        && let Ok(seen) = listed
                     {
-                        return Ok(Some(target));
+                        return Ok(Some(seen));
                     }
                     // Only a real watch gets the apiserver's own words for what is wrong with it.
                     let watch =
                         scope.list_target(&[("watch", "true"), ("resourceVersion", "0"), ("timeoutSeconds", "1")]);
                     self.api.open(actor, &watch, METADATA).await?;
-                    match self.list(actor, scope).await {
+                    match self.list(actor, scope, extent).await {
                         Err(why) if why.code() == 403 => Ok(None),
                         listed => listed.map(Some),
                     }
@@ -90,8 +110,8 @@ impl Probes {
             }
             Err(why) if why.reply().lacks_object(name) => {
                 // A 404 has no version, and the informer may never be seen without the object again.
-                target = match self.list(&Actor::Cloud, scope).await {
-                    Ok(later) => later,
+                target = match self.list(&Actor::Cloud, scope, Extent::Whole).await {
+                    Ok(later) => later.target,
                     // Then there is no informer either.
                     Err(why) if !why.is_unavailable() => Target { version: Version::MAX, ..target },
                     Err(why) => return Err(why),
@@ -102,13 +122,14 @@ impl Probes {
         Ok(target)
     }
 
-    async fn list(&self, actor: &Actor, scope: &Scope) -> Result<Target, Failure> {
+    async fn list(&self, actor: &Actor, scope: &Scope, extent: Extent) -> Result<Seen, Failure> {
+        let limit = if extent == Extent::Whole { 2000 } else { SMALL_SCOPE }.to_string();
         let mut target = Target { scope: scope.clone(), version: 0, identities: Digest::default() };
         let mut next = String::new();
         loop {
             let body = self
                 .api
-                .get(actor, &scope.list_target(&[("limit", "2000"), ("continue", &next)]), METADATA_LIST)
+                .get(actor, &scope.list_target(&[("limit", &limit), ("continue", &next)]), METADATA_LIST)
                 .await?;
             let mut read = || {
                 let PartialList { metadata, items } = serde_json::from_slice(&body)?;
@@ -118,7 +139,10 @@ impl Probes {
             };
             next = read().map_err(|why| not_replicable(scope, why))?;
             if next.is_empty() {
-                return Ok(target);
+                return Ok(Seen { target, extent: Extent::Whole });
+            }
+            if extent == Extent::FirstPage {
+                return Ok(Seen { target, extent });
             }
         }
     }

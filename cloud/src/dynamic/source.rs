@@ -7,15 +7,18 @@ use holdfast_proto::api::discovery::ResourceList;
 use holdfast_proto::api::object::{Object, Partial, parse_version};
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
+use holdfast_proto::sync::digest::Digest;
 use holdfast_proto::wire::{Failure, Kinds, Reply};
 use holdfast_proto::{Malformed, Version, malformed};
 use serde::Deserialize;
 
-use super::cache::Listing;
+use super::cache::{Listing, Target};
 use super::definition::Definition;
+use super::identities;
 use super::quota::Quota;
 use super::rows::{ListMeta, RowReader, Table};
 use super::watch::{Pulse, Watch};
+use super::wider::ANY_NAME;
 use crate::apiserver::{Actor, ApiServer};
 
 pub const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io,application/json";
@@ -66,10 +69,34 @@ impl Source {
         not_replicable(&self.scope, why)
     }
 
-    /// The cluster's version, from a consistent read.
-    pub async fn current_version(&self) -> Result<Version, Failure> {
-        let body = self.get(&self.scope, &[("limit", "1")], "application/json").await?;
+    /// The cluster's version, from a consistent read. That is of one key, which costs the same however many there are.
+    pub async fn current_version(&self, namespaced: bool) -> Result<Version, Failure> {
+        let namespace = self.scope.namespace.as_deref().or(namespaced.then_some("default"));
+        let nothing = Scope::all(self.scope.resource.clone(), namespace).named(&ANY_NAME);
+        let body = self.get(&nothing, &[], "application/json").await?;
         parse_version(&self.decode::<PlainList>(&body)?.metadata.resource_version).map_err(|why| self.unfit(why))
+    }
+
+    /// What a consistent list of `scope` shows.
+    pub async fn identities(&self, scope: &Scope) -> Result<Target, Failure> {
+        self.list_identities(scope, ("limit", "10000")).await
+    }
+
+    /// What the apiserver's cache has of `scope`, at whatever version.
+    pub async fn cached_identities(&self, scope: &Scope) -> Result<Target, Failure> {
+        self.list_identities(scope, ("resourceVersion", "0")).await
+    }
+
+    async fn list_identities(&self, scope: &Scope, option: (&str, &str)) -> Result<Target, Failure> {
+        let (mut identities, mut next) = (Digest::default(), String::new());
+        loop {
+            let body = self.get(scope, &[option, ("continue", &next)], identities::ACCEPT).await?;
+            let version;
+            (version, next) = identities::add_page(&mut identities, body).map_err(|why| self.unfit(why))?;
+            if next.is_empty() {
+                return Ok(Target { scope: scope.clone(), version, identities });
+            }
+        }
     }
 
     /// How many objects there were at `version`.

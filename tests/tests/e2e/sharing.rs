@@ -1,14 +1,18 @@
 //! What many edges or scopes ask of the apiserver is asked once, and nobody gains a right by it.
 
 use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::join_all;
 use holdfast_proto::api::scope::{Resource, Scope};
-use holdfast_proto::wire::{Application, Body, Credential, Verb};
+use holdfast_proto::wire::{Application, Barrier, Body, Credential, Verb};
 use holdfast_tests::cloud::join_token;
 use holdfast_tests::cluster::Cluster;
-use holdfast_tests::objects::rule;
+use holdfast_tests::gate::{Action, Gate};
+use holdfast_tests::objects::{CONFIGMAPS, labels, rule};
 use holdfast_tests::raw::{Identity, RawEdge, application};
 use holdfast_tests::world::{access, usual_access};
 use holdfast_tests::{World, until};
@@ -151,4 +155,71 @@ async fn with_a_webhook_nothing_is_shared_unless_the_admin_says_so() {
         let verbs = renew(&mut edges, 3).await;
         assert_eq!((&verbs[10][..], verbs[11].is_empty()), (&Verb::ALL[..], !is_shared), "{when}");
     }
+}
+
+/// The lists of a whole scope's metadata so far, in either encoding.
+fn count_scans(gate: &Gate) -> Arc<AtomicUsize> {
+    let scans = Arc::new(AtomicUsize::new(0));
+    let counted = scans.clone();
+    gate.set(move |head| {
+        let accept = head.headers.get("accept").and_then(|it| it.to_str().ok()).unwrap_or_default();
+        let is_scan = accept.contains("PartialObjectMetadataList") && head.uri.path() == CONFIGMAPS;
+        counted.fetch_add(is_scan.into(), Ordering::SeqCst);
+        Action::Pass
+    });
+    scans
+}
+
+#[tokio::test]
+async fn a_consistent_list_of_a_large_scope_sees_each_write_and_mostly_costs_only_a_version() {
+    let (world, gate) = World::gated(&[]).await;
+    world.create_bulky(250, 4).await;
+    let edge = world.edge("a").await;
+    let is_current = async || {
+        let answer = edge.api.get(CONFIGMAPS).await;
+        answer.is_fresh() && answer.ok()["items"] == world.admin.get(CONFIGMAPS).await.ok()["items"]
+    };
+    assert!(is_current().await);
+    let scans = count_scans(&gate);
+    for _ in 0..20 {
+        assert!(is_current().await);
+    }
+    // The apiserver and the hub renew their leases now and then.
+    assert!(scans.load(Ordering::SeqCst) <= 10, "{scans:?}");
+
+    // From here on the informer hears of each write only after the barrier has asked.
+    let is_watch = |head: &http::request::Parts| head.uri.to_string().contains("configmaps?includeObject=Object&watch");
+    gate.set(move |head| if is_watch(head) { Action::Drip(Duration::from_millis(300)) } else { Action::Pass });
+    let watches = gate.count("configmaps?includeObject=Object&watch");
+    until("its watch is renewed", async || gate.count("configmaps?includeObject=Object&watch") > watches).await;
+    for round in 0..3 {
+        world.admin.patch(&format!("{CONFIGMAPS}/bulky-0"), &labels(json!({ "a": round.to_string() }))).await.ok();
+        assert!(is_current().await);
+        world.admin.delete(&format!("{CONFIGMAPS}/bulky-{}", round + 1)).await.ok();
+        world.cluster.create_namespace(&format!("elsewhere-{round}")).await;
+        assert!(is_current().await);
+    }
+
+    set_edges_rules(&world, &[], false).await;
+    assert!(edge.api.get(CONFIGMAPS).await.expect(403).contains("holdfast-edges:a"));
+}
+
+#[tokio::test]
+async fn barriers_that_come_together_share_their_reads() {
+    let (world, gate) = World::gated(&[]).await;
+    world.create(&["one"]).await;
+    let mut edges = fleet(&world, 24).await;
+    for edge in &mut edges {
+        edge.sender.post(1, Body::Application(application(&configmaps(), Verb::List)));
+        while !matches!(edge.next().await.unwrap().1, Body::Commit(_)) {}
+    }
+    let scans = count_scans(&gate);
+    for edge in &edges {
+        let (scope, verb) = (Some((&configmaps()).into()), Verb::List.into());
+        edge.sender.post(3, Body::Barrier(Barrier { application: 1, scope, verb, ..Barrier::default() }));
+    }
+    for edge in &mut edges {
+        assert!(matches!(edge.next().await, Some((3, Body::Passed(_)))));
+    }
+    assert!(scans.load(Ordering::SeqCst) <= 8, "{scans:?}");
 }

@@ -1,0 +1,113 @@
+//! Finds out how the cluster is within a scope, once for all barriers that ask together.
+//!
+//! The cluster's version costs the same whatever the scope's size, and often says enough. Only if the cluster has moved
+//! on, where the informer cannot see whether that concerned it, is the scope's metadata listed.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use holdfast_proto::Version;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::wire::Failure;
+use parking_lot::Mutex;
+
+use super::cache::{Cache, Target};
+use super::rounds::{Need, Rounds};
+use super::source::Source;
+
+/// Up to here one read of the scope costs no more than a review and a version do.
+pub const SMALL_SCOPE: usize = 200;
+/// The apiserver's cache answers only in one piece, which the cloud must hold.
+const LARGEST_IN_ONE_PIECE: usize = 25_000;
+const MAX_REMEMBERED: usize = 64;
+
+type Shared = Arc<Rounds<Result<Target, Failure>>>;
+
+#[derive(Default)]
+pub struct Census {
+    asked_for: Mutex<HashMap<Scope, Shared>>,
+    /// The latest lists of large scopes, each with how often the cache had been replaced before it.
+    remembered: Mutex<VecDeque<(u64, Target)>>,
+}
+
+/// One barrier's place among those that ask for the same scope.
+pub struct Place<'a> {
+    census: &'a Census,
+    scope: &'a Scope,
+    rounds: Option<Shared>,
+    /// Another was under way when it came.
+    pub has_company: bool,
+}
+
+impl Census {
+    pub fn join<'a>(&'a self, scope: &'a Scope) -> Place<'a> {
+        let mut asked_for = self.asked_for.lock();
+        let has_company = asked_for.contains_key(scope);
+        Place { census: self, scope, rounds: Some(asked_for.entry(scope.clone()).or_default().clone()), has_company }
+    }
+
+    /// The scope as of the cluster's `version` or later, if that is known without a list.
+    pub fn known(&self, cache: &Mutex<Cache>, scope: &Scope, version: Version) -> Option<Target> {
+        let (view, relists) = {
+            let cache = cache.lock();
+            (cache.view(), cache.relists)
+        };
+        // After a break the cluster may be another, with the same versions.
+        if view.doubt.is_some() {
+            return None;
+        }
+        if view.version >= version {
+            return Some(Target {
+                scope: scope.clone(),
+                version: view.version,
+                identities: view.sums(scope).identities,
+            });
+        }
+        let is_it = |(at, it): &&(u64, Target)| *at == relists && it.version == version && it.scope == *scope;
+        self.remembered.lock().iter().find(is_it).map(|(_, target)| target.clone())
+    }
+
+    async fn take(&self, source: &Source, cache: &Mutex<Cache>, scope: &Scope) -> Result<Target, Failure> {
+        let (view, relists, namespaced) = {
+            let cache = cache.lock();
+            (cache.view(), cache.relists, cache.kinds.namespaced)
+        };
+        let count = view.sums(scope).count;
+        drop(view);
+        if count <= SMALL_SCOPE {
+            return source.identities(scope).await;
+        }
+        let version = source.current_version(namespaced).await?;
+        if let Some(target) = self.known(cache, scope, version) {
+            return Ok(target);
+        }
+        // That read has brought the apiserver's cache up to date. A second consistent one could wait 100 ms for its turn.
+        let cached = if count <= LARGEST_IN_ONE_PIECE { Some(source.cached_identities(scope).await?) } else { None };
+        let target = match cached.filter(|target| target.version >= version) {
+            Some(target) => target,
+            None => source.identities(scope).await?,
+        };
+        let mut remembered = self.remembered.lock();
+        remembered.retain(|(_, it)| it.scope != *scope);
+        remembered.push_front((relists, target.clone()));
+        remembered.truncate(MAX_REMEMBERED);
+        Ok(target)
+    }
+}
+
+impl Place<'_> {
+    pub async fn target(&self, need: Need, source: &Source, cache: &Mutex<Cache>) -> Result<Target, Failure> {
+        let rounds = self.rounds.clone().unwrap_or_default();
+        rounds.ask(need, || self.census.take(source, cache, self.scope)).await
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        let mut asked_for = self.census.asked_for.lock();
+        // Under the lock, so that the last of them knows that it is.
+        if self.rounds.take().is_some_and(|rounds| Arc::strong_count(&rounds) == 2) {
+            asked_for.remove(self.scope);
+        }
+    }
+}
