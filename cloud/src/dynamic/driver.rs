@@ -131,7 +131,7 @@ impl<'a> Driver<'a> {
         let Applicant { controller, identity, .. } = self.applicant;
         let lease = match self.lease.take() {
             Some(lease) => lease,
-            None => controller.informers.lease(scope, &identity.name)?,
+            None => controller.informers.lease(scope, &identity.name).await?,
         };
         self.barriers.set_informer(&lease.informer);
         Ok(self.lease.insert(lease).informer.clone())

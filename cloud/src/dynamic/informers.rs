@@ -10,6 +10,7 @@ use holdfast_proto::wire::Failure;
 use parking_lot::Mutex;
 
 use super::informer::Informer;
+use super::narrowing::{self, Sizes};
 use super::quota::Quota;
 use super::source::Source;
 use crate::apiserver::ApiServer;
@@ -20,6 +21,8 @@ const IDLE_CHECK: Duration = Duration::from_secs(15);
 /// How many running informers one edge may have caused.
 const MAX_PER_EDGE: usize = 256;
 const MAX_INFORMERS: usize = 16_384;
+
+type Running = HashMap<Scope, Entry>;
 
 /// Keeps an informer running.
 pub struct Lease {
@@ -41,31 +44,54 @@ impl Entry {
     }
 }
 
+/// The widest one that is running.
+fn covering(running: &mut Running, wide: &Scope, narrow: Option<&Scope>) -> Option<Lease> {
+    if let Some(entry) = running.get_mut(&Scope { namespace: None, ..wide.clone() })
+        && entry.informer.cache().is_some_and(|cache| cache.lock().kinds.namespaced)
+    {
+        return Some(entry.lease());
+    }
+    let scope = [Some(wide), narrow].into_iter().flatten().find(|scope| running.contains_key(scope))?;
+    running.get_mut(scope).map(Entry::lease)
+}
+
 pub struct Informers {
     api: ApiServer,
     metrics: Arc<Metrics>,
-    running: Mutex<HashMap<Scope, Entry>>,
+    running: Mutex<Running>,
+    sizes: Sizes,
 }
 
 impl Informers {
     pub fn new(api: ApiServer, metrics: Arc<Metrics>) -> Self {
-        Self { api, metrics, running: Mutex::default() }
+        Self { api, metrics, running: Mutex::default(), sizes: Sizes::default() }
     }
 
     /// The informer that covers `scope`, which may still be starting.
-    pub fn lease(self: &Arc<Self>, scope: &Scope, edge: &str) -> Result<Lease, Failure> {
+    pub async fn lease(self: &Arc<Self>, scope: &Scope, edge: &str) -> Result<Lease, Failure> {
         let fields = FieldSelector(scope.opaque().cloned().collect());
-        let own = Scope { fields, ..Scope::all(scope.resource.clone(), scope.namespace.as_deref()) };
-        let everywhere = Scope { namespace: None, ..own.clone() };
+        let wide = Scope { fields, ..Scope::all(scope.resource.clone(), scope.namespace.as_deref()) };
+        let narrow = narrowing::narrow(scope, &wide);
+        if let Some(lease) = covering(&mut self.running.lock(), &wide, narrow.as_ref()) {
+            return Ok(lease);
+        }
+        let wide_bytes = match narrow {
+            Some(_) => self.sizes.bytes(&Source { api: self.api.clone(), scope: wide.clone(), quota: None }).await?,
+            None => 0,
+        };
         let mut running = self.running.lock();
-        if let Some(entry) = running.get_mut(&everywhere)
-            && entry.informer.cache().is_some_and(|cache| cache.lock().kinds.namespaced)
-        {
-            return Ok(entry.lease());
+        if let Some(lease) = covering(&mut running, &wide, narrow.as_ref()) {
+            return Ok(lease);
         }
-        if let Some(entry) = running.get_mut(&own) {
-            return Ok(entry.lease());
-        }
+        // Narrow ones use up half of either limit at most, so that a wide one can always be started.
+        let its_own = running.values().filter(|entry| entry.started_by == edge).count();
+        let has_room = running.len() < MAX_INFORMERS / 2 && its_own < MAX_PER_EDGE / 2;
+        let standing_in = running.keys().filter(|it| it.resource == wide.resource && it.namespace == wide.namespace);
+        let is_cheaper = has_room && narrowing::is_one_more_cheaper(standing_in.count(), wide_bytes);
+        self.start(&mut running, narrow.filter(|_| is_cheaper).unwrap_or(wide), edge)
+    }
+
+    fn start(self: &Arc<Self>, running: &mut Running, own: Scope, edge: &str) -> Result<Lease, Failure> {
         if running.len() >= MAX_INFORMERS {
             return Err(Failure::limit(format!("the cloud runs {MAX_INFORMERS} informers, its limit")));
         }
@@ -74,7 +100,7 @@ impl Informers {
         }
         let started = running.values().filter(|entry| entry.started_by == edge);
         let mut quotas = started.filter_map(|entry| entry.informer.source.quota.as_ref());
-        let quota = own.has_selectors().then(|| quotas.next().map(Quota::share).unwrap_or_default());
+        let quota = own.opaque().next().map(|_| quotas.next().map(Quota::share).unwrap_or_default());
         let informer = Arc::new(Informer::new(Source { api: self.api.clone(), scope: own.clone(), quota }));
         tokio::spawn(self.clone().supervise(informer.clone()));
         let entry = Entry { informer, leases: Arc::default(), used: true, started_by: edge.into() };

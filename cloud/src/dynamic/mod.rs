@@ -25,6 +25,7 @@ mod informers;
 pub mod intake;
 mod letter;
 mod mailbox;
+mod narrowing;
 mod plan;
 mod probe;
 mod quota;

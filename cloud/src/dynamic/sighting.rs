@@ -1,15 +1,17 @@
 //! The cheapest way to what a caller's read would see at the apiserver now.
 
+use futures::future::OptionFuture;
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::sync::digest::Digest;
 use holdfast_proto::wire::{Failure, Verb};
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::Controller;
 use super::access::Asker;
 use super::barrier::Barrier;
-use super::cache::Target;
+use super::cache::{Cache, Target};
 use super::census::SMALL_SCOPE;
 use super::informer::Informer;
 use super::probe::Extent;
@@ -23,11 +25,16 @@ pub async fn for_barrier(
     informer: Option<&Informer>,
     scan_turn: &Semaphore,
 ) -> Result<Option<Target>, Failure> {
-    let own_read = async || Box::pin(controller.probes.probe(asker.actor, scope, *verb, Extent::Whole)).await;
-    let Some((informer, cache)) = informer.zip(informer.and_then(Informer::cache)).filter(|_| *verb != Verb::Get)
-    else {
-        return Ok(own_read().await?.map(|seen| seen.target));
+    let own_read = async || {
+        let seen = Box::pin(controller.probes.probe(asker.actor, scope, *verb, Extent::Whole)).await?;
+        Ok::<_, Failure>(seen.map(|seen| seen.target))
     };
+    let Some((informer, cache)) = informer.zip(informer.and_then(Informer::cache)) else { return own_read().await };
+    if *verb == Verb::Get {
+        return OptionFuture::from(own_read().await?.map(|seen| within_reach(informer, &cache, seen)))
+            .await
+            .transpose();
+    }
     let place = informer.census.join(scope);
     let is_worth_sharing = place.has_company || {
         let _turn = scan_turn.acquire().await;
@@ -43,7 +50,20 @@ pub async fn for_barrier(
             _ => {}
         }
     }
-    Ok(own_read().await?.map(|seen| seen.target))
+    own_read().await
+}
+
+/// An informer for one node never hears of a pod that was made again on another, and would wait for it in vain.
+async fn within_reach(informer: &Informer, cache: &Mutex<Cache>, seen: Target) -> Result<Target, Failure> {
+    let followed = &informer.source.scope;
+    let view = cache.lock().view();
+    if followed.covers(&seen.scope) || view.is_past(&seen) || view.holds_the_same(&seen) {
+        return Ok(seen);
+    }
+    drop(view);
+    let mut reachable = seen.scope;
+    reachable.fields.0.extend(followed.fields.0.iter().cloned());
+    informer.source.identities(&reachable).await.map_err(Failure::into_unavailable)
 }
 
 /// For an Application, whose own read has stopped after a first page at `version`.

@@ -77,6 +77,14 @@ impl Source {
         parse_version(&self.decode::<PlainList>(&body)?.metadata.resource_version).map_err(|why| self.unfit(why))
     }
 
+    /// How many objects there are, and the mean size of the first few.
+    pub async fn size(&self) -> Result<(usize, usize), Failure> {
+        let body = self.get(&self.scope, &[("limit", "8")], "application/json").await?;
+        let PartialList { metadata, items } = self.decode(&body)?;
+        let sample = items.map_or(0, |items| items.len());
+        Ok((sample.saturating_add(metadata.remaining_item_count.unwrap_or_default()), body.len() / sample.max(1)))
+    }
+
     /// What a consistent list of `scope` shows.
     pub async fn identities(&self, scope: &Scope) -> Result<Target, Failure> {
         self.list_identities(scope, ("limit", "10000")).await

@@ -1,7 +1,11 @@
 //! Informers are shared, fail fast, and never hold up anyone else.
 
+use std::time::Duration;
+
+use holdfast_tests::cluster::Cluster;
 use holdfast_tests::gate::Action;
-use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, crontab_crd, custom, rule};
+use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, crontab_crd, custom, labels, pod_spec, rule};
+use holdfast_tests::world::access;
 use holdfast_tests::{World, cloud, until};
 use serde_json::json;
 
@@ -114,4 +118,55 @@ async fn fifty_edges_share_one_watch_which_stops_after_the_last() {
     drop(edges);
     until("the watch has stopped", async || world.cluster.watches("crontabs").await == 0.0).await;
     assert_eq!(world.cloud.informers("").await, 0.0);
+}
+
+#[tokio::test]
+async fn a_few_names_of_a_large_namespace_are_followed_alone_and_many_together() {
+    let (world, gate) = World::gated(&[]).await;
+    world.create_bulky(24, 100_000).await;
+    let edge = world.edge("a").await;
+    let wide_watches = || gate.count("configmaps?includeObject=Object&watch");
+    let mut watch = edge.api.watch(&format!("{CONFIGMAPS}?watch=1&fieldSelector=metadata.name=late")).await;
+    for number in 0..30 {
+        edge.api.get(&format!("{CONFIGMAPS}/none-{number}")).await.expect(404);
+        assert!(number > 10 || wide_watches() == 0);
+    }
+    assert!(wide_watches() > 0 && world.cloud.informers("").await < 22.0);
+
+    world.create(&["late"]).await;
+    assert!(edge.api.get(&format!("{CONFIGMAPS}/late")).await.is_fresh());
+    world.admin.patch(&format!("{CONFIGMAPS}/late"), &labels(json!({ "a": "1" }))).await.ok();
+    world.admin.delete(&format!("{CONFIGMAPS}/late")).await.ok();
+    for kind in ["ADDED", "MODIFIED", "DELETED"] {
+        assert_eq!(watch.next_line().await, format!("{kind} late"));
+    }
+}
+
+#[tokio::test]
+async fn a_pod_that_has_moved_is_found_although_the_informer_follows_only_its_old_node() {
+    const PODS: &str = "/api/v1/namespaces/default/pods";
+    let (world, gate) = World::gated_on(Cluster::start().await, &access(&[rule("", "pods", "*")]), &[]).await;
+    let create = async |name: &str, node: &str, ballast: usize| {
+        let metadata = json!({ "name": name, "annotations": { "ballast": "x".repeat(ballast) } });
+        let mut pod = json!({ "metadata": metadata, "spec": pod_spec() });
+        pod["spec"]["nodeName"] = node.into();
+        world.admin.post(PODS, &pod).await.ok()
+    };
+    for number in 0..24 {
+        create(&format!("a-{number}"), "other", 200_000).await;
+    }
+    create("till", "shop", 0).await;
+    let is_watch = |target: String| target.contains("spec.nodeName") && target.contains("watch=true");
+    gate.set(
+        move |head| if is_watch(head.uri.to_string()) { Action::Drip(Duration::from_secs(1)) } else { Action::Pass },
+    );
+    let edge = world.edge("a").await;
+    assert_eq!(edge.api.items("/api/v1/pods?fieldSelector=spec.nodeName=shop").await.len(), 1);
+    assert!(gate.count("spec.nodeName%3Dshop&includeObject=Object&watch") > 0);
+    edge.api.get(&format!("{PODS}/till")).await.ok();
+
+    world.admin.delete(&format!("{PODS}/till?gracePeriodSeconds=0")).await.ok();
+    let moved = create("till", "other", 0).await;
+    let answer = edge.api.get(&format!("{PODS}/till")).await;
+    assert!(answer.is_fresh() && answer.ok()["metadata"]["uid"] == moved["metadata"]["uid"], "{answer:?}");
 }
