@@ -179,7 +179,7 @@ fn fewer_chunks_are_sent_while_they_queue_in_the_network() {
         outbox.acked(sent as u32 - 1, now);
         sent
     };
-    assert_eq!([600, 600, 600, 3000, 3000].map(&mut round), [4, 8, 16, 32, 2]);
+    assert_eq!([600, 600, 600, 3000, 3000].map(&mut round), [2, 4, 10, 28, 2]);
 }
 
 /// Sends `bytes` over a link in virtual time. Gives how long that took, and the longest that a chunk queued.
@@ -228,9 +228,16 @@ fn a_round_trip_that_rises_costs_little_more_than_one_that_was_always_long() {
 
 #[test]
 fn a_slow_link_is_kept_busy_and_its_queue_short() {
-    let link = |_| (64_000, Duration::from_millis(600));
-    let (time, queued) = transmit(&mut Outbox::default(), &mut Instant::now(), 800_000, link);
-    assert!(time < Duration::from_secs(105) && queued < Duration::from_secs(3), "{time:?} and {queued:?}");
+    for round_trip in [20, 300, 600].map(Duration::from_millis) {
+        // What it has learnt of a better link must not count.
+        let (mut outbox, now) = (Outbox::default(), &mut Instant::now());
+        transmit(&mut outbox, now, 800_000, |_| (1_000_000_000, Duration::from_millis(1)));
+        *now += Duration::from_secs(2);
+        let (time, queued) = transmit(&mut outbox, now, 800_000, |_| (64_000, round_trip));
+        // A lease also waits for the chunk that has just joined the queue.
+        let lease = round_trip + queued + Duration::from_millis(520);
+        assert!(time < Duration::from_secs(105) && lease < Duration::from_millis(1800), "{time:?} and {lease:?}");
+    }
 }
 
 #[test]
@@ -256,11 +263,11 @@ fn a_run_of_small_frames_is_held_back_by_the_window() {
         let send = || outbox.push_paced(noise(200).into(), ()).ok().and_then(|()| outbox.pop(now));
         std::iter::from_fn(send).take(10_000).count()
     };
-    assert_eq!(run(&mut outbox), 4 * 21 + 20);
+    assert_eq!(run(&mut outbox), 2 * 21 + 20);
     outbox.push(noise(20).into(), ()).unwrap();
     assert_eq!(outbox.pop(now).unwrap().0.len(), 20, "a barrier's answer still passes");
-    outbox.acked(4, now);
-    assert!(run(&mut outbox) > 4 * 21);
+    outbox.acked(2, now);
+    assert!(run(&mut outbox) > 2 * 21);
 }
 
 #[test]

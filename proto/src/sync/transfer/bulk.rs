@@ -35,10 +35,12 @@ impl BulkWindow {
     /// A chunk that had `ahead` others before it has taken `round_trip`, where one alone takes `best`.
     pub fn note_ack(&mut self, ahead: usize, round_trip: Duration, best: Duration) {
         let (delay, tolerated) = (round_trip.saturating_sub(best), TOLERATED_DELAY.max(best / 2));
+        // How many would have been in time, at this chunk's pace.
+        let in_time = ((best + tolerated).div_duration_f32(round_trip) * (ahead + 1) as f32) as usize;
         // It doubles in each round trip, so it must stop at half. One that was not filled has proved nothing.
         if delay > tolerated {
-            self.size = (self.size - 1).min(ahead);
-        } else if delay < tolerated / 2 && ahead + 1 >= self.size / 2 {
+            self.size = self.size.min(in_time);
+        } else if delay < tolerated / 2 && ahead + 1 >= self.size / 2 && self.size < in_time {
             self.size += 1;
         }
         self.size = self.size.clamp(*SIZES.start(), *SIZES.end());

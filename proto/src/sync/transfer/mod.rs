@@ -4,6 +4,7 @@
 mod bulk;
 mod outbox;
 mod reassembler;
+mod window;
 
 use bytes::Bytes;
 use prost::Message;

@@ -1,12 +1,13 @@
 //! Decides what is sent next.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use prost::Message;
 
 use super::bulk::BulkWindow;
+use super::window::{Flight, Window};
 use super::{CHUNK, MAX_REMNANTS, MAX_REPEATED, TRANSFERS, encode};
 use crate::sync::delta;
 use crate::sync::digest::hash;
@@ -16,9 +17,6 @@ use crate::wire::{Body, Chunk, Frame, Remnant};
 const SMALL: usize = 1024;
 const MAX_QUEUED: usize = 16_384;
 const MAX_QUEUED_BYTES: usize = 32 << 20;
-/// How long chunks may queue in the network before fewer are sent.
-const TOLERATED_DELAY: Duration = Duration::from_millis(750);
-const WINDOW: std::ops::RangeInclusive<usize> = 2..=256;
 
 struct Transfer<R> {
     id: u32,
@@ -29,14 +27,6 @@ struct Transfer<R> {
     resumes: u64,
     is_bulk: bool,
     receipt: R,
-}
-
-/// A chunk that has not been acknowledged.
-struct Flight {
-    sent: Instant,
-    /// How many others were on their way. With none, its round trip is the link's own.
-    ahead: usize,
-    is_bulk: bool,
 }
 
 /// Encoded frames that wait to be sent. Each has a receipt, which comes back with its last byte. A small frame
@@ -50,10 +40,8 @@ pub struct Outbox<R> {
     last_id: u32,
     owed_acks: u32,
     in_flight: VecDeque<Flight>,
-    window: usize,
+    window: Window,
     bulk_window: BulkWindow,
-    /// What the link takes when nothing of ours queues in it.
-    best_round_trip: Duration,
     last_repeated: Vec<u8>,
     /// What the peer has from earlier connections.
     remnants: Vec<Remnant>,
@@ -73,9 +61,8 @@ impl<R> Default for Outbox<R> {
             last_id: 0,
             owed_acks: 0,
             in_flight: VecDeque::new(),
-            window: 4,
+            window: Window::default(),
             bulk_window: BulkWindow::default(),
-            best_round_trip: Duration::from_secs(60),
             last_repeated: Vec::new(),
             remnants: Vec::new(),
         }
@@ -170,7 +157,7 @@ impl<R> Outbox<R> {
             self.queued_bytes -= encoded.len();
             return Some((encoded, Some(receipt)));
         }
-        if self.in_flight.len() >= self.window {
+        if !self.window.has_room(self.in_flight.len(), now) {
             return None;
         }
         let may_go = |transfer: &Transfer<R>| !transfer.is_bulk || self.bulk_window.has_room(self.in_flight.len());
@@ -196,20 +183,12 @@ impl<R> Outbox<R> {
     }
 
     pub fn acked(&mut self, chunks: u32, now: Instant) {
-        for Flight { sent, ahead, is_bulk } in self.in_flight.drain(..self.in_flight.len().min(chunks as usize)) {
-            let round_trip = now.saturating_duration_since(sent);
-            self.best_round_trip = if ahead == 0 { round_trip } else { self.best_round_trip.min(round_trip) };
-            if is_bulk {
-                self.bulk_window.note_ack(ahead, round_trip, self.best_round_trip);
+        for flight in self.in_flight.drain(..self.in_flight.len().min(chunks as usize)) {
+            self.window.note_ack(&flight, now);
+            if flight.is_bulk {
+                let round_trip = now.saturating_duration_since(flight.sent);
+                self.bulk_window.note_ack(flight.ahead, round_trip, self.window.best_round_trip());
             }
-            self.window = match round_trip > self.best_round_trip + TOLERATED_DELAY {
-                // Not our own queue: the link has become slower. One chunk goes alone, to measure it anew.
-                true if ahead < *WINDOW.start() && self.window <= *WINDOW.start() => 1,
-                true => (self.window - 1).max(*WINDOW.start()),
-                // Bulk chunks stay below it, and so say nothing of a wider one.
-                false if is_bulk && ahead + 1 < self.window / 2 => self.window,
-                false => (self.window + 1).min(*WINDOW.end()),
-            };
         }
     }
 }
