@@ -19,8 +19,8 @@ use crate::identity::edge_node::{Key, Status};
 /// Longer than a ping takes on the slowest link, and shorter than a handshake may.
 const PONG_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// An edge pings 20 s after its last pong.
-const OVERDUE: Duration = Duration::from_secs(30);
+/// An edge sends something every 45 s at least.
+const OVERDUE: Duration = Duration::from_secs(55);
 
 pub fn duplicate(name: &str) -> Refusal {
     let message = format!(

@@ -23,7 +23,7 @@ use crate::metrics::Counted;
 
 pub type Receiver = connection::Receiver<Box<tokio_rustls::server::TlsStream<TcpStream>>>;
 
-/// An edge pings every 20 s.
+/// An edge sends something every 45 s at least.
 const SILENCE: Duration = Duration::from_secs(75);
 
 pub struct Session {

@@ -15,13 +15,13 @@ use tokio::time::{Instant, timeout};
 
 use super::dial::{Address, Stream, WrongCa, dial};
 use super::membership::{Membership, Standing};
+use super::pulse::{Due, Pulse};
 use super::{Link, Phase, Terms};
 use crate::replica::Replica;
 use crate::replica::input::Command;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
-const PING_INTERVAL: Duration = Duration::from_secs(20);
-const PONG_TIMEOUT: Duration = Duration::from_secs(15);
+const PULSE_CHECK: Duration = Duration::from_secs(1);
 /// A connection that lasts this long resets the backoff.
 const STABLE: Duration = Duration::from_secs(2);
 /// A connection that lasts this long has no use for the remnants that it has not resumed.
@@ -56,11 +56,12 @@ fn refused(refusal: Refusal) -> End {
     }
 }
 
-/// The jitter adds up to as much again: the first pause is under 1 s, and none is over 20 s.
+/// The first pause is under 1 s. For the two minutes in which a hub restarts none is over 10 s, and later none over 20 s.
 pub fn reconnect_pauses() -> impl Iterator<Item = Duration> {
-    let backoff =
-        ExponentialBuilder::new().with_min_delay(Duration::from_millis(200)).with_max_delay(Duration::from_secs(10));
-    backoff.with_factor(1.5).with_jitter().without_max_times().build()
+    // The jitter adds up to as much again.
+    let up_to = |longest| ExponentialBuilder::new().with_max_delay(Duration::from_secs(longest)).with_jitter();
+    let early = up_to(5).with_min_delay(Duration::from_millis(200)).with_factor(1.5).with_max_times(22);
+    early.build().chain(up_to(10).with_min_delay(Duration::from_secs(10)).without_max_times().build())
 }
 
 /// Takes each tunnel that the cloud opens. It must not wait.
@@ -191,22 +192,22 @@ impl Dialer {
         receiver: &mut Receiver<Stream>,
         terms: Terms,
     ) -> Result<std::convert::Infallible, End> {
-        self.link.hear();
+        let pulse = &self.link.0.pulse;
+        *pulse.lock() = Pulse::new(Instant::now());
         self.link.0.connections.inc();
         self.link.enter(Phase::Up(sender.clone()));
         self.link.0.terms.send_replace(Some(terms));
         tracing::info!(cloud = %self.cloud, "the link is up");
-        // Only a pong shows that both directions work.
-        let mut awaits_pong = false;
-        let mut alarm = std::pin::pin!(tokio::time::sleep(PING_INTERVAL));
+        let mut checks = tokio::time::interval(PULSE_CHECK);
+        checks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             let heard = tokio::select! {
                 biased;
                 heard = receiver.next() => Some(heard.map_err(|error| anyhow!("the connection was lost ({error})"))?),
-                () = &mut alarm => None,
+                _ = checks.tick() => None,
             };
             if heard.is_some() {
-                self.link.hear();
+                pulse.lock().hear(Instant::now());
             }
             match heard {
                 Some(Event::Frame(Frame { body: Some(Body::Refusal(refusal)), .. })) => return Err(refused(refusal)),
@@ -218,17 +219,13 @@ impl Dialer {
                 Some(Event::Opened(stream, _)) => {
                     stream.reject(Failure::unavailable("this holdfast-edge serves no such stream: upgrade it"));
                 }
-                Some(Event::Pong) => {
-                    awaits_pong = false;
-                    alarm.as_mut().reset(Instant::now() + PING_INTERVAL);
-                }
+                Some(Event::Pong) => pulse.lock().note_pong(Instant::now()),
                 Some(Event::Other) => {}
-                None if awaits_pong => return Err(anyhow!("the hub stopped answering; check the network").into()),
-                None => {
-                    sender.ping();
-                    awaits_pong = true;
-                    alarm.as_mut().reset(Instant::now() + PONG_TIMEOUT);
-                }
+                None => match pulse.lock().due(Instant::now()) {
+                    Due::Nothing => {}
+                    Due::Ping => sender.ping(),
+                    Due::GiveUp => return Err(anyhow!("the hub stopped answering; check the network").into()),
+                },
             }
         }
     }
@@ -242,6 +239,8 @@ mod tests {
             let pauses: Vec<_> = super::reconnect_pauses().take(40).map(|pause| pause.as_secs_f32()).collect();
             assert!(pauses[0] < 1.0 && pauses.iter().all(|&pause| pause <= 20.0) && pauses[39] >= 10.0, "{pauses:?}");
             assert_ne!(pauses[38], pauses[39]);
+            let early = pauses.iter().take_while(|&&pause| pause <= 10.0);
+            assert!(early.sum::<f32>() > 90.0, "{pauses:?}");
         }
     }
 }

@@ -28,6 +28,7 @@ impl Link {
         let sender = self.connection().map_err(Failure::unavailable)?;
         let (is_read, request) = (request.is_read(), Body::Request(request));
         let stream = Stream::open(&sender, &self.0.numbers, &request)?;
+        let sent = tokio::time::Instant::now();
         let exchange = async {
             stream.send(request).await?;
             stream.message().await
@@ -39,6 +40,7 @@ impl Link {
         };
         match head.map(|body| *body) {
             Ok(Body::Response(head)) => {
+                self.0.pulse.lock().note_reply(sent);
                 Ok(Forwarded { code: head.code, headers: head.headers, stream, is_finished: false })
             }
             Err(End::Rejected(why)) => Err(why),

@@ -5,6 +5,7 @@ mod dialer;
 mod forward;
 mod inquiry;
 mod membership;
+mod pulse;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use prometheus_client::metrics::counter::Counter;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use self::pulse::{PROBE_INTERVAL, Pulse};
 use crate::replica::handle::unix_time;
 
 pub use self::dial::Address;
@@ -28,7 +30,6 @@ pub use self::membership::{Enrolment, Membership, TokenSource};
 
 /// With nothing received for this long while a read waits, the link counts as down.
 pub const SILENCE: Duration = Duration::from_secs(3);
-const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 enum Phase {
@@ -41,12 +42,6 @@ struct State {
     phase: Phase,
     /// Unix time.
     since: u64,
-}
-
-struct Pulse {
-    heard: Instant,
-    probed: Instant,
-    silent: bool,
 }
 
 /// What the hub has said in its Welcome.
@@ -83,14 +78,14 @@ impl Link {
     pub fn new(numbers: Numbers, traffic: Traffic, connections: Counter) -> Self {
         let state =
             watch::Sender::new(State { phase: Phase::Down("it is being connected".into()), since: unix_time() });
-        let pulse = Mutex::new(Pulse { heard: Instant::now(), probed: Instant::now(), silent: false });
+        let pulse = Mutex::new(Pulse::new(Instant::now()));
         Self(Arc::new(Shared { terms: watch::Sender::new(None), state, pulse, numbers, traffic, connections }))
     }
 
     fn connection(&self) -> Result<Sender, String> {
         match &self.0.state.borrow().phase {
             Phase::Down(why) => Err(format!("the link to the cloud is down: {why}")),
-            Phase::Up(connection) if self.0.pulse.lock().silent => {
+            Phase::Up(connection) if self.0.pulse.lock().is_silent => {
                 self.probe(connection);
                 Err("the link to the cloud has gone silent".into())
             }
@@ -128,7 +123,7 @@ impl Link {
         loop {
             let quiet = self.0.pulse.lock().heard.max(start).elapsed();
             if quiet >= limit {
-                if !std::mem::replace(&mut self.0.pulse.lock().silent, true) {
+                if !std::mem::replace(&mut self.0.pulse.lock().is_silent, true) {
                     tracing::warn!("the link has gone silent");
                 }
                 return "the link to the cloud has gone silent".into();
@@ -143,16 +138,9 @@ impl Link {
     }
 
     fn probe(&self, connection: &Sender) {
-        let mut pulse = self.0.pulse.lock();
-        if pulse.probed.elapsed() >= PROBE_INTERVAL {
-            pulse.probed = Instant::now();
+        if self.0.pulse.lock().probe(Instant::now()) {
             connection.ping();
         }
-    }
-
-    fn hear(&self) {
-        let mut pulse = self.0.pulse.lock();
-        (pulse.heard, pulse.silent) = (Instant::now(), false);
     }
 
     fn enter(&self, phase: Phase) {

@@ -1,0 +1,108 @@
+//! When to ping, and when to give a connection up.
+//!
+//! Pings are most of what an idle edge costs on a metered line. So they are rare, and an answered request stands in for one.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// With [`PONG_TIMEOUT`] it stays under a minute. So it does under the idle timeout of usual load balancers.
+const PING_INTERVAL: Duration = Duration::from_secs(45);
+const PONG_TIMEOUT: Duration = Duration::from_secs(12);
+/// Between the pings of those who wait.
+pub const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Debug, PartialEq)]
+pub enum Due {
+    Nothing,
+    Ping,
+    GiveUp,
+}
+
+pub struct Pulse {
+    /// When anything last arrived.
+    pub heard: Instant,
+    /// A read has waited in vain since.
+    pub is_silent: bool,
+    /// When both directions were last known to work.
+    proven: Instant,
+    pinged: Instant,
+    /// The first ping that has had no pong.
+    unanswered: Option<Instant>,
+}
+
+impl Pulse {
+    pub fn new(now: Instant) -> Self {
+        Self { heard: now, is_silent: false, proven: now, pinged: now, unanswered: None }
+    }
+
+    pub fn hear(&mut self, now: Instant) {
+        (self.heard, self.is_silent) = (now, false);
+    }
+
+    pub fn note_pong(&mut self, now: Instant) {
+        (self.proven, self.unanswered) = (now, None);
+    }
+
+    /// The cloud has replied to a request that left at `sent`.
+    pub fn note_reply(&mut self, sent: Instant) {
+        self.proven = self.proven.max(sent);
+    }
+
+    /// Someone waits. True if a ping is to be sent for them.
+    pub fn probe(&mut self, now: Instant) -> bool {
+        let is_due = now >= self.pinged + PROBE_INTERVAL;
+        if is_due {
+            self.pinged = now;
+            self.unanswered.get_or_insert(now);
+        }
+        is_due
+    }
+
+    pub fn due(&mut self, now: Instant) -> Due {
+        match self.unanswered {
+            Some(since) if now >= since + PONG_TIMEOUT => Due::GiveUp,
+            None if now >= self.proven + PING_INTERVAL => {
+                (self.pinged, self.unanswered) = (now, Some(now));
+                Due::Ping
+            }
+            _ => Due::Nothing,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The seconds at which something is due, up to the end of the connection. `each_second` has its turn first.
+    fn run(mut each_second: impl FnMut(&mut Pulse, u64, Instant)) -> Vec<(u64, Due)> {
+        let start = Instant::now();
+        let (mut pulse, mut all) = (Pulse::new(start), Vec::new());
+        for second in 1..200 {
+            let now = start + Duration::from_secs(second);
+            each_second(&mut pulse, second, now);
+            match pulse.due(now) {
+                Due::Nothing => {}
+                Due::Ping => all.push((second, Due::Ping)),
+                Due::GiveUp => return all.into_iter().chain([(second, Due::GiveUp)]).collect(),
+            }
+        }
+        all
+    }
+
+    #[test]
+    fn what_only_arrives_does_not_keep_a_connection() {
+        assert_eq!(run(|pulse, _, now| pulse.hear(now)), [(45, Due::Ping), (57, Due::GiveUp)]);
+    }
+
+    #[test]
+    fn leases_stand_in_for_pings_and_one_that_is_lost_ends_the_connection_soon() {
+        let renew = |pulse: &mut Pulse, second, now| match second {
+            20 | 40 | 60 | 80 => pulse.note_reply(now),
+            101.. => _ = pulse.probe(now),
+            _ => {}
+        };
+        assert_eq!(run(renew), [(113, Due::GiveUp)]);
+    }
+}
