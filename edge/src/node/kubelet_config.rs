@@ -31,6 +31,10 @@ pub fn kubelet_config(
         "authentication": { "x509": { "clientCAFile": ca } },
         "clusterDNS": [address.ip()],
         "clusterDomain": domain,
+        // It renews after a quarter of this. The cluster notices a silent node by a grace period of its own, not by this.
+        "nodeLeaseDurationSeconds": 80,
+        // Only for a status that has not changed.
+        "nodeStatusReportFrequency": "1h",
         // A cloud's controller deletes a silent Node that it takes for one of its own machines.
         "providerID": format!("holdfast://{name}"),
     }))
