@@ -103,6 +103,8 @@ pub struct Application<T> {
     /// What the edge says that it holds, while that is checked against the cluster's version.
     unchecked: Option<Held>,
     due: VecDeque<Step<T>>,
+    /// It follows all else that is due.
+    is_review_due: bool,
 }
 
 /// An edge of the first release erases a scope that it is told cannot be replicated.
@@ -124,6 +126,7 @@ impl<T> Application<T> {
             following: None,
             unchecked: None,
             due: [verb.map_or(Step::Review { known: None }, Step::Probe)].into(),
+            is_review_due: false,
         })
     }
 
@@ -134,7 +137,7 @@ impl<T> Application<T> {
         self.due.pop_front().unwrap_or_else(|| {
             // A replica has tens of thousands that wait.
             self.due.shrink_to_fit();
-            Step::Wait
+            if std::mem::take(&mut self.is_review_due) { Step::Review { known: None } } else { Step::Wait }
         })
     }
 
@@ -160,7 +163,7 @@ impl<T> Application<T> {
             Input::ClusterAt(version) => self.cluster_is_at(version.map_err(Failure::into_unavailable)?),
             Input::Turn { budget } => self.take_turn(budget),
             Input::Woken => self.tell_feed(|_| {}),
-            Input::Recheck => self.due.push_back(Step::Review { known: None }),
+            Input::Recheck => self.recheck(),
             Input::InformerFailed(why) => return Err(keep_replica(self.explain(why))),
             Input::Held(held) => self.check_held(held),
             Input::Inventory(inventory) => self.tell_feed(|feed| feed.inventory(inventory)),
@@ -197,10 +200,20 @@ impl<T> Application<T> {
         Ok(())
     }
 
+    /// All of an edge's feeds report their progress now, so that it takes one packet and one write.
+    fn recheck(&mut self) {
+        if self.following.as_ref().is_some_and(|(_, feed)| !feed.is_syncing()) {
+            self.tell_feed(Feed::report_progress);
+        }
+        self.is_review_due = true;
+    }
+
     fn later_review(&mut self, verdicts: Result<Verdicts, Failure>) -> Result<(), Failure> {
         let is_settled = match verdicts.and_then(|verdicts| self.decide(None, verdicts)) {
             Ok(Grant { verbs, unproven }) => {
-                self.approve(verbs);
+                if verbs != self.granted {
+                    self.approve(verbs);
+                }
                 unproven.is_none()
             }
             Err(why) if why.is_unavailable() => false,
@@ -209,8 +222,6 @@ impl<T> Application<T> {
         if !is_settled {
             self.due.push_back(Step::RecheckIn(RECHECK_RETRY));
         }
-        // The approval wakes the edge anyway.
-        self.tell_feed(Feed::report_progress);
         Ok(())
     }
 

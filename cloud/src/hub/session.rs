@@ -137,6 +137,7 @@ impl Session {
                 }
                 () = router.reap() => {}
                 _ = recheck.tick() => {
+                    self.sender.gather();
                     self.applicant.recheck.send_replace(());
                     self.hub.forget_duplicate(&self.seat.name);
                 }

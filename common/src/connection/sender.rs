@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use holdfast_proto::sync::transfer::Overflow;
@@ -21,6 +21,9 @@ const ROOM: usize = 4 << 20;
 const BULK_ROOM: usize = 1 << 20;
 const LARGE: usize = 8 << 10;
 
+/// Long enough for the tasks of many streams to have their turn.
+const GATHERING: Duration = Duration::from_millis(20);
+
 /// It stays with its frame, so a sender that gives up frees no room.
 pub(super) struct Receipt {
     left: oneshot::Sender<()>,
@@ -30,6 +33,7 @@ pub(super) struct Receipt {
 struct Shared {
     mux: Mutex<Mux<Receipt>>,
     owes_ping: AtomicBool,
+    is_gathering: AtomicBool,
     /// Wakes the writer.
     work: Notify,
     room: Arc<Semaphore>,
@@ -44,7 +48,8 @@ impl Sender {
     pub(super) fn new(side: Side, traffic: Traffic) -> Self {
         let mux = Mutex::new(Mux::new(side));
         let [room, bulk_room] = [ROOM, BULK_ROOM].map(|bytes| Semaphore::new(bytes).into());
-        Self(Arc::new(Shared { mux, owes_ping: false.into(), work: Notify::new(), room, bulk_room, traffic }))
+        let (owes_ping, is_gathering) = Default::default();
+        Self(Arc::new(Shared { mux, owes_ping, is_gathering, work: Notify::new(), room, bulk_room, traffic }))
     }
 
     /// Takes what the peer's Hello or Welcome says.
@@ -101,6 +106,11 @@ impl Sender {
         self.with_mux(Mux::abandon_streams);
     }
 
+    /// Many small frames are about to come. The next ones wait a moment, and leave in one packet.
+    pub fn gather(&self) {
+        self.0.is_gathering.store(true, Ordering::Relaxed);
+    }
+
     pub fn ping(&self) {
         self.0.owes_ping.store(true, Ordering::Relaxed);
         self.0.work.notify_one();
@@ -122,6 +132,10 @@ impl Sender {
 
     pub(super) async fn has_work(&self) {
         self.0.work.notified().await;
+        if self.0.is_gathering.load(Ordering::Relaxed) {
+            Box::pin(tokio::time::sleep(GATHERING)).await;
+            self.0.is_gathering.store(false, Ordering::Relaxed);
+        }
     }
 
     pub(super) fn next_message(&self) -> Result<Option<Message>, Overflow> {
