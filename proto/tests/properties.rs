@@ -311,3 +311,66 @@ fn ages_read_as_the_apiservers_do() {
         ["<invalid>", "0s", "119s", "2m", "2m1s", "10m", "179m", "3h1m", "47h", "2d1h", "729d", "2y1d", "8y"]
     );
 }
+
+mod bundles {
+    use holdfast_proto::sync::transfer::{MAX_MESSAGE, bundle, encode};
+    use holdfast_proto::wire::{Application, Bundle, Credential, Empty};
+
+    use super::*;
+
+    fn application(stream: u64, token: Option<usize>) -> Frame {
+        let scope = wire::Scope { fields: format!("metadata.name=till-{stream}"), ..Default::default() };
+        let credential = token.map(|length| Credential::bearer(hex::encode(noise(length))));
+        Frame::new(stream, Body::Application(Application { scope: Some(scope), credential, ..Default::default() }))
+    }
+
+    /// The frames of each message.
+    fn arrived(messages: Vec<bytes::Bytes>) -> Vec<Vec<Frame>> {
+        let mut reassembler = Reassembler::new(Peer::Edge);
+        let receive = |message| match reassembler.receive(message).unwrap() {
+            Received::Frame(Frame { body: Some(Body::Bundled(packed)), .. }) => reassembler.unbundle(&packed).unwrap(),
+            Received::Frame(frame) => vec![frame],
+            other => panic!("{other:?}"),
+        };
+        messages.into_iter().map(receive).collect()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 32, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn frames_keep_their_order_and_two_tokens_never_meet(runs in prop::collection::vec((0..4_usize, 1..300_u64), 1..5)) {
+            let frame = |kind, stream| match kind {
+                0 => Frame::new(stream, Body::Cancel(Empty {})),
+                _ => application(stream, [None, Some(16), Some(400)][kind - 1]),
+            };
+            let frames: Vec<_> = runs.iter().flat_map(|&(kind, count)| (0..count).map(move |it| frame(kind, it))).collect();
+            let messages = bundle(frames.iter().map(encode).collect());
+            prop_assert!(messages.iter().all(|message| message.len() <= MAX_MESSAGE));
+            let arrived = arrived(messages);
+            for together in &arrived {
+                let credential = |it: &Frame| if let Some(Body::Application(it)) = &it.body { it.credential.clone() } else { None };
+                prop_assert!(together.iter().all(|it| credential(it) == credential(&together[0])));
+            }
+            prop_assert_eq!(arrived.concat(), frames);
+        }
+    }
+
+    #[test]
+    fn a_token_crosses_once_for_many_scopes() {
+        let messages = bundle((0..1000).map(|stream| encode(&application(stream, Some(400)))).collect());
+        assert!(messages.iter().map(|message| message.len()).sum::<usize>() < 12_000);
+    }
+
+    #[test]
+    fn a_bundle_cannot_multiply_what_a_peer_may_send() {
+        let refusal = |peer, frames| {
+            let packed = delta::encode(&[], &prost::Message::encode_to_vec(&Bundle { frames }));
+            Reassembler::new(peer).unbundle(&packed).unwrap_err().0
+        };
+        let one = encode(&application(1, None));
+        assert!(refusal(Peer::Stranger, vec![one.clone()]).contains("before the Welcome"));
+        assert!(refusal(Peer::Edge, vec![one; 257]).contains("more than 256"));
+        assert!(refusal(Peer::Edge, vec![encode(&application(1, Some(400)))]).contains("never bundled"));
+        assert!(refusal(Peer::Edge, vec![vec![0; 200_000].into()]).contains("limit"));
+    }
+}

@@ -142,8 +142,11 @@ impl Applicant {
     }
 
     pub fn asker<'a>(&'a self, actor: &'a Actor, need: Need) -> Asker<'a> {
-        let has_many = self.recheck.receiver_count() >= MANY_APPLICATIONS;
-        Asker { actor, need, own_questions: has_many.then_some(&self.questions) }
+        Asker { actor, need, own_questions: self.has_many_applications().then_some(&self.questions) }
+    }
+
+    pub fn has_many_applications(&self) -> bool {
+        self.recheck.receiver_count() >= MANY_APPLICATIONS
     }
 
     pub fn room(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Failure> {

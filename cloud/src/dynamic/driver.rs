@@ -24,6 +24,9 @@ use crate::apiserver::Actor;
 const FRAME_ON_LINK: usize = 24 << 10;
 const BUDGET: std::ops::RangeInclusive<usize> = (16 << 10)..=(256 << 10);
 
+/// As the answers to a renewal are, if nothing has changed.
+const BRIEF: usize = 64;
+
 pub struct Driver<'a> {
     applicant: &'a Applicant,
     stream: &'a Stream,
@@ -155,6 +158,12 @@ impl<'a> Driver<'a> {
     async fn send(&mut self, body: Body) -> Result<(), Failure> {
         let objects_size = matches!(body, Body::Objects(_)).then(|| body.encoded_len());
         let ends_sync = matches!(body, Body::Commit(_) | Body::Resync(_));
+        let is_brief = matches!(body, Body::Approved(_) | Body::Commit(_)) && body.encoded_len() < BRIEF;
+        if is_brief && self.need.urgency == Urgency::Renewal && self.applicant.has_many_applications() {
+            // The others must get their turn meanwhile, or there would be little to gather.
+            self.sync_turn = None;
+            self.stream.gather();
+        }
         let on_link = self.stream.send(body).await?;
         self.inventory_room.take_if(|_| ends_sync);
         if let Some(size) = objects_size.filter(|_| !self.applicant.was_cut_short) {

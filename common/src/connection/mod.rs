@@ -6,11 +6,12 @@ mod stream;
 
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures::stream::{SplitSink, SplitStream};
 use futures::{SinkExt, StreamExt};
 use holdfast_proto::Malformed;
-use holdfast_proto::sync::transfer::{self, Overflow, Peer, Reassembler, Received, Remnants};
-use holdfast_proto::wire::{Body, Frame};
+use holdfast_proto::sync::transfer::{self, Overflow, Peer, Reassembler, Remnants};
+use holdfast_proto::wire::{Body, Capability, Frame};
 use prometheus_client::metrics::counter::Counter;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_tungstenite::WebSocketStream;
@@ -24,6 +25,8 @@ pub use self::sender::Sender;
 pub use self::stream::Stream;
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
+/// How many bytes of messages are taken at once, to be bundled. Nothing can overtake those any more.
+const BATCH: usize = 16 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -71,7 +74,8 @@ where
 {
     let (sink, stream) = socket.split();
     let sender = Sender::new(if peer == Peer::Cloud { Side::Edge } else { Side::Cloud }, traffic);
-    let receiver = Receiver { stream, reassembler: Reassembler::new(peer), sender: sender.clone(), untraced: 0 };
+    let (reassembler, (unbundled, untraced)) = (Reassembler::new(peer), Default::default());
+    let receiver = Receiver { stream, reassembler, sender: sender.clone(), unbundled, untraced };
     (sender.clone(), receiver, Writer { sink, sender })
 }
 
@@ -99,7 +103,9 @@ pub struct Receiver<S> {
     stream: SplitStream<WebSocketStream<S>>,
     reassembler: Reassembler,
     sender: Sender,
-    /// The bytes of chunks since the last frame was traced.
+    /// What is left of the last bundle.
+    unbundled: std::vec::IntoIter<Frame>,
+    /// The bytes of messages since the last frame was traced.
     untraced: usize,
 }
 
@@ -133,6 +139,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
     pub async fn hear(&mut self) -> Result<Heard, Error> {
         // Messages that are buffered already would otherwise never let another task run.
         tokio::task::coop::consume_budget().await;
+        if let Some(frame) = self.unbundled.next() {
+            self.trace(&frame);
+            return Ok(Heard::Frame(frame));
+        }
+        // That gives its memory back.
+        self.unbundled = Default::default();
         let message = match self.stream.next().await.ok_or(Error::Closed)?? {
             Message::Binary(message) => message,
             Message::Pong(_) => {
@@ -145,17 +157,22 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
         self.sender.traffic().received.inc_by(message.len() as u64);
         self.untraced += message.len();
         let received = self.reassembler.receive(message)?;
-        self.trace(&received);
-        Ok(self.sender.with_mux(|mux| mux.hear(received, Instant::now())).map_or(Heard::Other, Heard::Frame))
+        Ok(match self.sender.with_mux(|mux| mux.hear(received, Instant::now())) {
+            Some(Frame { body: Some(Body::Bundled(packed)), .. }) => {
+                self.unbundled = self.reassembler.unbundle(&packed)?.into_iter();
+                Heard::Other
+            }
+            Some(frame) => {
+                self.trace(&frame);
+                Heard::Frame(frame)
+            }
+            None => Heard::Other,
+        })
     }
 
-    fn trace(&mut self, received: &Received) {
-        if let Received::Frame(Frame { stream, body: Some(body) })
-        | Received::Chunk(Some(Frame { stream, body: Some(body) })) = received
-        {
-            let bytes = std::mem::take(&mut self.untraced);
-            tracing::trace!(stream, bytes, frame = body.summary(), "received");
-        }
+    fn trace(&mut self, Frame { stream, body }: &Frame) {
+        let bytes = std::mem::take(&mut self.untraced);
+        tracing::trace!(stream, bytes, frame = body.as_ref().map(Body::summary), "received");
     }
 
     /// Reads one message without looking at it. False once the connection has ended.
@@ -190,10 +207,35 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Writer<S> {
     }
 
     async fn drain(&mut self) -> Result<(), Error> {
-        while let Some(message) = self.sender.next_message()? {
-            tokio::time::timeout(WRITE_TIMEOUT, self.sink.feed(message)).await.map_err(|_| Overflow)??;
+        loop {
+            if self.sender.take_ping() {
+                self.feed(Message::Ping(Bytes::new())).await?;
+            }
+            let batch = self.next_batch()?;
+            if batch.is_empty() {
+                break;
+            }
+            for message in batch {
+                self.sender.traffic().sent.inc_by(message.len() as u64);
+                self.feed(Message::Binary(message)).await?;
+            }
         }
         Ok(tokio::time::timeout(WRITE_TIMEOUT, self.sink.flush()).await.map_err(|_| Overflow)??)
+    }
+
+    fn next_batch(&self) -> Result<Vec<Bytes>, Overflow> {
+        let (mut batch, mut size) = (Vec::new(), 0);
+        while size < BATCH
+            && let Some(message) = self.sender.next_message()?
+        {
+            size += message.len();
+            batch.push(message);
+        }
+        Ok(if self.sender.capabilities().has(Capability::Bundles) { transfer::bundle(batch) } else { batch })
+    }
+
+    async fn feed(&mut self, message: Message) -> Result<(), Error> {
+        Ok(tokio::time::timeout(WRITE_TIMEOUT, self.sink.feed(message)).await.map_err(|_| Overflow)??)
     }
 }
 

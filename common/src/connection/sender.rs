@@ -9,7 +9,6 @@ use holdfast_proto::sync::transfer::Overflow;
 use holdfast_proto::wire::{Body, Capabilities, Remnant};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
-use tokio_tungstenite::tungstenite::Message;
 
 use super::{Error, Traffic};
 use crate::mux::kind::Priority;
@@ -57,8 +56,9 @@ impl Sender {
         self.with_mux(|mux| mux.agree(capabilities, remnants));
     }
 
+    /// The writer asks too, and must not wake itself by that.
     pub fn capabilities(&self) -> Capabilities {
-        self.with_mux(|mux| mux.capabilities())
+        self.0.mux.lock().capabilities()
     }
 
     /// Waits until the frame has left, so that no later one of any stream can overtake it. Gives its size on the link.
@@ -138,16 +138,16 @@ impl Sender {
         }
     }
 
-    pub(super) fn next_message(&self) -> Result<Option<Message>, Overflow> {
-        if self.0.owes_ping.swap(false, Ordering::Relaxed) {
-            return Ok(Some(Message::Ping(Bytes::new())));
-        }
+    pub(super) fn take_ping(&self) -> bool {
+        self.0.owes_ping.swap(false, Ordering::Relaxed)
+    }
+
+    pub(super) fn next_message(&self) -> Result<Option<Bytes>, Overflow> {
         let Some((message, receipt)) = self.0.mux.lock().pop(Instant::now())? else { return Ok(None) };
         if let Some(receipt) = receipt {
             let _ = receipt.left.send(());
         }
-        self.0.traffic.sent.inc_by(message.len() as u64);
-        Ok(Some(Message::Binary(message)))
+        Ok(Some(message))
     }
 }
 

@@ -31,6 +31,11 @@ impl Stream {
         self.sender.send(self.number(), body).await.map_err(|_| End::Lost)
     }
 
+    /// See [`Sender::gather`].
+    pub fn gather(&self) {
+        self.sender.gather();
+    }
+
     /// Resolves once a frame like `body` has credit.
     pub async fn has_credit(&self, body: &Body) -> Result<(), End> {
         self.wait(|mux, stream| mux.may_send(stream, body).map(|may| may.then_some(())).transpose()).await

@@ -21,6 +21,8 @@ const TICK: Duration = Duration::from_secs(1);
 const QUEUE: usize = 8192;
 /// How many bytes of frames may wait for the disk before the link stops reading. A cloud that heeds credit stays below.
 const QUEUED_BYTES: usize = 8 << 20;
+/// So many come only when all grants are renewed, and are worth bundling.
+const MANY_FRAMES: usize = 64;
 /// A batch that takes longer is put down to the disk.
 const SLOW: Duration = Duration::from_secs(1);
 
@@ -80,6 +82,9 @@ fn run_engine(mut engine: Engine, mut messages: mpsc::Receiver<Box<Message>>, pa
         let frames = engine.process(inputs, unix_time());
         pace.lock().end_batch();
         let Some(cloud) = &cloud else { continue };
+        if frames.len() >= MANY_FRAMES {
+            cloud.gather();
+        }
         for Frame { stream, body } in frames {
             if let Some(body) = body {
                 cloud.post(stream, body);

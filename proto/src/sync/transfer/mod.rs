@@ -2,6 +2,7 @@
 //! large one.
 
 mod bulk;
+mod bundle;
 mod outbox;
 mod reassembler;
 mod window;
@@ -12,6 +13,7 @@ use prost::Message;
 use crate::sync::delta;
 use crate::wire::{Body, Frame};
 
+pub use self::bundle::bundle;
 pub use self::outbox::{Outbox, Overflow};
 pub use self::reassembler::{Peer, Reassembler, Received, Remnants};
 

@@ -125,6 +125,14 @@ impl Reassembler {
         Ok(Received::Chunk(None))
     }
 
+    /// The frames in a [`Body::Bundled`].
+    pub fn unbundle(&self, packed: &[u8]) -> Result<Vec<Frame>, Malformed> {
+        if self.peer == Peer::Stranger {
+            return Err(malformed!("a bundle has come before the Welcome"));
+        }
+        super::bundle::unbundle(packed, |bytes| self.decode(bytes))
+    }
+
     fn unpack(&mut self, frame: Frame) -> Result<Frame, Malformed> {
         match &frame.body {
             Some(Body::Packed(packed)) => self.decode(delta::decode(&[], packed, self.peer.limit())?),
