@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use holdfast_common::connection::{Pipe, Stream};
 use holdfast_common::relay;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Body, Data, Failure, Header, MAX_DATA, Request, Response, Upgrade};
+use holdfast_proto::sync::delta;
+use holdfast_proto::wire::{
+    Body, Data, ECHO_HEADER, Failure, Header, MAX_DATA, MAX_REQUEST_BODY, Request, Response, Upgrade,
+};
 use http::uri::PathAndQuery;
 use http::{HeaderName, HeaderValue, StatusCode};
 use http_body_util::BodyExt;
@@ -19,7 +22,10 @@ use crate::apiserver::{self, Actor, ApiServer, Lost};
 /// The apiserver gives up on a request after a minute.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(70);
 const STALL_TIMEOUT: Duration = Duration::from_secs(120);
-const DROPPED_HEADERS: [&str; 9] = [
+/// A reply that takes longer after its head is a live stream, and is passed on as it comes.
+const ECHO_PATIENCE: Duration = Duration::from_millis(500);
+const DROPPED_HEADERS: [&str; 10] = [
+    ECHO_HEADER,
     "audit-id",
     "connection",
     "content-length",
@@ -34,6 +40,8 @@ const DROPPED_HEADERS: [&str; 9] = [
 pub struct Forward {
     pub api: ApiServer,
     pub actor: Actor,
+    /// The request's body, if the reply may be a delta against it.
+    pub echo_base: Option<Bytes>,
 }
 
 impl Forward {
@@ -48,11 +56,18 @@ impl Forward {
         }
         let (head, mut body) = response.into_parts();
         let headers = head.headers.iter().filter(|(name, _)| !DROPPED_HEADERS.contains(&name.as_str()));
-        let headers = headers.map(header).collect();
-        let mut head = Some(Response { code: head.status.as_u16().into(), headers, data: None });
+        let mut head =
+            Response { code: head.status.as_u16().into(), headers: headers.map(header).collect(), data: None };
         // A reply of known length is no live stream, so its head can wait and share a frame with its start.
         let mut wait = body.size_hint().exact().is_some();
         let mut pending = BytesMut::new();
+        if let Some(base) = &self.echo_base
+            && read_whole(&mut body, &mut pending).await.map_err(|lost| explain(lost, is_read))?
+        {
+            head.headers.push(Header { name: ECHO_HEADER.into(), value: Bytes::new() });
+            (body, pending) = (kube::client::Body::empty(), delta::encode(base, &pending).into());
+        }
+        let mut head = Some(head);
         loop {
             if wait
                 && pending.is_empty()
@@ -98,6 +113,21 @@ impl Forward {
         }
         Ok(response)
     }
+}
+
+/// False if it is too large or too slow. `read` then has its start.
+async fn read_whole(body: &mut kube::client::Body, read: &mut BytesMut) -> Result<bool, Lost> {
+    let to_the_end = async {
+        while let Some(frame) = body.frame().await {
+            let frame = frame.map_err(|error| Lost::MaybeSent(error.to_string()))?;
+            read.extend_from_slice(&frame.into_data().unwrap_or_default());
+            if read.len() > MAX_REQUEST_BODY {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    };
+    tokio::time::timeout(ECHO_PATIENCE, to_the_end).await.unwrap_or(Ok(false))
 }
 
 fn header((name, value): (&HeaderName, &HeaderValue)) -> Header {

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::cache::{Cache, Doubt, Sums, Target, View};
+use super::echo::LastWrite;
 use super::letter::Letter;
 use super::mailbox::{Backlog, MailboxId};
 use super::plan::Plan;
@@ -22,13 +23,14 @@ use super::plan::Plan;
 /// What the feeds of one edge have in common.
 #[derive(Clone)]
 pub struct Recipient {
-    capabilities: Capabilities,
+    pub(crate) capabilities: Capabilities,
     backlog: Backlog,
+    pub(crate) last_write: LastWrite,
 }
 
 impl Recipient {
     pub fn new(capabilities: Capabilities) -> Self {
-        Self { capabilities, backlog: Backlog::default() }
+        Self { capabilities, backlog: Backlog::default(), last_write: LastWrite::default() }
     }
 }
 
@@ -77,6 +79,7 @@ pub struct Feed<T> {
     mailbox: MailboxId,
     scope: Arc<Scope>,
     capabilities: Capabilities,
+    last_write: LastWrite,
     state: State,
     /// What a first sync must reach, so that it is no older than the read that asked for it.
     gate: Option<Box<Target>>,
@@ -103,7 +106,7 @@ impl<T> Feed<T> {
 
     /// As [`Feed::new`], for one of an edge's many.
     pub fn to(
-        Recipient { capabilities, backlog }: Recipient,
+        Recipient { capabilities, backlog, last_write }: Recipient,
         cache: Arc<Mutex<Cache>>,
         scope: Arc<Scope>,
         held: Held,
@@ -117,6 +120,7 @@ impl<T> Feed<T> {
             mailbox,
             scope,
             capabilities,
+            last_write,
             state,
             gate,
             barriers: Vec::new(),
@@ -291,8 +295,8 @@ impl<T> Feed<T> {
 
         let mut outputs = Vec::new();
         if !letters.is_empty() || (self.wants_progress && version > level) {
-            outputs = self
-                .give_out(Body::Changes(Changes { version, changes: letters.iter().map(Letter::encode).collect() }));
+            let changes = letters.iter().map(|letter| letter.encode_beside(&self.last_write)).collect();
+            outputs = self.give_out(Body::Changes(Changes { version, changes }));
         }
         self.note_doubt(doubt);
         if let Some(view) = view {

@@ -10,6 +10,8 @@ use holdfast_proto::sync::delta;
 use holdfast_proto::wire::Change;
 use holdfast_proto::wire::change::What;
 
+use super::echo::LastWrite;
+
 /// What a letter takes beside its objects.
 const ENVELOPE: usize = 128;
 
@@ -70,6 +72,16 @@ impl Letter {
     pub fn before(&self) -> (&str, Option<&Arc<Object>>) {
         let key = self.update.objects().next().map_or("", |object| &object.key);
         (key, self.update.old.as_ref().filter(|_| self.was_in))
+    }
+
+    /// As [`Letter::encode`], for an edge that may have written it.
+    pub fn encode_beside(&self, write: &LastWrite) -> Change {
+        let change = self.encode();
+        let echo = match (&change.what, &self.update.new) {
+            (Some(What::Delta(usual)), Some(new)) => write.echo(new, usual.len()),
+            _ => None,
+        };
+        Change { what: echo.map(What::Echo).or(change.what), ..change }
     }
 
     pub fn encode(&self) -> Change {

@@ -13,6 +13,7 @@ pub mod cache;
 mod census;
 mod definition;
 pub(crate) mod driver;
+mod echo;
 pub mod feed;
 #[doc(hidden)]
 pub mod follower;

@@ -10,7 +10,7 @@ use holdfast_common::connection::Stream;
 use holdfast_common::mux::kind::weight;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{self, Body, Failure};
+use holdfast_proto::wire::{self, Body, Capability, Failure};
 use tokio::sync::watch;
 use tokio::task::{JoinError, JoinSet};
 
@@ -54,11 +54,11 @@ impl Router {
         Arc::strong_count(&self.writes) > 1
     }
 
-    /// Resolves when a stream's task has ended.
+    /// Resolves when it has forgotten something that is over.
     pub async fn reap(&mut self) {
-        match self.tasks.join_next().await {
-            Some(ended) => self.forget(ended),
-            None => std::future::pending().await,
+        tokio::select! {
+            Some(ended) = self.tasks.join_next() => self.forget(ended),
+            () = self.applicant.recipient.last_write.expire() => {}
         }
     }
 
@@ -131,7 +131,12 @@ impl Router {
             )));
         }
         let actor = Actor::of(&self.applicant.identity, request.credential.take())?;
-        let forward = Forward { api: self.hub.api.clone(), actor };
+        let recipient = &self.applicant.recipient;
+        let echoes = recipient.capabilities.has(Capability::Echoes) && request.is_echoed();
+        if echoes {
+            recipient.last_write.set(stream.number(), &request);
+        }
+        let forward = Forward { api: self.hub.api.clone(), actor, echo_base: echoes.then(|| request.body.clone()) };
         let write = (!request.is_read() && !request.streamed).then(|| self.writes.clone());
         let work = async move {
             let _write = write;

@@ -206,12 +206,16 @@ impl Dialer {
                 heard = receiver.next() => Some(heard.map_err(|error| anyhow!("the connection was lost ({error})"))?),
                 _ = checks.tick() => None,
             };
-            if heard.is_some() {
-                pulse.lock().hear(Instant::now());
+            match heard {
+                Some(_) => pulse.lock().hear(Instant::now()),
+                None => self.link.0.echoes.lock().forget_old(Instant::now()),
             }
             match heard {
                 Some(Event::Frame(Frame { body: Some(Body::Refusal(refusal)), .. })) => return Err(refused(refusal)),
-                Some(Event::Frame(frame)) => self.replica.receive(frame).await,
+                Some(Event::Frame(mut frame)) => {
+                    self.link.0.echoes.lock().complete(&mut frame);
+                    self.replica.receive(frame).await;
+                }
                 Some(Event::Opened(stream, Body::Tunnel(_))) => match &self.tunnels {
                     Some(take) => take(stream),
                     None => stream.reject(Failure::unavailable("its edge runs without --tls-listen")),

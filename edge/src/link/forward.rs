@@ -6,7 +6,8 @@ use bytes::Bytes;
 use holdfast_common::connection::{Pipe, Stream};
 use holdfast_common::mux::End;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Body, Failure, Header, Reply, Request};
+use holdfast_proto::sync::delta;
+use holdfast_proto::wire::{Body, ECHO_HEADER, Failure, Header, MAX_REQUEST_BODY, Reply, Request};
 
 use super::{Link, SILENCE};
 
@@ -20,15 +21,21 @@ pub struct Forwarded {
     pub headers: Vec<Header>,
     stream: Stream,
     is_finished: bool,
+    /// The request's body, if the reply is a delta against it.
+    echo_base: Option<Bytes>,
 }
 
 impl Link {
     /// An error with the code 503 means that the request has had no effect.
     pub async fn forward(&self, request: Request) -> Result<Forwarded, Failure> {
         let sender = self.connection().map_err(Failure::unavailable)?;
+        let body = request.is_echoed().then(|| request.body.clone());
         let (is_read, request) = (request.is_read(), Body::Request(request));
         let stream = Stream::open(&sender, &self.0.numbers, &request)?;
         let sent = tokio::time::Instant::now();
+        if let Some(body) = &body {
+            self.0.echoes.lock().keep(stream.number(), body.clone(), sent);
+        }
         let exchange = async {
             stream.send(request).await?;
             stream.message().await
@@ -39,9 +46,10 @@ impl Link {
             why = self.silence(if is_read { SILENCE } else { WRITE_SILENCE }) => return Err(lost(&why)),
         };
         match head.map(|body| *body) {
-            Ok(Body::Response(head)) => {
+            Ok(Body::Response(mut head)) => {
                 self.0.pulse.lock().note_reply(sent);
-                Ok(Forwarded { code: head.code, headers: head.headers, stream, is_finished: false })
+                let echo_base = head.headers.pop_if(|last| last.name == ECHO_HEADER).and(body);
+                Ok(Forwarded { code: head.code, headers: head.headers, stream, is_finished: false, echo_base })
             }
             Err(End::Rejected(why)) => Err(why),
             Err(End::Lost) => Err(lost("the link to the cloud was lost")),
@@ -57,6 +65,24 @@ impl Forwarded {
 
     /// The next piece of the body. An error means that the body was cut short.
     pub async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
+        match self.echo_base.take() {
+            Some(base) => Box::pin(self.read_echo(&base)).await.map(Some),
+            None => self.next_piece().await,
+        }
+    }
+
+    async fn read_echo(&mut self, base: &[u8]) -> Result<Bytes, Failure> {
+        let mut packed = Vec::new();
+        // What does not compress grows a little.
+        while packed.len() <= 2 * MAX_REQUEST_BODY
+            && let Some(piece) = self.next_piece().await?
+        {
+            packed.extend_from_slice(&piece);
+        }
+        delta::decode(base, &packed, MAX_REQUEST_BODY).map_err(|why| Failure::outcome_unknown(&why.0))
+    }
+
+    async fn next_piece(&mut self) -> Result<Option<Bytes>, Failure> {
         if self.is_finished {
             return Ok(None);
         }

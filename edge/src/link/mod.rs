@@ -2,6 +2,7 @@
 
 mod dial;
 mod dialer;
+mod echoes;
 mod forward;
 mod inquiry;
 mod membership;
@@ -19,6 +20,7 @@ use prometheus_client::metrics::counter::Counter;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use self::echoes::Echoes;
 use self::pulse::{PROBE_INTERVAL, Pulse};
 use crate::replica::handle::unix_time;
 
@@ -65,6 +67,7 @@ struct Shared {
     terms: watch::Sender<Option<Terms>>,
     state: watch::Sender<State>,
     pulse: Mutex<Pulse>,
+    echoes: Mutex<Echoes>,
     numbers: Numbers,
     traffic: Traffic,
     connections: Counter,
@@ -79,7 +82,8 @@ impl Link {
         let state =
             watch::Sender::new(State { phase: Phase::Down("it is being connected".into()), since: unix_time() });
         let pulse = Mutex::new(Pulse::new(Instant::now()));
-        Self(Arc::new(Shared { terms: watch::Sender::new(None), state, pulse, numbers, traffic, connections }))
+        let (terms, echoes) = Default::default();
+        Self(Arc::new(Shared { terms, state, pulse, echoes, numbers, traffic, connections }))
     }
 
     fn connection(&self) -> Result<Sender, String> {

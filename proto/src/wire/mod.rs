@@ -38,6 +38,9 @@ pub const MAX_REQUESTS: usize = 256;
 /// How many tunnels the cloud may have open to one edge.
 pub const MAX_TUNNELS: usize = 64;
 
+/// Marks a reply that is a delta against its request.
+pub const ECHO_HEADER: &str = "holdfast-echo";
+
 /// The `Accept` value of aggregated discovery.
 pub const AGGREGATED_DISCOVERY: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
 

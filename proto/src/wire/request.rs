@@ -2,6 +2,9 @@
 
 use super::{Credential, Request, Upgrade};
 
+/// The bodies against which a reply or a change can be a delta.
+const ECHOED: std::ops::RangeInclusive<usize> = (4 << 10)..=(2 << 20);
+
 /// What a request is for, as far as the link treats it differently.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -48,6 +51,11 @@ impl Request {
             _ if self.asks_to_follow() => Purpose::Lasting,
             _ => Purpose::Read,
         }
+    }
+
+    /// Whether it is a write so large that it should not come back whole.
+    pub fn is_echoed(&self) -> bool {
+        ECHOED.contains(&self.body.len()) && self.purpose() == Purpose::Write
     }
 
     pub fn is_read(&self) -> bool {

@@ -116,3 +116,39 @@ async fn an_object_that_is_larger_than_any_connection_arrives() {
     let (bytes, connections) = (edge.link.bytes() - before, edge.link.connections());
     assert!(connections > 4 && bytes < 250_000, "{bytes} bytes in {connections} connections");
 }
+
+#[tokio::test]
+async fn what_an_edge_writes_crosses_the_link_once() {
+    let world = World::start().await;
+    let edge = world.edge("a").await;
+    let mut watch = edge.api.watch(&format!("{CONFIGMAPS}?watch=1")).await;
+    let (mut large, mut random) = (configmap("large", json!({})), fastrand::Rng::with_seed(1));
+    for (method, path) in [(http::Method::POST, CONFIGMAPS.into()), (http::Method::PUT, format!("{CONFIGMAPS}/large"))]
+    {
+        large["data"]["of"] = holdfast_tests::objects::random_hex(&mut random, 150_000).into();
+        let before = edge.link.bytes();
+        let reply = edge.api.send(method, &path, "application/json", large.to_string()).await;
+        let stored = world.admin.get(&format!("{CONFIGMAPS}/large")).await.ok();
+        assert!(reply.ok() == stored && watch.next().await.unwrap()["object"] == stored);
+        assert_eq!(reply.header("holdfast-echo"), None);
+        assert!(edge.link.bytes() - before < 180_000, "{} bytes", edge.link.bytes() - before);
+    }
+    assert!(edge.api.post(CONFIGMAPS, &large).await.expect(409).contains("already exists"));
+}
+
+#[tokio::test]
+async fn a_reconnect_with_many_scopes_costs_few_bytes_and_requests_for_each() {
+    let (world, gate) = World::gated(&[]).await;
+    let edge = world.edge("a").await;
+    world.create(&["one"]).await;
+    for number in 0..300 {
+        edge.api.get(&format!("{CONFIGMAPS}?labelSelector=!not-{number}")).await.ok();
+    }
+    edge.cut().await;
+    let (bytes, requests) = (edge.link.bytes(), gate.count(""));
+    edge.reconnect().await;
+    let is_live = |subscription: &serde_json::Value| subscription["state"] == "live";
+    until("all are live", async || edge.status().await["subscriptions"].as_array().unwrap().iter().all(is_live)).await;
+    let (bytes, requests) = (edge.link.bytes() - bytes, gate.count("") - requests);
+    assert!(bytes < 18_000 && requests < 100, "{bytes} bytes and {requests} requests");
+}

@@ -235,18 +235,18 @@ impl Applier<'_> {
                 Some(self.store.current(id, key.as_bytes())?.filter(|old| old.hash == base).ok_or_else(out_of_step)?)
             }
         };
+        let unpack = |base: &[u8], packed: &[u8]| {
+            let record = delta::decode(base, packed, MAX_FRAME_TO_EDGE)?;
+            Object::parse(&self.subscription.scope.resource, kinds, record).map(|object| (object.version, Some(object)))
+        };
         let (version, new) = match what.ok_or_else(out_of_step)? {
             What::DeletedAt(version) => (version, None),
             What::Delta(packed) => {
                 let base = old.map(|old| self.store.record(key.as_bytes(), &old)).transpose()?;
                 let base = base.as_deref().map(Record::split).transpose()?.map_or(&[][..], |record| record.json);
-                let object = Object::parse(
-                    &self.subscription.scope.resource,
-                    kinds,
-                    delta::decode(base, &packed, MAX_FRAME_TO_EDGE)?,
-                )?;
-                (object.version, Some(object))
+                unpack(base, &packed)?
             }
+            What::Echo(echo) => unpack(&echo.body, &echo.delta)?,
         };
         let key = new.as_ref().map_or(&key, |object| &object.key).as_bytes();
         if version <= self.subscription.head.version || self.store.current(id, key)? != old {
