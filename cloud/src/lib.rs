@@ -12,6 +12,7 @@ mod metrics;
 mod proxy;
 mod released;
 mod replicas;
+mod roster;
 mod run;
 mod transport;
 mod tunnel;

@@ -1,6 +1,6 @@
-//! Which replicas are alive, and where their tunnels listen. Each keeps a Lease.
+//! Which replicas are alive, and where their tunnels listen. Each keeps a Lease, and a second one while it has a roster.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,9 +12,10 @@ use kube::api::{DeleteParams, Patch, PatchParams};
 use kube::runtime::watcher::{Config, Event};
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::apiserver::TIMEOUT;
+use crate::roster::Roster;
 use crate::transport;
 
 const LABEL: &str = "holdfast.io/replica";
@@ -25,6 +26,10 @@ const RENEWAL_INTERVAL: Duration = Duration::from_secs(15);
 const LASTS: SignedDuration = SignedDuration::from_secs(60);
 const RELIST_PAUSE: Duration = Duration::from_secs(1);
 const MAX_DEPARTED: usize = 1024;
+const MAX_DEPARTED_ROSTERS: usize = 8;
+/// Follows the name of its replica's Lease.
+const ROSTER_SUFFIX: &str = "-roster";
+const ROSTER_ANNOTATION: &str = "holdfast.io/roster";
 
 struct Replica {
     name: String,
@@ -46,6 +51,16 @@ struct Known {
     alive: Option<HashMap<String, Replica>>,
     /// The last renewals of those whose Lease is gone, by their own name.
     departed: HashMap<String, Timestamp>,
+    /// By the name of their replica's Lease.
+    rosters: HashMap<String, Roster>,
+    /// Each with the last renewal of its replica, the latest first.
+    departed_rosters: VecDeque<(Roster, Timestamp)>,
+}
+
+/// A connection on another replica's roster.
+pub struct Listed {
+    pub connected_at: Timestamp,
+    pub replica: Whereabouts,
 }
 
 pub struct Replicas {
@@ -63,13 +78,30 @@ fn replica(lease: &Lease) -> Option<(String, Replica)> {
     Some((lease.name_any(), Replica { name, address, renewed: spec.renew_time.as_ref()?.0 }))
 }
 
+fn roster(lease: &Lease) -> Option<(String, Roster)> {
+    let owner = lease.metadata.name.as_ref()?.strip_suffix(ROSTER_SUFFIX)?;
+    Some((owner.into(), Roster::parse(lease.annotations().get(ROSTER_ANNOTATION)?)?))
+}
+
 impl Known {
+    fn add(&mut self, lease: &Lease) {
+        self.alive.get_or_insert_default().extend(replica(lease));
+        self.rosters.extend(roster(lease));
+    }
+
     fn remove(&mut self, lease_name: &str) {
+        if let Some(owner) = lease_name.strip_suffix(ROSTER_SUFFIX) {
+            self.rosters.remove(owner);
+        }
         if let Some(gone) = self.alive.as_mut().and_then(|alive| alive.remove(lease_name)) {
             if self.departed.len() >= MAX_DEPARTED {
                 self.departed.clear();
             }
             self.departed.insert(gone.name, gone.renewed);
+            if let Some(roster) = self.rosters.remove(lease_name) {
+                self.departed_rosters.push_front((roster, gone.renewed));
+                self.departed_rosters.truncate(MAX_DEPARTED_ROSTERS);
+            }
         }
     }
 }
@@ -100,19 +132,43 @@ impl Replicas {
         }
     }
 
+    pub fn has_other_rosters(&self) -> bool {
+        self.known.lock().rosters.keys().any(|owner| *owner != self.lease_name)
+    }
+
+    /// The edge's latest connection that the others' rosters have.
+    pub fn listed(&self, edge: &str) -> Option<Listed> {
+        let known = self.known.lock();
+        let is_alive = |owner: &String| known.alive.as_ref().is_some_and(|alive| alive.contains_key(owner));
+        let others = known.rosters.iter().filter(|(owner, _)| **owner != self.lease_name && is_alive(owner));
+        let departed = known.departed_rosters.iter().map(|(roster, last)| (roster, Whereabouts::Gone(Some(*last))));
+        let all = departed.chain(others.map(|(_, roster)| (roster, Whereabouts::Alive)));
+        let listed =
+            all.filter_map(|(roster, replica)| Some(Listed { connected_at: roster.connected_at(edge)?, replica }));
+        listed.max_by_key(|it| it.connected_at)
+    }
+
+    pub async fn publish(&self, roster: &Roster) -> anyhow::Result<()> {
+        let annotations = json!({ ROSTER_ANNOTATION: roster.text() });
+        self.apply(&format!("{}{ROSTER_SUFFIX}", self.lease_name), annotations, json!({})).await
+    }
+
     pub async fn run(self: Arc<Self>) {
         tokio::join!(self.follow(), self.keep_up());
     }
 
     async fn follow(&self) {
         let mut events = transport::follow(self.leases.clone(), Config::default().labels(LABEL), RELIST_PAUSE);
-        let mut listed = HashMap::new();
+        let mut listed = Known::default();
         while let Some(event) = events.next().await {
             match event {
-                Ok(Event::Init) => listed.clear(),
-                Ok(Event::InitApply(lease)) => listed.extend(replica(&lease)),
-                Ok(Event::InitDone) => self.known.lock().alive = Some(std::mem::take(&mut listed)),
-                Ok(Event::Apply(lease)) => self.known.lock().alive.get_or_insert_default().extend(replica(&lease)),
+                Ok(Event::Init) => listed = Known::default(),
+                Ok(Event::InitApply(lease)) => listed.add(&lease),
+                Ok(Event::InitDone) => {
+                    let (Known { alive, rosters, .. }, mut known) = (std::mem::take(&mut listed), self.known.lock());
+                    (known.alive, known.rosters) = (Some(alive.unwrap_or_default()), rosters);
+                }
+                Ok(Event::Apply(lease)) => self.known.lock().add(&lease),
                 Ok(Event::Delete(lease)) => self.known.lock().remove(&lease.name_any()),
                 Err(error) => tracing::debug!(%error, "cannot watch the replicas' Leases"),
             }
@@ -136,14 +192,16 @@ impl Replicas {
 
     pub async fn renew(&self) -> anyhow::Result<()> {
         let now = format!("{:.6}", Timestamp::now());
-        let lease = json!({
-            "apiVersion": "coordination.k8s.io/v1",
-            "kind": "Lease",
-            "metadata": { "name": self.lease_name, "labels": { LABEL: "true" }, "annotations": { ANNOTATION: self.name } },
-            "spec": { "holderIdentity": self.address, "renewTime": now, "leaseDurationSeconds": LASTS.as_secs() },
-        });
+        let spec = json!({ "holderIdentity": self.address, "renewTime": now, "leaseDurationSeconds": LASTS.as_secs() });
+        self.apply(&self.lease_name, json!({ ANNOTATION: self.name }), spec).await
+    }
+
+    async fn apply(&self, name: &str, annotations: Value, spec: Value) -> anyhow::Result<()> {
+        let metadata = json!({ "name": name, "labels": { LABEL: "true" }, "annotations": annotations });
+        let lease =
+            json!({ "apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec });
         let (manager, lease) = (PatchParams::apply("holdfast-cloud").force(), Patch::Apply(lease));
-        tokio::time::timeout(TIMEOUT, self.leases.patch(&self.lease_name, &manager, &lease)).await??;
+        tokio::time::timeout(TIMEOUT, self.leases.patch(name, &manager, &lease)).await??;
         Ok(())
     }
 
@@ -153,8 +211,13 @@ impl Replicas {
             |(name, it): &(&String, &Replica)| **name != self.lease_name && now.duration_since(it.renewed) > LASTS;
         let dead: Vec<_> =
             self.known.lock().alive.iter().flatten().filter(is_dead).map(|(name, _)| name.clone()).collect();
-        for name in dead {
-            self.delete(&name).await;
+        let is_ownerless = |known: &Known, owner| known.alive.as_ref().is_some_and(|alive| !alive.contains_key(owner));
+        let ownerless: Vec<_> = {
+            let known = self.known.lock();
+            known.rosters.keys().filter(|owner| is_ownerless(&known, *owner)).cloned().collect()
+        };
+        for name in dead.iter().chain(&ownerless) {
+            self.delete(name).await;
         }
     }
 
@@ -162,8 +225,12 @@ impl Replicas {
         self.delete(&self.lease_name).await;
     }
 
-    /// What is left behind is deleted by another replica.
+    /// Its roster goes second, so that the others keep it as that of one who has departed. What is left behind is deleted
+    /// by another replica.
     async fn delete(&self, name: &str) {
-        let _ = tokio::time::timeout(Duration::from_secs(1), self.leases.delete(name, &DeleteParams::default())).await;
+        for name in [name, &format!("{name}{ROSTER_SUFFIX}")] {
+            let _ =
+                tokio::time::timeout(Duration::from_secs(1), self.leases.delete(name, &DeleteParams::default())).await;
+        }
     }
 }

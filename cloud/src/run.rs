@@ -15,7 +15,7 @@ use crate::apiserver::ApiServer;
 use crate::autonomy::Autonomy;
 use crate::discovery;
 use crate::dynamic::{Access, Controller, Recheck, Sharing};
-use crate::hub::{Hub, Members, Orphans, Reporter};
+use crate::hub::{Arrivals, Hub, Members, Orphans, Reporter};
 use crate::identity::ca;
 use crate::identity::watch::{self, Observer};
 use crate::metrics::Metrics;
@@ -66,8 +66,10 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     background.spawn(watch::follow(client.clone(), observers));
     let replicas = enlist(&client, &settings).await?;
     background.spawn(replicas.clone().run());
-    let (reporter, reporting) = Reporter::new(client.clone(), replicas.name.clone());
+    let (reporter, reporting) = Reporter::new(client.clone(), members.clone(), replicas.name.clone());
     background.spawn(reporting);
+    let arrivals = Arc::new(Arrivals::new(members.clone(), replicas.clone(), reporter.clone()));
+    background.spawn(arrivals.clone().run());
     let nodes = kube::Api::all(client);
     background.spawn(
         Orphans { nodes, members: members.clone(), replicas: replicas.clone(), reporter: reporter.clone() }.run(),
@@ -96,6 +98,7 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
         api,
         members,
         reporter,
+        arrivals,
         discovery,
         metrics,
         draining,

@@ -10,7 +10,7 @@ use holdfast_proto::wire::{Hello, Inquiry, Prospect, Reason, Refusal};
 use k8s_openapi::jiff::Timestamp;
 use kube::{Api, Client};
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use super::seats::{self, News, Occupant, Seats};
 use crate::apiserver::TIMEOUT;
@@ -20,6 +20,9 @@ use crate::identity::watch::Observer;
 
 const CONCURRENT_LOOKUPS: usize = 32;
 
+/// A fleet that is waiting when the replica starts would otherwise be looked up one by one.
+const FIRST_LIST_WAIT: Duration = Duration::from_secs(5);
+
 /// A claim keeps a known duplicate out for this long, in case its replica has died and cannot take it back.
 const CLAIM_LASTS: Duration = Duration::from_secs(600);
 
@@ -27,12 +30,20 @@ const CLAIM_LASTS: Duration = Duration::from_secs(600);
 struct Member {
     key: Option<Key>,
     status: Status,
+    version: Option<String>,
+}
+
+/// A status, with the `resourceVersion` of its `EdgeNode`.
+pub struct Stored {
+    pub status: Status,
+    pub version: Option<String>,
 }
 
 pub struct Members {
     client: Client,
     nodes: Api<EdgeNode>,
     cached: Mutex<HashMap<String, Member>>,
+    is_listed: watch::Sender<bool>,
     seats: Seats,
     lookups: Semaphore,
 }
@@ -56,6 +67,7 @@ impl Members {
             nodes: Api::all(client.clone()),
             client,
             cached: Mutex::default(),
+            is_listed: watch::Sender::new(false),
             seats: Seats::default(),
             lookups: Semaphore::new(CONCURRENT_LOOKUPS),
         }
@@ -64,6 +76,32 @@ impl Members {
     /// Since the condition `Duplicate` was last written, if it is true.
     pub fn duplicate_age(&self, name: &str) -> Option<Duration> {
         self.cached.lock().get(name)?.status.duplicate_age(Timestamp::now())
+    }
+
+    /// `None` until the cache has seen the edge join.
+    pub fn stored(&self, name: &str) -> Option<Stored> {
+        let cached = self.cached.lock();
+        let Member { status, version, .. } = cached.get(name).filter(|it| it.key.is_some())?;
+        Some(Stored { status: status.clone(), version: version.clone() })
+    }
+
+    /// The edges that have a connection at this replica.
+    pub fn connected(&self) -> Vec<String> {
+        self.seats.names()
+    }
+
+    /// The edge has connected to another replica at that time, although its status does not say so.
+    pub fn note_rival(&self, name: &str, connected_at: &str) {
+        let Some(Stored { status, .. }) = self.stored(name) else { return };
+        for occupant in self.seats.occupants(name) {
+            occupant.rival.send_if_modified(|known| {
+                let is_news = known.as_ref().is_none_or(|known| *known.connected_at < *connected_at);
+                if is_news {
+                    *known = Some(Status { connected_at: connected_at.into(), ..status.clone() }.into());
+                }
+                is_news
+            });
+        }
     }
 
     /// `None` unless an edge has joined as that node.
@@ -106,6 +144,8 @@ impl Members {
     pub async fn admit(self: &Arc<Self>, hello: &Hello, key_hash: String, sender: Sender) -> Result<Seat, Refusal> {
         let name = &hello.node_name;
         check_name(name)?;
+        let mut is_listed = self.is_listed.subscribe();
+        let _ = tokio::time::timeout(FIRST_LIST_WAIT, is_listed.wait_for(|&is_listed| is_listed)).await;
         let cached = self.cached.lock().get(name).and_then(|it| it.key.clone()).filter(|key| key.sha256 == key_hash);
         let key = match cached {
             _ if !hello.join_secret.is_empty() => self.join(name, &hello.join_secret, &key_hash).await?,
@@ -174,21 +214,26 @@ impl Members {
         })
     }
 
-    /// Each `EdgeNode`'s that has connected, with whether that connection is at this replica.
-    pub fn statuses(&self, mut visit: impl FnMut(&str, &Status, bool)) {
-        for (name, Member { status, .. }) in
-            self.cached.lock().iter().filter(|(_, it)| !it.status.connected_at.is_empty())
-        {
-            visit(name, status, self.seats.occupants(name).iter().any(|it| it.connection == status.connection));
-        }
+    /// The edges that have ever connected.
+    pub fn names(&self) -> Vec<String> {
+        let cached = self.cached.lock();
+        cached.iter().filter(|(_, it)| !it.status.connected_at.is_empty()).map(|(name, _)| name.clone()).collect()
+    }
+
+    /// The connections of the edge at this replica, as a status names them.
+    pub fn connections_of(&self, name: &str) -> Vec<String> {
+        self.seats.occupants(name).iter().map(|it| it.connection.clone()).collect()
     }
 }
 
 /// Keeps a cache of the keys, so that a fleet can reconnect without a read for each edge.
 impl Observer for Members {
     fn note(&self, name: &str, node: Option<&EdgeNode>) {
-        let member =
-            node.map(|it| Member { key: it.live_key().cloned(), status: it.status.clone().unwrap_or_default() });
+        let member = node.map(|it| Member {
+            key: it.live_key().cloned(),
+            status: it.status.clone().unwrap_or_default(),
+            version: it.metadata.resource_version.clone(),
+        });
         // Under the lock, so that an edge that is being admitted sees the change or is told of it.
         let mut cached = self.cached.lock();
         let key = node.and_then(EdgeNode::live_key);
@@ -210,6 +255,7 @@ impl Observer for Members {
         for gone in known.iter().filter(|name| !names.contains(*name)) {
             self.note(gone, None);
         }
+        self.is_listed.send_replace(true);
     }
 }
 

@@ -1,5 +1,6 @@
 //! The hub: accepts edges, decides who they are, and hands each to a session.
 
+mod arrivals;
 mod inquiry;
 mod members;
 mod orphans;
@@ -29,6 +30,7 @@ use crate::discovery::Discovery;
 use crate::dynamic::Controller;
 use crate::metrics::Metrics;
 
+pub(crate) use self::arrivals::Arrivals;
 pub(crate) use self::members::Members;
 pub(crate) use self::orphans::Orphans;
 pub(crate) use self::report::Reporter;
@@ -49,6 +51,7 @@ pub(crate) struct Hub {
     pub api: ApiServer,
     pub members: Arc<Members>,
     pub reporter: Reporter,
+    pub arrivals: Arc<Arrivals>,
     pub controller: Arc<Controller>,
     pub discovery: Discovery,
     pub recheck_interval: Duration,

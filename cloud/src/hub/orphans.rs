@@ -1,18 +1,19 @@
 //! Corrects the link in the statuses that a dead replica has left behind, which would say `Up` for ever.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
+use kube::Api;
 use kube::api::{Patch, PatchParams};
-use kube::{Api, ResourceExt};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::members::Members;
+use super::members::{Members, Stored};
 use super::report::{Reporter, WRITE_PAUSE};
 use crate::apiserver::TIMEOUT;
 use crate::identity::edge_node::{EdgeNode, Link, Status};
-use crate::replicas::{Replicas, Whereabouts};
+use crate::replicas::{Listed, Replicas, Whereabouts};
 
 const INTERVAL: Duration = Duration::from_secs(15);
 
@@ -41,34 +42,32 @@ fn correction(status: &Status, is_here: bool, replica: Whereabouts) -> Option<(L
 
 impl Orphans {
     pub async fn run(self) {
+        let mut were_due = HashSet::new();
         loop {
             tokio::time::sleep(INTERVAL).await;
-            let mut due = Vec::new();
-            self.members.statuses(|name, status, is_here| {
-                let corrected = correction(status, is_here, self.replicas.whereabouts(&status.replica));
-                due.extend(corrected.map(|it| (name.to_owned(), (status.connection.clone(), status.link), it)));
-            });
-            // Most edges of a dead replica come back, and their new statuses go first.
-            for (name, seen, corrected) in due.into_iter().take_while(|_| self.reporter.is_idle()) {
-                let _ = tokio::time::timeout(TIMEOUT, self.correct(&name, seen, corrected)).await;
+            let due: HashSet<_> = self.members.names().into_iter().filter(|name| self.patch(name).is_some()).collect();
+            // Most edges of a dead replica come back. They get one interval for that, and their new statuses go first.
+            for name in due.intersection(&were_due).take_while(|_| self.reporter.is_idle()) {
+                let Some(patch) = self.patch(name).map(Patch::Merge) else { continue };
+                let _ =
+                    tokio::time::timeout(TIMEOUT, self.nodes.patch_status(name, &PatchParams::default(), &patch)).await;
                 tokio::time::sleep(WRITE_PAUSE).await;
             }
+            were_due = due;
         }
     }
 
-    /// Only if the status still shows the connection and the link that were `seen`.
-    async fn correct(
-        &self,
-        name: &str,
-        seen: (String, Option<Link>),
-        (link, last_seen): (Link, String),
-    ) -> kube::Result<()> {
-        let stored = self.nodes.get(name).await?;
-        if stored.status.as_ref().is_some_and(|it| (it.connection.clone(), it.link) == seen) {
-            let status = json!({ "link": link, "lastSeen": last_seen });
-            let patch = json!({ "metadata": { "resourceVersion": stored.resource_version() }, "status": status });
-            self.nodes.patch_status(name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+    /// It fails if the `EdgeNode` has changed since.
+    fn patch(&self, name: &str) -> Option<Value> {
+        let (Stored { status, version }, here) = (self.members.stored(name)?, self.members.connections_of(name));
+        let is_here = here.contains(&status.connection);
+        if !is_here && !here.is_empty() {
+            return None;
         }
-        Ok(())
+        let is_later = |listed: &Listed| format!("{:.0}", listed.connected_at) >= status.connected_at;
+        let listed = self.replicas.listed(name).filter(is_later).map(|listed| listed.replica);
+        let replica = listed.unwrap_or_else(|| self.replicas.whereabouts(&status.replica));
+        let (link, last_seen) = correction(&status, is_here, replica)?;
+        Some(json!({ "metadata": { "resourceVersion": version }, "status": { "link": link, "lastSeen": last_seen } }))
     }
 }

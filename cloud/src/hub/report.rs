@@ -16,11 +16,14 @@ use serde_json::json;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
+use super::members::{Members, Stored};
 use crate::apiserver::TIMEOUT;
 use crate::identity::edge_node::{Condition, DUPLICATE, EdgeNode, Status};
 
-/// At most 20 writes a second.
-pub const WRITE_PAUSE: Duration = Duration::from_millis(50);
+/// At most 40 writes a second.
+pub const WRITE_PAUSE: Duration = Duration::from_millis(25);
+/// A replica that shuts down reports so many disconnections. The rest of its edges will be back before their turn.
+const FAREWELLS: usize = 4;
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const MAX_QUEUED_EVENTS: usize = 64;
 /// In each period, an edge gets this many different Events, and no repeats.
@@ -50,6 +53,7 @@ pub struct Reporter(Arc<Shared>);
 
 struct Shared {
     nodes: Api<EdgeNode>,
+    members: Arc<Members>,
     recorder: Recorder,
     replica: String,
     pending: Mutex<Pending>,
@@ -57,10 +61,11 @@ struct Shared {
 }
 
 impl Reporter {
-    pub fn new(client: Client, replica: String) -> (Self, impl Future<Output = ()>) {
+    pub fn new(client: Client, members: Arc<Members>, replica: String) -> (Self, impl Future<Output = ()>) {
         let recorder = Recorder::new(client.clone(), "holdfast-cloud".into());
         let reporter = Self(Arc::new(Shared {
             nodes: Api::all(client),
+            members,
             recorder,
             replica,
             pending: Mutex::default(),
@@ -75,19 +80,22 @@ impl Reporter {
         })
     }
 
+    /// Gives the status, which is still to be written.
     pub fn connected(&self, edge: &str, agent_version: &str, connection: &str) -> Status {
         let agent_version: String = one_line(agent_version).chars().take(64).collect();
         tracing::info!(edge, version = agent_version, "an edge has connected");
         let (replica, connection) = (self.0.replica.clone(), connection.into());
-        let status = Status { connected_at: now(), replica, agent_version, connection, ..Status::default() };
-        self.set(edge, status.clone());
-        status
+        Status { connected_at: now(), replica, agent_version, connection, ..Status::default() }
     }
 
     /// `connection` is what [`Reporter::connected`] gave.
     pub fn disconnected(&self, edge: &str, connection: Status) {
         tracing::info!(edge, "an edge has disconnected");
         self.set(edge, Status { disconnected_at: Some(now()), ..connection });
+    }
+
+    pub fn has_room_for_farewell(&self) -> bool {
+        self.0.pending.lock().order.len() < FAREWELLS
     }
 
     /// The connection is alive although the status shows a later one.
@@ -125,7 +133,11 @@ impl Reporter {
         self.note(edge, "Rejected", &format!("{scope}: {}", why.message()));
     }
 
-    fn set(&self, edge: &str, mut status: Status) {
+    pub fn has_status_for(&self, edge: &str) -> bool {
+        self.0.pending.lock().statuses.contains_key(edge)
+    }
+
+    pub fn set(&self, edge: &str, mut status: Status) {
         let mut pending = self.0.pending.lock();
         match pending.statuses.remove(edge) {
             Some(older) => status.disconnected_at = status.disconnected_at.or(older.disconnected_at),
@@ -194,28 +206,46 @@ impl Reporter {
             Ok(Err(kube::Error::Api(refusal))) if matches!(refusal.code, 404 | 422) => return Some(WRITE_PAUSE),
             failure => tracing::debug!(edge, ?failure, "cannot write a status"),
         }
-        if !self.0.pending.lock().statuses.contains_key(&edge) {
+        if !self.has_status_for(&edge) {
             self.set(&edge, status);
         }
         Some(RETRY_PAUSE)
     }
 
     async fn write_status(&self, edge: &str, status: &Status) -> kube::Result<()> {
+        if let Some(cached) = self.0.members.stored(edge) {
+            match self.write_over(cached, edge, status).await {
+                Err(kube::Error::Api(refusal)) if refusal.code == 409 => {}
+                done => return done,
+            }
+        }
         let EdgeNode { metadata, status: stored, .. } = self.0.nodes.get(edge).await?;
-        let is_overtaken = |stored: Status| match status.claimed_at {
+        self.write_over(Stored { status: stored.unwrap_or_default(), version: metadata.resource_version }, edge, status)
+            .await
+    }
+
+    /// It fails with 409 unless that is still what is stored.
+    async fn write_over(
+        &self,
+        Stored { status: stored, version }: Stored,
+        edge: &str,
+        status: &Status,
+    ) -> kube::Result<()> {
+        let is_overtaken = match status.claimed_at {
             // The rival has claimed first, or yet another connection has come since this one was found alive.
             Some(_) => stored.claimed_at.is_some() || stored.connection != status.rival,
             // The edge has moved on to another replica, long before this one noticed or had its turn to write.
             None => stored.replica != status.replica && stored.connected_at > status.connected_at,
         };
-        if stored.is_some_and(is_overtaken) {
+        if is_overtaken {
             return Ok(());
         }
-        let mut patch = json!({ "metadata": { "resourceVersion": metadata.resource_version }, "status": status });
+        let mut patch = json!({ "metadata": { "resourceVersion": version }, "status": status });
         let (link, last_seen) = status.link_and_last_seen();
         (patch["status"]["link"], patch["status"]["lastSeen"]) = (json!(link), json!(last_seen));
-        if status.claimed_at.is_some() {
-            // That may be the other device's.
+        let ended_since = stored.disconnected_at.is_some_and(|it| it > status.connected_at);
+        if status.claimed_at.is_some() || (ended_since && status.disconnected_at.is_none()) {
+            // That is of another connection.
             patch["status"]["disconnectedAt"] = json!(null);
         }
         self.0.nodes.patch_status(edge, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)

@@ -99,6 +99,7 @@ impl Session {
         }
         let (Seat { name, occupant, .. }, reporter) = (&self.seat, &self.hub.reporter);
         let status = self.status.get_or_init(|| reporter.connected(name, &self.agent_version, &occupant.connection));
+        self.hub.arrivals.add(name, status.clone());
         loop {
             let _ = rivals.changed().await;
             // An earlier one is this device's own, written late.
@@ -169,7 +170,10 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        if let Some(status) = self.status.take().filter(|_| !self.seat.is_replaced()) {
+        let Some(status) = self.status.take() else { return };
+        self.hub.arrivals.remove(&self.seat.name, &status);
+        if !self.seat.is_replaced() && (!self.hub.draining.is_cancelled() || self.hub.reporter.has_room_for_farewell())
+        {
             let silent_since = Some(self.seat.occupant.silent_since());
             self.hub.reporter.disconnected(&self.seat.name, Status { silent_since, ..status });
         }

@@ -24,6 +24,7 @@ mod operating;
 mod passthrough;
 mod pins;
 mod programs;
+mod restarts;
 mod settings;
 mod sharing;
 mod store_faults;

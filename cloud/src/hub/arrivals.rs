@@ -1,0 +1,148 @@
+//! Connections whose `EdgeNode` says `Up` already, as after the restart of a replica.
+//!
+//! A few get their status at once. A crowd goes on the roster, where other replicas see it, and gets its statuses slowly.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::members::Members;
+use super::report::Reporter;
+use crate::identity::edge_node::{Link, Status};
+use crate::replicas::{Replicas, Whereabouts};
+use crate::roster::{MAX_ENTRIES, Roster};
+
+const INTERVAL: Duration = Duration::from_secs(2);
+/// The fewest in one interval that make a crowd.
+const CROWD: usize = 4;
+/// So many entries of the roster cost the cluster what one status does.
+const ENTRIES_PER_STATUS: usize = 128;
+/// Between two statuses that only name another connection.
+const TRICKLE_PAUSE: Duration = Duration::from_secs(6);
+/// For so long the roster may have connections that have ended, or that have their status by now.
+const ROSTER_LASTS: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+struct Unwritten {
+    new: HashMap<String, Status>,
+    listed: HashMap<String, Status>,
+}
+
+impl Unwritten {
+    fn has_crowd(&self) -> bool {
+        self.new.len() >= CROWD.max(self.listed.len() / ENTRIES_PER_STATUS)
+            && self.new.len() + self.listed.len() <= MAX_ENTRIES
+    }
+
+    fn roster(&self) -> Roster {
+        Roster::of(self.listed.iter().filter_map(|(name, it)| Some((&**name, it.connected_at.parse().ok()?))))
+    }
+}
+
+pub struct Arrivals {
+    members: Arc<Members>,
+    replicas: Arc<Replicas>,
+    reporter: Reporter,
+    /// Statuses go to the reporter under this lock, so that none overtakes the end of its connection.
+    unwritten: Mutex<Unwritten>,
+}
+
+/// Whether the status tells an admin all that matters of a connection, although it is of an earlier one.
+fn stands_for(stored: &Status, connection: &Status) -> bool {
+    let is_up = stored.link == Some(Link::Up) && stored.is_connected();
+    is_up && stored.claimed_at.is_none() && stored.agent_version == connection.agent_version
+}
+
+impl Arrivals {
+    pub fn new(members: Arc<Members>, replicas: Arc<Replicas>, reporter: Reporter) -> Self {
+        Self { members, replicas, reporter, unwritten: Mutex::default() }
+    }
+
+    pub fn add(&self, edge: &str, connection: Status) {
+        let mut unwritten = self.unwritten.lock();
+        unwritten.new.remove(edge);
+        unwritten.listed.remove(edge);
+        match self.members.stored(edge) {
+            Some(stored) if stands_for(&stored.status, &connection) && !self.reporter.has_status_for(edge) => {
+                unwritten.new.insert(edge.into(), connection);
+            }
+            _ => self.reporter.set(edge, connection),
+        }
+    }
+
+    /// The connection has ended.
+    pub fn remove(&self, edge: &str, connection: &Status) {
+        let Unwritten { new, listed } = &mut *self.unwritten.lock();
+        for statuses in [new, listed] {
+            if statuses.get(edge).is_some_and(|it| it.connection == connection.connection) {
+                statuses.remove(edge);
+            }
+        }
+    }
+
+    pub async fn run(self: Arc<Self>) {
+        let (mut published, mut published_at, mut trickled_at) = (0, Instant::now(), Instant::now());
+        loop {
+            tokio::time::sleep(INTERVAL).await;
+            self.write_the_outdated();
+            self.meet_rivals();
+            if trickled_at.elapsed() >= TRICKLE_PAUSE && self.reporter.is_idle() {
+                trickled_at = Instant::now();
+                self.write_listed(1);
+            }
+            let (has_crowd, listed) = self.take_in_new();
+            if has_crowd || (listed != published && published_at.elapsed() > ROSTER_LASTS) {
+                (published, published_at) = (listed, Instant::now());
+                let roster = self.unwritten.lock().roster();
+                if let Err(error) = self.replicas.publish(&roster).await {
+                    tracing::debug!(%error, "cannot write this replica's roster");
+                    self.write_listed(usize::MAX);
+                }
+            }
+        }
+    }
+
+    /// Gives whether they were a crowd, and how many are listed now.
+    fn take_in_new(&self) -> (bool, usize) {
+        let mut unwritten = self.unwritten.lock();
+        let has_crowd = unwritten.has_crowd();
+        let new = std::mem::take(&mut unwritten.new);
+        match has_crowd {
+            true => unwritten.listed.extend(new),
+            false => new.into_iter().for_each(|(edge, connection)| self.reporter.set(&edge, connection)),
+        }
+        (has_crowd, unwritten.listed.len())
+    }
+
+    fn write_listed(&self, most: usize) {
+        let listed = &mut self.unwritten.lock().listed;
+        for (edge, connection) in listed.extract_if(|_, _| true).take(most) {
+            self.reporter.set(&edge, connection);
+        }
+    }
+
+    /// Another replica may have written `Down` or `Unknown` since.
+    fn write_the_outdated(&self) {
+        self.unwritten.lock().listed.retain(|edge, connection| match self.members.stored(edge) {
+            // A claim has put it there, or has decided against it.
+            Some(stored) if stored.status.claimed_at.is_some() => false,
+            Some(stored) if stands_for(&stored.status, connection) => true,
+            _ => {
+                self.reporter.set(edge, connection.clone());
+                false
+            }
+        });
+    }
+
+    /// A later connection on another's roster counts as one in the status would.
+    fn meet_rivals(&self) {
+        for edge in self.members.connected().into_iter().take_while(|_| self.replicas.has_other_rosters()) {
+            if let Some(listed) = self.replicas.listed(&edge).filter(|it| matches!(it.replica, Whereabouts::Alive)) {
+                self.members.note_rival(&edge, &format!("{:.0}", listed.connected_at));
+            }
+        }
+    }
+}
