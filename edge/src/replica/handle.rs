@@ -6,10 +6,11 @@ use std::time::{Duration, Instant, SystemTime};
 
 use holdfast_common::connection::Sender;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Capability, FEED_WINDOW, Failure, Frame, Rejected, Verb};
+use holdfast_proto::wire::{Body, Capability, FEED_WINDOW, Failure, Frame, Rejected, Verb};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
+use super::burst::Burst;
 use super::catalog::Catalog;
 use super::engine::Engine;
 use super::input::{Ask, Command, Input, Need, Outcome};
@@ -65,9 +66,14 @@ pub struct Replica {
     pub reader: Reader,
 }
 
+fn is_change(message: &Message) -> bool {
+    matches!(message.input, Input::Frame(Frame { body: Some(Body::Changes(_)), .. }))
+}
+
 fn run_engine(mut engine: Engine, mut messages: mpsc::Receiver<Box<Message>>, pace: &Mutex<Pace>) {
-    let (mut batch, mut cloud) = (Vec::new(), None::<Sender>);
+    let (mut batch, mut cloud, mut burst) = (Vec::new(), None::<Sender>, Burst::default());
     while messages.blocking_recv_many(&mut batch, QUEUE) > 0 {
+        burst.fill(&mut batch, &mut messages, |message| is_change(message));
         let mut feed_weight = 0;
         let inputs = batch.drain(..).map(|message| {
             if let Some(newer) = message.cloud {

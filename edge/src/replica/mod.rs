@@ -13,6 +13,7 @@
 //! | `disk` | The store, what is durable, and what to do when it cannot be written |
 
 mod applications;
+mod burst;
 pub mod catalog;
 pub mod discovery;
 mod disk;
