@@ -120,6 +120,16 @@ impl Edge {
         self.serving().await;
     }
 
+    /// The way back to an older release.
+    pub async fn restart_without_store(&mut self) {
+        self.process.kill();
+        let files = std::fs::read_dir(&self.setup.data).unwrap().flatten();
+        for file in files.filter(|it| it.file_name().to_string_lossy().starts_with("edge.db")) {
+            std::fs::remove_file(file.path()).unwrap();
+        }
+        self.restart().await;
+    }
+
     pub async fn restart_offline(&mut self) {
         self.link.set(Mode::Cut);
         self.restart().await;

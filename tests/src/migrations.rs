@@ -1,9 +1,10 @@
 //! Migrations of the kinds that a release might bring, to try the runner with.
 
-use holdfast_edge::store::migrations::Migration;
+use holdfast_edge::store::migrations::{MIGRATIONS, Migration};
 
-/// Half of either, or either of them twice, would leave the objects unreadable.
+/// Today's, and two more. Half of either, or either of them twice, would leave the objects unreadable.
 pub const TRIAL: &[Migration] = &[
+    MIGRATIONS[0],
     |store| {
         store.execute_batch(
             "CREATE TABLE blobs (id INTEGER PRIMARY KEY, content BLOB NOT NULL);

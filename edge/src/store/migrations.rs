@@ -11,7 +11,13 @@ use super::{Error, Result};
 pub type Migration = fn(&Connection) -> rusqlite::Result<()>;
 
 /// The first takes schema 1 to 2. A new store goes through them all, so `schema.sql` and a released one never change.
-pub const MIGRATIONS: &[Migration] = &[];
+pub const MIGRATIONS: &[Migration] =
+    &[|store| store.execute_batch("CREATE TABLE samples (subscription INTEGER PRIMARY KEY, data BLOB NOT NULL)")];
+
+/// An update changes a few small rows in as many pages, and each of those is written whole.
+const PAGE_SIZE: i64 = 1024;
+/// A store with other pages is rewritten if it is no larger than this. That takes its size in memory, and delays the start.
+const LARGEST_TO_REWRITE: i64 = 32 << 20;
 
 pub const fn schema_after(migrations: &[Migration]) -> i64 {
     1 + migrations.len() as i64
@@ -24,14 +30,30 @@ pub(super) fn run(connection: &mut Connection, migrations: &[Migration]) -> Resu
     }
     connection.execute_batch("PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY; PRAGMA cell_size_check = ON;")?;
     if found == 0 {
+        connection.pragma_update(None, "page_size", PAGE_SIZE)?;
         connection.execute_batch("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;")?;
         apply(connection, |connection| connection.execute_batch(include_str!("schema.sql")), 1)?;
     }
     for (schema, &migration) in (2..).zip(migrations).filter(|(schema, _)| *schema > found) {
         apply(connection, migration, schema).map_err(|error| explain(error, schema))?;
-        tracing::info!(schema, "the store has been migrated");
+        if found > 0 {
+            tracing::info!(schema, "the store has been migrated");
+        }
     }
-    Ok(())
+    if let Err(error) = resize_pages(connection) {
+        tracing::warn!(%error, "the store keeps its large pages for now");
+    }
+    // The rewrite leaves that mode, and a power cut may have come before its end.
+    Ok(connection.execute_batch("PRAGMA journal_mode = WAL")?)
+}
+
+fn resize_pages(connection: &Connection) -> rusqlite::Result<()> {
+    let number = |pragma| connection.pragma_query_value(None, pragma, |row| row.get::<_, i64>(0));
+    let size = number("page_size")?;
+    if size == PAGE_SIZE || size * number("page_count")? > LARGEST_TO_REWRITE {
+        return Ok(());
+    }
+    connection.execute_batch(&format!("PRAGMA journal_mode = DELETE; PRAGMA page_size = {PAGE_SIZE}; VACUUM"))
 }
 
 fn apply(connection: &mut Connection, migration: Migration, schema: i64) -> rusqlite::Result<()> {

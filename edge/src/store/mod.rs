@@ -4,6 +4,7 @@ mod markers;
 #[doc(hidden)]
 pub mod migrations;
 mod reader;
+mod records;
 pub mod rows;
 mod writer;
 
@@ -16,6 +17,8 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 use self::migrations::{MIGRATIONS, Migration, schema_after};
 
 pub use self::reader::{KeyRange, Reader, Snapshot};
+
+pub(crate) use self::records::{Packer, Sample};
 
 pub const FILE_NAME: &str = "edge.db";
 const SCHEMA_VERSION: i64 = schema_after(MIGRATIONS);
@@ -188,7 +191,8 @@ fn connect(path: &Path, migrations: &[Migration]) -> Result<(Connection, Connect
     writer.set_prepared_statement_cache_capacity(32);
     migrations::run(&mut writer, migrations)?;
     writer.execute_batch(
-        "PRAGMA cache_size = -512; PRAGMA journal_size_limit = 8388608; SELECT count(*) FROM subscriptions;",
+        "PRAGMA cache_size = -512; PRAGMA journal_size_limit = 8388608; PRAGMA wal_autocheckpoint = 2000;
+         SELECT count(*) FROM subscriptions;",
     )?;
     let reader = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
     reader.busy_timeout(Duration::from_millis(20))?;

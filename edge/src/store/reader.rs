@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use prost::Message;
 use rusqlite::{Connection, params};
 
-use super::rows::{EntryKind, Event, Head, Revision, Seq, SubscriptionId, checked, decode};
+use super::records::{self, Unpacker};
+use super::rows::{EntryKind, Event, Head, Revision, Seq, SubscriptionId, decode};
 use super::{Error, Result};
 
 /// From `start`, up to but not including `end`.
@@ -91,9 +92,10 @@ impl Snapshot<'_> {
              WHERE subscription = ?1 AND key >= ?2 AND key < ?3 AND born <= ?4 AND died > ?4 ORDER BY key",
         )?;
         let mut rows = statement.query(params![self.id, range.start, range.end, self.at])?;
+        let mut unpacker = Unpacker::new(self.connection);
         while let Some(row) = rows.next()? {
             let key = key_of(row)?;
-            let record = checked(record_key(key, row.get::<_, i64>(1)? as u64), row.get_ref(2)?)?;
+            let record = unpacker.unpack(key, row.get::<_, i64>(1)? as u64, row.get_ref(2)?)?;
             if visit(key, record)?.is_break() {
                 return Ok(ControlFlow::Break(()));
             }
@@ -120,7 +122,7 @@ impl Snapshot<'_> {
     }
 
     pub fn record(&self, key: &[u8], revision: &Revision) -> Result<Vec<u8>> {
-        record(self.connection, key, revision)
+        records::read(self.connection, key, revision)
     }
 }
 
@@ -128,20 +130,8 @@ pub(super) fn key_of<'a>(row: &'a rusqlite::Row<'_>) -> Result<&'a [u8]> {
     row.get_ref(0)?.as_blob().map_err(|_| Error::Damaged("a key has the wrong type"))
 }
 
-/// The key of a record's checksum, which ties it to the row that points to it.
-pub(super) fn record_key(key: &[u8], hash: u64) -> u64 {
-    digest::hash(key) ^ hash
-}
-
 pub(super) fn event(connection: &Connection, id: SubscriptionId, seq: Seq) -> Result<Event> {
     let mut statement = connection.prepare_cached("SELECT data FROM events WHERE subscription = ? AND seq = ?")?;
     let mut rows = statement.query([id as i64, seq as i64])?;
     decode(seq, rows.next()?.ok_or(Error::Damaged("an event is missing"))?.get_ref(0)?)
-}
-
-pub(super) fn record(connection: &Connection, key: &[u8], revision: &Revision) -> Result<Vec<u8>> {
-    let mut statement = connection.prepare_cached("SELECT data FROM records WHERE id = ?")?;
-    let mut rows = statement.query([revision.record])?;
-    let row = rows.next()?.ok_or(Error::Damaged("an object is missing"))?;
-    Ok(checked(record_key(key, revision.hash), row.get_ref(0)?)?.to_vec())
 }

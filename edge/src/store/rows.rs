@@ -11,7 +11,7 @@ pub use crate::released::in_rows::*;
 
 pub type SubscriptionId = u64;
 /// The view's number. Its rows point to the records of its source wherever the two agree. They have a record's number
-/// negated, so that a release which knows no view, and deletes it, deletes no record with it.
+/// negated, which tells them from the source's.
 pub const VIEW: SubscriptionId = 0;
 /// An event's place in its subscription's log.
 pub type Seq = u64;
@@ -25,7 +25,7 @@ pub enum EntryKind {
     Discovery = 4,
     OpenApi = 5,
     Issued = 6,
-    /// The view's definition. A release that knows no view finds none, and so deletes the view and does not serve it.
+    /// The view's definition.
     View = 7,
 }
 

@@ -6,7 +6,8 @@ use holdfast_proto::sync::digest;
 use prost::Message;
 use rusqlite::{Row, params};
 
-use super::reader::{self, key_of, record_key};
+use super::reader::{self, key_of};
+use super::records::{self, Packer, Sample, WORTH_PACKING};
 use super::rows::{EntryKind, Event, Head, Revision, Seq, SubscriptionId, VIEW, decode, with_checksum};
 use super::{ALIVE, KeyRange, Result, Store};
 
@@ -97,13 +98,30 @@ impl Store {
             "DELETE FROM objects WHERE subscription = ?",
             "DELETE FROM staged WHERE subscription = ?",
             "DELETE FROM events WHERE subscription = ?",
+            // A view that shares its records ends in the same commit.
+            "DELETE FROM samples WHERE subscription = ?",
         ]
         .into_iter()
         .try_for_each(|sql| self.execute(sql, [id as i64]))
     }
 
+    /// The subscription's sample, if one of `objects` has a use for it. If it has none yet, that object becomes it.
+    pub(crate) fn sample_for(&self, subscription: SubscriptionId, objects: &[Object]) -> Result<Option<Sample>> {
+        let Some(object) = objects.iter().find(|it| WORTH_PACKING.contains(&it.record.len())) else { return Ok(None) };
+        if let Some(sample) = Sample::read(&self.connection, subscription)? {
+            return Ok(Some(sample));
+        }
+        let data = with_checksum(subscription, &object.record);
+        self.execute("INSERT INTO samples VALUES (?, ?)", params![subscription as i64, data])?;
+        Ok(Some(Sample { subscription, record: object.record.to_vec() }))
+    }
+
     pub fn add_record(&self, object: &Object) -> Result<Revision> {
-        let data = with_checksum(record_key(object.key.as_bytes(), object.hash), &object.record);
+        self.add_packed(object, &mut Packer::default())
+    }
+
+    pub(crate) fn add_packed(&self, object: &Object, packer: &mut Packer<'_>) -> Result<Revision> {
+        let data = packer.pack(object.key.as_bytes(), object.hash, &object.record);
         self.execute("INSERT INTO records (data) VALUES (?)", [data])?;
         let uid = digest::hash(object.header.metadata.uid.as_bytes());
         Ok(Revision {
@@ -115,7 +133,7 @@ impl Store {
     }
 
     pub fn record(&self, key: &[u8], revision: &Revision) -> Result<Vec<u8>> {
-        reader::record(&self.connection, key, revision)
+        records::read(&self.connection, key, revision)
     }
 
     pub fn delete_record(&self, revision: &Revision) -> Result<()> {
@@ -211,9 +229,13 @@ impl Store {
     }
 
     pub fn stage(&self, id: SubscriptionId, object: &Object) -> Result<()> {
+        self.stage_packed(id, object, &mut Packer::default())
+    }
+
+    pub(crate) fn stage_packed(&self, id: SubscriptionId, object: &Object, packer: &mut Packer<'_>) -> Result<()> {
         let key = object.key.as_bytes();
         self.unstage(id, key)?;
-        let Revision { hash, uid, size, record } = self.add_record(object)?;
+        let Revision { hash, uid, size, record } = self.add_packed(object, packer)?;
         let row = params![id as i64, key, object.version as i64, hash as i64, uid as i64, size as i64, record];
         self.execute("INSERT INTO staged VALUES (?, ?, ?, ?, ?, ?, ?)", row)
     }

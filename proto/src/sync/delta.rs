@@ -9,30 +9,62 @@ const LEVEL: i32 = 3;
 
 /// Compresses `bytes` against `base`, which may be empty.
 pub fn encode(base: &[u8], bytes: &[u8]) -> Bytes {
-    let compress = || {
-        let mut context = CCtx::create();
-        let mut packed = Vec::with_capacity(zstd_safe::compress_bound(bytes.len()));
-        context.set_parameter(CParameter::CompressionLevel(LEVEL))?;
-        context.set_parameter(CParameter::ChecksumFlag(true))?;
-        context.ref_prefix(base)?;
-        context.compress2(&mut packed, bytes).map(|_| Bytes::copy_from_slice(&packed))
-    };
-    // Only a lack of memory gets here. The peer refuses the empty result and asks again.
-    compress().unwrap_or_default()
+    Encoder::new(base).encode(bytes)
 }
 
 /// The reverse of [`encode`]. A result of more than `limit` bytes is refused before any is made.
 pub fn decode(base: &[u8], packed: &[u8], limit: usize) -> Result<Bytes, Malformed> {
-    let size = zstd_safe::get_frame_content_size(packed).ok().flatten();
-    let size = size.ok_or_else(|| malformed!("compressed data does not state its size"))?;
-    if size > limit as u64 {
-        return Err(malformed!("compressed data would inflate to {size} bytes; the limit is {limit}"));
-    }
-    let mut bytes = Vec::with_capacity(size as usize);
-    let mut context = DCtx::create();
-    context
-        .ref_prefix(base)
-        .and_then(|_| context.decompress(&mut bytes, packed))
-        .map_err(|code| malformed!("compressed data is damaged: {}", zstd_safe::get_error_name(code)))?;
+    let mut bytes = Vec::new();
+    Decoder::default().decode(base, packed, limit, &mut bytes)?;
     Ok(bytes.into())
+}
+
+/// For many texts with one base. Making one costs more than a small text does.
+pub struct Encoder<'a> {
+    context: CCtx<'a>,
+    base: &'a [u8],
+}
+
+impl<'a> Encoder<'a> {
+    pub fn new(base: &'a [u8]) -> Self {
+        Self { context: CCtx::create(), base }
+    }
+
+    pub fn encode(&mut self, bytes: &[u8]) -> Bytes {
+        let mut compress = || {
+            let mut packed = Vec::with_capacity(zstd_safe::compress_bound(bytes.len()));
+            self.context.set_parameter(CParameter::CompressionLevel(LEVEL))?;
+            self.context.set_parameter(CParameter::ChecksumFlag(true))?;
+            self.context.ref_prefix(self.base)?;
+            self.context.compress2(&mut packed, bytes).map(|_| Bytes::copy_from_slice(&packed))
+        };
+        // Only a lack of memory gets here. The reader refuses the empty result and asks again.
+        compress().unwrap_or_default()
+    }
+}
+
+/// For many texts.
+#[derive(Default)]
+pub struct Decoder(DCtx<'static>);
+
+impl Decoder {
+    /// The result takes the place of what `bytes` had.
+    pub fn decode(&mut self, base: &[u8], packed: &[u8], limit: usize, bytes: &mut Vec<u8>) -> Result<(), Malformed> {
+        let size = zstd_safe::get_frame_content_size(packed).ok().flatten();
+        let size = size.ok_or_else(|| malformed!("compressed data does not state its size"))?;
+        if size > limit as u64 {
+            return Err(malformed!("compressed data would inflate to {size} bytes; the limit is {limit}"));
+        }
+        bytes.clear();
+        bytes.reserve_exact(size as usize);
+        // zstd takes a dictionary that lacks its own header as a prefix.
+        let decoded = match base.starts_with(&zstd_safe::MAGIC_DICTIONARY.to_le_bytes()) {
+            true => {
+                let mut context = DCtx::create();
+                context.ref_prefix(base).and_then(|_| context.decompress(bytes, packed))
+            }
+            false => self.0.decompress_using_dict(bytes, packed, base),
+        };
+        decoded.map(drop).map_err(|code| malformed!("compressed data is damaged: {}", zstd_safe::get_error_name(code)))
+    }
 }

@@ -90,11 +90,11 @@ async fn a_released_store_is_migrated_whole_wherever_the_power_fails() {
         TRIAL[..count].iter().for_each(|migration| migration(&store).unwrap());
         dump(&path).1
     };
-    let at_schema = [0, 1, 2].map(migrated_by);
+    let at_schema = [0, 1, 2, 3].map(migrated_by);
 
     let shim = Shim::install(&mut edge.setup).await;
     shim.track_syncs();
-    let mut schemas_seen = [false; 3];
+    let mut schemas_seen = [false; 4];
     'cuts: for operation in 1.. {
         for loses_unsynced in [false, true] {
             let path = copy(&original, &trial);
@@ -111,18 +111,25 @@ async fn a_released_store_is_migrated_whole_wherever_the_power_fails() {
             schemas_seen[schema - 1] = true;
             assert!(served(Store::open_with(&path, TRIAL).unwrap()) == objects, "operation {operation}");
             if status.success() && loses_unsynced {
-                assert_eq!(schema, 3, "a migration that has ended is on disk");
+                assert_eq!(schema, 4, "a migration that has ended is on disk");
+                let store = rusqlite::Connection::open(&path).unwrap();
+                let pragma = |name| store.pragma_query_value(None, name, |row| row.get::<_, Sql>(0)).unwrap();
+                assert_eq!(
+                    ["page_size", "auto_vacuum", "journal_mode"].map(pragma),
+                    [1024.into(), 2.into(), "wal".to_owned().into()]
+                );
                 break 'cuts;
             }
         }
     }
-    assert_eq!(schemas_seen, [true; 3]);
+    assert_eq!(schemas_seen, [true; 4]);
     let newer = Store::open(&trial.join(FILE_NAME)).err().unwrap().to_string();
-    assert!(newer.contains("newer release (schema 3"), "{newer}");
+    assert!(newer.contains("newer release (schema 4"), "{newer}");
 
     const MISTAKEN: &[Migration] = &[|store| store.execute_batch("DELETE FROM records; SELECT * FROM nowhere")];
     let path = copy(&original, &trial);
     let failure = Store::open_with(&path, MISTAKEN).err().unwrap().to_string();
     assert!(failure.contains("cannot be migrated to schema 2") && failure.contains("nowhere"), "{failure}");
-    assert!(served(Store::open(&path).unwrap()) == objects, "the release before still opens it");
+    assert_eq!(dump(&path), (1, at_schema[0].clone()), "the release before still opens it");
+    assert!(served(Store::open(&path).unwrap()) == objects);
 }

@@ -14,7 +14,6 @@ use rusqlite::Connection;
 use serde_json::json;
 
 use crate::at_most;
-
 use crate::programs::assert_one_line;
 
 fn open(edge: &Edge) -> Connection {
@@ -247,4 +246,38 @@ async fn a_slow_disk_holds_up_neither_the_link_nor_what_does_not_need_it() {
     }
     assert!(get.await.unwrap().code == 200 && forwarded > 3);
     assert!(edge.link.connections() == 2 && !edge.process.log().contains("silent"));
+}
+
+#[tokio::test]
+async fn objects_are_stored_against_a_sample_which_is_no_secret_and_goes_with_its_subscription() {
+    const SECRETS: &str = "/api/v1/namespaces/default/secrets";
+    let rules = [holdfast_tests::objects::rule("", "configmaps secrets", "*")];
+    let world = World::with(&holdfast_tests::world::access(&rules), &[]).await;
+    let text = holdfast_tests::objects::random_hex(&mut fastrand::Rng::with_seed(1), 2000);
+    for (path, name) in [(CONFIGMAPS, "one"), (CONFIGMAPS, "two"), (SECRETS, "one")] {
+        world.admin.post(path, &serde_json::json!({ "metadata": { "name": name }, "data": { "of": text } })).await.ok();
+    }
+    let mut edge = world.edge("a").await;
+    for path in [CONFIGMAPS, SECRETS] {
+        edge.api.get(path).await.ok();
+    }
+    world.admin.delete(&format!("{CONFIGMAPS}/one")).await.ok();
+    world.admin.patch(&format!("{CONFIGMAPS}/two"), &serde_json::json!({ "data": { "more": "1" } })).await.ok();
+    world.converged(&edge, CONFIGMAPS).await;
+    edge.restart_offline().await;
+    world.converged(&edge, CONFIGMAPS).await;
+    let count = |edge: &Edge, sql| open(edge).query_one(sql, [], |row| row.get::<_, i64>(0)).unwrap();
+    let samples = "SELECT count(*) FROM samples";
+    assert_eq!([count(&edge, samples), count(&edge, "SELECT count(*) FROM records WHERE length(data) < 400")], [1, 3]);
+
+    edge.process.kill();
+    open(&edge).execute("UPDATE samples SET data = CAST(replace(data, 'ConfigMap', 'ConfigMop') AS BLOB)", []).unwrap();
+    edge.restart_offline().await;
+    edge.api.get(&format!("{CONFIGMAPS}/two")).await.expect(503);
+    edge.reconnect().await;
+    healed(&world, &mut edge).await;
+
+    world.cluster.install(&holdfast_tests::world::access(&[])).await;
+    until("access is gone", async || edge.api.get(CONFIGMAPS).await.code == 403).await;
+    until("the sample has gone", async || count(&edge, samples) == 0).await;
 }

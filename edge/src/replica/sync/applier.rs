@@ -14,7 +14,7 @@ use super::floors;
 use super::log::{self, Log, LogLimits};
 use crate::replica::catalog::{FeedState, Subscription};
 use crate::store::rows::{Event, State, VIEW};
-use crate::store::{self, Store};
+use crate::store::{self, Packer, Sample, Store};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -100,11 +100,18 @@ impl Applier<'_> {
     }
 
     fn stage(&self, Objects { kinds, records }: Objects) -> Result<(), Error> {
-        for record in records {
-            self.store
-                .stage(self.subscription.id, &Object::parse(&self.subscription.scope.resource, kinds, record)?)?;
-        }
-        Ok(())
+        let Subscription { id, scope, .. } = &*self.subscription;
+        let parse = |record| Object::parse(&scope.resource, kinds, record);
+        let objects: Vec<_> = records.into_iter().map(parse).collect::<Result<_, _>>()?;
+        let sample = self.sample_for(&objects)?;
+        let mut packer = Packer::new(sample.as_ref());
+        Ok(objects.iter().try_for_each(|object| self.store.stage_packed(*id, object, &mut packer))?)
+    }
+
+    /// A sample outlasts its object, which a Secret must not.
+    fn sample_for(&self, objects: &[Object]) -> store::Result<Option<Sample>> {
+        let Subscription { id, scope, .. } = &*self.subscription;
+        if scope.resource.is_core("secrets") { Ok(None) } else { self.store.sample_for(*id, objects) }
     }
 
     /// Makes a first sync or a catch-up visible, all at once.
@@ -252,7 +259,8 @@ impl Applier<'_> {
         if version <= self.subscription.head.version || self.store.current(id, key)? != old {
             return Err(out_of_step());
         }
-        let new = new.as_ref().map(|object| self.store.add_record(object)).transpose()?;
+        let sample = self.sample_for(new.as_slice())?;
+        let new = new.as_ref().map(|it| self.store.add_packed(it, &mut Packer::new(sample.as_ref()))).transpose()?;
         Ok(Event { version, gap_from: None, key: key.into(), old, new })
     }
 

@@ -213,9 +213,13 @@ async fn without_the_view_readers_get_the_clusters_slices() {
     bench.edge.restart().await;
     until("the view is back", async || ready(&bench.slices_of_db().await) == ["10.244.0.1"]).await;
 
-    // A release that knows no view has the cluster's slices, whole.
+    // A release that knows no view refuses the store, and without it has the cluster's slices.
     bench.edge.setup.program = released::program("holdfast-edge");
-    bench.edge.restart_offline().await;
+    bench.edge.process.kill();
+    let refusal = holdfast_tests::process::run(bench.edge.setup.command(bench.edge.link.address)).await;
+    assert!(refusal.stderr.contains("written by a newer release"), "{}", refusal.stderr);
+    bench.edge.restart_without_store().await;
+    bench.edge.online().await;
     assert_eq!(bench.edge.api.items(SLICES).await, bench.world.admin.items(SLICES).await);
 }
 

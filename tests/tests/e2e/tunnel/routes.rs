@@ -129,7 +129,7 @@ async fn a_node_that_cannot_be_reached_says_why() {
 
     let port = a.edge.setup.flags.pop().unwrap();
     a.edge.setup.program = released::program("holdfast-edge");
-    a.edge.restart().await;
+    a.edge.restart_without_store().await;
     a.edge.reconnect().await;
     assert!(logs().await.contains("upgrade it"));
     let described = async || bench.world.cluster.run("kubectl", &["describe", "edgenode", "a"]).await.success();

@@ -1,0 +1,95 @@
+//! How a record is stored: as it is, or as a delta against its subscription's sample.
+//!
+//! Objects of one kind are much alike, so a delta is a tenth of the size. That is what keeps the writes to flash small.
+
+use holdfast_proto::sync::delta::{Decoder, Encoder};
+use holdfast_proto::sync::digest;
+use rusqlite::Connection;
+use rusqlite::types::ValueRef;
+
+use super::rows::{Revision, SubscriptionId, checked, with_checksum};
+use super::{Error, Result};
+
+/// A smaller record gains too little, and a larger one would take too much memory to compress.
+pub const WORTH_PACKING: std::ops::RangeInclusive<usize> = 512..=(64 << 10);
+/// A delta starts with this, which no record does, and with the number of the sample's subscription.
+const PACKED: u8 = 0;
+
+/// The first record of a subscription that was worth packing. It stays until that is cleared.
+pub struct Sample {
+    pub(super) subscription: SubscriptionId,
+    pub(super) record: Vec<u8>,
+}
+
+impl Sample {
+    pub(super) fn read(connection: &Connection, subscription: SubscriptionId) -> Result<Option<Self>> {
+        let mut statement = connection.prepare_cached("SELECT data FROM samples WHERE subscription = ?")?;
+        let mut rows = statement.query([subscription as i64])?;
+        let Some(row) = rows.next()? else { return Ok(None) };
+        Ok(Some(Self { subscription, record: checked(subscription, row.get_ref(0)?)?.to_vec() }))
+    }
+}
+
+/// The key of a record's checksum, which ties it to the row that points to it.
+fn checksum_key(key: &[u8], hash: u64) -> u64 {
+    digest::hash(key) ^ hash
+}
+
+/// The default one leaves records as they are.
+#[derive(Default)]
+pub struct Packer<'a>(Option<(SubscriptionId, Encoder<'a>)>);
+
+impl<'a> Packer<'a> {
+    pub fn new(sample: Option<&'a Sample>) -> Self {
+        Self(sample.map(|sample| (sample.subscription, Encoder::new(&sample.record))))
+    }
+
+    /// The `data` of a row of `records`.
+    pub(super) fn pack(&mut self, key: &[u8], hash: u64, record: &[u8]) -> Vec<u8> {
+        let packer = self.0.as_mut().filter(|_| WORTH_PACKING.contains(&record.len()));
+        let delta = packer.map(|(subscription, encoder)| (subscription.to_le_bytes(), encoder.encode(record)));
+        match delta.filter(|(_, delta)| (1..record.len() * 3 / 4).contains(&delta.len())) {
+            Some((sample, delta)) => with_checksum(checksum_key(key, hash), &[&[PACKED], &sample[..], &delta].concat()),
+            None => with_checksum(checksum_key(key, hash), record),
+        }
+    }
+}
+
+/// Lasts for one transaction, in which no sample changes.
+pub(super) struct Unpacker<'a> {
+    connection: &'a Connection,
+    last_used: Option<(Sample, Decoder)>,
+    record: Vec<u8>,
+}
+
+impl<'a> Unpacker<'a> {
+    pub fn new(connection: &'a Connection) -> Self {
+        Self { connection, last_used: None, record: Vec::new() }
+    }
+
+    /// The record in the `data` of a row of `records`.
+    pub fn unpack<'b>(&'b mut self, key: &[u8], hash: u64, data: ValueRef<'b>) -> Result<&'b [u8]> {
+        let content = checked(checksum_key(key, hash), data)?;
+        let Some((subscription, delta)) = content.strip_prefix(&[PACKED]).and_then(<[u8]>::split_first_chunk) else {
+            return Ok(content);
+        };
+        let subscription = SubscriptionId::from_le_bytes(*subscription);
+        let (sample, decoder) = match self.last_used.take().filter(|(sample, _)| sample.subscription == subscription) {
+            Some(same) => self.last_used.insert(same),
+            None => {
+                let sample =
+                    Sample::read(self.connection, subscription)?.ok_or(Error::Damaged("a sample is missing"))?;
+                self.last_used.insert((sample, Decoder::default()))
+            }
+        };
+        decoder.decode(&sample.record, delta, *WORTH_PACKING.end(), &mut self.record)?;
+        Ok(&self.record)
+    }
+}
+
+pub(super) fn read(connection: &Connection, key: &[u8], revision: &Revision) -> Result<Vec<u8>> {
+    let mut statement = connection.prepare_cached("SELECT data FROM records WHERE id = ?")?;
+    let mut rows = statement.query([revision.record])?;
+    let row = rows.next()?.ok_or(Error::Damaged("an object is missing"))?;
+    Ok(Unpacker::new(connection).unpack(key, revision.hash, row.get_ref(0)?)?.to_vec())
+}
