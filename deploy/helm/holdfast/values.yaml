@@ -67,6 +67,10 @@ tunnel:
   serviceType: ClusterIP
   serviceAnnotations: {}
 
+flowControl:
+  # Gives edges and the hub a priority level each at the apiserver, so that a fleet keeps nobody else waiting.
+  enabled: true
+
 podDisruptionBudget:
   enabled: true
 

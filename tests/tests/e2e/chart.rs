@@ -179,3 +179,19 @@ async fn each_option_installs_and_a_mistake_is_named() {
         );
     }
 }
+
+#[tokio::test]
+async fn edges_and_the_hub_have_priority_levels_of_their_own() {
+    let world = World::start().await;
+    let edge = world.edge("a").await;
+    for level in ["holdfast-edges", "holdfast-cloud"] {
+        let labels = [format!("flow_schema=\"{level}\""), format!("priority_level=\"{level}\"")];
+        holdfast_tests::until("a request has come in on it", async || {
+            edge.api.get(CONFIGMAPS).await.ok();
+            world.admin.metric("apiserver_flowcontrol_dispatched_requests_total", &[&labels[0], &labels[1]]).await > 0.0
+        })
+        .await;
+    }
+    world.cluster.install(&json!({ "flowControl": { "enabled": false } })).await;
+    world.admin.get("/apis/flowcontrol.apiserver.k8s.io/v1/flowschemas/holdfast-edges").await.expect(404);
+}
