@@ -150,6 +150,11 @@ impl Cluster {
         Process::spawn(command.args(flags), self.path(&format!("{name}.log")))
     }
 
+    /// Of the apiserver and etcd together.
+    pub fn processor_time(&self) -> std::time::Duration {
+        self.apiserver.iter().chain(&self.etcd).map(Process::processor_time).sum()
+    }
+
     pub fn stop_apiserver(&mut self) {
         self.apiserver = None;
     }

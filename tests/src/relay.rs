@@ -41,6 +41,8 @@ struct Shared {
     dead_up_to: AtomicU64,
     connections: AtomicU64,
     bytes: AtomicU64,
+    /// When a slow line has sent all that it was given, in each direction. All connections share it.
+    line_free: parking_lot::Mutex<[Instant; 2]>,
 }
 
 pub struct Relay {
@@ -63,6 +65,7 @@ impl Relay {
             dead_up_to,
             connections,
             bytes,
+            line_free: [Instant::now(); 2].into(),
         });
         let (address, relay) = (listener.local_addr().unwrap(), shared.clone());
         let task = tokio::spawn(async move {
@@ -125,6 +128,13 @@ impl Shared {
         }
     }
 
+    /// When a packet that takes so long has left.
+    fn queue(&self, direction: Direction, takes: Duration) -> Instant {
+        let line_free = &mut self.line_free.lock()[direction as usize];
+        *line_free = Instant::now().max(*line_free) + takes;
+        *line_free
+    }
+
     async fn pump(
         &self,
         number: u64,
@@ -134,14 +144,14 @@ impl Shared {
     ) -> Option<()> {
         let (send, mut pieces) = mpsc::channel(64);
         let read = async move {
-            let (mut buffer, mut line_free) = (vec![0; 16 << 10], Instant::now());
+            let mut buffer = vec![0; 16 << 10];
             while let Ok(size @ 1..) = from.read(&mut buffer).await {
                 let mode = *self.mode.borrow();
                 if let Mode::Slow { bits_per_second, round_trip } = mode {
                     for packet in buffer[..size].chunks(1400) {
-                        line_free = line_free.max(Instant::now())
-                            + Duration::from_secs(8) * packet.len() as u32 / bits_per_second;
-                        let _ = send.send((Some(line_free + round_trip / 2), packet.to_vec())).await;
+                        let sent =
+                            self.queue(direction, Duration::from_secs(8) * packet.len() as u32 / bits_per_second);
+                        let _ = send.send((Some(sent + round_trip / 2), packet.to_vec())).await;
                     }
                 } else {
                     let _ = send.send((None, buffer[..size].to_vec())).await;

@@ -1,110 +1,105 @@
 //! What a fleet costs a cloud replica and the apiserver.
 
-use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use holdfast_proto::api::scope::{Resource, Scope};
-use holdfast_proto::sync::digest::sha256_hex;
-use holdfast_proto::token::JoinToken;
 use holdfast_tests::api::Api;
-use holdfast_tests::cloud::{Cloud, join_token};
+use holdfast_tests::cloud::Cloud;
 use holdfast_tests::objects::{CONFIGMAPS, configmap, rule};
-use holdfast_tests::raw::Identity;
-use holdfast_tests::{World, until};
+use holdfast_tests::world::usual_access;
+use holdfast_tests::{World, within};
 use nix::sys::signal::Signal;
-use rcgen::PublicKeyData;
 use serde_json::json;
-use tokio::sync::{mpsc, watch};
-use tokio::task::JoinSet;
 
+use crate::crew::{Crew, OWN, edge_name};
+use crate::enrolment::EDGE_NODES;
 use crate::report::{bytes, median, row, table, time, timed};
-use crate::simulated::{Board, Simulated};
+use crate::requests::Requests;
 use crate::workload::{fill, update};
 
-const OWN: &str = "/api/v1/namespaces/own/configmaps";
 const FEW: usize = 100;
 /// Long enough for the edges' pauses to have stopped growing.
 const OUTAGE: Duration = Duration::from_secs(60);
+/// By then access is being checked again, and at twice the usual rate: a first check comes early by up to half.
+const RECHECKS_BEGIN: Duration = Duration::from_secs(260);
+const IDLE: Duration = Duration::from_secs(54);
+/// How long after a restart statuses are counted.
+const AFTERMATH: Duration = Duration::from_secs(45);
 
 struct Fleet {
     world: World,
-    board: Arc<Board>,
-    applied: mpsc::UnboundedReceiver<Instant>,
-    edges: JoinSet<()>,
-    /// Of an ordinary account. The apiserver never keeps an admin waiting.
+    edges: Crew,
+    /// Of an ordinary account. The apiserver never keeps a member of `system:masters` waiting.
     probe_token: String,
-    /// The apiserver's count of requests when the edges last had to sync.
-    requests: f64,
+    /// When a crew last had to sync.
+    requests: Requests,
 }
 
-fn name(number: usize) -> String {
-    format!("edge-{number}")
+fn memory(cloud: &Cloud, edges: usize) -> [String; 1] {
+    let all = cloud.process.figure("status", "RssAnon");
+    [format!("{}; {} each", bytes(all), bytes(all / edges as u64))]
 }
 
 impl Fleet {
-    /// Makes the `EdgeNode`s as a join would have left them, and each edge's own object.
-    async fn enrol(&self, numbers: Range<usize>) -> Vec<Simulated> {
-        let token: JoinToken = join_token(&self.world.cluster, "spare", &[]).await.parse().unwrap();
-        let keys: Vec<_> = numbers.clone().map(|_| holdfast_common::tls::generate_key().unwrap()).collect();
-        let key = |number: usize| &keys[number - numbers.start];
-        let edge_node = |number| {
-            let spec = json!({ "key": { "sha256": sha256_hex(&key(number).subject_public_key_info()) } });
-            json!({ "apiVersion": "holdfast.io/v1alpha1", "kind": "EdgeNode", "metadata": { "name": name(number) }, "spec": spec })
-        };
-        fill(&self.world.admin, "/apis/holdfast.io/v1alpha1/edgenodes", numbers.clone(), edge_node).await;
-        fill(&self.world.admin, OWN, numbers.clone(), |number| configmap(&name(number), json!({}))).await;
-        let all = |namespace| Scope::all(Resource::new("", "v1", "configmaps"), Some(namespace));
-        let edge = |number| {
-            let identity = Identity::new(&name(number), key(number), token.ca_hash);
-            Simulated::new(number, identity, [all("default"), all("own").named(&name(number))], self.board.clone())
-        };
-        numbers.clone().map(edge).collect()
+    async fn new() -> Self {
+        let mut values = usual_access();
+        values["kubelet"] = json!({ "enabled": true });
+        let world = World::with(&values, &[]).await;
+        world.cluster.create_namespace("own").await;
+        fill(&world.admin, CONFIGMAPS, 0..100, |number| configmap(&format!("shared-{number}"), json!({}))).await;
+        let probe_token = world.cluster.account("probe", &[rule("", "namespaces", "get")]).await;
+        Self { edges: Crew::new(world.cloud.address), world, probe_token, requests: Requests::default() }
     }
 
-    async fn start(&mut self, edges: Vec<Simulated>) -> [String; 3] {
-        self.requests = self.world.admin.metric("apiserver_request_total", &[]).await;
-        edges.into_iter().for_each(|edge| _ = self.edges.spawn(edge.run()));
-        self.sync().await
+    async fn begin_counting(&mut self) {
+        self.requests = Requests::so_far(&self.world.admin).await;
     }
 
-    /// The time until all are in sync, the apiserver's requests meanwhile, and its slowest answer to a get.
-    async fn sync(&self) -> [String; 3] {
-        let admin = &self.world.admin;
-        let start = Instant::now();
-        let (board, size) = (self.board.clone(), self.edges.len());
-        let client = Api::new(admin.base.clone()).with_token(&self.probe_token);
+    async fn counted(&self) -> Requests {
+        Requests::so_far(&self.world.admin).await - self.requests
+    }
+
+    /// The times of a person's gets, ten a second, for as long as `goes_on` says.
+    async fn gets(&self, mut goes_on: impl FnMut() -> bool + Send + 'static) -> Vec<Duration> {
+        let client = Api::new(self.world.admin.base.clone()).with_token(&self.probe_token);
         let probe = async move {
-            let (mut slowest, mut gets) = (Duration::ZERO, 0.0);
-            while board.in_sync.load(Ordering::SeqCst) < size {
+            let (start, mut times) = (Instant::now(), Vec::new());
+            client.get("/api/v1/namespaces/default").await.ok();
+            while times.is_empty() || goes_on() {
                 assert!(start.elapsed() < Duration::from_secs(900), "the fleet does not sync");
                 let (answer, took) = timed(client.get("/api/v1/namespaces/default")).await;
                 answer.ok();
-                (slowest, gets) = (slowest.max(took), gets + 1.0);
+                times.push(took);
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
-            (start.elapsed(), slowest, gets)
+            times
         };
         // On a runtime of its own, or it would measure the queue of the simulated edges' tasks.
         let apart = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(probe);
-        let (took, slowest, gets) = tokio::task::spawn_blocking(apart).await.unwrap();
-        [
-            time(took),
-            (admin.metric("apiserver_request_total", &[]).await - self.requests - gets).to_string(),
-            time(slowest),
-        ]
+        tokio::task::spawn_blocking(apart).await.unwrap()
+    }
+
+    /// The time until all are in sync, the apiserver's requests meanwhile, and its usual and slowest answer to a get.
+    async fn sync(&self, crew: &Crew) -> [String; 4] {
+        let (board, size) = (crew.board.clone(), crew.size());
+        let (gets, took) = timed(self.gets(move || board.in_sync.load(Ordering::SeqCst) < size)).await;
+        let Requests { all, statuses, leases, .. } = self.counted().await;
+        let (requests, slowest) = (all - statuses - leases - gets.len() as u64, *gets.iter().max().unwrap());
+        [time(took), requests.to_string(), time(median(gets)), time(slowest)]
+    }
+
+    async fn add_edges(&mut self, numbers: std::ops::Range<usize>) -> [String; 4] {
+        let edges = self.edges.edges(&self.world, numbers).await;
+        self.begin_counting().await;
+        self.edges.start(edges);
+        self.sync(&self.edges).await
     }
 
     /// From sending a change to the apiserver until `count` edges have applied it.
     async fn spread(&mut self, path: &str, count: usize) -> Duration {
         let start = Instant::now();
         update(&self.world.admin, path).await;
-        let mut last = start;
-        for _ in 0..count {
-            last = last.max(self.applied.recv().await.unwrap());
-        }
-        last - start
+        self.edges.last_of(count, start).await
     }
 
     /// The time of an update for one edge, and the cloud's processor time during it.
@@ -112,76 +107,119 @@ impl Fleet {
         let (mut times, mut work) = (Vec::new(), Vec::new());
         for number in 0..3 * FEW {
             let before = self.world.cloud.process.processor_time();
-            times.push(self.spread(&format!("{OWN}/{}", name(number % FEW)), 1).await);
+            times.push(self.spread(&format!("{OWN}/{}", edge_name(number % FEW)), 1).await);
             work.push(self.world.cloud.process.processor_time().saturating_sub(before));
         }
         format!("{}; {} of the cloud's processor", time(median(times)), time(median(work)))
+    }
+
+    async fn consistent_lists(&mut self, count: usize) -> String {
+        let (before, start) = (Requests::so_far(&self.world.admin).await, Instant::now());
+        self.edges.board.listers.send_replace(count);
+        let slowest = self.edges.last_of(count, start).await;
+        let Requests { configmap_lists, reviews, .. } = Requests::so_far(&self.world.admin).await - before;
+        format!("{}; {configmap_lists} reads and {reviews} reviews", time(slowest))
+    }
+
+    async fn all_statuses_written(&self) {
+        let is_written = async || {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            self.counted().await.statuses as usize >= self.edges.size() - FEW
+                && self.world.admin.items(EDGE_NODES).await.iter().filter(|it| it["status"].is_object()).count()
+                    == self.edges.size()
+        };
+        within(Duration::from_secs(3600), "all statuses are written", is_written).await;
     }
 
     /// Kills the first replica, and changes the cluster behind its edges' backs.
     async fn kill_cloud(&mut self) {
         self.world.cloud.process.signal(Signal::SIGSTOP);
         let version = update(&self.world.admin, &format!("{CONFIGMAPS}/shared-0")).await;
-        self.board.changed_at.store(version, Ordering::SeqCst);
-        self.requests = self.world.admin.metric("apiserver_request_total", &[]).await;
+        self.edges.board.changed_at.store(version, Ordering::SeqCst);
+        self.begin_counting().await;
         self.world.cloud.process.kill();
-        until("its edges have noticed", async || self.board.in_sync.load(Ordering::SeqCst) < self.edges.len()).await;
+        self.edges.out_of_sync().await;
+    }
+
+    /// Gives the row of its first sync.
+    async fn at_rest(&mut self, size: usize) -> [String; 4] {
+        self.add_edges(0..FEW).await;
+        row(&format!("An update for one edge among {FEW}"), &[self.single_update().await]);
+        let first = self.add_edges(FEW..size).await;
+        let synced = Instant::now();
+        self.all_statuses_written().await;
+        row(
+            "Requests for the statuses of those",
+            &[format!("{} in {}", self.counted().await.statuses, time(synced.elapsed()))],
+        );
+
+        tokio::time::sleep(RECHECKS_BEGIN.saturating_sub(synced.elapsed())).await;
+        self.begin_counting().await;
+        let start = Instant::now();
+        let gets = self.gets(move || start.elapsed() < IDLE).await;
+        row("Idle: reviews a second", &[format!("{:.2}", self.counted().await.reviews as f64 / IDLE.as_secs_f64())]);
+        row("Idle: a person's get", &[time(median(gets))]);
+
+        row(&format!("An update for one edge among {size}"), &[self.single_update().await]);
+        let mut times = Vec::new();
+        for number in 0..5 {
+            times.push(self.spread(&format!("{CONFIGMAPS}/shared-{number}"), size).await);
+        }
+        row("A shared update reaches all", &[time(median(times))]);
+        for count in [size / 10, size] {
+            row(&format!("{count} make a consistent list at once"), &[self.consistent_lists(count).await]);
+        }
+        row("The cloud's anonymous memory", &memory(&self.world.cloud, size));
+        first
+    }
+
+    async fn restart(&mut self) -> [String; 4] {
+        let first_peak = self.world.cloud.process.figure("status", "VmHWM");
+        self.kill_cloud().await;
+        tokio::time::sleep(OUTAGE).await;
+        self.world.cloud.restart().await;
+        let restarted = self.sync(&self.edges).await;
+        tokio::time::sleep(AFTERMATH).await;
+        let Requests { statuses, leases, .. } = self.counted().await;
+        row("Written in the minute after a restart", &[format!("{statuses} statuses and {leases} times the roster")]);
+        row("Its anonymous memory then", &memory(&self.world.cloud, self.edges.size()));
+        row("Its peak resident memory", &[bytes(self.world.cloud.process.figure("status", "VmHWM").max(first_peak))]);
+        restarted
     }
 }
 
 pub async fn measure(size: usize) {
-    let world = World::start().await;
-    world.cluster.create_namespace("own").await;
-    fill(&world.admin, CONFIGMAPS, 0..100, |number| configmap(&format!("shared-{number}"), json!({}))).await;
-    let (sender, applied) = mpsc::unbounded_channel();
-    let hubs = watch::Sender::new(vec![world.cloud.address]);
-    let board = Arc::new(Board { hubs, in_sync: 0.into(), changed_at: 0.into(), applied: sender });
-    let other_watches = world.cluster.watches("configmaps").await;
-    world
-        .admin
-        .post("/api/v1/namespaces/default/serviceaccounts", &json!({ "metadata": { "name": "probe" } }))
-        .await
-        .ok();
-    world.cluster.grant("probe", "system:serviceaccount:default:probe", &[rule("", "namespaces", "get")]).await;
-    let probe_token = world.cluster.token("default", "probe").await;
-    let mut fleet = Fleet { world, board, applied, edges: JoinSet::new(), probe_token, requests: 0.0 };
-    let memory = |fleet: &Fleet| fleet.world.cloud.process.figure("status", "RssAnon");
-    let each = |fleet: &Fleet| [format!("{}; {} each", bytes(memory(fleet)), bytes(memory(fleet) / size as u64))];
-
+    let mut fleet = Fleet::new().await;
+    let mut syncs = Vec::new();
     table(&[&format!("A fleet of {size}"), "One cloud replica"]);
-    fleet.start(fleet.enrol(0..FEW).await).await;
-    row(&format!("An update for one edge among {FEW}"), &[fleet.single_update().await]);
-    let first = fleet.start(fleet.enrol(FEW..size).await).await;
-    row(&format!("An update for one edge among {size}"), &[fleet.single_update().await]);
-    let mut times = Vec::new();
-    for number in 0..5 {
-        times.push(fleet.spread(&format!("{CONFIGMAPS}/shared-{number}"), size).await);
-    }
-    row("A shared update reaches all", &[time(median(times))]);
-    row("The cloud's anonymous memory", &each(&fleet));
-    let first_peak = fleet.world.cloud.process.figure("status", "VmHWM");
+    syncs.push(("First sync".into(), fleet.at_rest(size).await));
+    syncs.push(("The only replica is killed, and returns a minute later".into(), fleet.restart().await));
 
+    let mut second = Cloud::start(&fleet.world.cluster, &fleet.world.admin.base, &[]).await;
+    let (mut nodes, node_count) = (Crew::new(second.address), size / 10);
+    let simulated = nodes.nodes(&fleet.world, node_count).await;
+    fleet.begin_counting().await;
+    nodes.start(simulated);
+    syncs.push((format!("First sync of {node_count} nodes, at a second replica"), fleet.sync(&nodes).await));
+    row(&format!("Anonymous memory with {node_count} nodes"), &memory(&second, node_count));
+    fleet.begin_counting().await;
+    second.process.kill();
+    nodes.out_of_sync().await;
+    second.restart().await;
+    syncs.push(("That one is restarted".into(), fleet.sync(&nodes).await));
+
+    fleet.edges.board.hubs.send_modify(|hubs| hubs.push(second.address));
+    nodes.board.slowest_renewal.store(0, Ordering::SeqCst);
     fleet.kill_cloud().await;
-    tokio::time::sleep(OUTAGE).await;
     fleet.world.cloud.restart().await;
-    let restarted = fleet.sync().await;
-    row("Its anonymous memory after a restart", &each(&fleet));
-    row("Its peak resident memory", &[bytes(fleet.world.cloud.process.figure("status", "VmHWM").max(first_peak))]);
-    let second = Cloud::start(&fleet.world.cluster, &fleet.world.admin.base, &[]).await;
-    fleet.board.hubs.send_modify(|hubs| hubs.push(second.address));
-    fleet.kill_cloud().await;
-    fleet.world.cloud.restart().await;
-    fleet.sync().await;
-    let watches = fleet.world.cluster.watches("configmaps").await - other_watches;
-    let informers = fleet.world.cloud.informers("").await + second.informers("").await;
-    row("With two replicas: informers, and watches at the apiserver", &[format!("{informers} and {watches}")]);
+    syncs.push(("The first is restarted, and the edges spread over both".into(), fleet.sync(&fleet.edges).await));
+    let slowest = Duration::from_micros(nodes.board.slowest_renewal.load(Ordering::SeqCst));
+    row("The nodes' slowest lease while all edges reconnect", &[time(slowest)]);
     let moved = fleet.world.cloud.connections().await;
-    fleet.board.hubs.send_replace(vec![second.address]);
+    fleet.edges.board.hubs.send_replace(vec![second.address]);
     fleet.kill_cloud().await;
-    let failed_over = fleet.sync().await;
+    syncs.push((format!("One of two is killed, with {moved} edges"), fleet.sync(&fleet.edges).await));
 
-    table(&["Until all are in sync", "Time", "Requests to the apiserver", "Its slowest answer to a get"]);
-    row("First sync", &first);
-    row("The only replica is killed, and returns a minute later", &restarted);
-    row(&format!("One of two is killed, with {moved} edges"), &failed_over);
+    table(&["Until all are in sync", "Time", "Requests to the apiserver", "A person's get", "The slowest"]);
+    syncs.iter().for_each(|(name, cells): &(String, _)| row(name, cells));
 }

@@ -25,6 +25,7 @@ pub async fn measure(sizes: &[usize]) {
         "Objects",
         "First sync",
         "Its time",
+        "A direct list",
         "Offline list",
         "In pages",
         "Offline get",
@@ -36,6 +37,7 @@ pub async fn measure(sizes: &[usize]) {
     for &size in sizes {
         workload::create(&world.admin, created..size).await;
         created = size;
+        let direct = workload::list_time(&world.admin, 3).await;
         // So that the informer's start is part of each first sync.
         world.cloud.restart().await;
         let mut edge = world.edge(&format!("edge-{size}")).await;
@@ -52,6 +54,7 @@ pub async fn measure(sizes: &[usize]) {
         let cells = [
             bytes(sync_bytes),
             time(sync_time),
+            time(direct),
             time(list),
             time(pages),
             time(get),

@@ -1,11 +1,17 @@
 //! Measures the release binaries against a real apiserver. `docs/performance.md` has the method and the results.
 
+mod crew;
+mod enrolment;
 mod fleet;
 mod frames;
 mod growth;
+mod links;
+mod lists;
+mod memory;
 mod node;
 mod one_edge;
 mod report;
+mod requests;
 mod shop;
 mod simulated;
 mod tunnel;
@@ -19,6 +25,9 @@ enum Part {
     Edge,
     Idle,
     Growth,
+    Lists,
+    Memory,
+    Links,
     Fleet,
     View,
     /// Needs root
@@ -34,7 +43,7 @@ enum Part {
 struct Cli {
     /// All of them by default
     parts: Vec<Part>,
-    /// The sizes that growth is measured at
+    /// The sizes that growth is measured at. The hub's memory is measured at the last
     #[arg(long, value_delimiter = ',', default_value = "1000,10000,100000")]
     objects: Vec<usize>,
     /// The size of the fleet
@@ -62,6 +71,15 @@ fn main() -> anyhow::Result<()> {
             }
             if wants(Part::View) {
                 view::measure().await;
+            }
+            if wants(Part::Lists) {
+                lists::measure().await;
+            }
+            if let Some(&objects) = cli.objects.last().filter(|_| wants(Part::Memory)) {
+                memory::measure(objects).await;
+            }
+            if wants(Part::Links) {
+                links::measure().await;
             }
             if wants(Part::Fleet) {
                 fleet::measure(cli.edges).await;

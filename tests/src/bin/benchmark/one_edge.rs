@@ -14,8 +14,8 @@ use crate::workload::{self, DEPLOYMENTS};
 
 const OBJECTS: usize = 1000;
 const UPDATES: usize = 300;
-/// The cloud's default, so that the window holds exactly one check of access.
-const RECHECK_INTERVAL: Duration = Duration::from_secs(540);
+/// That between two checks of access, by default. So the window holds exactly one.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(513);
 
 async fn cost(link: &Relay, work: impl Future) -> String {
     let before = link.bytes();
@@ -30,8 +30,7 @@ pub async fn measure() {
     let uplink = Relay::to(world.cluster.address).await;
     let mut direct = admin.clone();
     direct.base = format!("https://{}", uplink.address);
-    let packed = [("accept", "application/vnd.kubernetes.protobuf".into()), ("accept-encoding", "gzip".into())];
-    let packed = direct.with_headers(&packed);
+    let packed = direct.with_headers(&workload::packed());
     direct.get("/version").await.ok();
     let list = async |api: &Api| assert!(api.get(DEPLOYMENTS).await.is_fresh());
     let mut edge = world.edge("a").await;
@@ -90,12 +89,22 @@ pub async fn measure() {
         }));
     }
     let updates = workload::updates(admin, &edge, workload::watch_from_now(admin).await, UPDATES).await;
-    let _open = futures::future::try_join_all(watchers).await.unwrap();
+    let open = futures::future::try_join_all(watchers).await.unwrap();
     row("With 200 watchers: one update on the link", &[bytes(updates.link_bytes), none()]);
     row("With 200 watchers: one update on disk", &[bytes(updates.disk_bytes), none()]);
     let each = edge.process.figure("status", "RssAnon").saturating_sub(before) / 200;
     row("With 200 watchers: memory for each", &[bytes(each), none()]);
     row("With 200 watchers: peak resident memory", &[bytes(edge.process.figure("status", "VmHWM")), none()]);
+
+    drop(open);
+    let (written, took) = workload::stream(admin, &edge, OBJECTS).await;
+    row(&format!("Written for {OBJECTS} updates in {}", time(took)), &[bytes(written), none()]);
+    row(
+        &format!("Written for {OBJECTS} updates in a second"),
+        &[bytes(workload::burst(admin, &edge, OBJECTS).await), none()],
+    );
+    let steady = workload::updates(admin, &edge, workload::watch_from_now(admin).await, OBJECTS).await;
+    row("Written for one update, once the log is full", &[bytes(steady.disk_bytes), none()]);
 }
 
 pub struct Idle {

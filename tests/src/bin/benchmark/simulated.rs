@@ -13,9 +13,19 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::sync::delta;
 use holdfast_proto::sync::digest::{Buckets, Digest};
 use holdfast_proto::wire::change::What;
-use holdfast_proto::wire::{Application, Body, Frame, Held, Inventory, MAX_FRAME_TO_EDGE, Verb};
+use holdfast_proto::wire::{
+    Application, Barrier, Body, Credential, Frame, Held, Inventory, MAX_FRAME_TO_EDGE, Request, Verb,
+};
 use holdfast_tests::raw::{Identity, application};
 use tokio::sync::{mpsc, watch};
+
+use crate::enrolment::Role;
+
+/// That of a real edge, and of a kubelet with the settings of `join`.
+const PING_INTERVAL: Duration = Duration::from_secs(45);
+const LEASE_INTERVAL: Duration = Duration::from_secs(20);
+/// Barriers and requests have streams from here on.
+const FIRST_EXCHANGE: u64 = 100;
 
 /// What the fleet shares with the benchmark.
 pub struct Board {
@@ -25,8 +35,20 @@ pub struct Board {
     pub in_sync: AtomicUsize,
     /// The version of the latest change to the shared scope that was made behind the edges' backs.
     pub changed_at: AtomicU64,
-    /// The moment at which each change was applied.
+    /// The moment at which each change was applied, or a barrier passed.
     pub applied: mpsc::UnboundedSender<Instant>,
+    /// When this is set, so many edges make a consistent list of their first scope.
+    pub listers: watch::Sender<usize>,
+    /// Of any node's lease, in microseconds.
+    pub slowest_renewal: AtomicU64,
+}
+
+impl Board {
+    pub fn new(hub: SocketAddr) -> (Arc<Self>, mpsc::UnboundedReceiver<Instant>) {
+        let ((applied, receiver), hubs) = (mpsc::unbounded_channel(), watch::Sender::new(vec![hub]));
+        let (in_sync, changed_at, listers, slowest_renewal) = Default::default();
+        (Self { hubs, in_sync, changed_at, applied, listers, slowest_renewal }.into(), receiver)
+    }
 }
 
 struct Subscription {
@@ -103,14 +125,36 @@ impl Subscription {
 pub struct Simulated {
     number: usize,
     identity: Identity,
-    subscriptions: [Subscription; 2],
+    role: Role,
+    subscriptions: Vec<Subscription>,
     board: Arc<Board>,
 }
 
 impl Simulated {
-    pub fn new(number: usize, identity: Identity, scopes: [Scope; 2], board: Arc<Board>) -> Self {
+    pub fn new(number: usize, identity: Identity, role: Role, scopes: Vec<Scope>, board: Arc<Board>) -> Self {
         let empty = |scope| Subscription { scope, objects: HashMap::new(), version: 0, kinds: 0, live: false };
-        Self { number, identity, subscriptions: scopes.map(empty), board }
+        Self { number, identity, role, subscriptions: scopes.into_iter().map(empty).collect(), board }
+    }
+
+    fn credential(&self) -> Option<Credential> {
+        Some(if self.role == Role::Node { Credential::KUBELET } else { Credential::EDGE })
+    }
+
+    fn renewal(&self) -> Body {
+        let name = &self.identity.hello.node_name;
+        Body::Request(Request {
+            credential: self.credential(),
+            method: "PATCH".into(),
+            target: format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{name}"),
+            content_type: "application/merge-patch+json".into(),
+            body: serde_json::json!({ "spec": { "leaseTransitions": fastrand::u16(..) } }).to_string().into(),
+            ..Request::default()
+        })
+    }
+
+    fn barrier(&self) -> Body {
+        let (scope, credential) = (Some((&self.subscriptions[0].scope).into()), self.credential());
+        Body::Barrier(Barrier { application: 1, scope, credential, verb: Verb::List.into(), version: 0 })
     }
 
     fn is_in_sync(&self) -> bool {
@@ -139,19 +183,40 @@ impl Simulated {
         for (stream, subscription) in (1..).zip(&self.subscriptions) {
             let first = application(&subscription.scope, Verb::List);
             let verb = first.verb.filter(|_| subscription.version == 0);
-            edge.sender.post(stream, Body::Application(Application { verb, held: Some(subscription.held()), ..first }));
+            let (held, credential) = (Some(subscription.held()), self.credential());
+            edge.sender.post(stream, Body::Application(Application { verb, held, credential, ..first }));
         }
-        let period = Duration::from_secs(20);
-        let mut ping = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
+        let period = if self.role == Role::Node { LEASE_INTERVAL } else { PING_INTERVAL };
+        let mut pulse = tokio::time::interval_at(tokio::time::Instant::now() + period.mul_f32(fastrand::f32()), period);
+        let (mut listers, mut streams, mut renewed_at) =
+            (self.board.listers.subscribe(), FIRST_EXCHANGE.., Instant::now());
         loop {
             let heard = tokio::select! {
                 heard = edge.receiver.hear() => heard?,
-                _ = ping.tick() => {
-                    edge.sender.ping();
+                _ = pulse.tick() => {
+                    renewed_at = Instant::now();
+                    match self.role {
+                        Role::Node => edge.sender.post(streams.next().unwrap(), self.renewal()),
+                        Role::Edge => edge.sender.ping(),
+                    }
+                    continue;
+                }
+                _ = listers.changed() => {
+                    if self.number < *listers.borrow() {
+                        edge.sender.post(streams.next().unwrap(), self.barrier());
+                    }
                     continue;
                 }
             };
             match heard {
+                Heard::Frame(Frame { stream: FIRST_EXCHANGE.., body: Some(body) }) => match body {
+                    Body::Passed(_) => self.board.applied.send(Instant::now())?,
+                    Body::Response(response) if response.code == 200 => {
+                        self.board.slowest_renewal.fetch_max(renewed_at.elapsed().as_micros() as u64, Ordering::SeqCst);
+                    }
+                    Body::Data(_) => {}
+                    other => panic!("{other:?}"),
+                },
                 Heard::Frame(Frame { body: Some(Body::Discovery(it)), .. }) => {
                     self.identity.hello.discovery_digest = it.digest
                 }

@@ -8,6 +8,7 @@ use holdfast_tests::World;
 use holdfast_tests::api::{Api, Watch, version};
 use holdfast_tests::edge::Edge;
 use holdfast_tests::objects::{labels, random_hex, rule};
+use holdfast_tests::relay::{Direction, Mode};
 use holdfast_tests::world::access;
 use serde_json::{Value, json};
 
@@ -17,6 +18,11 @@ pub const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/default/deployments";
 
 pub async fn world() -> World {
     World::with(&access(&[rule("apps", "deployments", "get list watch")]), &[]).await
+}
+
+/// The headers with which a list takes the fewest bytes.
+pub fn packed() -> [(&'static str, String); 2] {
+    [("accept", "application/vnd.kubernetes.protobuf".into()), ("accept-encoding", "gzip".into())]
 }
 
 pub fn path(number: usize) -> String {
@@ -89,6 +95,36 @@ pub async fn updates(admin: &Api, edge: &Edge, mut direct: Watch, count: usize) 
         disk_bytes: (edge.process.figure("io", "write_bytes") - disk) / count as u64,
         delay: median(delays),
     }
+}
+
+/// What the edge writes when `count` updates reach it within a second. The apiserver takes longer over them, so the link
+/// holds them back meanwhile.
+pub async fn burst(admin: &Api, edge: &Edge, count: usize) -> u64 {
+    let mut watch = watch_from_now(&edge.api).await;
+    edge.link.set(Mode::Silent(Some(Direction::ToClient)));
+    futures::stream::iter(0..count)
+        .for_each_concurrent(16, async |number| _ = update(admin, &path(number)).await)
+        .await;
+    let before = edge.process.figure("io", "write_bytes");
+    edge.link.set(Mode::Slow { bits_per_second: 1_400_000, round_trip: Duration::ZERO });
+    for _ in 0..count {
+        watch.next().await.unwrap();
+    }
+    edge.link.set(Mode::Up);
+    edge.process.figure("io", "write_bytes") - before
+}
+
+/// The same, with the updates as fast as the apiserver takes them. Also gives how long they took.
+pub async fn stream(admin: &Api, edge: &Edge, count: usize) -> (u64, Duration) {
+    let mut watch = watch_from_now(&edge.api).await;
+    let (before, start) = (edge.process.figure("io", "write_bytes"), Instant::now());
+    futures::stream::iter(0..count)
+        .for_each_concurrent(16, async |number| _ = update(admin, &path(number)).await)
+        .await;
+    for _ in 0..count {
+        watch.next().await.unwrap();
+    }
+    (edge.process.figure("io", "write_bytes") - before, start.elapsed())
 }
 
 pub async fn list_time(api: &Api, runs: usize) -> Duration {

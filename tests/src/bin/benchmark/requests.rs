@@ -1,0 +1,51 @@
+//! The apiserver's own count of its requests.
+
+use std::ops::Sub;
+
+use holdfast_tests::api::Api;
+
+#[derive(Clone, Copy, Default)]
+pub struct Requests {
+    pub all: u64,
+    pub reviews: u64,
+    /// Of single `EdgeNode`s, or their status.
+    pub statuses: u64,
+    /// Writes of Leases.
+    pub leases: u64,
+    pub configmap_lists: u64,
+}
+
+impl Requests {
+    pub async fn so_far(admin: &Api) -> Self {
+        let text = admin.get("/metrics").await.expect(200);
+        let count = |parts: &[&str]| {
+            let lines = text.lines().filter(|line| line.starts_with("apiserver_request_total{"));
+            let wanted = lines.filter(|line| parts.iter().all(|part| line.contains(part)));
+            wanted.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64).sum::<u64>()
+        };
+        Self {
+            all: count(&[]),
+            reviews: count(&[r#"resource="selfsubject"#]),
+            statuses: ["GET", "PATCH"]
+                .map(|verb| count(&[r#"resource="edgenodes""#, &format!("verb=\"{verb}\"")]))
+                .iter()
+                .sum(),
+            leases: count(&[r#"resource="leases""#, r#"verb="PATCH""#]),
+            configmap_lists: count(&[r#"resource="configmaps""#, r#"verb="LIST""#]),
+        }
+    }
+}
+
+impl Sub for Requests {
+    type Output = Self;
+
+    fn sub(self, earlier: Self) -> Self {
+        Self {
+            all: self.all - earlier.all,
+            reviews: self.reviews - earlier.reviews,
+            statuses: self.statuses - earlier.statuses,
+            leases: self.leases - earlier.leases,
+            configmap_lists: self.configmap_lists - earlier.configmap_lists,
+        }
+    }
+}
