@@ -18,7 +18,8 @@ pub struct List {
 impl List {
     pub fn new(cursor: Cursor, mut renderer: Renderer, request: &ReadRequest) -> store::Result<Self> {
         renderer.begin_list(request.limit.is_none().then_some(cursor.version));
-        let scan = Scan { left: request.left, ..cursor.scan(request.start.clone(), request.limit)? };
+        let mut scan = cursor.scan(request.start.clone(), request.limit)?;
+        scan.left = scan.left.or(request.left);
         Ok(Self { scan, cursor, renderer })
     }
 

@@ -195,6 +195,10 @@ fn connect(path: &Path, migrations: &[Migration]) -> Result<(Connection, Connect
          SELECT count(*) FROM subscriptions;",
     )?;
     let reader = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    // Otherwise SQLite plans a statement again for each new range of keys.
+    for connection in [&writer, &reader] {
+        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
+    }
     reader.busy_timeout(Duration::from_millis(20))?;
     reader.execute_batch("PRAGMA cache_size = -256; PRAGMA cell_size_check = ON;")?;
     Ok((writer, reader))

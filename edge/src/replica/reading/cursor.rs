@@ -120,9 +120,11 @@ impl Cursor {
         if !self.subscription.audited.is_set() || (start.is_none() && self.scope.name().is_none()) {
             self.audit()?;
         }
+        let Subscription { scope, head, .. } = &*self.subscription;
+        let is_all = start.is_none() && self.scope == *scope && self.seq == head.seq;
         let mut range = self.range();
         range.start = range.start.max(start.unwrap_or_default());
-        Ok(Scan { range, room: limit.unwrap_or(u64::MAX), left: None, done: false })
+        Ok(Scan { range, room: limit.unwrap_or(u64::MAX), left: is_all.then_some(head.count), done: false })
     }
 
     /// Gives the next few objects to `emit`.
