@@ -1,8 +1,8 @@
 //! How a record is stored: as it is, or as a delta against its subscription's sample.
 //!
-//! Objects of one kind are much alike, so a delta is a tenth of the size. That is what keeps the writes to flash small.
+//! Objects of one kind are much alike, so a delta is a fraction of the size. That is what keeps the writes to flash small.
 
-use holdfast_proto::sync::delta::{Decoder, Encoder};
+use holdfast_proto::sync::delta::{Aim, Decoder, Encoder};
 use holdfast_proto::sync::digest;
 use rusqlite::Connection;
 use rusqlite::types::ValueRef;
@@ -41,7 +41,7 @@ pub struct Packer<'a>(Option<(SubscriptionId, Encoder<'a>)>);
 
 impl<'a> Packer<'a> {
     pub fn new(sample: Option<&'a Sample>) -> Self {
-        Self(sample.map(|sample| (sample.subscription, Encoder::new(&sample.record))))
+        Self(sample.map(|sample| (sample.subscription, Encoder::new(&sample.record, Aim::Time))))
     }
 
     /// The `data` of a row of `records`.

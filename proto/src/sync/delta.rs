@@ -5,11 +5,17 @@ use zstd::zstd_safe::{self, CCtx, CParameter, DCtx};
 
 use crate::{Malformed, malformed};
 
-const LEVEL: i32 = 3;
+/// What is to be saved.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Aim {
+    Bytes,
+    /// That of reading it, above all. The result has no checksum.
+    Time,
+}
 
 /// Compresses `bytes` against `base`, which may be empty.
 pub fn encode(base: &[u8], bytes: &[u8]) -> Bytes {
-    Encoder::new(base).encode(bytes)
+    Encoder::new(base, Aim::Bytes).encode(bytes)
 }
 
 /// The reverse of [`encode`]. A result of more than `limit` bytes is refused before any is made.
@@ -23,18 +29,21 @@ pub fn decode(base: &[u8], packed: &[u8], limit: usize) -> Result<Bytes, Malform
 pub struct Encoder<'a> {
     context: CCtx<'a>,
     base: &'a [u8],
+    aim: Aim,
 }
 
 impl<'a> Encoder<'a> {
-    pub fn new(base: &'a [u8]) -> Self {
-        Self { context: CCtx::create(), base }
+    pub fn new(base: &'a [u8], aim: Aim) -> Self {
+        Self { context: CCtx::create(), base, aim }
     }
 
     pub fn encode(&mut self, bytes: &[u8]) -> Bytes {
         let mut compress = || {
             let mut packed = Vec::with_capacity(zstd_safe::compress_bound(bytes.len()));
-            self.context.set_parameter(CParameter::CompressionLevel(LEVEL))?;
-            self.context.set_parameter(CParameter::ChecksumFlag(true))?;
+            // Below 0 there are no Huffman tables, which take most of the time to read a small text.
+            let level = if self.aim == Aim::Bytes { 3 } else { -1 };
+            self.context.set_parameter(CParameter::CompressionLevel(level))?;
+            self.context.set_parameter(CParameter::ChecksumFlag(self.aim == Aim::Bytes))?;
             self.context.ref_prefix(self.base)?;
             self.context.compress2(&mut packed, bytes).map(|_| Bytes::copy_from_slice(&packed))
         };
