@@ -11,6 +11,7 @@ use holdfast_proto::sync::digest::Digest;
 use holdfast_proto::wire::{Failure, Kinds, Reply};
 use holdfast_proto::{Malformed, Version, malformed};
 use serde::Deserialize;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::cache::{Listing, Target};
 use super::definition::Definition;
@@ -25,6 +26,10 @@ pub const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;v
 const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
 const WITH_OBJECTS: (&str, &str) = ("includeObject", "Object");
 const EXACT: (&str, &str) = ("resourceVersionMatch", "Exact");
+
+/// Each page costs the apiserver a pass over all objects, so small objects come in larger ones.
+const PAGE_ROWS: std::ops::RangeInclusive<usize> = 500..=2000;
+const PAGE_BYTES: usize = 8 << 20;
 
 #[derive(Deserialize)]
 pub struct PartialList {
@@ -187,26 +192,36 @@ impl Source {
         let _turn = OptionFuture::from(self.quota.as_ref().map(Quota::turn)).await;
         let (kinds, definition) = self.kinds().await?;
         let reader = RowReader::new(&self.scope.resource, &kinds);
-        let (mut objects, mut bytes, mut next) = (Vec::new(), 0, String::new());
+        let (mut objects, mut bytes, mut page) = (Vec::new(), 0, self.page(*PAGE_ROWS.start(), ""));
         loop {
-            let body = self.get(&self.scope, &[WITH_OBJECTS, ("limit", "500"), ("continue", &next)], TABLE).await?;
+            let body = page.await.map_err(Failure::unavailable)??;
             let Table { metadata, column_definitions, rows } = self.decode(&body)?;
             if column_definitions.is_none_or(|columns| columns.get().as_bytes() != kinds.columns) {
                 return Err(Failure::unavailable(format!("{} changed while it was listed", self.scope.resource)));
             }
-            for row in rows.unwrap_or_default() {
+            // The apiserver works on the next page while this one is read.
+            let rows = rows.unwrap_or_default();
+            let limit = (PAGE_BYTES * rows.len() / body.len()).clamp(*PAGE_ROWS.start(), *PAGE_ROWS.end());
+            let next = (!metadata.r#continue.is_empty()).then(|| self.page(limit, &metadata.r#continue));
+            tokio::task::yield_now().await;
+            for row in rows {
                 let object = reader.object(row).map_err(|why| self.unfit(why))?;
                 bytes += object.record.len();
                 self.charge(bytes)?;
                 objects.push(object);
             }
-            if metadata.r#continue.is_empty() {
+            let Some(next) = next else {
                 let version = parse_version(&metadata.resource_version).map_err(|why| self.unfit(why))?;
                 return Ok((Listing { kinds, version, objects }, definition));
-            }
-            next = metadata.r#continue;
-            tokio::task::yield_now().await;
+            };
+            page = next;
         }
+    }
+
+    fn page(&self, limit: usize, next: &str) -> AbortOnDropHandle<Result<bytes::Bytes, Failure>> {
+        let api = self.api.clone();
+        let target = self.scope.list_target(&[WITH_OBJECTS, ("limit", &limit.to_string()), ("continue", next)]);
+        AbortOnDropHandle::new(tokio::spawn(async move { api.get(&Actor::Cloud, &target, TABLE).await }))
     }
 
     /// Goes on from a list that was made under `definition`. `pulse` is that of the last watch.

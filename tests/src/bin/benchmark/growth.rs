@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use holdfast_tests::api::Api;
+use holdfast_tests::edge::Edge;
 use holdfast_tests::within;
 
 use crate::report::{bytes, row, table, time, timed};
@@ -18,6 +19,12 @@ async fn page_through(api: &Api) {
     }
 }
 
+/// Up to the end of the list that has asked for it.
+async fn first_sync(edge: &Edge) -> Duration {
+    let is_synced = async || edge.api.get(&format!("{DEPLOYMENTS}?resourceVersion=0")).await.code == 200;
+    timed(within(Duration::from_secs(900), "the edge has synced", is_synced)).await.1
+}
+
 pub async fn measure(sizes: &[usize]) {
     let mut world = workload::world().await;
     let mut created = 0;
@@ -25,6 +32,7 @@ pub async fn measure(sizes: &[usize]) {
         "Objects",
         "First sync",
         "Its time",
+        "With the informer running",
         "A direct list",
         "Offline list",
         "In pages",
@@ -42,9 +50,9 @@ pub async fn measure(sizes: &[usize]) {
         world.cloud.restart().await;
         let mut edge = world.edge(&format!("edge-{size}")).await;
         let before = edge.link.bytes();
-        let is_synced = async || edge.api.get(&format!("{DEPLOYMENTS}?resourceVersion=0")).await.code == 200;
-        let ((), sync_time) = timed(within(Duration::from_secs(900), "the edge has synced", is_synced)).await;
+        let sync_time = first_sync(&edge).await;
         let sync_bytes = edge.link.bytes() - before;
+        let second_time = first_sync(&world.edge(&format!("second-{size}")).await).await;
         let updates = workload::updates(&world.admin, &edge, workload::watch_from_now(&world.admin).await, 200).await;
         edge.cut().await;
         let (list, pages) = (workload::list_time(&edge.api, 3).await, timed(page_through(&edge.api)).await.1);
@@ -54,6 +62,7 @@ pub async fn measure(sizes: &[usize]) {
         let cells = [
             bytes(sync_bytes),
             time(sync_time),
+            time(second_time),
             time(direct),
             time(list),
             time(pages),
