@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use holdfast_proto::api::json;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Failure, Verb};
@@ -61,6 +62,8 @@ pub struct Access {
     pub recheck: Recheck,
     sharing: Sharing,
     reviews: Semaphore,
+    /// For those that barriers need, or that many wait for. They do not queue behind a fleet's own.
+    pressing_reviews: Arc<Semaphore>,
     /// An edge that has nothing but what all edges have.
     any_edge: Actor,
     of_any_edge: Questions,
@@ -70,8 +73,10 @@ pub struct Access {
 impl Access {
     pub fn new(api: ApiServer, edges_namespace: &str, sharing: Sharing, recheck: Recheck) -> Self {
         let any_edge = Actor::Edge(Arc::new(Identity::new(edges_namespace, &ANY_NAME, false)));
-        let (reviews, (of_any_edge, has_only_rules)) = (Semaphore::new(CONCURRENT_REVIEWS), Default::default());
-        Self { api, recheck, sharing, reviews, any_edge, of_any_edge, has_only_rules }
+        let (reviews, pressing_reviews) =
+            (Semaphore::new(CONCURRENT_REVIEWS), Semaphore::new(CONCURRENT_REVIEWS).into());
+        let (of_any_edge, has_only_rules) = Default::default();
+        Self { api, recheck, sharing, reviews, pressing_reviews, any_edge, of_any_edge, has_only_rules }
     }
 
     /// The caller's verbs on the scope. `known` is one that it was just seen to have.
@@ -94,9 +99,15 @@ impl Access {
 
     /// Anything but a clear yes is a no.
     pub async fn allows(&self, asker: &Asker<'_>, scope: &Scope, verb: Verb) -> bool {
-        self.is_included(asker, scope, verb).await || {
-            let _turn = self.reviews.acquire().await;
-            matches!(review::ask(&self.api, asker.actor, &Attributes::of(scope, verb)).await, Ok(Verdict::Allowed))
+        self.is_included(asker, scope, verb).await
+            || matches!(self.review(asker.actor, Attributes::of(scope, verb)).await, Ok(Verdict::Allowed))
+    }
+
+    fn review(&self, actor: &Actor, attributes: Attributes) -> impl Future<Output = Result<Verdict, Failure>> + use<> {
+        let (api, turns, actor) = (self.api.clone(), self.pressing_reviews.clone(), actor.clone());
+        async move {
+            let _turn = turns.acquire().await;
+            review::ask(&api, &actor, &attributes).await
         }
     }
 
@@ -127,13 +138,14 @@ impl Access {
                 if !self.may_share().await {
                     return false;
                 }
-                let review = || async {
-                    let _turn = self.reviews.acquire().await;
-                    let verdict = review::ask(&self.api, actor, &attributes).await;
-                    if matches!(verdict, Ok(Verdict::Denied)) {
-                        question.note_denial();
-                    }
-                    matches!(verdict, Ok(Verdict::Allowed))
+                let review = || {
+                    let question = question.clone();
+                    self.review(actor, attributes.clone()).map(move |verdict| {
+                        if matches!(verdict, Ok(Verdict::Denied)) {
+                            question.note_denial();
+                        }
+                        matches!(verdict, Ok(Verdict::Allowed))
+                    })
                 };
                 if question.rounds.ask(asker.need, review).await {
                     return true;
@@ -146,16 +158,18 @@ impl Access {
     async fn may_share(&self) -> bool {
         let need = Need { urgency: Urgency::ReadWaits, ..self.recheck.need() };
         match self.sharing {
-            Sharing::Auto => self.has_only_rules.ask(need, || self.review_rules()).await,
+            Sharing::Auto => {
+                self.has_only_rules.ask(need, || has_only_rules(self.api.clone(), self.any_edge.clone())).await
+            }
             Sharing::Always => true,
             Sharing::Never => false,
         }
     }
+}
 
-    /// A webhook cannot list its rules, so with one the list is incomplete.
-    async fn review_rules(&self) -> bool {
-        let path = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews";
-        let reply = self.api.post(&self.any_edge, path, r#"{"spec":{"namespace":"default"}}"#.into()).await;
-        reply.is_ok_and(|reply| json::scalar(&reply, "status.incomplete").as_deref() == Some("false"))
-    }
+/// A webhook cannot list its rules, so with one the list is incomplete.
+async fn has_only_rules(api: ApiServer, actor: Actor) -> bool {
+    let path = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews";
+    let reply = api.post(&actor, path, r#"{"spec":{"namespace":"default"}}"#.into()).await;
+    reply.is_ok_and(|reply| json::scalar(&reply, "status.incomplete").as_deref() == Some("false"))
 }

@@ -115,7 +115,10 @@ impl View {
             sums.identities.add_identity(&object.key, &object.header.metadata.uid, object.version);
         }
         let mut kept = self.sums.lock();
-        if sums.count >= KEPT_SUMS && kept.len() < KEPT_SUMS {
+        if sums.count >= KEPT_SUMS {
+            if kept.len() >= KEPT_SUMS {
+                kept.clear();
+            }
             kept.insert(scope.clone(), sums);
         }
         sums

@@ -10,6 +10,7 @@ use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::Failure;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use super::cache::{Cache, Target};
 use super::rounds::{Need, Rounds};
@@ -20,11 +21,14 @@ pub const SMALL_SCOPE: usize = 200;
 /// The apiserver's cache answers only in one piece, which the cloud must hold.
 const LARGEST_IN_ONE_PIECE: usize = 25_000;
 const MAX_REMEMBERED: usize = 64;
+/// Of different scopes.
+const CONCURRENT: usize = 16;
 
 type Shared = Arc<Rounds<Result<Target, Failure>>>;
 
-#[derive(Default)]
 pub struct Census {
+    source: Arc<Source>,
+    turns: Semaphore,
     asked_for: Mutex<HashMap<Scope, Shared>>,
     /// The latest lists of large scopes, each with how often the cache had been replaced before it.
     remembered: Mutex<VecDeque<(u64, Target)>>,
@@ -32,7 +36,7 @@ pub struct Census {
 
 /// One barrier's place among those that ask for the same scope.
 pub struct Place<'a> {
-    census: &'a Census,
+    census: &'a Arc<Census>,
     scope: &'a Scope,
     rounds: Option<Shared>,
     /// Another was under way when it came.
@@ -40,7 +44,11 @@ pub struct Place<'a> {
 }
 
 impl Census {
-    pub fn join<'a>(&'a self, scope: &'a Scope) -> Place<'a> {
+    pub fn new(source: Arc<Source>) -> Self {
+        Self { source, turns: Semaphore::new(CONCURRENT), asked_for: Mutex::default(), remembered: Mutex::default() }
+    }
+
+    pub fn join<'a>(self: &'a Arc<Self>, scope: &'a Scope) -> Place<'a> {
         let mut asked_for = self.asked_for.lock();
         let has_company = asked_for.contains_key(scope);
         Place { census: self, scope, rounds: Some(asked_for.entry(scope.clone()).or_default().clone()), has_company }
@@ -67,7 +75,8 @@ impl Census {
         self.remembered.lock().iter().find(is_it).map(|(_, target)| target.clone())
     }
 
-    async fn take(&self, source: &Source, cache: &Mutex<Cache>, scope: &Scope) -> Result<Target, Failure> {
+    async fn take(&self, cache: &Mutex<Cache>, scope: &Scope) -> Result<Target, Failure> {
+        let (source, _turn) = (&self.source, self.turns.acquire().await);
         let (view, relists, namespaced) = {
             let cache = cache.lock();
             (cache.view(), cache.relists, cache.kinds.namespaced)
@@ -96,9 +105,13 @@ impl Census {
 }
 
 impl Place<'_> {
-    pub async fn target(&self, need: Need, source: &Source, cache: &Mutex<Cache>) -> Result<Target, Failure> {
+    pub async fn target(&self, need: Need, cache: &Arc<Mutex<Cache>>) -> Result<Target, Failure> {
         let rounds = self.rounds.clone().unwrap_or_default();
-        rounds.ask(need, || self.census.take(source, cache, self.scope)).await
+        let request = || {
+            let (census, cache, scope) = (self.census.clone(), cache.clone(), self.scope.clone());
+            async move { census.take(&cache, &scope).await }
+        };
+        rounds.ask(need, request).await
     }
 }
 

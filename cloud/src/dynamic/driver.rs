@@ -119,15 +119,24 @@ impl<'a> Driver<'a> {
     async fn probe(&mut self, verb: Verb, scope: &Scope, wants_objects: bool) -> Result<Option<Target>, Failure> {
         self.need.urgency = Urgency::ReadWaits;
         self.apiserver_turn = self.take_apiserver_turn().await;
-        Ok(match self.applicant.controller.probes.probe(&self.actor, scope, verb, Extent::FirstPage).await? {
-            Some(Seen { target, extent: Extent::Whole }) => Some(target),
-            Some(Seen { target, extent: Extent::FirstPage }) if wants_objects => {
-                self.apiserver_turn = None;
-                let informer = self.informer(scope).await?;
-                Some(sighting::for_first_sync(&informer, scope, target.version, self.need).await)
-            }
-            _ => None,
-        })
+        let Applicant { controller, scan_turn, .. } = self.applicant;
+        let version = match controller.probes.probe(&self.actor, scope, verb, Extent::FirstPage).await? {
+            Some(Seen { target, extent: Extent::Whole }) => return Ok(Some(target)),
+            Some(Seen { target, extent: Extent::FirstPage }) if wants_objects => target.version,
+            _ => return Ok(None),
+        };
+        // An informer that hangs must not keep the edge's turns.
+        self.apiserver_turn = None;
+        let informer = self.informer(scope).await?;
+        let synced = informer.synced().await;
+        self.apiserver_turn = self.take_apiserver_turn().await;
+        if let Ok(cache) = synced
+            && let Some(target) =
+                sighting::for_first_sync((&informer, &cache), scope, version, self.need, scan_turn).await?
+        {
+            return Ok(Some(target));
+        }
+        Ok(controller.probes.probe(&self.actor, scope, verb, Extent::Whole).await?.map(|seen| seen.target))
     }
 
     async fn informer(&mut self, scope: &Scope) -> Result<Arc<Informer>, Failure> {

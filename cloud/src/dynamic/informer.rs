@@ -41,17 +41,18 @@ enum State {
 }
 
 pub struct Informer {
-    pub source: Source,
-    pub census: Census,
+    pub source: Arc<Source>,
+    pub census: Arc<Census>,
     state: watch::Sender<State>,
     cluster_versions: Rounds<Result<Version, Failure>>,
 }
 
 impl Informer {
     pub fn new(source: Source) -> Self {
+        let source = Arc::new(source);
         Self {
+            census: Census::new(source.clone()).into(),
             source,
-            census: Census::default(),
             state: watch::Sender::new(State::Starting),
             cluster_versions: Rounds::default(),
         }
@@ -59,7 +60,11 @@ impl Informer {
 
     pub async fn cluster_version(&self, need: Need) -> Result<Version, Failure> {
         let namespaced = self.cache().is_some_and(|cache| cache.lock().kinds.namespaced);
-        self.cluster_versions.ask(need, || self.source.current_version(namespaced)).await
+        let request = || {
+            let source = self.source.clone();
+            async move { source.current_version(namespaced).await }
+        };
+        self.cluster_versions.ask(need, request).await
     }
 
     pub fn cache(&self) -> Option<Arc<Mutex<Cache>>> {

@@ -76,7 +76,9 @@ impl Informers {
             return Ok(lease);
         }
         let wide_bytes = match narrow {
-            Some(_) => self.sizes.bytes(&Source { api: self.api.clone(), scope: wide.clone(), quota: None }).await?,
+            Some(_) => {
+                self.sizes.bytes(Source { api: self.api.clone(), scope: wide.clone(), quota: None }.into()).await?
+            }
             None => 0,
         };
         let mut running = self.running.lock();

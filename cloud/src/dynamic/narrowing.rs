@@ -47,10 +47,13 @@ pub struct Sizes(Mutex<HashMap<Scope, Size>>);
 
 impl Sizes {
     /// 0 if the apiserver does not say. An informer then finds out why.
-    pub async fn bytes(&self, source: &Source) -> Result<usize, Failure> {
+    pub async fn bytes(&self, source: Arc<Source>) -> Result<usize, Failure> {
         let now = Instant::now();
         let need = Need { since: now.checked_sub(SIZE_LASTS).unwrap_or(now), urgency: Urgency::ReadWaits };
-        let estimate = || async { source.size().await.map(|(count, each)| count.saturating_mul(each + OBJECT_BYTES)) };
+        let estimate = || {
+            let source = source.clone();
+            async move { source.size().await.map(|(count, each)| count.saturating_mul(each + OBJECT_BYTES)) }
+        };
         let bytes = self.of(&source.scope).ask(need, estimate).await;
         bytes.or_else(|why| {
             self.0.lock().remove(&source.scope);

@@ -15,6 +15,7 @@ pub enum Verdict {
 }
 
 /// The body of a review.
+#[derive(Clone)]
 pub struct Attributes(pub String);
 
 impl Attributes {

@@ -1,10 +1,12 @@
 //! One question to the apiserver that many ask. An answer serves all who asked before it was sent.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::Notify;
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 /// Between two rounds for which no read waits. It bounds what a fleet that reconnects can ask.
 const RENEWAL_PAUSE: Duration = Duration::from_millis(400);
@@ -32,64 +34,129 @@ impl Need {
     }
 }
 
-struct Round<T> {
+struct Answer<T> {
     sent: Instant,
-    answer: T,
-    served: usize,
+    value: T,
+    /// How many had waited for it.
+    askers: usize,
 }
 
-pub struct Rounds<T> {
-    /// Askers get it in order, so all whom an answer serves have it before the next round begins.
-    turn: Semaphore,
-    latest: Mutex<Option<Round<T>>>,
+struct State<T> {
+    latest: Option<Answer<T>>,
+    /// It belongs to no asker, so it goes on for as long as any of them waits.
+    round: Option<AbortOnDropHandle<()>>,
+    waiting: usize,
+    /// Those who have come since the last request was sent, and whether a read is among them.
+    gathered: usize,
+    urgency: Urgency,
 }
+
+struct Shared<T> {
+    state: Mutex<State<T>>,
+    /// A round has ended.
+    answered: Notify,
+    /// A read has come.
+    hurry: Notify,
+}
+
+pub struct Rounds<T>(Arc<Shared<T>>);
 
 impl<T> Default for Rounds<T> {
     fn default() -> Self {
-        Self { turn: Semaphore::new(1), latest: Mutex::new(None) }
+        let state = State { latest: None, round: None, waiting: 0, gathered: 0, urgency: Urgency::Renewal };
+        Self(Arc::new(Shared { state: state.into(), answered: Notify::new(), hurry: Notify::new() }))
     }
 }
 
-impl<T: Clone> Rounds<T> {
-    /// `request` is made only if no other asker's will do. If this asker gives up, the next one makes its own.
-    pub async fn ask<F: Future<Output = T>>(&self, need: Need, request: impl FnOnce() -> F) -> T {
-        if let Some(answer) = self.answer_for(need) {
-            return answer;
-        }
-        let _turn = self.turn.acquire().await;
-        if let Some(answer) = self.answer_for(need) {
-            return answer;
-        }
-        if let Some(start) = self.next_start(need.urgency).filter(|&start| start > Instant::now()) {
-            tokio::time::sleep_until(start).await;
-        }
-        let sent = Instant::now();
-        // Most askers never get here, and need no room for it.
-        let answer = Box::pin(request()).await;
-        *self.latest.lock() = Some(Round { sent, answer: answer.clone(), served: 1 });
-        answer
-    }
-
+impl<T: Clone> State<T> {
     fn answer_for(&self, need: Need) -> Option<T> {
-        let mut latest = self.latest.lock();
-        let round = latest.as_mut().filter(|round| round.sent > need.since)?;
-        round.served += 1;
-        Some(round.answer.clone())
+        self.latest.as_ref().filter(|answer| answer.sent >= need.since).map(|answer| answer.value.clone())
     }
 
-    fn next_start(&self, urgency: Urgency) -> Option<Instant> {
-        let latest = self.latest.lock();
-        let Round { sent, served, .. } = latest.as_ref()?;
-        match urgency {
+    fn next_start(&self) -> Option<Instant> {
+        let Answer { sent, askers, .. } = self.latest.as_ref()?;
+        match self.urgency {
             Urgency::Renewal => Some(*sent + RENEWAL_PAUSE),
-            Urgency::ReadWaits => (*served >= CROWD).then(|| *sent + CROWD_PAUSE),
+            Urgency::ReadWaits => (*askers >= CROWD).then(|| *sent + CROWD_PAUSE),
         }
+    }
+}
+
+/// Counts an asker for as long as it lives.
+struct Waiting<'a, T>(&'a Shared<T>);
+
+impl<'a, T> Waiting<'a, T> {
+    fn new(shared: &'a Shared<T>, urgency: Urgency) -> Self {
+        let mut state = shared.state.lock();
+        state.waiting += 1;
+        state.gathered += 1;
+        if urgency == Urgency::ReadWaits {
+            state.urgency = urgency;
+            shared.hurry.notify_waiters();
+        }
+        Self(shared)
+    }
+}
+
+impl<T> Drop for Waiting<'_, T> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.waiting -= 1;
+        if state.waiting == 0 {
+            state.round = None;
+        }
+    }
+}
+
+impl<T: Clone + Send + 'static> Rounds<T> {
+    /// `request` is made only if no other asker's will do.
+    pub async fn ask<F>(&self, need: Need, request: impl Fn() -> F) -> T
+    where
+        F: Future<Output = T> + Send + 'static,
+    {
+        if let Some(answer) = self.0.state.lock().answer_for(need) {
+            return answer;
+        }
+        let _waiting = Waiting::new(&self.0, need.urgency);
+        loop {
+            // Before the look, so that no answer is missed.
+            let answered = self.0.answered.notified();
+            {
+                let mut state = self.0.state.lock();
+                if let Some(answer) = state.answer_for(need) {
+                    return answer;
+                }
+                state
+                    .round
+                    .get_or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(self.0.clone().round(request()))));
+            }
+            answered.await;
+        }
+    }
+}
+
+impl<T: Clone> Shared<T> {
+    async fn round(self: Arc<Self>, request: impl Future<Output = T>) {
+        loop {
+            let hurry = self.hurry.notified();
+            let Some(start) = self.state.lock().next_start().filter(|&start| start > Instant::now()) else { break };
+            let _ = tokio::time::timeout_at(start, hurry).await;
+        }
+        let (sent, askers) = {
+            let mut state = self.state.lock();
+            state.urgency = Urgency::Renewal;
+            (Instant::now(), std::mem::take(&mut state.gathered))
+        };
+        let value = request.await;
+        let mut state = self.state.lock();
+        (state.latest, state.round) = (Some(Answer { sent, value, askers }), None);
+        self.answered.notify_waiters();
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::cell::Cell;
+    use std::sync::atomic::{AtomicUsize, Ordering};
 
     use proptest::prelude::*;
     use tokio::time::{sleep, timeout};
@@ -98,48 +165,61 @@ mod tests {
 
     const TAKES: Duration = Duration::from_millis(10);
 
-    /// Each asker comes after its first number of milliseconds, and gives up after its second. Gives the requests.
-    fn requests(askers: &[(u64, u64)], urgency: Urgency) -> usize {
-        let (rounds, count) = (Rounds::default(), Cell::new(0));
-        let request = || async {
-            count.set(count.get() + 1);
-            let sent = Instant::now();
-            sleep(TAKES).await;
-            sent
-        };
-        let ask = async |&(comes, patience): &(u64, u64)| {
-            sleep(Duration::from_millis(comes)).await;
-            let need = Need::now(urgency);
-            match timeout(Duration::from_millis(patience), rounds.ask(need, request)).await {
-                Ok(sent) => assert!(sent >= need.since, "the answer is older than the question"),
-                Err(_) => assert!(patience < 1000, "a patient asker got no answer"),
+    /// When it comes and for how long it waits, in milliseconds.
+    type Asker = (u64, u64, Urgency);
+
+    /// Gives how many requests were made, and how many askers got an answer.
+    fn run(askers: impl IntoIterator<Item = Asker>) -> (usize, usize) {
+        let (rounds, count) = (Rounds::default(), Arc::new(AtomicUsize::new(0)));
+        let request = || {
+            let count = count.clone();
+            async move {
+                count.fetch_add(1, Ordering::Relaxed);
+                let sent = Instant::now();
+                sleep(TAKES).await;
+                sent
             }
         };
+        let ask = async |(comes, patience, urgency): Asker| {
+            sleep(Duration::from_millis(comes)).await;
+            let need = Need::now(urgency);
+            let sent = timeout(Duration::from_millis(patience), rounds.ask(need, request)).await.ok()?;
+            assert!(sent >= need.since, "the answer is older than the question");
+            Some(())
+        };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        runtime.block_on(futures::future::join_all(askers.iter().map(ask)));
-        count.get()
+        let answers = runtime.block_on(futures::future::join_all(askers.into_iter().map(ask)));
+        (count.load(Ordering::Relaxed), answers.into_iter().flatten().count())
     }
 
     #[test]
     fn a_crowd_shares_few_requests() {
-        let within = |millis: u64| (0..1000).map(|number| (number * millis / 1000, 1000)).collect::<Vec<_>>();
-        assert!(requests(&within(200), Urgency::ReadWaits) <= 8);
-        assert!(requests(&within(10_000), Urgency::Renewal) <= 27);
+        let within = |millis: u64, urgency| run((0..1000).map(|number| (number * millis / 1000, 1000, urgency))).0;
+        assert!(within(200, Urgency::ReadWaits) <= 8 && within(10_000, Urgency::Renewal) <= 27);
     }
 
     #[test]
-    fn a_reader_that_is_alone_never_waits_for_others() {
-        assert_eq!(requests(&[(0, 11), (12, 11), (24, 11)], Urgency::ReadWaits), 3);
+    fn a_read_waits_neither_for_other_reads_nor_for_the_pause_of_renewals() {
+        assert_eq!(run([0, 14, 28].map(|comes| (comes, 13, Urgency::ReadWaits))), (3, 3));
+        assert_eq!(
+            run([(0, 13, Urgency::Renewal), (20, 1000, Urgency::Renewal), (30, 13, Urgency::ReadWaits)]),
+            (2, 3)
+        );
+    }
+
+    #[test]
+    fn a_request_outlasts_whoever_began_it() {
+        assert_eq!(run([(0, 5, Urgency::ReadWaits), (0, 13, Urgency::ReadWaits)]), (1, 1));
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
         #[test]
-        fn no_answer_is_older_than_its_question(
-            askers in prop::collection::vec((0..100_u64, prop_oneof![0..30_u64, Just(1000)]), 1..40),
-            urgency in prop_oneof![Just(Urgency::ReadWaits), Just(Urgency::Renewal)],
-        ) {
-            prop_assert!(requests(&askers, urgency) <= askers.len());
+        fn whoever_is_patient_gets_an_answer_and_none_is_older_than_its_question(askers in prop::collection::vec(
+            (0..100_u64, prop_oneof![0..30_u64, Just(1000)], prop_oneof![Just(Urgency::ReadWaits), Just(Urgency::Renewal)]),
+            1..40,
+        )) {
+            prop_assert!(run(askers.clone()).1 >= askers.iter().filter(|asker| asker.1 == 1000).count());
         }
     }
 }

@@ -1,9 +1,10 @@
 //! The cheapest way to what a caller's read would see at the apiserver now.
 
+use std::sync::Arc;
+
 use futures::future::OptionFuture;
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::sync::digest::Digest;
 use holdfast_proto::wire::{Failure, Verb};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -36,14 +37,9 @@ pub async fn for_barrier(
             .transpose();
     }
     let place = informer.census.join(scope);
-    let is_worth_sharing = place.has_company || {
-        let _turn = scan_turn.acquire().await;
-        let view = cache.lock().view();
-        view.sums(scope).count > SMALL_SCOPE
-    };
-    if is_worth_sharing {
+    if place.has_company || count(&cache, scope, scan_turn).await > SMALL_SCOPE {
         let permission = controller.access.allows(asker, scope, *verb);
-        match tokio::join!(permission, place.target(asker.need, &informer.source, &cache)) {
+        match tokio::join!(permission, place.target(asker.need, &cache)) {
             (true, Ok(target)) => return Ok(Some(target)),
             (true, Err(why)) if why.is_unavailable() => return Err(why),
             // Only its own read gets the apiserver's verdict on the caller, in the apiserver's words.
@@ -66,15 +62,27 @@ async fn within_reach(informer: &Informer, cache: &Mutex<Cache>, seen: Target) -
     informer.source.identities(&reachable).await.map_err(Failure::into_unavailable)
 }
 
-/// For an Application, whose own read has stopped after a first page at `version`.
-pub async fn for_first_sync(informer: &Informer, scope: &Scope, version: Version, need: Need) -> Target {
-    let look = async {
-        let cache = informer.synced().await.ok()?;
-        match informer.census.known(&cache, scope, version) {
-            Some(target) => Some(target),
-            None => informer.census.join(scope).target(need, &informer.source, &cache).await.ok(),
-        }
-    };
-    // No objects add up to that, so only a later version gets past it.
-    look.await.unwrap_or_else(|| Target { scope: scope.clone(), version, identities: Digest(u64::MAX) })
+/// For an Application, whose own read has stopped after a first page at `version`. `None` if that must go on after all.
+pub async fn for_first_sync(
+    (informer, cache): (&Informer, &Arc<Mutex<Cache>>),
+    scope: &Scope,
+    version: Version,
+    need: Need,
+    scan_turn: &Semaphore,
+) -> Result<Option<Target>, Failure> {
+    count(cache, scope, scan_turn).await;
+    if let Some(target) = informer.census.known(cache, scope, version) {
+        return Ok(Some(target));
+    }
+    match informer.census.join(scope).target(need, cache).await {
+        Err(why) if why.is_unavailable() => Err(why),
+        taken => Ok(taken.ok()),
+    }
+}
+
+/// The cache keeps the scope's sums, so the census that follows need not scan it.
+async fn count(cache: &Mutex<Cache>, scope: &Scope, scan_turn: &Semaphore) -> usize {
+    let _turn = scan_turn.acquire().await;
+    let view = cache.lock().view();
+    view.sums(scope).count
 }

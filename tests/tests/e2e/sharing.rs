@@ -223,3 +223,18 @@ async fn barriers_that_come_together_share_their_reads() {
     }
     assert!(scans.load(Ordering::SeqCst) <= 8, "{scans:?}");
 }
+
+#[tokio::test]
+async fn a_large_scope_syncs_and_is_confirmed_where_metadata_does_not_come_as_protobuf() {
+    let (world, gate) = World::gated(&[]).await;
+    world.create_bulky(250, 4).await;
+    assert!(world.edge("first").await.api.get(CONFIGMAPS).await.is_fresh());
+    let garbled = Action::Edit(Arc::new(|_| "{}".into()));
+    let asks_for_it = |head: &http::request::Parts| {
+        head.headers.get("accept").is_some_and(|it| it.as_bytes().starts_with(b"application/vnd"))
+    };
+    gate.set(move |head| if asks_for_it(head) { garbled.clone() } else { Action::Pass });
+    let edge = world.edge("a").await;
+    world.cluster.create_namespace("elsewhere").await;
+    assert!(crate::at_most(8, edge.api.get(CONFIGMAPS)).await.is_fresh());
+}
