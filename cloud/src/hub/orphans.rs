@@ -64,7 +64,8 @@ impl Orphans {
         if !is_here && !here.is_empty() {
             return None;
         }
-        let is_later = |listed: &Listed| format!("{:.0}", listed.connected_at) >= status.connected_at;
+        // With the same time it is the status's own connection, whose replica may have been taken for dead and be back.
+        let is_later = |listed: &Listed| format!("{:.0}", listed.connected_at) > status.connected_at;
         let listed = self.replicas.listed(name).filter(is_later).map(|listed| listed.replica);
         let replica = listed.unwrap_or_else(|| self.replicas.whereabouts(&status.replica));
         let (link, last_seen) = correction(&status, is_here, replica)?;

@@ -154,7 +154,8 @@ impl Seats {
                 && (&now.connection, &now.claimed_at) != (&before.connection, &before.claimed_at)
             {
                 occupant.tell(News::Outclaimed);
-            } else if now.connection != before.connection && now.is_connected() {
+            } else if now.connection != before.connection {
+                // Even if it has ended: the status would go on saying so.
                 occupant.rival.send_replace(Some(now.clone().into()));
             }
         }

@@ -76,6 +76,25 @@ async fn so_it_does_when_they_reach_different_replicas() {
 }
 
 #[tokio::test]
+async fn a_copy_that_is_gone_before_its_status_is_written_does_not_leave_the_first_down() {
+    let (world, gate) = World::gated(&[]).await;
+    let other = Cloud::start(&world.cluster, &world.admin.base, &[]).await;
+    let setup = world.setup("a").await;
+    let first = setup.start(Relay::to(other.address).await).await;
+    until("the status is written", async || edge_node(&world).await.is_object()).await;
+    let before = edge_node(&world).await["connection"].take();
+    gate.set(|head| if head.uri.path().ends_with("/status") { Action::Throttle } else { Action::Pass });
+    let second = copy(&world, &first, world.cloud.address).await;
+    until("a write has failed", async || gate.count("a/status") > 0).await;
+    drop(second);
+    until("the copy is gone", async || world.cloud.connections().await == 0.0).await;
+    gate.set(|_| Action::Pass);
+    until("the first has claimed the link", async || edge_node(&world).await["claimedAt"].is_string()).await;
+    let after = edge_node(&world).await;
+    assert_eq!((&after["link"], &after["connection"]), (&json!("Up"), &before));
+}
+
+#[tokio::test]
 async fn a_device_that_comes_back_is_not_held_up_by_its_dead_connection() {
     let world = World::start().await;
     let other = Cloud::start(&world.cluster, &world.admin.base, &[]).await;
