@@ -27,21 +27,23 @@ pub struct Pulse {
     /// When both directions were last known to work.
     proven: Instant,
     pinged: Instant,
-    /// The first ping that has had no pong.
+    /// The first probe since anything arrived. Its pong may be far back in a queue, so other frames answer it too.
     unanswered: Option<Instant>,
+    /// A ping that only its pong answers.
+    awaits_proof: Option<Instant>,
 }
 
 impl Pulse {
     pub fn new(now: Instant) -> Self {
-        Self { heard: now, is_silent: false, proven: now, pinged: now, unanswered: None }
+        Self { heard: now, is_silent: false, proven: now, pinged: now, unanswered: None, awaits_proof: None }
     }
 
     pub fn hear(&mut self, now: Instant) {
-        (self.heard, self.is_silent) = (now, false);
+        (self.heard, self.is_silent, self.unanswered) = (now, false, None);
     }
 
     pub fn note_pong(&mut self, now: Instant) {
-        (self.proven, self.unanswered) = (now, None);
+        (self.proven, self.awaits_proof) = (now, None);
     }
 
     /// The cloud has replied to a request that left at `sent`.
@@ -60,14 +62,14 @@ impl Pulse {
     }
 
     pub fn due(&mut self, now: Instant) -> Due {
-        match self.unanswered {
-            Some(since) if now >= since + PONG_TIMEOUT => Due::GiveUp,
-            None if now >= self.proven + PING_INTERVAL => {
-                (self.pinged, self.unanswered) = (now, Some(now));
-                Due::Ping
-            }
-            _ => Due::Nothing,
+        if [self.unanswered, self.awaits_proof].into_iter().flatten().any(|since| now >= since + PONG_TIMEOUT) {
+            return Due::GiveUp;
         }
+        if self.awaits_proof.is_none() && now >= self.proven + PING_INTERVAL {
+            (self.pinged, self.awaits_proof) = (now, Some(now));
+            return Due::Ping;
+        }
+        Due::Nothing
     }
 }
 
@@ -94,6 +96,18 @@ mod tests {
     #[test]
     fn what_only_arrives_does_not_keep_a_connection() {
         assert_eq!(run(|pulse, _, now| pulse.hear(now)), [(45, Due::Ping), (57, Due::GiveUp)]);
+    }
+
+    #[test]
+    fn a_probe_that_is_stuck_in_a_queue_ends_no_connection_that_carries_frames() {
+        let busy = |pulse: &mut Pulse, second, now| {
+            pulse.hear(now);
+            pulse.probe(now);
+            if second % 30 == 0 {
+                pulse.note_pong(now);
+            }
+        };
+        assert_eq!(run(busy), []);
     }
 
     #[test]
