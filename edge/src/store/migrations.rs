@@ -50,7 +50,10 @@ pub(super) fn run(connection: &mut Connection, migrations: &[Migration]) -> Resu
 fn resize_pages(connection: &Connection) -> rusqlite::Result<()> {
     let number = |pragma| connection.pragma_query_value(None, pragma, |row| row.get::<_, i64>(0));
     let size = number("page_size")?;
-    if size == PAGE_SIZE || size * number("page_count")? > LARGEST_TO_REWRITE {
+    let bytes = size * number("page_count")?;
+    // It gives up files that are kept for a full disk, so there must be room to spare.
+    let free = || rustix::fs::statvfs(connection.path().unwrap_or_default()).map_or(0, |it| it.f_bavail * it.f_frsize);
+    if size == PAGE_SIZE || bytes > LARGEST_TO_REWRITE || free() < (2 * bytes + LARGEST_TO_REWRITE) as u64 {
         return Ok(());
     }
     connection.execute_batch(&format!("PRAGMA journal_mode = DELETE; PRAGMA page_size = {PAGE_SIZE}; VACUUM"))
