@@ -180,8 +180,8 @@ impl Fleet {
         self.world.cloud.restart().await;
         let restarted = self.sync(&self.edges).await;
         tokio::time::sleep(AFTERMATH).await;
-        let Requests { statuses, leases, .. } = self.counted().await;
-        row("Written in the minute after a restart", &[format!("{statuses} statuses and {leases} times the roster")]);
+        let Requests { statuses, rosters, .. } = self.counted().await;
+        row("Written in the minute after a restart", &[format!("{statuses} statuses and {rosters} Leases")]);
         row("Its anonymous memory then", &memory(&self.world.cloud, self.edges.size()));
         row("Its peak resident memory", &[bytes(self.world.cloud.process.figure("status", "VmHWM").max(first_peak))]);
         restarted

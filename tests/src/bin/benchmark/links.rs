@@ -44,8 +44,15 @@ impl Link {
     }
 }
 
-/// Renews a lease each second, for ever, and notes the slowest renewal that got through.
-async fn renew(world: &World, api: &Api, slowest: &mut Duration) -> ! {
+#[derive(Default)]
+struct Renewals {
+    /// Of those that got through.
+    slowest: Duration,
+    failed: usize,
+}
+
+/// Renews a lease each second, for ever.
+async fn renew(world: &World, api: &Api, Renewals { slowest, failed }: &mut Renewals) -> ! {
     let name = format!("lease-{}", fastrand::u32(..));
     world.admin.post(LEASES, &json!({ "metadata": { "name": name } })).await.ok();
     let path = format!("{LEASES}/{name}");
@@ -53,8 +60,9 @@ async fn renew(world: &World, api: &Api, slowest: &mut Duration) -> ! {
         let mut lease = world.admin.get(&path).await.ok();
         lease["spec"]["holderIdentity"] = fastrand::u32(..).to_string().into();
         let (answer, took) = timed(api.send(http::Method::PUT, &path, "application/json", lease.to_string())).await;
-        if answer.code == 200 {
-            *slowest = took.max(*slowest);
+        match answer.code {
+            200 => *slowest = took.max(*slowest),
+            _ => *failed += 1,
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
@@ -62,7 +70,7 @@ async fn renew(world: &World, api: &Api, slowest: &mut Duration) -> ! {
 
 /// The time until a list has come whole, the slowest renewal meanwhile, and how many connections that took.
 async fn first_sync(world: &World, link: Link, relay: &Relay, lister: &Api, renewer: &Api) -> [String; 3] {
-    let (start, connections, mut slowest) = (Instant::now(), relay.connections(), Duration::ZERO);
+    let (start, connections, mut renewals) = (Instant::now(), relay.connections(), Renewals::default());
     let list = async {
         while lister.get(&format!("{DEPLOYMENTS}?resourceVersion=0")).await.code != 200 {
             tokio::time::sleep(Duration::from_millis(200)).await;
@@ -71,11 +79,15 @@ async fn first_sync(world: &World, link: Link, relay: &Relay, lister: &Api, rene
     let synced = tokio::select! {
         biased;
         never = link.play(relay) => never,
-        never = renew(world, renewer, &mut slowest) => never,
+        never = renew(world, renewer, &mut renewals) => never,
         synced = tokio::time::timeout(PATIENCE, list) => synced,
     };
     let took = synced.map_or_else(|_| format!("Not in {}", time(PATIENCE)), |()| time(start.elapsed()));
-    [took, time(slowest), (relay.connections() - connections).to_string()]
+    [
+        took,
+        format!("{}; {} failed", time(renewals.slowest), renewals.failed),
+        (relay.connections() - connections).to_string(),
+    ]
 }
 
 async fn direct(world: &World) -> (Relay, Api) {

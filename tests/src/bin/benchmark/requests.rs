@@ -10,8 +10,10 @@ pub struct Requests {
     pub reviews: u64,
     /// Of single `EdgeNode`s, or their status.
     pub statuses: u64,
-    /// Writes of Leases.
+    /// Renewals by nodes.
     pub leases: u64,
+    /// Writes of replicas' Leases and rosters.
+    pub rosters: u64,
     pub configmap_lists: u64,
 }
 
@@ -31,6 +33,7 @@ impl Requests {
                 .iter()
                 .sum(),
             leases: count(&[r#"resource="leases""#, r#"verb="PATCH""#]),
+            rosters: count(&[r#"resource="leases""#, r#"verb="APPLY""#]),
             configmap_lists: count(&[r#"resource="configmaps""#, r#"verb="LIST""#]),
         }
     }
@@ -45,6 +48,7 @@ impl Sub for Requests {
             reviews: self.reviews - earlier.reviews,
             statuses: self.statuses - earlier.statuses,
             leases: self.leases - earlier.leases,
+            rosters: self.rosters - earlier.rosters,
             configmap_lists: self.configmap_lists - earlier.configmap_lists,
         }
     }
