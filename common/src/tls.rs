@@ -107,7 +107,9 @@ pub fn any_server() -> Arc<dyn ServerCertVerifier> {
 /// The edge's side. It trusts the CA whose certificate has the SHA-256 `ca_hash`, and no other.
 pub fn edge_config(key: &KeyPair, ca_hash: [u8; 32]) -> anyhow::Result<ClientConfig> {
     let certificate = params("holdfast edge", &[])?.self_signed(key)?;
-    let mut config = ClientConfig::builder_with_provider(provider())
+    // Given the choice, a hub takes P-384, which makes a handshake cost several times as much.
+    let x25519 = CryptoProvider { kx_groups: vec![ring::kx_group::X25519], ..(*provider()).clone() };
+    let mut config = ClientConfig::builder_with_provider(x25519.into())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(PinnedCa { ca_hash, provider: provider() }))

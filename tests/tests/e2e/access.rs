@@ -278,3 +278,12 @@ async fn no_header_and_no_frame_acts_as_someone_else() {
     assert!(matches!(&answer, Some((_, Body::Refusal(_)))), "{answer:?}");
     assert!(edge.is_online().await && edge.link.connections() == 1);
 }
+
+#[tokio::test]
+async fn the_key_exchange_is_x25519() {
+    let world = World::start().await;
+    let identity = Identity::joining("a", &join_token(&world.cluster, "a", &[]).await);
+    let socket = identity.socket(world.cloud.address).await.unwrap();
+    let group = socket.get_ref().get_ref().1.negotiated_key_exchange_group().unwrap().name();
+    assert_eq!(group.as_str(), Some("X25519"));
+}
