@@ -79,8 +79,14 @@ impl Access {
         Self { api, recheck, sharing, reviews, pressing_reviews, any_edge, of_any_edge, has_only_rules }
     }
 
-    /// The caller's verbs on the scope. `known` is one that it was just seen to have.
-    pub async fn verbs(&self, asker: &Asker<'_>, scope: &Scope, known: Option<Verb>) -> Result<Verdicts, Failure> {
+    /// The caller's verbs on the scope. `known` is one that it was just seen to have, and `granted` those of its grant.
+    pub async fn verbs(
+        &self,
+        asker: &Asker<'_>,
+        scope: &Scope,
+        known: Option<Verb>,
+        granted: &[Verb],
+    ) -> Result<Verdicts, Failure> {
         let settled = Verb::ALL
             .map(async |verb| (known == Some(verb) || self.is_included(asker, scope, verb).await).then_some(verb));
         let allowed: Vec<_> = futures::future::join_all(settled).await.into_iter().flatten().collect();
@@ -89,8 +95,9 @@ impl Access {
         }
         let review = || self.review_the_rest(asker.actor, scope, &allowed);
         let verdicts = Box::pin(self.api.confirmed(review)).await?;
-        // An apiserver that is starting denies everything.
-        if known.is_none() && verdicts.allowed.len() < Verb::ALL.len() {
+        // An apiserver that is starting denies everything, so a loss is confirmed.
+        let at_stake = if granted.is_empty() { &Verb::ALL } else { granted };
+        if known.is_none() && at_stake.iter().any(|verb| !verdicts.allowed.contains(verb)) {
             Box::pin(self.api.ready()).await?;
             return Box::pin(review()).await;
         }

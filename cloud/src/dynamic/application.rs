@@ -141,6 +141,10 @@ impl<T> Application<T> {
         })
     }
 
+    pub(crate) fn granted(&self) -> &[Verb] {
+        &self.granted
+    }
+
     /// Whether it is still to start, and asks for more than access.
     pub(crate) fn wants_objects(&self) -> bool {
         self.start.as_ref().is_some_and(|start| start.held.is_some())

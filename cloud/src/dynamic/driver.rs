@@ -80,7 +80,9 @@ impl<'a> Driver<'a> {
                     let seen = Box::pin(self.probe(verb, &application.scope, application.wants_objects())).await;
                     Ok(application.step(Input::Probed(seen)))
                 }
-                step => Box::pin(self.carry_out(step, &application.scope)).await.map(|input| application.step(input)),
+                step => Box::pin(self.carry_out(step, &application.scope, application.granted()))
+                    .await
+                    .map(|input| application.step(input)),
             };
             step = next.unwrap_or_else(|why| Step::End(Err(why)));
         };
@@ -88,13 +90,18 @@ impl<'a> Driver<'a> {
         end
     }
 
-    async fn carry_out(&mut self, step: Step<Ticket>, scope: &Arc<Scope>) -> Result<Input<Ticket>, Failure> {
+    async fn carry_out(
+        &mut self,
+        step: Step<Ticket>,
+        scope: &Scope,
+        granted: &[Verb],
+    ) -> Result<Input<Ticket>, Failure> {
         let controller = &self.applicant.controller;
         match step {
             Step::Review { known } => {
                 let _turn = self.take_apiserver_turn().await;
                 let asker = self.applicant.asker(&self.actor, self.need);
-                return Ok(Input::Reviewed(Box::pin(controller.access.verbs(&asker, scope, known)).await));
+                return Ok(Input::Reviewed(Box::pin(controller.access.verbs(&asker, scope, known, granted)).await));
             }
             Step::FindInformer => return Ok(Input::Found(self.informer(scope).await?.synced().await)),
             Step::ClusterVersion => {

@@ -238,3 +238,15 @@ async fn a_large_scope_syncs_and_is_confirmed_where_metadata_does_not_come_as_pr
     world.cluster.create_namespace("elsewhere").await;
     assert!(crate::at_most(8, edge.api.get(CONFIGMAPS)).await.is_fresh());
 }
+
+#[tokio::test]
+async fn only_the_loss_of_a_verb_is_asked_twice() {
+    let (world, gate) = World::gated_on(Cluster::start().await, &access(&[rule("", "configmaps", "list")]), &[]).await;
+    let edge = &mut fleet(&world, 1).await[0];
+    for (stream, granted, reviews) in [(1, &[Verb::List][..], 3), (3, &Verb::ALL, 6)] {
+        let (before, granted) = (gate.count(REVIEWS), granted.iter().map(|&verb| verb.into()).collect());
+        let renewal = Application { verb: None, held: None, granted, ..application(&configmaps(), Verb::List) };
+        edge.sender.post(stream, Body::Application(renewal));
+        assert_eq!((verbs(edge).await.1, gate.count(REVIEWS) - before), (vec![Verb::List], reviews));
+    }
+}

@@ -57,6 +57,7 @@ struct Subscription {
     version: u64,
     kinds: u64,
     live: bool,
+    granted: Vec<i32>,
 }
 
 impl Subscription {
@@ -76,7 +77,7 @@ impl Subscription {
     /// Gives the reply, if there is one.
     fn receive(&mut self, body: Body, board: &Board) -> anyhow::Result<Option<Body>> {
         match body {
-            Body::Approved(_) => {}
+            Body::Approved(approved) => self.granted = approved.verbs,
             Body::Resync(_) => return Ok(Some(Body::Held(self.held()))),
             Body::Offer(offer) => {
                 let mut ours = Buckets::new(offer.buckets.len());
@@ -132,7 +133,14 @@ pub struct Simulated {
 
 impl Simulated {
     pub fn new(number: usize, identity: Identity, role: Role, scopes: Vec<Scope>, board: Arc<Board>) -> Self {
-        let empty = |scope| Subscription { scope, objects: HashMap::new(), version: 0, kinds: 0, live: false };
+        let empty = |scope| Subscription {
+            scope,
+            objects: HashMap::new(),
+            version: 0,
+            kinds: 0,
+            live: false,
+            granted: Vec::new(),
+        };
         Self { number, identity, role, subscriptions: scopes.into_iter().map(empty).collect(), board }
     }
 
@@ -183,8 +191,9 @@ impl Simulated {
         for (stream, subscription) in (1..).zip(&self.subscriptions) {
             let first = application(&subscription.scope, Verb::List);
             let verb = first.verb.filter(|_| subscription.version == 0);
-            let (held, credential) = (Some(subscription.held()), self.credential());
-            edge.sender.post(stream, Body::Application(Application { verb, held, credential, ..first }));
+            let (held, credential, granted) =
+                (Some(subscription.held()), self.credential(), subscription.granted.clone());
+            edge.sender.post(stream, Body::Application(Application { verb, held, credential, granted, ..first }));
         }
         let period = if self.role == Role::Node { LEASE_INTERVAL } else { PING_INTERVAL };
         let mut pulse = tokio::time::interval_at(tokio::time::Instant::now() + period.mul_f32(fastrand::f32()), period);
