@@ -274,9 +274,9 @@ async fn objects_are_stored_against_a_sample_which_is_no_secret_and_goes_with_it
     open(&edge).execute("UPDATE samples SET data = CAST(replace(data, 'ConfigMap', 'ConfigMop') AS BLOB)", []).unwrap();
     edge.restart_offline().await;
     edge.api.get(&format!("{CONFIGMAPS}/two")).await.expect(503);
-    edge.reconnect().await;
     healed(&world, &mut edge).await;
 
+    edge.reconnect().await;
     world.cluster.install(&holdfast_tests::world::access(&[])).await;
     until("access is gone", async || edge.api.get(CONFIGMAPS).await.code == 403).await;
     until("the sample has gone", async || count(&edge, samples) == 0).await;
