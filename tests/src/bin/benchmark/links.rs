@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use holdfast_tests::api::Api;
 use holdfast_tests::edge::Edge;
-use holdfast_tests::objects::{CONFIGMAPS, configmap, random_hex, rule};
+use holdfast_tests::objects::{CONFIGMAPS, configmap, rule};
 use holdfast_tests::relay::{Mode, Relay};
 use holdfast_tests::world::access;
 use holdfast_tests::{World, until};
@@ -111,7 +111,8 @@ async fn compare(world: &World, name: &str, link: Link) -> Vec<String> {
 async fn large_write(api: &Api, relay: &Relay, name: &str) -> String {
     let mut watch = api.watch(&format!("{CONFIGMAPS}?watch=1&fieldSelector=metadata.name={name}")).await;
     let mut object = configmap(name, json!({}));
-    object["data"]["of"] = random_hex(&mut fastrand::Rng::with_seed(1), 150_000).into();
+    let mut random = fastrand::Rng::with_seed(1);
+    object["data"]["of"] = (0..150_000).map(|_| random.alphanumeric()).collect::<String>().into();
     relay.set(SLOW);
     let before = relay.bytes();
     let ((reply, _), took) = timed(futures::future::join(api.post(CONFIGMAPS, &object), watch.next())).await;
@@ -164,5 +165,5 @@ pub async fn measure() {
     row("10 Mbit/s, 2 s", &far);
     row("1 Mbit/s, cut for 1 s in every 5", &falling);
     table(&["At 64 kbit/s", "Holdfast", "Direct"]);
-    row("Creating a watched object that compresses to 150 KB", &[ours, theirs]);
+    row("Creating a watched object of 150 KB", &[ours, theirs]);
 }
