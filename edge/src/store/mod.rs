@@ -191,7 +191,7 @@ fn connect(path: &Path, migrations: &[Migration]) -> Result<(Connection, Connect
     writer.set_prepared_statement_cache_capacity(32);
     migrations::run(&mut writer, migrations)?;
     writer.execute_batch(
-        "PRAGMA cache_size = -512; PRAGMA journal_size_limit = 8388608; PRAGMA wal_autocheckpoint = 2000;
+        "PRAGMA cache_size = -192; PRAGMA journal_size_limit = 8388608; PRAGMA wal_autocheckpoint = 2000;
          SELECT count(*) FROM subscriptions;",
     )?;
     let reader = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
@@ -200,6 +200,6 @@ fn connect(path: &Path, migrations: &[Migration]) -> Result<(Connection, Connect
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     }
     reader.busy_timeout(Duration::from_millis(20))?;
-    reader.execute_batch("PRAGMA cache_size = -256; PRAGMA cell_size_check = ON;")?;
+    reader.execute_batch("PRAGMA cache_size = -128; PRAGMA cell_size_check = ON;")?;
     Ok((writer, reader))
 }
