@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::rounds::{Need, Rounds, Urgency};
 use super::source::Source;
 
-/// What an informer takes with no object in it, mostly for its connection.
+/// What an informer is taken to cost with no object in it: its connection here, and its watch at the apiserver.
 const INFORMER_BYTES: usize = 256 << 10;
 /// What an object takes in a cache beside its JSON.
 const OBJECT_BYTES: usize = 700;
