@@ -134,12 +134,13 @@ impl<'a> Driver<'a> {
         };
         // An informer that hangs must not keep the edge's turns.
         self.apiserver_turn = None;
-        let informer = self.informer(scope).await?;
-        let synced = informer.synced().await;
+        let informer = self.informer(scope).await.ok();
+        let synced = OptionFuture::from(informer.as_deref().map(Informer::synced)).await;
         self.apiserver_turn = self.take_apiserver_turn().await;
-        if let Ok(cache) = synced
+        // Whatever is wrong with the informer is reported later, once the caller's grant has been reviewed.
+        if let (Some(informer), Some(Ok(cache))) = (informer, synced)
             && let Some(target) =
-                sighting::for_first_sync((&informer, &cache), scope, version, self.need, scan_turn).await?
+                sighting::for_first_sync((&informer, &cache), scope, version, self.need, scan_turn).await
         {
             return Ok(Some(target));
         }

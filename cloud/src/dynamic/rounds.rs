@@ -45,6 +45,8 @@ struct State<T> {
     latest: Option<Answer<T>>,
     /// It belongs to no asker, so it goes on for as long as any of them waits.
     round: Option<AbortOnDropHandle<()>>,
+    /// Tells that round from one that was given up, and has not ended yet.
+    number: u64,
     waiting: usize,
     /// Those who have come since the last request was sent, and whether a read is among them.
     gathered: usize,
@@ -63,7 +65,7 @@ pub struct Rounds<T>(Arc<Shared<T>>);
 
 impl<T> Default for Rounds<T> {
     fn default() -> Self {
-        let state = State { latest: None, round: None, waiting: 0, gathered: 0, urgency: Urgency::Renewal };
+        let state = State { latest: None, round: None, number: 0, waiting: 0, gathered: 0, urgency: Urgency::Renewal };
         Self(Arc::new(Shared { state: state.into(), answered: Notify::new(), hurry: Notify::new() }))
     }
 }
@@ -126,17 +128,33 @@ impl<T: Clone + Send + 'static> Rounds<T> {
                 if let Some(answer) = state.answer_for(need) {
                     return answer;
                 }
-                state
-                    .round
-                    .get_or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(self.0.clone().round(request()))));
+                if state.round.is_none() {
+                    state.number += 1;
+                    let round = self.0.clone().round(state.number, request());
+                    state.round = Some(AbortOnDropHandle::new(tokio::spawn(round)));
+                }
             }
             answered.await;
         }
     }
 }
 
+/// Makes way for the next round however this one ends, even by a panic.
+struct Ending<'a, T>(&'a Shared<T>, u64);
+
+impl<T> Drop for Ending<'_, T> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        if state.number == self.1 {
+            state.round = None;
+        }
+        self.0.answered.notify_waiters();
+    }
+}
+
 impl<T: Clone> Shared<T> {
-    async fn round(self: Arc<Self>, request: impl Future<Output = T>) {
+    async fn round(self: Arc<Self>, number: u64, request: impl Future<Output = T>) {
+        let _ending = Ending(&self, number);
         loop {
             let hurry = self.hurry.notified();
             let Some(start) = self.state.lock().next_start().filter(|&start| start > Instant::now()) else { break };
@@ -148,9 +166,7 @@ impl<T: Clone> Shared<T> {
             (Instant::now(), std::mem::take(&mut state.gathered))
         };
         let value = request.await;
-        let mut state = self.state.lock();
-        (state.latest, state.round) = (Some(Answer { sent, value, askers }), None);
-        self.answered.notify_waiters();
+        self.state.lock().latest = Some(Answer { sent, value, askers });
     }
 }
 
@@ -205,6 +221,16 @@ mod tests {
             run([(0, 13, Urgency::Renewal), (20, 1000, Urgency::Renewal), (30, 13, Urgency::ReadWaits)]),
             (2, 3)
         );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_request_that_panics_is_made_again() {
+        let (rounds, count) = (Rounds::default(), AtomicUsize::new(0));
+        let request = || {
+            let is_first = count.fetch_add(1, Ordering::Relaxed) == 0;
+            async move { assert!(!is_first) }
+        };
+        timeout(Duration::from_secs(1), rounds.ask(Need::now(Urgency::ReadWaits), request)).await.unwrap();
     }
 
     #[test]

@@ -69,14 +69,11 @@ pub async fn for_first_sync(
     version: Version,
     need: Need,
     scan_turn: &Semaphore,
-) -> Result<Option<Target>, Failure> {
+) -> Option<Target> {
     count(cache, scope, scan_turn).await;
-    if let Some(target) = informer.census.known(cache, scope, version) {
-        return Ok(Some(target));
-    }
-    match informer.census.join(scope).target(need, cache).await {
-        Err(why) if why.is_unavailable() => Err(why),
-        taken => Ok(taken.ok()),
+    match informer.census.known(cache, scope, version) {
+        Some(target) => Some(target),
+        None => informer.census.join(scope).target(need, cache).await.ok(),
     }
 }
 
