@@ -86,6 +86,21 @@ struct Tunnel {
     replica_ip: Option<IpAddr>,
 }
 
+impl Run {
+    fn settings(self) -> Settings {
+        Settings {
+            namespace: self.cluster.namespace,
+            listen: self.listen,
+            admin_listen: self.admin_listen,
+            recheck_interval: self.recheck_interval,
+            shared_reviews: self.shared_reviews,
+            autonomy: self.autonomy,
+            dns_domain: self.dns_domain,
+            tunnel: self.tunnel.settings(),
+        }
+    }
+}
+
 impl Tunnel {
     fn settings(self) -> Option<tunnel::Settings> {
         let listen = self.tunnel_listen?;
@@ -117,34 +132,9 @@ fn recheck_interval(text: &str) -> anyhow::Result<Duration> {
 pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
     tokio::runtime::Runtime::new()?.block_on(async {
         match cli.command {
-            Command::Run(Run {
-                cluster,
-                listen,
-                admin_listen,
-                recheck_interval,
-                shared_reviews,
-                autonomy,
-                dns_domain,
-                tunnel,
-                logging,
-            }) => {
-                logging.init();
-                let config = cluster.config().await?;
-                let (namespace, tunnel) = (cluster.namespace, tunnel.settings());
-                run(
-                    config,
-                    Settings {
-                        namespace,
-                        listen,
-                        admin_listen,
-                        recheck_interval,
-                        shared_reviews,
-                        autonomy,
-                        dns_domain,
-                        tunnel,
-                    },
-                )
-                .await?;
+            Command::Run(flags) => {
+                flags.logging.init();
+                run(flags.cluster.config().await?, flags.settings()).await?;
             }
             Command::Token(command) => {
                 let done = tokio::time::timeout(Duration::from_secs(30), command.execute());
