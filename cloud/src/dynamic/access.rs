@@ -44,8 +44,7 @@ impl Recheck {
     }
 
     pub fn need(self) -> Need {
-        let now = Instant::now();
-        Need { since: now.checked_sub(self.leeway()).unwrap_or(now), urgency: Urgency::Renewal }
+        Need::within(self.leeway(), Urgency::Renewal)
     }
 }
 
@@ -163,7 +162,7 @@ impl Access {
     }
 
     async fn may_share(&self) -> bool {
-        let need = Need { urgency: Urgency::ReadWaits, ..self.recheck.need() };
+        let need = Need::within(self.recheck.leeway(), Urgency::ReadWaits);
         match self.sharing {
             Sharing::Auto => {
                 self.has_only_rules.ask(need, || has_only_rules(self.api.clone(), self.any_edge.clone())).await

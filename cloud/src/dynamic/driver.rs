@@ -144,7 +144,7 @@ impl<'a> Driver<'a> {
         {
             return Ok(Some(target));
         }
-        Ok(controller.probes.probe(&self.actor, scope, verb, Extent::Whole).await?.map(|seen| seen.target))
+        controller.probes.whole(&self.actor, scope, verb).await
     }
 
     async fn informer(&mut self, scope: &Scope) -> Result<Arc<Informer>, Failure> {

@@ -11,7 +11,6 @@ use holdfast_proto::api::fields::{self, FieldSelector, Term};
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::Failure;
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
 use super::rounds::{Need, Rounds, Urgency};
 use super::source::Source;
@@ -48,8 +47,7 @@ pub struct Sizes(Mutex<HashMap<Scope, Size>>);
 impl Sizes {
     /// 0 if the apiserver does not say. An informer then finds out why.
     pub async fn bytes(&self, source: Arc<Source>) -> Result<usize, Failure> {
-        let now = Instant::now();
-        let need = Need { since: now.checked_sub(SIZE_LASTS).unwrap_or(now), urgency: Urgency::ReadWaits };
+        let need = Need::within(SIZE_LASTS, Urgency::ReadWaits);
         let estimate = || {
             let source = source.clone();
             async move { source.size().await.map(|(count, each)| count.saturating_mul(each + OBJECT_BYTES)) }

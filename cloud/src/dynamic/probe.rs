@@ -86,6 +86,11 @@ impl Probes {
         apiserver::within(PROBE_TIMEOUT, probe).await
     }
 
+    /// As [`Probes::probe`], for all of the scope.
+    pub async fn whole(&self, actor: &Actor, scope: &Scope, verb: Verb) -> Result<Option<Target>, Failure> {
+        Ok(Box::pin(self.probe(actor, scope, verb, Extent::Whole)).await?.map(|seen| seen.target))
+    }
+
     fn turns(&self, resource: &Resource) -> Arc<Semaphore> {
         let mut reads = self.reads.lock();
         reads.get(resource).and_then(Weak::upgrade).unwrap_or_else(|| {

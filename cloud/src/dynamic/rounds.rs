@@ -32,6 +32,12 @@ impl Need {
     pub fn now(urgency: Urgency) -> Self {
         Self { since: Instant::now(), urgency }
     }
+
+    /// An answer that is up to `age` old will do.
+    pub fn within(age: Duration, urgency: Urgency) -> Self {
+        let now = Instant::now();
+        Self { since: now.checked_sub(age).unwrap_or(now), urgency }
+    }
 }
 
 struct Answer<T> {

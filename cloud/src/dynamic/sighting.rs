@@ -15,7 +15,6 @@ use super::barrier::Barrier;
 use super::cache::{Cache, Target};
 use super::census::SMALL_SCOPE;
 use super::informer::Informer;
-use super::probe::Extent;
 use super::rounds::Need;
 
 /// For a barrier. `scan_turn` is that of its edge.
@@ -26,10 +25,7 @@ pub async fn for_barrier(
     informer: Option<&Informer>,
     scan_turn: &Semaphore,
 ) -> Result<Option<Target>, Failure> {
-    let own_read = async || {
-        let seen = Box::pin(controller.probes.probe(asker.actor, scope, *verb, Extent::Whole)).await?;
-        Ok::<_, Failure>(seen.map(|seen| seen.target))
-    };
+    let own_read = || controller.probes.whole(asker.actor, scope, *verb);
     let Some((informer, cache)) = informer.zip(informer.and_then(Informer::cache)) else { return own_read().await };
     if *verb == Verb::Get {
         return OptionFuture::from(own_read().await?.map(|seen| within_reach(informer, &cache, seen)))
