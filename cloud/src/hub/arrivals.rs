@@ -139,7 +139,10 @@ impl Arrivals {
 
     /// A later connection on another's roster counts as one in the status would.
     fn meet_rivals(&self) {
-        for edge in self.members.connected().into_iter().take_while(|_| self.replicas.has_other_rosters()) {
+        if !self.replicas.has_other_rosters() {
+            return;
+        }
+        for edge in self.members.connected() {
             if let Some(listed) = self.replicas.listed(&edge).filter(|it| matches!(it.replica, Whereabouts::Alive)) {
                 self.members.note_rival(&edge, &format!("{:.0}", listed.connected_at));
             }
