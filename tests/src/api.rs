@@ -136,17 +136,21 @@ impl Api {
 
     /// The sum of a Prometheus metric over the lines that hold all of `parts`.
     pub async fn metric(&self, name: &str, parts: &[&str]) -> f64 {
-        let text = self.get("/metrics").await.expect(200);
-        let lines = text
-            .lines()
-            .filter(|line| line.split([' ', '{']).next() == Some(name) && parts.iter().all(|part| line.contains(part)));
-        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+        sum_metric(&self.get("/metrics").await.expect(200), name, parts)
     }
 
     /// `path` must have its `watch` parameter.
     pub async fn watch(&self, path: &str) -> Watch {
         Watch::open(self.request(Method::GET, path)).await
     }
+}
+
+/// As [`Api::metric`], in what one scrape has given.
+pub fn sum_metric(text: &str, name: &str, parts: &[&str]) -> f64 {
+    let lines = text
+        .lines()
+        .filter(|line| line.split([' ', '{']).next() == Some(name) && parts.iter().all(|part| line.contains(part)));
+    lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
 }
 
 /// Name to UID and resource version.

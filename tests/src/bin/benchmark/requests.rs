@@ -2,7 +2,7 @@
 
 use std::ops::Sub;
 
-use holdfast_tests::api::Api;
+use holdfast_tests::api::{Api, sum_metric};
 
 #[derive(Clone, Copy, Default)]
 pub struct Requests {
@@ -20,11 +20,7 @@ pub struct Requests {
 impl Requests {
     pub async fn so_far(admin: &Api) -> Self {
         let text = admin.get("/metrics").await.expect(200);
-        let count = |parts: &[&str]| {
-            let lines = text.lines().filter(|line| line.starts_with("apiserver_request_total{"));
-            let wanted = lines.filter(|line| parts.iter().all(|part| line.contains(part)));
-            wanted.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64).sum::<u64>()
-        };
+        let count = |parts: &[&str]| sum_metric(&text, "apiserver_request_total", parts) as u64;
         Self {
             all: count(&[]),
             reviews: count(&[r#"resource="selfsubject"#]),
