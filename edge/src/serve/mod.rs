@@ -7,6 +7,7 @@
 pub mod callers;
 pub(crate) mod documents;
 pub(crate) mod extension;
+pub(crate) mod nearest;
 pub mod reading;
 pub(crate) mod report;
 pub(crate) mod server;

@@ -2,6 +2,7 @@
 
 use holdfast_proto::wire::{Failure, Reply};
 
+use super::nearest::nearest;
 use super::source::no_such_path;
 use crate::replica::Catalog;
 use crate::replica::catalog::Hold;
@@ -95,7 +96,11 @@ impl Reading {
         match catalog.discovery.look_up(&scope.resource) {
             // A resource that is being set up can be missing from discovery.
             Lookup::Absent if !self.read.is_to_be_retried() => no_such_path(&catalog.discovery, &scope.resource.group),
-            _ => self.read.refusal(format_args!("this edge does not hold {scope} for this caller")),
+            _ => {
+                let nearest = nearest(catalog, &self.read.caller, self.read.verb, scope);
+                let advice = nearest.map(|it| format!(" (the nearest read that works is `{it}`)")).unwrap_or_default();
+                self.read.refusal(format_args!("this edge does not hold {scope} for this caller{advice}"))
+            }
         }
     }
 }

@@ -174,3 +174,32 @@ async fn an_edge_reads_what_its_rbac_allows_and_no_more() {
         edge.api.get(path).await.expect(503);
     }
 }
+
+#[tokio::test]
+async fn a_refusal_names_the_nearest_read_that_works() {
+    let world = World::start().await;
+    let mut edge = world.edge("a").await;
+    world.cluster.create_namespace("shop").await;
+    world.admin.post(CONFIGMAPS, &configmap("inside", json!({ "a": "1" }))).await.ok();
+    world.admin.post("/api/v1/namespaces/shop/configmaps", &configmap("prices", json!({}))).await.ok();
+    for read in ["get cm -l a=1", "get cm prices -n shop", "get cm -n kube-public"] {
+        edge.kubectl(read).await.success();
+    }
+    let other = edge.api.with_token(&world.cluster.account("other", &[rule("", "configmaps", "list")]).await);
+    other.get("/version").await.ok();
+
+    edge.restart_offline().await;
+    for (refused, nearest) in [
+        ("get cm", "get configmaps -n default -l a=1"),
+        ("get cm -A", "get configmaps -n kube-public"),
+        ("get cm -A -l a=1", "get configmaps -n default -l a=1"),
+        ("get cm prices", "get configmaps -n default -l a=1"),
+        ("get cm prices -n elsewhere", "get configmaps prices -n shop"),
+        ("get cm -n shop", "get configmaps prices -n shop"),
+    ] {
+        let refusal = edge.kubectl(refused).await.stderr;
+        assert!(refusal.contains(&format!("`kubectl {nearest}`")), "{refused}: {refusal}");
+        edge.kubectl(nearest).await.success();
+    }
+    assert!(!other.get(CONFIGMAPS).await.expect(503).contains("nearest"));
+}
