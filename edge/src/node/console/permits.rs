@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use super::call::{Action, Call};
 use crate::auth::Caller;
+use crate::serve::access::Attributes;
 
 const FORMAT: u32 = 1;
 const MAX_PERMITS: usize = 1024;
@@ -34,18 +34,16 @@ impl Permit {
         Caller::from_stored_name(&self.caller)
     }
 
-    /// The SelfSubjectAccessReview that asks for it.
-    pub fn review(&self) -> String {
-        let (verb, subresource) = (self.action.verb(), self.action.subresource());
-        let attributes = json!({
-            "verb": verb,
-            "version": "v1",
-            "resource": "pods",
-            "subresource": subresource,
-            "namespace": self.namespace,
-            "name": self.pod,
-        });
-        json!({ "spec": { "resourceAttributes": attributes } }).to_string()
+    pub fn attributes(&self) -> Attributes {
+        Attributes {
+            verb: self.action.verb().into(),
+            version: "v1".into(),
+            resource: "pods".into(),
+            subresource: self.action.subresource().into(),
+            namespace: self.namespace.clone(),
+            name: self.pod.clone().unwrap_or_default(),
+            ..Attributes::default()
+        }
     }
 }
 

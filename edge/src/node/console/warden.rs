@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use holdfast_proto::api::json::scalar;
-use holdfast_proto::wire::{Credential, Failure, Request};
+use holdfast_proto::wire::{Credential, Failure};
 use parking_lot::Mutex;
 
 use super::call::Call;
@@ -11,10 +10,10 @@ use super::permits::{Permit, Permits};
 use crate::auth::Caller;
 use crate::data_dir::DataDir;
 use crate::node::stored;
+use crate::serve::access;
 use crate::serve::upstream::Upstream;
 
 const FILE: &str = "permits.json";
-const MAX_REVIEW: usize = 64 << 10;
 
 pub enum Verdict {
     Allowed,
@@ -62,40 +61,12 @@ impl Warden {
         }
     }
 
-    /// An error is no verdict. An apiserver that is starting denies everything, so only a ready one withdraws a permit.
+    /// An error is no verdict.
     async fn review(&self, permit: &Permit, credential: &Credential) -> Result<bool, Failure> {
-        let is_allowed = self.ask(permit, credential).await?;
-        if is_allowed || !self.permits.lock().all().contains(permit) {
-            return Ok(is_allowed);
-        }
-        let ready = Request { method: "GET".into(), target: "/readyz".into(), ..Request::default() };
-        match self.upstream.fetch(ready, MAX_REVIEW).await?.code {
-            200 => self.ask(permit, credential).await,
-            _ => Err(Failure::unavailable("the cloud's apiserver is not ready")),
-        }
-    }
-
-    async fn ask(&self, permit: &Permit, credential: &Credential) -> Result<bool, Failure> {
-        let request = Request {
-            credential: Some(credential.clone()),
-            method: "POST".into(),
-            target: "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews".into(),
-            content_type: "application/json".into(),
-            body: permit.review().into(),
-            ..Request::default()
-        };
-        let reply = match self.upstream.fetch(request, MAX_REVIEW).await {
-            Err(why) if why.is_answer() => return Ok(false),
-            fetched => fetched?,
-        };
-        let error = scalar(&reply.body, "status.evaluationError").filter(|error| !error.is_empty());
-        match (scalar(&reply.body, "status.allowed").as_deref(), error) {
-            (Some("true"), _) => Ok(true),
-            (Some("false"), None) => Ok(false),
-            (_, error) => Err(Failure::unavailable(format!(
-                "access cannot be checked: {:.300}",
-                error.unwrap_or_else(|| reply.message())
-            ))),
+        let is_held = self.permits.lock().all().contains(permit);
+        match is_held {
+            true => access::review_again(&self.upstream, credential, &permit.attributes()).await,
+            false => access::review(&self.upstream, credential, &permit.attributes()).await,
         }
     }
 

@@ -1,0 +1,79 @@
+//! Asks the apiserver what a caller may do, for what the edge answers in its place and has no grant for.
+
+use holdfast_proto::api::json::scalar;
+use holdfast_proto::wire::{Credential, Failure, Request};
+use prost::Message;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::upstream::Upstream;
+
+pub const REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
+const MAX_REVIEW: usize = 64 << 10;
+
+/// What a request asks to do, as a review has it. An empty namespace or name stands for all.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Message, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Attributes {
+    #[prost(string, tag = "1")]
+    pub namespace: String,
+    #[prost(string, tag = "2")]
+    pub verb: String,
+    #[prost(string, tag = "3")]
+    pub group: String,
+    #[prost(string, tag = "4")]
+    pub version: String,
+    #[prost(string, tag = "5")]
+    pub resource: String,
+    #[prost(string, tag = "6")]
+    pub subresource: String,
+    #[prost(string, tag = "7")]
+    pub name: String,
+}
+
+/// An error is no verdict.
+pub async fn review(upstream: &Upstream, credential: &Credential, attributes: &Attributes) -> Result<bool, Failure> {
+    let request = Request {
+        credential: Some(credential.clone()),
+        method: "POST".into(),
+        target: REVIEWS.into(),
+        content_type: "application/json".into(),
+        body: json!({ "spec": { "resourceAttributes": attributes } }).to_string().into(),
+        ..Request::default()
+    };
+    let reply = match upstream.fetch(request, MAX_REVIEW).await {
+        Err(why) if why.is_answer() => return Ok(false),
+        fetched => fetched?,
+    };
+    let error = scalar(&reply.body, "status.evaluationError").filter(|error| !error.is_empty());
+    match (scalar(&reply.body, "status.allowed").as_deref(), error) {
+        (Some("true"), _) => Ok(true),
+        (Some("false"), None) => Ok(false),
+        (_, error) => Err(Failure::unavailable(format!(
+            "access cannot be checked: {:.300}",
+            error.unwrap_or_else(|| reply.message())
+        ))),
+    }
+}
+
+/// For what was allowed before, so that a no will withdraw it.
+pub async fn review_again(
+    upstream: &Upstream,
+    credential: &Credential,
+    attributes: &Attributes,
+) -> Result<bool, Failure> {
+    if review(upstream, credential, attributes).await? {
+        return Ok(true);
+    }
+    check_ready(upstream).await?;
+    review(upstream, credential, attributes).await
+}
+
+/// An apiserver that is starting denies everything.
+pub async fn check_ready(upstream: &Upstream) -> Result<(), Failure> {
+    let ready = Request { method: "GET".into(), target: "/readyz".into(), ..Request::default() };
+    match upstream.fetch(ready, MAX_REVIEW).await?.code {
+        200 => Ok(()),
+        _ => Err(Failure::unavailable("the cloud's apiserver is not ready")),
+    }
+}
