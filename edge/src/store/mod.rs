@@ -8,6 +8,7 @@ mod records;
 pub mod rows;
 mod writer;
 
+use std::ffi::CStr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -184,7 +185,16 @@ fn remove(path: &Path) -> Result<()> {
 
 /// The writing connection and the reading one.
 fn connect(path: &Path, migrations: &[Migration]) -> Result<(Connection, Connection)> {
-    let mut writer = Connection::open(path)?;
+    match connect_by(path, migrations, c"unix") {
+        // At each start SQLite makes the index of its log anew, for which a full disk has no room. This way keeps the
+        // index in memory, and other programs out of the file.
+        Err(Error::Failed(why)) => connect_by(path, migrations, c"unix-excl").map_err(|_| Error::Failed(why)),
+        connected => connected,
+    }
+}
+
+fn connect_by(path: &Path, migrations: &[Migration], file_system: &CStr) -> Result<(Connection, Connection)> {
+    let mut writer = Connection::open_with_flags_and_vfs(path, OpenFlags::default(), file_system)?;
     // Keeps the files as they are on a close: a newer release's untouched, and ours readable on a full disk.
     writer.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     writer.busy_timeout(Duration::from_millis(250))?;
@@ -194,7 +204,8 @@ fn connect(path: &Path, migrations: &[Migration]) -> Result<(Connection, Connect
         "PRAGMA cache_size = -192; PRAGMA journal_size_limit = 8388608; PRAGMA wal_autocheckpoint = 2000;
          SELECT count(*) FROM subscriptions;",
     )?;
-    let reader = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let reader = Connection::open_with_flags_and_vfs(path, flags, file_system)?;
     // Otherwise SQLite plans a statement again for each new range of keys.
     for connection in [&writer, &reader] {
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;

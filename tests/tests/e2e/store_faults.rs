@@ -281,3 +281,23 @@ async fn objects_are_stored_against_a_sample_which_is_no_secret_and_goes_with_it
     until("access is gone", async || edge.api.get(CONFIGMAPS).await.code == 403).await;
     until("the sample has gone", async || count(&edge, samples) == 0).await;
 }
+
+#[tokio::test]
+async fn an_edge_starts_on_a_full_disk() {
+    let world = World::start().await;
+    let mut setup = world.setup("a").await;
+    let shim = Shim::install(&mut setup).await;
+    let mut edge = world.connect(setup).await;
+    world.create(&["before"]).await;
+    let stored = edge.api.items(CONFIGMAPS).await;
+
+    shim.set_disk_full(true);
+    edge.restart_offline().await;
+    assert_eq!(edge.api.items(CONFIGMAPS).await, stored);
+    shim.set_disk_full(false);
+    world.create(&["after"]).await;
+    edge.reconnect().await;
+    until("it follows again", async || edge.status().await["subscriptions"][0]["objects"] == 2).await;
+    edge.restart_offline().await;
+    assert_eq!(edge.api.items(CONFIGMAPS).await, world.admin.items(CONFIGMAPS).await);
+}
