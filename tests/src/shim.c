@@ -77,10 +77,16 @@ ssize_t pread64(int file, void *bytes, size_t count, off64_t offset) {
     return syscall(SYS_pread64, file, bytes, count, offset);
 }
 
+/* Whether a write would make its file longer. */
+static int grows(int file, off64_t end) {
+    struct stat status;
+    return fstat(file, &status) || end > status.st_size;
+}
+
 /* SQLite writes with this, and the log does not. */
 ssize_t pwrite64(int file, const void *bytes, size_t count, off64_t offset) {
     use_power();
-    if (setting("disk-full")) {
+    if (setting("disk-full") || (setting("no-growth") && grows(file, offset + count))) {
         errno = ENOSPC;
         return -1;
     }

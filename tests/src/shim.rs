@@ -37,6 +37,12 @@ impl Shim {
         );
     }
 
+    /// As on a full ext4: a file can be overwritten, and cannot grow.
+    pub fn set_no_growth(&self, full: bool) {
+        self.set("no-growth", full.into());
+    }
+
+    /// As on a full disk that copies on write: not even overwriting works.
     pub fn set_disk_full(&self, full: bool) {
         self.set("disk-full", full.into());
     }

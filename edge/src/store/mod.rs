@@ -1,5 +1,6 @@
 //! The store: all SQL. One connection writes, and a second one reads what has been committed.
 
+pub(crate) mod ledger;
 mod markers;
 #[doc(hidden)]
 pub mod migrations;

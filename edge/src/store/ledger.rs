@@ -1,0 +1,226 @@
+//! A ledger: a small database of keys and values, for what the cloud cannot send again. It is apart from the replica,
+//! which may be thrown away at any time.
+
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, params};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::{Error, Result, remove};
+
+/// Of the table, and of all values in it.
+const FORMAT: i64 = 1;
+const PAGE_SIZE: usize = 1024;
+
+/// Without a value, its key is removed.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Entry {
+    pub key: String,
+    pub value: Option<Bytes>,
+}
+
+impl Entry {
+    pub fn set(key: impl Into<String>, value: impl Into<Bytes>) -> Self {
+        Self { key: key.into(), value: Some(value.into()) }
+    }
+
+    pub fn remove(key: impl Into<String>) -> Self {
+        Self { key: key.into(), value: None }
+    }
+}
+
+pub struct Ledger {
+    path: PathBuf,
+    /// How many bytes the file takes from the start, so that it can be written on a disk that fills later.
+    room: usize,
+    /// `None` until there is a file.
+    connection: Option<Connection>,
+}
+
+fn checksum(key: &str, value: &[u8]) -> i64 {
+    xxh3_64_with_seed(value, xxh3_64(key.as_bytes())) as i64
+}
+
+impl Ledger {
+    /// With its entries, by key. It makes no file. One that is damaged is replaced, with what can still be read of it.
+    pub fn open(path: &Path, room: usize) -> Result<(Self, Vec<Entry>)> {
+        let (mut ledger, mut entries) = (Self { path: path.into(), room, connection: None }, Vec::new());
+        if path.exists() {
+            match ledger.load(&mut entries) {
+                Err(why @ (Error::Corrupt(_) | Error::Damaged(_))) => {
+                    tracing::error!(file = %path.display(), saved = entries.len(), "{why}; only a part of it is kept");
+                    ledger.erase()?;
+                    if let Err(error) = ledger.write(&entries) {
+                        tracing::error!(file = %path.display(), %error, "that part will not outlast a restart");
+                    }
+                }
+                loaded => loaded?,
+            }
+        }
+        entries.sort_by(|a, b| a.key.cmp(&b.key));
+        Ok((ledger, entries))
+    }
+
+    fn load(&mut self, entries: &mut Vec<Entry>) -> Result<()> {
+        let connection = connect(&self.path)?;
+        // The power failed while it was being made.
+        if format_of(&connection)? == 0 {
+            return Ok(());
+        }
+        let mut is_whole = true;
+        let mut statement = connection.prepare("SELECT key, value, checksum FROM entries")?;
+        let mut rows = statement.raw_query();
+        while let Some(row) = rows.next()? {
+            match <(String, Vec<u8>, i64)>::try_from(row) {
+                Ok((key, value, sum)) if sum == checksum(&key, &value) => entries.push(Entry::set(key, value)),
+                _ => is_whole = false,
+            }
+        }
+        if !is_whole {
+            return Err(Error::Damaged("an entry does not match its checksum"));
+        }
+        match connection.pragma_query_value(None, "integrity_check", |row| row.get::<_, String>(0))? {
+            verdict if verdict == "ok" => {}
+            verdict => return Err(Error::Corrupt(verdict)),
+        }
+        drop(rows);
+        drop(statement);
+        self.reserve(&connection);
+        self.connection = Some(connection);
+        Ok(())
+    }
+
+    /// Makes the file if there is none. After an error, none of the entries is written.
+    pub fn write(&mut self, entries: &[Entry]) -> Result<()> {
+        let connection = match &mut self.connection {
+            Some(connection) => connection,
+            None => self.connection.insert(self.create()?),
+        };
+        let transaction = connection.transaction()?;
+        for Entry { key, value } in entries {
+            match value {
+                Some(value) => transaction
+                    .prepare_cached(
+                        "INSERT INTO entries VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET value = ?2, checksum = ?3",
+                    )?
+                    .execute(params![key, &value[..], checksum(key, value)])?,
+                None => transaction.prepare_cached("DELETE FROM entries WHERE key = ?1")?.execute([key])?,
+            };
+        }
+        Ok(transaction.commit()?)
+    }
+
+    pub fn erase(&mut self) -> Result<()> {
+        self.connection = None;
+        remove(&self.path)
+    }
+
+    fn create(&self) -> Result<Connection> {
+        let connection = connect(&self.path)?;
+        if format_of(&connection)? == 0 {
+            connection.execute_batch(&format!(
+                "PRAGMA page_size = {PAGE_SIZE}; PRAGMA journal_mode = WAL;
+                 BEGIN;
+                 CREATE TABLE entries (key TEXT PRIMARY KEY, value BLOB NOT NULL, checksum INTEGER NOT NULL);
+                 PRAGMA user_version = {FORMAT};
+                 COMMIT;"
+            ))?;
+        }
+        self.reserve(&connection);
+        Ok(connection)
+    }
+
+    /// Grows both files. SQLite uses free pages again, and writes its log from the start after each checkpoint.
+    fn reserve(&self, connection: &Connection) {
+        let grow = || {
+            let pages: i64 = connection.pragma_query_value(None, "page_count", |row| row.get(0))?;
+            if pages as usize * PAGE_SIZE >= self.room {
+                return Ok(());
+            }
+            let transaction = connection.unchecked_transaction()?;
+            transaction.execute_batch(&format!(
+                "CREATE TABLE filler (bytes); INSERT INTO filler VALUES (zeroblob({})); DROP TABLE filler;",
+                self.room
+            ))?;
+            transaction.commit()
+        };
+        if let Err(error) = grow() {
+            tracing::warn!(file = %self.path.display(), %error, "cannot take room for the day that the disk is full");
+        }
+    }
+}
+
+fn format_of(connection: &Connection) -> Result<i64> {
+    match connection.pragma_query_value(None, "user_version", |row| row.get(0))? {
+        format @ 0..=FORMAT => Ok(format),
+        format => Err(Error::Failed(format!(
+            "it was written by a newer release (format {format}; this one knows {FORMAT}): upgrade holdfast-edge"
+        ))),
+    }
+}
+
+fn connect(path: &Path) -> Result<Connection> {
+    let connection = Connection::open(path)?;
+    // The log stays, with the room that it has.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    // With the file to itself, SQLite writes nothing to open it.
+    connection.execute_batch(
+        "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = FULL; PRAGMA cell_size_check = ON;
+         PRAGMA temp_store = MEMORY; PRAGMA cache_size = -32;
+         PRAGMA wal_autocheckpoint = 256; PRAGMA journal_size_limit = 655360;",
+    )?;
+    Ok(connection)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ROOM: usize = 1 << 20;
+
+    fn numbered(number: usize) -> Entry {
+        Entry::set(format!("{number:05}"), format!("value {number:05} ").repeat(30))
+    }
+
+    #[test]
+    fn its_files_do_not_grow_once_they_are_made() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("a.db");
+        let sizes = || ["db", "db-wal"].map(|extension| path.with_extension(extension).metadata().unwrap().len());
+        let (mut ledger, _) = Ledger::open(&path, ROOM).unwrap();
+        assert!(!path.exists());
+        ledger.write(&[numbered(0)]).unwrap();
+        let before = sizes();
+        for number in 1..1000 {
+            ledger.write(&[numbered(number)]).unwrap();
+            assert_eq!(sizes(), before);
+        }
+        ledger.write(&[Entry::remove("00000")]).unwrap();
+        drop(ledger);
+        assert_eq!(Ledger::open(&path, ROOM).unwrap().1, (1..1000).map(numbered).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn damage_costs_only_what_it_hits_and_a_newer_format_is_left_alone() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("a.db");
+        Ledger::open(&path, ROOM).unwrap().0.write(&[0, 1, 2].map(numbered)).unwrap();
+        let change = |sql| Connection::open(&path).unwrap().execute_batch(sql).unwrap();
+        change("UPDATE entries SET value = x'00' WHERE key = '00001'");
+        for _ in 0..2 {
+            assert_eq!(Ledger::open(&path, ROOM).unwrap().1, [0, 2].map(numbered));
+        }
+
+        change("PRAGMA user_version = 2");
+        let file = std::fs::read(&path).unwrap();
+        assert!(Ledger::open(&path, ROOM).err().unwrap().to_string().contains("newer release"));
+        assert_eq!(std::fs::read(&path).unwrap(), file);
+
+        std::fs::write(&path, "no database".repeat(100)).unwrap();
+        let (mut ledger, entries) = Ledger::open(&path, ROOM).unwrap();
+        assert_eq!(entries, []);
+        ledger.write(&[numbered(0)]).unwrap();
+    }
+}
