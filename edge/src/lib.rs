@@ -7,6 +7,7 @@ mod http;
 mod link;
 mod metrics;
 mod node;
+mod objects;
 mod pin;
 mod released;
 pub mod replica;
