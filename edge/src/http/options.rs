@@ -61,10 +61,10 @@ pub fn continue_token(scope: &Scope, version: Version, start: &[u8], left: Optio
     BASE64_URL_SAFE_NO_PAD.encode(serde_json::to_vec(&token).unwrap_or_default())
 }
 
-struct Query<'a>(Vec<(Cow<'a, str>, Cow<'a, str>)>);
+pub struct Query<'a>(Vec<(Cow<'a, str>, Cow<'a, str>)>);
 
 impl<'a> Query<'a> {
-    fn new(query: &'a str) -> Self {
+    pub fn new(query: &'a str) -> Self {
         // Go drops these pairs.
         let is_escape =
             |rest: &str| rest.as_bytes().get(..2).is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit));
@@ -72,15 +72,15 @@ impl<'a> Query<'a> {
         Self(pairs.flat_map(|pair| form_urlencoded::parse(pair.as_bytes())).collect())
     }
 
-    fn get(&self, name: &str) -> Option<&str> {
+    pub fn get(&self, name: &str) -> Option<&str> {
         self.0.iter().find(|(key, _)| key == name).map(|(_, value)| &**value)
     }
 
-    fn text(&self, name: &str) -> &str {
+    pub fn text(&self, name: &str) -> &str {
         self.get(name).unwrap_or_default()
     }
 
-    fn flag(&self, name: &str) -> Option<bool> {
+    pub fn flag(&self, name: &str) -> Option<bool> {
         self.get(name).map(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
     }
 
@@ -157,7 +157,7 @@ pub fn not_acceptable(message: &str) -> Status {
     Status::new(406, "NotAcceptable", message)
 }
 
-fn scope(
+pub fn scope(
     ObjectsPath { resource, namespace, name, .. }: &ObjectsPath,
     query: &Query<'_>,
     verb: Verb,
@@ -197,24 +197,17 @@ impl Causes {
     }
 
     fn finish(self) -> Result<(), Status> {
-        let texts: Vec<_> = self.0.iter().map(|(_, field, message)| format!("{field}: {message}")).collect();
-        let text = match &texts[..] {
-            [] => return Ok(()),
-            [only] => only.clone(),
-            several => format!("[{}]", several.join(", ")),
+        let cause = |(reason, field, message): (&str, &str, String)| FieldCause {
+            reason: reason.into(),
+            message,
+            field: field.into(),
         };
-        let causes: Vec<_> = self
-            .0
-            .into_iter()
-            .map(|(reason, field, message)| FieldCause { reason: reason.into(), message, field: field.into() })
-            .collect();
-        let status = Status::new(422, "Invalid", format!("ListOptions.meta.k8s.io \"\" is invalid: {text}"));
-        Err(status.with_details(Details {
-            name: String::new(),
-            group: "meta.k8s.io".into(),
-            kind: "ListOptions".into(),
-            causes,
-        }))
+        let causes: Vec<_> = self.0.into_iter().map(cause).collect();
+        if causes.is_empty() {
+            return Ok(());
+        }
+        let (group, kind) = ("meta.k8s.io".into(), "ListOptions".into());
+        Err(Status::invalid(Details { name: String::new(), group, kind, causes }))
     }
 }
 

@@ -213,7 +213,11 @@ fn unexpected(found: &str, expected: &str) -> Malformed {
 
 /// One label, as `KEY=VALUE`.
 pub fn parse_label(text: &str) -> Option<(&str, &str)> {
-    text.split_once('=').filter(|(key, value)| is_key(key) && (value.is_empty() || is_name(value)))
+    text.split_once('=').filter(|(key, value)| is_key(key) && is_value(value))
+}
+
+pub fn is_value(text: &str) -> bool {
+    text.is_empty() || is_name(text)
 }
 
 fn is_name(text: &str) -> bool {
@@ -224,7 +228,8 @@ fn is_name(text: &str) -> bool {
         && text.chars().all(|c| edge(c) || "-_.".contains(c))
 }
 
-fn is_key(text: &str) -> bool {
+/// Also the form of an annotation's key and of a finalizer.
+pub fn is_key(text: &str) -> bool {
     match text.split_once('/') {
         Some((prefix, name)) => is_subdomain(prefix) && is_name(name),
         None => is_name(text),

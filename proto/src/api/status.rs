@@ -58,13 +58,33 @@ impl Status {
     }
 
     pub fn not_found(resource: &Resource, name: &str) -> Self {
+        Self::about(resource, name, 404, "NotFound", "not found")
+    }
+
+    pub fn already_exists(resource: &Resource, name: &str) -> Self {
+        Self::about(resource, name, 409, "AlreadyExists", "already exists")
+    }
+
+    /// `predicate` follows the object's name in the message.
+    pub fn about(resource: &Resource, name: &str, code: u32, reason: &str, predicate: &str) -> Self {
         let details = Details {
             name: name.into(),
             group: resource.group.clone(),
             kind: resource.plural.clone(),
             causes: Vec::new(),
         };
-        Self::new(404, "NotFound", format!("{resource} {name:?} not found")).with_details(details)
+        Self::new(code, reason, format!("{resource} {name:?} {predicate}")).with_details(details)
+    }
+
+    /// `details` name the object, and have at least one cause.
+    pub fn invalid(details: Details) -> Self {
+        let Details { name, group, kind, causes } = &details;
+        let texts: Vec<_> = causes.iter().map(|cause| format!("{}: {}", cause.field, cause.message)).collect();
+        let text = match &texts[..] {
+            [only] => only.clone(),
+            several => format!("[{}]", several.join(", ")),
+        };
+        Self::new(422, "Invalid", format!("{kind}.{group} {name:?} is invalid: {text}")).with_details(details)
     }
 
     pub fn expired(message: impl Into<String>) -> Self {
