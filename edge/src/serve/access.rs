@@ -1,6 +1,7 @@
 //! Asks the apiserver what a caller may do, for what the edge answers in its place and has no grant for.
 
 use holdfast_proto::api::json::scalar;
+use holdfast_proto::api::scope::Resource;
 use holdfast_proto::wire::{Credential, Failure, Request};
 use prost::Message;
 use serde::{Deserialize, Serialize};
@@ -31,6 +32,22 @@ pub struct Attributes {
     pub name: String,
 }
 
+impl Attributes {
+    pub fn new(verb: &str, resource: &Resource, namespace: &str, name: &str) -> Self {
+        let Resource { group, version, plural } = resource.clone();
+        let (namespace, verb, name) = (namespace.into(), verb.into(), name.into());
+        Self { namespace, verb, group, version, resource: plural, subresource: String::new(), name }
+    }
+
+    /// Whether one who may do this may do `other`. RBAC does not tell versions apart.
+    pub fn covers(&self, other: &Self) -> bool {
+        (&self.verb, &self.group, &self.resource, &self.subresource)
+            == (&other.verb, &other.group, &other.resource, &other.subresource)
+            && (self.namespace.is_empty() || self.namespace == other.namespace)
+            && (self.name.is_empty() || self.name == other.name)
+    }
+}
+
 /// An error is no verdict.
 pub async fn review(upstream: &Upstream, credential: &Credential, attributes: &Attributes) -> Result<bool, Failure> {
     let request = Request {
@@ -56,14 +73,16 @@ pub async fn review(upstream: &Upstream, credential: &Credential, attributes: &A
     }
 }
 
-/// For what was allowed before, so that a no will withdraw it.
-pub async fn review_again(
+/// Of a permit. If that `is_held`, a no will withdraw it, and is made sure of.
+pub async fn review_of(
     upstream: &Upstream,
     credential: &Credential,
     attributes: &Attributes,
+    is_held: bool,
 ) -> Result<bool, Failure> {
-    if review(upstream, credential, attributes).await? {
-        return Ok(true);
+    let is_allowed = review(upstream, credential, attributes).await?;
+    if is_allowed || !is_held {
+        return Ok(is_allowed);
     }
     check_ready(upstream).await?;
     review(upstream, credential, attributes).await

@@ -64,10 +64,7 @@ impl Warden {
     /// An error is no verdict.
     async fn review(&self, permit: &Permit, credential: &Credential) -> Result<bool, Failure> {
         let is_held = self.permits.lock().all().contains(permit);
-        match is_held {
-            true => access::review_again(&self.upstream, credential, &permit.attributes()).await,
-            false => access::review(&self.upstream, credential, &permit.attributes()).await,
-        }
+        access::review_of(&self.upstream, credential, &permit.attributes(), is_held).await
     }
 
     /// Resolves once the verdicts are on disk.
@@ -91,24 +88,15 @@ impl Warden {
 
     /// On each connection, and then from time to time.
     pub async fn recheck(self: Arc<Self>) {
-        let mut terms = self.upstream.link.terms();
-        loop {
-            let current = *terms.borrow_and_update();
-            let round = async {
-                let Some(current) = current else { return std::future::pending().await };
-                let permits = self.permits.lock().all().clone();
-                for permit in &permits {
-                    if self.still_holds(permit).await == Ok(false) {
-                        self.note([(permit, false)]).await;
-                    }
+        let check = || async {
+            let permits = self.permits.lock().all().clone();
+            for permit in &permits {
+                if self.still_holds(permit).await == Ok(false) {
+                    self.note([(permit, false)]).await;
                 }
-                tokio::time::sleep(current.recheck_interval).await;
-            };
-            tokio::select! {
-                () = round => {}
-                changed = terms.changed() => if changed.is_err() { return },
             }
-        }
+        };
+        self.upstream.link.at_each_recheck(check).await;
     }
 
     async fn still_holds(&self, permit: &Permit) -> Result<bool, Failure> {
