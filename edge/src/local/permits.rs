@@ -1,0 +1,72 @@
+//! What the apiserver has last allowed callers to do with local leases and Events. It holds while the link is down.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::kept::Book;
+use crate::auth::Caller;
+use crate::serve::access::Attributes;
+use crate::store::ledger::Entry;
+
+const MAX_PERMITS: usize = 1024;
+
+/// Its JSON is the key of its entry. This is a file format.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Permit {
+    /// As [`Caller::stored_name`] gives it.
+    caller: String,
+    pub attributes: Attributes,
+}
+
+impl Permit {
+    pub fn new(caller: &Caller, attributes: Attributes) -> Self {
+        Self { caller: caller.stored_name(), attributes }
+    }
+
+    pub fn caller(&self) -> Caller {
+        Caller::from_stored_name(&self.caller)
+    }
+}
+
+#[derive(Default)]
+pub struct Permits(BTreeSet<Permit>);
+
+impl Book for Permits {
+    const FILE: &str = "local-permits.db";
+    const ROOM: usize = 1 << 20;
+
+    fn enter(&mut self, Entry { key, value }: Entry) {
+        let Ok(permit) = serde_json::from_str(&key) else { return };
+        match value {
+            Some(_) => self.0.insert(permit),
+            None => self.0.remove(&permit),
+        };
+    }
+}
+
+impl Permits {
+    pub fn all(&self) -> &BTreeSet<Permit> {
+        &self.0
+    }
+
+    pub fn of(&self, caller: &Caller) -> impl Iterator<Item = &Permit> {
+        let first = Permit::new(caller, Attributes::default());
+        self.0.range(first.clone()..).take_while(move |permit| permit.caller == first.caller)
+    }
+
+    pub fn allows(&self, caller: &Caller, attributes: &Attributes) -> bool {
+        self.of(caller).any(|permit| permit.attributes.covers(attributes))
+    }
+
+    /// The entries that take in the apiserver's verdicts.
+    pub fn note(&self, verdicts: Vec<(Permit, bool)>) -> Vec<Entry> {
+        let mut room = 0..MAX_PERMITS.saturating_sub(self.0.len());
+        let news = verdicts.into_iter().filter(|(permit, is_allowed)| self.0.contains(permit) != *is_allowed);
+        let entry = |(permit, is_allowed): (Permit, bool)| {
+            let key = serde_json::to_string(&permit).ok()?;
+            if is_allowed { room.next().map(|_| Entry::set(key, "")) } else { Some(Entry::remove(key)) }
+        };
+        news.filter_map(entry).collect()
+    }
+}
