@@ -1,0 +1,355 @@
+//! What a write does to the local leases, by the rules of kube-apiserver. It has no disk and no clock.
+
+use bytes::Bytes;
+use holdfast_proto::api::object::key;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::api::status::Status;
+use serde_json::Value;
+
+use super::managers::{Managers, Writer};
+use super::resource;
+use super::shelf::Shelf;
+use super::validation::{lacks_version, validate};
+use crate::objects::patch::Patch;
+use crate::objects::{self, Decoded, Kind, Lease, Metadata, Preconditions, Time};
+use crate::store::ledger::Entry;
+
+/// Of a lease as JSON, and of a request's body.
+pub const MAX_LEASE: usize = 64 << 10;
+const MAX_LEASES: usize = 1024;
+const MAX_BYTES: usize = 1 << 20;
+
+pub enum Action {
+    Create(Decoded<Lease>),
+    Update(Decoded<Lease>),
+    Patch(Patch),
+    Delete(Preconditions),
+    DeleteAll(Scope),
+}
+
+/// What comes of a field that a Lease does not have.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Unknown {
+    Ignore,
+    #[default]
+    Warn,
+    Refuse,
+}
+
+#[derive(Default)]
+pub struct Options {
+    pub manager: String,
+    pub is_forced: bool,
+    pub is_dry_run: bool,
+    pub unknown: Unknown,
+}
+
+pub struct Write {
+    pub namespace: String,
+    /// Empty for [`Action::DeleteAll`].
+    pub name: String,
+    pub action: Action,
+    pub options: Options,
+}
+
+/// What a write takes from outside.
+pub struct Circumstances {
+    pub now: Time,
+    /// For a new lease.
+    pub uid: String,
+    /// Whether the caller may make one. An update and an apply do so if there is none.
+    pub may_create: bool,
+}
+
+#[derive(Debug)]
+pub enum Outcome {
+    Created(Bytes),
+    /// Also one that is to be deleted once its finalizers are gone.
+    Changed(Bytes),
+    Deleted {
+        uid: String,
+    },
+    DeletedAll(Vec<Bytes>),
+}
+
+#[derive(Clone, Default, PartialEq)]
+struct Stored {
+    lease: Lease,
+    managers: Managers,
+}
+
+impl Stored {
+    fn parse(json: &[u8]) -> Result<Self, Status> {
+        let value: Value = serde_json::from_slice(json).unwrap_or_default();
+        let managers = Managers::from_json(&value["metadata"]["managedFields"]);
+        Ok(Self { lease: objects::from_value(value)?.object, managers })
+    }
+
+    fn to_json(&self) -> Bytes {
+        let mut value = objects::to_value(&self.lease);
+        if let Some(managers) = self.managers.to_json() {
+            value["metadata"]["managedFields"] = managers;
+        }
+        objects::to_json::<Lease>(&value).into()
+    }
+}
+
+/// A write that is being decided.
+pub struct Decision<'a> {
+    shelf: &'a Shelf,
+    write: &'a Write,
+    circumstances: Circumstances,
+    pub entries: Vec<Entry>,
+    pub warnings: Vec<String>,
+}
+
+impl Write {
+    pub fn verb(&self) -> &'static str {
+        match self.action {
+            Action::Create(_) => "create",
+            Action::Update(_) => "update",
+            Action::Patch(_) => "patch",
+            Action::Delete(_) => "delete",
+            Action::DeleteAll(_) => "deletecollection",
+        }
+    }
+
+    /// Whether it makes the lease if that is missing, although its verb is another.
+    pub fn may_turn_into_create(&self) -> bool {
+        matches!(self.action, Action::Update(_) | Action::Patch(Patch::Apply(_)))
+    }
+
+    fn conflict(&self, why: &str) -> Status {
+        let mut status = Status::about(&resource(), &self.name, 409, "Conflict", "");
+        status.message = format!("Operation cannot be fulfilled on {} {:?}: {why}", resource(), self.name);
+        status
+    }
+
+    fn check_precondition(&self, what: &str, wanted: Option<&str>, found: &str) -> Result<(), Status> {
+        match wanted.filter(|wanted| *wanted != found) {
+            Some(wanted) => Err(self.conflict(&format!(
+                "Precondition failed: {what} in precondition: {wanted}, {what} in object meta: {found}"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// In a few errors the apiserver has the kind where it otherwise has the resource.
+fn naming_the_kind(mut status: Status) -> Status {
+    status.details.iter_mut().for_each(|details| details.kind = Lease::KIND.into());
+    status
+}
+
+impl<'a> Decision<'a> {
+    pub fn new(shelf: &'a Shelf, write: &'a Write, circumstances: Circumstances) -> Self {
+        Self { shelf, write, circumstances, entries: Vec::new(), warnings: Vec::new() }
+    }
+
+    pub fn decide(&mut self) -> Result<Outcome, Status> {
+        let Write { namespace, name, action, .. } = self.write;
+        let old = self.shelf.all().get(&key(namespace, name)).map(|json| Stored::parse(json)).transpose()?;
+        match (action, old) {
+            (Action::Create(sent), old) => {
+                let lease = self.take(sent)?;
+                if !lease.metadata.resource_version.is_empty() {
+                    return Err(Status::new(500, "", "resourceVersion should not be set on objects to be created"));
+                }
+                let created = self.create(self.updated(&Stored::default(), lease))?;
+                old.map_or(Ok(created), |_| Err(Status::already_exists(&resource(), name)))
+            }
+            (Action::Update(sent), old) => self.update(sent, old),
+            (Action::Patch(Patch::Apply(wanted)), old) => self.apply(wanted, old),
+            (Action::Patch(patch), Some(old)) => {
+                let mut value = objects::to_value(&old.lease);
+                patch.change(&mut value, MAX_LEASE)?;
+                let invalid = |status: Status| Status { code: 422, reason: "Invalid".into(), ..status };
+                let lease = self.take(&objects::from_value(value).map_err(invalid)?)?;
+                self.replace(self.updated(&old, lease), &old)
+            }
+            (Action::Delete(Preconditions { uid, resource_version }), Some(old)) => {
+                let metadata = &old.lease.metadata;
+                let check = |what, wanted: &Option<String>, found| {
+                    self.write.check_precondition(what, wanted.as_deref(), found).map_err(naming_the_kind)
+                };
+                check("UID", uid, &metadata.uid)?;
+                check("ResourceVersion", resource_version, &metadata.resource_version)?;
+                Ok(self.delete(old))
+            }
+            (Action::DeleteAll(scope), _) => {
+                let all: Vec<_> = self.shelf.list(scope, self.shelf.version())?.into_iter().map(|it| it.1).collect();
+                all.iter().try_for_each(|json| Stored::parse(json).map(|old| _ = self.delete(old)))?;
+                Ok(Outcome::DeletedAll(all))
+            }
+            (Action::Patch(_) | Action::Delete(_), None) => Err(Status::not_found(&resource(), name)),
+        }
+    }
+
+    /// The lease that was sent, if it fits the request.
+    fn take(&mut self, Decoded { object, unknown }: &Decoded<Lease>) -> Result<Lease, Status> {
+        let (Write { namespace, name, options, .. }, mut lease) = (self.write, object.clone());
+        let complaints: Vec<_> = unknown.iter().take(20).map(|path| format!("unknown field {path:.200?}")).collect();
+        match options.unknown {
+            Unknown::Refuse if !complaints.is_empty() => {
+                return Err(Status::bad_request(format!("strict decoding error: {}", complaints.join(", "))));
+            }
+            Unknown::Warn => self.warnings = complaints,
+            _ => {}
+        }
+        if !["", namespace].contains(&lease.metadata.namespace.as_str()) {
+            let why = "the namespace of the provided object does not match the namespace sent on the request";
+            return Err(Status::bad_request(why));
+        }
+        if lease.metadata.name != *name {
+            let sent = &lease.metadata.name;
+            let why = format!("the name of the object ({sent:.300}) does not match the name on the URL ({name})");
+            return Err(Status::bad_request(why));
+        }
+        (lease.metadata.namespace, lease.spec.strategy, lease.spec.preferred_holder) = (namespace.clone(), None, None);
+        Ok(lease)
+    }
+
+    fn writer(&self) -> Writer<'a> {
+        Writer { name: &self.write.options.manager, time: self.circumstances.now }
+    }
+
+    fn updated(&self, old: &Stored, lease: Lease) -> Stored {
+        let mut managers = old.managers.clone();
+        managers.update(self.writer(), &objects::to_value(&old.lease), &objects::to_value(&lease));
+        Stored { lease, managers }
+    }
+
+    fn update(&mut self, sent: &Decoded<Lease>, old: Option<Stored>) -> Result<Outcome, Status> {
+        let lease = self.take(sent)?;
+        let uid = Some(lease.metadata.uid.as_str()).filter(|uid| !uid.is_empty());
+        self.write.check_precondition("UID", uid, old.as_ref().map_or("", |old| &old.lease.metadata.uid))?;
+        match old {
+            None => self.create(self.updated(&Stored::default(), lease)),
+            Some(_) if matches!(&*lease.metadata.resource_version, "" | "0") => Err(lacks_version(&self.write.name)),
+            Some(old) => self.replace(self.updated(&old, lease), &old),
+        }
+    }
+
+    fn apply(&mut self, wanted: &Value, old: Option<Stored>) -> Result<Outcome, Status> {
+        if wanted["apiVersion"].is_null() || wanted["kind"].is_null() || !wanted["metadata"]["managedFields"].is_null()
+        {
+            return Err(Status::bad_request("an apply must have apiVersion and kind, and no managedFields"));
+        }
+        let mut decoded = objects::from_value::<Lease>(wanted.clone())?;
+        if let Some(path) = decoded.unknown.first() {
+            return Err(Status::new(500, "", format!(".{path:.200}: field not declared in schema")));
+        }
+        if old.is_some() && decoded.object.metadata.name.is_empty() {
+            decoded.object.metadata.name.clone_from(&self.write.name);
+        }
+        let wanted = objects::to_value(&self.take(&decoded)?);
+        let Stored { lease, mut managers } = old.clone().unwrap_or_default();
+        let (before, mut after) = (objects::to_value(&lease), objects::to_value(&lease));
+        Patch::Apply(wanted.clone()).change(&mut after, MAX_LEASE)?;
+        managers.apply(self.writer(), [&before, &wanted], &mut after, self.write.options.is_forced)?;
+        let new = Stored { lease: objects::from_value(after)?.object, managers };
+        match old {
+            Some(old) => self.replace(new, &old),
+            None if new.lease.metadata.uid.is_empty() => self.create(new),
+            None => Err(self.write.conflict("it names a UID, and no such object exists")),
+        }
+    }
+
+    fn create(&mut self, mut new: Stored) -> Result<Outcome, Status> {
+        let Circumstances { now, uid, may_create } = &self.circumstances;
+        if !may_create {
+            return Err(self.write.conflict("the object has just been deleted"));
+        }
+        new.lease.metadata = Metadata {
+            uid: uid.clone(),
+            resource_version: String::new(),
+            creation_timestamp: Some(*now),
+            deletion_timestamp: None,
+            deletion_grace_period_seconds: None,
+            ..new.lease.metadata
+        };
+        validate(&new.lease, None)?;
+        self.check_room(&new)?;
+        Ok(Outcome::Created(self.store(new)))
+    }
+
+    fn replace(&mut self, mut new: Stored, old: &Stored) -> Result<Outcome, Status> {
+        let (sent, kept) = (new.lease.metadata, &old.lease.metadata);
+        if !sent.resource_version.is_empty() && sent.resource_version != kept.resource_version {
+            let why = "the object has been modified; please apply your changes to the latest version and try again";
+            return Err(self.write.conflict(why));
+        }
+        new.lease.metadata = Metadata {
+            uid: if sent.uid.is_empty() { kept.uid.clone() } else { sent.uid },
+            resource_version: kept.resource_version.clone(),
+            generation: kept.generation,
+            creation_timestamp: kept.creation_timestamp,
+            deletion_timestamp: kept.deletion_timestamp.or(sent.deletion_timestamp),
+            deletion_grace_period_seconds: kept.deletion_grace_period_seconds,
+            ..sent
+        };
+        validate(&new.lease, Some(&old.lease))?;
+        if new.lease.metadata.deletion_timestamp.is_some() && new.lease.metadata.finalizers.is_empty() {
+            self.put(&new.lease, None);
+            return Ok(Outcome::Changed(new.to_json()));
+        }
+        if new == *old {
+            return Ok(Outcome::Changed(old.to_json()));
+        }
+        self.check_room(&new)?;
+        Ok(Outcome::Changed(self.store(new)))
+    }
+
+    /// Nothing collects garbage here, so how a deletion is to propagate makes no difference.
+    fn delete(&mut self, mut old: Stored) -> Outcome {
+        let metadata = &mut old.lease.metadata;
+        if metadata.finalizers.is_empty() {
+            self.put(&old.lease, None);
+            return Outcome::Deleted { uid: old.lease.metadata.uid };
+        }
+        if metadata.deletion_timestamp.is_some() {
+            return Outcome::Changed(old.to_json());
+        }
+        (metadata.deletion_timestamp, metadata.deletion_grace_period_seconds) = (Some(self.circumstances.now), Some(0));
+        Outcome::Changed(self.store(old))
+    }
+
+    /// However full the shelf is, a lease of the usual size that is there can be renewed.
+    fn check_room(&self, new: &Stored) -> Result<(), Status> {
+        const USUAL: usize = 2 << 10;
+        let (all, size) = (self.shelf.all(), new.to_json().len());
+        let old_size = all.get(&key(&self.write.namespace, &self.write.name)).map(Bytes::len);
+        if size > MAX_LEASE {
+            return Err(Status::too_large(format!("a local lease may have {MAX_LEASE} bytes")));
+        }
+        let is_full = all.values().map(Bytes::len).sum::<usize>() + size > MAX_BYTES;
+        let has_room = match old_size {
+            Some(old_size) => !is_full || size <= old_size.max(USUAL),
+            None => !is_full && all.len() < MAX_LEASES,
+        };
+        let full = || format!("this edge has {MAX_LEASES} local leases or {MAX_BYTES} bytes of them, its limit");
+        if has_room { Ok(()) } else { Err(Status::too_many(full())) }
+    }
+
+    /// Gives it the next version.
+    fn store(&mut self, mut new: Stored) -> Bytes {
+        if !self.write.options.is_dry_run {
+            new.lease.metadata.resource_version = self.next_version().to_string();
+        }
+        let json = new.to_json();
+        self.put(&new.lease, Some(json.clone()));
+        json
+    }
+
+    fn put(&mut self, lease: &Lease, json: Option<Bytes>) {
+        if !self.write.options.is_dry_run {
+            let key = key(&lease.metadata.namespace, &lease.metadata.name);
+            self.entries.extend(Shelf::entries(self.next_version(), &key, json));
+        }
+    }
+
+    /// Each change has two entries.
+    fn next_version(&self) -> u64 {
+        self.shelf.version() + 1 + self.entries.len() as u64 / 2
+    }
+}
