@@ -11,6 +11,7 @@ use clap::{ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand, Valu
 use holdfast_common::process::{self, Logging, Shell, name};
 
 use crate::link::{Address, TokenSource};
+use crate::local::leases::DeclaredList;
 use crate::node::{self, Consent};
 use crate::pin::PinList;
 use crate::run::{Settings, run};
@@ -21,6 +22,7 @@ const EXAMPLES: &str = "Examples:
   holdfast-edge join --cloud wss://hub.example.com:10000 --token-file token.txt
   holdfast-edge run --cloud wss://hub.example.com:10000 --node-name shop-17 --token-file token.txt
   holdfast-edge run ... --pin 'services -A' --pin 'configmaps -n shop -l app=till'
+  holdfast-edge run ... --local-lease shop/till-controller
   kubectl --server http://127.0.0.1:10550 get services
   holdfast-edge status
   holdfast-edge kubeconfig --tls-listen 169.254.20.1:10443 > /etc/kubernetes/kubelet.conf";
@@ -154,6 +156,9 @@ struct Run {
     /// Follow a scope from the start, in kubectl's words: 'pods -n shop -l app=till'. Repeat it, or separate with ';'
     #[arg(long, env = "HOLDFAST_PIN", value_name = "SCOPE", allow_hyphen_values = true)]
     pin: Vec<PinList>,
+    /// Keep a Lease on this device, so that a leader stays one offline. NAME may be *. Repeat it, or separate with ';'
+    #[arg(long, env = "HOLDFAST_LOCAL_LEASE", value_name = "NAMESPACE/NAME")]
+    local_lease: Vec<DeclaredList>,
     #[command(flatten)]
     logging: Logging,
 }
@@ -250,6 +255,7 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
                 console,
                 kubelet,
                 pin,
+                local_lease,
                 logging,
             } = *options;
             logging.init();
@@ -268,6 +274,7 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
                     kubelet_port: kubelet.kubelet_port,
                 },
                 pins: pin.into_iter().flat_map(|list| list.0).collect(),
+                local_leases: local_lease.into_iter().flat_map(|list| list.0).collect(),
             };
             let ended = runtime.block_on(run(settings));
             // A name lookup that hangs must not hold up the exit.

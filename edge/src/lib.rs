@@ -5,6 +5,7 @@ pub mod cli;
 mod data_dir;
 mod http;
 mod link;
+mod local;
 mod metrics;
 mod node;
 mod objects;

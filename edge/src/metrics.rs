@@ -16,6 +16,8 @@ pub enum Source {
     /// The replica, without the cloud.
     Offline,
     Forwarded,
+    /// What this device alone has: local leases, and Events that wait.
+    Local,
     /// Nowhere: it is an error of the edge's, or a rejection.
     Refused,
 }
@@ -67,6 +69,7 @@ impl Metrics {
             Source::Replica => "replica",
             Source::Offline => "offline",
             Source::Forwarded => "forwarded",
+            Source::Local => "local",
             Source::Refused => "refused",
         };
         self.reads.get_or_create(&[("source", source.into()), ("code", code.as_str().into())]).inc();

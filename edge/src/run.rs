@@ -6,12 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use futures::FutureExt;
 use holdfast_common::process;
 use sd_notify::NotifyState;
 
 use crate::data_dir::DataDir;
 use crate::http::{self, Metaserver};
 use crate::link::{Address, Dialer, Link, Membership, TokenSource};
+use crate::local::Local;
+use crate::local::leases::Declared;
 use crate::metrics::Metrics;
 use crate::node::{self, Node};
 use crate::pin::{Pin, Pinned};
@@ -32,6 +35,7 @@ pub struct Settings {
     /// They count only with `tls_listen`.
     pub node: node::Settings,
     pub pins: Vec<Pin>,
+    pub local_leases: Vec<Declared>,
 }
 
 pub async fn run(settings: Settings) -> anyhow::Result<()> {
@@ -45,15 +49,19 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let engine = Store::open(&path).and_then(Engine::new).with_context(|| format!("cannot use {}", path.display()))?;
     let numbers = engine.numbers();
     let replica = Replica::spawn(engine)?;
+    let metrics = Metrics::new(path);
+    let link = Link::new(numbers, metrics.traffic.clone(), metrics.connections.clone());
+    let upstream = Upstream { replica: replica.clone(), link: link.clone() };
+    let local = Local::open(&data, upstream.clone(), settings.local_leases)?;
     if !membership.has_joined() {
         // The edge may have stopped between being revoked and acting on it.
+        local.clone().erase().await;
         replica.carry_out(Command::EraseAll).await;
     }
 
-    let metrics = Metrics::new(path);
-    let link = Link::new(numbers, metrics.traffic.clone(), metrics.connections.clone());
-    let mut dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone());
-    let upstream = Upstream { replica: replica.clone(), link: link.clone() };
+    let to_erase = local.clone();
+    let eraser = Box::new(move || to_erase.clone().erase().boxed());
+    let mut dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone(), eraser);
     let (mut extension, mut shortcut, mut secure) = (None, None, None);
     if let Some(listener) = tls_listener {
         let parts =
@@ -65,7 +73,8 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         replica.carry_out(Command::Derive(None)).await;
     }
     let pins: Vec<_> = settings.pins.into_iter().map(|pin| Arc::new(Pinned::new(pin, &replica.catalog()))).collect();
-    let metaserver = Arc::new(Metaserver::new(Server::new(upstream, extension), shortcut, metrics, pins.clone()));
+    let metaserver =
+        Arc::new(Metaserver::new(Server::new(upstream, extension), local.clone(), shortcut, metrics, pins.clone()));
     tracing::info!(address = %listener.local_addr()?, tls = settings.tls_listen.map(display), "the metaserver listens");
     tokio::spawn(http::serve(metaserver.clone(), listener, None));
     if let Some((listener, tls, tasks)) = secure {
@@ -75,6 +84,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         }
     }
     tokio::spawn(notify_systemd(replica.clone()));
+    tokio::spawn(local.run());
     for pin in pins {
         tokio::spawn(pin.follow(replica.clone(), link.clone()));
     }

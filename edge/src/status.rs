@@ -26,6 +26,8 @@ pub struct Status {
     pub subscriptions: Vec<Subscription>,
     #[serde(default)]
     pub pins: Vec<Pin>,
+    #[serde(default, rename = "localLeases")]
+    pub local_leases: Vec<Lease>,
     /// The newest first.
     pub rejections: Vec<Rejection>,
 }
@@ -78,6 +80,16 @@ pub struct Pin {
     /// Why not, or what looks wrong with it all the same.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Lease {
+    /// As `NAMESPACE/NAME`.
+    pub name: String,
+    pub exists: bool,
+    pub holder: Option<String>,
+    /// By its holder's word.
+    pub renewed: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -144,6 +156,18 @@ impl fmt::Display for Status {
         for Pin { pin, held, reason } in &self.pins {
             let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
             writeln!(f, "  {:<8} {}", if *held { "held" } else { "not held" }, one_line(&format!("{pin}{reason}")))?;
+        }
+        if !self.local_leases.is_empty() {
+            writeln!(f, "\nLocal leases:")?;
+        }
+        for Lease { name, exists, holder, renewed } in &self.local_leases {
+            let renewed = renewed.as_ref().map(|time| format!(", renewed at {time}")).unwrap_or_default();
+            let state = match holder.as_deref() {
+                _ if !exists => "not in use yet".into(),
+                None | Some("") => "free".into(),
+                Some(holder) => format!("held by {holder}{renewed}"),
+            };
+            writeln!(f, "  {}", one_line(&format!("{name}: {state}")))?;
         }
         if !self.rejections.is_empty() {
             writeln!(f, "\nRecent rejections:")?;

@@ -4,6 +4,7 @@ pub mod accept;
 mod credential;
 mod forward;
 mod guard;
+mod leases;
 mod list;
 mod listen;
 mod options;

@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use futures::StreamExt;
 use holdfast_proto::api::object::Record;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Credential, MAX_FRAME_TO_EDGE, Reply, Verb};
-use http::request::Parts;
+use holdfast_proto::wire::{MAX_FRAME_TO_EDGE, Reply, Request, Verb};
 
 use super::forward;
 use super::list::List;
@@ -22,15 +20,9 @@ use crate::serve::source::{self, Choice, ObjectsPath};
 use crate::serve::upstream::Answer;
 use crate::store;
 
-pub async fn answer(
-    server: &Arc<Server>,
-    head: &Parts,
-    credential: Credential,
-    path: ObjectsPath,
-) -> Result<Response, Reply> {
-    let mut for_apiserver = forward::request(head, credential, Bytes::new());
+pub async fn answer(server: &Arc<Server>, mut for_apiserver: Request, path: ObjectsPath) -> Result<Response, Reply> {
     let discovery = server.upstream.replica.catalog().discovery.clone();
-    let (options, minor) = (head.uri.query().unwrap_or_default(), discovery.minor_version.unwrap_or(u32::MAX));
+    let (options, minor) = (for_apiserver.split_target().1, discovery.minor_version.unwrap_or(u32::MAX));
     let request = match source::choose(&discovery, &path, options::parse(&path, options, &for_apiserver.accept, minor))
     {
         Choice::Replica(request) => request,

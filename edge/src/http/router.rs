@@ -15,13 +15,15 @@ use super::forward::{self, Bodies};
 use super::options::{self, not_acceptable};
 use super::path::{self, Route};
 use super::respond::{self, Response};
-use super::{credential, guard, read, websocket};
+use super::{credential, guard, leases, read, websocket};
 use crate::auth::Door;
+use crate::local::{Asker, Local};
 use crate::metrics::{Metrics, Source};
 use crate::pin::Pinned;
 use crate::serve::documents::{self, Document, OpenApi};
 use crate::serve::report;
 use crate::serve::server::Server;
+use crate::serve::source::ObjectsPath;
 
 /// Answers some requests on this device that would otherwise be forwarded.
 pub trait Shortcut: Send + Sync {
@@ -36,6 +38,7 @@ pub trait Shortcut: Send + Sync {
 
 pub struct Metaserver {
     server: Arc<Server>,
+    local: Arc<Local>,
     shortcut: Option<Arc<dyn Shortcut>>,
     metrics: Metrics,
     pins: Vec<Arc<Pinned>>,
@@ -43,8 +46,14 @@ pub struct Metaserver {
 }
 
 impl Metaserver {
-    pub fn new(server: Server, shortcut: Option<Arc<dyn Shortcut>>, metrics: Metrics, pins: Vec<Arc<Pinned>>) -> Self {
-        Self { server: server.into(), shortcut, metrics, pins, bodies: Bodies::default() }
+    pub fn new(
+        server: Server,
+        local: Arc<Local>,
+        shortcut: Option<Arc<dyn Shortcut>>,
+        metrics: Metrics,
+        pins: Vec<Arc<Pinned>>,
+    ) -> Self {
+        Self { server: server.into(), local, shortcut, metrics, pins, bodies: Bodies::default() }
     }
 
     pub(super) async fn handle(self: Arc<Self>, request: Request<Incoming>, door: Door) -> Response {
@@ -78,7 +87,7 @@ impl Metaserver {
                 // As at the apiserver, a get or a list leaves the offer of a WebSocket aside.
                 let upgrades =
                     is_websocket && options::verb(&path, head.uri.query().unwrap_or_default()) == Verb::Watch;
-                let response = read::answer(&self.server, head, credential?, path).await?;
+                let response = self.read(head, credential?, path).await?;
                 Ok(if upgrades && response.status().is_success() {
                     websocket::accept(head, response)?
                 } else {
@@ -86,6 +95,22 @@ impl Metaserver {
                 })
             }
             _ => self.pass_on(head, credential?, body).await,
+        }
+    }
+
+    async fn read(&self, head: &Parts, credential: Credential, path: ObjectsPath) -> Result<Response, Reply> {
+        let request = forward::request(head, credential.clone(), Bytes::new());
+        let answer = match leases::answer(&self.server, &self.local.leases, &path, &request).await.transpose() {
+            Some(answer) => answer,
+            None => read::answer(&self.server, request, path).await,
+        };
+        self.meet(credential);
+        answer
+    }
+
+    fn meet(&self, credential: Credential) {
+        if let Some(caller) = self.server.known(&credential) {
+            self.local.meet(Asker { caller, credential });
         }
     }
 
@@ -99,6 +124,11 @@ impl Metaserver {
         let upgrade = forward::upgrade(head);
         let request =
             wire::Request { streamed: upgrade.is_some(), upgrade, ..forward::request(head, credential, body) };
+        if let Route::Objects(path) = path::route(head.uri.path())
+            && let Some(response) = leases::answer(&self.server, &self.local.leases, &path, &request).await?
+        {
+            return Ok(response);
+        }
         Ok(forward::respond_to(head, self.server.pass_on(request).await?))
     }
 
@@ -108,7 +138,8 @@ impl Metaserver {
     }
 
     async fn status(&self) -> Response {
-        let status = report::status(&self.server.upstream, self.pins.clone(), self.metrics.store_bytes()).await;
+        let mut status = report::status(&self.server.upstream, self.pins.clone(), self.metrics.store_bytes()).await;
+        status.local_leases = self.local.leases.status();
         respond::json(serde_json::to_vec(&status).unwrap_or_default())
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use backon::{BackoffBuilder, ExponentialBuilder};
+use futures::future::BoxFuture;
 use holdfast_common::connection::{self, Event, Receiver, Sender};
 use holdfast_common::process::{BadSettings, one_line};
 use holdfast_common::tls;
@@ -67,20 +68,25 @@ pub fn reconnect_pauses() -> impl Iterator<Item = Duration> {
 /// Takes each tunnel that the cloud opens. It must not wait.
 pub type Tunnels = Box<dyn Fn(connection::Stream) + Send + Sync>;
 
+/// Erases what the edge has beside its replica.
+pub type Eraser = Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>;
+
 pub struct Dialer {
     pub tunnels: Option<Tunnels>,
     cloud: Address,
     membership: Membership,
     link: Link,
     replica: Replica,
+    eraser: Eraser,
     remnants: Remnants,
     /// Since the last Welcome.
     was_duplicate: bool,
 }
 
 impl Dialer {
-    pub fn new(cloud: Address, membership: Membership, link: Link, replica: Replica) -> Self {
-        Self { tunnels: None, cloud, membership, link, replica, remnants: Remnants::default(), was_duplicate: false }
+    pub fn new(cloud: Address, membership: Membership, link: Link, replica: Replica, eraser: Eraser) -> Self {
+        let remnants = Remnants::default();
+        Self { tunnels: None, cloud, membership, link, replica, eraser, remnants, was_duplicate: false }
     }
 
     /// Ends only if a join is refused.
@@ -110,6 +116,7 @@ impl Dialer {
                         tracing::error!(error = format!("{error:#}"), "cannot record the revocation");
                     }
                     self.remnants = Remnants::default();
+                    (self.eraser)().await;
                     self.replica.carry_out(Command::EraseAll).await;
                 }
                 _ => {}

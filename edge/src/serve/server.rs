@@ -9,7 +9,7 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::api::table;
 use holdfast_proto::wire::{Credential, Failure, Header, Reply, Request, Verb};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use super::callers::{self, Callers, Conclusion, Recognized};
@@ -18,7 +18,7 @@ use super::reading::{Input, Reading, Step};
 use super::upstream::{Answer, Upstream, warning};
 use super::watch::{Watch, WatchOptions};
 use super::watching::{self, Sink};
-use crate::auth::Caller;
+use crate::auth::{self, Caller, Token};
 use crate::link::{Forwarded, SILENCE};
 use crate::replica::catalog::Subscription;
 use crate::replica::handle::unix_time;
@@ -31,6 +31,8 @@ use crate::store;
 const BARRIER_TIMEOUT: Duration = Duration::from_millis(4700);
 /// A first sync goes on after the read has given up on it.
 const FOLLOW_TIMEOUT: Duration = Duration::from_secs(55);
+/// A controller gives the renewal of its lease 5 s, and may make two requests in them.
+const KNOWN_TOKEN_WAIT: Duration = Duration::from_millis(500);
 const MAX_WATCHES: usize = 2048;
 const MAX_REVIEW: usize = 1 << 20;
 
@@ -84,6 +86,24 @@ impl Server {
             self.callers.trust(token, &replica.catalog(), now());
         }
         caller
+    }
+
+    /// Whom the credential was last found to belong to. The apiserver is not asked.
+    pub fn known(&self, credential: &Credential) -> Option<Caller> {
+        match self.callers.recognize(credential, &self.upstream.replica.catalog(), std::time::Instant::now()) {
+            Recognized::Caller(caller) => Some(caller),
+            Recognized::Unverified(token) => {
+                self.upstream.replica.catalog().tokens.get(&auth::hash_of(token)).map(Token::caller)
+            }
+        }
+    }
+
+    /// As [`Server::identify`], for what needs no link. A known token does not wait long to be verified again.
+    pub async fn identify_promptly(self: &Arc<Self>, credential: &Credential) -> Result<Caller, Reply> {
+        let Some(known) = self.known(credential) else { return self.identify(credential).await };
+        let (server, credential) = (self.clone(), credential.clone());
+        let verified = tokio::spawn(async move { server.identify(&credential).await });
+        tokio::time::timeout(KNOWN_TOKEN_WAIT, verified).await.ok().and_then(Result::ok).unwrap_or(Ok(known))
     }
 
     /// For all that is no read of objects or of a document.
@@ -202,6 +222,11 @@ impl Server {
         ))
     }
 
+    pub fn place_for_watch(&self) -> Result<OwnedSemaphorePermit, Status> {
+        let full = |_| Status::too_many(format!("this edge has {MAX_WATCHES} watches open, its limit"));
+        self.watches.clone().try_acquire_owned().map_err(full)
+    }
+
     /// The bytes of a watch, from `cursor` on. The inner error is a refusal.
     pub fn watch<S: Sink>(
         &self,
@@ -210,8 +235,9 @@ impl Server {
         options: WatchOptions,
         sink: S,
     ) -> store::Result<Result<impl Stream<Item = Vec<u8>> + Send + use<S>, Status>> {
-        let Ok(place) = self.watches.clone().try_acquire_owned() else {
-            return Ok(Err(Status::too_many(format!("this edge has {MAX_WATCHES} watches open, its limit"))));
+        let place = match self.place_for_watch() {
+            Ok(place) => place,
+            Err(status) => return Ok(Err(status)),
         };
         let watch = Watch::new(read, cursor, options, &self.upstream.replica.catalog())?;
         Ok(Ok(watching::follow(self.upstream.clone(), watch, sink, place)))

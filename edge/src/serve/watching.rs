@@ -8,10 +8,10 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use super::upstream::Upstream;
-use super::watch::{Event, Progress, Watch};
+use super::watch::{Event, Progress, Watch, WatchOptions};
 use crate::store;
 
-const BOOKMARK_INTERVAL: Duration = Duration::from_secs(60);
+pub const BOOKMARK_INTERVAL: Duration = Duration::from_secs(60);
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// Turns a watch's events into bytes.
@@ -22,6 +22,11 @@ pub trait Sink: Send + 'static {
     fn take(&mut self) -> Vec<u8>;
 }
 
+/// When a watch that begins now is to end.
+pub fn deadline(options: WatchOptions) -> Instant {
+    Instant::now() + options.timeout.unwrap_or(LONGEST).min(LONGEST)
+}
+
 /// `place` is the watch's among those that may be open.
 pub fn follow(
     Upstream { replica, link }: Upstream,
@@ -30,7 +35,7 @@ pub fn follow(
     place: OwnedSemaphorePermit,
 ) -> impl Stream<Item = Vec<u8>> + Send + 'static {
     let (mut changes, options) = (replica.changes(), watch.options);
-    let deadline = Instant::now() + options.timeout.unwrap_or(LONGEST).min(LONGEST);
+    let deadline = deadline(options);
     let next_alarm = move || deadline.min(Instant::now() + BOOKMARK_INTERVAL);
     async_stream::stream! {
         let _place = place;
