@@ -140,6 +140,13 @@ impl Edge {
         self.api.get("/holdfast/status").await.ok()
     }
 
+    /// What `holdfast-edge status` prints.
+    pub async fn status_text(&self) -> String {
+        let mut status = command(&self.setup.program, &self.setup.home);
+        status.args(["status", "--listen", &self.setup.listen.to_string()]);
+        run(status).await.stdout
+    }
+
     /// kubectl with an empty discovery cache.
     pub async fn kubectl_command(&self, arguments: &str) -> Command {
         let mut kubectl = command(tool("kubectl").await, &self.setup.home);

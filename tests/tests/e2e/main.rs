@@ -15,6 +15,7 @@ mod kinds;
 mod kubelet;
 mod limits;
 mod link_faults;
+mod local_leases;
 mod local_view;
 mod manual;
 mod migrations;
