@@ -99,6 +99,7 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
         members,
         reporter,
         arrivals,
+        backlog: Default::default(),
         discovery,
         metrics,
         draining,

@@ -1,6 +1,7 @@
 //! The hub: accepts edges, decides who they are, and hands each to a session.
 
 mod arrivals;
+mod backlog;
 mod inquiry;
 mod members;
 mod orphans;
@@ -31,6 +32,7 @@ use crate::dynamic::Controller;
 use crate::metrics::Metrics;
 
 pub(crate) use self::arrivals::Arrivals;
+pub(crate) use self::backlog::Backlog;
 pub(crate) use self::members::Members;
 pub(crate) use self::orphans::Orphans;
 pub(crate) use self::report::Reporter;
@@ -52,6 +54,7 @@ pub(crate) struct Hub {
     pub members: Arc<Members>,
     pub reporter: Reporter,
     pub arrivals: Arc<Arrivals>,
+    pub backlog: Backlog,
     pub controller: Arc<Controller>,
     pub discovery: Discovery,
     pub recheck_interval: Duration,

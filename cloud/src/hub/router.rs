@@ -13,6 +13,7 @@ use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{self, Body, Capability, Failure};
 use tokio::sync::watch;
 use tokio::task::{JoinError, JoinSet};
+use tokio::time::Instant;
 
 use super::Hub;
 use crate::apiserver::{Actor, CANNOT_IMPERSONATE};
@@ -131,6 +132,7 @@ impl Router {
             )));
         }
         let actor = Actor::of(&self.applicant.identity, request.credential.take())?;
+        let turn = request.has_waited.then(|| self.hub.backlog.turn(Instant::now())).transpose()?;
         let recipient = &self.applicant.recipient;
         let echoes = recipient.capabilities.has(Capability::Echoes) && request.is_echoed();
         if echoes {
@@ -140,6 +142,9 @@ impl Router {
         let write = (!request.is_read() && !request.streamed).then(|| self.writes.clone());
         let work = async move {
             let _write = write;
+            if let Some(turn) = turn {
+                tokio::time::sleep_until(turn).await;
+            }
             forward.run(request, &stream).await
         };
         Ok(work.boxed())
