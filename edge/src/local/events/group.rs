@@ -1,0 +1,87 @@
+//! The two API groups of Events. Inside the edge every Event has the core group's form.
+
+use holdfast_proto::api::fields::Term;
+use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_proto::api::status::Status;
+use serde_json::{Value, json};
+
+use crate::objects::patch::Patch;
+use crate::objects::{self, Event, EventV1};
+
+/// Of an Event, and of a request's body.
+pub const MAX_EVENT: usize = 64 << 10;
+
+/// This is a file format.
+#[derive(Debug, Clone, Copy, PartialEq, prost::Enumeration)]
+pub enum Group {
+    Core = 0,
+    Events = 1,
+}
+
+impl Group {
+    pub const BOTH: [Self; 2] = [Self::Core, Self::Events];
+
+    pub fn of(resource: &Resource) -> Option<Self> {
+        Self::BOTH.into_iter().find(|group| resource.plural == "events" && group.resource() == *resource)
+    }
+
+    pub fn resource(self) -> Resource {
+        Resource::new(if self == Self::Core { "" } else { "events.k8s.io" }, "v1", "events")
+    }
+
+    pub fn decode(self, content_type: &str, body: &[u8]) -> Result<Event, Status> {
+        match self {
+            Self::Core => Ok(objects::decode::<Event>(content_type, body)?.object),
+            Self::Events => Ok(objects::decode::<EventV1>(content_type, body)?.object.into()),
+        }
+    }
+
+    fn to_value(self, event: &Event) -> Value {
+        match self {
+            Self::Core => objects::to_value(event),
+            Self::Events => objects::to_value(&EventV1::from(event.clone())),
+        }
+    }
+
+    pub fn to_json(self, event: &Event) -> Vec<u8> {
+        let mut value = self.to_value(event);
+        match self {
+            Self::Core => {
+                // Some clients insist on it.
+                value["involvedObject"] = value.get("involvedObject").cloned().unwrap_or_else(|| json!({}));
+                objects::to_json::<Event>(&value)
+            }
+            Self::Events => objects::to_json::<EventV1>(&value),
+        }
+    }
+
+    /// Its name and namespace stay.
+    pub fn patch(self, event: &Event, patch: &Patch) -> Result<Event, Status> {
+        let mut value = self.to_value(event);
+        patch.change(&mut value, MAX_EVENT)?;
+        let mut patched = self.decode("", value.to_string().as_bytes())?;
+        patched.metadata.name.clone_from(&event.metadata.name);
+        patched.metadata.namespace.clone_from(&event.metadata.namespace);
+        Ok(patched)
+    }
+
+    /// The merge patch that brings an earlier copy up to `event`. It has all that a repeat may change.
+    pub fn repeats_of(self, event: &Event) -> Value {
+        let names: &[_] =
+            if self == Self::Core { &["count", "lastTimestamp", "message", "series"] } else { &["series"] };
+        let value = self.to_value(event);
+        names.iter().filter_map(|&name| Some((name, value.get(name)?.clone()))).collect()
+    }
+
+    /// The same Events, in the core group's words.
+    pub fn to_core(self, scope: &Scope) -> Scope {
+        let renamed = |term: &Term| match (self, term.field.as_str()) {
+            (Self::Core, _) => term.clone(),
+            (_, "reportingController") => Term { field: "reportingComponent".into(), ..term.clone() },
+            (_, field) => Term { field: field.replace("regarding.", "involvedObject."), ..term.clone() },
+        };
+        let mut core = Scope { resource: Self::Core.resource(), ..scope.clone() };
+        core.fields.0 = scope.fields.0.iter().map(renamed).collect();
+        core
+    }
+}
