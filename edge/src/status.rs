@@ -28,6 +28,8 @@ pub struct Status {
     pub pins: Vec<Pin>,
     #[serde(default, rename = "localLeases")]
     pub local_leases: Vec<Lease>,
+    #[serde(default)]
+    pub events: Events,
     /// The newest first.
     pub rejections: Vec<Rejection>,
 }
@@ -92,6 +94,17 @@ pub struct Lease {
     pub renewed: Option<String>,
 }
 
+/// Those that were written while the cluster could not be reached.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Events {
+    pub waiting: u64,
+    pub bytes: u64,
+    /// Dropped to make room, since the edge has joined.
+    pub overflowed: u64,
+    /// Dropped since the cluster would not take them.
+    pub refused: u64,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Rejection {
     pub time: String,
@@ -133,6 +146,14 @@ impl fmt::Display for Status {
             writeln!(f, "        it cannot be written ({}); check the disk", one_line(fault))?;
         }
 
+        let Events { waiting, bytes, overflowed, refused } = self.events;
+        if waiting + overflowed + refused > 0 {
+            writeln!(
+                f,
+                "Events: {waiting} waiting ({}), {overflowed} dropped for room, {refused} refused",
+                size(bytes)
+            )?;
+        }
         if self.local_view {
             writeln!(f, "View:   EndpointSlices follow this node's pods")?;
         }

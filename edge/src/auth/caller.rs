@@ -69,6 +69,12 @@ impl Caller {
         *self == Self::Kubelet
     }
 
+    /// The namespace of a service account.
+    pub(crate) fn home(&self) -> Option<&str> {
+        let Self::Account(key) = self else { return None };
+        key.strip_prefix(r#"["system:serviceaccount:"#)?.split(':').next()
+    }
+
     /// As a stored grant has it.
     pub(crate) fn stored_name(&self) -> String {
         match self {

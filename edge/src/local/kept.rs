@@ -109,7 +109,7 @@ impl<B: Book> Kept<B> {
 
     /// Makes the file before it is needed, which may be when the disk is full.
     pub async fn prepare(self: &Arc<Self>) {
-        let _ = self.in_turn(|_, disk| disk.write(&[], B::FILE)).await;
+        let _ = self.in_turn(|_, disk| if disk.ledger.exists() { Ok(()) } else { disk.write(&[], B::FILE) }).await;
     }
 
     pub async fn erase(self: &Arc<Self>) {

@@ -3,6 +3,7 @@
 
 mod acquaintance;
 mod authorizer;
+pub mod events;
 mod kept;
 pub mod leases;
 mod permits;
@@ -15,6 +16,7 @@ use parking_lot::Mutex;
 
 use self::acquaintance::Acquaintances;
 use self::authorizer::Authorizer;
+use self::events::{Courier, Events};
 use self::kept::Kept;
 use self::leases::{Declared, Leases};
 use crate::auth::Caller;
@@ -23,8 +25,11 @@ use crate::serve::upstream::Upstream;
 
 pub use self::authorizer::Asker;
 
+static EDGE: Asker = Asker { caller: Caller::Edge, credential: Credential::EDGE };
+
 pub struct Local {
     pub leases: Arc<Leases>,
+    pub events: Arc<Events>,
     authorizer: Authorizer,
     acquaintances: Mutex<Acquaintances>,
 }
@@ -33,46 +38,63 @@ impl Local {
     pub fn open(data: &DataDir, upstream: Upstream, declared: Vec<Declared>) -> anyhow::Result<Arc<Self>> {
         let authorizer = Authorizer { upstream, permits: Kept::open(data)? };
         let leases = Leases::open(declared, data, authorizer.clone())?.into();
-        Ok(Arc::new(Self { leases, authorizer, acquaintances: Mutex::default() }))
+        let events = Events::open(data, authorizer.clone())?.into();
+        Ok(Arc::new(Self { leases, events, authorizer, acquaintances: Mutex::default() }))
     }
 
     /// For an edge that is revoked.
     pub async fn erase(self: Arc<Self>) {
         self.authorizer.permits.erase().await;
         self.leases.shelf.erase().await;
-        self.acquaintances.lock().retain(|_, _| false);
+        self.events.erase().await;
+        self.acquaintances.lock().retain(|_| false);
     }
 
-    /// A caller has made a request. If it is new here, its rights are asked for in the background.
-    pub fn meet(self: &Arc<Self>, asker: Asker) {
-        if self.authorizer.upstream.link.why_unusable().is_none()
-            && self.acquaintances.lock().meet(&asker.caller, "", Instant::now())
-        {
-            let local = self.clone();
-            tokio::spawn(async move {
-                if local.learn_of(&asker).await.is_err() {
-                    local.acquaintances.lock().retain(|caller, _| *caller != asker.caller);
-                }
-            });
+    /// A caller has made a request. If it is new to that namespace, its rights are asked for in the background.
+    pub fn meet(self: &Arc<Self>, asker: Asker, namespace: Option<&str>) {
+        if self.authorizer.upstream.link.why_unusable().is_some() {
+            return;
         }
+        // An Event about something without a namespace goes there.
+        let namespace = namespace.unwrap_or("default");
+        // A person on the device acts as the edge, and may come to read what this caller writes.
+        let mut due = vec![(&asker, ""), (&EDGE, ""), (&EDGE, namespace)];
+        if asker.caller != Caller::Kubelet {
+            due.extend([namespace].into_iter().chain(asker.caller.home()).map(|namespace| (&asker, namespace)));
+        }
+        due.retain(|(asker, namespace)| self.acquaintances.lock().meet(&asker.caller, namespace, Instant::now()));
+        if due.is_empty() {
+            return;
+        }
+        let (local, due): (_, Vec<_>) =
+            (self.clone(), due.into_iter().map(|it| (it.0.clone(), it.1.to_owned())).collect());
+        tokio::spawn(async move {
+            for (asker, namespace) in due {
+                if local.learn_of(&asker, &namespace).await.is_err() {
+                    local.acquaintances.lock().put_off(&asker.caller, &namespace, Instant::now());
+                }
+            }
+        });
     }
 
-    async fn learn_of(&self, asker: &Asker) -> Result<(), Failure> {
-        self.leases.learn_of(asker).await
+    async fn learn_of(&self, asker: &Asker, namespace: &str) -> Result<(), Failure> {
+        let of_leases = async { if namespace.is_empty() { self.leases.learn_of(asker).await } else { Ok(()) } };
+        let (of_leases, of_events) = tokio::join!(of_leases, self.events.learn_of(asker, namespace));
+        of_leases.and(of_events)
     }
 
-    /// Checks the permits on each connection, and then from time to time.
+    /// Delivers Events, and checks the permits on each connection and then from time to time.
     pub async fn run(self: Arc<Self>) {
         let Upstream { replica, link } = &self.authorizer.upstream;
-        link.at_each_recheck(|| async {
-            self.leases.prepare().await;
-            self.authorizer.recheck(|_| true).await;
+        let recheck = link.at_each_recheck(|| async {
+            self.authorizer.recheck(|attributes| !events::is_write(attributes)).await;
             let catalog = replica.catalog();
-            self.acquaintances.lock().retain(|caller, _| catalog.credential(caller).is_some());
+            self.acquaintances.lock().retain(|caller| catalog.credential(caller).is_some());
             if !self.leases.declared.is_empty() {
-                self.meet(Asker { caller: Caller::Edge, credential: Credential::EDGE });
+                self.leases.shelf.prepare().await;
+                self.meet(EDGE.clone(), None);
             }
-        })
-        .await;
+        });
+        tokio::join!(recheck, Courier::run(self.events.clone()));
     }
 }

@@ -63,6 +63,7 @@ pub async fn status(upstream: &Upstream, pins: Vec<Arc<Pinned>>, store_bytes: u6
         local_view: catalog.subscriptions.values().any(|it| it.is_view() && it.is_complete()),
         pins,
         local_leases: Vec::new(),
+        events: status::Events::default(),
         rejections: rejections.collect(),
     }
 }

@@ -112,6 +112,10 @@ impl Ledger {
         Ok(transaction.commit()?)
     }
 
+    pub fn exists(&self) -> bool {
+        self.connection.is_some()
+    }
+
     pub fn erase(&mut self) -> Result<()> {
         self.connection = None;
         remove(&self.path)

@@ -26,6 +26,12 @@ impl Row<'_> {
     }
 }
 
+/// One of a Table's `columnDefinitions`. kubectl shows those with a `priority` above 0 only when told `-o wide`.
+pub fn column(name: &str, priority: u8) -> serde_json::Value {
+    let format = if name == "Name" { "name" } else { "" };
+    serde_json::json!({ "name": name, "type": "string", "format": format, "description": name, "priority": priority })
+}
+
 /// An age as the apiserver writes it: two units while the first is small, then one.
 pub fn age(seconds: i64) -> String {
     const MINUTE: i64 = 60;

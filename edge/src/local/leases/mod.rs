@@ -12,6 +12,7 @@ use std::sync::Arc;
 use holdfast_proto::api::json::scalar;
 use holdfast_proto::api::object::key;
 use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_proto::api::table::column;
 use holdfast_proto::wire::{Failure, Kinds, Reply};
 use serde_json::json;
 
@@ -36,12 +37,7 @@ pub fn resource() -> Resource {
 }
 
 pub fn kinds() -> Kinds {
-    let column = |name, format, description| json!({ "name": name, "type": "string", "format": format, "description": description, "priority": 0 });
-    let columns = [
-        column("Name", "name", "The lease's name."),
-        column("Holder", "", "Who holds it."),
-        column("Age", "", "The time since it was made."),
-    ];
+    let columns = ["Name", "Holder", "Age"].map(|name| column(name, 0));
     Kinds {
         api_version: Lease::API_VERSION.into(),
         kind: Lease::KIND.into(),
@@ -67,12 +63,6 @@ pub struct Leases {
 impl Leases {
     pub fn open(declared: Vec<Declared>, data: &DataDir, authorizer: Authorizer) -> anyhow::Result<Self> {
         Ok(Self { declared, shelf: Kept::open(data)?, authorizer })
-    }
-
-    pub async fn prepare(&self) {
-        if !self.declared.is_empty() {
-            self.shelf.prepare().await;
-        }
     }
 
     pub fn place(&self, scope: &Scope) -> Place<'_> {

@@ -1,0 +1,209 @@
+//! Events that are written while the cluster cannot be reached. They wait on disk, and arrive afterwards.
+
+mod courier;
+mod group;
+mod queue;
+mod recent;
+mod shown;
+mod write;
+
+use std::sync::Arc;
+
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::api::status::Status;
+use holdfast_proto::wire::{Failure, Reply, Request};
+use parking_lot::Mutex;
+
+use self::group::MAX_EVENT;
+use self::queue::{Queue, Waiting};
+use self::recent::Recent;
+use self::write::Action;
+use super::authorizer::{Asker, Authorizer};
+use super::kept::{Kept, Unwritten};
+use super::permits::Permit;
+use crate::auth::Caller;
+use crate::data_dir::DataDir;
+use crate::objects::{Event, Metadata};
+use crate::replica::handle::unix_time;
+use crate::serve::access::Attributes;
+use crate::serve::server::Server;
+use crate::serve::upstream::warning;
+use crate::status;
+
+pub use self::courier::Courier;
+pub use self::group::Group;
+pub use self::shown::{Shown, kinds};
+pub use self::write::Write;
+
+/// Admission may add to an Event, and JSON's escapes make it longer.
+const MAX_REPLY: usize = 16 * MAX_EVENT;
+
+pub struct Events {
+    authorizer: Authorizer,
+    queue: Arc<Kept<Queue>>,
+    recent: Mutex<Recent>,
+}
+
+/// A permit for such a write needs no recheck: the cluster judges each Event when it arrives.
+pub fn is_write(attributes: &Attributes) -> bool {
+    attributes.resource == "events" && attributes.verb != "list"
+}
+
+/// What only the cluster sets.
+fn without_identity(mut event: Event) -> Event {
+    let (uid, resource_version) = Default::default();
+    event.metadata = Metadata { uid, resource_version, creation_timestamp: None, ..event.metadata };
+    event
+}
+
+impl Events {
+    pub fn open(data: &DataDir, authorizer: Authorizer) -> anyhow::Result<Self> {
+        Ok(Self { authorizer, queue: Kept::open(data)?, recent: Mutex::default() })
+    }
+
+    pub async fn erase(&self) {
+        *self.recent.lock() = Recent::default();
+        self.queue.erase().await;
+    }
+
+    /// Finds out whether a caller may write and list Events: in all namespaces, or else in `namespace`.
+    pub async fn learn_of(&self, asker: &Asker, namespace: &str) -> Result<(), Failure> {
+        let (authorizer, places) = (&self.authorizer, [(namespace.to_owned(), String::new())]);
+        let may = |verb, group: Group, namespace| {
+            authorizer.allows(&asker.caller, &Attributes::new(verb, &group.resource(), namespace, ""))
+        };
+        let learn = async |verb, group: Group| match !namespace.is_empty() && may(verb, group, "") {
+            true => Ok(()),
+            false => authorizer.learn(asker, &group.resource(), &[verb], &places).await,
+        };
+        let of_writes = async |group| {
+            learn("create", group).await?;
+            if may("create", group, namespace) {
+                learn("patch", group).await?;
+                self.queue.prepare().await;
+            }
+            Ok(())
+        };
+        let of_reads =
+            async { if asker.caller == Caller::Kubelet { Ok(()) } else { learn("list", Group::Core).await } };
+        let (core, events, reads) = tokio::join!(of_writes(Group::Core), of_writes(Group::Events), of_reads);
+        core.and(events).and(reads)
+    }
+
+    /// Forwards a write if it can, and else keeps it.
+    pub async fn write(&self, server: &Server, write: Write, request: Request) -> Result<Reply, Reply> {
+        let (credential, user_agent) = (request.credential.clone().unwrap_or_default(), request.user_agent.clone());
+        let asker = async || {
+            Ok::<_, Reply>(Asker { caller: server.identify(&credential).await?, credential: credential.clone() })
+        };
+        // A repeat must not overtake its Event.
+        let is_behind = self.queue.read().find(&write.namespace, &write.name).is_some();
+        let why = match is_behind {
+            true => Failure::unavailable("an earlier write of it has not reached the cluster yet"),
+            false => match self.exchange(request).await {
+                // Without a name, a write that may have arrived cannot be sent again.
+                Err(why) if why.is_unavailable() && (why.code() == 503 || !write.name.is_empty()) => why,
+                answered => {
+                    let reply = answered.unwrap_or_else(Failure::into_reply);
+                    if matches!(reply.code, 200..300 | 403)
+                        && let Ok(asker) = asker().await
+                    {
+                        self.take_note(&asker, &write, &reply).await;
+                    }
+                    return Ok(reply);
+                }
+            },
+        };
+        let asker = asker().await?;
+        if !self.authorizer.allows(&asker.caller, &write.attributes) {
+            let Attributes { verb, namespace, .. } = &write.attributes;
+            let lack =
+                format!("this caller was not allowed to {verb} Events in {namespace:?} through this edge before");
+            return Err(if why.code() == 503 { why.explain(lack) } else { why.into_reply() });
+        }
+        let group = write.group;
+        let event = self.keep(asker, write, user_agent).await?;
+        let warning = warning(&format!("holdfast: {:.200}; this Event waits on the device", why.message()));
+        Ok(Reply { warnings: vec![warning], ..Reply::json(202, group.to_json(&event)) })
+    }
+
+    async fn exchange(&self, request: Request) -> Result<Reply, Failure> {
+        let upstream = &self.authorizer.upstream;
+        let mut forwarded = upstream.forward(request).await?;
+        forwarded.collect(&upstream.link, MAX_REPLY).await.map_err(|why| Failure::outcome_unknown(&why.message()))
+    }
+
+    /// Learns from the apiserver's reply to a write.
+    async fn take_note(&self, asker: &Asker, write: &Write, reply: &Reply) {
+        if reply.code == 403 {
+            return self.authorizer.doubt(asker, &write.attributes).await;
+        }
+        if let Ok(event) = write.group.decode(&reply.content_type, &reply.body) {
+            self.recent.lock().remember(&asker.caller, &event);
+        }
+        if !self.authorizer.allows(&asker.caller, &write.attributes) {
+            if write.attributes.name.is_empty() {
+                self.authorizer.note(vec![(Permit::new(&asker.caller, write.attributes.clone()), true)]).await;
+            }
+            let places = ["", &write.namespace].map(|namespace| (namespace.to_owned(), String::new()));
+            let _ = self.authorizer.learn(asker, &write.group.resource(), &["create", "patch"], &places).await;
+            self.queue.prepare().await;
+        }
+    }
+
+    /// Gives the Event as its writer now has it, once that is on disk.
+    async fn keep(
+        &self,
+        Asker { caller, credential }: Asker,
+        write: Write,
+        user_agent: String,
+    ) -> Result<Event, Status> {
+        let Write { group, namespace, name, action, .. } = write;
+        let (action, known) = (action?, self.recent.lock().find(&caller, &namespace, &name));
+        let waiting = move |event| Waiting {
+            writer: caller.stored_name(),
+            group: group.into(),
+            event: without_identity(event),
+            user_agent: user_agent.split(' ').next().unwrap_or_default().chars().take(64).collect(),
+            ..Waiting::default()
+        };
+        let decide = move |queue: &Queue| {
+            let (change, event) = match action {
+                Action::Create(mut event) => {
+                    event.metadata.make_name();
+                    (queue.create(waiting((*event).clone()))?, *event)
+                }
+                Action::Patch(patch) => {
+                    let bare =
+                        Event { metadata: Metadata { namespace, name, ..Metadata::default() }, ..Event::default() };
+                    let is_known = known.is_some();
+                    queue.patch(waiting(known.unwrap_or(bare)), is_known, &patch)?
+                }
+            };
+            Ok((queue.entries(change, credential.token())?, event))
+        };
+        self.queue.change(Unwritten::Fails, decide).await
+    }
+
+    /// Whether a caller may see the waiting Events of a scope without a grant for it. Root can read their file anyway.
+    pub fn may_see(&self, caller: &Caller, scope: &Scope) -> bool {
+        let namespace = scope.namespace.as_deref().unwrap_or_default();
+        *caller == Caller::Kubelet
+            || self.authorizer.allows(caller, &Attributes::new("list", &Group::Core.resource(), namespace, ""))
+    }
+
+    pub async fn waiting_in(&self, group: Group, scope: &Scope) -> Shown {
+        let (packed, scope) = (self.queue.read().packed_in(scope.namespace.as_deref()), scope.clone());
+        if packed.is_empty() {
+            return Shown::default();
+        }
+        // Thousands take long enough to hold up a lease, if that were done on this thread.
+        self.authorizer.upstream.replica.read(move || Shown::select(&packed, group, &scope, unix_time())).await
+    }
+
+    pub fn status(&self) -> status::Events {
+        let queue = self.queue.read();
+        let (waiting, bytes) = (queue.len() as u64, queue.bytes() as u64);
+        status::Events { waiting, bytes, overflowed: queue.losses.overflowed, refused: queue.losses.refused }
+    }
+}

@@ -1,0 +1,117 @@
+//! Waiting Events as a reader gets them.
+
+use std::collections::BTreeSet;
+
+use bytes::Bytes;
+use holdfast_proto::api::json::scalar;
+use holdfast_proto::api::object::{Header, Record, key};
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::api::table::{age, column};
+use holdfast_proto::wire::Kinds;
+use serde_json::json;
+
+use super::group::Group;
+use super::queue::unpack;
+use crate::objects::{Event, EventV1, Kind, Time};
+
+/// In one answer, the newest.
+const MAX_SHOWN: usize = 1000;
+
+#[derive(Default)]
+pub struct Shown {
+    /// The row and the JSON of each, the oldest first.
+    records: Vec<(Vec<u8>, Vec<u8>)>,
+    keys: BTreeSet<String>,
+    /// How many the scope has.
+    pub count: usize,
+}
+
+impl Shown {
+    /// `packed` has the newest first.
+    pub fn select(packed: &[Bytes], group: Group, scope: &Scope, now: u64) -> Self {
+        let (core, mut shown) = (group.to_core(scope), Self::default());
+        let is_in = |event: &Event| {
+            let header = || Header::parse(&core.resource, &Group::Core.to_json(event));
+            !core.has_selectors() || header().is_ok_and(|it| core.opaque().next().is_none() && core.matches(&it))
+        };
+        for event in packed.iter().map(|it| unpack(it).whole()).filter(is_in) {
+            shown.count += 1;
+            if shown.count <= MAX_SHOWN {
+                shown.add(&event, group, now);
+            }
+        }
+        shown.records.reverse();
+        shown
+    }
+
+    /// For kubectl, which takes an error and an empty list alike for "none": one Event that says what is not known.
+    pub fn notice(group: Group, scope: &Scope, text: &str, now: u64) -> Self {
+        let (core, mut event, mut shown) = (group.to_core(scope), Event::default(), Self::default());
+        let asked = |field, default: &str| core.fields.required(field).unwrap_or(default).to_owned();
+        (event.involved_object.kind, event.involved_object.name) =
+            (asked("involvedObject.kind", "Edge"), asked("involvedObject.name", "holdfast"));
+        event.metadata.name = "holdfast-offline".into();
+        event.metadata.namespace = scope.namespace.clone().unwrap_or_else(|| "default".into());
+        (event.r#type, event.reason, event.message) = ("Warning".into(), "EventsUnknown".into(), text.into());
+        (event.first_timestamp, event.last_timestamp, event.count) = (Some(Time::at(now)), Some(Time::at(now)), 1);
+        event.source.component = "holdfast-edge".into();
+        shown.add(&event, group, now);
+        shown
+    }
+
+    fn add(&mut self, event: &Event, group: Group, now: u64) {
+        self.keys.insert(key(&event.metadata.namespace, &event.metadata.name));
+        self.records.push((row(event, now), group.to_json(event)));
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
+        self.records.iter().map(|(row, json)| Record { row, json })
+    }
+
+    /// Whether a stored Event is an older copy of one of these.
+    pub fn replaces(&self, stored: Record<'_>) -> bool {
+        let part = |path| scalar(stored.json, path).unwrap_or_default();
+        !self.keys.is_empty() && self.keys.contains(&key(&part("metadata.namespace"), &part("metadata.name")))
+    }
+}
+
+pub fn kinds(group: Group) -> Kinds {
+    let wide = ["Subobject", "Source", "First Seen", "Count", "Name"];
+    let names = ["Last Seen", "Type", "Reason", "Object", wide[0], wide[1], "Message", wide[2], wide[3], wide[4]];
+    Kinds {
+        api_version: if group == Group::Core { Event::API_VERSION } else { EventV1::API_VERSION }.into(),
+        kind: Event::KIND.into(),
+        list_kind: "EventList".into(),
+        namespaced: true,
+        columns: json!(names.map(|name| column(name, wide.contains(&name).into()))).to_string().into(),
+        ..Kinds::default()
+    }
+}
+
+/// As the apiserver prints it.
+fn row(event: &Event, now: u64) -> Vec<u8> {
+    let since = |seconds: Option<i64>| seconds.map_or("<unknown>".into(), |it| age(now as i64 - it));
+    let first = event.first_timestamp.map(|it| it.seconds).or(event.event_time.map(|it| it.seconds));
+    let last = match &event.series {
+        Some(series) => series.last_observed_time.map(|it| it.seconds),
+        None => event.last_timestamp.map(|it| it.seconds).or(first),
+    };
+    let join = |parts: [&str; 2], by| parts.into_iter().filter(|it| !it.is_empty()).collect::<Vec<_>>().join(by);
+    let either = |a: &'_ String, b: &'_ String| if a.is_empty() { b.clone() } else { a.clone() };
+    let (object, source) = (&event.involved_object, &event.source);
+    let source =
+        [either(&source.component, &event.reporting_component), either(&source.host, &event.reporting_instance)];
+    let cells = json!([
+        since(last),
+        event.r#type,
+        event.reason,
+        join([&object.kind.to_lowercase(), &object.name], "/"),
+        object.field_path,
+        join([&source[0], &source[1]], ", "),
+        event.message.trim(),
+        since(first),
+        event.occurrences(),
+        event.metadata.name,
+    ]);
+    json!({ "cells": cells }).to_string().into()
+}
