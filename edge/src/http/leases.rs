@@ -14,7 +14,7 @@ use serde_json::json;
 use super::accept::{Shape, negotiate};
 use super::options::{self, Query, ReadRequest, not_acceptable};
 use super::render::{PageEnd, Renderer, error_event};
-use super::respond::{self, Response};
+use super::respond::{self, Response, unwritable};
 use crate::local::Asker;
 use crate::local::leases::{self, Action, Leases, MAX_LEASE, Options, Outcome, Place, Unknown, Watch, Write};
 use crate::metrics::Source;
@@ -116,10 +116,6 @@ async fn read(server: &Server, leases: &Arc<Leases>, asker: Asker, read: ReadReq
             Ok(respond::json_stream(watch.follow(leases.clone(), renderer(shape)).map(|bytes| Ok(bytes.into()))))
         }
     }
-}
-
-fn unwritable(why: holdfast_proto::Malformed) -> Status {
-    Status::new(500, "InternalError", why.0)
 }
 
 fn object(code: u32, json: &[u8], shape: Shape) -> Result<Response, Status> {

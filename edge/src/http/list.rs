@@ -1,10 +1,12 @@
 //! Writes a list, a piece at a time.
 
 use std::io;
+use std::sync::Arc;
 
 use super::options::{self, ReadRequest};
 use super::render::{PageEnd, Renderer};
 use super::respond::{self, Response};
+use crate::local::events::Shown;
 use crate::replica::Replica;
 use crate::replica::reading::cursor::{Cursor, Scan};
 use crate::store;
@@ -13,19 +15,29 @@ pub struct List {
     cursor: Cursor,
     scan: Scan,
     renderer: Renderer,
+    waiting: Arc<Shown>,
 }
 
 impl List {
-    pub fn new(cursor: Cursor, mut renderer: Renderer, request: &ReadRequest) -> store::Result<Self> {
+    /// The Events that are `waiting` come first, whatever the limit.
+    pub fn new(
+        cursor: Cursor,
+        mut renderer: Renderer,
+        request: &ReadRequest,
+        waiting: Arc<Shown>,
+    ) -> store::Result<Self> {
         renderer.begin_list(request.limit.is_none().then_some(cursor.version));
+        if request.start.is_none() {
+            waiting.records().try_for_each(|record| renderer.item(record))?;
+        }
         let mut scan = cursor.scan(request.start.clone(), request.limit)?;
         scan.left = scan.left.or(request.left);
-        Ok(Self { scan, cursor, renderer })
+        Ok(Self { scan, cursor, renderer, waiting })
     }
 
     fn next(&mut self) -> store::Result<Vec<u8>> {
-        let Self { cursor, scan, renderer } = self;
-        cursor.list(scan, |record| Ok(renderer.item(record)?))?;
+        let Self { cursor, scan, renderer, waiting } = self;
+        cursor.list(scan, |record| if waiting.replaces(record) { Ok(()) } else { Ok(renderer.item(record)?) })?;
         if scan.done {
             let mut page_end = None;
             if cursor.has_more(scan)? {

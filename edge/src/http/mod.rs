@@ -2,6 +2,7 @@
 
 pub mod accept;
 mod credential;
+mod events;
 mod forward;
 mod guard;
 mod leases;

@@ -13,6 +13,7 @@ use super::options::{self, ReadRequest};
 use super::render::{Renderer, error_event};
 use super::respond::{self, Response};
 use crate::link::Forwarded;
+use crate::local::events::Shown;
 use crate::metrics::Source;
 use crate::replica::reading::cursor::Cursor;
 use crate::serve::server::{Found, Query, Server};
@@ -20,11 +21,18 @@ use crate::serve::source::{self, Choice, ObjectsPath};
 use crate::serve::upstream::Answer;
 use crate::store;
 
-pub async fn answer(server: &Arc<Server>, mut for_apiserver: Request, path: ObjectsPath) -> Result<Response, Reply> {
+/// `waiting` are the Events of its scope that wait on this device.
+pub async fn answer(
+    server: &Arc<Server>,
+    mut for_apiserver: Request,
+    path: ObjectsPath,
+    waiting: Arc<Shown>,
+) -> Result<Response, Reply> {
     let discovery = server.upstream.replica.catalog().discovery.clone();
     let (options, minor) = (for_apiserver.split_target().1, discovery.minor_version.unwrap_or(u32::MAX));
-    let request = match source::choose(&discovery, &path, options::parse(&path, options, &for_apiserver.accept, minor))
-    {
+    let parsed = options::parse(&path, options, &for_apiserver.accept, minor);
+    let choice = source::choose(&server.upstream.replica.catalog(), &path, parsed);
+    let request = match choice {
         Choice::Replica(request) => request,
         Choice::Apiserver { offline } => {
             return server.upstream.forward_or(for_apiserver, offline).await.map(forward::stream);
@@ -37,7 +45,7 @@ pub async fn answer(server: &Arc<Server>, mut for_apiserver: Request, path: Obje
         for_apiserver.accept = json_types(&for_apiserver.accept);
     }
     let query = Query { verb, scope: request.scope.clone().into(), freshness: request.freshness };
-    match server.read(query, for_apiserver, move |found| write(&writer, &request, found)).await {
+    match server.read(query, for_apiserver, move |found| write(&writer, &request, &waiting, found)).await {
         Ok(Answer::Own(response)) => Ok(response),
         Ok(Answer::Forwarded(forwarded)) if bypasses_view && forwarded.code == 200 => Ok(expiring(forwarded)),
         Ok(Answer::Forwarded(forwarded)) => Ok(forward::stream(forwarded)),
@@ -76,12 +84,15 @@ fn expiring(mut forwarded: Forwarded) -> Response {
 fn write(
     server: &Server,
     request: &ReadRequest,
+    waiting: &Arc<Shown>,
     Found { read, cursor, view, warnings }: Found<'_>,
 ) -> store::Result<Response> {
     let renderer = Renderer::new(request.shape, cursor.subscription.kinds.clone(), view);
     let mut response = match request.verb {
-        Verb::Get => get(&cursor, renderer)?,
-        Verb::List => List::new(cursor, renderer, request)?.respond(server.upstream.replica.clone())?,
+        Verb::Get => get(&cursor, renderer, waiting)?,
+        Verb::List => {
+            List::new(cursor, renderer, request, waiting.clone())?.respond(server.upstream.replica.clone())?
+        }
         Verb::Watch => match server.watch(read, cursor, request.watch, renderer)? {
             Ok(events) => respond::json_stream(events.map(|bytes| Ok(bytes.into()))),
             Err(status) => respond::reply(status.into()),
@@ -92,8 +103,9 @@ fn write(
     Ok(response)
 }
 
-fn get(cursor: &Cursor, mut renderer: Renderer) -> store::Result<Response> {
-    let Some(record) = cursor.get()? else {
+fn get(cursor: &Cursor, mut renderer: Renderer, waiting: &Shown) -> store::Result<Response> {
+    let waiting = waiting.records().next().map(|record| record.join().into());
+    let Some(record) = waiting.or(cursor.get()?) else {
         let not_found = Status::not_found(&cursor.scope.resource, cursor.scope.name().unwrap_or_default());
         return Ok(respond::reply(not_found.into()));
     };

@@ -4,6 +4,8 @@ use std::io;
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
+use holdfast_proto::Malformed;
+use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::Reply;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER, WARNING};
 use http::{HeaderValue, StatusCode};
@@ -51,6 +53,10 @@ pub fn stream(pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static) ->
 
 pub fn json_stream(pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Response {
     with_headers(stream(pieces), HeaderValue::from_static("application/json"))
+}
+
+pub fn unwritable(why: Malformed) -> Status {
+    Status::new(500, "InternalError", why.0)
 }
 
 /// `warnings` are the values of headers.

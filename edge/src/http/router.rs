@@ -15,8 +15,9 @@ use super::forward::{self, Bodies};
 use super::options::{self, not_acceptable};
 use super::path::{self, Route};
 use super::respond::{self, Response};
-use super::{credential, guard, leases, read, websocket};
+use super::{credential, events, guard, leases, read, websocket};
 use crate::auth::Door;
+use crate::local::events::{Group, Write};
 use crate::local::{Asker, Local};
 use crate::metrics::{Metrics, Source};
 use crate::pin::Pinned;
@@ -100,17 +101,20 @@ impl Metaserver {
 
     async fn read(&self, head: &Parts, credential: Credential, path: ObjectsPath) -> Result<Response, Reply> {
         let request = forward::request(head, credential.clone(), Bytes::new());
-        let answer = match leases::answer(&self.server, &self.local.leases, &path, &request).await.transpose() {
-            Some(answer) => answer,
-            None => read::answer(&self.server, request, path).await,
+        let (Self { server, local, .. }, namespace) = (self, path.namespace.clone());
+        let of_leases = leases::answer(server, &local.leases, &path, &request).await.transpose();
+        let answer = match (of_leases, Group::of(&path.resource)) {
+            (Some(answer), _) => answer,
+            (None, Some(group)) => events::answer(server, &local.events, (head, request), path, group).await,
+            (None, None) => read::answer(server, request, path, Arc::default()).await,
         };
-        self.meet(credential);
+        self.meet(credential, namespace.as_deref());
         answer
     }
 
-    fn meet(&self, credential: Credential) {
+    fn meet(&self, credential: Credential, namespace: Option<&str>) {
         if let Some(caller) = self.server.known(&credential) {
-            self.local.meet(Asker { caller, credential });
+            self.local.meet(Asker { caller, credential }, namespace);
         }
     }
 
@@ -124,22 +128,28 @@ impl Metaserver {
         let upgrade = forward::upgrade(head);
         let request =
             wire::Request { streamed: upgrade.is_some(), upgrade, ..forward::request(head, credential, body) };
-        if let Route::Objects(path) = path::route(head.uri.path())
-            && let Some(response) = leases::answer(&self.server, &self.local.leases, &path, &request).await?
-        {
-            return Ok(response);
+        if let Route::Objects(path) = path::route(head.uri.path()) {
+            if let Some(response) = leases::answer(&self.server, &self.local.leases, &path, &request).await? {
+                return Ok(response);
+            }
+            if let Some(write) = Write::recognize(&path, &request) {
+                let credential = request.credential.clone().unwrap_or_default();
+                let written = self.local.events.write(&self.server, write, request).await;
+                self.meet(credential, path.namespace.as_deref());
+                return written.map(respond::reply);
+            }
         }
         Ok(forward::respond_to(head, self.server.pass_on(request).await?))
     }
 
     fn metrics(&self) -> Response {
-        let text = self.metrics.render(report::levels(&self.server.upstream));
+        let text = self.metrics.render(report::levels(&self.server.upstream), self.local.events.status());
         respond::reply(Reply { content_type: holdfast_common::metrics::CONTENT_TYPE.into(), ..Reply::text(200, text) })
     }
 
     async fn status(&self) -> Response {
         let mut status = report::status(&self.server.upstream, self.pins.clone(), self.metrics.store_bytes()).await;
-        status.local_leases = self.local.leases.status();
+        (status.local_leases, status.events) = (self.local.leases.status(), self.local.events.status());
         respond::json(serde_json::to_vec(&status).unwrap_or_default())
     }
 

@@ -14,7 +14,7 @@ use crate::auth::Caller;
 use crate::link::Link;
 use crate::replica::catalog::Hold;
 use crate::replica::reading::cursor::Cursor;
-use crate::replica::{Catalog, Replica};
+use crate::replica::{Catalog, Replica, is_never_replicated};
 use crate::status;
 
 pub use self::syntax::{Pin, PinList};
@@ -32,7 +32,7 @@ impl Pin {
         let namespace = (described.namespaced && !self.all_namespaces).then(|| self.namespace.clone());
         let scope = Scope { resource, namespace, labels: self.selector.clone(), fields: self.field_selector.clone() };
         let scope = self.name.iter().fold(scope, |scope, name| scope.named(name));
-        if !described.watchable || crate::replica::is_never_replicated(&scope) {
+        if !described.watchable || (is_never_replicated(&scope) && scope.resource.plural != "events") {
             return Err("this resource is always forwarded".into());
         }
         let is_get = scope.single().is_some() && (scope.namespace.is_some() || !self.all_namespaces);

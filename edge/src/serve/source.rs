@@ -5,7 +5,7 @@ use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::Reply;
 
 use crate::replica::discovery::{Discovery, Lookup};
-use crate::replica::is_never_replicated;
+use crate::replica::{Catalog, is_never_replicated};
 
 /// What the path of a read names.
 #[derive(Debug, PartialEq)]
@@ -28,7 +28,10 @@ pub enum Choice<T> {
 }
 
 /// `parsed` is the read, or what is wrong with its options.
-pub fn choose<T: AsRef<Scope>>(discovery: &Discovery, path: &ObjectsPath, parsed: Result<T, Status>) -> Choice<T> {
+pub fn choose<T: AsRef<Scope>>(catalog: &Catalog, path: &ObjectsPath, parsed: Result<T, Status>) -> Choice<T> {
+    let discovery = &catalog.discovery;
+    // Only a pin makes the edge follow such a scope.
+    let is_pinned = |scope: &Scope| catalog.covering(scope).any(|it| it.is_complete());
     let no_such_path = || Some(no_such_path(discovery, &path.resource.group));
     let lookup = discovery.look_up(&path.resource);
     if let Lookup::Found(described) = lookup {
@@ -42,7 +45,9 @@ pub fn choose<T: AsRef<Scope>>(discovery: &Discovery, path: &ObjectsPath, parsed
         }
     }
     match parsed {
-        Ok(read) if is_never_replicated(read.as_ref()) => Choice::Apiserver { offline: None },
+        Ok(read) if is_never_replicated(read.as_ref()) && !is_pinned(read.as_ref()) => {
+            Choice::Apiserver { offline: None }
+        }
         Ok(read) => Choice::Replica(read),
         Err(_) if matches!(lookup, Lookup::Absent) => Choice::Apiserver { offline: no_such_path() },
         // A client that takes no JSON should learn of it before the day that the link is down.
@@ -74,7 +79,7 @@ mod tests {
     fn choice(group: &str, plural: &str, fault: Option<Status>) -> Choice<Box<Scope>> {
         let resource = Resource::new(group, "v1", plural);
         let parsed = fault.map_or_else(|| Ok(Scope::all(resource.clone(), None).into()), Err);
-        choose(&Discovery::default(), &ObjectsPath { resource, namespace: None, name: None, watch: false }, parsed)
+        choose(&Catalog::default(), &ObjectsPath { resource, namespace: None, name: None, watch: false }, parsed)
     }
 
     #[test]

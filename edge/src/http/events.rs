@@ -1,0 +1,87 @@
+//! Reads of Events: the cluster's, with those that wait on this device.
+
+use std::sync::Arc;
+
+use holdfast_proto::api::status::Status;
+use holdfast_proto::wire::{Reply, Request, Verb};
+use http::request::Parts;
+
+use super::options::{self, ReadRequest};
+use super::read;
+use super::render::Renderer;
+use super::respond::{self, Response};
+use crate::local::events::{self, Events, Group, Shown};
+use crate::metrics::Source;
+use crate::replica::handle::unix_time;
+use crate::replica::reading::read::Freshness;
+use crate::serve::server::Server;
+use crate::serve::source::ObjectsPath;
+use crate::serve::upstream::warning;
+
+const UNKNOWN: &str = "the cluster's Events are not known, since it cannot be reached";
+
+/// Only a read of how things are now gets the waiting ones. One that names a version is an informer's, which would take
+/// a part for the whole.
+pub async fn answer(
+    server: &Arc<Server>,
+    events: &Events,
+    (head, request): (&Parts, Request),
+    path: ObjectsPath,
+    group: Group,
+) -> Result<Response, Reply> {
+    let parsed = options::parse(&path, request.split_target().1, &request.accept, u32::MAX).ok();
+    let is_of_now =
+        |it: &ReadRequest| it.verb != Verb::Watch && matches!(it.freshness, Freshness::Newest | Freshness::Page(_));
+    let Some(read) = parsed.filter(is_of_now) else { return read::answer(server, request, path, Arc::default()).await };
+    let (credential, waiting) =
+        (request.credential.clone().unwrap_or_default(), events.waiting_in(group, &read.scope).await);
+    let waiting = Arc::new(waiting);
+    let may_see = || server.known(&credential).is_some_and(|caller| events.may_see(&caller, &read.scope));
+    let (mut response, text) = match read::answer(server, request, path, waiting.clone()).await {
+        Ok(response) if waiting.count == 0 || !response.status().is_success() => return Ok(response),
+        Ok(response) if matches!(response.extensions().get(), Some(Source::Forwarded)) => {
+            (response, format!("{} more Events are still on their way from this device", waiting.count))
+        }
+        Ok(response) => (response, count_of(&waiting)),
+        Err(reply) if reply.code != 503 || read.freshness != Freshness::Newest => return Err(reply),
+        Err(_) if waiting.count > 0 && may_see() => {
+            (partial(&read, group, &waiting)?, format!("{UNKNOWN}; {}", count_of(&waiting)))
+        }
+        Err(_) if read.verb == Verb::List && head.headers.contains_key("kubectl-command") => {
+            let here = if may_see() {
+                "none waits on this device"
+            } else {
+                "this caller may not see those that wait on this device"
+            };
+            let text = format!("{UNKNOWN}; {here}");
+            (partial(&read, group, &Shown::notice(group, &read.scope, &text, unix_time()))?, text)
+        }
+        Err(reply) => (respond::reply(reply), UNKNOWN.into()),
+    };
+    respond::add_warnings(&mut response, &[warning(&format!("holdfast: {text}"))]);
+    Ok(response)
+}
+
+fn count_of(waiting: &Shown) -> String {
+    match waiting.records().count() {
+        shown if shown < waiting.count => {
+            format!("{} wait on this device, of which the newest {shown} are shown", waiting.count)
+        }
+        shown => format!("shown are the {shown} that wait on this device"),
+    }
+}
+
+/// Its version is 0, which a watch takes for "from wherever you are".
+fn partial(read: &ReadRequest, group: Group, shown: &Shown) -> Result<Response, Status> {
+    let mut renderer = Renderer::new(read.shape, events::kinds(group).into(), None);
+    if read.verb == Verb::Get {
+        shown.records().try_for_each(|record| renderer.object(record)).map_err(respond::unwritable)?;
+    } else {
+        renderer.begin_list(None);
+        shown.records().try_for_each(|record| renderer.item(record)).map_err(respond::unwritable)?;
+        renderer.end_list(0, None);
+    }
+    let mut response = respond::json(renderer.out);
+    response.extensions_mut().insert(Source::Local);
+    Ok(response)
+}
