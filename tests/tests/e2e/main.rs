@@ -9,6 +9,7 @@ mod clones;
 mod cluster_faults;
 mod compatibility;
 mod differential;
+mod events;
 mod hub_outages;
 mod informers;
 mod kinds;
