@@ -43,6 +43,14 @@ impl Conversation {
         Self { child, input: ours(), output: ours(), terminal, unread: String::new() }
     }
 
+    /// For a program that opens `/dev/tty`.
+    pub fn on_own_terminal(command: Command) -> Self {
+        let mut leader = Command::new("setsid");
+        leader.arg("--ctty").arg(command.get_program()).args(command.get_args()).env_clear();
+        leader.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        Self::on_terminal(leader)
+    }
+
     pub async fn say(&mut self, text: &str) {
         self.input.write_all(text.as_bytes()).await.and(self.input.flush().await).unwrap();
     }

@@ -1,4 +1,4 @@
-//! Finds etcd, Kubernetes' programs, helm, CoreDNS and Prometheus, or fetches them.
+//! Finds etcd, Kubernetes' programs, helm, CoreDNS, Prometheus and k9s, or fetches them.
 
 use std::env;
 use std::ffi::OsString;
@@ -18,6 +18,7 @@ const ETCD: &str = "3.5.21";
 const HELM: &str = "3.19.0";
 const COREDNS: &str = "1.12.1";
 const PROMETHEUS: &str = "3.5.0";
+const K9S: &str = "0.50.18";
 
 /// The Debian release whose etcd is new enough. conda-forge's is not.
 const DEBIAN: &str = "trixie";
@@ -78,6 +79,13 @@ pub fn release(name: &str) -> Release {
                 checksums: format!("{folder}/sha256sums.txt"),
             }
         }
+        "k9s" => {
+            let folder = format!("github.com/derailed/k9s/releases/download/v{K9S}");
+            Release {
+                file: format!("{folder}/k9s_Linux_{arch}.tar.gz"),
+                checksums: format!("{folder}/checksums.sha256"),
+            }
+        }
         "helm" => beside(format!("get.helm.sh/helm-v{HELM}-linux-{arch}.tar.gz"), "sha256sum"),
         _ => beside(format!("dl.k8s.io/release/v{}/bin/linux/{arch}/{name}", kubernetes()), "sha256"),
     }
@@ -115,6 +123,7 @@ impl Finder {
             "etcd" | "etcdctl" => ("etcd".into(), "debian", &["apt-get"], "usr/bin", unpack_etcd),
             "coredns" => ("coredns".into(), "conda", conda, "bin", install_coredns),
             "prometheus" => ("prometheus".into(), "conda", conda, "bin", install_prometheus),
+            "k9s" => ("k9s".into(), "conda", conda, "bin", install_k9s),
             _ => (kubernetes(), "conda", conda, "bin", install_kubernetes),
         };
         let cache = self.cache.join(folder);
@@ -208,6 +217,10 @@ fn install_coredns(conda: &Path, prefix: &Path) -> Result<()> {
 
 fn install_prometheus(conda: &Path, prefix: &Path) -> Result<()> {
     install_from_conda(conda, prefix, &["prometheus"])
+}
+
+fn install_k9s(conda: &Path, prefix: &Path) -> Result<()> {
+    install_from_conda(conda, prefix, &["k9s"])
 }
 
 fn install_from_conda(conda: &Path, prefix: &Path, packages: &[&str]) -> Result<()> {

@@ -13,6 +13,7 @@ mod path;
 mod read;
 mod render;
 mod respond;
+mod reviews;
 mod router;
 mod websocket;
 

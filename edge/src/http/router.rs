@@ -15,12 +15,13 @@ use super::forward::{self, Bodies};
 use super::options::{self, not_acceptable};
 use super::path::{self, Route};
 use super::respond::{self, Response};
-use super::{credential, events, guard, leases, read, websocket};
-use crate::auth::Door;
+use super::{credential, events, guard, leases, read, reviews, websocket};
+use crate::auth::{Caller, Door};
 use crate::local::events::{Group, Write};
 use crate::local::{Asker, Local};
 use crate::metrics::{Metrics, Source};
 use crate::pin::Pinned;
+use crate::serve::access::Attributes;
 use crate::serve::documents::{self, Document, OpenApi};
 use crate::serve::report;
 use crate::serve::server::Server;
@@ -35,6 +36,9 @@ pub trait Shortcut: Send + Sync {
         head: &'a Parts,
         credential: &'a Credential,
     ) -> BoxFuture<'a, Result<Option<Response>, Reply>>;
+
+    /// What it lets a caller do while the link is down.
+    fn rights_of(&self, caller: &Caller) -> Vec<Attributes>;
 }
 
 pub struct Metaserver {
@@ -128,6 +132,9 @@ impl Metaserver {
         let upgrade = forward::upgrade(head);
         let request =
             wire::Request { streamed: upgrade.is_some(), upgrade, ..forward::request(head, credential, body) };
+        if reviews::is_review(&request) {
+            return reviews::answer(&self.server, request, |caller| self.rights_of(caller)).await.map(respond::reply);
+        }
         if let Route::Objects(path) = path::route(head.uri.path()) {
             if let Some(response) = leases::answer(&self.server, &self.local.leases, &path, &request).await? {
                 return Ok(response);
@@ -140,6 +147,11 @@ impl Metaserver {
             }
         }
         Ok(forward::respond_to(head, self.server.pass_on(request).await?))
+    }
+
+    fn rights_of(&self, caller: &Caller) -> Vec<Attributes> {
+        let of_shortcut = self.shortcut.iter().flat_map(|shortcut| shortcut.rights_of(caller));
+        of_shortcut.chain(self.local.rights_of(caller)).collect()
     }
 
     fn metrics(&self) -> Response {

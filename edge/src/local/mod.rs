@@ -7,6 +7,7 @@ pub mod events;
 mod kept;
 pub mod leases;
 mod permits;
+pub mod rights;
 
 use std::sync::Arc;
 use std::time::Instant;

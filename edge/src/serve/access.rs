@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::upstream::Upstream;
 
-pub const REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
+pub const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 const MAX_REVIEW: usize = 64 << 10;
 
 /// What a request asks to do, as a review has it. An empty namespace or name stands for all.
@@ -53,7 +53,7 @@ pub async fn review(upstream: &Upstream, credential: &Credential, attributes: &A
     let request = Request {
         credential: Some(credential.clone()),
         method: "POST".into(),
-        target: REVIEWS.into(),
+        target: ACCESS_REVIEWS.into(),
         content_type: "application/json".into(),
         body: json!({ "spec": { "resourceAttributes": attributes } }).to_string().into(),
         ..Request::default()

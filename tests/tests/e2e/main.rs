@@ -27,6 +27,7 @@ mod passthrough;
 mod pins;
 mod programs;
 mod restarts;
+mod reviews;
 mod settings;
 mod sharing;
 mod store_faults;

@@ -1,11 +1,14 @@
 //! A request for a pod's logs, or to exec, attach or forward a port, and what the apiserver would ask of the kubelet.
 
 use holdfast_proto::api::labels::check_subdomain;
+use holdfast_proto::api::scope::Resource;
 use holdfast_proto::api::status::Status;
 use http::request::Parts;
 use http::{Method, Uri};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+use crate::serve::access::Attributes;
 
 const LOG_OPTIONS: [&str; 8] =
     ["follow", "limitBytes", "previous", "sinceSeconds", "sinceTime", "stream", "tailLines", "timestamps"];
@@ -23,7 +26,7 @@ pub enum Action {
 }
 
 impl Action {
-    const ALL: [Self; 4] = [Self::Log, Self::Exec, Self::Attach, Self::PortForward];
+    pub const ALL: [Self; 4] = [Self::Log, Self::Exec, Self::Attach, Self::PortForward];
 
     pub fn subresource(self) -> &'static str {
         match self {
@@ -34,9 +37,11 @@ impl Action {
         }
     }
 
-    /// A WebSocket is opened with a GET, but that does not make it a read.
-    pub fn verb(self) -> &'static str {
-        if self == Self::Log { "get" } else { "create" }
+    pub fn attributes(self, namespace: &str, pod: &str) -> Attributes {
+        // A WebSocket is opened with a GET, but that does not make it a read.
+        let verb = if self == Self::Log { "get" } else { "create" };
+        let of_pod = Attributes::new(verb, &Resource::new("", "v1", "pods"), namespace, pod);
+        Attributes { subresource: self.subresource().into(), ..of_pod }
     }
 }
 

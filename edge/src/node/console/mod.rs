@@ -22,7 +22,9 @@ use self::call::{Action, Call};
 use self::warden::Verdict;
 use super::kubelet::Kubelet;
 use super::stored;
+use crate::auth::Caller;
 use crate::http::{Response, Shortcut};
+use crate::serve::access::Attributes;
 use crate::serve::server::Server;
 
 pub use self::warden::Warden;
@@ -55,6 +57,10 @@ impl Shortcut for Console {
             }
         }
         .boxed()
+    }
+
+    fn rights_of(&self, caller: &Caller) -> Vec<Attributes> {
+        self.warden.rights_of(caller)
     }
 }
 

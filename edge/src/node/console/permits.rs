@@ -35,15 +35,7 @@ impl Permit {
     }
 
     pub fn attributes(&self) -> Attributes {
-        Attributes {
-            verb: self.action.verb().into(),
-            version: "v1".into(),
-            resource: "pods".into(),
-            subresource: self.action.subresource().into(),
-            namespace: self.namespace.clone(),
-            name: self.pod.clone().unwrap_or_default(),
-            ..Attributes::default()
-        }
+        self.action.attributes(&self.namespace, self.pod.as_deref().unwrap_or_default())
     }
 }
 

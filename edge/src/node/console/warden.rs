@@ -5,12 +5,12 @@ use std::sync::Arc;
 use holdfast_proto::wire::{Credential, Failure};
 use parking_lot::Mutex;
 
-use super::call::Call;
+use super::call::{Action, Call};
 use super::permits::{Permit, Permits};
 use crate::auth::Caller;
 use crate::data_dir::DataDir;
 use crate::node::stored;
-use crate::serve::access;
+use crate::serve::access::{self, Attributes};
 use crate::serve::upstream::Upstream;
 
 const FILE: &str = "permits.json";
@@ -59,6 +59,13 @@ impl Warden {
             (_, Err(_)) if [wide, narrow].iter().any(|it| self.permits.lock().all().contains(it)) => Verdict::Allowed,
             (_, Err(why)) => Verdict::Unknown(why),
         }
+    }
+
+    pub fn rights_of(&self, caller: &Caller) -> Vec<Attributes> {
+        if *caller == Caller::Kubelet {
+            return Action::ALL.map(|action| action.attributes("", "")).into();
+        }
+        self.permits.lock().all().iter().filter(|it| it.caller() == *caller).map(Permit::attributes).collect()
     }
 
     /// An error is no verdict.

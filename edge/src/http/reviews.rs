@@ -1,0 +1,127 @@
+//! A caller's questions of what it may do. The apiserver answers them, and offline the edge does, for itself.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use holdfast_proto::api::status::Status;
+use holdfast_proto::wire::{Reply, Request};
+use prost::Message;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::path::{self, Route};
+use crate::auth::Caller;
+use crate::local::rights::may_get;
+use crate::objects::{self, Kind};
+use crate::serve::access::{ACCESS_REVIEWS, Attributes};
+use crate::serve::server::Server;
+
+const RULES_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews";
+const MAX_REPLY: usize = 4 << 20;
+
+#[derive(Message, Serialize, Deserialize)]
+#[serde(default)]
+struct AccessReview {
+    #[prost(message, required, tag = "2")]
+    spec: Question,
+}
+
+#[derive(Message, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Question {
+    #[prost(message, tag = "1")]
+    resource_attributes: Option<Attributes>,
+    #[prost(message, tag = "2")]
+    non_resource_attributes: Option<PathAttributes>,
+}
+
+#[derive(Message, Serialize, Deserialize)]
+#[serde(default)]
+struct PathAttributes {
+    #[prost(string, tag = "1")]
+    path: String,
+    #[prost(string, tag = "2")]
+    verb: String,
+}
+
+#[derive(Message, Serialize, Deserialize)]
+#[serde(default)]
+struct RulesReview {
+    #[prost(message, required, tag = "2")]
+    spec: RulesQuestion,
+}
+
+#[derive(Message, Serialize, Deserialize)]
+#[serde(default)]
+struct RulesQuestion {
+    #[prost(string, tag = "1")]
+    namespace: String,
+}
+
+impl Kind for AccessReview {
+    const API_VERSION: &str = "authorization.k8s.io/v1";
+    const KIND: &str = "SelfSubjectAccessReview";
+}
+
+impl Kind for RulesReview {
+    const API_VERSION: &str = AccessReview::API_VERSION;
+    const KIND: &str = "SelfSubjectRulesReview";
+}
+
+pub fn is_review(request: &Request) -> bool {
+    request.method == "POST" && [ACCESS_REVIEWS, RULES_REVIEWS].contains(&request.split_target().0)
+}
+
+/// A review changes nothing, so it falls back as soon as a read does.
+pub async fn answer(
+    server: &Server,
+    request: Request,
+    rights_of: impl Fn(&Caller) -> Vec<Attributes>,
+) -> Result<Reply, Reply> {
+    let why = match server.upstream.fetch(request.clone(), MAX_REPLY).await {
+        Err(why) if why.is_unavailable() => why.message(),
+        answered => return answered.map_err(|why| why.into_reply()),
+    };
+    let caller = server.identify(&request.credential.clone().unwrap_or_default()).await?;
+    let (rights, Request { content_type, body, .. }) = (rights_of(&caller), &request);
+    let reason = |verdict: &str| format!("holdfast: this edge is offline ({why:.300}), and {verdict}");
+    if request.split_target().0 == RULES_REVIEWS {
+        let review = objects::decode::<RulesReview>(content_type, body)?.object;
+        let error = reason("this is only what it allows meanwhile");
+        let rules = rules_in(&rights, &review.spec.namespace);
+        let status =
+            json!({ "resourceRules": rules, "nonResourceRules": [], "incomplete": true, "evaluationError": error });
+        return Ok(with_status(&review, status));
+    }
+    let review = objects::decode::<AccessReview>(content_type, body)?.object;
+    let is_allowed = match (&review.spec.resource_attributes, &review.spec.non_resource_attributes) {
+        (Some(asked), None) => {
+            rights.iter().any(|right| right.covers(asked)) || may_get(&server.upstream.replica, &caller, asked).await
+        }
+        (None, Some(PathAttributes { path, verb })) => {
+            verb == "get" && matches!(path::route(path), Route::Health | Route::Discovery(_))
+        }
+        _ => return Err(Status::new(422, "Invalid", "give resourceAttributes or nonResourceAttributes").into()),
+    };
+    let verdict =
+        if is_allowed { "allows this as the cluster last did" } else { "cannot do this until the link is back" };
+    Ok(with_status(&review, json!({ "allowed": is_allowed, "reason": reason(verdict) })))
+}
+
+fn with_status<T: Kind>(review: &T, status: Value) -> Reply {
+    let mut value = objects::to_value(review);
+    (value["metadata"], value["status"]) = (json!({}), status);
+    Reply::json(201, objects::to_json::<T>(&value))
+}
+
+fn rules_in(rights: &[Attributes], namespace: &str) -> Vec<Value> {
+    let mut verbs = BTreeMap::<_, BTreeSet<_>>::new();
+    for right in rights.iter().filter(|right| right.namespace.is_empty() || right.namespace == namespace) {
+        let resource = format!("{}/{}", right.resource, right.subresource).trim_end_matches('/').to_owned();
+        verbs.entry((&right.group, resource, &right.name)).or_default().insert(&right.verb);
+    }
+    let rule = |((group, resource, name), verbs): ((_, _, &String), _)| {
+        let names = Vec::from_iter((!name.is_empty()).then_some(name));
+        json!({ "apiGroups": [group], "resources": [resource], "resourceNames": names, "verbs": verbs })
+    };
+    verbs.into_iter().map(rule).collect()
+}
