@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use super::inputs::{Inputs, fingerprint};
 use super::plan::Plan;
@@ -15,6 +15,7 @@ use super::service::Surroundings;
 use super::statuses::{Gets, Patch, Statuses};
 use crate::data_dir::DataDir;
 use crate::node::certificates::ServerCertificate;
+use crate::node::progress::Reported;
 use crate::replica::input::Command;
 use crate::serve::upstream::Upstream;
 
@@ -39,6 +40,7 @@ pub struct Follower {
     /// The reader's thread updates them while the follower waits.
     inputs: Arc<Mutex<Inputs>>,
     statuses: Statuses,
+    pub reported: watch::Sender<Reported>,
     /// What the engine has.
     plan: Option<Arc<Plan>>,
     /// What has been logged. The kubelet repeats a patch for as long as the link is down.
@@ -50,7 +52,8 @@ impl Follower {
         let inputs = Arc::new(Mutex::new(Inputs::new(node_name)));
         let statuses = data.load_or_default(FILE, Statuses::from_file, "the kubelet will report its pods again");
         let (node_name, api) = (node_name.into(), certificate.address());
-        Self { upstream, data, node_name, api, certificate, inputs, statuses, plan: None, complaints: BTreeSet::new() }
+        let (reported, complaints) = (watch::Sender::new(statuses.reported()), BTreeSet::new());
+        Self { upstream, data, node_name, api, certificate, inputs, statuses, reported, plan: None, complaints }
     }
 
     pub async fn run(mut self, mut news: mpsc::Receiver<News>) {
@@ -87,6 +90,7 @@ impl Follower {
         }
         let plan = is_stored.then(|| Arc::new(self.make_plan()));
         if let Some(file) = self.statuses.take_file() {
+            self.reported.send_replace(self.statuses.reported());
             self.save(file).await;
         }
         // What is damaged is fetched again. Until then the last word on this node's pods is better than the cluster's.

@@ -20,12 +20,13 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Request, Verb};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use self::follower::{FILE, Follower, News};
 use self::pod::Pod;
 use self::statuses::Patch;
 use super::certificates::ServerCertificate;
+use super::progress::Reported;
 use super::stored;
 use crate::auth::Caller;
 use crate::data_dir::DataDir;
@@ -38,6 +39,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct LocalView {
     news: mpsc::Sender<News>,
+    pub reported: watch::Receiver<Reported>,
 }
 
 impl LocalView {
@@ -51,7 +53,7 @@ impl LocalView {
         let (mut follower, (news, inbox)) =
             (Follower::new(upstream, data, node_name, certificate), mpsc::channel(QUEUE));
         follower.refresh(None).await;
-        (Self { news }, follower.run(inbox))
+        (Self { news, reported: follower.reported.subscribe() }, follower.run(inbox))
     }
 
     /// While the view is off, what the kubelet has said goes out of date unseen.

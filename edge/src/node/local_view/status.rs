@@ -1,9 +1,11 @@
-//! The part of a pod's status that its endpoints go by, and how a patch changes it.
+//! The part of a pod's status that its endpoints and `holdfast-edge status` go by, and how a patch changes it.
 
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+use crate::node::progress::Progress;
 
 /// This is a file format.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -13,6 +15,9 @@ pub struct PodStatus {
     pub has_ended: bool,
     /// One of each family at most. The first is the `podIP`.
     pub addresses: Vec<IpAddr>,
+    /// Empty in the file of an older release.
+    #[serde(default)]
+    pub progress: Progress,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -83,6 +88,7 @@ impl PodStatus {
             is_ready: base.patched_readiness(status, kind)?,
             has_ended: text(status, "phase")?.map_or(base.has_ended, |phase| ["Succeeded", "Failed"].contains(&phase)),
             addresses: base.patched_addresses(status, kind)?,
+            progress: base.progress.patched(status),
         })
     }
 
@@ -156,7 +162,7 @@ mod tests {
         #[test]
         fn any_patch_is_refused_or_leaves_one_address_of_a_family_and_changes_nothing_a_second_time(patch in any_json()) {
             let addresses = vec!["10.0.0.1".parse().unwrap(), "fd00::1".parse().unwrap()];
-            let base = PodStatus { is_ready: true, has_ended: false, addresses };
+            let base = PodStatus { is_ready: true, has_ended: false, addresses, progress: Progress::default() };
             if let Ok(once) = base.patched(&patch, PatchKind::Strategic) {
                 let of_ipv4 = once.addresses.iter().filter(|it| it.is_ipv4()).count();
                 prop_assert!(of_ipv4 <= 1 && once.addresses.len() - of_ipv4 <= 1);

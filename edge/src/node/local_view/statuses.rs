@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::pod::Pod;
 use super::status::{PatchKind, PodStatus};
+use crate::node::progress::Reported;
 
 /// The kubelet's patch follows its get at once.
 const SHOWN_FOR: Duration = Duration::from_secs(10);
@@ -81,6 +82,11 @@ impl Statuses {
 
     pub fn of(&self, pod: &Pod) -> PodStatus {
         self.said.get(&pod.uid).cloned().unwrap_or_else(|| pod.reported_status())
+    }
+
+    pub fn reported(&self) -> Reported {
+        let said = self.said.iter().filter(|(_, status)| !status.progress.is_empty());
+        said.map(|(uid, status)| (uid.clone(), status.progress.clone())).collect()
     }
 
     pub fn note_shown(&mut self, pod: Pod, now: Instant) {

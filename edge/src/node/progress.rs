@@ -1,0 +1,121 @@
+//! How far a pod's containers have come, as `kubectl get pods` would show it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// What the kubelet has last said through this edge, by the pod's UID.
+pub type Reported = BTreeMap<String, Progress>;
+
+/// This is a file format.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Progress {
+    phase: String,
+    reason: String,
+    init_containers: Vec<Container>,
+    containers: Vec<Container>,
+}
+
+/// This is a file format.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Container {
+    name: String,
+    is_ready: bool,
+    restarts: u64,
+    /// Why it waits or has ended. Empty while it runs.
+    pub reason: String,
+    /// The runtime had its image when it was last started.
+    pub has_had_image: bool,
+    /// Unix time.
+    pub started_at: Option<i64>,
+}
+
+impl Container {
+    fn of(status: &Value) -> Self {
+        let (state, text) = (&status["state"], |value: &Value| format!("{:.253}", value.as_str().unwrap_or_default()));
+        let started = [&state["running"], &state["terminated"], &status["lastState"]["terminated"]];
+        let started = started.iter().find_map(|it| it["startedAt"].as_str()?.parse::<jiff::Timestamp>().ok());
+        Self {
+            name: text(&status["name"]),
+            is_ready: status["ready"] == true,
+            restarts: status["restartCount"].as_u64().unwrap_or_default(),
+            reason: text(&state["waiting"]["reason"]) + &text(&state["terminated"]["reason"]),
+            has_had_image: !text(&status["imageID"]).is_empty(),
+            started_at: started.map(|it| it.as_second()),
+        }
+    }
+}
+
+impl Progress {
+    /// `status` is a pod's, or a patch of it. Any patch replaces these lists as a whole.
+    pub fn patched(&self, status: &Value) -> Self {
+        let text =
+            |name, old: &String| status.get(name).map_or(old.clone(), |it| it.as_str().unwrap_or_default().into());
+        let list = |name, old: &Vec<Container>| match status.get(name) {
+            Some(list) => list.as_array().into_iter().flatten().map(Container::of).collect(),
+            None => old.clone(),
+        };
+        Self {
+            phase: text("phase", &self.phase),
+            reason: text("reason", &self.reason),
+            init_containers: list("initContainerStatuses", &self.init_containers),
+            containers: list("containerStatuses", &self.containers),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        ["Succeeded", "Failed"].contains(&self.phase.as_str())
+    }
+
+    pub fn container(&self, name: &str) -> Option<&Container> {
+        self.init_containers.iter().chain(&self.containers).find(|it| it.name == name)
+    }
+
+    pub fn ready(&self) -> usize {
+        self.containers.iter().filter(|it| it.is_ready).count()
+    }
+
+    pub fn restarts(&self) -> u64 {
+        self.init_containers.iter().chain(&self.containers).fold(0, |sum, it| sum.saturating_add(it.restarts))
+    }
+
+    /// The word in the column STATUS.
+    pub fn summary(&self) -> String {
+        let is_stuck = |it: &&Container| !["", "Completed", "PodInitializing"].contains(&it.reason.as_str());
+        let of_init = self.init_containers.iter().find(is_stuck).map(|it| format!("Init:{}", it.reason));
+        let has_running = self.containers.iter().any(|it| it.reason.is_empty());
+        let reasons = self.containers.iter().map(|it| &it.reason).filter(|it| *it != "Completed" || !has_running);
+        let others = [&self.reason].into_iter().chain(reasons).chain([&self.phase]).find(|it| !it.is_empty());
+        of_init.or(others.cloned()).unwrap_or_else(|| "Pending".into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_summary_names_what_holds_a_pod_up() {
+        let in_state = |state: &str, reason: &str| json!({ "state": { state: { "reason": reason } } });
+        let (running, done) = (json!({ "state": { "running": {} } }), in_state("terminated", "Completed"));
+        let base = Progress::default().patched(&json!({ "phase": "Running" }));
+        for (init, containers, summary) in [
+            (json!([done]), json!([running, done]), "Running"),
+            (json!(null), json!([running, in_state("waiting", "CrashLoopBackOff")]), "CrashLoopBackOff"),
+            (json!([in_state("terminated", "Error")]), json!([in_state("waiting", "PodInitializing")]), "Init:Error"),
+            (json!([]), json!([done]), "Completed"),
+        ] {
+            let patch = json!({ "initContainerStatuses": init, "containerStatuses": containers });
+            assert_eq!(base.patched(&patch).summary(), summary);
+        }
+    }
+}
