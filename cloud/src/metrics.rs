@@ -14,6 +14,7 @@ pub struct Metrics {
     pub informers: Labelled<Gauge>,
     pub tunnels: Gauge,
     pub tunnel_requests: Labelled,
+    pub nodes_not_offline_ready: Gauge,
     pub registry: Registry,
 }
 
@@ -28,6 +29,11 @@ impl Metrics {
             informers: add(&mut registry, "informers", "Informers, by state"),
             tunnels: add(&mut registry, "tunnels", "Connections to kubelets that callers of this replica have open"),
             tunnel_requests: add(&mut registry, "tunnel_requests", "Requests to the tunnel, by outcome"),
+            nodes_not_offline_ready: add(
+                &mut registry,
+                "nodes_not_offline_ready",
+                "Nodes of the whole fleet with a pod that would not start after a reboot offline",
+            ),
             registry,
         };
         // `rate` misses the first increase of a series that did not exist before.

@@ -15,7 +15,7 @@ use crate::apiserver::ApiServer;
 use crate::autonomy::Autonomy;
 use crate::discovery;
 use crate::dynamic::{Access, Controller, Recheck, Sharing};
-use crate::hub::{Arrivals, Hub, Members, Orphans, Reporter};
+use crate::hub::{Arrivals, Hub, Members, Orphans, Reporter, Unready};
 use crate::identity::ca;
 use crate::identity::watch::{self, Observer};
 use crate::metrics::Metrics;
@@ -56,7 +56,8 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     let client = api.client();
     let Some(ca) = draining.run_until_cancelled(ca::wait(&client, &settings.namespace)).await else { return Ok(()) };
     let (ca, members) = (ca?, Arc::new(Members::new(client.clone())));
-    let mut observers: Vec<Arc<dyn Observer>> = vec![members.clone()];
+    let unready = Arc::new(Unready::new(metrics.nodes_not_offline_ready.clone()));
+    let mut observers: Vec<Arc<dyn Observer>> = vec![members.clone(), unready];
     let mut background = JoinSet::new();
     if settings.autonomy {
         let autonomy = Arc::new(Autonomy::new(client.clone()));

@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use super::members::{Members, Stored};
 use crate::apiserver::TIMEOUT;
-use crate::identity::edge_node::{Condition, DUPLICATE, EdgeNode, Status};
+use crate::identity::edge_node::{API_VERSION, Condition, DUPLICATE, EdgeNode, Status};
 
 /// At most 40 writes a second.
 pub const WRITE_PAUSE: Duration = Duration::from_millis(25);
@@ -42,10 +42,18 @@ struct Pending {
     /// A newer status takes the place of one that still waits.
     statuses: HashMap<String, Status>,
     order: VecDeque<String>,
-    conditions: BTreeMap<String, Condition>,
+    duplicates: BTreeMap<String, Condition>,
+    /// They wait for all else.
+    outlooks: BTreeMap<String, Condition>,
     notes: VecDeque<Note>,
     noted: HashMap<String, Vec<String>>,
     period_start: Option<Instant>,
+}
+
+impl Pending {
+    fn next_condition(&mut self) -> Option<(String, Condition)> {
+        self.duplicates.pop_first().or_else(|| self.order.is_empty().then(|| self.outlooks.pop_first())?)
+    }
 }
 
 #[derive(Clone)]
@@ -113,11 +121,21 @@ impl Reporter {
             message: message.unwrap_or_default().into(),
             last_update_time: now(),
         };
-        self.0.pending.lock().conditions.insert(edge.into(), condition);
+        self.0.pending.lock().duplicates.insert(edge.into(), condition);
         self.0.work.notify_one();
         if let Some(message) = message {
             self.note(edge, DUPLICATE, message);
         }
+    }
+
+    /// With `None`, what the `EdgeNode` shows is right again.
+    pub fn outlook(&self, edge: &str, condition: Option<Condition>) {
+        let outlooks = &mut self.0.pending.lock().outlooks;
+        match condition {
+            Some(condition) => outlooks.insert(edge.into(), Condition { last_update_time: now(), ..condition }),
+            None => outlooks.remove(edge),
+        };
+        self.0.work.notify_one();
     }
 
     pub fn refused(&self, edge: &str, refusal: &Refusal) {
@@ -189,11 +207,10 @@ impl Reporter {
             let _ = timeout(TIMEOUT, self.write_note(note)).await;
             return Some(WRITE_PAUSE);
         }
-        let condition = self.0.pending.lock().conditions.pop_first();
+        let condition = self.0.pending.lock().next_condition();
         if let Some((edge, condition)) = condition {
             // If this fails, the cache shows so and it is asked for again.
-            let patch = Patch::Merge(json!({ "status": { "conditions": [condition] } }));
-            let _ = timeout(TIMEOUT, self.0.nodes.patch_status(&edge, &PatchParams::default(), &patch)).await;
+            let _ = timeout(TIMEOUT, self.write_condition(&edge, condition)).await;
             return Some(WRITE_PAUSE);
         }
         let (edge, status) = {
@@ -210,6 +227,13 @@ impl Reporter {
             self.set(&edge, status);
         }
         Some(RETRY_PAUSE)
+    }
+
+    /// Each type has a field manager of its own, and so leaves the other as it is.
+    async fn write_condition(&self, edge: &str, condition: Condition) -> kube::Result<EdgeNode> {
+        let params = PatchParams::apply(&format!("holdfast-cloud-{}", condition.r#type)).force();
+        let node = json!({ "apiVersion": API_VERSION, "kind": "EdgeNode", "status": { "conditions": [condition] } });
+        self.0.nodes.patch_status(edge, &params, &Patch::Apply(node)).await
     }
 
     async fn write_status(&self, edge: &str, status: &Status) -> kube::Result<()> {

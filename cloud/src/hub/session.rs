@@ -1,24 +1,25 @@
 //! One admitted edge's connection, from Welcome to its end.
 
+use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use holdfast_common::connection::{self, Event, Sender};
-use holdfast_proto::wire::{Body, Capabilities, Capability, Hello, Reason, Refusal, Welcome};
+use holdfast_proto::wire::{Body, Capabilities, Capability, Frame, Hello, Reason, Refusal, Welcome};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::Hub;
 use super::members::Seat;
 use super::router::Router;
 use super::seats::News;
+use super::{Hub, outlook};
 use crate::apiserver::Identity;
 use crate::discovery::{Discovery, Documents};
 use crate::dynamic::Recheck;
 use crate::dynamic::applicant::Applicant;
-use crate::identity::edge_node::Status;
+use crate::identity::edge_node::{Condition, Status};
 use crate::metrics::Counted;
 
 pub type Receiver = connection::Receiver<Box<tokio_rustls::server::TlsStream<TcpStream>>>;
@@ -36,6 +37,8 @@ pub struct Session {
     agent_version: String,
     /// As it was reported, once it has been.
     status: OnceLock<Status>,
+    /// What a node has last said of itself.
+    outlook: watch::Sender<Option<Condition>>,
     _counted: Counted,
 }
 
@@ -58,6 +61,7 @@ impl Session {
             discovery_digest: hello.discovery_digest,
             agent_version: hello.agent_version.clone(),
             status: OnceLock::new(),
+            outlook: watch::Sender::new(None),
             _counted,
         }
     }
@@ -78,6 +82,7 @@ impl Session {
             end = self.converse(receiver, &mut router) => end,
             refusal = self.seat.lost() => Ok(refusal),
             refusal = self.keep_link() => Ok(refusal),
+            never = self.keep_outlook_shown() => match never {},
             error = self.send_discovery(self.hub.discovery.clone(), fresh) => Err(error),
         };
         self.sender.abandon_streams();
@@ -100,6 +105,7 @@ impl Session {
         let (Seat { name, occupant, .. }, reporter) = (&self.seat, &self.hub.reporter);
         let status = self.status.get_or_init(|| reporter.connected(name, &self.agent_version, &occupant.connection));
         self.hub.arrivals.add(name, status.clone());
+        self.outlook.send_modify(|_| {});
         loop {
             let _ = rivals.changed().await;
             // An earlier one is this device's own, written late.
@@ -111,6 +117,13 @@ impl Session {
                 occupant.tell(News::Replaced);
             }
         }
+    }
+
+    async fn keep_outlook_shown(&self) -> Infallible {
+        let mut told = self.outlook.subscribe();
+        // Most edges never say, and then hold none of this. A copy of a device must not speak for it.
+        let _ = told.wait_for(|told| told.is_some() && self.status.get().is_some()).await;
+        Box::pin(outlook::keep_shown(&self.seat.name, told, &self.hub.members, &self.hub.reporter)).await
     }
 
     async fn converse(&self, receiver: &mut Receiver, router: &mut Router) -> Result<Refusal, connection::Error> {
@@ -133,6 +146,9 @@ impl Session {
                     match event? {
                         Event::Opened(stream, first) => router.route(stream, first),
                         Event::Pong => self.seat.occupant.hear_pong(),
+                        Event::Frame(Frame { body: Some(Body::Outlook(told)), .. }) if self.seat.occupant.key.kubelet => {
+                            self.outlook.send_replace(Some(outlook::condition(&told)));
+                        }
                         Event::Frame(_) | Event::Other => {}
                     }
                 }

@@ -17,6 +17,11 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations: {summary: Edges cannot follow what they read. See kubectl describe edgenode and the cloud's log.}
+      - alert: HoldfastNodeNotOfflineReady
+        expr: max(holdfast_cloud_nodes_not_offline_ready) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: A node has a pod that would not start after a reboot offline. See kubectl get edgenodes.}
       - alert: HoldfastReplicaOld
         expr: holdfast_edge_replica_age_seconds > 86400
         labels: {severity: warning}

@@ -21,6 +21,7 @@ spec:
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
         - {name: Link, type: string, jsonPath: .status.link}
         - {name: Last-Seen, type: string, jsonPath: .status.lastSeen}
+        - {name: Offline-Ready, type: string, jsonPath: '.status.conditions[?(@.type=="OfflineReady")].status'}
       schema:
         openAPIV3Schema:
           description: A device that may connect to Holdfast. `holdfast-cloud token create` makes it, and deleting it revokes the device.
@@ -64,7 +65,9 @@ spec:
                   type: string
                   format: date-time
                 conditions:
-                  description: Duplicate is True while a second device tries to connect with this edge's key.
+                  description: >-
+                    Duplicate is True while a second device tries to connect with this edge's key. OfflineReady says
+                    whether a node's pods would all start again after a reboot without its link.
                   type: array
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]
