@@ -161,6 +161,7 @@ impl Metaserver {
 
     async fn status(&self) -> Response {
         let mut status = report::status(&self.server.upstream, self.pins.clone(), self.metrics.store_bytes()).await;
+        status.node = self.server.node_status().await;
         (status.local_leases, status.events) = (self.local.leases.status(), self.local.events.status());
         respond::json(serde_json::to_vec(&status).unwrap_or_default())
     }

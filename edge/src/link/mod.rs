@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use holdfast_common::connection::{Sender, Traffic};
 use holdfast_common::mux::Numbers;
-use holdfast_proto::wire::Welcome;
+use holdfast_proto::wire::{Body, Capability, Welcome};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use tokio::sync::watch;
@@ -95,6 +95,12 @@ impl Link {
             }
             Phase::Up(connection) => Ok(connection.clone()),
         }
+    }
+
+    /// Sends a frame that needs no answer. False if there is no hub that takes it.
+    pub fn tell(&self, needed: Capability, body: Body) -> bool {
+        let connection = self.connection().ok().filter(|connection| connection.capabilities().has(needed));
+        connection.map(|connection| connection.post(0, body)).is_some()
     }
 
     pub fn why_unusable(&self) -> Option<String> {

@@ -7,6 +7,8 @@ mod kubelet;
 mod kubelet_config;
 mod local_view;
 mod needs;
+mod outlook;
+mod progress;
 mod rewrite;
 mod standing;
 mod stored;
@@ -27,6 +29,7 @@ use self::console::{Console, Warden};
 use self::keeper::Keeper;
 use self::kubelet::Kubelet;
 use self::local_view::LocalView;
+use self::outlook::Outlook;
 use self::rewrite::{LocalApi, ServicePort};
 use self::token_request::TokenRequest;
 use self::tunnel::{OwnAddresses, Registrar};
@@ -36,6 +39,7 @@ use crate::http::Shortcut;
 use crate::link::Tunnels;
 use crate::serve::extension::{Extension, View};
 use crate::serve::upstream::Upstream;
+use crate::status;
 
 pub use self::certificates::{as_kubelet, kubeconfig};
 pub use self::kubelet_config::{host_name, kubelet_config};
@@ -55,6 +59,7 @@ pub struct Node {
     local_api: Arc<LocalApi>,
     own_addresses: Arc<OwnAddresses>,
     local_view: Option<(Arc<LocalView>, Arc<ServicePort>)>,
+    outlook: Arc<Outlook>,
 }
 
 /// A node that is built, and not yet running.
@@ -84,11 +89,12 @@ impl Node {
         let mut needs = vec![(Caller::Kubelet, Verb::Get, itself.clone())];
         let mut tasks = vec![Keeper::new(name, upstream.replica.clone(), upstream.link.clone()).run().boxed()];
 
-        let mut local_view = None;
+        let (mut local_view, mut reported) = (None, None);
         if has_local_view {
             let (view, follow) = LocalView::start(upstream.clone(), data.clone(), name, certificate).await;
             tasks.push(follow.boxed());
             needs.extend(LocalView::needs());
+            reported = Some(view.reported.clone());
             local_view = Some((view.into(), ServicePort(address).into()));
         } else {
             LocalView::forget(data);
@@ -102,12 +108,15 @@ impl Node {
         let warden = Arc::new(Warden::new(upstream.clone(), data.clone(), name));
         tasks.push(warden.clone().recheck().boxed());
 
+        let outlook = Arc::new(Outlook::new(upstream.clone(), name, reported));
+        tasks.push(outlook.clone().report().boxed());
+
         let has_service_port = has_local_view && ServicePort(address).is_possible();
         let local_api = Arc::new(LocalApi { address, ca_pem, has_service_port });
         Ok(Parts {
             shortcut: has_console.then(|| Arc::new(Console::new(name, kubelet.clone(), warden)) as _),
             tunnels: tunnel::acceptor(kubelet.clone(), consent),
-            extension: Box::new(Self { upstream, kubelet, local_api, own_addresses, local_view }),
+            extension: Box::new(Self { upstream, kubelet, local_api, own_addresses, local_view, outlook }),
             tls: server,
             tasks,
         })
@@ -135,6 +144,11 @@ impl Extension for Node {
     }
 
     fn overhear(&self, request: &Request) -> Option<BoxFuture<'static, ()>> {
+        self.outlook.overhear(request);
         self.local_view.as_ref()?.0.take_in(request)
+    }
+
+    fn status(&self) -> BoxFuture<'_, Option<status::Node>> {
+        self.outlook.status().boxed()
     }
 }

@@ -24,8 +24,18 @@ const IN_CONTAINER: [(&str, &str); 4] = [
     (SECRETS, "envFrom.secretRef.name"),
 ];
 
+/// What becomes of a pod without an object that it names.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Necessity {
+    Required,
+    /// It starts if the kubelet learns that there is no such object.
+    Optional,
+    /// It starts if its images are there.
+    ForPulling,
+}
+
 /// The values at a dotted path, through any arrays on the way.
-fn at<'a>(root: &'a Value, path: &str) -> Vec<&'a Value> {
+pub fn at<'a>(root: &'a Value, path: &str) -> Vec<&'a Value> {
     let each = |value: &'a Value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     path.split('.')
         .fold(vec![root], |values, key| values.into_iter().filter_map(|it| it.get(key)).flat_map(each).collect())
@@ -42,11 +52,22 @@ pub fn itself(pod: &Value) -> Option<Scope> {
 
 /// What a pod, a claim or a volume names directly.
 pub fn of(object: &Value) -> Vec<Scope> {
+    with_necessity(object).into_iter().map(|(scope, _)| scope).collect()
+}
+
+pub fn with_necessity(object: &Value) -> Vec<(Scope, Necessity)> {
     let namespace = object["metadata"]["namespace"].as_str();
-    let named = |root: &Value, (plural, path): (&str, &str)| -> Vec<Scope> {
-        at(root, path).into_iter().filter_map(|name| scope(plural, namespace, name.as_str()?)).collect()
+    let named = |root: &Value, (plural, path): (&str, &str)| -> Vec<_> {
+        let (to_reference, member) = path.rsplit_once('.').unwrap_or_default();
+        let need = |reference: &Value| {
+            let necessity = if reference["optional"] == true { Necessity::Optional } else { Necessity::Required };
+            Some((scope(plural, namespace, reference[member].as_str()?)?, necessity))
+        };
+        at(root, to_reference).into_iter().filter_map(need).collect()
     };
+    let required = |scope: Option<Scope>| scope.map(|scope| (scope, Necessity::Required));
     let mut needs = named(object, (SECRETS, "spec.imagePullSecrets.name"));
+    needs.iter_mut().for_each(|(_, necessity)| *necessity = Necessity::ForPulling);
     for volume in at(object, "spec.volumes") {
         needs.extend(IN_VOLUME.into_iter().flat_map(|place| named(volume, place)));
         // Such as an iSCSI volume's.
@@ -56,17 +77,18 @@ pub fn of(object: &Value) -> Vec<Scope> {
         if let (Some(_), Some(pod), Some(name)) =
             (volume.get("ephemeral"), object["metadata"]["name"].as_str(), volume["name"].as_str())
         {
-            needs.extend(scope(CLAIMS, namespace, &format!("{pod}-{name}")));
+            needs.extend(required(scope(CLAIMS, namespace, &format!("{pod}-{name}"))));
         }
     }
     for container in ["spec.initContainers", "spec.containers"].into_iter().flat_map(|path| at(object, path)) {
         needs.extend(IN_CONTAINER.into_iter().flat_map(|place| named(container, place)));
     }
-    needs.extend(object["spec"]["volumeName"].as_str().and_then(|name| scope(VOLUMES, None, name)));
+    needs.extend(object["spec"]["volumeName"].as_str().and_then(|name| required(scope(VOLUMES, None, name))));
     for secret in
         ["spec.csi.nodeStageSecretRef", "spec.csi.nodePublishSecretRef"].into_iter().flat_map(|it| at(object, it))
     {
-        needs.extend(secret["name"].as_str().and_then(|name| scope(SECRETS, secret["namespace"].as_str(), name)));
+        let namespace = secret["namespace"].as_str();
+        needs.extend(secret["name"].as_str().and_then(|name| required(scope(SECRETS, namespace, name))));
     }
     needs
 }

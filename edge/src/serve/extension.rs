@@ -8,6 +8,8 @@ use holdfast_proto::api::object::Record;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Reply, Request};
 
+use crate::status;
+
 pub trait Extension: Send + Sync {
     /// How a caller is to see the objects of a scope, if the extension has a hand in it.
     fn view(&self, credential: &Credential, scope: &Scope) -> Option<Arc<dyn View>>;
@@ -17,6 +19,9 @@ pub trait Extension: Send + Sync {
 
     /// What is to be done before a request is forwarded, whether or not that will work.
     fn overhear(&self, request: &Request) -> Option<BoxFuture<'static, ()>>;
+
+    /// Its part of the edge's status.
+    fn status(&self) -> BoxFuture<'_, Option<status::Node>>;
 }
 
 pub trait View: Send + Sync {

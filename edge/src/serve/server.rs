@@ -106,6 +106,10 @@ impl Server {
         tokio::time::timeout(KNOWN_TOKEN_WAIT, verified).await.ok().and_then(Result::ok).unwrap_or(Ok(known))
     }
 
+    pub async fn node_status(&self) -> Option<crate::status::Node> {
+        self.extension.as_ref()?.status().await
+    }
+
     /// For all that is no read of objects or of a document.
     pub async fn pass_on(&self, request: Request) -> Result<Answer<Reply>, Reply> {
         if let Some(overhear) = self.extension.as_ref().and_then(|extension| extension.overhear(&request)) {

@@ -1,14 +1,13 @@
-//! `holdfast-edge status`: what a running edge reports, how to fetch it, and how it reads.
+//! `holdfast-edge status`: what a running edge reports, and how to fetch it.
+
+mod text;
 
 use std::fmt;
 use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
-use bytesize::ByteSize;
-use holdfast_common::process::one_line;
 use holdfast_common::relay;
-use holdfast_proto::api::table::age;
 use http_body_util::{BodyExt, Limited};
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +25,8 @@ pub struct Status {
     pub subscriptions: Vec<Subscription>,
     #[serde(default)]
     pub pins: Vec<Pin>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<Node>,
     #[serde(default, rename = "localLeases")]
     pub local_leases: Vec<Lease>,
     #[serde(default)]
@@ -85,6 +86,41 @@ pub struct Pin {
 }
 
 #[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Node {
+    /// Whether all its pods would start again after a reboot without the link.
+    pub offline_ready: bool,
+    /// Why not.
+    pub lacks: Vec<Lack>,
+    pub pods: Vec<Pod>,
+    /// Without the local view, pods are shown as the cluster has them.
+    pub is_from_kubelet: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Lack {
+    /// As `NAMESPACE/NAME`. `None` for what all pods need.
+    pub pod: Option<String>,
+    pub what: String,
+}
+
+impl fmt::Display for Lack {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.pod.as_deref().unwrap_or("this node"), self.what)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Pod {
+    /// As `NAMESPACE/NAME`.
+    pub name: String,
+    pub ready: usize,
+    pub containers: usize,
+    pub restarts: u64,
+    pub reason: String,
+}
+
+#[derive(Default, Serialize, Deserialize)]
 pub struct Lease {
     /// As `NAMESPACE/NAME`.
     pub name: String,
@@ -129,72 +165,5 @@ impl Status {
             serde_json::from_slice(&body.to_bytes()).ok().context("something else answers there")
         };
         tokio::time::timeout(TIMEOUT, fetch).await.ok().context("it does not answer")?
-    }
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let size = |bytes| ByteSize(bytes).display().si().to_string();
-        let Link { up, since, reason } = &self.link;
-        let since = since.as_ref().map(|since| format!(" since {}", one_line(since))).unwrap_or_default();
-        writeln!(f, "Link:   {}{since}", if *up { "up" } else { "down" })?;
-        if let Some(reason) = reason {
-            writeln!(f, "        {}", one_line(reason.trim_start_matches("the link to the cloud is down: ")))?;
-        }
-        writeln!(f, "Store:  {}", size(self.store.bytes))?;
-        if let Some(fault) = &self.store.fault {
-            writeln!(f, "        it cannot be written ({}); check the disk", one_line(fault))?;
-        }
-
-        let Events { waiting, bytes, overflowed, refused } = self.events;
-        if waiting + overflowed + refused > 0 {
-            writeln!(
-                f,
-                "Events: {waiting} waiting ({}), {overflowed} dropped for room, {refused} refused",
-                size(bytes)
-            )?;
-        }
-        if self.local_view {
-            writeln!(f, "View:   EndpointSlices follow this node's pods")?;
-        }
-
-        if self.subscriptions.is_empty() {
-            writeln!(f, "\nNo subscriptions. Read through this edge while the link is up, or use --pin.")?;
-        } else {
-            writeln!(f, "\nSTATE    OBJECTS       SIZE      AGE  SCOPE")?;
-        }
-        for Subscription { scope, state, objects, bytes, age_seconds, reason } in &self.subscriptions {
-            let (state, age) =
-                (format!("{state:?}").to_lowercase(), age_seconds.map_or("-".into(), |it| age(it as i64)));
-            writeln!(f, "{state:<7} {objects:>8} {:>10} {age:>8}  {}", size(*bytes), one_line(scope))?;
-            if let Some(reason) = reason {
-                writeln!(f, "        {}", one_line(reason))?;
-            }
-        }
-        if !self.pins.is_empty() {
-            writeln!(f, "\nPins:")?;
-        }
-        for Pin { pin, held, reason } in &self.pins {
-            let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-            writeln!(f, "  {:<8} {}", if *held { "held" } else { "not held" }, one_line(&format!("{pin}{reason}")))?;
-        }
-        if !self.local_leases.is_empty() {
-            writeln!(f, "\nLocal leases:")?;
-        }
-        for Lease { name, exists, holder, renewed } in &self.local_leases {
-            let renewed = renewed.as_ref().map(|time| format!(", renewed at {time}")).unwrap_or_default();
-            let state = match holder.as_deref() {
-                _ if !exists => "not in use yet".into(),
-                None | Some("") => "free".into(),
-                Some(holder) => format!("held by {holder}{renewed}"),
-            };
-            writeln!(f, "  {}", one_line(&format!("{name}: {state}")))?;
-        }
-        if !self.rejections.is_empty() {
-            writeln!(f, "\nRecent rejections:")?;
-        }
-        self.rejections.iter().try_for_each(|Rejection { time, scope, code, message }| {
-            writeln!(f, "  {}", one_line(&format!("{time} {code} {scope}: {message}")))
-        })
     }
 }

@@ -1,0 +1,99 @@
+//! What would keep a pod from starting after a reboot without the link. It has no store and no clock.
+
+use std::collections::BTreeSet;
+
+use holdfast_proto::api::scope::Scope;
+use serde_json::Value;
+
+use super::images::Images;
+use crate::node::needs::{self, CLAIMS, Necessity, VOLUMES, at};
+use crate::node::progress::Progress;
+
+/// What the kubelet would get for an object offline.
+pub enum Held {
+    /// Only a claim and a volume are looked into.
+    Present(Value),
+    Absent,
+    Unknown,
+}
+
+pub struct Stock<'a> {
+    pub images: &'a Images,
+    pub look_up: &'a dyn Fn(&Scope) -> Held,
+    /// How many tokens are stored for the pod.
+    pub tokens: usize,
+    /// Unix time.
+    pub now: i64,
+}
+
+pub fn lacks(pod: &Value, progress: &Progress, stock: &Stock<'_>) -> BTreeSet<String> {
+    let mut lacks = BTreeSet::new();
+    for container in ["spec.initContainers", "spec.containers"].into_iter().flat_map(|path| at(pod, path)) {
+        let [name, image] = ["name", "image"].map(|member| container[member].as_str().unwrap_or_default());
+        if container["imagePullPolicy"] == "Always" {
+            lacks.insert(format!("the container {name} needs the registry: its imagePullPolicy is Always"));
+        }
+        if !stock.images.has(image, progress.container(name), stock.now) {
+            lacks.insert(format!("the image {image} is not on this device"));
+        }
+    }
+    add_missing_objects(pod, stock, &mut lacks);
+    // The kubelet asks for one token of each audience and lifetime.
+    let tokens = at(pod, "spec.volumes.projected.sources.serviceAccountToken");
+    let tokens: BTreeSet<_> =
+        tokens.iter().map(|it| (it["audience"].as_str(), it["expirationSeconds"].as_u64())).collect();
+    if stock.tokens < tokens.len() {
+        lacks.insert("a token of its service account is not stored".into());
+    }
+    lacks
+}
+
+fn add_missing_objects(pod: &Value, stock: &Stock<'_>, lacks: &mut BTreeSet<String>) {
+    let mut wanted = needs::with_necessity(pod);
+    // Pods name claims, claims name volumes, and volumes name Secrets.
+    for _ in 0..3 {
+        for (scope, necessity) in std::mem::take(&mut wanted).into_iter().filter(|it| it.1 != Necessity::ForPulling) {
+            let object = format!("the {} {}", kind_of(&scope), scope.name().unwrap_or_default());
+            match (stock.look_up)(&scope) {
+                Held::Present(found) => wanted.extend(needs::with_necessity(&found)),
+                Held::Absent if necessity == Necessity::Optional => {}
+                Held::Absent => _ = lacks.insert(format!("{object} does not exist")),
+                Held::Unknown => _ = lacks.insert(format!("{object} is not stored")),
+            }
+        }
+    }
+}
+
+fn kind_of(scope: &Scope) -> &'static str {
+    match scope.resource.plural.as_str() {
+        CLAIMS => "PersistentVolumeClaim",
+        VOLUMES => "PersistentVolume",
+        "secrets" => "Secret",
+        _ => "ConfigMap",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn what_is_optional_must_be_known_and_a_claim_leads_on() {
+        let secret = |name, optional| json!({ "secret": { "secretName": name, "optional": optional } });
+        let claim = json!({ "persistentVolumeClaim": { "claimName": "claim" } });
+        let volumes = json!([secret("absent", true), secret("unknown", true), claim]);
+        let pod = json!({ "spec": { "volumes": volumes, "imagePullSecrets": [{ "name": "pull" }] } });
+        let look_up = |scope: &Scope| match scope.name().unwrap() {
+            "absent" | "volume" => Held::Absent,
+            "claim" => Held::Present(json!({ "spec": { "volumeName": "volume" } })),
+            _ => Held::Unknown,
+        };
+        let stock = Stock { images: &Images::default(), look_up: &look_up, tokens: 0, now: 0 };
+        assert_eq!(
+            Vec::from_iter(lacks(&pod, &Progress::default(), &stock)),
+            ["the PersistentVolume volume does not exist", "the Secret unknown is not stored"]
+        );
+    }
+}

@@ -1,0 +1,104 @@
+//! How a status reads. Whatever others have written stays on its line.
+
+use std::fmt::{self, Formatter};
+
+use bytesize::ByteSize;
+use holdfast_common::process::one_line;
+use holdfast_proto::api::table::age;
+
+use super::{Events, Lease, Link, Node, Pin, Pod, Rejection, Status, Subscription};
+
+fn size(bytes: u64) -> String {
+    ByteSize(bytes).display().si().to_string()
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.write_summary(f)?;
+        if let Some(node) = &self.node {
+            write_pods(f, node)?;
+        }
+        write_section(f, "Local leases", self.local_leases.iter().map(lease_line))?;
+        write_subscriptions(f, &self.subscriptions)?;
+        write_section(f, "Pins", self.pins.iter().map(pin_line))?;
+        let rejection =
+            |Rejection { time, scope, code, message }: &_| one_line(&format!("{time} {code} {scope}: {message}"));
+        write_section(f, "Recent rejections", self.rejections.iter().map(rejection))
+    }
+}
+
+impl Status {
+    fn write_summary(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Link { up, since, reason } = &self.link;
+        let since = since.as_ref().map(|since| format!(" since {}", one_line(since))).unwrap_or_default();
+        writeln!(f, "Link:   {}{since}", if *up { "up" } else { "down" })?;
+        if let Some(reason) = reason {
+            writeln!(f, "        {}", one_line(reason.trim_start_matches("the link to the cloud is down: ")))?;
+        }
+        writeln!(f, "Store:  {}", size(self.store.bytes))?;
+        if let Some(fault) = &self.store.fault {
+            writeln!(f, "        it cannot be written ({}); check the disk", one_line(fault))?;
+        }
+        let Events { waiting, bytes, overflowed, refused } = self.events;
+        if waiting > 0 || overflowed > 0 || refused > 0 {
+            writeln!(
+                f,
+                "Events: {waiting} waiting ({}), {overflowed} dropped for room, {refused} refused",
+                size(bytes)
+            )?;
+        }
+        if self.local_view {
+            writeln!(f, "View:   EndpointSlices follow this node's pods")?;
+        }
+        let Some(Node { offline_ready, lacks, .. }) = &self.node else { return Ok(()) };
+        writeln!(f, "Reboot: this device would {}survive a reboot offline", if *offline_ready { "" } else { "NOT " })?;
+        lacks.iter().try_for_each(|lack| writeln!(f, "        {}", one_line(&lack.to_string())))
+    }
+}
+
+fn write_section(f: &mut Formatter<'_>, title: &str, mut lines: impl ExactSizeIterator<Item = String>) -> fmt::Result {
+    if lines.len() > 0 {
+        writeln!(f, "\n{title}:")?;
+    }
+    lines.try_for_each(|line| writeln!(f, "  {line}"))
+}
+
+fn write_pods(f: &mut Formatter<'_>, Node { pods, is_from_kubelet, .. }: &Node) -> fmt::Result {
+    if !pods.is_empty() {
+        let source = if *is_from_kubelet { "" } else { ", as the cluster last had it" };
+        writeln!(f, "\nREADY  RESTARTS  STATUS              POD{source}")?;
+    }
+    pods.iter().try_for_each(|Pod { name, ready, containers, restarts, reason }| {
+        writeln!(f, "{:<6} {restarts:>8}  {:<19} {}", format!("{ready}/{containers}"), one_line(reason), one_line(name))
+    })
+}
+
+fn lease_line(Lease { name, exists, holder, renewed }: &Lease) -> String {
+    let renewed = renewed.as_ref().map(|time| format!(", renewed at {time}")).unwrap_or_default();
+    let state = match holder.as_deref() {
+        _ if !exists => "not in use yet".into(),
+        None | Some("") => "free".into(),
+        Some(holder) => format!("held by {holder}{renewed}"),
+    };
+    one_line(&format!("{name}: {state}"))
+}
+
+fn write_subscriptions(f: &mut Formatter<'_>, subscriptions: &[Subscription]) -> fmt::Result {
+    if subscriptions.is_empty() {
+        return writeln!(f, "\nNo subscriptions. Read through this edge while the link is up, or use --pin.");
+    }
+    writeln!(f, "\nSTATE    OBJECTS       SIZE      AGE  SCOPE")?;
+    for Subscription { scope, state, objects, bytes, age_seconds, reason } in subscriptions {
+        let (state, age) = (format!("{state:?}").to_lowercase(), age_seconds.map_or("-".into(), |it| age(it as i64)));
+        writeln!(f, "{state:<7} {objects:>8} {:>10} {age:>8}  {}", size(*bytes), one_line(scope))?;
+        if let Some(reason) = reason {
+            writeln!(f, "        {}", one_line(reason))?;
+        }
+    }
+    Ok(())
+}
+
+fn pin_line(Pin { pin, held, reason }: &Pin) -> String {
+    let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+    format!("{:<8} {}", if *held { "held" } else { "not held" }, one_line(&format!("{pin}{reason}")))
+}
