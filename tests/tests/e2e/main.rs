@@ -23,6 +23,7 @@ mod migrations;
 mod networks;
 mod offline;
 mod operating;
+mod outlook;
 mod passthrough;
 mod pins;
 mod programs;

@@ -11,6 +11,7 @@ use holdfast_tests::node::pod::Pod;
 use holdfast_tests::node::{Pace, Site};
 use holdfast_tests::objects::{CONFIGMAPS, rule};
 use holdfast_tests::relay::Mode;
+use holdfast_tests::tools::tool;
 use holdfast_tests::{until, within};
 use ring::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
 use serde_json::{Value, json};
@@ -170,6 +171,7 @@ async fn the_pods_come_back_after_a_power_cut(site: &Site, shop: &mut Device, po
     within(Duration::from_secs(120), "the pods run again", async || pods.staying().all(|pod| pod.starts() == 2)).await;
     pods.check("blue").await;
     assert!(claims(&pods.readers[3].run(TOKEN).await)["exp"].as_u64().unwrap() < now());
+    a_person_on_the_device_sees_what_has_happened(shop, &pods.readers[0]).await;
 
     shop.link.set(Mode::Up);
     within(Duration::from_secs(120), "the token is renewed", async || {
@@ -178,6 +180,39 @@ async fn the_pods_come_back_after_a_power_cut(site: &Site, shop: &mut Device, po
     .await;
     pods.check_ready(site, 2).await;
     pods.check("blue").await;
+    let selector = format!("involvedObject.name={},reason=SandboxChanged", pods.readers[0].name);
+    let events = format!("/api/v1/namespaces/default/events?fieldSelector={selector}");
+    until("the kubelet's Event arrives", async || site.admin.items(&events).await.len() == 1).await;
+}
+
+async fn a_person_on_the_device_sees_what_has_happened(shop: &Device, pod: &Pod) {
+    let status = async || shop.run("bin/holdfast-edge status").await.stdout;
+    let is_row = |line: &str| line.split_whitespace().eq(["1/1", "1", "Running", &format!("default/{}", pod.name)]);
+    until("status has the restart", async || status().await.lines().any(is_row)).await;
+    let status = status().await;
+    assert!(status.contains("this device would survive a reboot offline") && status.contains("Events: "), "{status}");
+
+    let kubectl = format!("{} --kubeconfig kubelet.conf", tool("kubectl").await.display());
+    let described = shop.run(&format!("{kubectl} describe pod {}", pod.name)).await;
+    assert!(described.stderr.contains("the cluster's Events are not known"), "{described:?}");
+    assert!(described.success().contains("SandboxChanged"));
+    let refusal = shop.run(&format!("{kubectl} get pods")).await.stderr;
+    let nearest = refusal.split('`').nth(1).unwrap().replacen("kubectl", &kubectl, 1);
+    assert!(shop.run(&nearest).await.success().contains(&pod.name));
+}
+
+/// The pods run, and only a reboot would show it.
+async fn a_lost_image_is_reported_before_the_outage(site: &Site, shop: &Device) {
+    let condition = async || {
+        site.admin.get("/apis/holdfast.io/v1alpha1/edgenodes/shop").await.ok()["status"]["conditions"][0].take()
+    };
+    until("nothing is missing", async || condition().await["status"] == "True").await;
+    shop.run("ctr -n k8s.io images tag example.com/busybox:1 example.com/other:1").await.success();
+    shop.run("ctr -n k8s.io images rm example.com/busybox:1").await.success();
+    within(Duration::from_secs(150), "the EdgeNode names it", async || {
+        condition().await["message"].to_string().contains("the image example.com/busybox:1 is not on this device")
+    })
+    .await;
 }
 
 async fn a_wiped_store_stops_no_container(site: &Site, shop: &Device, pods: &Workload) {
@@ -211,5 +246,6 @@ fn a_node_runs_its_pods_with_and_without_its_link() {
         an_outage_evicts_only_what_opted_out(&site, &shop, &pods).await;
         the_pods_come_back_after_a_power_cut(&site, &mut shop, &pods).await;
         a_wiped_store_stops_no_container(&site, &shop, &pods).await;
+        a_lost_image_is_reported_before_the_outage(&site, &shop).await;
     });
 }
