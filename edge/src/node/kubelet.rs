@@ -17,13 +17,6 @@ const REVIEWS: &str = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
 const ALLOWED: &str =
     r#"{"kind":"SubjectAccessReview","apiVersion":"authorization.k8s.io/v1","status":{"allowed":true}}"#;
 
-/// What follows the magic number of a protobuf body.
-#[derive(Message)]
-struct Envelope {
-    #[prost(message, required, tag = "2")]
-    raw: Review,
-}
-
 #[derive(Message, Deserialize)]
 struct Review {
     #[prost(message, required, tag = "2")]
@@ -64,10 +57,7 @@ impl Kubelet {
         if request.credential != Some(Credential::KUBELET) || request.split_target().0 != REVIEWS {
             return None;
         }
-        let Review { spec } = match request.body.strip_prefix(b"k8s\0") {
-            Some(protobuf) => Envelope::decode(protobuf).ok()?.raw,
-            None => serde_json::from_slice(&request.body).ok()?,
-        };
+        let Review { spec } = crate::objects::peek(&request.body)?;
         (spec.user == self.user).then(|| Reply::json(201, ALLOWED))
     }
 }

@@ -14,13 +14,6 @@ use crate::serve::upstream::{Upstream, warning};
 
 const MAX_REPLY: usize = 64 << 10;
 
-/// What follows the magic number of a protobuf body.
-#[derive(Message)]
-struct Envelope {
-    #[prost(message, required, tag = "2")]
-    raw: Object,
-}
-
 #[derive(Message, Deserialize)]
 struct Object {
     #[prost(message, required, tag = "2")]
@@ -56,10 +49,7 @@ fn null_is_none<'de, D: serde::Deserializer<'de>>(list: D) -> Result<Vec<String>
 
 /// `None` unless it asks for a token that is bound to a pod.
 fn parse(body: &[u8]) -> Option<Spec> {
-    let Object { spec } = match body.strip_prefix(b"k8s\0") {
-        Some(protobuf) => Envelope::decode(protobuf).ok()?.raw,
-        None => serde_json::from_slice(body).ok()?,
-    };
+    let Object { spec } = crate::objects::peek(body)?;
     (spec.bound_object_ref.kind == "Pod" && !spec.bound_object_ref.uid.is_empty()).then_some(spec)
 }
 
@@ -153,7 +143,7 @@ mod tests {
             let is_for_pod = kind == "Pod" && !uid.is_empty();
             let spec = Spec { audiences, bound_object_ref: BoundObject { kind, name: "a".into(), uid }, expiration_seconds };
             let (expected, text) = (is_for_pod.then(|| to_value(&spec).unwrap()), json!({ "spec": spec }).to_string());
-            let protobuf = [&b"k8s\0"[..], &Envelope { raw: Object { spec } }.encode_to_vec()].concat();
+            let protobuf = crate::objects::envelop(Object { spec }.encode_to_vec());
             for mut body in [text.into_bytes(), protobuf] {
                 prop_assert_eq!(&parse(&body).map(|spec| to_value(spec).unwrap()), &expected);
                 *damage.0.get_mut(&mut body) = damage.1;

@@ -19,6 +19,7 @@ pub use self::meta::{DeleteOptions, Metadata, Preconditions};
 pub use self::time::Time;
 
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
+const MAGIC: &[u8] = b"k8s\0";
 /// In these an empty value is not the same as none.
 const EMPTY_COUNTS: [&str; 4] = ["annotations", "deletionGracePeriodSeconds", "labels", "spec"];
 
@@ -63,12 +64,20 @@ fn unreadable<T: Kind>(why: impl std::fmt::Display) -> Status {
     Status::bad_request(format!("the body cannot be handled as a {}: {:.300}", T::KIND, why.to_string()))
 }
 
+/// For a look at a part of a body, in either encoding. Its kind is not checked.
+pub fn peek<T: Message + Default + DeserializeOwned>(body: &[u8]) -> Option<T> {
+    match body.strip_prefix(MAGIC) {
+        Some(envelope) => T::decode(&Envelope::decode(envelope).ok()?.raw[..]).ok(),
+        None => serde_json::from_slice(body).ok(),
+    }
+}
+
 /// A body in JSON, or in protobuf as client-go sends it.
 pub fn decode<T: Kind>(content_type: &str, body: &[u8]) -> Result<Decoded<T>, Status> {
     match media_type(content_type) {
         "" | "application/json" => from_value(serde_json::from_slice(body).map_err(unreadable::<T>)?),
         PROTOBUF => {
-            let envelope = body.strip_prefix(b"k8s\0").ok_or_else(|| unreadable::<T>("it lacks the magic number"))?;
+            let envelope = body.strip_prefix(MAGIC).ok_or_else(|| unreadable::<T>("it lacks the magic number"))?;
             let Envelope { type_meta, raw } = Envelope::decode(envelope).map_err(unreadable::<T>)?;
             // By way of JSON, so that both encodings give the same object.
             let object = T::decode(&raw[..]).map_err(unreadable::<T>)?;
@@ -138,16 +147,17 @@ fn prune(value: &mut Value, empty: Empty) {
 }
 
 #[cfg(test)]
+pub fn envelop(raw: Vec<u8>) -> Vec<u8> {
+    [MAGIC, &Envelope { type_meta: TypeMeta::default(), raw }.encode_to_vec()].concat()
+}
+
+#[cfg(test)]
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
     use serde_json::json;
 
     use super::*;
-
-    fn protobuf(raw: Vec<u8>) -> Vec<u8> {
-        [b"k8s\0".to_vec(), Envelope { type_meta: TypeMeta::default(), raw }.encode_to_vec()].concat()
-    }
 
     #[test]
     fn both_encodings_give_the_same_and_an_empty_holder_is_not_none() {
@@ -158,7 +168,7 @@ mod tests {
         (sent["spec"]["odd"], sent["spec"]["acquireTime"]) = (1.into(), Value::Null);
         let Decoded { object, unknown } = from_value::<Lease>(sent).unwrap();
         assert_eq!((to_value(&object), unknown), (expected, vec!["spec.odd".into()]));
-        assert_eq!(decode::<Lease>(PROTOBUF, &protobuf(object.encode_to_vec())).unwrap().object, object);
+        assert_eq!(decode::<Lease>(PROTOBUF, &envelop(object.encode_to_vec())).unwrap().object, object);
     }
 
     proptest! {
@@ -169,7 +179,7 @@ mod tests {
             field in prop::sample::select(vec![0x0a_u8, 0x12, 0x32, 0x52, 0x5a]),
             inner in prop::collection::vec(prop::sample::select(vec![0_u8, 1, 2, 8, 0x0a, 0x10, 0x1a, 0x42, 0xff]), 0..14),
         ) {
-            let body = protobuf([vec![field, inner.len() as u8], inner].concat());
+            let body = envelop([vec![field, inner.len() as u8], inner].concat());
             if let Ok(Decoded { object, .. }) = decode::<Lease>(PROTOBUF, &body) {
                 prop_assert_eq!(&decode::<Lease>("", &to_json::<Lease>(&to_value(&object))).unwrap().object, &object);
             }
