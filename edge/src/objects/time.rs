@@ -7,8 +7,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 /// In JSON it has this many digits after the second.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Message)]
 pub struct Stamp<const DIGITS: usize> {
-    #[prost(int64, tag = "1")]
-    pub seconds: i64,
+    /// Protobuf has none where JSON has null.
+    #[prost(int64, optional, tag = "1")]
+    pub seconds: Option<i64>,
     #[prost(int32, tag = "2")]
     nanos: i32,
 }
@@ -18,17 +19,14 @@ pub type MicroTime = Stamp<6>;
 
 impl<const DIGITS: usize> Stamp<DIGITS> {
     pub fn at(unix_time: u64) -> Self {
-        Self { seconds: unix_time as i64, nanos: 0 }
+        Self { seconds: Some(unix_time as i64), nanos: 0 }
     }
 }
 
 impl<const DIGITS: usize> Serialize for Stamp<DIGITS> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        // Protobuf has an empty message where JSON has null.
-        if *self == Self::default() {
-            return serializer.serialize_none();
-        }
-        let time = Timestamp::new(self.seconds, self.nanos).map_err(ser::Error::custom)?;
+        let Some(seconds) = self.seconds else { return serializer.serialize_none() };
+        let time = Timestamp::new(seconds, self.nanos).map_err(ser::Error::custom)?;
         serializer.collect_str(&format_args!("{time:.DIGITS$}"))
     }
 }
@@ -43,6 +41,6 @@ impl<'de, const DIGITS: usize> Deserialize<'de> for Stamp<DIGITS> {
             )));
         }
         let time: Timestamp = text.parse().map_err(de::Error::custom)?;
-        Ok(Self { seconds: time.as_second(), nanos: if DIGITS > 0 { time.subsec_nanosecond() } else { 0 } })
+        Ok(Self { seconds: Some(time.as_second()), nanos: if DIGITS > 0 { time.subsec_nanosecond() } else { 0 } })
     }
 }

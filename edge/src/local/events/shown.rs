@@ -91,10 +91,10 @@ pub fn kinds(group: Group) -> Kinds {
 /// As the apiserver prints it.
 fn row(event: &Event, now: u64) -> Vec<u8> {
     let since = |seconds: Option<i64>| seconds.map_or("<unknown>".into(), |it| age(now as i64 - it));
-    let first = event.first_timestamp.map(|it| it.seconds).or(event.event_time.map(|it| it.seconds));
+    let first = event.first_timestamp.and_then(|it| it.seconds).or(event.event_time.and_then(|it| it.seconds));
     let last = match &event.series {
-        Some(series) => series.last_observed_time.map(|it| it.seconds),
-        None => event.last_timestamp.map(|it| it.seconds).or(first),
+        Some(series) => series.last_observed_time.and_then(|it| it.seconds),
+        None => event.last_timestamp.and_then(|it| it.seconds).or(first),
     };
     let join = |parts: [&str; 2], by| parts.into_iter().filter(|it| !it.is_empty()).collect::<Vec<_>>().join(by);
     let either = |a: &'_ String, b: &'_ String| if a.is_empty() { b.clone() } else { a.clone() };
