@@ -165,7 +165,9 @@ fn parse_write(leases: &Leases, path: &ObjectsPath, request: &Request) -> Result
         dry_run = dry_run.take().or(options.dry_run.into_iter().next());
         Ok::<_, Status>(options.preconditions)
     };
-    let too_large = || Status::too_large(format!("a request for a local lease may have {MAX_LEASE} bytes"));
+    if body.len() > MAX_LEASE {
+        return Err(Status::too_large(format!("a request for what may be a local lease may have {MAX_LEASE} bytes")));
+    }
     let action = match (request.method.as_str(), path.name.is_some(), path.watch) {
         ("POST", false, false) => {
             let mut sent = objects::decode::<Lease>(content_type, body)?;
@@ -196,9 +198,6 @@ fn parse_write(leases: &Leases, path: &ObjectsPath, request: &Request) -> Result
             .with_details(Details::default()));
         }
     };
-    if body.len() > MAX_LEASE {
-        return Err(too_large());
-    }
     let options = write_options(&query, dry_run, &action, &request.user_agent)?;
     Ok(Some(Write { namespace, name, action, options }))
 }

@@ -135,7 +135,8 @@ impl Metaserver {
         if reviews::is_review(&request) {
             return reviews::answer(&self.server, request, |caller| self.rights_of(caller)).await.map(respond::reply);
         }
-        if let Route::Objects(path) = path::route(head.uri.path()) {
+        // The apiserver takes any number of slashes at the end, and must not get a local lease that way.
+        if let Route::Objects(path) = path::route(head.uri.path().trim_end_matches('/')) {
             if let Some(response) = leases::answer(&self.server, &self.local.leases, &path, &request).await? {
                 return Ok(response);
             }

@@ -155,8 +155,10 @@ impl<'a> Decision<'a> {
                 if !lease.metadata.resource_version.is_empty() {
                     return Err(Status::new(500, "", "resourceVersion should not be set on objects to be created"));
                 }
-                let created = self.create(self.updated(&Stored::default(), lease))?;
-                old.map_or(Ok(created), |_| Err(Status::already_exists(&resource(), name)))
+                if old.is_some() {
+                    return validate(&lease, None).and(Err(Status::already_exists(&resource(), name)));
+                }
+                self.create(self.updated(&Stored::default(), lease))
             }
             (Action::Update(sent), old) => self.update(sent, old),
             (Action::Patch(Patch::Apply(wanted)), old) => self.apply(wanted, old),

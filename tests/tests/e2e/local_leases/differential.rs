@@ -112,6 +112,10 @@ fn patches() -> Vec<Step> {
         ("PATCH", "/applied?fieldManager=c", APPLY, lease("applied", "c")),
         ("PATCH", "/lock?fieldManager=c&force=true", APPLY, with(json!({ "resourceVersion": "$FIRST" }), json!({ "holderIdentity": "c" }))),
         ("PATCH", "/lock?fieldManager=c", APPLY, json!({ "spec": {} })),
+        ("PATCH", "/applied", MERGE, json!({ "spec": { "renewTime": "1970-01-01T00:00:00.000000Z" } })),
+        ("PATCH", "/applied?fieldManager=e", APPLY, with(json!({ "name": "applied" }), json!({ "holderIdentity": null }))),
+        ("PATCH", "/applied?fieldManager=e&force=true", APPLY, with(json!({ "name": "applied" }), json!({ "holderIdentity": null, "renewTime": null, "leaseTransitions": 2 }))),
+        ("PATCH", "/applied//", MERGE, json!({ "spec": { "holderIdentity": "f" } })),
     ]
 }
 

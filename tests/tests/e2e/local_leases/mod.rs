@@ -47,6 +47,7 @@ async fn a_local_lease_is_never_in_the_cluster_and_no_list_mixes_the_two() {
     edge.api.post(LEASES, &lease("lock", "the device")).await.expect(201);
     edge.api.post(LEASES, &lease("shared", "the device")).await.expect(201);
     edge.api.send(Method::POST, LEASES, "application/yaml", "metadata: {name: lock}").await.expect(415);
+    edge.api.send(Method::POST, LEASES, "application/json", vec![b' '; 100_000]).await.expect(413);
     let holders = async |api: &Api, query: &str| -> Vec<Value> {
         api.items(&format!("{LEASES}{query}")).await.iter().map(|it| it["spec"]["holderIdentity"].clone()).collect()
     };
