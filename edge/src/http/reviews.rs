@@ -1,6 +1,7 @@
 //! A caller's questions of what it may do. The apiserver answers them, and offline the edge does, for itself.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Reply, Request};
@@ -16,6 +17,7 @@ use crate::serve::access::{ACCESS_REVIEWS, Attributes};
 use crate::serve::server::Server;
 
 const RULES_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews";
+const MAX_QUESTION: usize = 16 << 10;
 const MAX_REPLY: usize = 4 << 20;
 
 #[derive(Message, Serialize, Deserialize)]
@@ -68,12 +70,14 @@ impl Kind for RulesReview {
 }
 
 pub fn is_review(request: &Request) -> bool {
-    request.method == "POST" && [ACCESS_REVIEWS, RULES_REVIEWS].contains(&request.split_target().0)
+    request.method == "POST"
+        && request.body.len() <= MAX_QUESTION
+        && [ACCESS_REVIEWS, RULES_REVIEWS].contains(&request.split_target().0)
 }
 
 /// A review changes nothing, so it falls back as soon as a read does.
 pub async fn answer(
-    server: &Server,
+    server: &Arc<Server>,
     request: Request,
     rights_of: impl Fn(&Caller) -> Vec<Attributes>,
 ) -> Result<Reply, Reply> {
@@ -81,7 +85,7 @@ pub async fn answer(
         Err(why) if why.is_unavailable() => why.message(),
         answered => return answered.map_err(|why| why.into_reply()),
     };
-    let caller = server.identify(&request.credential.clone().unwrap_or_default()).await?;
+    let caller = server.identify_promptly(&request.credential.clone().unwrap_or_default()).await?;
     let (rights, Request { content_type, body, .. }) = (rights_of(&caller), &request);
     let reason = |verdict: &str| format!("holdfast: this edge is offline ({why:.300}), and {verdict}");
     if request.split_target().0 == RULES_REVIEWS {
