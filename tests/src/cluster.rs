@@ -245,6 +245,20 @@ impl Cluster {
         reply.ok()["status"]["token"].as_str().unwrap().into()
     }
 
+    /// A token of an account in `default` that ends as a pod's does, with [`Cluster::end_token`].
+    pub async fn mortal_token(&self, account: &str) -> String {
+        self.admin.post("/api/v1/namespaces/default/secrets", &json!({ "metadata": { "name": "life" } })).await.ok();
+        let bound = json!({ "spec": { "boundObjectRef": { "apiVersion": "v1", "kind": "Secret", "name": "life" } } });
+        let reply =
+            self.admin.post(&format!("/api/v1/namespaces/default/serviceaccounts/{account}/token"), &bound).await;
+        reply.ok()["status"]["token"].as_str().unwrap().into()
+    }
+
+    pub async fn end_token(&self, token: &str) {
+        self.admin.delete("/api/v1/namespaces/default/secrets/life").await.ok();
+        until("the token has ended", async || self.admin.with_token(token).get("/api").await.code == 401).await;
+    }
+
     /// The token of a new ServiceAccount in `default` that has these rules.
     pub async fn account(&self, name: &str, rules: &[Value]) -> String {
         self.admin

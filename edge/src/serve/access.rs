@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::upstream::Upstream;
+use crate::auth::Caller;
 
 pub const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 const MAX_REVIEW: usize = 64 << 10;
@@ -48,7 +49,7 @@ impl Attributes {
     }
 }
 
-/// An error is no verdict.
+/// An error is no verdict. A 401 is one on the token alone, which is retired: its account may have others.
 pub async fn review(upstream: &Upstream, credential: &Credential, attributes: &Attributes) -> Result<bool, Failure> {
     let request = Request {
         credential: Some(credential.clone()),
@@ -59,7 +60,7 @@ pub async fn review(upstream: &Upstream, credential: &Credential, attributes: &A
         ..Request::default()
     };
     let reply = match upstream.fetch(request, MAX_REVIEW).await {
-        Err(why) if why.is_answer() => return Ok(false),
+        Err(why) if why.is_answer() && why.code() != 401 => return Ok(false),
         fetched => fetched?,
     };
     let error = scalar(&reply.body, "status.evaluationError").filter(|error| !error.is_empty());
@@ -86,6 +87,18 @@ pub async fn review_of(
     }
     check_ready(upstream).await?;
     review(upstream, credential, attributes).await
+}
+
+/// Of a permit whose caller has no request open. It ends with the last of the caller's tokens.
+pub async fn recheck(upstream: &Upstream, caller: &Caller, attributes: &Attributes) -> Result<bool, Failure> {
+    let mut refused = None;
+    loop {
+        let Some(credential) = upstream.replica.catalog().credential(caller) else { return Ok(false) };
+        match review_of(upstream, &credential, attributes, true).await {
+            Err(why) if why.code() == 401 && refused.as_ref() != Some(&credential) => refused = Some(credential),
+            verdict => return verdict,
+        }
+    }
 }
 
 /// An apiserver that is starting denies everything.

@@ -44,7 +44,7 @@ impl Upstream {
 
     /// For a request that is safe to give up on, and whose reply the edge itself must read.
     pub async fn fetch(&self, request: Request, limit: usize) -> Result<Reply, Failure> {
-        let fetch = async { self.link.forward(request).await?.collect(&self.link, limit).await };
+        let fetch = async { self.forward(request).await?.collect(&self.link, limit).await };
         let late = |_| Err(Failure::unavailable("the cloud does not answer"));
         let reply = tokio::select! {
             reply = tokio::time::timeout(FETCH_TIMEOUT, fetch) => reply.unwrap_or_else(late)?,

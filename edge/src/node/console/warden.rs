@@ -56,6 +56,7 @@ impl Warden {
                 self.note([(&wide, for_all), (&narrow, !for_all)]).await;
                 Verdict::Allowed
             }
+            (_, Err(why)) if why.is_answer() => Verdict::Denied,
             (_, Err(_)) if [wide, narrow].iter().any(|it| self.permits.lock().all().contains(it)) => Verdict::Allowed,
             (_, Err(why)) => Verdict::Unknown(why),
         }
@@ -112,9 +113,6 @@ impl Warden {
         {
             return Ok(false);
         }
-        match self.upstream.replica.catalog().credential(&permit.caller()) {
-            Some(credential) => self.review(permit, &credential).await,
-            None => Ok(false),
-        }
+        access::recheck(&self.upstream, &permit.caller(), &permit.attributes()).await
     }
 }
