@@ -1,17 +1,51 @@
 //! Asks the apiserver for permits, keeps them, and asks again as often as the hub checks grants.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use futures::StreamExt;
 use futures::future::join_all;
 use holdfast_proto::api::scope::Resource;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Credential, Failure, Reply};
+use parking_lot::Mutex;
 
 use super::kept::{Kept, Unwritten};
 use super::permits::{Permit, Permits};
 use crate::auth::Caller;
 use crate::serve::access::{self, Attributes};
 use crate::serve::upstream::Upstream;
+
+const CALLERS_AT_ONCE: usize = 4;
+const MAX_UNFINISHED: usize = 64;
+
+/// How a permit is to be checked again.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Recheck {
+    Always,
+    /// One yes stands for all such permits of its caller in its namespace. Another is asked about each time.
+    BySample,
+    NotNow,
+}
+
+/// What to find out: for each verb, the first of the places where it is allowed.
+#[derive(Clone, PartialEq)]
+pub struct Questions {
+    pub resource: Resource,
+    pub verbs: &'static [&'static str],
+    /// Each is a namespace and a name, the widest first.
+    pub places: Vec<(String, String)>,
+}
+
+impl Questions {
+    pub fn in_namespaces(resource: Resource, verbs: &'static [&str], namespaces: &[&str]) -> Self {
+        Self { resource, verbs, places: namespaces.iter().map(|&it| (it.into(), String::new())).collect() }
+    }
+
+    pub fn of_object(resource: Resource, verbs: &'static [&str], namespace: &str, name: &str) -> Self {
+        Self { resource, verbs, places: ["", name].map(|name| (namespace.into(), name.into())).into() }
+    }
+}
 
 /// A caller, with what it has shown.
 #[derive(Clone)]
@@ -24,9 +58,15 @@ pub struct Asker {
 pub struct Authorizer {
     pub upstream: Upstream,
     pub permits: Arc<Kept<Permits>>,
+    /// What the apiserver has answered only in part. It is asked again at the next recheck.
+    unfinished: Arc<Mutex<Vec<(Caller, Questions)>>>,
 }
 
 impl Authorizer {
+    pub fn new(upstream: Upstream, permits: Arc<Kept<Permits>>) -> Self {
+        Self { upstream, permits, unfinished: Arc::default() }
+    }
+
     pub fn allows(&self, caller: &Caller, attributes: &Attributes) -> bool {
         self.permits.read().allows(caller, attributes)
     }
@@ -45,6 +85,7 @@ impl Authorizer {
                 let why = format!("is forbidden: the cluster does not let this caller {verb} it in {namespace:?}");
                 return Err(Status::about(&resource, name, 403, "Forbidden", &why).into());
             }
+            Err(why) if why.is_answer() => return Err(why.into_reply()),
             Err(why) => {
                 let lack = format!(
                     "this caller was not allowed to {verb} {resource} in {namespace:?} through this edge before"
@@ -52,21 +93,15 @@ impl Authorizer {
                 return Err(why.explain(lack));
             }
         }
-        let places = [(namespace.clone(), String::new()), (namespace.clone(), name.clone())];
+        let questions = Questions::of_object(resource, verbs, namespace, name);
         let (authorizer, asker) = (self.clone(), asker.clone());
         // On a slow link the client may give up first, and its next try should not start anew.
-        let _ = tokio::spawn(async move { authorizer.learn(&asker, &resource, verbs, &places).await }).await;
+        let _ = tokio::spawn(async move { authorizer.learn(&asker, &questions).await }).await;
         Ok(())
     }
 
-    /// Finds, for each verb, the first of `places` where it is allowed. Each is a namespace and a name, the widest first.
-    pub async fn learn(
-        &self,
-        asker: &Asker,
-        resource: &Resource,
-        verbs: &[&str],
-        places: &[(String, String)],
-    ) -> Result<(), Failure> {
+    pub async fn learn(&self, asker: &Asker, questions: &Questions) -> Result<(), Failure> {
+        let Questions { resource, verbs, places } = questions;
         let widest = async |verb: &&str| {
             let mut verdicts: Vec<(Permit, bool)> = Vec::new();
             for (namespace, name) in places {
@@ -79,7 +114,12 @@ impl Authorizer {
         };
         let found: Vec<Result<_, Failure>> = join_all(verbs.iter().map(widest)).await;
         self.note(found.iter().flatten().flatten().cloned().collect()).await;
-        found.into_iter().try_for_each(|verdicts| verdicts.map(drop))
+        found.into_iter().try_for_each(|verdicts| verdicts.map(drop)).inspect_err(|_| {
+            let (mut unfinished, this) = (self.unfinished.lock(), (asker.caller.clone(), questions.clone()));
+            if unfinished.len() < MAX_UNFINISHED && !unfinished.contains(&this) {
+                unfinished.push(this);
+            }
+        })
     }
 
     /// The apiserver has refused what the permits allow. That may have been for another reason than RBAC.
@@ -101,21 +141,56 @@ impl Authorizer {
     /// Resolves once the verdicts are on disk, or have failed to get there.
     pub async fn note(&self, verdicts: Vec<(Permit, bool)>) {
         let _ = self.permits.change(Unwritten::Holds, |permits| Ok((permits.note(verdicts), ()))).await;
+        // The file may allow what has been withdrawn, and removing it takes no room.
+        self.permits.discard_outdated_file(Permits::entries).await;
     }
 
-    /// `is_due` picks the permits that the apiserver is asked for. Any ends once its caller has no token left.
-    pub async fn recheck(&self, is_due: impl Fn(&Attributes) -> bool) {
-        let permits = self.permits.read().all().clone();
-        for permit in permits {
-            let holds = match self.upstream.replica.catalog().credential(&permit.caller()) {
-                Some(credential) if is_due(&permit.attributes) => self.review(&permit, &credential).await != Ok(false),
-                credential => credential.is_some(),
-            };
-            if !holds {
-                self.note(vec![(permit, false)]).await;
-            }
+    /// Gives the callers that have lost a permit. They come in a random order, so that short connections reach all.
+    pub async fn recheck(&self, how: impl Fn(&Permit) -> Recheck) -> Vec<Caller> {
+        let mut by_caller = BTreeMap::<_, Vec<_>>::new();
+        for permit in self.permits.read().all() {
+            by_caller.entry(permit.caller()).or_default().push((permit.clone(), how(permit)));
         }
+        let mut by_caller = Vec::from_iter(by_caller);
+        fastrand::shuffle(&mut by_caller);
+        let checks = futures::stream::iter(by_caller).map(|(caller, permits)| self.recheck_caller(caller, permits));
+        let losers: Vec<_> = checks.buffer_unordered(CALLERS_AT_ONCE).collect().await;
         // What could not be written gets another try.
         self.note(Vec::new()).await;
+        self.finish_questions().await;
+        losers.into_iter().flatten().collect()
+    }
+
+    async fn recheck_caller(&self, caller: Caller, mut permits: Vec<(Permit, Recheck)>) -> Option<Caller> {
+        fastrand::shuffle(&mut permits);
+        let (mut sampled, mut has_lost) = (BTreeSet::new(), false);
+        for (permit, how) in permits {
+            let is_spared = match how {
+                Recheck::Always => false,
+                Recheck::BySample => !sampled.insert(permit.attributes.namespace.clone()) && !has_lost,
+                Recheck::NotNow => true,
+            };
+            let has_token = self.upstream.replica.catalog().credential(&caller).is_some();
+            if !(is_spared && has_token)
+                && access::recheck(&self.upstream, &caller, &permit.attributes).await == Ok(false)
+            {
+                self.note(vec![(permit, false)]).await;
+                has_lost = true;
+            }
+        }
+        has_lost.then_some(caller)
+    }
+
+    /// Each stays on the list until it has been tried, since the connection may end first.
+    async fn finish_questions(&self) {
+        let unfinished = self.unfinished.lock().clone();
+        for this @ (caller, questions) in &unfinished {
+            if let Some(credential) = self.upstream.replica.catalog().credential(caller)
+                && self.learn(&Asker { caller: caller.clone(), credential }, questions).await.is_err()
+            {
+                continue;
+            }
+            self.unfinished.lock().retain(|other| other != this);
+        }
     }
 }

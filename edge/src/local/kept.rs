@@ -6,14 +6,14 @@ use std::sync::Arc;
 use anyhow::Context;
 use bytes::Bytes;
 use holdfast_proto::api::status::Status;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::{Semaphore, watch};
 
 use crate::data_dir::DataDir;
 use crate::store::ledger::{Entry, Ledger};
 
 /// The rules' side: what the entries add up to.
-pub trait Book: Default + Send + 'static {
+pub trait Book: Default + Send + Sync + 'static {
     const FILE: &str;
     /// What its file takes from the start.
     const ROOM: usize;
@@ -55,8 +55,8 @@ impl Disk {
 }
 
 pub struct Kept<B> {
-    /// Nobody holds it while the disk works.
-    book: Mutex<B>,
+    /// Readers wait neither for the disk, nor for a change to be decided.
+    book: RwLock<B>,
     disk: Mutex<Disk>,
     /// Changes are made one at a time, in the order of their asking.
     turn: Arc<Semaphore>,
@@ -75,8 +75,8 @@ impl<B: Book> Kept<B> {
         Ok(Arc::new(Self { book: book.into(), disk, turn: Semaphore::new(1).into(), changes: Default::default() }))
     }
 
-    pub fn read(&self) -> MutexGuard<'_, B> {
-        self.book.lock()
+    pub fn read(&self) -> RwLockReadGuard<'_, B> {
+        self.book.read()
     }
 
     pub fn changes(&self) -> watch::Receiver<()> {
@@ -99,7 +99,7 @@ impl<B: Book> Kept<B> {
                 Err(_) => disk.unwritten.extend(entries.iter().cloned().map(|Entry { key, value }| (key, value))),
                 Ok(()) => {}
             }
-            let mut book = kept.book.lock();
+            let mut book = kept.book.write();
             entries.into_iter().for_each(|entry| book.enter(entry));
             kept.changes.send_replace(());
             Ok(outcome)
@@ -112,9 +112,20 @@ impl<B: Book> Kept<B> {
         let _ = self.in_turn(|_, disk| if disk.ledger.exists() { Ok(()) } else { disk.write(&[], B::FILE) }).await;
     }
 
+    /// If the file has entries whose removal could not be written, it goes. `all` gives what is to be in the next.
+    pub async fn discard_outdated_file(self: &Arc<Self>, all: fn(&B) -> Vec<Entry>) {
+        let discard = move |kept: &Self, disk: &mut Disk| {
+            if disk.unwritten.values().any(Option::is_none) && disk.ledger.erase().is_ok() {
+                disk.unwritten = all(&kept.read()).into_iter().map(|Entry { key, value }| (key, value)).collect();
+            }
+            Ok(())
+        };
+        let _ = self.in_turn(discard).await;
+    }
+
     pub async fn erase(self: &Arc<Self>) {
         let erase = |kept: &Self, disk: &mut Disk| {
-            (*kept.book.lock(), disk.unwritten) = Default::default();
+            (*kept.book.write(), disk.unwritten) = Default::default();
             kept.changes.send_replace(());
             if let Err(error) = disk.ledger.erase() {
                 tracing::error!(%error, "cannot erase {}", B::FILE);

@@ -10,22 +10,24 @@ mod permits;
 pub mod rights;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use holdfast_proto::wire::{Credential, Failure};
 use parking_lot::Mutex;
 
 use self::acquaintance::Acquaintances;
-use self::authorizer::Authorizer;
+use self::authorizer::{Authorizer, Recheck};
 use self::events::{Courier, Events};
 use self::kept::Kept;
 use self::leases::{Declared, Leases};
+use self::permits::Permit;
 use crate::auth::Caller;
 use crate::data_dir::DataDir;
 use crate::serve::upstream::Upstream;
 
 pub use self::authorizer::Asker;
 
+const DAY: Duration = Duration::from_secs(24 * 3600);
 static EDGE: Asker = Asker { caller: Caller::Edge, credential: Credential::EDGE };
 
 pub struct Local {
@@ -37,7 +39,7 @@ pub struct Local {
 
 impl Local {
     pub fn open(data: &DataDir, upstream: Upstream, declared: Vec<Declared>) -> anyhow::Result<Arc<Self>> {
-        let authorizer = Authorizer { upstream, permits: Kept::open(data)? };
+        let authorizer = Authorizer::new(upstream, Kept::open(data)?);
         let leases = Leases::open(declared, data, authorizer.clone())?.into();
         let events = Events::open(data, authorizer.clone())?.into();
         Ok(Arc::new(Self { leases, events, authorizer, acquaintances: Mutex::default() }))
@@ -84,13 +86,31 @@ impl Local {
         of_leases.and(of_events)
     }
 
+    /// A review crosses the link and is shared with no other edge, so the many permits to write Events are spared: the
+    /// cluster judges each Event anyway.
+    fn how_to_recheck(&self, permit: &Permit) -> Recheck {
+        match permit.caller() {
+            _ if !events::is_write(&permit.attributes) => Recheck::Always,
+            // The Node authorizer never changes its mind, and most edges write no Event themselves.
+            Caller::Kubelet => Recheck::NotNow,
+            Caller::Edge if !self.events.has_edge_written() => Recheck::NotNow,
+            _ => Recheck::BySample,
+        }
+    }
+
     /// Delivers Events, and checks the permits on each connection and then from time to time.
     pub async fn run(self: Arc<Self>) {
         let Upstream { replica, link } = &self.authorizer.upstream;
+        let all_checked = Mutex::new(Instant::now());
         let recheck = link.at_each_recheck(|| async {
-            self.authorizer.recheck(|attributes| !events::is_write(attributes)).await;
-            let catalog = replica.catalog();
-            self.acquaintances.lock().retain(|caller| catalog.credential(caller).is_some());
+            let is_all_due = all_checked.lock().elapsed() > DAY;
+            let how = |permit: &Permit| if is_all_due { Recheck::Always } else { self.how_to_recheck(permit) };
+            let (losers, catalog) = (self.authorizer.recheck(how).await, replica.catalog());
+            if is_all_due {
+                *all_checked.lock() = Instant::now();
+            }
+            // A right may have been narrowed, and not taken away.
+            self.acquaintances.lock().retain(|caller| catalog.credential(caller).is_some() && !losers.contains(caller));
             if !self.leases.declared.is_empty() {
                 self.leases.shelf.prepare().await;
                 self.meet(EDGE.clone(), None);

@@ -1,6 +1,7 @@
 //! What the apiserver has last allowed callers to do with local leases and Events. It holds while the link is down.
 
 use std::collections::BTreeSet;
+use std::sync::Once;
 
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +23,10 @@ pub struct Permit {
 impl Permit {
     pub fn new(caller: &Caller, attributes: Attributes) -> Self {
         Self { caller: caller.stored_name(), attributes }
+    }
+
+    fn key(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
     }
 
     pub fn caller(&self) -> Caller {
@@ -59,13 +64,23 @@ impl Permits {
         self.of(caller).any(|permit| permit.attributes.covers(attributes))
     }
 
+    pub fn entries(&self) -> Vec<Entry> {
+        self.0.iter().map(|permit| Entry::set(permit.key(), "")).collect()
+    }
+
     /// The entries that take in the apiserver's verdicts.
     pub fn note(&self, verdicts: Vec<(Permit, bool)>) -> Vec<Entry> {
+        static FULL: Once = Once::new();
         let mut room = 0..MAX_PERMITS.saturating_sub(self.0.len());
         let news = verdicts.into_iter().filter(|(permit, is_allowed)| self.0.contains(permit) != *is_allowed);
         let entry = |(permit, is_allowed): (Permit, bool)| {
-            let key = serde_json::to_string(&permit).ok()?;
-            if is_allowed { room.next().map(|_| Entry::set(key, "")) } else { Some(Entry::remove(key)) }
+            if is_allowed && room.next().is_none() {
+                FULL.call_once(|| {
+                    tracing::warn!("{MAX_PERMITS} permits are kept, the limit; further ones work online only")
+                });
+                return None;
+            }
+            Some(if is_allowed { Entry::set(permit.key(), "") } else { Entry::remove(permit.key()) })
         };
         news.filter_map(entry).collect()
     }

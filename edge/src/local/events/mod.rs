@@ -18,7 +18,7 @@ use self::group::MAX_EVENT;
 use self::queue::{Queue, Waiting};
 use self::recent::Recent;
 use self::write::Action;
-use super::authorizer::{Asker, Authorizer};
+use super::authorizer::{Asker, Authorizer, Questions};
 use super::kept::{Kept, Unwritten};
 use super::permits::Permit;
 use crate::auth::Caller;
@@ -44,7 +44,6 @@ pub struct Events {
     recent: Mutex<Recent>,
 }
 
-/// A permit for such a write needs no recheck: the cluster judges each Event when it arrives.
 pub fn is_write(attributes: &Attributes) -> bool {
     attributes.resource == "events" && attributes.verb != "list"
 }
@@ -61,6 +60,11 @@ impl Events {
         Ok(Self { authorizer, queue: Kept::open(data)?, recent: Mutex::default() })
     }
 
+    /// Whether one of the last Events was written without credentials.
+    pub fn has_edge_written(&self) -> bool {
+        self.recent.lock().has_writer(&Caller::Edge)
+    }
+
     pub async fn erase(&self) {
         *self.recent.lock() = Recent::default();
         self.queue.erase().await;
@@ -68,24 +72,25 @@ impl Events {
 
     /// Finds out whether a caller may write and list Events: in all namespaces, or else in `namespace`.
     pub async fn learn_of(&self, asker: &Asker, namespace: &str) -> Result<(), Failure> {
-        let (authorizer, places) = (&self.authorizer, [(namespace.to_owned(), String::new())]);
+        let authorizer = &self.authorizer;
         let may = |verb, group: Group, namespace| {
             authorizer.allows(&asker.caller, &Attributes::new(verb, &group.resource(), namespace, ""))
         };
-        let learn = async |verb, group: Group| match !namespace.is_empty() && may(verb, group, "") {
-            true => Ok(()),
-            false => authorizer.learn(asker, &group.resource(), &[verb], &places).await,
-        };
+        let learn =
+            async |verb: &'static [&str; 1], group: Group| match !namespace.is_empty() && may(verb[0], group, "") {
+                true => Ok(()),
+                false => authorizer.learn(asker, &Questions::in_namespaces(group.resource(), verb, &[namespace])).await,
+            };
         let of_writes = async |group| {
-            learn("create", group).await?;
+            learn(&["create"], group).await?;
             if may("create", group, namespace) {
-                learn("patch", group).await?;
+                learn(&["patch"], group).await?;
                 self.queue.prepare().await;
             }
             Ok(())
         };
         let of_reads =
-            async { if asker.caller == Caller::Kubelet { Ok(()) } else { learn("list", Group::Core).await } };
+            async { if asker.caller == Caller::Kubelet { Ok(()) } else { learn(&["list"], Group::Core).await } };
         let (core, events, reads) = tokio::join!(of_writes(Group::Core), of_writes(Group::Events), of_reads);
         core.and(events).and(reads)
     }
@@ -145,8 +150,9 @@ impl Events {
             if write.attributes.name.is_empty() {
                 self.authorizer.note(vec![(Permit::new(&asker.caller, write.attributes.clone()), true)]).await;
             }
-            let places = ["", &write.namespace].map(|namespace| (namespace.to_owned(), String::new()));
-            let _ = self.authorizer.learn(asker, &write.group.resource(), &["create", "patch"], &places).await;
+            let questions =
+                Questions::in_namespaces(write.group.resource(), &["create", "patch"], &["", &write.namespace]);
+            let _ = self.authorizer.learn(asker, &questions).await;
             self.queue.prepare().await;
         }
     }

@@ -18,12 +18,12 @@ use serde_json::json;
 
 use self::shelf::Shelf;
 use self::write::{Circumstances, Decision};
-use super::authorizer::{Asker, Authorizer};
+use super::authorizer::{Asker, Authorizer, Questions};
 use super::kept::{Kept, Unwritten};
 use crate::data_dir::DataDir;
 use crate::objects::{Kind, Lease, Time};
 use crate::replica::handle::unix_time;
-use crate::serve::access::Attributes;
+use crate::serve::access::{self, Attributes};
 use crate::status;
 
 pub use self::declared::{Declared, DeclaredList, Place};
@@ -76,11 +76,10 @@ impl Leases {
     /// Finds out what a caller may do, before the day that it first needs to.
     pub async fn learn_of(&self, asker: &Asker) -> Result<(), Failure> {
         for Declared { namespace, name } in &self.declared {
-            let get = Attributes::new("get", &resource(), namespace, name.as_deref().unwrap_or_default());
-            if let Err(reply) = self.authorize(asker, &get).await
-                && reply.code != 403
-            {
-                return Err(Failure::Unavailable(reply));
+            let name = name.as_deref().unwrap_or_default();
+            let get = Attributes::new("get", &resource(), namespace, name);
+            if access::review(&self.authorizer.upstream, &asker.credential, &get).await? {
+                self.authorizer.learn(asker, &Questions::of_object(resource(), VERBS, namespace, name)).await?;
             }
         }
         Ok(())

@@ -153,11 +153,8 @@ async fn what_the_cluster_refuses_is_dropped_and_holds_up_nothing() {
     for (api, name) in [(&edge.api, "a"), (&revoked, "b"), (&replaced, "c")] {
         api.post(CORE, &event(name, name, 0)).await.expect(201);
     }
-    // As a pod's token, which ends with its pod.
-    world.admin.post("/api/v1/namespaces/default/secrets", &json!({ "metadata": { "name": "life" } })).await.ok();
-    let bound = json!({ "spec": { "boundObjectRef": { "apiVersion": "v1", "kind": "Secret", "name": "life" } } });
-    let bound = world.admin.post("/api/v1/namespaces/default/serviceaccounts/replaced/token", &bound).await.ok();
-    let mortal = edge.api.with_token(bound["status"]["token"].as_str().unwrap());
+    let token = world.cluster.mortal_token("replaced").await;
+    let mortal = edge.api.with_token(&token);
     mortal.get(CONFIGMAPS).await.ok();
 
     edge.cut().await;
@@ -168,9 +165,7 @@ async fn what_the_cluster_refuses_is_dropped_and_holds_up_nothing() {
     edge.api.post(CORE, &invalid).await.expect(202);
     edge.api.post(CORE, &event("good", "it comes last", 1)).await.expect(202);
     world.cluster.withdraw("revoked").await;
-    world.admin.delete("/api/v1/namespaces/default/secrets/life").await.ok();
-    let direct = world.admin.with_token(bound["status"]["token"].as_str().unwrap());
-    until("the token has ended", async || direct.get(CONFIGMAPS).await.code == 401).await;
+    world.cluster.end_token(&token).await;
     edge.restart_without_store().await;
 
     edge.reconnect().await;

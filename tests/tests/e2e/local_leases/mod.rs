@@ -4,8 +4,12 @@ mod differential;
 mod histories;
 mod schedulers;
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use holdfast_tests::api::{Answer, Api, version};
+use holdfast_tests::cluster::Cluster;
 use holdfast_tests::edge::{Edge, Setup};
+use holdfast_tests::gate::Action;
 use holdfast_tests::objects::rule;
 use holdfast_tests::process::run;
 use holdfast_tests::shim::Shim;
@@ -121,6 +125,63 @@ async fn what_the_cluster_last_allowed_holds_for_a_local_lease() {
     let is_ledger = |file: std::fs::DirEntry| file.file_name().to_string_lossy().starts_with("local-");
     until("a revoked edge erases them", async || !edge.setup.data.read_dir().unwrap().flatten().any(is_ledger)).await;
     edge.api.get(LOCK).await.expect(503);
+}
+
+#[tokio::test]
+async fn neither_a_failed_review_nor_the_end_of_another_token_keeps_a_standby_from_taking_over() {
+    let (world, gate) = World::gated_on(Cluster::start().await, &access(&[rule(GROUP, "leases", "*")]), &[]).await;
+    let mut setup = setup(&world, "default/*").await;
+    let shim = Shim::install(&mut setup).await;
+    let mut edge = world.connect(setup).await;
+    let created = edge.api.post(LEASES, &lease("lock", "first")).await.ok();
+    let mut by_name = rule(GROUP, "leases", "get update");
+    by_name["resourceNames"] = json!(["lock"]);
+    let standby = edge.api.with_token(&world.cluster.account("standby", &[by_name]).await);
+    let reviews = || gate.count("selfsubjectaccessreviews");
+    let settle = async || {
+        let mut quiet = (0, 0);
+        until("the edge asks no more", async || {
+            edge.is_online().await;
+            quiet = (reviews(), if quiet.0 == reviews() { quiet.1 + 1 } else { 0 });
+            quiet.1 == 20
+        })
+        .await;
+    };
+    settle().await;
+    let answered = AtomicUsize::new(0);
+    gate.set(move |head| {
+        match head.uri.path().ends_with("accessreviews") && answered.fetch_add(1, Ordering::SeqCst) > 0 {
+            true => Action::Throttle,
+            false => Action::Pass,
+        }
+    });
+    standby.get(LOCK).await.ok();
+    gate.set(|_| Action::Pass);
+    let mortal = world.cluster.mortal_token("standby").await;
+    edge.api.with_token(&mortal).get("/version").await.ok();
+    edge.cut().await;
+    edge.reconnect().await;
+    settle().await;
+
+    edge.cut().await;
+    let taken = take(&standby, &created, "standby").await.ok();
+    world.cluster.end_token(&mortal).await;
+    edge.reconnect().await;
+    settle().await;
+    edge.cut().await;
+    take(&standby, &taken, "still the standby").await.ok();
+    edge.api.with_token(&mortal).get(LOCK).await.expect(503);
+
+    shim.set_disk_full(true);
+    world.cluster.withdraw("standby").await;
+    edge.reconnect().await;
+    until("it is withdrawn", async || standby.get(LOCK).await.code == 403).await;
+    until("no file allows it", async || {
+        !edge.setup.data.join("local-permits.db-wal").metadata().is_ok_and(|it| it.len() > 0)
+    })
+    .await;
+    edge.restart_offline().await;
+    standby.get(LOCK).await.expect(503);
 }
 
 /// Takes the lease until a write fails, and gives the last one that did not.
