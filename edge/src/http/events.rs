@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Reply, Request, Verb};
+use http::header::USER_AGENT;
 use http::request::Parts;
 
+use super::accept::Shape;
 use super::options::{self, ReadRequest};
 use super::read;
 use super::render::Renderer;
@@ -20,8 +22,23 @@ use crate::serve::upstream::warning;
 
 const UNKNOWN: &str = "the cluster's Events are not known, since it cannot be reached";
 
-/// Only a read of how things are now gets the waiting ones. One that names a version is an informer's, which would take
-/// a part for the whole.
+/// Whether a person will see the answer, in kubectl or k9s.
+fn is_displayed(head: &Parts, read: &ReadRequest) -> bool {
+    let is_k9s = head.headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"k9s"));
+    head.headers.contains_key("kubectl-command") || is_k9s || matches!(read.shape, Shape::Table(..))
+}
+
+/// An informer would take a part for the whole, and some list without a version. None lists one object's Events so.
+fn gets_waiting(head: &Parts, read: &ReadRequest) -> bool {
+    let is_of_one = ["involvedObject.name", "regarding.name"].iter().any(|it| read.scope.fields.required(it).is_some());
+    let is_of_now = matches!(read.freshness, Freshness::Newest | Freshness::Page(_));
+    match read.verb {
+        Verb::Get => is_of_now,
+        Verb::List => is_of_now && (is_of_one || is_displayed(head, read)),
+        Verb::Watch => false,
+    }
+}
+
 pub async fn answer(
     server: &Arc<Server>,
     events: &Events,
@@ -30,13 +47,12 @@ pub async fn answer(
     group: Group,
 ) -> Result<Response, Reply> {
     let parsed = options::parse(&path, request.split_target().1, &request.accept, u32::MAX).ok();
-    let is_of_now =
-        |it: &ReadRequest| it.verb != Verb::Watch && matches!(it.freshness, Freshness::Newest | Freshness::Page(_));
-    let Some(read) = parsed.filter(is_of_now) else { return read::answer(server, request, path, Arc::default()).await };
-    let (credential, waiting) =
-        (request.credential.clone().unwrap_or_default(), events.waiting_in(group, &read.scope).await);
-    let waiting = Arc::new(waiting);
-    let may_see = || server.known(&credential).is_some_and(|caller| events.may_see(&caller, &read.scope));
+    let Some(read) = parsed.filter(|read| gets_waiting(head, read)) else {
+        return read::answer(server, request, path, Arc::default()).await;
+    };
+    let credential = request.credential.clone().unwrap_or_default();
+    let may_see = || server.known(&credential).is_some_and(|caller| events.may_see(&caller, read.verb, &read.scope));
+    let waiting = Arc::new(if may_see() { events.waiting_in(group, &read.scope).await } else { Shown::default() });
     let (mut response, text) = match read::answer(server, request, path, waiting.clone()).await {
         Ok(response) if waiting.count == 0 || !response.status().is_success() => return Ok(response),
         Ok(response) if matches!(response.extensions().get(), Some(Source::Forwarded)) => {
@@ -47,7 +63,7 @@ pub async fn answer(
         Err(_) if waiting.count > 0 && may_see() => {
             (partial(&read, group, &waiting)?, format!("{UNKNOWN}; {}", count_of(&waiting)))
         }
-        Err(_) if read.verb == Verb::List && head.headers.contains_key("kubectl-command") => {
+        Err(_) if read.verb == Verb::List && is_displayed(head, &read) => {
             let here = if may_see() {
                 "none waits on this device"
             } else {

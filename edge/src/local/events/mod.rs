@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Failure, Reply, Request};
+use holdfast_proto::wire::{Failure, Reply, Request, Verb};
 use parking_lot::Mutex;
 
 use self::group::MAX_EVENT;
@@ -191,10 +191,11 @@ impl Events {
         self.queue.change(Unwritten::Fails, decide).await
     }
 
-    /// Whether a caller may see the waiting Events of a scope without a grant for it. Root can read their file anyway.
-    pub fn may_see(&self, caller: &Caller, scope: &Scope) -> bool {
+    /// Whether a caller may see the waiting Events of a scope. Root can read their file anyway.
+    pub fn may_see(&self, caller: &Caller, verb: Verb, scope: &Scope) -> bool {
         let namespace = scope.namespace.as_deref().unwrap_or_default();
         *caller == Caller::Kubelet
+            || self.authorizer.upstream.replica.catalog().allows(caller, verb, scope)
             || self.authorizer.allows(caller, &Attributes::new("list", &Group::Core.resource(), namespace, ""))
     }
 

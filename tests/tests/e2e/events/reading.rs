@@ -36,7 +36,8 @@ async fn kubectl_shows_the_events_that_wait_and_never_says_that_there_are_none()
         assert!(output.stderr.contains("the cluster's Events are not known"), "{output:?}");
         assert!(output.success().contains("EventsUnknown"));
     }
-    assert!(edge.api.get(CORE).await.expect(503).contains("link"));
+    let of_one = format!("{CORE}?fieldSelector=involvedObject.name=prices");
+    assert!(edge.api.get(&of_one).await.expect(503).contains("link"));
     let (mut core, mut v1) = (event("core", "paper jam", 1), event_v1("v1", "one sold", 2));
     (core["involvedObject"]["uid"], v1["regarding"]["uid"]) = (uid.clone(), uid);
     till.post(CORE, &core).await.expect(202);
@@ -54,9 +55,10 @@ async fn kubectl_shows_the_events_that_wait_and_never_says_that_there_are_none()
     );
     assert_eq!(edge.api.get(&format!("{CORE}/v1")).await.ok()["message"], "one sold");
     // An informer would take them for all there is, and their writer may not list Events.
-    for (api, query) in [(&edge.api, "?resourceVersion=0"), (&edge.api, "?watch=1"), (&till, "")] {
-        api.get(&format!("{CORE}{query}")).await.expect(503);
+    for query in ["?limit=500", "?resourceVersion=0", "?watch=1"] {
+        edge.api.get(&format!("{CORE}{query}")).await.expect(503);
     }
+    till.get(&of_one).await.expect(503);
 
     let cells = |table: Value| -> Vec<Value> {
         table["rows"].as_array().unwrap().iter().map(|it| it["cells"].clone()).collect()
@@ -87,8 +89,9 @@ async fn pinned_events_are_shown_beside_those_that_wait() {
     repeat(&edge.api, &format!("{CORE}/repeated"), json!({ "count": 2 })).await.expect(202);
     let counts =
         |items: &[Value]| -> Vec<_> { items.iter().map(|it| format!("{} {}", name(it), it["count"])).collect() };
-    assert_eq!(counts(&edge.api.items(CORE).await), ["new 1", "repeated 2", "kept 1"]);
-    assert_eq!(counts(&edge.api.items(&format!("{CORE}?resourceVersion=0")).await), ["kept 1", "repeated 1"]);
+    let shown: Value = serde_json::from_str(&edge.kubectl("get events -o json").await.success()).unwrap();
+    assert_eq!(counts(shown["items"].as_array().unwrap()), ["new 1", "repeated 2", "kept 1"]);
+    assert_eq!(counts(&edge.api.items(CORE).await), ["kept 1", "repeated 1"]);
     let paged = edge.kubectl("get events --chunk-size=1 -o name").await;
     assert!(paged.stderr.contains("this is stored data") && !paged.stderr.contains("not known"), "{paged:?}");
     assert_eq!(paged.success(), "event/new\nevent/repeated\nevent/kept\n");
