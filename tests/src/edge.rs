@@ -147,6 +147,13 @@ impl Edge {
         run(status).await.stdout
     }
 
+    /// The manual's, for the plain listener.
+    pub fn write_kubeconfig(&self) -> PathBuf {
+        let (path, address) = (self.setup.home.join("edge.kubeconfig"), self.setup.listen.to_string());
+        std::fs::write(&path, crate::yaml_in("controllers.md")[0].replace("127.0.0.1:10550", &address)).unwrap();
+        path
+    }
+
     /// kubectl with an empty discovery cache.
     pub async fn kubectl_command(&self, arguments: &str) -> Command {
         let mut kubectl = command(tool("kubectl").await, &self.setup.home);

@@ -30,6 +30,12 @@ pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is in the workspace").into()
 }
 
+/// The YAML blocks on a page of the manual.
+pub fn yaml_in(page: &str) -> Vec<String> {
+    let text = std::fs::read_to_string(repository().join("docs").join(page)).unwrap();
+    text.split("```yaml\n").skip(1).filter_map(|rest| Some(rest.split_once("```")?.0.into())).collect()
+}
+
 /// On Ctrl-C it drops `work`, which ends its processes and removes its files.
 pub async fn interruptible(work: impl Future<Output = ()>) -> anyhow::Result<()> {
     tokio::select! {

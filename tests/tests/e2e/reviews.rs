@@ -80,7 +80,7 @@ async fn k9s_shows_what_the_edge_holds_offline() {
 
     edge.restart_offline().await;
     let mut k9s = command(tool("k9s").await, &edge.setup.home);
-    k9s.arg("--kubeconfig").arg(world.cluster.write_kubeconfig("edge", &edge.api.base, ""));
+    k9s.env("KUBECONFIG", edge.write_kubeconfig());
     k9s.args(["--splashless", "--headless", "--logFile"]).arg(edge.setup.home.join("k9s.log")).env("TERM", "xterm");
     // Or it would ask the internet for its latest release.
     std::fs::write(edge.setup.home.join("config.yaml"), "k9s: {skipLatestRevCheck: true}").unwrap();

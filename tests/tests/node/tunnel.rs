@@ -10,7 +10,7 @@ use holdfast_tests::objects::{random_hex, rule};
 use holdfast_tests::process::{Process, free_address, run};
 use holdfast_tests::relay::{Mode, Relay};
 use holdfast_tests::tools::tool;
-use holdfast_tests::{repository, until};
+use holdfast_tests::{until, yaml_in};
 use serde_json::json;
 
 const PODS: &str = "/api/v1/namespaces/default/pods";
@@ -109,8 +109,7 @@ async fn scrapers_tell_the_nodes_apart(site: &Site) {
     fs::write(site.cluster.path("token"), &token).unwrap();
     let kubeconfig = site.cluster.write_kubeconfig("prometheus", &site.admin.base, &token);
     // The manual's, with the files that a pod has in its place.
-    let manual = fs::read_to_string(repository().join("docs/tunnel.md")).unwrap();
-    let config = manual.split("```yaml\n").nth(1).and_then(|it| it.split("```").next()).unwrap();
+    let config = yaml_in("tunnel.md").remove(0);
     let config =
         config.replace("/var/run/secrets/kubernetes.io/serviceaccount/", "").replace("/etc/prometheus/tunnel-", "");
     let config =

@@ -9,7 +9,7 @@ use holdfast_tests::process::Process;
 use holdfast_tests::relay::Mode;
 use holdfast_tests::tools::tool;
 use holdfast_tests::world::access;
-use holdfast_tests::{World, until};
+use holdfast_tests::{World, until, yaml_in};
 use serde_json::{Value, json};
 
 use super::GROUP;
@@ -18,15 +18,10 @@ const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases
 const WON: &str = "cquired lease";
 
 async fn scheduler(world: &World, edge: &Edge, token: &str, number: usize) -> Process {
-    let server = format!("https://{}", edge.setup.flags[1]);
-    let cluster = json!({ "server": server, "certificate-authority": edge.setup.data.join("local-ca.crt") });
-    let config = json!({
-        "clusters": [{ "name": "it", "cluster": cluster }],
-        "users": [{ "name": "it", "user": { "token": token } }],
-        "contexts": [{ "name": "it", "context": { "cluster": "it", "user": "it" } }],
-        "current-context": "it",
-    });
-    std::fs::write(world.cluster.path("scheduler.kubeconfig"), config.to_string()).unwrap();
+    let config = yaml_in("controllers.md")[1].replace("169.254.20.1:10443", &edge.setup.flags[1]);
+    std::fs::write(world.cluster.path("scheduler.kubeconfig"), config).unwrap();
+    std::fs::write(world.cluster.path("token"), token).unwrap();
+    std::fs::copy(edge.setup.data.join("local-ca.crt"), world.cluster.path("local-ca.crt")).unwrap();
     let mut command = world.cluster.command(tool("kube-scheduler").await);
     command.args(["--secure-port=0", "--kubeconfig=scheduler.kubeconfig"]);
     Process::spawn(&mut command, world.cluster.path(&format!("scheduler-{number}.log")))
@@ -80,4 +75,7 @@ async fn two_schedulers_keep_one_leader_through_an_outage_and_a_restart() {
     assert!(leader.len() == 1 && successor.len() == 1 && successor != leader);
     edge.reconnect().await;
     assert_eq!(holders(&edge.api, 1).await, successor);
+    // It was written offline, in protobuf.
+    let said = format!("{} became leader", successor.first().unwrap());
+    until("its Event arrives", async || world.admin.get("/api/v1/events").await.text().contains(&said)).await;
 }
