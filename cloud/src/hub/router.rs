@@ -43,12 +43,14 @@ pub struct Router {
     writes: Arc<()>,
     /// Each ends with the number of its stream.
     tasks: JoinSet<u64>,
+    /// That of its last request from a backlog.
+    last_turn: Option<Instant>,
 }
 
 impl Router {
     pub fn new(hub: Arc<Hub>, applicant: Arc<Applicant>, discovery_sent: watch::Receiver<bool>) -> Self {
         let (applications, writes, tasks) = Default::default();
-        Self { hub, applicant, discovery_sent, applications, writes, tasks }
+        Self { hub, applicant, discovery_sent, applications, writes, tasks, last_turn: None }
     }
 
     pub fn has_writes(&self) -> bool {
@@ -122,7 +124,15 @@ impl Router {
         Ok(work.boxed())
     }
 
-    fn forward(&self, stream: Arc<Stream>, mut request: wire::Request) -> Result<Work, Failure> {
+    /// An edge has one turn at a time, so that it cannot take those of the others.
+    fn take_turn(&mut self) -> Result<Instant, Failure> {
+        if self.last_turn.is_some_and(|turn| turn > Instant::now()) {
+            return Err(Failure::limit("a backlog is sent one request at a time"));
+        }
+        Ok(*self.last_turn.insert(self.hub.backlog.turn(Instant::now())?))
+    }
+
+    fn forward(&mut self, stream: Arc<Stream>, mut request: wire::Request) -> Result<Work, Failure> {
         if self.hub.draining.is_cancelled() {
             return Err(Failure::unavailable("this cloud replica is shutting down"));
         }
@@ -132,7 +142,7 @@ impl Router {
             )));
         }
         let actor = Actor::of(&self.applicant.identity, request.credential.take())?;
-        let turn = request.has_waited.then(|| self.hub.backlog.turn(Instant::now())).transpose()?;
+        let turn = request.has_waited.then(|| self.take_turn()).transpose()?;
         let recipient = &self.applicant.recipient;
         let echoes = recipient.capabilities.has(Capability::Echoes) && request.is_echoed();
         if echoes {
