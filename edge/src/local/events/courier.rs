@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBuilder};
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Failure, Reply, Request};
 use tokio::time::{Instant, sleep};
 
 use super::Events;
-use super::queue::{Change, Serial, Waiting};
+use super::queue::{Change, Queue, Serial, Waiting};
+use super::setbacks::{Setbacks, pause};
 use crate::auth::{self, Caller, TokenHash};
 use crate::local::authorizer::Asker;
 use crate::local::kept::Unwritten;
@@ -19,9 +19,8 @@ use crate::serve::access::{self, Attributes};
 /// After a connection the replica catches up first. The start is drawn from this.
 const HEAD_START_MS: std::ops::Range<u64> = 1000..4000;
 const PAUSE: Duration = Duration::from_millis(25);
-const LONGEST_RETRY: Duration = Duration::from_secs(150);
-/// An Event on which the apiserver fails so often must not hold up the rest for ever.
-const MAX_FAILURES: u32 = 10;
+/// While Events wait and none can be sent.
+const LOOK_AGAIN: Duration = Duration::from_secs(1);
 /// For a writer whose tokens have all expired in the outage. A pod gets its next within minutes.
 const TOKEN_WAIT: Duration = Duration::from_secs(3600);
 
@@ -34,47 +33,53 @@ enum Fate {
     Unauthorized,
     /// The apiserver has failed on it.
     Failed(String),
-    /// It says nothing of the Event.
+    /// It says nothing of the Event. The cause may be its writer's alone.
     Later,
+    /// The hub or the apiserver has too much to do.
+    Crowded,
 }
 
 impl Fate {
     fn of(attempt: &Result<Reply, Failure>) -> Self {
         let reply = match attempt {
             Ok(reply) | Err(Failure::Answer(reply)) => reply,
+            Err(Failure::Limit(_)) => return Self::Crowded,
             Err(_) => return Self::Later,
         };
         match reply.code {
             200..300 => Self::Arrived,
             401 => Self::Unauthorized,
-            408 | 429 | 502..=504 => Self::Later,
+            429 => Self::Crowded,
+            408 | 502..=504 => Self::Later,
             500.. => Self::Failed(reply.message()),
             _ => Self::Refused(reply.message()),
         }
     }
 }
 
-pub struct Courier {
-    events: Arc<Events>,
-    /// On this connection.
+/// What is known of the Events that wait. It lasts until none does.
+#[derive(Default)]
+struct Round {
     invalid_tokens: BTreeSet<TokenHash>,
-    /// The Event that the apiserver has last failed on, and how often.
-    failures: (Serial, u32),
+    setbacks: Setbacks,
+    /// How often in a row there has been no room.
+    crowded: u32,
+    /// For how long, with the link up, Events have waited for a token.
+    stranded: Duration,
     has_logged_refusal: bool,
 }
 
+pub struct Courier {
+    events: Arc<Events>,
+    round: Round,
+}
+
 impl Courier {
-    /// Begins anew with each connection.
     pub async fn run(events: Arc<Events>) {
         let mut terms = events.authorizer.upstream.link.terms();
+        let mut courier = Self { events, round: Round::default() };
         loop {
             let is_connected = terms.borrow_and_update().is_some();
-            let courier = Self {
-                events: events.clone(),
-                invalid_tokens: BTreeSet::new(),
-                failures: (0, 0),
-                has_logged_refusal: false,
-            };
             tokio::select! {
                 () = courier.deliver_all(), if is_connected => {}
                 changed = terms.changed() => if changed.is_err() { return },
@@ -82,73 +87,74 @@ impl Courier {
         }
     }
 
-    async fn deliver_all(mut self) {
-        let (events, backoff) = (self.events.clone(), ExponentialBuilder::new().with_max_delay(LONGEST_RETRY));
-        let backoff = backoff.with_jitter().without_max_times();
-        let (mut written, mut catalogs) = (events.queue.changes(), events.authorizer.upstream.replica.changes());
-        let (mut pauses, mut stranded_since) = (backoff.build(), None);
+    async fn deliver_all(&mut self) {
+        let mut written = self.events.queue.changes();
+        self.round.setbacks.start_over();
+        // An apiserver that was starting may have refused good ones.
+        self.round.invalid_tokens.clear();
         sleep(Duration::from_millis(fastrand::u64(HEAD_START_MS))).await;
         loop {
-            let (next, oldest) = self.next();
-            match (next, oldest) {
-                (Some((serial, waiting, credential)), _) => {
-                    if self.deliver(serial, waiting, credential).await {
-                        pauses = backoff.build();
-                        sleep(PAUSE).await;
-                    } else {
-                        sleep(pauses.next().unwrap_or(LONGEST_RETRY)).await;
-                    }
-                }
-                (None, Some(serial)) => {
-                    let deadline = *stranded_since.get_or_insert_with(Instant::now) + TOKEN_WAIT;
-                    tokio::select! {
-                        () = tokio::time::sleep_until(deadline) => self.drop(serial, "its writer has no valid token").await,
-                        _ = written.changed() => {}
-                        _ = catalogs.changed() => sleep(Duration::from_secs(1)).await,
-                    }
-                }
-                (None, None) => {
-                    stranded_since = None;
-                    let _ = written.changed().await;
-                }
+            if self.events.queue.read().len() == 0 {
+                self.round = Round::default();
+                let _ = written.changed().await;
+            } else if let Some((serial, waiting, credential)) = self.next() {
+                self.deliver(serial, waiting, credential).await;
+                sleep(self.round.crowded.checked_sub(1).map_or(PAUSE, pause)).await;
+            } else {
+                self.wait_for_a_token().await;
             }
         }
     }
 
-    /// The oldest Event that can be sent, and the oldest of all.
-    fn next(&self) -> (Option<(Serial, Waiting, Credential)>, Option<Serial>) {
-        let (queue, catalog) = (self.events.queue.read(), self.events.authorizer.upstream.replica.catalog());
-        let credential_of = |writer: &str| {
-            let newest = catalog.credential(&Caller::from_stored_name(writer));
-            let is_valid =
-                |it: &Credential| it.token().is_none_or(|it| !self.invalid_tokens.contains(&auth::hash_of(it)));
-            newest.into_iter().chain(queue.token_of(writer).map(Credential::bearer)).find(is_valid)
-        };
-        let ready = queue.first(|writer| credential_of(writer).is_some());
-        let ready = ready.and_then(|(serial, it)| credential_of(&it.writer).map(|credential| (serial, it, credential)));
-        (ready, queue.first(|_| true).map(|(serial, _)| serial))
+    /// The newest that the edge knows of, or else the one that the writer has used.
+    fn credential_of(&self, writer: &str, queue: &Queue) -> Option<Credential> {
+        let newest = self.events.authorizer.upstream.replica.catalog().credential(&Caller::from_stored_name(writer));
+        let is_invalid = |token: &str| self.round.invalid_tokens.contains(&auth::hash_of(token));
+        let mut credentials = newest.into_iter().chain(queue.token_of(writer).map(Credential::bearer));
+        credentials.find(|credential| !credential.token().is_some_and(is_invalid))
     }
 
-    /// False if the next attempt is to wait.
-    async fn deliver(&mut self, serial: Serial, waiting: Waiting, credential: Credential) -> bool {
+    /// The oldest Event that can be sent now.
+    fn next(&self) -> Option<(Serial, Waiting, Credential)> {
+        let (queue, now) = (self.events.queue.read(), Instant::now());
+        let (serial, waiting) = queue.first(|writer, namespace| {
+            self.round.setbacks.is_due(writer, namespace, now) && self.credential_of(writer, &queue).is_some()
+        })?;
+        self.credential_of(&waiting.writer, &queue).map(|credential| (serial, waiting, credential))
+    }
+
+    async fn wait_for_a_token(&mut self) {
+        let stranded = {
+            let queue = self.events.queue.read();
+            queue.first(|writer, _| self.credential_of(writer, &queue).is_none())
+        };
+        match stranded {
+            Some((serial, _)) if self.round.stranded >= TOKEN_WAIT => {
+                return self.drop(serial, "its writer has no valid token").await;
+            }
+            Some(_) => self.round.stranded += LOOK_AGAIN,
+            None => self.round.stranded = Duration::ZERO,
+        }
+        sleep(LOOK_AGAIN).await;
+    }
+
+    async fn deliver(&mut self, serial: Serial, waiting: Waiting, credential: Credential) {
         let asker = Asker { caller: Caller::from_stored_name(&waiting.writer), credential };
-        match self.attempt(&waiting, &asker).await {
-            Fate::Arrived => {
+        let fate = self.attempt(&waiting, &asker).await;
+        let Round { setbacks, invalid_tokens, crowded, .. } = &mut self.round;
+        *crowded = if fate == Fate::Crowded { crowded.saturating_add(1) } else { 0 };
+        match (fate, asker.credential.token()) {
+            (Fate::Arrived, _) => {
+                setbacks.end(&waiting);
                 self.events.recent.lock().remember(&asker.caller, &waiting.event);
                 self.settle(Change::delivered(serial)).await;
             }
-            Fate::Refused(why) => self.drop(serial, &why).await,
-            Fate::Unauthorized => {
-                return asker.credential.token().is_some_and(|it| self.invalid_tokens.insert(auth::hash_of(it)));
-            }
-            Fate::Failed(why) if self.failures == (serial, MAX_FAILURES - 1) => self.drop(serial, &why).await,
-            Fate::Failed(_) => {
-                self.failures = (serial, if self.failures.0 == serial { self.failures.1 + 1 } else { 1 });
-                return false;
-            }
-            Fate::Later => return false,
+            (Fate::Refused(why), _) => self.drop(serial, &why).await,
+            (Fate::Failed(why), _) if setbacks.note_failure(serial, &waiting) => self.drop(serial, &why).await,
+            (Fate::Unauthorized, Some(token)) => _ = invalid_tokens.insert(auth::hash_of(token)),
+            (Fate::Unauthorized | Fate::Failed(_) | Fate::Later, _) => setbacks.put_off(&waiting, Instant::now()),
+            (Fate::Crowded, _) => {}
         }
-        true
     }
 
     async fn attempt(&self, waiting: &Waiting, asker: &Asker) -> Fate {
@@ -185,7 +191,7 @@ impl Courier {
         let created =
             self.events.exchange(request("POST", collection, "application/json", group.to_json(&event))).await?;
         match created.code {
-            409 if event.occurrences() == 1 => Ok(Reply { code: 200, ..created }),
+            409 if event.occurrences() == 1 && !waiting.is_patched => Ok(Reply { code: 200, ..created }),
             409 => {
                 let repeats = group.repeats_of(&event).to_string().into();
                 self.events.exchange(request("PATCH", &path, "application/merge-patch+json", repeats)).await
@@ -195,7 +201,7 @@ impl Courier {
     }
 
     async fn drop(&mut self, serial: Serial, why: &str) {
-        if !std::mem::replace(&mut self.has_logged_refusal, true) {
+        if !std::mem::replace(&mut self.round.has_logged_refusal, true) {
             let reason = holdfast_common::process::one_line(&format!("{why:.300}"));
             tracing::warn!(reason, "an Event that has waited is dropped; further ones are only counted");
         }

@@ -4,6 +4,7 @@ mod courier;
 mod group;
 mod queue;
 mod recent;
+mod setbacks;
 mod shown;
 mod write;
 
@@ -46,13 +47,6 @@ pub struct Events {
 
 pub fn is_write(attributes: &Attributes) -> bool {
     attributes.resource == "events" && attributes.verb != "list"
-}
-
-/// What only the cluster sets.
-fn without_identity(mut event: Event) -> Event {
-    let (uid, resource_version) = Default::default();
-    event.metadata = Metadata { uid, resource_version, creation_timestamp: None, ..event.metadata };
-    event
 }
 
 impl Events {
@@ -169,7 +163,7 @@ impl Events {
         let waiting = move |event| Waiting {
             writer: caller.stored_name(),
             group: group.into(),
-            event: without_identity(event),
+            event,
             user_agent: user_agent.split(' ').next().unwrap_or_default().chars().take(64).collect(),
             ..Waiting::default()
         };

@@ -44,12 +44,16 @@ pub struct Waiting {
     pub last: Event,
     #[prost(string, tag = "7")]
     pub user_agent: String,
+    /// The cluster may have an earlier copy.
+    #[prost(bool, tag = "8")]
+    pub is_patched: bool,
 }
 
 impl Waiting {
-    /// With all that is folded into it.
+    /// With all that is folded into it, and without what only the cluster sets.
     pub fn whole(&self) -> Event {
-        let mut event = self.event.clone();
+        let (mut event, (uid, resource_version)) = (self.event.clone(), Default::default());
+        event.metadata = Metadata { uid, resource_version, creation_timestamp: None, ..event.metadata };
         if self.folded > 0 {
             event.add_occurrences(self.folded, &self.last);
         }
@@ -163,11 +167,12 @@ impl Queue {
         str::from_utf8(self.tokens.get(writer)?).ok()
     }
 
-    /// The oldest of a writer that `is_ready`.
-    pub fn first(&self, mut is_ready: impl FnMut(&str) -> bool) -> Option<(Serial, Waiting)> {
+    /// The oldest whose writer, in its namespace, `is_ready`.
+    pub fn first(&self, mut is_ready: impl FnMut(&str, &str) -> bool) -> Option<(Serial, Waiting)> {
         let mut verdicts = BTreeMap::new();
-        let mut slots = self.slots.iter();
-        let first = slots.find(|(_, it)| *verdicts.entry(&it.writer).or_insert_with(|| is_ready(&it.writer)));
+        let first = self.slots.iter().find(|(_, Slot { writer, namespace, .. })| {
+            *verdicts.entry((writer, namespace)).or_insert_with(|| is_ready(writer, namespace))
+        });
         first.map(|(&serial, slot)| (serial, unpack(&slot.packed)))
     }
 
@@ -220,7 +225,11 @@ impl Queue {
                 (Change { added: vec![host], ..Change::delivered(serial) }, Waiting { event, ..base })
             }
             None if is_known => (Change::default(), base),
-            // Events expire, so every recorder takes this for a request to create it.
+            // The recorder of kube-rs sends the whole Event each time.
+            None if group.patch(&base.event, patch).is_ok_and(|it| !it.involved_object.name.is_empty()) => {
+                (Change::default(), base)
+            }
+            // Events expire, so those of client-go take this for a request to create it.
             None => {
                 return Err(Status::about(
                     &group.resource(),
@@ -231,7 +240,7 @@ impl Queue {
                 ));
             }
         };
-        patched.event = group.patch(&patched.event, patch)?;
+        (patched.event, patched.is_patched) = (group.patch(&patched.event, patch)?, true);
         let event = patched.event.clone();
         change.added.push(patched);
         Ok((change, event))
@@ -303,10 +312,10 @@ mod tests {
             let change = queue.create(waiting(number, &format!("{number:30000}"))).unwrap();
             make(&mut queue, change);
         }
-        let oldest = queue.first(|_| true).unwrap().1.event.metadata.name;
+        let oldest = queue.first(|_, _| true).unwrap().1.event.metadata.name;
         assert!(queue.bytes() <= MAX_BYTES && queue.bytes() > MAX_BYTES - 31_000);
         assert_eq!((oldest, queue.len() as u64 + queue.losses.overflowed), (queue.losses.overflowed.to_string(), 100));
-        while let Some((serial, _)) = queue.first(|_| true) {
+        while let Some((serial, _)) = queue.first(|_, _| true) {
             assert_eq!(queue.token_of("edge"), Some("token"));
             make(&mut queue, Change::refused(serial));
         }

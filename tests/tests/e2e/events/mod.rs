@@ -4,15 +4,19 @@ mod reading;
 
 use std::collections::BTreeMap;
 
+use holdfast_proto::wire::{Body, Failure, Request};
 use holdfast_tests::api::{Api, name};
 use holdfast_tests::cluster::Cluster;
 use holdfast_tests::edge::Edge;
 use holdfast_tests::gate::Action;
 use holdfast_tests::objects::{CONFIGMAPS, rule};
+use holdfast_tests::raw::Identity;
 use holdfast_tests::shim::Shim;
 use holdfast_tests::world::access;
 use holdfast_tests::{World, until};
 use http::Method;
+use kube::config::Kubeconfig;
+use kube::runtime::events::{Event, EventType, Recorder};
 use serde_json::{Value, json};
 
 const CORE: &str = "/api/v1/namespaces/default/events";
@@ -251,4 +255,76 @@ async fn a_backlog_takes_one_request_at_a_time_and_keeps_no_other_waiting() {
     drained(&edge).await;
     let events = arrived(&world).await;
     assert!(events.len() == 20 && events["0"]["count"] == 2);
+}
+
+#[tokio::test]
+async fn trouble_in_one_namespace_holds_up_no_other_and_a_right_that_is_gone_is_gone_offline() {
+    let (world, gate) = World::gated_on(Cluster::start().await, &access(&writer_rules()), &[]).await;
+    let edge = world.edge("a").await;
+    let till = edge.api.with_token(&world.cluster.account("till", &writer_rules()).await);
+    for (api, name) in [(&edge.api, "a"), (&till, "b")] {
+        api.post(CORE, &event(name, name, 0)).await.expect(201);
+    }
+    edge.cut().await;
+    let mut stuck = event("stuck", "", 1);
+    stuck["involvedObject"]["namespace"] = "kube-public".into();
+    edge.api.post("/api/v1/namespaces/kube-public/events", &stuck).await.expect(202);
+    edge.api.post(CORE, &event("behind", "", 1)).await.expect(202);
+    // As a client does that sends back what it has got.
+    let patch = json!({ "metadata": { "resourceVersion": "5" }, "message": "changed" });
+    repeat(&edge.api, &format!("{CORE}/a"), patch).await.expect(202);
+    gate.set(|head| if head.uri.path().contains("/kube-public/") { Action::LoseReply } else { Action::Pass });
+    world.cluster.withdraw("till").await;
+    edge.reconnect().await;
+    until("only that one waits", async || edge.status().await["events"]["waiting"] == 1).await;
+    let events = arrived(&world).await;
+    assert!(events.contains_key("behind") && events["a"]["message"] == "changed");
+    gate.set(|_| Action::Pass);
+    assert_eq!(drained(&edge).await["refused"], 0);
+
+    edge.cut().await;
+    till.post(CORE, &event("late", "", 2)).await.expect(503);
+}
+
+#[tokio::test]
+async fn the_recorder_of_kube_rs_loses_no_repeat_to_a_restart_of_the_edge() {
+    let world = World::with(&access(&writer_rules()), &[]).await;
+    let mut edge = world.edge("a").await;
+    let config = Kubeconfig::read_from(edge.write_kubeconfig()).unwrap();
+    let config = kube::Config::from_custom_kubeconfig(config, &Default::default()).await.unwrap();
+    let recorder = Recorder::new(config.try_into().unwrap(), "till".into());
+    let about = serde_json::from_value(event("", "", 0)["involvedObject"].take()).unwrap();
+    let jam =
+        Event { type_: EventType::Warning, reason: "Jam".into(), note: None, action: "Print".into(), secondary: None };
+    recorder.publish(&jam, &about).await.unwrap();
+    edge.restart_offline().await;
+    for _ in 0..2 {
+        recorder.publish(&jam, &about).await.unwrap();
+    }
+    edge.reconnect().await;
+    drained(&edge).await;
+    assert_eq!(arrived(&world).await.values().map(|it| &it["series"]["count"]).collect::<Vec<_>>(), [3]);
+}
+
+#[tokio::test]
+async fn the_hub_paces_a_backlog_and_gives_one_edge_one_turn() {
+    let world = World::start().await;
+    let token = holdfast_tests::cloud::join_token(&world.cluster, "eager", &[]).await;
+    let mut eager = Identity::joining("eager", &token).welcomed(world.cloud.address).await;
+    for (first, has_waited) in [(1, false), (101, true)] {
+        for stream in first..first + 100 {
+            let request = Request { method: "GET".into(), target: "/version".into(), has_waited, ..Request::default() };
+            eager.sender.post(stream, Body::Request(request));
+        }
+        let (mut answered, mut refusals) = (0, Vec::new());
+        while answered + refusals.len() < 100 {
+            match eager.next().await.unwrap().1 {
+                Body::Response(_) => answered += 1,
+                Body::Rejected(why) => refusals.push(Failure::from(why).message()),
+                _ => {}
+            }
+        }
+        assert!(answered > 0 && refusals.is_empty() != has_waited, "{answered}");
+        assert!(refusals.iter().all(|it| it.contains("one request at a time")), "{refusals:?}");
+    }
 }
