@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use super::members::Members;
 use super::report::Reporter;
-use crate::identity::edge_node::{Condition, EdgeNode, OFFLINE_READY};
+use crate::identity::edge_node::{Condition, EdgeNode, OFFLINE_READY, Status};
 use crate::identity::watch::Observer;
 
 /// However often an edge changes its mind.
@@ -30,6 +30,12 @@ pub fn condition(Outlook { is_ready, lacks }: &Outlook) -> Condition {
         message,
         ..Condition::default()
     }
+}
+
+/// For a node that has had the condition, and has gone back to a release that cannot say.
+pub fn unknown(stored: &Status) -> Option<Condition> {
+    let old = stored.conditions.iter().find(|it| it.r#type == OFFLINE_READY)?;
+    Some(Condition { status: "Unknown".into(), reason: "AgentTooOld".into(), message: String::new(), ..old.clone() })
 }
 
 /// For one connection. It writes only what the `EdgeNode` does not show, so a reconnect costs the apiserver nothing.

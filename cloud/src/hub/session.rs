@@ -51,6 +51,8 @@ impl Session {
         if hub.tunnel_address.is_some() && seat.occupant.key.kubelet && !capabilities.has(Capability::Tunnel) {
             hub.reporter.lacks_tunnel(&seat.name);
         }
+        let stored = (!capabilities.has(Capability::Outlook)).then(|| hub.members.stored(&seat.name)).flatten();
+        let outlook = watch::Sender::new(stored.and_then(|stored| outlook::unknown(&stored.status)));
         let _counted = Counted::new(hub.metrics.connections.clone());
         Self {
             hub,
@@ -61,7 +63,7 @@ impl Session {
             discovery_digest: hello.discovery_digest,
             agent_version: hello.agent_version.clone(),
             status: OnceLock::new(),
-            outlook: watch::Sender::new(None),
+            outlook,
             _counted,
         }
     }

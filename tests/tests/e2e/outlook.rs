@@ -78,7 +78,7 @@ async fn a_node_says_before_the_outage_which_pods_would_not_start() {
     assert_eq!(patch_status(&kubelet, "/api/v1/nodes/a", images(&["example.com/sign:latest"])).await, 200);
 
     let expected = [
-        "default/latest: the container main needs the registry: its imagePullPolicy is Always",
+        "default/latest: the container main needs the registry: its pull policy is Always",
         "default/till: a token of its service account is not stored",
         "default/till: the ConfigMap later does not exist",
         "default/till: the image till:1 is not on this device",
@@ -138,4 +138,9 @@ async fn a_node_says_before_the_outage_which_pods_would_not_start() {
     );
     // One write for each change, and none for what the EdgeNode shows already.
     assert!(gate.count("fieldManager=holdfast-cloud-OfflineReady") <= 4);
+
+    edge.setup.program = holdfast_tests::released::program("holdfast-edge");
+    edge.restart_without_store().await;
+    edge.reconnect().await;
+    until("an older agent cannot say", async || condition(&world, "OfflineReady").await["status"] == "Unknown").await;
 }

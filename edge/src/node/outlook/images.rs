@@ -39,7 +39,7 @@ impl Images {
     /// `node` is a Node, or a patch of one.
     pub fn of(node: &Value) -> Self {
         let listed = at(node, "status.images");
-        let is_cut = listed.len() == MAX_LISTED || listed.iter().any(|image| at(image, "names").len() >= MAX_NAMES);
+        let is_cut = listed.len() >= MAX_LISTED || listed.iter().any(|image| at(image, "names").len() >= MAX_NAMES);
         let names: BTreeSet<_> =
             at(node, "status.images.names").into_iter().filter_map(Value::as_str).map(full_name).collect();
         Self { is_complete: !names.is_empty() && !is_cut, names }

@@ -20,6 +20,8 @@ pub enum Held {
 pub struct Stock<'a> {
     pub images: &'a Images,
     pub look_up: &'a dyn Fn(&Scope) -> Held,
+    /// The Node's `volumesInUse`, which has only those that must be attached.
+    pub attached: &'a [String],
     /// How many tokens are stored for the pod.
     pub tokens: usize,
     /// Unix time.
@@ -28,14 +30,29 @@ pub struct Stock<'a> {
 
 pub fn lacks(pod: &Value, progress: &Progress, stock: &Stock<'_>) -> BTreeSet<String> {
     let mut lacks = BTreeSet::new();
-    for container in ["spec.initContainers", "spec.containers"].into_iter().flat_map(|path| at(pod, path)) {
-        let [name, image] = ["name", "image"].map(|member| container[member].as_str().unwrap_or_default());
-        if container["imagePullPolicy"] == "Always" {
-            lacks.insert(format!("the container {name} needs the registry: its imagePullPolicy is Always"));
+    let mut check_image = |user: String, policy: &Value, image: &Value, container| {
+        let image = image.as_str().unwrap_or_default();
+        if policy == "Always" {
+            lacks.insert(format!("{user} needs the registry: its pull policy is Always"));
         }
-        if !stock.images.has(image, progress.container(name), stock.now) {
+        if !stock.images.has(image, container, stock.now) {
             lacks.insert(format!("the image {image} is not on this device"));
         }
+    };
+    let containers = ["spec.initContainers", "spec.containers"].into_iter().flat_map(|path| at(pod, path));
+    for container in containers {
+        let name = container["name"].as_str().unwrap_or_default();
+        check_image(
+            format!("the container {name}"),
+            &container["imagePullPolicy"],
+            &container["image"],
+            progress.container(name),
+        );
+    }
+    // No container starts before the pod's volumes are there.
+    let first = progress.container(pod["spec"]["containers"][0]["name"].as_str().unwrap_or_default());
+    for volume in at(pod, "spec.volumes.image") {
+        check_image("an image volume".into(), &volume["pullPolicy"], &volume["reference"], first);
     }
     add_missing_objects(pod, stock, &mut lacks);
     // The kubelet asks for one token of each audience and lifetime.
@@ -55,6 +72,11 @@ fn add_missing_objects(pod: &Value, stock: &Stock<'_>, lacks: &mut BTreeSet<Stri
         for (scope, necessity) in std::mem::take(&mut wanted).into_iter().filter(|it| it.1 != Necessity::ForPulling) {
             let object = format!("the {} {}", kind_of(&scope), scope.name().unwrap_or_default());
             match (stock.look_up)(&scope) {
+                Held::Present(found) if is_attached(&found["spec"], stock.attached) => {
+                    lacks.insert(format!(
+                        "{object} must be attached, and the kubelet mounts it only after telling the cluster"
+                    ));
+                }
                 Held::Present(found) => wanted.extend(needs::with_necessity(&found)),
                 Held::Absent if necessity == Necessity::Optional => {}
                 Held::Absent => _ = lacks.insert(format!("{object} does not exist")),
@@ -62,6 +84,13 @@ fn add_missing_objects(pod: &Value, stock: &Stock<'_>, lacks: &mut BTreeSet<Stri
             }
         }
     }
+}
+
+fn is_attached(volume: &Value, attached: &[String]) -> bool {
+    let [driver, handle] = ["driver", "volumeHandle"].map(|it| volume["csi"][it].as_str().unwrap_or_default());
+    volume["iscsi"].is_object()
+        || volume["fc"].is_object()
+        || attached.contains(&format!("kubernetes.io/csi/{driver}^{handle}"))
 }
 
 fn kind_of(scope: &Scope) -> &'static str {
@@ -90,10 +119,30 @@ mod tests {
             "claim" => Held::Present(json!({ "spec": { "volumeName": "volume" } })),
             _ => Held::Unknown,
         };
-        let stock = Stock { images: &Images::default(), look_up: &look_up, tokens: 0, now: 0 };
+        let stock = Stock { images: &Images::default(), look_up: &look_up, attached: &[], tokens: 0, now: 0 };
         assert_eq!(
             Vec::from_iter(lacks(&pod, &Progress::default(), &stock)),
             ["the PersistentVolume volume does not exist", "the Secret unknown is not stored"]
         );
+    }
+
+    #[test]
+    fn a_volume_may_need_the_cluster_or_the_registry() {
+        let image = json!({ "image": { "reference": "model:1", "pullPolicy": "Always" } });
+        let pod = json!({ "spec": { "volumes": [{ "persistentVolumeClaim": { "claimName": "claim" } }, image] } });
+        let look_up = |scope: &Scope| match scope.name().unwrap() {
+            "claim" => Held::Present(json!({ "spec": { "volumeName": "disk" } })),
+            _ => Held::Present(json!({ "spec": { "csi": { "driver": "d", "volumeHandle": "h" } } })),
+        };
+        let found = |attached: &[String]| {
+            let stock = Stock { images: &Images::default(), look_up: &look_up, attached, tokens: 0, now: 0 };
+            Vec::from_iter(lacks(&pod, &Progress::default(), &stock))
+        };
+        let of_image = [
+            "an image volume needs the registry: its pull policy is Always",
+            "the image model:1 is not on this device",
+        ];
+        assert_eq!(found(&[]), of_image);
+        assert!(found(&["kubernetes.io/csi/d^h".into()])[1].starts_with("the PersistentVolume disk must be attached"));
     }
 }

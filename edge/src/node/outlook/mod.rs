@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{self, Body, Capability, Credential, Request, Verb};
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -145,14 +146,16 @@ fn survey(replica: &Replica, node_name: &str, reported: Option<Reported>, images
     let (catalog, mut node) =
         (replica.catalog(), status::Node { is_from_kubelet: reported.is_some(), ..Default::default() });
     let of_device = |what: &str| Lack { pod: None, what: format!("{what} not stored") };
-    let images = match look_up(replica, &stored::core("nodes").named(node_name)) {
-        Held::Present(object) => images.unwrap_or_else(|| Images::of(&object)),
-        Held::Absent => images.unwrap_or_default(),
+    let object = match look_up(replica, &stored::core("nodes").named(node_name)) {
+        Held::Present(object) => object,
+        Held::Absent => Value::Null,
         Held::Unknown => {
             node.lacks.push(of_device("its Node is"));
-            images.unwrap_or_default()
+            Value::Null
         }
     };
+    let images = &images.unwrap_or_else(|| Images::of(&object));
+    let attached = &Vec::<String>::deserialize(&object["status"]["volumesInUse"]).unwrap_or_default();
     // The kubelet starts no container before it has listed them.
     let mut services =
         catalog.grants.keys().filter(|(caller, it)| *caller == Caller::Kubelet && it.resource.is_core("services"));
@@ -172,7 +175,7 @@ fn survey(replica: &Replica, node_name: &str, reported: Option<Reported>, images
         if !is_deleted && !progress.has_ended() {
             let tokens = catalog.issued.values().filter(|issued| issued.pod == uid).count();
             let stock =
-                Stock { images: &images, look_up: &|scope| look_up(replica, scope), tokens, now: unix_time() as i64 };
+                Stock { images, attached, look_up: &|scope| look_up(replica, scope), tokens, now: unix_time() as i64 };
             node.lacks
                 .extend(lacks(&pod, &progress, &stock).into_iter().map(|what| Lack { pod: Some(name.clone()), what }));
         }
