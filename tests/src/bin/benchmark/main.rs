@@ -7,6 +7,7 @@ mod frames;
 mod growth;
 mod links;
 mod lists;
+mod local;
 mod memory;
 mod node;
 mod one_edge;
@@ -30,6 +31,7 @@ enum Part {
     Links,
     Fleet,
     View,
+    Local,
     /// Needs root
     Node,
     /// Needs root
@@ -71,6 +73,9 @@ fn main() -> anyhow::Result<()> {
             }
             if wants(Part::View) {
                 view::measure().await;
+            }
+            if wants(Part::Local) {
+                local::measure().await;
             }
             if wants(Part::Lists) {
                 lists::measure().await;
