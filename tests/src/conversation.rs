@@ -57,6 +57,8 @@ impl Conversation {
 
     /// Reads past `text`, and gives what came before it.
     pub async fn expect(&mut self, text: &str) -> String {
+        // A program that redraws its screen is never silent.
+        let deadline = tokio::time::Instant::now() + Duration::from_secs(60);
         loop {
             if let Some((before, after)) =
                 self.unread.split_once(text).map(|(before, after)| (before.into(), after.into()))
@@ -65,7 +67,7 @@ impl Conversation {
                 return before;
             }
             let mut buffer = [0; 4096];
-            match tokio::time::timeout(Duration::from_secs(60), self.output.read(&mut buffer)).await {
+            match tokio::time::timeout_at(deadline, self.output.read(&mut buffer)).await {
                 Ok(Ok(size @ 1..)) => self.unread += &String::from_utf8_lossy(&buffer[..size]),
                 end => panic!("no {text:?} in {:?}: {end:?}", self.unread),
             }
