@@ -21,7 +21,16 @@ pub enum Route {
 
 pub fn route(path: &str) -> Route {
     let Ok(decoded) = percent_decode_str(path).decode_utf8() else { return Route::Other };
-    let path = decoded.strip_suffix('/').unwrap_or(&decoded);
+    route_decoded(decoded.strip_suffix('/').unwrap_or(&decoded))
+}
+
+/// As the apiserver reads a path: it takes any number of slashes at the end.
+pub fn route_leniently(path: &str) -> Route {
+    let Ok(decoded) = percent_decode_str(path).decode_utf8() else { return Route::Other };
+    route_decoded(decoded.trim_end_matches('/'))
+}
+
+fn route_decoded(path: &str) -> Route {
     let segments: Vec<_> = path.split('/').skip(1).collect();
     if !path.starts_with('/') || segments.iter().any(|segment| matches!(*segment, "" | "." | "..")) {
         return Route::Other;

@@ -135,8 +135,8 @@ impl Metaserver {
         if reviews::is_review(&request) {
             return reviews::answer(&self.server, request, |caller| self.rights_of(caller)).await.map(respond::reply);
         }
-        // The apiserver takes any number of slashes at the end, and must not get a local lease that way.
-        if let Route::Objects(path) = path::route(head.uri.path().trim_end_matches('/')) {
+        // No spelling of its path may take a local lease to the cluster.
+        if let Route::Objects(path) = path::route_leniently(head.uri.path()) {
             if let Some(response) = leases::answer(&self.server, &self.local.leases, &path, &request).await? {
                 return Ok(response);
             }

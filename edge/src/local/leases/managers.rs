@@ -131,8 +131,9 @@ impl Managers {
         if !changed.is_empty() {
             own.time = writer.time;
         }
-        own.fields.extend(changed.iter().cloned());
-        self.settle(own, &changed, &new);
+        let lost = lost(&old, &new);
+        own.fields = &(&own.fields | &changed) - &lost;
+        self.settle(own, &(&changed | &lost));
     }
 
     /// `new` is `old` with all that is `wanted`. What the writer alone had, and wants no more, is taken out of it.
@@ -144,7 +145,7 @@ impl Managers {
         is_forced: bool,
     ) -> Result<(), Status> {
         let mut wanted = fields_of(wanted);
-        wanted.retain(|_, value| !value.is_null());
+        wanted.retain(|path, value| !value.is_null() || path[0] == "f:spec");
         let (old, mut own) = (fields_of(old), self.take(Operation::Apply, writer));
         let changed = changed(&old, &wanted);
         if !is_forced {
@@ -153,11 +154,12 @@ impl Managers {
         let is_anyones = |path: &Path| wanted.contains_key(path) || self.0.iter().any(|it| it.fields.contains(path));
         let dropped: Vec<_> = own.fields.iter().filter(|path| !is_anyones(path)).collect();
         dropped.iter().for_each(|path| remove_field(new, path));
-        if !changed.is_empty() || !dropped.is_empty() {
+        let new = fields_of(new);
+        if new != old {
             own.time = writer.time;
         }
         own.fields = wanted.into_keys().collect();
-        self.settle(own, &changed, &fields_of(new));
+        self.settle(own, &(&changed | &lost(&old, &new)));
         Ok(())
     }
 
@@ -166,11 +168,10 @@ impl Managers {
         own.unwrap_or_else(|| Manager { operation, time, name: name.into(), fields: BTreeSet::new() })
     }
 
-    /// Puts `own` back. Nobody else keeps what it has `changed`, and nobody what the lease no longer has.
-    fn settle(&mut self, own: Manager, changed: &BTreeSet<Path>, present: &Fields) {
-        self.0.iter_mut().for_each(|other| other.fields.retain(|path| !changed.contains(path)));
+    /// Puts `own` back. Nobody else keeps what it has changed or removed.
+    fn settle(&mut self, own: Manager, touched: &BTreeSet<Path>) {
+        self.0.iter_mut().for_each(|other| other.fields.retain(|path| !touched.contains(path)));
         self.0.push(own);
-        self.0.iter_mut().for_each(|manager| manager.fields.retain(|path| present.contains_key(path)));
         self.0.retain(|manager| !manager.fields.is_empty());
         self.0.sort();
     }
@@ -197,4 +198,8 @@ impl Managers {
 
 fn changed(old: &Fields, new: &Fields) -> BTreeSet<Path> {
     new.iter().filter(|(path, value)| old.get(*path) != Some(value)).map(|(path, _)| path.clone()).collect()
+}
+
+fn lost(old: &Fields, new: &Fields) -> BTreeSet<Path> {
+    old.keys().filter(|path| !new.contains_key(*path)).cloned().collect()
 }

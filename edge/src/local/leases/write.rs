@@ -244,7 +244,10 @@ impl<'a> Decision<'a> {
         if old.is_some() && decoded.object.metadata.name.is_empty() {
             decoded.object.metadata.name.clone_from(&self.write.name);
         }
-        let wanted = objects::to_value(&self.take(&decoded)?);
+        // Its writer takes a field of the spec that is null, and empties it.
+        let nulls = wanted["spec"].as_object().into_iter().flatten().filter(|(_, value)| value.is_null());
+        let mut wanted = objects::to_value(&self.take(&decoded)?);
+        nulls.for_each(|(name, _)| wanted["spec"][name] = Value::Null);
         let Stored { lease, mut managers } = old.clone().unwrap_or_default();
         let (before, mut after) = (objects::to_value(&lease), objects::to_value(&lease));
         Patch::Apply(wanted.clone()).change(&mut after, MAX_LEASE)?;

@@ -115,7 +115,9 @@ fn patches() -> Vec<Step> {
         ("PATCH", "/applied", MERGE, json!({ "spec": { "renewTime": "1970-01-01T00:00:00.000000Z" } })),
         ("PATCH", "/applied?fieldManager=e", APPLY, with(json!({ "name": "applied" }), json!({ "holderIdentity": null }))),
         ("PATCH", "/applied?fieldManager=e&force=true", APPLY, with(json!({ "name": "applied" }), json!({ "holderIdentity": null, "renewTime": null, "leaseTransitions": 2 }))),
+        ("PATCH", "/applied?fieldManager=f", APPLY, with(json!({ "name": "applied" }), json!({ "renewTime": null }))),
         ("PATCH", "/applied//", MERGE, json!({ "spec": { "holderIdentity": "f" } })),
+        ("PATCH", "/applied/%2F", MERGE, json!({ "spec": { "holderIdentity": "g" } })),
     ]
 }
 
