@@ -35,7 +35,7 @@ enum Fate {
     Failed(String),
     /// It says nothing of the Event. The cause may be its writer's alone.
     Later,
-    /// The hub or the apiserver has too much to do.
+    /// The hub has too many backlogs to pass on.
     Crowded,
 }
 
@@ -49,8 +49,7 @@ impl Fate {
         match reply.code {
             200..300 => Self::Arrived,
             401 => Self::Unauthorized,
-            429 => Self::Crowded,
-            408 | 502..=504 => Self::Later,
+            408 | 429 | 502..=504 => Self::Later,
             500.. => Self::Failed(reply.message()),
             _ => Self::Refused(reply.message()),
         }

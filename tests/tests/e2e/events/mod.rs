@@ -233,8 +233,9 @@ async fn the_oldest_events_make_room_and_the_rest_outlast_a_power_cut_and_a_full
 
 #[tokio::test]
 async fn a_backlog_takes_one_request_at_a_time_and_keeps_no_other_waiting() {
-    let (world, gate) = World::gated_on(Cluster::start().await, &access(&writer_rules()), &[]).await;
-    let edge = world.edge("a").await;
+    let rules = [writer_rules(), vec![rule("coordination.k8s.io", "leases", "create")]].concat();
+    let (world, gate) = World::gated_on(Cluster::start().await, &access(&rules), &[]).await;
+    let edge = world.connect(world.setup("a").await.with_flags(&["--local-lease", "default/local"])).await;
     acquainted(&edge, &edge.api).await;
     edge.cut().await;
     for number in 0..20 {
@@ -248,6 +249,10 @@ async fn a_backlog_takes_one_request_at_a_time_and_keeps_no_other_waiting() {
     world.create(&["news"]).await;
     assert!(edge.api.get(&format!("{CONFIGMAPS}/news")).await.is_fresh());
     edge.api.delete(&format!("{CONFIGMAPS}/news")).await.ok();
+    for name in ["local", "of-the-cluster"] {
+        let lease = json!({ "metadata": { "name": name } });
+        edge.api.post("/apis/coordination.k8s.io/v1/namespaces/default/leases", &lease).await.expect(201);
+    }
     // The one that is on its way is repeated meanwhile.
     repeat(&edge.api, &format!("{CORE}/0"), json!({ "count": 2 })).await.expect(202);
     assert_eq!(gate.count("/default/events"), 1);
@@ -266,17 +271,23 @@ async fn trouble_in_one_namespace_holds_up_no_other_and_a_right_that_is_gone_is_
         api.post(CORE, &event(name, name, 0)).await.expect(201);
     }
     edge.cut().await;
-    let mut stuck = event("stuck", "", 1);
-    stuck["involvedObject"]["namespace"] = "kube-public".into();
-    edge.api.post("/api/v1/namespaces/kube-public/events", &stuck).await.expect(202);
+    for namespace in ["kube-public", "kube-system"] {
+        let mut stuck = event("stuck", "", 1);
+        stuck["involvedObject"]["namespace"] = namespace.into();
+        edge.api.post(&CORE.replace("default", namespace), &stuck).await.expect(202);
+    }
     edge.api.post(CORE, &event("behind", "", 1)).await.expect(202);
     // As a client does that sends back what it has got.
     let patch = json!({ "metadata": { "resourceVersion": "5" }, "message": "changed" });
     repeat(&edge.api, &format!("{CORE}/a"), patch).await.expect(202);
-    gate.set(|head| if head.uri.path().contains("/kube-public/") { Action::LoseReply } else { Action::Pass });
+    gate.set(|head| match head.uri.path() {
+        "/api/v1/namespaces/kube-public/events" => Action::LoseReply,
+        "/api/v1/namespaces/kube-system/events" => Action::Throttle,
+        _ => Action::Pass,
+    });
     world.cluster.withdraw("till").await;
     edge.reconnect().await;
-    until("only that one waits", async || edge.status().await["events"]["waiting"] == 1).await;
+    until("only those two wait", async || edge.status().await["events"]["waiting"] == 2).await;
     let events = arrived(&world).await;
     assert!(events.contains_key("behind") && events["a"]["message"] == "changed");
     gate.set(|_| Action::Pass);
