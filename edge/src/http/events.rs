@@ -28,6 +28,15 @@ fn is_displayed(head: &Parts, read: &ReadRequest) -> bool {
     head.headers.contains_key("kubectl-command") || is_k9s || matches!(read.shape, Shape::Table(..))
 }
 
+/// Whether a notice may stand for Events that are not known. A script would take it for one that it has selected.
+fn gets_notice(head: &Parts, read: &ReadRequest) -> bool {
+    let is_raw = head.headers.get("kubectl-command").is_some_and(|command| command == "kubectl get")
+        && !matches!(read.shape, Shape::Table(..));
+    let is_of_object = |field: &str| field.starts_with("involvedObject.") || field.starts_with("regarding.");
+    let selects = !read.scope.labels.is_empty() || read.scope.fields.0.iter().any(|term| !is_of_object(&term.field));
+    read.verb == Verb::List && is_displayed(head, read) && !is_raw && !selects
+}
+
 /// An informer would take a part for the whole, and some list without a version. None lists one object's Events so.
 fn gets_waiting(head: &Parts, read: &ReadRequest) -> bool {
     let is_of_one = ["involvedObject.name", "regarding.name"].iter().any(|it| read.scope.fields.required(it).is_some());
@@ -63,7 +72,7 @@ pub async fn answer(
         Err(_) if waiting.count > 0 && may_see() => {
             (partial(&read, group, &waiting)?, format!("{UNKNOWN}; {}", count_of(&waiting)))
         }
-        Err(_) if read.verb == Verb::List && is_displayed(head, &read) => {
+        Err(_) if gets_notice(head, &read) => {
             let here = if may_see() {
                 "none waits on this device"
             } else {

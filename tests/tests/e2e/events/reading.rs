@@ -36,6 +36,11 @@ async fn kubectl_shows_the_events_that_wait_and_never_says_that_there_are_none()
         assert!(output.stderr.contains("the cluster's Events are not known"), "{output:?}");
         assert!(output.success().contains("EventsUnknown"));
     }
+    // A script would take the notice for what it has asked for.
+    for command in ["get events -o name", "get events --field-selector reason=Killing", "get events -l a"] {
+        let output = edge.kubectl(command).await;
+        assert!(output.code == Some(1) && output.stderr.contains("Events are not known"), "{output:?}");
+    }
     let of_one = format!("{CORE}?fieldSelector=involvedObject.name=prices");
     assert!(edge.api.get(&of_one).await.expect(503).contains("link"));
     let (mut core, mut v1) = (event("core", "paper jam", 1), event_v1("v1", "one sold", 2));
