@@ -82,12 +82,12 @@ pub async fn answer(
     rights_of: impl Fn(&Caller) -> Vec<Attributes>,
 ) -> Result<Reply, Reply> {
     let why = match server.upstream.fetch(request.clone(), MAX_REPLY).await {
-        Err(why) if why.is_unavailable() => why.message(),
+        Err(why) if why.is_unavailable() => why,
         answered => return answered.map_err(|why| why.into_reply()),
     };
     let caller = server.identify_promptly(&request.credential.clone().unwrap_or_default()).await?;
     let (rights, Request { content_type, body, .. }) = (rights_of(&caller), &request);
-    let reason = |verdict: &str| format!("holdfast: this edge is offline ({why:.300}), and {verdict}");
+    let reason = |verdict: &str| format!("holdfast: this edge is offline ({:.300}), and {verdict}", why.message());
     if request.split_target().0 == RULES_REVIEWS {
         let review = objects::decode::<RulesReview>(content_type, body)?.object;
         let error = reason("this is only what it allows meanwhile");
@@ -106,6 +106,10 @@ pub async fn answer(
         }
         _ => return Err(Status::new(422, "Invalid", "give resourceAttributes or nonResourceAttributes").into()),
     };
+    // The apiserver is only busy, and a client may remember a no for minutes.
+    if let Some(retry) = why.retry().filter(|_| !is_allowed) {
+        return Err(retry.clone());
+    }
     let verdict =
         if is_allowed { "allows this as the cluster last did" } else { "cannot do this until the link is back" };
     Ok(with_status(&review, json!({ "allowed": is_allowed, "reason": reason(verdict) })))

@@ -45,7 +45,11 @@ impl Local {
                 rights.push(permit.clone());
             }
         }
-        rights.extend((*caller == Caller::Kubelet).then(|| Attributes::new("list", &Group::Core.resource(), "", "")));
+        let list_events = |group: Group, namespace: &str| Attributes::new("list", &group.resource(), namespace, "");
+        rights.extend((*caller == Caller::Kubelet).then(|| list_events(Group::Core, "")));
+        // Both groups have the same Events, and those that wait are shown in either.
+        let of_core = rights.iter().filter(|right| **right == list_events(Group::Core, &right.namespace));
+        rights.extend(of_core.map(|right| list_events(Group::Events, &right.namespace)).collect::<Vec<_>>());
         for reviews in ["selfsubjectaccessreviews", "selfsubjectrulesreviews"] {
             rights.push(Attributes::new("create", &Resource::new("authorization.k8s.io", "v1", reviews), "", ""));
         }

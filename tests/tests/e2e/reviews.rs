@@ -1,19 +1,23 @@
 //! Access reviews during an outage, and the programs that show nothing without them.
 
-use holdfast_tests::World;
 use holdfast_tests::api::Api;
+use holdfast_tests::cluster::Cluster;
 use holdfast_tests::conversation::Conversation;
+use holdfast_tests::gate::Action;
 use holdfast_tests::objects::{CONFIGMAPS, configmap, pod_spec, rule};
 use holdfast_tests::process::command;
 use holdfast_tests::tools::tool;
 use holdfast_tests::world::access;
+use holdfast_tests::{World, until};
 use serde_json::{Value, json};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
 
+const REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
+
 async fn review(api: &Api, attributes: Value) -> Value {
     let review = json!({ "spec": { "resourceAttributes": attributes } });
-    api.post("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", &review).await.ok()["status"].take()
+    api.post(REVIEWS, &review).await.ok()["status"].take()
 }
 
 #[tokio::test]
@@ -70,15 +74,35 @@ async fn an_offline_review_says_what_the_edge_would_allow() {
 }
 
 #[tokio::test]
+async fn a_throttled_review_is_no_denial() {
+    let (world, gate) = World::gated_on(Cluster::start().await, &access(&[rule("", "configmaps", "*")]), &[]).await;
+    let edge = world.edge("a").await;
+    edge.api.get(CONFIGMAPS).await.ok();
+    gate.set(|head| if head.uri.path() == REVIEWS { Action::Throttle } else { Action::Pass });
+    let may = |verb| json!({ "verb": verb, "resource": "configmaps", "namespace": "default" });
+    assert_eq!(review(&edge.api, may("list")).await["allowed"], true);
+    let throttled = edge.api.post(REVIEWS, &json!({ "spec": { "resourceAttributes": may("create") } })).await;
+    assert_eq!((throttled.code, throttled.header("retry-after")), (429, Some("1")));
+}
+
+#[tokio::test]
 async fn k9s_shows_what_the_edge_holds_offline() {
-    let world = World::with(&access(&[rule("", "pods namespaces configmaps secrets", "get list watch")]), &[]).await;
+    let rules = [rule("", "pods namespaces configmaps secrets", "get list watch"), rule("", "events", "create list")];
+    let world = World::with(&access(&rules), &[]).await;
     let pod = json!({ "metadata": { "name": "till" }, "spec": pod_spec() });
     world.admin.post("/api/v1/namespaces/default/pods", &pod).await.ok();
     world.create(&["prices"]).await;
     let mut edge = world.edge("a").await;
     edge.kubectl("get pods,ns,cm -A").await.success();
+    until("the edge knows that it may write and list Events", async || {
+        let permits = std::fs::read(edge.setup.data.join("local-permits.db-wal")).unwrap_or_default();
+        ["create", "list"].iter().all(|verb| String::from_utf8_lossy(&permits).contains(&format!(r#""verb":"{verb}""#)))
+    })
+    .await;
 
     edge.restart_offline().await;
+    let event = json!({ "metadata": { "name": "a" }, "reason": "Jammed" });
+    edge.api.post("/api/v1/namespaces/default/events", &event).await.expect(202);
     let mut k9s = command(tool("k9s").await, &edge.setup.home);
     k9s.env("KUBECONFIG", edge.write_kubeconfig());
     k9s.args(["--splashless", "--headless", "--logFile"]).arg(edge.setup.home.join("k9s.log")).env("TERM", "xterm");
@@ -89,6 +113,8 @@ async fn k9s_shows_what_the_edge_holds_offline() {
     screen.expect("till").await;
     screen.say(":configmaps\r").await;
     screen.expect("prices").await;
+    screen.say(":events\r").await;
+    screen.expect("Jammed").await;
     screen.say(":secrets\r").await;
     screen.expect("denied").await;
 }
