@@ -9,6 +9,8 @@ use super::images::Images;
 use crate::node::needs::{self, CLAIMS, Necessity, VOLUMES, at};
 use crate::node::progress::Progress;
 
+const ATTACHED: &str = "must be attached, and the kubelet mounts it only after telling the cluster";
+
 /// What the kubelet would get for an object offline.
 pub enum Held {
     /// Only a claim and a volume are looked into.
@@ -54,6 +56,9 @@ pub fn lacks(pod: &Value, progress: &Progress, stock: &Stock<'_>) -> BTreeSet<St
     for volume in at(pod, "spec.volumes.image") {
         check_image("an image volume".into(), &volume["pullPolicy"], &volume["reference"], first);
     }
+    for volume in at(pod, "spec.volumes").into_iter().filter(|volume| is_attached(volume, &[])) {
+        lacks.insert(format!("the volume {} {ATTACHED}", volume["name"].as_str().unwrap_or_default()));
+    }
     add_missing_objects(pod, stock, &mut lacks);
     // The kubelet asks for one token of each audience and lifetime.
     let tokens = at(pod, "spec.volumes.projected.sources.serviceAccountToken");
@@ -73,9 +78,7 @@ fn add_missing_objects(pod: &Value, stock: &Stock<'_>, lacks: &mut BTreeSet<Stri
             let object = format!("the {} {}", kind_of(&scope), scope.name().unwrap_or_default());
             match (stock.look_up)(&scope) {
                 Held::Present(found) if is_attached(&found["spec"], stock.attached) => {
-                    lacks.insert(format!(
-                        "{object} must be attached, and the kubelet mounts it only after telling the cluster"
-                    ));
+                    lacks.insert(format!("{object} {ATTACHED}"));
                 }
                 Held::Present(found) => wanted.extend(needs::with_necessity(&found)),
                 Held::Absent if necessity == Necessity::Optional => {}
@@ -124,6 +127,14 @@ mod tests {
             Vec::from_iter(lacks(&pod, &Progress::default(), &stock)),
             ["the PersistentVolume volume does not exist", "the Secret unknown is not stored"]
         );
+    }
+
+    #[test]
+    fn a_pods_own_volume_may_have_to_be_attached() {
+        let pod = json!({ "spec": { "volumes": [{ "name": "a", "iscsi": {} }, { "name": "b", "emptyDir": {} }] } });
+        let stock = Stock { images: &Images::default(), look_up: &|_| Held::Absent, attached: &[], tokens: 0, now: 0 };
+        let found = Vec::from_iter(lacks(&pod, &Progress::default(), &stock));
+        assert!(found.len() == 1 && found[0].starts_with("the volume a must be attached"), "{found:?}");
     }
 
     #[test]
