@@ -16,6 +16,8 @@ use super::report::Reporter;
 use crate::identity::edge_node::{Condition, EdgeNode, OFFLINE_READY, Status};
 use crate::identity::watch::Observer;
 
+/// A node that gives its outlook does so within seconds of its Welcome.
+pub const PATIENCE: Duration = Duration::from_secs(20);
 /// However often an edge changes its mind.
 const PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_CHECK: Duration = Duration::from_secs(600);
@@ -32,10 +34,10 @@ pub fn condition(Outlook { is_ready, lacks }: &Outlook) -> Condition {
     }
 }
 
-/// For a node that has had the condition, and has gone back to a release that cannot say.
+/// For an edge that has had the condition, and no longer says: it is no node any more, or runs an older release.
 pub fn unknown(stored: &Status) -> Option<Condition> {
     let old = stored.conditions.iter().find(|it| it.r#type == OFFLINE_READY)?;
-    Some(Condition { status: "Unknown".into(), reason: "AgentTooOld".into(), message: String::new(), ..old.clone() })
+    Some(Condition { status: "Unknown".into(), reason: "NotReported".into(), message: String::new(), ..old.clone() })
 }
 
 /// For one connection. It writes only what the `EdgeNode` does not show, so a reconnect costs the apiserver nothing.

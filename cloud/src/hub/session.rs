@@ -51,8 +51,6 @@ impl Session {
         if hub.tunnel_address.is_some() && seat.occupant.key.kubelet && !capabilities.has(Capability::Tunnel) {
             hub.reporter.lacks_tunnel(&seat.name);
         }
-        let stored = (!capabilities.has(Capability::Outlook)).then(|| hub.members.stored(&seat.name)).flatten();
-        let outlook = watch::Sender::new(stored.and_then(|stored| outlook::unknown(&stored.status)));
         let _counted = Counted::new(hub.metrics.connections.clone());
         Self {
             hub,
@@ -63,7 +61,7 @@ impl Session {
             discovery_digest: hello.discovery_digest,
             agent_version: hello.agent_version.clone(),
             status: OnceLock::new(),
-            outlook,
+            outlook: watch::Sender::new(None),
             _counted,
         }
     }
@@ -128,12 +126,21 @@ impl Session {
         Box::pin(outlook::keep_shown(&self.seat.name, told, &self.hub.members, &self.hub.reporter)).await
     }
 
+    fn doubt_outlook(&self) {
+        if self.outlook.borrow().is_none()
+            && let Some(unknown) = self.hub.members.stored(&self.seat.name).and_then(|it| outlook::unknown(&it.status))
+        {
+            self.outlook.send_replace(Some(unknown));
+        }
+    }
+
     async fn converse(&self, receiver: &mut Receiver, router: &mut Router) -> Result<Refusal, connection::Error> {
         // The first comes early by a random part, so that a fleet that connects together does not recheck together.
         let interval = Recheck(self.hub.recheck_interval).period();
         let mut recheck =
             tokio::time::interval_at(Instant::now() + interval.mul_f32(0.5 + fastrand::f32() / 2.0), interval);
         recheck.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let outlook_due = Instant::now() + outlook::PATIENCE;
         let mut silence = pin!(tokio::time::sleep(SILENCE));
         let mut draining = pin!(self.hub.draining.cancelled());
         loop {
@@ -159,6 +166,9 @@ impl Session {
                     self.sender.gather();
                     self.applicant.recheck.send_replace(());
                     self.hub.forget_duplicate(&self.seat.name);
+                    if Instant::now() > outlook_due {
+                        self.doubt_outlook();
+                    }
                 }
                 () = &mut silence => return Err(connection::Error::Closed),
                 () = &mut draining, if !self.hub.draining.is_cancelled() => {}

@@ -138,9 +138,15 @@ async fn a_node_says_before_the_outage_which_pods_would_not_start() {
     );
     // One write for each change, and none for what the EdgeNode shows already.
     assert!(gate.count("fieldManager=holdfast-cloud-OfflineReady") <= 4);
+}
 
-    edge.setup.program = holdfast_tests::released::program("holdfast-edge");
-    edge.restart_without_store().await;
-    edge.reconnect().await;
-    until("an older agent cannot say", async || condition(&world, "OfflineReady").await["status"] == "Unknown").await;
+#[tokio::test]
+async fn a_verdict_that_is_no_longer_given_becomes_unknown() {
+    let world = World::with(&json!({ "kubelet": { "enabled": true } }), &["--recheck-interval=1s"]).await;
+    let (mut edge, address) = world.node_edge("a", &["--kubelet"]).await;
+    edge.as_kubelet(address).get("/api/v1/nodes/a").await.expect(404);
+    until("it has given one", async || condition(&world, "OfflineReady").await["status"].is_string()).await;
+    edge.setup.flags.clear();
+    edge.restart().await;
+    until("it is unknown", async || condition(&world, "OfflineReady").await["status"] == "Unknown").await;
 }
