@@ -14,7 +14,7 @@ use holdfast_tests::objects::rule;
 use holdfast_tests::process::run;
 use holdfast_tests::shim::Shim;
 use holdfast_tests::world::access;
-use holdfast_tests::{World, until};
+use holdfast_tests::{World, until, yaml_in};
 use http::Method;
 use serde_json::{Value, json};
 
@@ -76,6 +76,27 @@ async fn a_local_lease_is_never_in_the_cluster_and_no_list_mixes_the_two() {
     }
     let refused = run(setup(&world, "kube-node-lease/a").await.command(world.cloud.address)).await;
     assert!(refused.code == Some(2) && refused.stderr.contains("a node's own lease cannot be local"), "{refused:?}");
+}
+
+#[tokio::test]
+async fn the_manuals_role_gives_one_lease_and_events() {
+    let world = World::start().await;
+    world.cluster.create_namespace("shop").await;
+    std::fs::write(world.cluster.path("role.yaml"), &yaml_in("controllers.md")[2]).unwrap();
+    world.cluster.run("kubectl", &["apply", "-f", "role.yaml"]).await.success();
+    let edge = world.connect(setup(&world, "shop/till-controller").await).await;
+    let leases = LEASES.replace("default", "shop");
+    let (own, events) = (format!("{leases}/till-controller"), "/api/v1/namespaces/shop/events");
+    edge.api.get(&own).await.expect(404);
+    for path in [&format!("{leases}/other"), LOCK] {
+        edge.api.send(Method::PUT, path, "application/json", lease("other", "").to_string()).await.expect(403);
+    }
+    until("it has made room for Events", async || edge.setup.data.join("local-events.db").exists()).await;
+
+    edge.cut().await;
+    let created = edge.api.post(&leases, &lease("till-controller", "one")).await.ok();
+    edge.api.send(Method::PUT, &own, "application/json", created.to_string()).await.ok();
+    edge.api.post(events, &json!({ "metadata": { "name": "elected" } })).await.expect(202);
 }
 
 #[tokio::test]
