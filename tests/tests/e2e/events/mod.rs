@@ -146,6 +146,22 @@ async fn events_wait_and_arrive_once_each_with_their_times_and_writers() {
 }
 
 #[tokio::test]
+async fn an_event_whose_reply_is_lost_is_sent_again_only_if_it_has_a_name() {
+    let (world, gate) = World::gated_on(Cluster::start().await, &access(&writer_rules()), &[]).await;
+    let edge = world.edge("a").await;
+    acquainted(&edge, &edge.api).await;
+    gate.set(|head| if head.uri.path() == CORE { Action::LoseReply } else { Action::Pass });
+    let mut nameless = event("", "nameless", 0);
+    nameless["metadata"] = json!({ "generateName": "generated-" });
+    edge.api.post(CORE, &nameless).await.expect(504);
+    edge.api.post(CORE, &event("named", "named", 0)).await.expect(202);
+    gate.set(|_| Action::Pass);
+    drained(&edge).await;
+    let events = arrived(&world).await;
+    assert_eq!(events.values().map(|it| &it["count"]).collect::<Vec<_>>(), [1, 1]);
+}
+
+#[tokio::test]
 async fn what_the_cluster_refuses_is_dropped_and_holds_up_nothing() {
     let world = World::with(&access(&writer_rules()), &[]).await;
     let mut edge = world.edge("a").await;

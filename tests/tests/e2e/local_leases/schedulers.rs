@@ -53,7 +53,8 @@ async fn two_schedulers_keep_one_leader_through_an_outage_and_a_restart() {
     own_lease["resourceNames"] = json!(["kube-scheduler"]);
     let rules =
         [rule("*", "*", "list watch"), rule(GROUP, "leases", "create"), own_lease, rule("", "events", "create")];
-    let token = world.cluster.account("scheduler", &rules).await;
+    world.cluster.account("scheduler", &rules).await;
+    let token = world.cluster.run("kubectl", &["create", "token", "scheduler", "--duration", "8760h"]).await.success();
 
     let mut first = scheduler(&world, &edge, &token, 1).await;
     until("the first leads", async || first.log().contains(WON)).await;
