@@ -87,6 +87,8 @@ impl Ledger {
         }
         drop(rows);
         drop(statement);
+        // SQLite has forgotten how much of the log it had copied, and would write past its end. The next write reports a failure.
+        let _ = connection.execute_batch("PRAGMA wal_checkpoint");
         self.reserve(&connection);
         self.connection = Some(connection);
         Ok(())
@@ -148,7 +150,9 @@ impl Ledger {
                 "CREATE TABLE filler (bytes); INSERT INTO filler VALUES (zeroblob({})); DROP TABLE filler;",
                 self.room
             ))?;
-            transaction.commit()
+            transaction.commit()?;
+            // Any write starts the log again, and cuts it to its limit.
+            connection.pragma_update(None, "user_version", FORMAT)
         };
         if let Err(error) = grow() {
             tracing::warn!(file = %self.path.display(), %error, "cannot take room for the day that the disk is full");
@@ -195,9 +199,13 @@ mod tests {
         let sizes = || ["db", "db-wal"].map(|extension| path.with_extension(extension).metadata().unwrap().len());
         let (mut ledger, _) = Ledger::open(&path, ROOM).unwrap();
         assert!(!path.exists());
-        ledger.write(&[numbered(0)]).unwrap();
+        ledger.write(&[]).unwrap();
         let before = sizes();
-        for number in 1..1000 {
+        for number in 0..1000 {
+            if number < 200 {
+                drop(ledger);
+                ledger = Ledger::open(&path, ROOM).unwrap().0;
+            }
             ledger.write(&[numbered(number)]).unwrap();
             assert_eq!(sizes(), before);
         }

@@ -68,7 +68,9 @@ async fn arrived(world: &World) -> BTreeMap<String, Value> {
 /// Waits until the edge has asked, unprompted, whether the caller may write Events.
 async fn acquainted(edge: &Edge, api: &Api) {
     api.get(CONFIGMAPS).await;
-    until("it has made room for Events", async || edge.setup.data.join("local-events.db").exists()).await;
+    let size = |name| edge.setup.data.join(name).metadata().map_or(0, |it| it.len());
+    let has_room = async || size("local-events.db") > 5_200_000 && size("local-events.db-wal") < 700_000;
+    until("it has made room for Events", has_room).await;
 }
 
 #[tokio::test]
@@ -209,6 +211,8 @@ async fn the_oldest_events_make_room_and_the_rest_outlast_a_power_cut_and_a_full
     shim.track_syncs();
     let mut edge = world.connect(setup).await;
     acquainted(&edge, &edge.api).await;
+    // The disk is full from before the first Event.
+    shim.set_no_growth(true);
     edge.restart_offline().await;
     let write = async |api: &Api, number: usize, bytes: usize| {
         api.post(CORE, &event(&format!("{number:03}"), &format!("{number}{}", " ".repeat(bytes)), 0)).await.code
@@ -228,7 +232,6 @@ async fn the_oldest_events_make_room_and_the_rest_outlast_a_power_cut_and_a_full
         edge.restart().await;
     }
 
-    shim.set_no_growth(true);
     for number in written..written + 100 {
         assert_eq!(write(&edge.api, number, 50_000).await, 202);
     }
