@@ -30,11 +30,9 @@ fn is_displayed(head: &Parts, read: &ReadRequest) -> bool {
 
 /// Whether a notice may stand for Events that are not known. A script would take it for one that it has selected.
 fn gets_notice(head: &Parts, read: &ReadRequest) -> bool {
-    let is_raw = head.headers.get("kubectl-command").is_some_and(|command| command == "kubectl get")
-        && !matches!(read.shape, Shape::Table(..));
-    let is_of_object = |field: &str| field.starts_with("involvedObject.") || field.starts_with("regarding.");
-    let selects = !read.scope.labels.is_empty() || read.scope.fields.0.iter().any(|term| !is_of_object(&term.field));
-    read.verb == Verb::List && is_displayed(head, read) && !is_raw && !selects
+    let is_get = head.headers.get("kubectl-command").is_some_and(|command| command == "kubectl get");
+    let is_whole_table = matches!(read.shape, Shape::Table(..)) && !read.scope.has_selectors();
+    read.verb == Verb::List && is_displayed(head, read) && (!is_get || is_whole_table)
 }
 
 /// An informer would take a part for the whole, and some list without a version. None lists one object's Events so.

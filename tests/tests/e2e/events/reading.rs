@@ -37,7 +37,7 @@ async fn kubectl_shows_the_events_that_wait_and_never_says_that_there_are_none()
         assert!(output.success().contains("EventsUnknown"));
     }
     // A script would take the notice for what it has asked for.
-    for command in ["get events -o name", "get events --field-selector reason=Killing", "get events -l a"] {
+    for command in ["get events -o name", "get events --field-selector involvedObject.uid=1", "get events -l a"] {
         let output = edge.kubectl(command).await;
         assert!(output.code == Some(1) && output.stderr.contains("Events are not known"), "{output:?}");
     }
