@@ -110,8 +110,11 @@ pub async fn answer(
     if let Some(retry) = why.retry().filter(|_| !is_allowed) {
         return Err(retry.clone());
     }
-    let verdict =
-        if is_allowed { "allows this as the cluster last did" } else { "cannot do this until the link is back" };
+    let verdict = if is_allowed {
+        "allows this by what the cluster last allowed"
+    } else {
+        "cannot do this until the link is back"
+    };
     Ok(with_status(&review, json!({ "allowed": is_allowed, "reason": reason(verdict) })))
 }
 
