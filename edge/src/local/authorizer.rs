@@ -32,18 +32,19 @@ pub enum Recheck {
 #[derive(Clone, PartialEq)]
 pub struct Questions {
     pub resource: Resource,
-    pub verbs: &'static [&'static str],
+    pub verbs: Vec<&'static str>,
     /// Each is a namespace and a name, the widest first.
     pub places: Vec<(String, String)>,
 }
 
 impl Questions {
-    pub fn in_namespaces(resource: Resource, verbs: &'static [&str], namespaces: &[&str]) -> Self {
-        Self { resource, verbs, places: namespaces.iter().map(|&it| (it.into(), String::new())).collect() }
+    pub fn in_namespaces(resource: Resource, verbs: &[&'static str], namespaces: &[&str]) -> Self {
+        let places = namespaces.iter().map(|&it| (it.into(), String::new())).collect();
+        Self { resource, verbs: verbs.into(), places }
     }
 
-    pub fn of_object(resource: Resource, verbs: &'static [&str], namespace: &str, name: &str) -> Self {
-        Self { resource, verbs, places: ["", name].map(|name| (namespace.into(), name.into())).into() }
+    pub fn of_object(resource: Resource, verbs: &[&'static str], namespace: &str, name: &str) -> Self {
+        Self { resource, verbs: verbs.into(), places: ["", name].map(|name| (namespace.into(), name.into())).into() }
     }
 }
 

@@ -70,21 +70,20 @@ impl Events {
         let may = |verb, group: Group, namespace| {
             authorizer.allows(&asker.caller, &Attributes::new(verb, &group.resource(), namespace, ""))
         };
-        let learn =
-            async |verb: &'static [&str; 1], group: Group| match !namespace.is_empty() && may(verb[0], group, "") {
-                true => Ok(()),
-                false => authorizer.learn(asker, &Questions::in_namespaces(group.resource(), verb, &[namespace])).await,
-            };
+        let learn = async |verb, group: Group| match !namespace.is_empty() && may(verb, group, "") {
+            true => Ok(()),
+            false => authorizer.learn(asker, &Questions::in_namespaces(group.resource(), &[verb], &[namespace])).await,
+        };
         let of_writes = async |group| {
-            learn(&["create"], group).await?;
+            learn("create", group).await?;
             if may("create", group, namespace) {
-                learn(&["patch"], group).await?;
+                learn("patch", group).await?;
                 self.queue.prepare().await;
             }
             Ok(())
         };
         let of_reads =
-            async { if asker.caller == Caller::Kubelet { Ok(()) } else { learn(&["list"], Group::Core).await } };
+            async { if asker.caller == Caller::Kubelet { Ok(()) } else { learn("list", Group::Core).await } };
         let (core, events, reads) = tokio::join!(of_writes(Group::Core), of_writes(Group::Events), of_reads);
         core.and(events).and(reads)
     }
