@@ -239,7 +239,11 @@ impl Cluster {
     }
 
     pub async fn token(&self, namespace: &str, account: &str) -> String {
-        let request = json!({ "spec": { "expirationSeconds": 86_400 } });
+        self.request_token(namespace, account, json!({ "expirationSeconds": 86_400 })).await
+    }
+
+    async fn request_token(&self, namespace: &str, account: &str, spec: Value) -> String {
+        let request = json!({ "spec": spec });
         let reply =
             self.admin.post(&format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"), &request).await;
         reply.ok()["status"]["token"].as_str().unwrap().into()
@@ -248,10 +252,8 @@ impl Cluster {
     /// A token of an account in `default` that ends as a pod's does, with [`Cluster::end_token`].
     pub async fn mortal_token(&self, account: &str) -> String {
         self.admin.post("/api/v1/namespaces/default/secrets", &json!({ "metadata": { "name": "life" } })).await.ok();
-        let bound = json!({ "spec": { "boundObjectRef": { "apiVersion": "v1", "kind": "Secret", "name": "life" } } });
-        let reply =
-            self.admin.post(&format!("/api/v1/namespaces/default/serviceaccounts/{account}/token"), &bound).await;
-        reply.ok()["status"]["token"].as_str().unwrap().into()
+        let bound = json!({ "boundObjectRef": { "apiVersion": "v1", "kind": "Secret", "name": "life" } });
+        self.request_token("default", account, bound).await
     }
 
     pub async fn end_token(&self, token: &str) {

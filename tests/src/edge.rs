@@ -147,6 +147,16 @@ impl Edge {
         run(status).await.stdout
     }
 
+    /// Waits until the edge has written down that its own caller may do `verb` in all namespaces.
+    pub async fn wait_for_permit(&self, verb: &str) {
+        let permit = format!(r#""edge","attributes":{{"namespace":"","verb":"{verb}""#);
+        until(&format!("the edge knows that it may {verb}"), async || {
+            let permits = std::fs::read(self.setup.data.join("local-permits.db-wal")).unwrap_or_default();
+            String::from_utf8_lossy(&permits).contains(&permit)
+        })
+        .await;
+    }
+
     /// The manual's, for the plain listener.
     pub fn write_kubeconfig(&self) -> PathBuf {
         let (path, address) = (self.setup.home.join("edge.kubeconfig"), self.setup.listen.to_string());

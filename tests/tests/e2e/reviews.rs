@@ -1,5 +1,6 @@
 //! Access reviews during an outage, and the programs that show nothing without them.
 
+use holdfast_tests::World;
 use holdfast_tests::api::Api;
 use holdfast_tests::cluster::Cluster;
 use holdfast_tests::conversation::Conversation;
@@ -8,7 +9,6 @@ use holdfast_tests::objects::{CONFIGMAPS, configmap, pod_spec, rule};
 use holdfast_tests::process::command;
 use holdfast_tests::tools::tool;
 use holdfast_tests::world::access;
-use holdfast_tests::{World, until};
 use serde_json::{Value, json};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
@@ -94,11 +94,8 @@ async fn k9s_shows_what_the_edge_holds_offline() {
     world.create(&["prices"]).await;
     let mut edge = world.edge("a").await;
     edge.kubectl("get pods,ns,cm -A").await.success();
-    until("the edge knows that it may write and list Events", async || {
-        let permits = std::fs::read(edge.setup.data.join("local-permits.db-wal")).unwrap_or_default();
-        ["create", "list"].iter().all(|verb| String::from_utf8_lossy(&permits).contains(&format!(r#""verb":"{verb}""#)))
-    })
-    .await;
+    edge.wait_for_permit("create").await;
+    edge.wait_for_permit("list").await;
 
     edge.restart_offline().await;
     let event = json!({ "metadata": { "name": "a" }, "reason": "Jammed" });

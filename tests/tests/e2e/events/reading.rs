@@ -24,11 +24,7 @@ async fn kubectl_shows_the_events_that_wait_and_never_says_that_there_are_none()
     till.post(CORE, &event("online", "it is in the cluster", 0)).await.expect(201);
     till.post(V1, &event_v1("online-v1", "so is this", 0)).await.expect(201);
     let uid = edge.api.get("/api/v1/namespaces/default/configmaps/prices").await.ok()["metadata"]["uid"].take();
-    until("the edge knows that it may list Events", async || {
-        let permits = std::fs::read(edge.setup.data.join("local-permits.db-wal")).unwrap();
-        String::from_utf8_lossy(&permits).contains(r#""edge","attributes":{"namespace":"","verb":"list""#)
-    })
-    .await;
+    edge.wait_for_permit("list").await;
 
     edge.restart_offline().await;
     for command in ["describe cm prices", "events", "get events -A"] {
