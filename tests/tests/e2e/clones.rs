@@ -20,6 +20,8 @@ async fn edge_node(world: &World) -> Value {
 }
 
 async fn copy(world: &World, original: &Edge, hub: SocketAddr) -> Edge {
+    // The hub can write the status before the edge has saved its membership.
+    original.online().await;
     let setup = Setup { token: None, ..Setup::new("a", "", world.cluster.path("copy")) };
     std::fs::create_dir(&setup.data).unwrap();
     for name in ["edge.key", "ca.crt", "joined.json"] {
