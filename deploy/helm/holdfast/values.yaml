@@ -66,6 +66,8 @@ tunnel:
   # LoadBalancer for a control plane that cannot reach cluster IPs. Keep it an internal one.
   serviceType: ClusterIP
   serviceAnnotations: {}
+  # A kubelet's port, which a control plane's firewall lets out. Before Kubernetes 1.33, a LoadBalancer needs another.
+  port: 10250
 
 flowControl:
   # Gives edges and the hub a priority level each at the apiserver, so that a fleet keeps nobody else waiting.

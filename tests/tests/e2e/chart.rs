@@ -146,8 +146,20 @@ async fn each_option_installs_and_a_mistake_is_named() {
     assert_eq!((services.len(), &services[0]["spec"]["ports"][0]["name"]), (1, &monitor["endpoints"][0]["port"]));
 
     let dns = json!({ "enabled": true, "domain": "shops.example", "upstreams": ["192.0.2.1", "[fd00::1]:53"], "pullSecrets": [{ "name": "a" }] });
-    let tunnel = json!({ "enabled": true, "address": "192.0.2.9:10250", "serviceType": "LoadBalancer", "serviceAnnotations": { "a": "b" } });
-    cluster.install(&json!({ "kubelet": { "enabled": true }, "dns": dns, "tunnel": tunnel })).await;
+    let mut tunnel = json!({ "enabled": true, "address": "192.0.2.9:10250", "serviceAnnotations": { "a": "b" } });
+    let port_with = async |tunnel: &Value| {
+        cluster.install(&json!({ "kubelet": { "enabled": true }, "dns": dns, "tunnel": tunnel })).await;
+        let service = cluster.admin.get(&format!("/api/v1/{OURS}/services/holdfast-tunnel")).await;
+        service.ok()["spec"]["ports"][0]["port"].take()
+    };
+    assert_eq!(port_with(&tunnel).await, 10250);
+    tunnel["serviceType"] = "LoadBalancer".into();
+    // Earlier releases refuse a load balancer on a kubelet's port.
+    if cluster.minor_version().await >= 33 {
+        assert_eq!(port_with(&tunnel).await, 10250);
+    }
+    tunnel["port"] = 8443.into();
+    assert_eq!(port_with(&tunnel).await, 8443);
     for (path, parts) in [
         (
             "/api/v1/namespaces/kube-system/configmaps/holdfast-dns",

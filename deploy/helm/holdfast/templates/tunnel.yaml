@@ -9,6 +9,5 @@ spec:
   selector:
     {{- include "holdfast.selector" . | nindent 4 }}
   ports:
-    # A kubelet's port, which a control plane's firewall lets out.
-    - {name: tunnel, port: 10250, targetPort: tunnel}
+    - {name: tunnel, port: {{ .Values.tunnel.port | default 10250 }}, targetPort: tunnel}
 {{- end }}
