@@ -188,7 +188,12 @@ async fn what_a_pod_needs_is_kept_for_as_long_as_it_exists() {
 
     world.admin.delete(&format!("{DEFAULT}/pods/one?gracePeriodSeconds=0")).await.ok();
     edge.reconnect().await;
-    until("its Secret is gone", async || size(&edge, "name=one").await.is_none()).await;
+    let size_of =
+        async |plural: &str| size(&edge, &format!("{plural} -n default --field-selector 'metadata.name=one'")).await;
+    until("its Secret is gone", async || size_of("secrets").await.is_none()).await;
+    // Before 1.32 a node may get any pod, so that scope stays, empty.
+    let left = (world.cluster.minor_version().await < 32).then_some(0);
+    until("the pod is gone", async || size_of("pods").await == left).await;
     until("its token is forgotten", async || {
         let store = rusqlite::Connection::open(edge.setup.data.join("edge.db")).unwrap();
         let count = "SELECT count(*) FROM entries WHERE instr(data, CAST(? AS BLOB))";
