@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use holdfast_common::process::one_line;
@@ -12,6 +13,9 @@ use super::journal::{Earlier, EarlierNode, Journal, has_address};
 use super::places::*;
 use super::runtime;
 use super::system::{self, Unit, run_aloud, say};
+
+const REMOVAL_ROUNDS: usize = 3;
+const BETWEEN_ROUNDS: Duration = Duration::from_secs(2);
 
 pub async fn reset(is_confirmed: bool) -> anyhow::Result<ExitCode> {
     ensure!(system::is_root(), "run it as root");
@@ -29,7 +33,10 @@ pub async fn reset(is_confirmed: bool) -> anyhow::Result<ExitCode> {
         // If containerd does not answer, that ends it before anything is stopped.
         our_pods(node).await?;
         stop(KUBELET_UNIT)?;
-        remove_pods(our_pods(node).await?).await;
+        // A pod's containers are stopped first. What can fail for good is a network that needs the cluster.
+        for failure in remove_pods(async || our_pods(node).await, runtime::remove_sandbox).await? {
+            say(format_args!("Warning: {}", one_line(&format!("{failure:#}"))));
+        }
     }
     for (name, _) in journal.units.iter().filter(|(name, has_run)| !**has_run || *name == EDGE_UNIT) {
         stop(name)?;
@@ -69,14 +76,26 @@ async fn our_pods(earlier: &EarlierNode) -> anyhow::Result<BTreeSet<String>> {
     }
 }
 
-async fn remove_pods(ids: BTreeSet<String>) {
-    say(format_args!("Removing {} pods ...", ids.len()));
-    for id in ids {
-        // Its containers are stopped first. What can fail then is a network that needs the cluster.
-        if let Err(error) = runtime::remove_sandbox(id).await {
-            say(format_args!("Warning: {}", one_line(&format!("{error:#}"))));
+/// Gives the failures of the last round. containerd finishes what the kubelet had begun, so a pod can appear late, or
+/// refuse to go while a container starts.
+async fn remove_pods(
+    list: impl AsyncFn() -> anyhow::Result<BTreeSet<String>>,
+    remove: impl AsyncFn(String) -> anyhow::Result<()>,
+) -> anyhow::Result<Vec<anyhow::Error>> {
+    let (mut ids, mut failures) = (list().await?, Vec::new());
+    for _ in 0..REMOVAL_ROUNDS {
+        say(format_args!("Removing {} pods ...", ids.len()));
+        failures.clear();
+        for id in ids {
+            failures.extend(remove(id).await.err());
+        }
+        tokio::time::sleep(BETWEEN_ROUNDS).await;
+        ids = list().await?;
+        if ids.is_empty() {
+            return Ok(Vec::new());
         }
     }
+    Ok(failures)
 }
 
 fn is_the_packages(path: &Path) -> bool {
@@ -173,7 +192,27 @@ fn conclude(Journal { node_name, node, owns_data, .. }: &Journal) {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::RefCell;
+
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn pods_that_were_still_starting_are_removed_too() {
+        let (start, removed) = (tokio::time::Instant::now(), RefCell::new(BTreeSet::new()));
+        let has_settled = || start.elapsed() >= Duration::from_secs(1);
+        let list = async || {
+            let begun = ["running", "starting", "stuck"].into_iter().chain(has_settled().then_some("late"));
+            Ok(begun.map(String::from).filter(|id| !removed.borrow().contains(id)).collect::<BTreeSet<_>>())
+        };
+        let remove = async |id: String| {
+            ensure!(id != "stuck" && (id != "starting" || has_settled()), "{id}");
+            removed.borrow_mut().insert(id);
+            Ok(())
+        };
+        let failures = remove_pods(&list, remove).await.unwrap();
+        assert_eq!(Vec::from_iter(list().await.unwrap()), ["stuck"]);
+        assert_eq!(Vec::from_iter(failures.iter().map(ToString::to_string)), ["stuck"]);
+    }
 
     #[test]
     fn mounts_are_found_inside_a_directory_only() {
