@@ -16,7 +16,7 @@ use super::system::{self, Unit};
 
 /// `systemctl enable` makes its links here.
 const ENABLED_UNITS: &str = "/etc/systemd/system/multi-user.target.wants";
-const KUBELET_ROOT: &str = "/var/lib/kubelet";
+pub const KUBELET_ROOT: &str = "/var/lib/kubelet";
 /// What a kubelet makes there. Anything else, such as a registry's credentials, is the owner's.
 const KUBELET_STATE: &str = "pods pki plugins plugins_registry pod-resources device-plugins checkpoints image_manager \
     cpu_manager_state memory_manager_state dra_manager_state allocated_pods_state actuated_pods_state";

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use holdfast_common::process::one_line;
 
-use super::journal::{Earlier, EarlierNode, Journal, has_address};
+use super::journal::{Earlier, EarlierNode, Journal, KUBELET_ROOT, has_address};
 use super::places::*;
 use super::runtime;
 use super::system::{self, Unit, run_aloud, say};
@@ -102,6 +102,12 @@ fn is_the_packages(path: &Path) -> bool {
     path == OWN_EDGE_UNIT && std::fs::read(path).is_ok_and(|unit| !unit.starts_with(HEADER.as_bytes()))
 }
 
+/// A kubelet writes each under a dot and a random number first, and can be stopped before it renames it.
+fn is_unfinished_checkpoint(path: &Path) -> bool {
+    let number = path.file_name().and_then(|name| name.to_str()?.strip_prefix('.'));
+    path.is_file() && number.is_some_and(|number| number.parse::<u32>().is_ok())
+}
+
 fn restore_files(journal: &Journal) -> anyhow::Result<()> {
     for (tree, earlier) in &journal.trees {
         let made = match earlier {
@@ -112,6 +118,10 @@ fn restore_files(journal: &Journal) -> anyhow::Result<()> {
             unmount_all_in(&path)?;
             remove(&path)?;
         }
+    }
+    if journal.node.is_some() {
+        let entries = system::entries(KUBELET_ROOT.as_ref());
+        entries.iter().filter(|path| is_unfinished_checkpoint(path)).try_for_each(|path| remove(path))?;
     }
     if journal.owns_data {
         [PRIVATE_DATA_DIR, DATA_DIR].iter().try_for_each(|path| remove_data(path.as_ref()))?;

@@ -149,7 +149,8 @@ impl Owner<'_> {
         let (mut before, starts) = (self.state().await, pods.till.starts());
         self.run(&self.cloud.join_command("--node shop --kubelet").await).await;
         until("the till runs again", async || pods.till.starts() > starts).await;
-        self.run("touch /var/lib/kubelet/config.json; holdfast-edge reset").await;
+        // One is its owner's, and one a checkpoint that a kubelet did not finish.
+        self.run("touch /var/lib/kubelet/config.json /var/lib/kubelet/.2373025400; holdfast-edge reset").await;
         before.insert("/var/lib/kubelet/config.json f 644 ".into());
         self.assert_state(&before).await;
         self.run("systemctl unmask kubelet").await;
