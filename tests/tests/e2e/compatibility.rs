@@ -1,4 +1,4 @@
-//! What the released Holdfast has stored still opens, and its programs work with today's.
+//! What any release has stored still opens, and the programs of the last one work with today's.
 
 use std::path::Path;
 
@@ -8,8 +8,9 @@ use holdfast_tests::cluster::Cluster;
 use holdfast_tests::edge::{Edge, Setup};
 use holdfast_tests::objects::{CONFIGMAPS, configmap, labels, rule};
 use holdfast_tests::process::program;
+use holdfast_tests::released::{FIRST, LAST, Release};
 use holdfast_tests::world::usual_access;
-use holdfast_tests::{World, released, until};
+use holdfast_tests::{World, until};
 use serde_json::json;
 
 const CA: &str = "/api/v1/namespaces/holdfast/secrets/holdfast-ca";
@@ -22,29 +23,38 @@ async fn start_cloud(cluster: &Cluster, program: &Path) -> Cloud {
 }
 
 /// The released chart and cloud.
-async fn released_world() -> World {
-    let cloud = released::program("holdfast-cloud");
+async fn released_world(release: Release) -> World {
+    let cloud = release.program("holdfast-cloud");
     let cluster = Cluster::start().await;
-    cluster.install_chart(&released::chart(), &usual_access()).await;
+    cluster.install_chart(&release.chart(), &usual_access()).await;
     World { admin: cluster.admin.clone(), cloud: start_cloud(&cluster, &cloud).await, cluster }
 }
 
 /// With a token that the released cloud has made.
-async fn released_setup(world: &World, name: &str) -> Setup {
-    let token = join_token_from(&released::program("holdfast-cloud"), &world.cluster, name, &[]).await;
-    Setup { program: released::program("holdfast-edge"), ..Setup::new(name, &token, world.cluster.path(name)) }
+async fn released_setup(release: Release, world: &World, name: &str) -> Setup {
+    let token = join_token_from(&release.program("holdfast-cloud"), &world.cluster, name, &[]).await;
+    Setup { program: release.program("holdfast-edge"), ..Setup::new(name, &token, world.cluster.path(name)) }
 }
 
 #[tokio::test]
-async fn what_the_release_stored_opens_after_an_upgrade_offline_too() {
-    let mut world = released_world().await;
+async fn what_the_first_release_stored_opens_after_an_upgrade_offline_too() {
+    upgrade_from(FIRST).await;
+}
+
+#[tokio::test]
+async fn what_the_last_release_stored_opens_after_an_upgrade_offline_too() {
+    upgrade_from(LAST).await;
+}
+
+async fn upgrade_from(release: Release) {
+    let mut world = released_world(release).await;
     world.create(&["one", "two"]).await;
     let account = json!({ "metadata": { "name": "reader" } });
     world.admin.post("/api/v1/namespaces/default/serviceaccounts", &account).await.ok();
     world.cluster.grant("reader", "system:serviceaccount:default:reader", &[rule("", "configmaps", "list")]).await;
     let tls = holdfast_tests::process::free_address().to_string();
-    let mut edge = world.connect(released_setup(&world, "a").await.with_flags(&["--tls-listen", &tls])).await;
-    let unused = Setup { program: program("holdfast-edge"), ..released_setup(&world, "b").await };
+    let mut edge = world.connect(released_setup(release, &world, "a").await.with_flags(&["--tls-listen", &tls])).await;
+    let unused = Setup { program: program("holdfast-edge"), ..released_setup(release, &world, "b").await };
     let reader = edge.api.with_token(&world.cluster.token("default", "reader").await);
     let from = version(&edge.api.get(CONFIGMAPS).await.ok());
     world.admin.patch(&format!("{CONFIGMAPS}/one"), &labels(json!({ "a": "1" }))).await.ok();
@@ -80,16 +90,16 @@ async fn what_the_release_stored_opens_after_an_upgrade_offline_too() {
 
 #[tokio::test]
 async fn the_released_edge_works_with_todays_cloud() {
-    released::program("holdfast-edge");
+    LAST.program("holdfast-edge");
     let world = World::start().await;
-    let setup = Setup { program: released::program("holdfast-edge"), ..world.setup("a").await };
+    let setup = Setup { program: LAST.program("holdfast-edge"), ..world.setup("a").await };
     exercise(&world, world.connect(setup).await).await;
 }
 
 #[tokio::test]
 async fn todays_edge_works_with_the_released_cloud() {
-    let world = released_world().await;
-    let setup = Setup { program: program("holdfast-edge"), ..released_setup(&world, "a").await };
+    let world = released_world(LAST).await;
+    let setup = Setup { program: program("holdfast-edge"), ..released_setup(LAST, &world, "a").await };
     exercise(&world, world.connect(setup).await).await;
 }
 

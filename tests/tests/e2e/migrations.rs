@@ -76,7 +76,7 @@ fn served(store: Store) -> Vec<Value> {
 
 #[tokio::test]
 async fn a_released_store_is_migrated_whole_wherever_the_power_fails() {
-    let program = released::program("holdfast-edge");
+    let program = released::FIRST.program("holdfast-edge");
     let world = World::start().await;
     world.create_bulky(3, 20_000).await;
     let mut edge = world.connect(Setup { program, ..world.setup("a").await }).await;

@@ -21,7 +21,7 @@ async fn cells(api: &Api, path: &str) -> Value {
 #[tokio::test]
 async fn events_that_expire_in_one_version_all_go_and_go_at_once() {
     const EVENTS: &str = "/api/v1/namespaces/default/events";
-    let old = released::program("holdfast-edge");
+    let old = released::FIRST.program("holdfast-edge");
     let cluster = Cluster::with_flags(&["--event-ttl=20s"]).await;
     let (world, gate) = World::gated_on(cluster, &access(&[rule("", "events", "get list watch")]), &[]).await;
     let drip = Action::Drip(Duration::from_millis(200));

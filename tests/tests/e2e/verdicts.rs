@@ -30,7 +30,7 @@ async fn still_serves(edge: &mut Edge) {
 
 #[tokio::test]
 async fn a_cloud_that_has_lost_its_rights_empties_no_edge() {
-    let old = released::program("holdfast-edge");
+    let old = released::FIRST.program("holdfast-edge");
     let mut world = World::start().await;
     world.create(&["one"]).await;
     let mut edge = world.edge("a").await;

@@ -208,7 +208,7 @@ impl Owner<'_> {
 
     /// As a device from a fleet's image that replaces this one, and has the first release's package.
     pub async fn join_again_and_upgrade(&self, pods: &Workload) {
-        let old = released::package(&self.cloud.site.cluster.path("released"));
+        let old = released::FIRST.package(&self.cloud.site.cluster.path("released"));
         self.machine.copy_in(&old);
         self.run(&format!("dpkg --install {}", old.file_name().unwrap().display())).await;
         let before = self.state().await;

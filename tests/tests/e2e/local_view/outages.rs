@@ -214,7 +214,7 @@ async fn without_the_view_readers_get_the_clusters_slices() {
     until("the view is back", async || ready(&bench.slices_of_db().await) == ["10.244.0.1"]).await;
 
     // A release that knows no view refuses the store, and without it has the cluster's slices.
-    bench.edge.setup.program = released::program("holdfast-edge");
+    bench.edge.setup.program = released::FIRST.program("holdfast-edge");
     bench.edge.process.kill();
     let refusal = holdfast_tests::process::run(bench.edge.setup.command(bench.edge.link.address)).await;
     assert!(refusal.stderr.contains("written by a newer release"), "{}", refusal.stderr);

@@ -113,7 +113,7 @@ async fn any_replica_finds_the_edge_also_just_after_it_has_moved() {
 
 #[tokio::test]
 async fn a_node_that_cannot_be_reached_says_why() {
-    released::program("holdfast-edge");
+    released::FIRST.program("holdfast-edge");
     let bench = Bench::start().await;
     let mut a = bench.node("a").await;
     let logs = async || bench.world.cluster.run("kubectl", &["logs", "a"]).await.stderr;
@@ -128,7 +128,7 @@ async fn a_node_that_cannot_be_reached_says_why() {
     assert!(at_most(2, bench.world.cluster.run("kubectl", &["exec", "a", "--", "ls"])).await.stderr.contains(&offline));
 
     let port = a.edge.setup.flags.pop().unwrap();
-    a.edge.setup.program = released::program("holdfast-edge");
+    a.edge.setup.program = released::FIRST.program("holdfast-edge");
     a.edge.restart_without_store().await;
     a.edge.reconnect().await;
     assert!(logs().await.contains("upgrade it"));
