@@ -89,7 +89,7 @@ async fn read(server: &Server, leases: &Arc<Leases>, asker: Asker, read: ReadReq
     let ReadRequest { verb, scope, freshness, shape, limit, start, watch: options, .. } = read;
     let (namespace, name) = (scope.namespace.as_deref().unwrap_or_default(), scope.name().unwrap_or_default());
     let attributes = Attributes::new(verb.name(), &scope.resource, namespace, name);
-    leases.authorize(&asker, &attributes).await?;
+    let allowed = leases.authorize(&asker, &attributes).await?;
     let shelf = leases.shelf.read();
     let version = match shelf.version_for(freshness) {
         // A watch that cannot begin is a 200 with one event.
@@ -112,7 +112,8 @@ async fn read(server: &Server, leases: &Arc<Leases>, asker: Asker, read: ReadReq
             Ok(list(page.into_iter().map(|(_, json)| json), version, end, shape)?)
         }
         Verb::Watch => {
-            let watch = Watch { asker, attributes, scope, options, version, _place: server.place_for_watch()? };
+            let watch =
+                Watch { asker, attributes, allowed, scope, options, version, _place: server.place_for_watch()? };
             Ok(respond::json_stream(watch.follow(leases.clone(), renderer(shape)).map(|bytes| Ok(bytes.into()))))
         }
     }

@@ -1,7 +1,7 @@
 //! Asks the apiserver for permits, keeps them, and asks again as often as the hub checks grants.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use futures::StreamExt;
 use futures::future::join_all;
@@ -9,6 +9,7 @@ use holdfast_proto::api::scope::Resource;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Credential, Failure, Reply};
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use super::kept::{Kept, Unwritten};
 use super::permits::{Permit, Permits};
@@ -55,17 +56,33 @@ pub struct Asker {
     pub credential: Credential,
 }
 
+/// A permit that the ledger does not have, as when that is full. It is checked like the others while its watch is open,
+/// and allows no other request.
+pub struct WatchPermit {
+    permit: Permit,
+    pub withdrawn: CancellationToken,
+}
+
+/// Why a request is allowed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Allowed {
+    ByPermit,
+    ByReview,
+}
+
 #[derive(Clone)]
 pub struct Authorizer {
     pub upstream: Upstream,
     pub permits: Arc<Kept<Permits>>,
     /// What the apiserver has answered only in part. It is asked again at the next recheck.
     unfinished: Arc<Mutex<Vec<(Caller, Questions)>>>,
+    /// The limit on open watches bounds these.
+    watch_permits: Arc<Mutex<Vec<Weak<WatchPermit>>>>,
 }
 
 impl Authorizer {
     pub fn new(upstream: Upstream, permits: Arc<Kept<Permits>>) -> Self {
-        Self { upstream, permits, unfinished: Arc::default() }
+        Self { upstream, permits, unfinished: Arc::default(), watch_permits: Arc::default() }
     }
 
     pub fn allows(&self, caller: &Caller, attributes: &Attributes) -> bool {
@@ -74,9 +91,14 @@ impl Authorizer {
 
     /// A permit spares the link. On a first yes it learns of the other `verbs` too: a program that has only ever
     /// stood by must be able to take over offline.
-    pub async fn authorize(&self, asker: &Asker, attributes: &Attributes, verbs: &'static [&str]) -> Result<(), Reply> {
+    pub async fn authorize(
+        &self,
+        asker: &Asker,
+        attributes: &Attributes,
+        verbs: &'static [&str],
+    ) -> Result<Allowed, Reply> {
         if self.allows(&asker.caller, attributes) {
-            return Ok(());
+            return Ok(Allowed::ByPermit);
         }
         let Attributes { verb, group, version, resource, namespace, name, .. } = attributes;
         let resource = Resource::new(group, version, resource);
@@ -98,10 +120,31 @@ impl Authorizer {
         let (authorizer, asker) = (self.clone(), asker.clone());
         // On a slow link the client may give up first, and its next try should not start anew.
         let _ = tokio::spawn(async move { authorizer.learn(&asker, &questions).await }).await;
-        Ok(())
+        Ok(Allowed::ByReview)
     }
 
+    /// For a watch that a review has allowed. `None` if the ledger has a permit for it by now.
+    pub fn permit_for_watch(&self, caller: &Caller, attributes: &Attributes) -> Option<Arc<WatchPermit>> {
+        if self.allows(caller, attributes) {
+            return None;
+        }
+        let permit = Permit::new(caller, attributes.clone());
+        let held = Arc::new(WatchPermit { permit, withdrawn: CancellationToken::new() });
+        let mut all = self.watch_permits.lock();
+        all.retain(|it| it.strong_count() > 0);
+        all.push(Arc::downgrade(&held));
+        Some(held)
+    }
+
+    fn watch_permits(&self) -> Vec<Arc<WatchPermit>> {
+        self.watch_permits.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Asks the apiserver, and keeps each yes. With no room for one it asks nothing, since a request may be waiting.
     pub async fn learn(&self, asker: &Asker, questions: &Questions) -> Result<(), Failure> {
+        if self.permits.read().is_full() {
+            return Ok(());
+        }
         let Questions { resource, verbs, places } = questions;
         let widest = async |verb: &&str| {
             let mut verdicts: Vec<(Permit, bool)> = Vec::new();
@@ -149,8 +192,10 @@ impl Authorizer {
     /// Gives the callers that have lost a permit. They come in a random order, so that short connections reach all.
     pub async fn recheck(&self, how: impl Fn(&Permit) -> Recheck) -> Vec<Caller> {
         let mut by_caller = BTreeMap::<_, Vec<_>>::new();
-        for permit in self.permits.read().all() {
-            by_caller.entry(permit.caller()).or_default().push((permit.clone(), how(permit)));
+        let mut all = self.permits.read().all().clone();
+        all.extend(self.watch_permits().iter().map(|it| it.permit.clone()));
+        for permit in all {
+            by_caller.entry(permit.caller()).or_default().push((permit.clone(), how(&permit)));
         }
         let mut by_caller = Vec::from_iter(by_caller);
         fastrand::shuffle(&mut by_caller);
@@ -175,6 +220,7 @@ impl Authorizer {
             if !(is_spared && has_token)
                 && access::recheck(&self.upstream, &caller, &permit.attributes).await == Ok(false)
             {
+                self.watch_permits().iter().filter(|it| it.permit == permit).for_each(|it| it.withdrawn.cancel());
                 self.note(vec![(permit, false)]).await;
                 has_lost = true;
             }

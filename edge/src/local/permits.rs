@@ -55,6 +55,18 @@ impl Permits {
         &self.0
     }
 
+    /// Whether no further permit can be kept. The first yes is logged.
+    pub fn is_full(&self) -> bool {
+        static LOGGED: Once = Once::new();
+        let is_full = self.0.len() >= MAX_PERMITS;
+        if is_full {
+            LOGGED.call_once(|| {
+                tracing::warn!("{MAX_PERMITS} permits are kept, the limit; further ones work online only")
+            });
+        }
+        is_full
+    }
+
     pub fn of(&self, caller: &Caller) -> impl Iterator<Item = &Permit> {
         let first = Permit::new(caller, Attributes::default());
         self.0.range(first.clone()..).take_while(move |permit| permit.caller == first.caller)
@@ -70,14 +82,10 @@ impl Permits {
 
     /// The entries that take in the apiserver's verdicts.
     pub fn note(&self, verdicts: Vec<(Permit, bool)>) -> Vec<Entry> {
-        static FULL: Once = Once::new();
         let mut room = 0..MAX_PERMITS.saturating_sub(self.0.len());
         let news = verdicts.into_iter().filter(|(permit, is_allowed)| self.0.contains(permit) != *is_allowed);
         let entry = |(permit, is_allowed): (Permit, bool)| {
             if is_allowed && room.next().is_none() {
-                FULL.call_once(|| {
-                    tracing::warn!("{MAX_PERMITS} permits are kept, the limit; further ones work online only")
-                });
                 return None;
             }
             Some(if is_allowed { Entry::set(permit.key(), "") } else { Entry::remove(permit.key()) })

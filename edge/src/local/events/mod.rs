@@ -113,7 +113,10 @@ impl Events {
             },
         };
         let asker = asker().await?;
-        if !self.authorizer.allows(&asker.caller, &write.attributes) {
+        if is_behind {
+            // The link may be up, and then a caller without a permit can be reviewed.
+            self.authorizer.authorize(&asker, &write.attributes, &[]).await?;
+        } else if !self.authorizer.allows(&asker.caller, &write.attributes) {
             let Attributes { verb, namespace, .. } = &write.attributes;
             let lack =
                 format!("this caller was not allowed to {verb} Events in {namespace:?} through this edge before");

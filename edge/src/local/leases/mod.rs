@@ -18,7 +18,7 @@ use serde_json::json;
 
 use self::shelf::Shelf;
 use self::write::{Circumstances, Decision};
-use super::authorizer::{Asker, Authorizer, Questions};
+use super::authorizer::{Allowed, Asker, Authorizer, Questions};
 use super::kept::{Kept, Unwritten};
 use crate::data_dir::DataDir;
 use crate::objects::{Kind, Lease, Time};
@@ -69,7 +69,7 @@ impl Leases {
         declared::place(&self.declared, scope)
     }
 
-    pub async fn authorize(&self, asker: &Asker, attributes: &Attributes) -> Result<(), Reply> {
+    pub async fn authorize(&self, asker: &Asker, attributes: &Attributes) -> Result<Allowed, Reply> {
         self.authorizer.authorize(asker, attributes, VERBS).await
     }
 

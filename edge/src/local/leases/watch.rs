@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::shelf::{Notice, Shelf};
 use super::{Leases, row};
 use crate::auth;
-use crate::local::authorizer::Asker;
+use crate::local::authorizer::{Allowed, Asker, WatchPermit};
 use crate::serve::access::Attributes;
 use crate::serve::watch::{Event, WatchOptions};
 use crate::serve::watching::{BOOKMARK_INTERVAL, Sink, deadline};
@@ -21,6 +21,7 @@ use crate::serve::watching::{BOOKMARK_INTERVAL, Sink, deadline};
 pub struct Watch {
     pub asker: Asker,
     pub attributes: Attributes,
+    pub allowed: Allowed,
     pub scope: Scope,
     pub options: WatchOptions,
     /// The client has all up to here.
@@ -59,19 +60,28 @@ impl Watch {
         Ok(())
     }
 
-    fn is_allowed(&self, Leases { authorizer, .. }: &Leases) -> bool {
+    fn is_allowed(&self, Leases { authorizer, .. }: &Leases, own_permit: Option<&WatchPermit>) -> bool {
         let is_known = |token| authorizer.upstream.replica.catalog().tokens.contains_key(&auth::hash_of(token));
-        self.asker.credential.token().is_none_or(is_known) && authorizer.allows(&self.asker.caller, &self.attributes)
+        let has_permit = match own_permit {
+            Some(permit) => !permit.withdrawn.is_cancelled(),
+            None => authorizer.allows(&self.asker.caller, &self.attributes),
+        };
+        has_permit && self.asker.credential.token().is_none_or(is_known)
     }
 
     /// It ends with its permit, and the client's next watch says why.
     pub fn follow(mut self, leases: Arc<Leases>, mut sink: impl Sink) -> impl Stream<Item = Vec<u8>> + Send + 'static {
         let (mut changes, mut verdicts) = (leases.shelf.changes(), leases.authorizer.permits.changes());
+        let own_permit = match self.allowed {
+            Allowed::ByPermit => None,
+            Allowed::ByReview => leases.authorizer.permit_for_watch(&self.asker.caller, &self.attributes),
+        };
+        let withdrawn = own_permit.as_ref().map(|it| it.withdrawn.clone()).unwrap_or_default();
         let deadline = deadline(self.options);
         let next_alarm = move || deadline.min(Instant::now() + BOOKMARK_INTERVAL);
         async_stream::stream! {
             let (mut alarm, mut stepped) = (next_alarm(), self.begin(&leases.shelf.read(), &mut sink));
-            while self.is_allowed(&leases) {
+            while self.is_allowed(&leases, own_permit.as_deref()) {
                 stepped = stepped.and_then(|()| self.step(&leases.shelf.read(), &mut sink));
                 let is_due = alarm <= Instant::now();
                 match &stepped {
@@ -92,6 +102,7 @@ impl Watch {
                 tokio::select! {
                     _ = changes.changed() => {}
                     _ = verdicts.changed() => {}
+                    () = withdrawn.cancelled() => {}
                     () = tokio::time::sleep_until(alarm) => {}
                 }
             }

@@ -17,6 +17,7 @@ use holdfast_tests::world::access;
 use holdfast_tests::{World, until, yaml_in};
 use http::Method;
 use serde_json::{Value, json};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 const GROUP: &str = "coordination.k8s.io";
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
@@ -203,6 +204,47 @@ async fn neither_a_failed_review_nor_the_end_of_another_token_keeps_a_standby_fr
     .await;
     edge.restart_offline().await;
     standby.get(LOCK).await.expect(503);
+}
+
+/// Fills the ledger of a stopped edge with permits that no recheck takes away.
+fn take_all_permits(edge: &Edge) {
+    let ledger = rusqlite::Connection::open(edge.setup.data.join("local-permits.db")).unwrap();
+    ledger.execute_batch("PRAGMA synchronous = OFF").unwrap();
+    for number in 0..1024 {
+        let attributes = json!({ "namespace": number.to_string(), "verb": "create", "resource": "events" });
+        let key = json!({ "caller": "kubelet", "attributes": attributes }).to_string();
+        let checksum = xxh3_64_with_seed(b"", xxh3_64(key.as_bytes())) as i64;
+        ledger.execute("INSERT INTO entries VALUES (?1, x'', ?2)", (key, checksum)).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_caller_past_the_last_permit_is_served_online_until_its_right_is_withdrawn() {
+    let values = access(&[rule(GROUP, "leases", "*")]);
+    let (world, gate) = World::gated_on(Cluster::start().await, &values, &["--recheck-interval=1s"]).await;
+    let mut edge = world.connect(setup(&world, "default/*").await).await;
+    let created = edge.api.post(LEASES, &lease("lock", "first")).await.ok();
+    edge.process.kill();
+    take_all_permits(&edge);
+    edge.restart().await;
+    edge.online().await;
+
+    let rules = [rule(GROUP, "leases", "*"), rule("", "events", "create patch")];
+    let late = edge.api.with_token(&world.cluster.account("late", &rules).await);
+    let mut watch = late.watch(&format!("{LEASES}?watch=1")).await;
+    assert_eq!(watch.next_line().await, "ADDED lock");
+    take(&late, &created, "late").await.ok();
+    assert_eq!(watch.next_line().await, "MODIFIED lock");
+    let events = "/api/v1/namespaces/default/events";
+    late.post(events, &json!({ "metadata": { "name": "elected" } })).await.expect(201);
+    let reviews = gate.count("selfsubjectaccessreviews");
+    until("there have been rechecks", async || gate.count("selfsubjectaccessreviews") > reviews + 20).await;
+    late.patch(LOCK, &lease("lock", "again")).await.ok();
+    assert_eq!(watch.next_line().await, "MODIFIED lock");
+
+    world.cluster.withdraw("late").await;
+    assert_eq!(watch.rest().await, [] as [Value; 0]);
+    late.get(&format!("{LEASES}?watch=1")).await.expect(403);
 }
 
 /// Takes the lease until a write fails, and gives the last one that did not.
