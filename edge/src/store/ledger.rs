@@ -1,6 +1,7 @@
 //! A ledger: a small database of keys and values, for what the cloud cannot send again. It is apart from the replica,
 //! which may be thrown away at any time.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
@@ -47,20 +48,44 @@ impl Ledger {
     /// With its entries, by key. It makes no file. One that is damaged is replaced, with what can still be read of it.
     pub fn open(path: &Path, room: usize) -> Result<(Self, Vec<Entry>)> {
         let (mut ledger, mut entries) = (Self { path: path.into(), room, connection: None }, Vec::new());
-        if path.exists() {
-            match ledger.load(&mut entries) {
-                Err(why @ (Error::Corrupt(_) | Error::Damaged(_))) => {
-                    tracing::error!(file = %path.display(), saved = entries.len(), "{why}; only a part of it is kept");
-                    ledger.erase()?;
-                    if let Err(error) = ledger.write(&entries) {
-                        tracing::error!(file = %path.display(), %error, "that part will not outlast a restart");
-                    }
-                }
-                loaded => loaded?,
+        let mut salvage = Self { path: path.with_extension("salvage.db"), room: 0, connection: None };
+        // The power may have failed while the file was being replaced.
+        if !salvage.load_part(&mut entries)? {
+            entries.clear();
+        }
+        let mut must_replace = !entries.is_empty();
+        if !must_replace && !ledger.load_part(&mut entries)? {
+            must_replace = true;
+            // Without room for a copy, erasing the file is the only way to make some.
+            let _ = salvage.erase().and_then(|()| salvage.write(&entries));
+        }
+        if must_replace {
+            ledger.erase()?;
+            if let Err(error) = ledger.write(&entries) {
+                tracing::error!(file = %path.display(), %error, "what is left of it will not outlast a restart");
             }
+        }
+        if salvage.path.exists() {
+            salvage.erase()?;
+            // If the copy came back after a power cut, it would undo later writes.
+            let _ = path.parent().map(|directory| File::open(directory)?.sync_all());
         }
         entries.sort_by(|a, b| a.key.cmp(&b.key));
         Ok((ledger, entries))
+    }
+
+    /// Adds the entries that can be read. False if the file is damaged.
+    fn load_part(&mut self, entries: &mut Vec<Entry>) -> Result<bool> {
+        if !self.path.exists() {
+            return Ok(true);
+        }
+        match self.load(entries) {
+            Err(why @ (Error::Corrupt(_) | Error::Damaged(_))) => {
+                tracing::error!(file = %self.path.display(), saved = entries.len(), "{why}; only a part of it is kept");
+                Ok(false)
+            }
+            loaded => loaded.map(|()| true),
+        }
     }
 
     fn load(&mut self, entries: &mut Vec<Entry>) -> Result<()> {

@@ -295,3 +295,26 @@ async fn a_local_lease_outlasts_a_power_cut_a_full_disk_and_the_replica() {
     assert_eq!(edge.api.get(LOCK).await.ok(), last);
     assert_eq!(version(&take(&edge.api, &last, "again").await.ok()), version(&last) + 1);
 }
+
+#[tokio::test]
+async fn what_is_left_of_a_damaged_ledger_outlasts_a_power_cut_while_it_is_saved() {
+    let world = world(&[]).await;
+    let mut setup = setup(&world, "default/lock").await;
+    let shim = Shim::install(&mut setup).await;
+    shim.track_syncs();
+    let mut edge = world.connect(setup).await;
+    let created = edge.api.post(LEASES, &lease("lock", "first")).await.ok();
+    edge.cut().await;
+    for operation in (1..100).step_by(7) {
+        edge.process.kill();
+        let ledger = rusqlite::Connection::open(edge.setup.data.join("local-leases.db")).unwrap();
+        ledger.execute_batch("INSERT INTO entries VALUES ('damaged', x'', 0)").unwrap();
+        drop(ledger);
+        shim.take_as_synced(&edge.setup.data);
+        shim.cut_power_at(operation);
+        edge.setup.spawn(edge.link.address).exit().await;
+        shim.lose_unsynced(&edge.setup.data);
+        edge.restart().await;
+        assert_eq!(edge.api.get(LOCK).await.ok(), created, "after a cut at {operation}");
+    }
+}
