@@ -2,8 +2,8 @@
 
 mod admin;
 mod apiserver;
-mod autonomy;
 pub mod cli;
+mod controllers;
 mod discovery;
 pub mod dynamic;
 pub mod hub;

@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::admin::Admin;
 use crate::apiserver::ApiServer;
-use crate::autonomy::Autonomy;
+use crate::controllers::Autonomy;
 use crate::discovery;
 use crate::dynamic::{Access, Controller, Recheck, Sharing};
 use crate::hub::{Arrivals, Hub, Members, Orphans, Reporter, Unready};
