@@ -1,17 +1,19 @@
 //! Where devices reach the hub, as far as its Service shows it.
 
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 
 use anyhow::{Context, bail};
 use holdfast_proto::api::labels::is_subdomain;
+use holdfast_proto::api::node::EDGE_LABEL;
 use k8s_openapi::api::core::v1::{Node, Service};
 use kube::api::ListParams;
 use kube::{Api, Client};
 
 const SERVICE: &str = "holdfast-cloud";
 const NODES_TRIED: u32 = 20;
+const NODES_IN_A_PAGE: u32 = 250;
 
 /// It goes into a line that is pasted into a shell, so it holds nothing but a host and a port.
 #[derive(Clone)]
@@ -31,9 +33,10 @@ impl HubAddress {
         let spec = service.spec.unwrap_or_default();
         let port = spec.ports.iter().flatten().next().context("it has no port")?;
         let balancers = service.status.and_then(|it| it.load_balancer?.ingress).unwrap_or_default();
-        let mut hosts =
-            balancers.into_iter().filter_map(|it| it.hostname.or(it.ip)).chain(spec.external_ips.unwrap_or_default());
-        if let Some(found) = hosts.find_map(|host| Self::new(&host, port.port)) {
+        let mut hosts: Vec<_> = balancers.into_iter().filter_map(|it| it.hostname.or(it.ip)).collect();
+        drop_addresses_of_edges(client, &mut hosts).await?;
+        hosts.extend(spec.external_ips.unwrap_or_default());
+        if let Some(found) = hosts.iter().find_map(|host| Self::new(host, port.port)) {
             return Ok(found);
         }
         match (spec.type_.as_deref(), port.node_port) {
@@ -44,12 +47,28 @@ impl HubAddress {
     }
 
     async fn at_a_node(client: &Client, port: i32) -> anyhow::Result<Option<Self>> {
-        let ordinary = ListParams::default().labels("!holdfast.io/edge").limit(NODES_TRIED);
+        let ordinary = ListParams::default().labels(&format!("!{EDGE_LABEL}")).limit(NODES_TRIED);
         let nodes = Api::<Node>::all(client.clone()).list(&ordinary).await?;
         let addresses: Vec<_> = nodes.into_iter().filter_map(|node| node.status?.addresses).flatten().collect();
         let of_type = |wanted| addresses.iter().find(|it| it.type_ == wanted);
         Ok(of_type("ExternalIP").or(of_type("InternalIP")).and_then(|it| Self::new(&it.address, port)))
     }
+}
+
+/// A load balancer such as that of k3s publishes the addresses of Nodes. An edge's has the tunnel's, and the device's own.
+async fn drop_addresses_of_edges(client: &Client, hosts: &mut Vec<String>) -> anyhow::Result<()> {
+    let mut page = ListParams::default().labels(EDGE_LABEL).limit(NODES_IN_A_PAGE);
+    while hosts.iter().any(|host| host.parse::<IpAddr>().is_ok()) {
+        let edges = Api::<Node>::all(client.clone()).list(&page).await?;
+        for address in edges.items.into_iter().filter_map(|node| node.status?.addresses).flatten() {
+            hosts.retain(|host| *host != address.address);
+        }
+        page.continue_token = edges.metadata.continue_.filter(|token| !token.is_empty());
+        if page.continue_token.is_none() {
+            break;
+        }
+    }
+    Ok(())
 }
 
 impl FromStr for HubAddress {

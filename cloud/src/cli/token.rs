@@ -7,6 +7,7 @@ use anyhow::{Context, anyhow, ensure};
 use clap::{Args, Subcommand};
 use holdfast_common::process::name;
 use holdfast_proto::api::labels::{is_subdomain, parse_label};
+use holdfast_proto::api::node::EDGE_LABEL;
 use kube::Client;
 
 use super::cluster::Cluster;
@@ -84,7 +85,7 @@ fn node_label(text: &str) -> anyhow::Result<String> {
         is_open || !(is_in("kubernetes.io") || is_in("k8s.io")),
         "a kubelet may not set that key; use `kubectl label`"
     );
-    ensure!(key != "holdfast.io/edge", "every edge's Node has that label");
+    ensure!(key != EDGE_LABEL, "every edge's Node has that label");
     Ok(text.into())
 }
 

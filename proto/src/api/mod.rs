@@ -4,6 +4,7 @@ pub mod discovery;
 pub mod fields;
 pub mod json;
 pub mod labels;
+pub mod node;
 pub mod object;
 mod resource;
 pub mod scope;

@@ -132,6 +132,11 @@ async fn the_line_for_a_device_has_the_address_of_the_service_or_says_what_to_gi
     assert_eq!(hub("").await, "wss://192.0.2.2:30100");
     world.cluster.install(&json!({ "service": { "type": "LoadBalancer" } })).await;
     assert!(create("").await.stderr.contains("no address yet"));
+    // k3s publishes the first address of every Node, and that of an edge's is the tunnel's.
+    let of_nodes =
+        json!({ "status": { "loadBalancer": { "ingress": [{ "ip": "192.0.2.1" }, { "ip": "192.0.2.2" }] } } });
+    world.admin.patch(&format!("{SERVICE}/status"), &of_nodes).await.ok();
+    assert_eq!(hub("").await, "wss://192.0.2.2:10000");
     let status = json!({ "status": { "loadBalancer": { "ingress": [{ "hostname": "hub.example.com" }] } } });
     world.admin.patch(&format!("{SERVICE}/status"), &status).await.ok();
     assert_eq!(hub("").await, "wss://hub.example.com:10000");
