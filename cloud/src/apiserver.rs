@@ -10,6 +10,7 @@ use http::{HeaderValue, Request, Response, header};
 use http_body_util::{BodyExt, Limited};
 use kube::client::Body;
 
+use crate::connections::Connections;
 use crate::transport::{self, Purpose};
 
 /// How long a reply that is not a stream may take.
@@ -99,18 +100,38 @@ pub struct ApiServer {
     bare: kube::Client,
     own_objects: kube::Client,
     watches: kube::Client,
+    config: Arc<kube::Config>,
+    pub connections: Connections,
+}
+
+fn without_credentials(config: &kube::Config) -> kube::Config {
+    let mut bare = config.clone();
+    bare.auth_info = Default::default();
+    bare
 }
 
 impl ApiServer {
     pub fn new(config: kube::Config) -> anyhow::Result<Self> {
-        let mut bare = config.clone();
-        bare.auth_info = Default::default();
+        let connections = Connections::default();
         Ok(Self {
-            own: transport::client(&config, Purpose::Requests)?,
-            bare: transport::client(&bare, Purpose::Requests)?,
-            own_objects: transport::client(&config, Purpose::OwnObjects)?,
-            watches: transport::client(&config, Purpose::Watches)?,
+            own: transport::client(&config, Purpose::Requests, &connections)?,
+            bare: transport::client(&without_credentials(&config), Purpose::Requests, &connections)?,
+            own_objects: transport::client(&config, Purpose::OwnObjects, &connections)?,
+            watches: transport::client(&config, Purpose::Watches, &connections)?,
+            config: config.into(),
+            connections,
         })
+    }
+
+    /// The same apiserver, with new connections for the watches of callers.
+    pub fn for_shared_watches(&self) -> anyhow::Result<Self> {
+        let bare = transport::client(&without_credentials(&self.config), Purpose::SharedWatches, &self.connections)?;
+        Ok(Self { own: self.new_client(Purpose::SharedWatches)?, bare, ..self.clone() })
+    }
+
+    /// A client with the cloud's account and connections of its own.
+    pub fn new_client(&self, purpose: Purpose) -> anyhow::Result<kube::Client> {
+        transport::client(&self.config, purpose, &self.connections)
     }
 
     /// For Holdfast's own objects.

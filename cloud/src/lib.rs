@@ -3,6 +3,7 @@
 mod admin;
 mod apiserver;
 pub mod cli;
+mod connections;
 mod controllers;
 mod discovery;
 pub mod dynamic;
@@ -14,5 +15,6 @@ mod released;
 mod replicas;
 mod roster;
 mod run;
+mod switch;
 mod transport;
 mod tunnel;

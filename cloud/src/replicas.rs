@@ -10,13 +10,14 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::api::{DeleteParams, Patch, PatchParams};
 use kube::runtime::watcher::{Config, Event};
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::apiserver::TIMEOUT;
+use crate::apiserver::{ApiServer, TIMEOUT};
 use crate::roster::Roster;
-use crate::transport;
+use crate::switch::SwitchCheck;
+use crate::transport::{self, Purpose};
 
 const LABEL: &str = "holdfast.io/replica";
 /// Has the name that statuses show.
@@ -65,6 +66,9 @@ pub struct Listed {
 
 pub struct Replicas {
     leases: Api<Lease>,
+    /// For this replica's own, on the connection that [`SwitchCheck`] needs.
+    own_lease: Api<Lease>,
+    switch: SwitchCheck,
     lease_name: String,
     pub name: String,
     /// Of its tunnel's listener, if it has one.
@@ -81,6 +85,13 @@ fn replica(lease: &Lease) -> Option<(String, Replica)> {
 fn roster(lease: &Lease) -> Option<(String, Roster)> {
     let owner = lease.metadata.name.as_ref()?.strip_suffix(ROSTER_SUFFIX)?;
     Some((owner.into(), Roster::parse(lease.annotations().get(ROSTER_ANNOTATION)?)?))
+}
+
+async fn apply(leases: &Api<Lease>, name: &str, annotations: Value, spec: Value) -> anyhow::Result<Lease> {
+    let metadata = json!({ "name": name, "labels": { LABEL: "true" }, "annotations": annotations });
+    let lease = json!({ "apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec });
+    let manager = PatchParams::apply("holdfast-cloud").force();
+    Ok(tokio::time::timeout(TIMEOUT, leases.patch(name, &manager, &Patch::Apply(lease))).await??)
 }
 
 impl Known {
@@ -107,10 +118,18 @@ impl Known {
 }
 
 impl Replicas {
-    pub fn new(client: Client, namespace: &str, address: Option<SocketAddr>) -> Self {
+    pub fn new(api: &ApiServer, namespace: &str, address: Option<SocketAddr>) -> anyhow::Result<Self> {
         let name = std::env::var("HOSTNAME").unwrap_or_else(|_| format!("process-{}", std::process::id()));
         let lease_name = format!("holdfast-replica-{:016x}", fastrand::u64(..));
-        Self { leases: Api::namespaced(client, namespace), lease_name, name, address, known: Mutex::default() }
+        Ok(Self {
+            leases: Api::namespaced(api.client(), namespace),
+            own_lease: Api::namespaced(api.new_client(Purpose::Lasting)?, namespace),
+            switch: SwitchCheck::new(api, namespace)?,
+            lease_name,
+            name,
+            address,
+            known: Mutex::default(),
+        })
     }
 
     /// The addresses of their tunnels.
@@ -150,7 +169,7 @@ impl Replicas {
 
     pub async fn publish(&self, roster: &Roster) -> anyhow::Result<()> {
         let annotations = json!({ ROSTER_ANNOTATION: roster.text() });
-        self.apply(&format!("{}{ROSTER_SUFFIX}", self.lease_name), annotations, json!({})).await
+        apply(&self.leases, &format!("{}{ROSTER_SUFFIX}", self.lease_name), annotations, json!({})).await.map(drop)
     }
 
     pub async fn run(self: Arc<Self>) {
@@ -179,6 +198,7 @@ impl Replicas {
         let mut has_renewed = true;
         loop {
             tokio::time::sleep(RENEWAL_INTERVAL).await;
+            self.switch.check(&self.lease_name).await;
             let renewed = self.renew().await;
             match &renewed {
                 // After an outage of the apiserver the others have not had their turn yet.
@@ -193,15 +213,8 @@ impl Replicas {
     pub async fn renew(&self) -> anyhow::Result<()> {
         let now = format!("{:.6}", Timestamp::now());
         let spec = json!({ "holderIdentity": self.address, "renewTime": now, "leaseDurationSeconds": LASTS.as_secs() });
-        self.apply(&self.lease_name, json!({ ANNOTATION: self.name }), spec).await
-    }
-
-    async fn apply(&self, name: &str, annotations: Value, spec: Value) -> anyhow::Result<()> {
-        let metadata = json!({ "name": name, "labels": { LABEL: "true" }, "annotations": annotations });
-        let lease =
-            json!({ "apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec });
-        let (manager, lease) = (PatchParams::apply("holdfast-cloud").force(), Patch::Apply(lease));
-        tokio::time::timeout(TIMEOUT, self.leases.patch(name, &manager, &lease)).await??;
+        let lease = apply(&self.own_lease, &self.lease_name, json!({ ANNOTATION: self.name }), spec).await?;
+        self.switch.note_renewal(&lease);
         Ok(())
     }
 

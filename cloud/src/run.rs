@@ -65,7 +65,7 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
         background.spawn(autonomy.run());
     }
     background.spawn(watch::follow(client.clone(), observers));
-    let replicas = enlist(&client, &settings).await?;
+    let replicas = enlist(&api, &settings).await?;
     background.spawn(replicas.clone().run());
     let (reporter, reporting) = Reporter::new(client.clone(), members.clone(), replicas.name.clone());
     background.spawn(reporting);
@@ -113,9 +113,9 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
 }
 
 /// Once it resolves, the other replicas can find this one. So it comes before any edge is let in.
-async fn enlist(client: &kube::Client, settings: &Settings) -> anyhow::Result<Arc<Replicas>> {
+async fn enlist(api: &ApiServer, settings: &Settings) -> anyhow::Result<Arc<Replicas>> {
     let address = settings.tunnel.as_ref().map(|tunnel| tunnel.replica_address);
-    let replicas = Replicas::new(client.clone(), &settings.namespace, address);
+    let replicas = Replicas::new(api, &settings.namespace, address)?;
     let renewed = replicas.renew().await.context("cannot write this replica's Lease; is the chart up to date?");
     // Without a tunnel, only the link that statuses show depends on it.
     if address.is_some() {

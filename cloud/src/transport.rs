@@ -10,7 +10,9 @@ use hyper_timeout::TimeoutConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::ConfigExt;
 use kube::runtime::watcher;
-use tower::{BoxError, ServiceBuilder};
+use tower::{BoxError, ServiceBuilder, ServiceExt};
+
+use crate::connections::Connections;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Soon after a load balancer has failed over, no connection from before is left to be picked.
@@ -28,16 +30,22 @@ pub enum Purpose {
     OwnObjects,
     /// Each has a connection of its own, with HTTP/2 and its pings if the apiserver offers that.
     Watches,
+    /// Small watches, which share one such connection.
+    SharedWatches,
+    /// All requests take one connection, which stays open.
+    Lasting,
 }
 
-pub fn client(config: &kube::Config, purpose: Purpose) -> anyhow::Result<kube::Client> {
+pub fn client(config: &kube::Config, purpose: Purpose, connections: &Connections) -> anyhow::Result<kube::Client> {
     let mut tls = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_or_http();
     if let Some(name) = &config.tls_server_name {
         tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.clone().try_into()?));
     }
     let tcp = Connector::new(proxy_for(config).as_ref(), CONNECT_TIMEOUT)?;
+    let connections = connections.clone();
+    let tcp = tcp.map_response(move |socket| connections.add(socket));
     let mut connector = TimeoutConnector::new(match purpose {
-        Purpose::Watches => tls.enable_all_versions().wrap_connector(tcp),
+        Purpose::Watches | Purpose::SharedWatches => tls.enable_all_versions().wrap_connector(tcp),
         _ => tls.enable_http1().wrap_connector(tcp),
     });
     connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
@@ -49,9 +57,13 @@ pub fn client(config: &kube::Config, purpose: Purpose) -> anyhow::Result<kube::C
 
     let mut pool = hyper_util::client::legacy::Client::builder(TokioExecutor::new());
     pool.timer(TokioTimer::new()).pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT);
-    if purpose == Purpose::Watches {
-        pool.pool_max_idle_per_host(0).http2_keep_alive_while_idle(true);
-        pool.http2_keep_alive_interval(PING_INTERVAL).http2_keep_alive_timeout(PONG_TIMEOUT);
+    pool.http2_keep_alive_while_idle(true)
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .http2_keep_alive_timeout(PONG_TIMEOUT);
+    match purpose {
+        Purpose::Watches => _ = pool.pool_max_idle_per_host(0),
+        Purpose::SharedWatches | Purpose::Lasting => _ = pool.pool_idle_timeout(None),
+        Purpose::Requests | Purpose::OwnObjects => {}
     }
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())

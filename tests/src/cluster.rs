@@ -42,7 +42,7 @@ impl Cluster {
 
     pub async fn with_flags(apiserver_flags: &[&'static str]) -> Self {
         let directory = tempfile::Builder::new().prefix("holdfast-").tempdir().unwrap();
-        let (address, token) = (free_address(), random_hex(&mut fastrand::Rng::new(), 16));
+        let token = random_hex(&mut fastrand::Rng::new(), 16);
         let key = holdfast_common::tls::generate_key().unwrap();
         fs::write(directory.path().join("sa.key"), key.serialize_pem()).unwrap();
         fs::write(directory.path().join("sa.pub"), key.public_key_pem()).unwrap();
@@ -53,6 +53,14 @@ impl Cluster {
         .unwrap();
         let pki = Pki::new();
         pki.write_for_apiserver(directory.path());
+        let mut cluster = Self::stopped(directory, token, pki, apiserver_flags);
+        cluster.start_etcd().await;
+        cluster.start_apiserver().await;
+        cluster
+    }
+
+    fn stopped(directory: TempDir, token: String, pki: Pki, apiserver_flags: &[&'static str]) -> Self {
+        let address = free_address();
         let admin = Api::new(format!("https://{address}")).with_token(&token);
         let etcd_addresses = [free_address(), free_address()];
         let mut cluster = Self {
@@ -69,8 +77,6 @@ impl Cluster {
             directory,
         };
         cluster.kubeconfig = cluster.write_kubeconfig("admin", &cluster.admin.base, &token);
-        cluster.start_etcd().await;
-        cluster.start_apiserver().await;
         cluster
     }
 
@@ -181,9 +187,24 @@ impl Cluster {
     pub async fn restore(&mut self) {
         (self.apiserver, self.etcd) = (None, None);
         fs::remove_dir_all(self.path("etcd")).unwrap();
+        self.start_from_backup().await;
+    }
+
+    async fn start_from_backup(&mut self) {
         self.etcdctl(&["snapshot", "restore", "backup.db", "--data-dir=etcd"]).await;
         self.start_etcd().await;
         self.start_apiserver().await;
+    }
+
+    /// A second cluster, with this one's keys and its last backup. This one goes on running.
+    pub async fn restore_beside(&self) -> Self {
+        let directory = tempfile::Builder::new().prefix("holdfast-").tempdir().unwrap();
+        let mut copy = self.command("cp");
+        copy.args(["-r", "backup.db", "certs", "sa.key", "sa.pub", "tokens.csv"]).arg(directory.path());
+        run(copy).await.success();
+        let mut restored = Self::stopped(directory, self.token.clone(), Pki::new(), &self.apiserver_flags);
+        restored.start_from_backup().await;
+        restored
     }
 
     pub fn write_kubeconfig(&self, name: &str, server: &str, token: &str) -> PathBuf {

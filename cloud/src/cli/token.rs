@@ -12,6 +12,7 @@ use kube::Client;
 
 use super::cluster::Cluster;
 use super::hub_address::HubAddress;
+use crate::connections::Connections;
 use crate::identity::edge_node::{self, Terms};
 use crate::identity::{ca, fleet, tokens};
 use crate::transport::{self, Purpose};
@@ -90,7 +91,7 @@ fn node_label(text: &str) -> anyhow::Result<String> {
 }
 
 async fn connect(cluster: &Cluster) -> anyhow::Result<Client> {
-    transport::client(&cluster.config().await?, Purpose::OwnObjects)
+    transport::client(&cluster.config().await?, Purpose::OwnObjects, &Connections::default())
 }
 
 impl Token {

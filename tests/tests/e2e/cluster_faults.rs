@@ -214,3 +214,29 @@ async fn a_client_is_asked_to_retry_when_the_apiserver_asks_for_that() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_switch_to_a_restored_cluster_is_noticed_while_the_old_one_runs() {
+    let (world, relay) = World::relayed().await;
+    world.create(&["kept"]).await;
+    let edge = world.edge("a").await;
+    world.cluster.back_up().await;
+    world.create(&["lost"]).await;
+    let mut watch = edge.api.watch(&format!("{CONFIGMAPS}?watch=1")).await;
+    watch.reach(&world.admin.items(CONFIGMAPS).await).await;
+
+    let restored = world.cluster.restore_beside().await;
+    for name in ["new-1", "new-2", "new-3"] {
+        restored.admin.post(CONFIGMAPS, &configmap(name, json!({}))).await.ok();
+    }
+    // As a load balancer or a DNS name does, it leaves the open connections where they are.
+    relay.retarget(restored.address);
+    let expected = restored.admin.items(CONFIGMAPS).await;
+    until("the edge has the restored cluster's objects", async || {
+        let answer = edge.api.get(&format!("{CONFIGMAPS}?resourceVersion=0")).await;
+        answer.code == 200 && answer.json()["items"].as_array() == Some(&expected)
+    })
+    .await;
+    edge.api.post(CONFIGMAPS, &configmap("written", json!({}))).await.ok();
+    restored.admin.get(&format!("{CONFIGMAPS}/written")).await.ok();
+}

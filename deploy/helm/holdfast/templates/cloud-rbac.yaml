@@ -11,7 +11,7 @@ rules:
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [services], resourceNames: [holdfast-cloud, holdfast-tunnel], verbs: [get]}
   # Replicas know each other by these.
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, patch, delete]}
 ---
 {{ include "holdfast.binding" (list $ .Release.Namespace) }}
 ---
