@@ -82,9 +82,12 @@ enum Command {
         /// The same as for `run`
         #[arg(long, env = "HOLDFAST_TLS_LISTEN", value_parser = reachable, value_name = "ADDR")]
         tls_listen: SocketAddr,
-        /// The same as for `run`; the host's name by default
-        #[arg(long, env = "HOLDFAST_NODE_NAME", value_parser = name, value_name = "NAME")]
+        /// Has no effect: the kubelet takes its name from --hostname-override
+        #[arg(long, env = "HOLDFAST_NODE_NAME", hide = true)]
         node_name: Option<String>,
+        /// Let any pod come to the node, not only those that tolerate the taint holdfast.io/edge
+        #[arg(long, env = "HOLDFAST_NO_TAINT")]
+        no_taint: bool,
         #[command(flatten)]
         kubelet: Kubelet,
     },
@@ -292,9 +295,15 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Kubeconfig { data, tls_listen } => {
             std::io::stdout().write_all(node::kubeconfig(&data.data_dir, tls_listen)?.as_bytes())?;
         }
-        Command::KubeletConfig { data, tls_listen, node_name, kubelet: Kubelet { kubelet_port, cluster_domain } } => {
-            let name = node_name.map_or_else(node::host_name, Ok)?;
-            let config = node::kubelet_config(&data.data_dir, tls_listen, &cluster_domain, &name, kubelet_port)?;
+        Command::KubeletConfig {
+            data,
+            tls_listen,
+            no_taint,
+            kubelet: Kubelet { kubelet_port, cluster_domain },
+            ..
+        } => {
+            let taint = if no_taint { node::Taint::None } else { node::Taint::Edge };
+            let config = node::kubelet_config(&data.data_dir, tls_listen, &cluster_domain, kubelet_port, taint)?;
             writeln!(std::io::stdout(), "{config:#}")?;
         }
         Command::Completions { shell } => process::completions::<Cli>(shell)?,

@@ -55,6 +55,9 @@ pub struct Create {
     /// Let the edge act as the node of the same name
     #[arg(long, env = "HOLDFAST_KUBELET")]
     kubelet: bool,
+    /// Let any pod come to the node, not only those that tolerate the taint holdfast.io/edge
+    #[arg(long, env = "HOLDFAST_NO_TAINT")]
+    no_taint: bool,
     /// A label that `holdfast-edge join` gives the Node. Repeat it, or separate with commas
     #[arg(long, env = "HOLDFAST_LABEL", value_parser = node_label, value_delimiter = ',', value_name = "KEY=VALUE")]
     label: Vec<String>,
@@ -110,8 +113,9 @@ impl Token {
 
 impl Create {
     async fn execute(self) -> anyhow::Result<String> {
-        let Self { cluster, node, prefix, uses, ttl, kubelet, label, print_join_command, cloud } = self;
+        let Self { cluster, node, prefix, uses, ttl, kubelet, no_taint, label, print_join_command, cloud } = self;
         ensure!(label.is_empty() || kubelet, "--label is for a Node, so it needs --kubelet");
+        ensure!(!no_taint || kubelet, "--no-taint is for a Node, so it needs --kubelet");
         ensure!(label.len() <= MAX_LABELS, "a token carries at most {MAX_LABELS} labels");
         let (client, namespace) = (connect(&cluster).await?, &cluster.namespace);
         let ca = ca::ensure(&client, namespace).await?;
@@ -125,7 +129,7 @@ impl Create {
             given => given,
         };
 
-        let terms = Terms { ttl, kubelet, node_labels: label };
+        let terms = Terms { ttl, kubelet, untainted: no_taint, node_labels: label };
         let token = match (&node, prefix.zip(uses)) {
             (Some(node), _) => edge_node::create_token_on(&client, &ca, node, &terms).await?,
             (None, Some((prefix, uses))) => fleet::create(&client, &ca, prefix, uses, &terms).await?,

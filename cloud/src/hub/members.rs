@@ -195,19 +195,20 @@ impl Members {
         let considered = self.in_turn(Join::consider(&self.client, name, present, join_secret, key_hash)).await;
         let bound = spec.key.filter(|key| key.sha256 == key_hash);
         let token_refusal = considered.as_ref().err().map(|refusal| refusal.message.clone()).unwrap_or_default();
-        let (kubelet, node_labels) = match (considered, &bound) {
+        let (key, node_labels) = match (considered, &bound) {
             (Ok(join), _) => {
                 if *binds {
                     self.in_turn(join.carry_out(&self.client)).await?;
                 }
-                (join.key.kubelet, join.node_labels)
+                (join.key, join.node_labels)
             }
-            (Err(refusal), Some(key)) if refusal.reason() == Reason::BadToken => (key.kubelet, spec.node_labels),
+            (Err(refusal), Some(key)) if refusal.reason() == Reason::BadToken => (key.clone(), spec.node_labels),
             (Err(refusal), _) => return Err(refusal),
         };
         Ok(Prospect {
             has_joined: *binds || bound.is_some(),
-            kubelet,
+            kubelet: key.kubelet,
+            untainted: key.untainted,
             node_labels,
             token_refusal,
             ..Prospect::default()

@@ -113,6 +113,8 @@ pub struct Token {
     pub sha256: String,
     pub expires: String,
     pub kubelet: bool,
+    /// The Node is to register without the taint of edges.
+    pub untainted: bool,
 }
 
 /// The key that has joined.
@@ -123,6 +125,7 @@ pub struct Key {
     /// Of the token that it joined with.
     pub token_sha256: String,
     pub kubelet: bool,
+    pub untainted: bool,
 }
 
 impl k8s_openapi::Resource for EdgeNode {
@@ -168,7 +171,7 @@ impl Token {
 
     /// The binding of the key with that hash.
     pub(crate) fn bind(&self, key: &str) -> Key {
-        Key { sha256: key.into(), token_sha256: self.sha256.clone(), kubelet: self.kubelet }
+        Key { sha256: key.into(), token_sha256: self.sha256.clone(), kubelet: self.kubelet, untainted: self.untainted }
     }
 }
 
@@ -176,6 +179,7 @@ impl Token {
 pub(crate) struct Terms {
     pub ttl: Duration,
     pub kubelet: bool,
+    pub untainted: bool,
     pub node_labels: Vec<String>,
 }
 
@@ -184,8 +188,12 @@ impl Terms {
     pub fn issue(&self, ca: &Authority) -> anyhow::Result<(JoinToken, Token)> {
         let token = JoinToken::generate(&ca.certificate)?;
         let expires = Timestamp::now().checked_add(self.ttl).context("--ttl is too long")?;
-        let stored =
-            Token { sha256: sha256_hex(&token.secret), expires: format!("{expires:.0}"), kubelet: self.kubelet };
+        let stored = Token {
+            sha256: sha256_hex(&token.secret),
+            expires: format!("{expires:.0}"),
+            kubelet: self.kubelet,
+            untainted: self.untainted,
+        };
         Ok((token, stored))
     }
 }
@@ -215,7 +223,7 @@ pub async fn create_token(
     ttl: Duration,
     kubelet: bool,
 ) -> anyhow::Result<JoinToken> {
-    create_token_on(client, ca, name, &Terms { ttl, kubelet, node_labels: Vec::new() }).await
+    create_token_on(client, ca, name, &Terms { ttl, kubelet, untainted: false, node_labels: Vec::new() }).await
 }
 
 pub(crate) async fn create(client: &Client, name: &str, spec: &Value) -> kube::Result<EdgeNode> {

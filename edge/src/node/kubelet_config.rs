@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::Context;
+use holdfast_proto::api::node::EDGE_LABEL;
 use serde_json::{Value, json};
 
 use super::certificates::CA;
@@ -14,15 +15,26 @@ pub fn host_name() -> anyhow::Result<String> {
     Ok(name.context("cannot read the host's name; give --node-name")?.trim().to_lowercase())
 }
 
+/// Whether a new Node keeps off the pods that do not tolerate edges.
+#[derive(Clone, Copy)]
+pub enum Taint {
+    Edge,
+    None,
+}
+
 /// `address` is that of the TLS listener.
 pub fn kubelet_config(
     data_dir: &Path,
     address: SocketAddr,
     domain: &str,
-    name: &str,
     port: u16,
+    taint: Taint,
 ) -> anyhow::Result<Value> {
     let ca = serde_json::to_value(std::path::absolute(data_dir)?.join(CA))?;
+    let taints = match taint {
+        Taint::Edge => json!([{ "key": EDGE_LABEL, "effect": "NoSchedule" }]),
+        Taint::None => json!([]),
+    };
     Ok(json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
@@ -35,7 +47,6 @@ pub fn kubelet_config(
         "nodeLeaseDurationSeconds": 80,
         // Only for a status that has not changed.
         "nodeStatusReportFrequency": "1h",
-        // A cloud's controller deletes a silent Node that it takes for one of its own machines.
-        "providerID": format!("holdfast://{name}"),
+        "registerWithTaints": taints,
     }))
 }

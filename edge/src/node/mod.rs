@@ -42,7 +42,7 @@ use crate::serve::upstream::Upstream;
 use crate::status;
 
 pub use self::certificates::{as_kubelet, kubeconfig};
-pub use self::kubelet_config::{host_name, kubelet_config};
+pub use self::kubelet_config::{Taint, host_name, kubelet_config};
 pub use self::tunnel::Consent;
 
 pub struct Settings {

@@ -122,7 +122,7 @@ fn warn(prospect: &Prospect, device: &Device) {
         ));
     }
     if prospect.kubelet && prospect.dns_domain.is_empty() {
-        say("Warning: pods on this node will have no DNS, until the chart has dns.enabled=true.");
+        say("Warning: pods on this node will have no DNS, since the chart has dns.enabled=false.");
     }
     if let Some(path) = device.node.network.as_ref().filter(|_| prospect.kubelet) {
         say(format_args!(

@@ -110,7 +110,7 @@ impl Plan {
                 .extend([("HOLDFAST_TLS_LISTEN", TLS_LISTEN.to_string()), ("HOLDFAST_CLUSTER_DOMAIN", domain.into())]);
             let ip = device.node.ip.as_ref().context("ip is missing")?.display();
             service += &format!("ExecStartPre=+{ip} address replace {ADDRESS}/32 dev lo");
-            plan.add_kubelet(name, domain, &prospect.node_labels, device)?;
+            plan.add_kubelet(name, domain, prospect, device)?;
         }
         let settings: String = settings.iter().chain(&device.proxies).map(variable).collect();
         // A proxy's address may have a password.
@@ -127,12 +127,13 @@ impl Plan {
         self.files.push(commented(OWN_EDGE_UNIT, &unit));
     }
 
-    fn add_kubelet(&mut self, name: &str, domain: &str, labels: &[String], device: &Device) -> anyhow::Result<()> {
-        let (parts, labels) = (&device.node, [&LABELS.map(String::from), labels].concat());
+    fn add_kubelet(&mut self, name: &str, domain: &str, prospect: &Prospect, device: &Device) -> anyhow::Result<()> {
+        let (parts, labels) = (&device.node, [&LABELS.map(String::from)[..], &prospect.node_labels].concat());
         let (kubelet, _) = parts.kubelet.as_ref().context("the kubelet is missing")?;
         let runtime = parts.runtime.settings().context("containerd does not answer")?;
 
-        let mut config = node::kubelet_config(DATA_DIR.as_ref(), TLS_LISTEN, domain, name, KUBELET.port())?;
+        let taint = if prospect.untainted { node::Taint::None } else { node::Taint::Edge };
+        let mut config = node::kubelet_config(DATA_DIR.as_ref(), TLS_LISTEN, domain, KUBELET.port(), taint)?;
         config["cgroupDriver"] = if runtime.has_systemd_cgroups { "systemd" } else { "cgroupfs" }.into();
         // Swap that comes back unforeseen, as zram does, must not keep the node down after a reboot.
         config["failSwapOn"] = false.into();

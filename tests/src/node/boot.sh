@@ -44,7 +44,7 @@ await() { until "$@" >/dev/null 2>&1; do sleep 0.02; done; }
 service containerd containerd --config containerd.toml
 # The steps of docs/nodes.md.
 ip address add 169.254.20.1/32 dev lo
-bin/holdfast-edge kubelet-config --tls-listen 169.254.20.1:10443 --node-name "$NODE" >kubelet.json
+bin/holdfast-edge kubelet-config --tls-listen 169.254.20.1:10443 $([ -f token ] || echo --no-taint) >kubelet.json
 if [ -f token ]; then
     service edge bin/holdfast-edge run --cloud "wss://$UPLINK" --node-name "$NODE" --token-file token \
         --tls-listen 169.254.20.1:10443

@@ -34,6 +34,7 @@ impl Site {
             [("out", "/out"), ("kubectl", "/bin/kubectl"), ("settings", "/settings"), ("password", "/password")];
         json!({
             "nodeSelector": { "kubernetes.io/hostname": node },
+            "tolerations": [{ "key": "holdfast.io/edge", "operator": "Exists" }],
             "containers": [{
                 "name": "main",
                 "image": image::NAME,

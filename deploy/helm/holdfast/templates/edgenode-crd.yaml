@@ -38,6 +38,7 @@ spec:
                     sha256: {type: string}
                     expires: {type: string, format: date-time}
                     kubelet: {type: boolean, description: The device may act as the node of the same name.}
+                    untainted: {type: boolean, description: The Node registers without the taint holdfast.io/edge.}
                 nodeLabels:
                   description: What `holdfast-edge join` gives its Node, each as KEY=VALUE.
                   type: array
@@ -50,6 +51,7 @@ spec:
                     sha256: {type: string}
                     tokenSha256: {type: string, description: The token that it joined with.}
                     kubelet: {type: boolean, description: The device may act as the node of the same name.}
+                    untainted: {type: boolean, description: The Node registers without the taint holdfast.io/edge.}
             status:
               type: object
               properties:

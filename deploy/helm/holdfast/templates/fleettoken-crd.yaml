@@ -36,6 +36,7 @@ spec:
                     sha256: {type: string}
                     expires: {type: string, format: date-time}
                     kubelet: {type: boolean, description: Each device may act as the node of its name.}
+                    untainted: {type: boolean, description: The Node registers without the taint holdfast.io/edge.}
                 nodeLabels: {type: array, items: {type: string}}
                 prefix: {type: string, minLength: 1}
                 uses: {type: integer, minimum: 0, maximum: 5000}

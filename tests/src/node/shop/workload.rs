@@ -59,7 +59,9 @@ impl Workload {
         let mut till = site.pod_spec(node).await;
         // Behind an edge the hub does this. Without it, the first outage would end with other pods.
         let stays = |key| json!({ "key": format!("node.kubernetes.io/{key}"), "operator": "Exists" });
-        till["tolerations"] = json!((node == "direct").then(|| ["unreachable", "not-ready"].map(stays)));
+        if node == "direct" {
+            till["tolerations"] = json!(["unreachable", "not-ready"].map(stays));
+        }
         let from = |name, path| json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": path } } });
         let container = |name: &str, script: &str| -> Value {
             json!({
