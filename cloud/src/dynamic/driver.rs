@@ -103,7 +103,15 @@ impl<'a> Driver<'a> {
                 let asker = self.applicant.asker(&self.actor, self.need);
                 return Ok(Input::Reviewed(Box::pin(controller.access.verbs(&asker, scope, known, granted)).await));
             }
-            Step::FindInformer => return Ok(Input::Found(self.informer(scope).await?.synced().await)),
+            Step::FindInformer => {
+                let informer = self.informer(scope).await?;
+                let mut found = informer.synced().await;
+                // No rule is missing if a node is refused: its last pod that uses the Secret has just gone.
+                if informer.source.callers.is_some() && matches!(self.actor, Actor::Kubelet(_)) {
+                    found = found.map_err(Failure::into_unavailable);
+                }
+                return Ok(Input::Found(found));
+            }
             Step::ClusterVersion => {
                 let _turn = self.take_apiserver_turn().await;
                 let lease = self.lease.as_ref().ok_or_else(|| Failure::unavailable("there is no informer"))?;
@@ -151,7 +159,7 @@ impl<'a> Driver<'a> {
         let Applicant { controller, identity, .. } = self.applicant;
         let lease = match self.lease.take() {
             Some(lease) => lease,
-            None => controller.informers.lease(scope, &identity.name).await?,
+            None => controller.informers.lease(scope, identity, &self.actor).await?,
         };
         self.barriers.set_informer(&lease.informer);
         Ok(self.lease.insert(lease).informer.clone())
@@ -197,7 +205,7 @@ impl<'a> Driver<'a> {
                 None => self.recheck.changed().await.unwrap_or_default(),
             }
         };
-        let informer_failed = OptionFuture::from(self.lease.as_ref().map(|lease| lease.informer.failed()));
+        let informer_failed = OptionFuture::from(self.lease.as_ref().map(|lease| lease.failed()));
         Ok(tokio::select! {
             biased;
             () = recheck => {

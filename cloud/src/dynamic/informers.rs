@@ -6,21 +6,31 @@ use std::time::Duration;
 
 use holdfast_proto::api::fields::FieldSelector;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::Failure;
+use holdfast_proto::wire::{Failure, Verb};
 use parking_lot::Mutex;
 
+use super::callers::{self, Callers};
 use super::informer::Informer;
 use super::narrowing::{self, Sizes};
 use super::quota::Quota;
+use super::review::{self, Attributes, Verdict};
 use super::source::Source;
-use crate::apiserver::ApiServer;
+use crate::apiserver::{Actor, ApiServer, Identity};
 use crate::metrics::Metrics;
 
 /// An informer stops once it has been without subscribers at two checks in a row.
 const IDLE_CHECK: Duration = Duration::from_secs(15);
-/// How many running informers one edge may have caused.
-const MAX_PER_EDGE: usize = 256;
-const MAX_INFORMERS: usize = 16_384;
+/// How many informers may run, and how many of them one edge may have caused.
+struct Limits {
+    all: usize,
+    per_edge: usize,
+}
+
+const AS_CLOUD: Limits = Limits { all: 16_384, per_edge: 256 };
+/// No wide informer can take the place of these, so there is one for each Secret that a node uses.
+const AS_CALLERS: Limits = Limits { all: 65_536, per_edge: 2048 };
+/// An apiserver takes 100 streams on a connection, and a watch is opened before the one that it follows has gone.
+const WATCHES_PER_CONNECTION: usize = 40;
 
 type Running = HashMap<Scope, Entry>;
 
@@ -28,6 +38,21 @@ type Running = HashMap<Scope, Entry>;
 pub struct Lease {
     pub informer: Arc<Informer>,
     _count: Arc<()>,
+    /// The informer may act as this caller meanwhile.
+    caller: Option<Arc<Actor>>,
+}
+
+impl Lease {
+    /// Resolves when the informer has failed for good.
+    pub async fn failed(&self) -> Failure {
+        let why = self.informer.failed().await;
+        // Callers have lost their rights, and the cloud lacks no rule.
+        if self.caller.is_some() { why.into_unavailable() } else { why }
+    }
+
+    fn for_caller(self, actor: &Actor) -> Self {
+        Self { caller: self.informer.source.callers.as_ref().map(|callers| callers.add(actor)), ..self }
+    }
 }
 
 struct Entry {
@@ -40,7 +65,19 @@ struct Entry {
 impl Entry {
     fn lease(&mut self) -> Lease {
         self.used = true;
-        Lease { informer: self.informer.clone(), _count: self.leases.clone() }
+        Lease { informer: self.informer.clone(), _count: self.leases.clone(), caller: None }
+    }
+}
+
+impl Limits {
+    fn check(&self, running: &Running, edge: &str) -> Result<(), Failure> {
+        if running.len() >= self.all {
+            return Err(Failure::limit(format!("the cloud runs {} informers, its limit", self.all)));
+        }
+        if running.values().filter(|entry| entry.started_by == edge).count() >= self.per_edge {
+            return Err(Failure::limit(format!("this edge has started {} informers, its limit", self.per_edge)));
+        }
+        Ok(())
     }
 }
 
@@ -58,59 +95,110 @@ fn covering(running: &mut Running, wide: &Scope, narrow: Option<&Scope>) -> Opti
 pub struct Informers {
     api: ApiServer,
     metrics: Arc<Metrics>,
-    running: Mutex<Running>,
+    as_cloud: Mutex<Running>,
+    as_callers: Mutex<Running>,
+    /// The newest connection for the watches of `as_callers`, and how many more it has room for.
+    shared_watches: Mutex<(ApiServer, usize)>,
     sizes: Sizes,
 }
 
 impl Informers {
     pub fn new(api: ApiServer, metrics: Arc<Metrics>) -> Self {
-        Self { api, metrics, running: Mutex::default(), sizes: Sizes::default() }
+        Self {
+            shared_watches: Mutex::new((api.clone(), 0)),
+            api,
+            metrics,
+            as_cloud: Mutex::default(),
+            as_callers: Mutex::default(),
+            sizes: Sizes::default(),
+        }
     }
 
     /// The informer that covers `scope`, which may still be starting.
-    pub async fn lease(self: &Arc<Self>, scope: &Scope, edge: &str) -> Result<Lease, Failure> {
+    pub async fn lease(self: &Arc<Self>, scope: &Scope, edge: &Identity, actor: &Actor) -> Result<Lease, Failure> {
+        if edge.may_be_kubelet && callers::is_for_callers(scope) {
+            let scope = callers::informer_scope(scope);
+            let is_running = self.as_callers.lock().contains_key(&scope);
+            if is_running || !self.may_follow(&scope).await? {
+                return self.lease_as_callers(scope, &edge.name, actor);
+            }
+        }
+        self.lease_as_cloud(scope, &edge.name).await
+    }
+
+    /// Whether the operator has given the cloud a right of its own to the scope's namespace.
+    async fn may_follow(&self, scope: &Scope) -> Result<bool, Failure> {
+        let wide = Scope::all(scope.resource.clone(), scope.namespace.as_deref());
+        if covering(&mut self.as_cloud.lock(), &wide, Some(scope)).is_some_and(|lease| lease.informer.cache().is_some())
+        {
+            return Ok(true);
+        }
+        let verdict = review::ask(&self.api, &Actor::Cloud, &Attributes::of(&wide, Verb::Watch)).await?;
+        Ok(matches!(verdict, Verdict::Allowed))
+    }
+
+    fn lease_as_callers(self: &Arc<Self>, scope: Scope, edge: &str, actor: &Actor) -> Result<Lease, Failure> {
+        let mut running = self.as_callers.lock();
+        if let Some(entry) = running.get_mut(&scope) {
+            return Ok(entry.lease().for_caller(actor));
+        }
+        AS_CALLERS.check(&running, edge)?;
+        let callers = Arc::new(Callers::new(self.connection_for_watch()?));
+        // Before the informer makes its first request.
+        let caller = Some(callers.add(actor));
+        let source = Source { callers: Some(callers), ..Source::new(self.api.clone(), scope) };
+        Ok(Lease { caller, ..self.start(&mut running, source, edge) })
+    }
+
+    fn connection_for_watch(&self) -> Result<ApiServer, Failure> {
+        let (connection, room) = &mut *self.shared_watches.lock();
+        if *room == 0 {
+            *connection = self.api.for_shared_watches().map_err(Failure::unavailable)?;
+            *room = WATCHES_PER_CONNECTION;
+        }
+        *room -= 1;
+        Ok(connection.clone())
+    }
+
+    async fn lease_as_cloud(self: &Arc<Self>, scope: &Scope, edge: &str) -> Result<Lease, Failure> {
         let fields = FieldSelector(scope.opaque().cloned().collect());
         let wide = Scope { fields, ..Scope::all(scope.resource.clone(), scope.namespace.as_deref()) };
         let narrow = narrowing::narrow(scope, &wide);
-        if let Some(lease) = covering(&mut self.running.lock(), &wide, narrow.as_ref()) {
+        if let Some(lease) = covering(&mut self.as_cloud.lock(), &wide, narrow.as_ref()) {
             return Ok(lease);
         }
         let wide_bytes = match narrow {
-            Some(_) => {
-                self.sizes.bytes(Source { api: self.api.clone(), scope: wide.clone(), quota: None }.into()).await?
-            }
+            Some(_) => self.sizes.bytes(Source::new(self.api.clone(), wide.clone()).into()).await?,
             None => 0,
         };
-        let mut running = self.running.lock();
+        let mut running = self.as_cloud.lock();
         if let Some(lease) = covering(&mut running, &wide, narrow.as_ref()) {
             return Ok(lease);
         }
         // Narrow ones use up half of either limit at most, so that a wide one can always be started.
         let its_own = running.values().filter(|entry| entry.started_by == edge).count();
-        let has_room = running.len() < MAX_INFORMERS / 2 && its_own < MAX_PER_EDGE / 2;
+        let has_room = running.len() < AS_CLOUD.all / 2 && its_own < AS_CLOUD.per_edge / 2;
         let standing_in = running.keys().filter(|it| it.resource == wide.resource && it.namespace == wide.namespace);
         let is_cheaper = has_room && narrowing::is_one_more_cheaper(standing_in.count(), wide_bytes);
-        self.start(&mut running, narrow.filter(|_| is_cheaper).unwrap_or(wide), edge)
-    }
-
-    fn start(self: &Arc<Self>, running: &mut Running, own: Scope, edge: &str) -> Result<Lease, Failure> {
-        if running.len() >= MAX_INFORMERS {
-            return Err(Failure::limit(format!("the cloud runs {MAX_INFORMERS} informers, its limit")));
-        }
-        if running.values().filter(|entry| entry.started_by == edge).count() >= MAX_PER_EDGE {
-            return Err(Failure::limit(format!("this edge has started {MAX_PER_EDGE} informers, its limit")));
-        }
+        let own = narrow.filter(|_| is_cheaper).unwrap_or(wide);
+        AS_CLOUD.check(&running, edge)?;
         let started = running.values().filter(|entry| entry.started_by == edge);
         let mut quotas = started.filter_map(|entry| entry.informer.source.quota.as_ref());
         let quota = own.opaque().next().map(|_| quotas.next().map(Quota::share).unwrap_or_default());
-        let informer = Arc::new(Informer::new(Source { api: self.api.clone(), scope: own.clone(), quota }));
+        Ok(self.start(&mut running, Source { quota, ..Source::new(self.api.clone(), own) }, edge))
+    }
+
+    fn start(self: &Arc<Self>, running: &mut Running, source: Source, edge: &str) -> Lease {
+        let scope = source.scope.clone();
+        let informer = Arc::new(Informer::new(source));
         tokio::spawn(self.clone().supervise(informer.clone()));
         let entry = Entry { informer, leases: Arc::default(), used: true, started_by: edge.into() };
-        Ok(running.entry(own).or_insert(entry).lease())
+        running.entry(scope).or_insert(entry).lease()
     }
 
     async fn supervise(self: Arc<Self>, informer: Arc<Informer>) {
         let scope = &informer.source.scope;
+        let running = if informer.source.callers.is_some() { &self.as_callers } else { &self.as_cloud };
         tokio::select! {
             why = informer.run(&self.metrics) => {
                 // One that never synced is tried again and again, and the edges' Events tell of it.
@@ -118,17 +206,17 @@ impl Informers {
                     tracing::warn!(%scope, reason = why.message(), "an informer has failed");
                 }
                 // First, so that whoever learns of the failure and asks again starts afresh.
-                self.running.lock().remove(scope);
+                running.lock().remove(scope);
                 informer.fail(why);
             }
-            () = self.remove_when_idle(scope) => tracing::info!(%scope, "an informer has no subscribers and stops"),
+            () = Self::remove_when_idle(running, scope) => tracing::info!(%scope, "an informer has no subscribers and stops"),
         }
     }
 
-    async fn remove_when_idle(&self, scope: &Scope) {
+    async fn remove_when_idle(running: &Mutex<Running>, scope: &Scope) {
         loop {
             tokio::time::sleep(IDLE_CHECK).await;
-            let mut running = self.running.lock();
+            let mut running = running.lock();
             let Some(entry) = running.get_mut(scope) else { return };
             let leased = Arc::strong_count(&entry.leases) > 1;
             if !std::mem::replace(&mut entry.used, leased) && !leased {

@@ -10,6 +10,7 @@ pub mod application;
 #[doc(hidden)]
 pub mod barrier;
 pub mod cache;
+mod callers;
 mod census;
 mod definition;
 pub(crate) mod driver;

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::cache::Target;
+use super::callers;
 use super::census::SMALL_SCOPE;
 use super::review::{self, Attributes, Verdict};
 use super::source::{METADATA_LIST, PartialList, not_replicable};
@@ -115,7 +116,7 @@ impl Probes {
             }
             Err(why) if why.reply().lacks_object(name) => {
                 // A 404 has no version, and the informer may never be seen without the object again.
-                target = match self.list(&Actor::Cloud, scope, Extent::Whole).await {
+                target = match self.list_as_informer(actor, scope).await {
                     Ok(later) => later.target,
                     // Then there is no informer either.
                     Err(why) if !why.is_unavailable() => Target { version: Version::MAX, ..target },
@@ -125,6 +126,17 @@ impl Probes {
             Err(why) => return Err(why),
         }
         Ok(target)
+    }
+
+    /// Lists with the rights that the scope's informer would have.
+    async fn list_as_informer(&self, caller: &Actor, scope: &Scope) -> Result<Seen, Failure> {
+        if callers::is_for_callers(scope) {
+            match self.list(caller, scope, Extent::Whole).await {
+                Err(why) if why.is_answer() => {}
+                listed => return listed,
+            }
+        }
+        self.list(&Actor::Cloud, scope, Extent::Whole).await
     }
 
     async fn list(&self, actor: &Actor, scope: &Scope, extent: Extent) -> Result<Seen, Failure> {

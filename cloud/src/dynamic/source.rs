@@ -1,5 +1,6 @@
 //! Lists and watches a scope with the cloud's own account.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::OptionFuture;
@@ -14,6 +15,7 @@ use serde::Deserialize;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::cache::{Listing, Target};
+use super::callers::Callers;
 use super::definition::Definition;
 use super::identities;
 use super::quota::Quota;
@@ -55,15 +57,29 @@ pub struct Source {
     pub scope: Scope,
     /// If the scope has a selector.
     pub quota: Option<Quota>,
+    /// Whom it reads as, if not as the cloud.
+    pub callers: Option<Arc<Callers>>,
+}
+
+async fn read(api: &ApiServer, callers: Option<&Callers>, target: &str, accept: &str) -> Result<Reply, Failure> {
+    match callers {
+        Some(callers) => callers.request(|actor| async move { api.get_reply(&actor, target, accept).await }).await,
+        None => api.get_reply(&Actor::Cloud, target, accept).await,
+    }
 }
 
 impl Source {
+    /// One that reads as the cloud, without a quota.
+    pub fn new(api: ApiServer, scope: Scope) -> Self {
+        Self { api, scope, quota: None, callers: None }
+    }
+
     pub fn charge(&self, bytes: usize) -> Result<(), Failure> {
         self.quota.as_ref().map_or(Ok(()), |quota| quota.set(bytes))
     }
 
     async fn get(&self, scope: &Scope, options: &[(&str, &str)], accept: &str) -> Result<bytes::Bytes, Failure> {
-        self.api.get(&Actor::Cloud, &scope.list_target(options), accept).await
+        Ok(read(&self.api, self.callers.as_deref(), &scope.list_target(options), accept).await?.body)
     }
 
     fn decode<'a, T: Deserialize<'a>>(&self, body: &'a [u8]) -> Result<T, Failure> {
@@ -77,8 +93,10 @@ impl Source {
     /// The cluster's version, from a consistent read. That is of one key, which costs the same however many there are.
     pub async fn current_version(&self, namespaced: bool) -> Result<Version, Failure> {
         let namespace = self.scope.namespace.as_deref().or(namespaced.then_some("default"));
-        let nothing = Scope::all(self.scope.resource.clone(), namespace).named(&ANY_NAME);
-        let body = self.get(&nothing, &[], "application/json").await?;
+        // A caller may have the right to one name alone.
+        let name = self.callers.as_ref().and(self.scope.name()).unwrap_or(&ANY_NAME);
+        let one_key = Scope::all(self.scope.resource.clone(), namespace).named(name);
+        let body = self.get(&one_key, &[], "application/json").await?;
         parse_version(&self.decode::<PlainList>(&body)?.metadata.resource_version).map_err(|why| self.unfit(why))
     }
 
@@ -142,7 +160,7 @@ impl Source {
     async fn kinds(&self) -> Result<(Kinds, Definition), Failure> {
         let one = [("limit", "1")];
         let Reply { body, warnings, .. } =
-            self.api.get_reply(&Actor::Cloud, &self.scope.list_target(&one), "application/json").await?;
+            read(&self.api, self.callers.as_deref(), &self.scope.list_target(&one), "application/json").await?;
         let custom = !body.starts_with(br#"{"kind":"#);
         let definition = Definition::read(&self.api, &self.scope.resource, custom).await?;
         let PlainList { api_version, kind: list_kind, .. } = self.decode(&body)?;
@@ -220,8 +238,11 @@ impl Source {
 
     fn page(&self, limit: usize, next: &str) -> AbortOnDropHandle<Result<bytes::Bytes, Failure>> {
         let api = self.api.clone();
+        let callers = self.callers.clone();
         let target = self.scope.list_target(&[WITH_OBJECTS, ("limit", &limit.to_string()), ("continue", next)]);
-        AbortOnDropHandle::new(tokio::spawn(async move { api.get(&Actor::Cloud, &target, TABLE).await }))
+        AbortOnDropHandle::new(tokio::spawn(
+            async move { Ok(read(&api, callers.as_deref(), &target, TABLE).await?.body) },
+        ))
     }
 
     /// Goes on from a list that was made under `definition`. `pulse` is that of the last watch.
@@ -241,7 +262,13 @@ impl Source {
             ("resourceVersion", &from),
             ("timeoutSeconds", &timeout),
         ];
-        let response = self.api.open(&Actor::Informer, &self.scope.list_target(&options), TABLE).await?;
+        let target = &self.scope.list_target(&options);
+        let response = match &self.callers {
+            Some(callers) => {
+                callers.request(|actor| async move { callers.watches.open(&actor, target, TABLE).await }).await?
+            }
+            None => self.api.open(&Actor::Informer, target, TABLE).await?,
+        };
         let watch = Watch::new(response, RowReader::new(&self.scope.resource, kinds), length);
         // Only now, since any later change of the definition ends the watch.
         if Definition::read(&self.api, &self.scope.resource, kinds.custom).await? != definition {

@@ -50,7 +50,7 @@ rules:
   # What a kubelet, kube-proxy and CoreDNS read.
   - apiGroups: [""]
     resources:
-      [configmaps, endpoints, namespaces, nodes, persistentvolumeclaims, persistentvolumes, pods, secrets, serviceaccounts, services]
+      [configmaps, endpoints, namespaces, nodes, persistentvolumeclaims, persistentvolumes, pods, serviceaccounts, services]
     verbs: [list, watch]
   - {apiGroups: [certificates.k8s.io], resources: [clustertrustbundles, podcertificaterequests], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
