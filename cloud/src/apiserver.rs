@@ -4,11 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use holdfast_proto::api::json::scalar;
+use holdfast_proto::api::node::EDGE_LABEL;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Credential, Failure, Reply, Who};
 use http::{HeaderValue, Request, Response, header};
 use http_body_util::{BodyExt, Limited};
 use kube::client::Body;
+use serde_json::json;
 
 use crate::connections::Connections;
 use crate::transport::{self, Purpose};
@@ -20,6 +23,11 @@ const MAX_REPLY: usize = 1 << 30;
 
 /// How the apiserver's 403 shows that it is the cloud that was refused.
 pub const CANNOT_IMPERSONATE: &str = "cannot impersonate";
+
+/// Comes before a node's name in that of its user.
+pub const NODE_USER_PREFIX: &str = "system:node:";
+/// It has no rights. It lets a policy tell a node behind an edge from a kubelet with credentials of its own.
+const EDGE_NODES_GROUP: &str = "holdfast:nodes";
 
 /// An edge, as its connection has shown it to be.
 #[derive(Debug)]
@@ -152,7 +160,10 @@ impl ApiServer {
             Actor::Cloud => (&self.own, request),
             Actor::Informer => (&self.watches, request),
             Actor::Edge(edge) => impersonate(request, &edge.service_account, "holdfast:edges"),
-            Actor::Kubelet(edge) => impersonate(request, &format!("system:node:{}", edge.name), "system:nodes"),
+            Actor::Kubelet(edge) => {
+                let request = request.header("impersonate-group", EDGE_NODES_GROUP);
+                impersonate(request, &format!("{NODE_USER_PREFIX}{}", edge.name), "system:nodes")
+            }
             Actor::Bearer(value) => (&self.bare, request.header(header::AUTHORIZATION, value)),
         };
         let request = request.body(body.into()).map_err(|error| Lost::NotSent(error.to_string()))?;
@@ -213,6 +224,15 @@ impl ApiServer {
         }
     }
 
+    /// Whether the cloud's account may impersonate one of the `users` or `groups`.
+    pub async fn may_impersonate(&self, resource: &str, name: &str) -> Result<bool, Failure> {
+        let attributes = json!({ "verb": "impersonate", "resource": resource, "name": name });
+        let review = json!({ "spec": { "resourceAttributes": attributes } }).to_string();
+        let reply =
+            self.post(&Actor::Cloud, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review.into()).await?;
+        Ok(scalar(&reply, "status.allowed").as_deref() == Some("true"))
+    }
+
     pub async fn ready(&self) -> Result<(), Failure> {
         let ready = self.get(&Actor::Cloud, "/readyz", "*/*").await;
         ready.map(drop).map_err(|why| match why.retry() {
@@ -249,7 +269,12 @@ pub fn reject(actor: &Actor, reply: Reply) -> Failure {
     match reply.code {
         _ if actor.is_blameless(&reply) => {
             let is_node = matches!(actor, Actor::Kubelet(_)) && reply.code == 403;
-            let hint = if is_node { "; check the chart's kubelet.enabled and kubelet.nodeNames" } else { "" };
+            let hint = match is_node {
+                true => format!(
+                    "; check the chart's kubelet.enabled and kubelet.nodeNames, and the Node's label {EDGE_LABEL}"
+                ),
+                false => String::new(),
+            };
             Failure::unavailable(format!("the apiserver refuses the cloud's own account: {}{hint}", reply.message()))
         }
         400..=407 | 422 => Failure::answer(reply),

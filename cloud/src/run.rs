@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::admin::Admin;
 use crate::apiserver::ApiServer;
-use crate::controllers::Autonomy;
+use crate::controllers::{Autonomy, JoinedNodes, Limits, NodeNames};
 use crate::discovery;
 use crate::dynamic::{Access, Controller, Recheck, Sharing};
 use crate::hub::{Arrivals, Hub, Members, Orphans, Reporter, Unready};
@@ -57,13 +57,14 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     let Some(ca) = draining.run_until_cancelled(ca::wait(&client, &settings.namespace)).await else { return Ok(()) };
     let (ca, members) = (ca?, Arc::new(Members::new(client.clone())));
     let unready = Arc::new(Unready::new(metrics.nodes_not_offline_ready.clone()));
-    let mut observers: Vec<Arc<dyn Observer>> = vec![members.clone(), unready];
+    let edges_namespace = format!("{}-edges", settings.namespace);
+    let joined = Arc::new(JoinedNodes::default());
+    let node_names = Arc::new(NodeNames::new(api.clone(), joined.clone()));
+    let limits = if settings.autonomy { Limits::Lifted } else { Limits::PutBack };
     let mut background = JoinSet::new();
-    if settings.autonomy {
-        let autonomy = Arc::new(Autonomy::new(client.clone()));
-        observers.push(autonomy.clone());
-        background.spawn(autonomy.run());
-    }
+    background.spawn(node_names.clone().run());
+    background.spawn(Autonomy::new(client.clone(), limits, joined.clone()).run());
+    let observers: Vec<Arc<dyn Observer>> = vec![members.clone(), unready, joined];
     background.spawn(watch::follow(client.clone(), observers));
     let replicas = enlist(&api, &settings).await?;
     background.spawn(replicas.clone().run());
@@ -86,7 +87,6 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
         background.spawn(tunnel.insert(built).clone().run(listener));
     }
 
-    let edges_namespace = format!("{}-edges", settings.namespace);
     let access =
         Access::new(api.clone(), &edges_namespace, settings.shared_reviews, Recheck(settings.recheck_interval));
     let hub = Hub {
@@ -98,6 +98,7 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
         dns_domain: settings.dns_domain,
         api,
         members,
+        node_names,
         reporter,
         arrivals,
         backlog: Default::default(),

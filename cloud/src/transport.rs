@@ -21,6 +21,8 @@ pub const PING_INTERVAL: Duration = Duration::from_secs(5);
 pub const PONG_TIMEOUT: Duration = Duration::from_secs(10);
 /// The apiserver ends a watch of [`follow`] after this long, so a longer silence is a dead connection.
 const FOLLOW_SECONDS: u32 = 20;
+/// After an error in [`follow_object`]. The right to the object may come with the next upgrade of the chart.
+const OBJECT_RELIST_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -106,4 +108,29 @@ where
         events.chain(rest.filter_map(|()| future::ready(None)))
     };
     stream::repeat_with(until_error).flatten().boxed()
+}
+
+/// One object, now and after each change. `None` while it does not exist, or the hub may not read it.
+pub fn follow_object<K>(objects: kube::Api<K>, name: &str) -> BoxStream<'static, Option<K>>
+where
+    K: kube::Resource + Clone + serde::de::DeserializeOwned + std::fmt::Debug + Send + 'static,
+{
+    let by_name = watcher::Config::default().fields(&format!("metadata.name={name}"));
+    let mut listed = None;
+    let state_after = move |event| match event {
+        Ok(watcher::Event::Init) => {
+            listed = None;
+            None
+        }
+        Ok(watcher::Event::InitApply(object)) => {
+            listed = Some(object);
+            None
+        }
+        Ok(watcher::Event::InitDone) => Some(listed.take()),
+        Ok(watcher::Event::Apply(object)) => Some(Some(object)),
+        Ok(watcher::Event::Delete(_)) => Some(None),
+        Err(watcher::Error::InitialListFailed(kube::Error::Api(status))) if status.code == 403 => Some(None),
+        Err(_) => None,
+    };
+    follow(objects, by_name, OBJECT_RELIST_PAUSE).map(state_after).filter_map(future::ready).boxed()
 }

@@ -1,5 +1,12 @@
 //! What the hub keeps in order in the cluster for the nodes of edges.
+//!
+//! Every replica runs them all. Each write is the same from any replica, or names the version that it was made for.
 
 mod autonomy;
+mod joined;
+mod node_names;
+mod queue;
 
-pub use self::autonomy::Autonomy;
+pub use self::autonomy::{Autonomy, Limits};
+pub use self::joined::JoinedNodes;
+pub use self::node_names::NodeNames;

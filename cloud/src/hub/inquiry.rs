@@ -3,21 +3,19 @@
 use std::time::SystemTime;
 
 use holdfast_proto::api::json::scalar;
+use holdfast_proto::api::node::EDGE_LABEL;
 use holdfast_proto::wire::{Failure, Inquiry, Prospect, Refusal};
-use serde_json::json;
 
 use super::Hub;
-use crate::apiserver::Actor;
-
-const REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
+use crate::apiserver::{Actor, NODE_USER_PREFIX};
+use crate::identity::join::is_foreign_node;
 
 impl Hub {
     /// Nothing is told without a valid token or key.
     pub(super) async fn answer(&self, inquiry: &Inquiry, key_hash: &str) -> Result<Prospect, Refusal> {
         let mut prospect = self.members.inquire(inquiry, key_hash).await?;
-        let later = |why: Failure| Refusal::try_later(why.message());
         if prospect.kubelet {
-            prospect.hindrance = self.hindrance(&inquiry.node_name).await.map_err(later)?;
+            prospect.hindrance = self.hindrance(&inquiry.node_name).await?;
         }
         let version = self.api.get(&Actor::Cloud, "/version", "application/json").await.map_err(later)?;
         Ok(Prospect {
@@ -28,20 +26,25 @@ impl Hub {
         })
     }
 
-    async fn hindrance(&self, name: &str) -> Result<String, Failure> {
-        Ok(if !self.may_impersonate("groups", "system:nodes").await? {
+    /// Why the hub could not act as that node, with the remedy. Empty if it could.
+    async fn hindrance(&self, name: &str) -> Result<String, Refusal> {
+        let may_impersonate = async |resource, name| self.api.may_impersonate(resource, name).await.map_err(later);
+        Ok(if !may_impersonate("groups", "system:nodes").await? {
             "the chart does not let edges be nodes: upgrade it with --set kubelet.enabled=true".into()
-        } else if !self.may_impersonate("users", &format!("system:node:{name}")).await? {
+        } else if may_impersonate("users", &format!("{NODE_USER_PREFIX}{name}")).await? {
+            String::new()
+        } else if !self.node_names.adds_names() {
             format!("the chart does not let {name} be a node: add it to kubelet.nodeNames")
+        } else if is_foreign_node(&self.api.client(), name).await? {
+            format!(
+                "a Node that is no edge's has this name: if it is this device, run kubectl label node {name} {EDGE_LABEL}=true"
+            )
         } else {
             String::new()
         })
     }
+}
 
-    async fn may_impersonate(&self, resource: &str, name: &str) -> Result<bool, Failure> {
-        let attributes = json!({ "verb": "impersonate", "resource": resource, "name": name });
-        let review = json!({ "spec": { "resourceAttributes": attributes } }).to_string();
-        let reply = self.api.post(&Actor::Cloud, REVIEWS, review.into()).await?;
-        Ok(scalar(&reply, "status.allowed").as_deref() == Some("true"))
-    }
+fn later(why: Failure) -> Refusal {
+    Refusal::try_later(why.message())
 }

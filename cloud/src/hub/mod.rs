@@ -28,6 +28,7 @@ use tokio_util::task::TaskTracker;
 
 use self::session::{Receiver, Session};
 use crate::apiserver::ApiServer;
+use crate::controllers::NodeNames;
 use crate::discovery::Discovery;
 use crate::dynamic::Controller;
 use crate::metrics::Metrics;
@@ -54,6 +55,7 @@ pub(crate) struct Hub {
     pub edges_namespace: String,
     pub api: ApiServer,
     pub members: Arc<Members>,
+    pub node_names: Arc<NodeNames>,
     pub reporter: Reporter,
     pub arrivals: Arc<Arrivals>,
     pub backlog: Backlog,
@@ -193,6 +195,9 @@ impl Hub {
             Reason::Duplicate => self.report_duplicate(&hello.node_name, refusal),
             Reason::BadToken | Reason::Revoked => self.reporter.refused(&hello.node_name, refusal),
         })?;
+        if seat.occupant.key.kubelet {
+            self.node_names.settle(&seat.name).await;
+        }
         Ok(Opening::Session(Box::new(Session::new(self.clone(), seat, sender.clone(), &hello, protocol))))
     }
 }

@@ -155,6 +155,11 @@ impl EdgeNode {
         if self.metadata.deletion_timestamp.is_some() { Spec::default() } else { self.spec }
     }
 
+    /// Whether it has joined with the right to act as the node of its name.
+    pub(crate) fn is_node(&self) -> bool {
+        self.live_key().is_some_and(|key| key.kubelet)
+    }
+
     /// The key of [`EdgeNode::live_spec`].
     pub(crate) fn live_key(&self) -> Option<&Key> {
         self.spec.key.as_ref().filter(|_| self.metadata.deletion_timestamp.is_none())

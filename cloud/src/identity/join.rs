@@ -1,5 +1,6 @@
 //! A join with either kind of token: what would come of it, and the writes that make it so.
 
+use holdfast_proto::api::node::EDGE_LABEL;
 use holdfast_proto::sync::digest::sha256_hex;
 use holdfast_proto::wire::{Reason, Refusal};
 use k8s_openapi::api::core::v1::Node;
@@ -47,9 +48,10 @@ async fn fleet_token(client: &Client, secret: &[u8]) -> Result<Option<FleetToken
     }
 }
 
-async fn is_foreign_node(client: &Client, name: &str) -> Result<bool, Refusal> {
+/// Whether a Node has that name and is not an edge's.
+pub async fn is_foreign_node(client: &Client, name: &str) -> Result<bool, Refusal> {
     let node = Api::<Node>::all(client.clone()).get_metadata_opt(name).await.map_err(unreadable)?;
-    Ok(node.is_some_and(|node| node.labels().get("holdfast.io/edge").is_none_or(|value| value != "true")))
+    Ok(node.is_some_and(|node| node.labels().get(EDGE_LABEL).is_none_or(|value| value != "true")))
 }
 
 impl Join {

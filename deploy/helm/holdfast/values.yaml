@@ -38,18 +38,19 @@ cloudAccess:
 sharedReviews: auto
 
 kubelet:
-  # Lets edges that joined with `token create --kubelet` act as nodes. The cloud may then read all pods and Secrets.
+  # Lets edges that joined with `token create --kubelet` act as nodes. The cloud may then read all pods and ConfigMaps.
   enabled: false
-  # The only nodes that the cloud may act as. If there are none, it may act as any user: RBAC has no wildcard for names.
+  # The only nodes that the cloud may act as. If there are none, it keeps the list itself, from the edges that have joined.
   nodeNames: []
 
 autonomy:
-  # Keeps the pods of edges' nodes from being evicted while their link is down. The cloud may then patch all pods.
-  enabled: false
+  # Keeps the pods of edges' nodes from being evicted while their link is down. With auto it follows kubelet.enabled.
+  enabled: auto
 
 dns:
   # Runs CoreDNS on each node with the label holdfast.io/edge=true, so that pods find each other offline.
-  enabled: false
+  # With auto it follows kubelet.enabled.
+  enabled: auto
   image: coredns/coredns:1.12.1
   pullSecrets: []
   domain: cluster.local

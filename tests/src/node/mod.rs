@@ -64,9 +64,9 @@ pub enum Pace {
     Quick,
 }
 
-/// The chart's.
+/// The chart's. DNS comes with the add-ons, which have its image.
 fn values() -> Value {
-    json!({ "kubelet": { "enabled": true, "nodeNames": ["shop", "kiosk"] }, "autonomy": { "enabled": true }, "replicas": 0 })
+    json!({ "kubelet": { "enabled": true }, "dns": { "enabled": false }, "replicas": 0 })
 }
 
 pub struct Site {
@@ -128,7 +128,12 @@ impl Site {
         self.cluster.install(&values).await;
         self.cluster.pki.write_for_server(&self.cluster.path("tunnel"), &TUNNEL.ip().to_string());
         let flags = [format!("--tunnel-listen={listen}"), format!("--tunnel-address={TUNNEL}")];
-        Cloud::start(&self.cluster, &self.admin.base, &[&flags[0], &flags[1], "--tunnel-certificate=tunnel"]).await
+        Cloud::start(
+            &self.cluster,
+            &self.admin.base,
+            &[&flags[0], &flags[1], "--tunnel-certificate=tunnel", "--autonomy"],
+        )
+        .await
     }
 
     /// The node `shop`, behind an edge.

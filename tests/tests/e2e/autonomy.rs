@@ -1,5 +1,6 @@
 //! Which pods are made to tolerate a node that is unreachable. The test `node` shows that they then stay.
 
+use holdfast_tests::cloud::Cloud;
 use holdfast_tests::objects::pod_spec;
 use holdfast_tests::{World, until};
 use serde_json::{Value, json};
@@ -8,7 +9,7 @@ const PODS: &str = "/api/v1/namespaces/default/pods";
 
 #[tokio::test]
 async fn the_pods_of_edge_nodes_lose_their_limits_until_they_opt_out() {
-    let world = World::with(&json!({ "autonomy": { "enabled": true } }), &["--autonomy"]).await;
+    let world = World::with(&json!({ "kubelet": { "enabled": true } }), &["--autonomy"]).await;
     let create = async |name: &str, node: &str, tolerations: Value| {
         let mut spec = pod_spec();
         (spec["nodeName"], spec["tolerations"]) = (node.into(), tolerations);
@@ -39,4 +40,23 @@ async fn the_pods_of_edge_nodes_lose_their_limits_until_they_opt_out() {
     expect("own", json!([7, 20, 300])).await;
     world.admin.delete("/apis/holdfast.io/v1alpha1/edgenodes/a").await.ok();
     expect("early", json!([300, 300])).await;
+
+    let _edge = world.node_edge("b", &["--kubelet"]).await;
+    expect("elsewhere", json!([null, null])).await;
+    assert_eq!(autonomy_in_deployment(&world).await, "true", "it follows kubelet.enabled");
+    // As in a rolling update, a replica from before still runs.
+    world.cluster.install(&json!({ "kubelet": { "enabled": true }, "autonomy": { "enabled": false } })).await;
+    assert_eq!(autonomy_in_deployment(&world).await, "false");
+    let _without_autonomy = Cloud::start(&world.cluster, &world.admin.base, &[]).await;
+    expect("elsewhere", json!([300, 300])).await;
+    until("the older replica may not lift them again", async || {
+        world.cloud.process.log().contains("ValidatingAdmissionPolicy")
+    })
+    .await;
+}
+
+async fn autonomy_in_deployment(world: &World) -> Value {
+    let deployment = world.admin.get("/apis/apps/v1/namespaces/holdfast/deployments/holdfast-cloud").await.ok();
+    let variables = deployment["spec"]["template"]["spec"]["containers"][0]["env"].as_array().unwrap();
+    variables.iter().find(|it| it["name"] == "HOLDFAST_AUTONOMY").unwrap()["value"].clone()
 }

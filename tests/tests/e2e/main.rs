@@ -11,6 +11,7 @@ mod compatibility;
 mod differential;
 mod events;
 mod hub_outages;
+mod hub_rights;
 mod informers;
 mod kinds;
 mod kubelet;

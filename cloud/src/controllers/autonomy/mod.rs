@@ -3,131 +3,124 @@
 
 mod tolerations;
 
-use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::StreamExt;
+use futures::stream::BoxStream;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::runtime::WatchStreamExt;
-use kube::runtime::watcher::Config;
+use kube::runtime::watcher::{self, Config, Event};
 use kube::{Api, Client, ResourceExt};
-use parking_lot::Mutex;
-use tokio::sync::{Notify, SetOnce};
-use tokio::time::Instant;
 
+use super::joined::JoinedNodes;
+use super::queue::WorkQueue;
 use crate::apiserver::TIMEOUT;
-use crate::identity::edge_node::EdgeNode;
-use crate::identity::watch::Observer;
 use crate::transport::follow;
 
-const RELIST_PAUSE: std::time::Duration = std::time::Duration::from_secs(10);
+const RELIST_PAUSE: Duration = Duration::from_secs(10);
+
+/// What becomes of the time limits in the tolerations of edges' pods.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Limits {
+    Lifted,
+    /// Autonomy is off, and may have been on before.
+    PutBack,
+}
 
 pub struct Autonomy {
     client: Client,
-    /// The edges that have joined as nodes.
-    nodes: Mutex<HashSet<String>>,
-    /// Set once `nodes` is whole. Before that, a patch could take a toleration from a pod that needs it.
-    knows_nodes: SetOnce<()>,
+    limits: Limits,
+    joined: Arc<JoinedNodes>,
     /// Nodes whose pods need a look.
-    pending: Mutex<BTreeSet<String>>,
-    work: Notify,
-}
-
-impl Observer for Autonomy {
-    fn note(&self, name: &str, edge: Option<&EdgeNode>) {
-        let is_node = edge.and_then(EdgeNode::live_key).is_some_and(|key| key.kubelet);
-        let has_changed = if is_node { self.nodes.lock().insert(name.into()) } else { self.nodes.lock().remove(name) };
-        // The first list of pods covers those of the first list of edges.
-        if has_changed && self.knows_nodes.initialized() {
-            self.enqueue(name.into());
-        }
-    }
-
-    fn listed(&self, names: &HashSet<String>) {
-        let gone = &*self.nodes.lock() - names;
-        gone.iter().for_each(|name| self.note(name, None));
-        let _ = self.knows_nodes.set(());
-    }
+    queue: Arc<WorkQueue>,
 }
 
 impl Autonomy {
-    pub fn new(client: Client) -> Self {
-        let (nodes, knows_nodes, pending, work) = Default::default();
-        Self { client, nodes, knows_nodes, pending, work }
+    pub fn new(client: Client, limits: Limits, joined: Arc<JoinedNodes>) -> Self {
+        let queue = Arc::new(WorkQueue::default());
+        if limits == Limits::Lifted {
+            let queue = queue.clone();
+            joined.on_change(move |name| queue.add(name));
+        }
+        Self { client, limits, joined, queue }
     }
 
-    /// Every replica does this. A patch names the version that it was made for, so they do not get in each other's way.
-    pub async fn run(self: Arc<Self>) {
-        self.knows_nodes.wait().await;
-        tokio::join!(self.follow_pods(), self.work());
-    }
-
-    fn enqueue(&self, node: String) {
-        self.pending.lock().insert(node);
-        self.work.notify_one();
+    pub async fn run(self) {
+        self.joined.known().await;
+        let find_work = async {
+            match self.limits {
+                Limits::Lifted => self.follow_pods().await,
+                Limits::PutBack => self.sweep_pods().await,
+            }
+        };
+        tokio::join!(find_work, self.queue.run("patch the tolerations of a node's pods", |node| self.reconcile(node)));
     }
 
     fn patch_for(&self, pod: &Pod) -> Option<serde_json::Value> {
         let node = pod.spec.as_ref()?.node_name.as_ref()?;
-        tolerations::patch(pod, self.nodes.lock().contains(node))
+        tolerations::patch(pod, self.limits == Limits::Lifted && self.joined.contains(node))
+    }
+
+    /// Queues the pod's node if the pod needs a patch, and says whether it does.
+    fn consider(&self, pod: &Pod) -> bool {
+        let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
+        let node = node.filter(|_| self.patch_for(pod).is_some());
+        node.inspect(|node| self.queue.add(node)).is_some()
+    }
+
+    fn scheduled_pods(&self) -> BoxStream<'static, watcher::Result<Event<Pod>>> {
+        follow(Api::all(self.client.clone()), Config::default().fields("spec.nodeName!="), RELIST_PAUSE)
     }
 
     async fn follow_pods(&self) {
-        let scheduled = Config::default().fields("spec.nodeName!=");
-        let mut pods = follow(Api::<Pod>::all(self.client.clone()), scheduled, RELIST_PAUSE).applied_objects().boxed();
-        let mut failing = false;
+        let mut pods = self.scheduled_pods().applied_objects().boxed();
+        let mut is_failing = false;
         while let Some(pod) = pods.next().await {
-            let was_failing = std::mem::replace(&mut failing, pod.is_err());
+            let was_failing = std::mem::replace(&mut is_failing, pod.is_err());
             match pod {
-                Ok(pod) if self.patch_for(&pod).is_some() => {
-                    if let Some(node) = pod.spec.and_then(|it| it.node_name) {
-                        self.enqueue(node);
-                    }
-                }
+                Ok(pod) => _ = self.consider(&pod),
                 Err(error) if !was_failing => {
-                    tracing::warn!(%error, "cannot watch pods; is the chart's autonomy.enabled set?")
+                    tracing::warn!(%error, "cannot watch pods; is the chart's kubelet.enabled set?")
                 }
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// Lists the pods until none has a lifted limit. It does not watch them, or it would undo the work of the replicas
+    /// that take its place when autonomy is turned on.
+    async fn sweep_pods(&self) {
+        while self.has_lifted_limits().await {
+            tokio::time::sleep(RELIST_PAUSE).await;
+        }
+    }
+
+    async fn has_lifted_limits(&self) -> bool {
+        let mut events = self.scheduled_pods();
+        let mut has_found = false;
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(Event::InitApply(pod)) => has_found |= self.consider(&pod),
+                Ok(Event::InitDone) => break,
+                // Without kubelet.enabled the hub has no right to pods.
+                Err(watcher::Error::InitialListFailed(kube::Error::Api(status))) if status.code == 403 => break,
                 _ => {}
             }
         }
+        has_found
     }
 
-    async fn work(&self) {
-        let backoff = ExponentialBuilder::new().with_max_delay(std::time::Duration::from_secs(30)).without_max_times();
-        let (mut failing, mut pauses, mut retry) = (BTreeSet::new(), backoff.build(), Instant::now());
-        loop {
-            let mut pending = tokio::select! {
-                () = self.work.notified() => BTreeSet::new(),
-                () = tokio::time::sleep_until(retry), if !failing.is_empty() => {
-                    retry = Instant::now() + pauses.next().unwrap_or_default();
-                    failing.clone()
-                }
-            };
-            pending.append(&mut self.pending.lock());
-            for node in pending {
-                match self.reconcile(&node).await.map_err(|error| format!("{error:#}")) {
-                    Ok(()) => _ = failing.remove(&node),
-                    Err(error) if failing.insert(node.clone()) => {
-                        tracing::warn!(node, error, "cannot patch a pod's tolerations; trying again");
-                        (pauses, retry) = (backoff.build(), Instant::now());
-                    }
-                    Err(_) => {}
-                }
-            }
-        }
-    }
-
-    async fn reconcile(&self, node: &str) -> anyhow::Result<()> {
-        let (all, on_node) =
-            (Api::<Pod>::all(self.client.clone()), ListParams::default().fields(&format!("spec.nodeName={node}")));
+    async fn reconcile(&self, node: String) -> anyhow::Result<()> {
+        let all = Api::<Pod>::all(self.client.clone());
+        let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
         let mut outcome = Ok(());
         for pod in tokio::time::timeout(TIMEOUT, all.list(&on_node)).await?? {
             let Some(patch) = self.patch_for(&pod).map(Patch::Merge) else { continue };
             let pods = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
             match tokio::time::timeout(TIMEOUT, pods.patch(&pod.name_any(), &PatchParams::default(), &patch)).await? {
-                // The pod has changed or gone, and the watch will tell.
+                // The pod has changed or gone, and the watch or the next list will tell.
                 Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => {}
                 // One pod that cannot be patched must not leave the others unprotected.
                 patched => outcome = outcome.and(patched.map(drop)),

@@ -35,3 +35,49 @@ subjects:
 {{- define "holdfast.dns.metadata" -}}
 {{ include "holdfast.metadata" (list (index . 0) "holdfast-dns" (index . 1)) | replace "name: holdfast-cloud" "name: holdfast-dns" }}
 {{- end }}
+
+{{/* "true" if a part is on, and else empty. With `auto` it follows kubelet.enabled. Takes (list $ name). */}}
+{{- define "holdfast.isOn" -}}
+{{- $setting := dig (index . 1) "enabled" "auto" (index . 0).Values.AsMap | toString -}}
+{{- if or (eq $setting "true") (and (eq $setting "auto") (index . 0).Values.kubelet.enabled) }}true{{ end -}}
+{{- end }}
+
+{{/* The hub's name as a user. */}}
+{{- define "holdfast.user" -}}
+system:serviceaccount:{{ .Release.Namespace }}:holdfast-cloud
+{{- end }}
+
+{{/* An admission policy's binding, and the policy up to its `spec:`. Takes (list $ name paramRef). */}}
+{{- define "holdfast.policy" -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+{{ include "holdfast.metadata" (list (index . 0) (index . 1) "") }}
+spec:
+  policyName: {{ index . 1 }}
+  validationActions: [Deny]
+  {{- with index . 2 }}
+  paramRef: {{ . }}
+  {{- end }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+{{ include "holdfast.metadata" (list (index . 0) (index . 1) "") }}
+spec:
+{{- end }}
+
+{{/* A policy's condition that the hub's own account is asking. */}}
+{{- define "holdfast.isHub" -}}
+{name: is-the-hub, expression: "request.userInfo.username == '{{ include "holdfast.user" . }}'"}
+{{- end }}
+
+{{/* CEL that is true if two maps differ in none but the given keys. Takes (list new old keys). */}}
+{{- define "holdfast.sameBut" -}}
+{{- $new := printf "dyn(%s)" (index . 0) }}{{ $old := printf "dyn(%s)" (index . 1) }}{{ $keys := toJson (index . 2) -}}
+{{ $new }}.all(key, key in {{ $keys }} || key in {{ $old }} && {{ $new }}[key] == {{ $old }}[key]) && {{ $old }}.all(key, key in {{ $keys }} || key in {{ $new }})
+{{- end }}
+
+{{/* CEL that is true if a role has a rule that names a user. Takes (list role user). */}}
+{{- define "holdfast.roleHas" -}}
+{{- $rules := printf "%s.rules" (index . 0) -}}
+has({{ $rules }}) && dyn({{ $rules }}) != null && {{ $rules }}.exists(rule, {{ index . 1 }} in rule.?resourceNames.orValue([]))
+{{- end }}

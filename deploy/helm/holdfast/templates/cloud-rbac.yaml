@@ -36,18 +36,25 @@ rules:
   - {apiGroups: [holdfast.io], resources: [edgenodes], verbs: [get, list, watch, create, patch]}
   - {apiGroups: [holdfast.io], resources: [edgenodes/status], verbs: [patch]}
   - {apiGroups: [holdfast.io], resources: [fleettokens], verbs: [get, list, create, patch, delete]}
-  # To keep a fleet off the names of other nodes, and for the address of a NodePort.
-  - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
+  # To tell edges' Nodes from the others, and for the address of a NodePort.
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [holdfast-cloud-nodes], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [groups], resourceNames: ["holdfast:edges"], verbs: [impersonate]}
   # To keep discovery current.
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list, watch]}
   {{- if .Values.kubelet.enabled }}
-  - {apiGroups: [""], resources: [groups], resourceNames: ["system:nodes"], verbs: [impersonate]}
+  - {apiGroups: [""], resources: [groups], resourceNames: ["system:nodes", "holdfast:nodes"], verbs: [impersonate]}
+  {{- if .Values.kubelet.nodeNames }}
   {{- $users := list }}
   {{- range .Values.kubelet.nodeNames }}{{ $users = append $users (print "system:node:" .) }}{{ end }}
   - {apiGroups: [""], resources: [users], resourceNames: {{ toJson $users }}, verbs: [impersonate]}
-  # What a kubelet, kube-proxy and CoreDNS read.
+  {{- else }}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [holdfast-cloud-nodes], verbs: [patch, escalate]}
+  {{- end }}
+  # To lift the limits of tolerations, and to put them back.
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  # What a kubelet, kube-proxy and CoreDNS read. Secrets are followed as a node that needs them.
   - apiGroups: [""]
     resources:
       [configmaps, endpoints, namespaces, nodes, persistentvolumeclaims, persistentvolumes, pods, serviceaccounts, services]
@@ -64,9 +71,6 @@ rules:
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   {{- end }}
-  {{- if .Values.autonomy.enabled }}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
-  {{- end }}
   # For informers. These have no resourceNames, since an informer follows all objects of a namespace.
   {{- range concat (.Values.edgeAccess.rules | default list) (.Values.cloudAccess.rules | default list) }}
   {{- $resources := list }}
@@ -77,3 +81,17 @@ rules:
   {{- end }}
 ---
 {{ include "holdfast.binding" (list $ "") }}
+{{- if and .Values.kubelet.enabled (not .Values.kubelet.nodeNames) }}
+---
+# The hub writes its one rule, with the nodes of the edges that have joined. cloud-policies.yaml allows nothing else there.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "holdfast.metadata" (list $ "holdfast-cloud-nodes" "") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+{{ include "holdfast.metadata" (list $ "holdfast-cloud-nodes" "") }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: holdfast-cloud-nodes}
+subjects:
+  - {kind: ServiceAccount, name: holdfast-cloud, namespace: {{ .Release.Namespace | quote }}}
+{{- end }}

@@ -49,11 +49,11 @@ spec:
             - {name: HOLDFAST_NAMESPACE, value: {{ .Release.Namespace | quote }}}
             - {name: HOLDFAST_LISTEN, value: "{{ .Values.listenAddress }}:10000"}
             - {name: HOLDFAST_ADMIN_LISTEN, value: "{{ .Values.listenAddress }}:10001"}
-            - {name: HOLDFAST_AUTONOMY, value: {{ .Values.autonomy.enabled | quote }}}
+            - {name: HOLDFAST_AUTONOMY, value: {{ include "holdfast.isOn" (list $ "autonomy") | default "false" | quote }}}
             - {name: HOLDFAST_SHARED_REVIEWS, value: {{ .Values.sharedReviews | default "auto" | quote }}}
             - {name: HOLDFAST_LOG_FORMAT, value: {{ .Values.log.format | quote }}}
             - {name: HOLDFAST_LOG_LEVEL, value: {{ .Values.log.level | quote }}}
-            {{- if (.Values.dns).enabled }}
+            {{- if include "holdfast.isOn" (list $ "dns") }}
             - {name: HOLDFAST_DNS_DOMAIN, value: {{ .Values.dns.domain | default "cluster.local" | quote }}}
             {{- end }}
             {{- if $tunnel.enabled }}

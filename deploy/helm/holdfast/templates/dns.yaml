@@ -1,4 +1,4 @@
-{{- if (.Values.dns).enabled }}
+{{- if include "holdfast.isOn" (list $ "dns") }}
 {{- if not .Values.kubelet.enabled }}{{ fail "dns.enabled needs kubelet.enabled: CoreDNS runs on the nodes of edges" }}{{ end }}
 {{- /* A pod on the host's network needs the privileged Pod Security level, which kube-system has. */}}
 {{- $namespace := "kube-system" }}

@@ -63,7 +63,8 @@ impl Crew {
 
     /// Each follows its pods, their Secrets, its Node and all Services, as its kubelet, and renews a lease.
     pub async fn nodes(&self, world: &World, count: usize) -> Vec<Simulated> {
-        let named = |number| json!({ "metadata": { "name": node_name(number) } });
+        let named =
+            |number| json!({ "metadata": { "name": node_name(number), "labels": { "holdfast.io/edge": "true" } } });
         for path in ["/api/v1/nodes", "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"] {
             fill(&world.admin, path, 0..count, named).await;
         }

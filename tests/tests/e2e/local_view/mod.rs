@@ -101,7 +101,8 @@ impl Bench {
         let flags = ["--controllers=endpointslice", "--kube-api-qps=1000", "--max-endpoints-per-slice=3"];
         let controller = world.cluster.start_controller("kube-controller-manager", &flags).await;
         for node in ["a", "b"] {
-            let metadata = json!({ "name": node, "labels": { "topology.kubernetes.io/zone": format!("zone-{node}") } });
+            let labels = json!({ "topology.kubernetes.io/zone": format!("zone-{node}"), "holdfast.io/edge": "true" });
+            let metadata = json!({ "name": node, "labels": labels });
             world.admin.post("/api/v1/nodes", &json!({ "metadata": metadata })).await.ok();
         }
         let (edge, address) = world.node_edge("a", &["--kubelet"]).await;

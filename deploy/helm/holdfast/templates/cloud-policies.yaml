@@ -1,0 +1,110 @@
+# What RBAC cannot say of the hub's rights. These are there whatever the values are: a policy takes a moment to count,
+# so it must be in force before a right that it limits is given.
+{{ include "holdfast.policy" (list $ "holdfast-cloud-role" "") }}
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [rbac.authorization.k8s.io]
+        apiVersions: [v1]
+        resources: [clusterroles]
+        resourceNames: [holdfast-cloud-nodes]
+        operations: [UPDATE]
+  matchConditions: [{{ include "holdfast.isHub" $ }}]
+  variables:
+    - {name: rules, expression: "has(object.rules) && dyn(object.rules) != null ? object.rules : []"}
+  validations:
+    - expression: >-
+        {{ include "holdfast.sameBut" (list "object" "oldObject" (list "metadata" "rules")) }} &&
+        {{ include "holdfast.sameBut" (list "object.metadata" "oldObject.metadata" (list "managedFields")) }}
+      message: the hub may change nothing of its role but the rules
+      reason: Forbidden
+    # A rule without names would be one for all users.
+    - expression: >-
+        size(variables.rules) <= 1 && variables.rules.all(rule,
+          size(dyn(rule)) == 4 && has(rule.apiGroups) && has(rule.resources) && has(rule.resourceNames) &&
+          rule.apiGroups == [''] && rule.resources == ['users'] && rule.verbs == ['impersonate'] &&
+          size(rule.resourceNames) > 0 && rule.resourceNames.all(user, user.startsWith('system:node:')))
+      message: the hub's role may have one rule, which lets it impersonate nodes by name
+      reason: Forbidden
+---
+# This one is checked once for each Node that is no edge's.
+{{ include "holdfast.policy" (list $ "holdfast-cloud-node-names" `{parameterNotFoundAction: Allow, selector: {matchExpressions: [{key: holdfast.io/edge, operator: NotIn, values: ["true"]}]}}`) }}
+  paramKind: {apiVersion: v1, kind: Node}
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [rbac.authorization.k8s.io]
+        apiVersions: [v1]
+        resources: [clusterroles]
+        resourceNames: [holdfast-cloud-nodes]
+        operations: [UPDATE]
+  matchConditions: [{{ include "holdfast.isHub" $ }}]
+  variables:
+    - {name: user, expression: "'system:node:' + params.metadata.name"}
+  validations:
+    - expression: >-
+        !({{ include "holdfast.roleHas" (list "object" "variables.user") }}) ||
+        {{ include "holdfast.roleHas" (list "oldObject" "variables.user") }}
+      messageExpression: "'the Node ' + params.metadata.name + ' lacks the label holdfast.io/edge=true'"
+      reason: Forbidden
+---
+# The hub could take a name before the cloud's node of that name comes. Its own requests have the group holdfast:nodes.
+{{ include "holdfast.policy" (list $ "holdfast-taken-node-names" "{parameterNotFoundAction: Allow, name: holdfast-cloud-nodes}") }}
+  paramKind: {apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRole}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [CREATE]}
+  matchConditions:
+    - name: is-a-kubelet-without-an-edge
+      expression: "'system:nodes' in request.userInfo.groups && !('holdfast:nodes' in request.userInfo.groups)"
+  validations:
+    - expression: >-
+        !({{ include "holdfast.roleHas" (list "params" "request.userInfo.username") }})
+      messageExpression: "'an edge has this name; to free it: kubectl delete edgenode ' + object.metadata.name"
+      reason: Forbidden
+---
+{{ include "holdfast.policy" (list $ "holdfast-cloud-pods" "") }}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}
+  matchConditions: [{{ include "holdfast.isHub" $ }}]
+  variables:
+    - {name: annotations, expression: "object.metadata.?annotations.orValue({})"}
+    - {name: oldAnnotations, expression: "oldObject.metadata.?annotations.orValue({})"}
+    # This is allowed on a node that has ceased to be an edge's too.
+    - name: putsLimitsBack
+      expression: >-
+        'holdfast.io/toleration-seconds' in variables.oldAnnotations &&
+        !('holdfast.io/toleration-seconds' in variables.annotations)
+  validations:
+    - expression: >-
+        {{ include "holdfast.sameBut" (list "object.spec" "oldObject.spec" (list "tolerations")) }} &&
+        {{ include "holdfast.sameBut" (list "object.metadata" "oldObject.metadata" (list "annotations" "generation" "managedFields")) }} &&
+        {{ include "holdfast.sameBut" (list "variables.annotations" "variables.oldAnnotations" (list "holdfast.io/toleration-seconds")) }}
+      message: the hub may change nothing of a pod but its tolerations
+      reason: Forbidden
+    {{- if include "holdfast.isOn" (list $ "autonomy") }}
+    - expression: >-
+        variables.putsLimitsBack || has(oldObject.spec.nodeName) && authorizer.group('').resource('users')
+          .name('system:node:' + oldObject.spec.nodeName).check('impersonate').allowed()
+      message: the hub may change only the pods of edges' nodes
+      reason: Forbidden
+    {{- else }}
+    - expression: variables.putsLimitsBack
+      message: the chart's autonomy.enabled is off, so the hub may only put limits back
+      reason: Forbidden
+    {{- end }}
+---
+# Others may use the hub's namespace too. In kube-system, a new Secret can be a token that joins any node.
+{{ include "holdfast.policy" (list $ "holdfast-cloud-namespace" "") }}
+  matchConstraints:
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [secrets], operations: [CREATE]}
+      - {apiGroups: [coordination.k8s.io], apiVersions: [v1], resources: [leases], operations: [CREATE, UPDATE, DELETE]}
+  matchConditions: [{{ include "holdfast.isHub" $ }}]
+  validations:
+    - expression: >-
+        request.resource.resource == 'leases' ? request.name.startsWith('holdfast-replica-') :
+        request.name == 'holdfast-ca' && dyn(object).type == 'kubernetes.io/tls'
+      message: the hub may write only its CA and the Leases of its replicas
+      reason: Forbidden

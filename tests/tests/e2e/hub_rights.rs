@@ -1,0 +1,254 @@
+//! What a thief can do with the hub's own token, and that the hub needs no more.
+
+use futures::StreamExt;
+use holdfast_proto::wire::Body;
+use holdfast_tests::api::{Answer, Api};
+use holdfast_tests::cloud::{ACCOUNT, join_token};
+use holdfast_tests::cluster::NAMESPACE;
+use holdfast_tests::objects::{labels, pod_spec, rule};
+use holdfast_tests::raw::Identity;
+use holdfast_tests::{World, until};
+use serde_json::{Value, json};
+
+const DEFAULT: &str = "/api/v1/namespaces/default";
+const EDGE_NODES: &str = "/apis/holdfast.io/v1alpha1/edgenodes";
+const NODES: &str = "/api/v1/nodes";
+const ROLE: &str = "/apis/rbac.authorization.k8s.io/v1/clusterroles/holdfast-cloud-nodes";
+
+/// With the README's values.
+async fn start() -> World {
+    let values = json!({ "kubelet": { "enabled": true }, "tunnel": { "enabled": true } });
+    let world = World::with(&values, &["--autonomy"]).await;
+    let thief = thief(&world).await;
+    until("the policies count", async || {
+        let of_role = thief.patch(&format!("{ROLE}?dryRun=All"), &labels(json!({ "a": "b" }))).await;
+        let of_namespace = thief.post("/api/v1/namespaces/holdfast/secrets?dryRun=All", &named("a")).await;
+        [of_role, of_namespace].iter().all(|answer| answer.text().contains("denied request"))
+    })
+    .await;
+    world
+}
+
+async fn thief(world: &World) -> Api {
+    world.admin.with_token(&world.cluster.token(NAMESPACE, "holdfast-cloud").await)
+}
+
+fn acting_as(api: &Api, user: &str, group: &str) -> Api {
+    api.with_headers(&[("impersonate-user", user.into()), ("impersonate-group", group.into())])
+}
+
+fn as_node(api: &Api, name: &str) -> Api {
+    acting_as(api, &format!("system:node:{name}"), "system:nodes")
+}
+
+fn named(name: &str) -> Value {
+    json!({ "metadata": { "name": name } })
+}
+
+/// An `EdgeNode` as the join of a node leaves it.
+fn joined(name: &str) -> Value {
+    let spec = json!({ "key": { "sha256": "0", "kubelet": true } });
+    json!({ "apiVersion": "holdfast.io/v1alpha1", "kind": "EdgeNode", "metadata": { "name": name }, "spec": spec })
+}
+
+/// A patch that gives a role one rule.
+fn impersonating(users: Value) -> Value {
+    let mut only = rule("", "users", "impersonate");
+    only["resourceNames"] = users;
+    json!({ "rules": [only] })
+}
+
+async fn create_pod(world: &World, name: &str, node: &str, secret: &str) {
+    let mut spec = pod_spec();
+    spec["nodeName"] = node.into();
+    spec["volumes"] = json!([{ "name": "secret", "secret": { "secretName": secret } }]);
+    world.admin.post(&format!("{DEFAULT}/pods"), &json!({ "metadata": { "name": name }, "spec": spec })).await.ok();
+}
+
+#[track_caller]
+fn assert_refused_by_policy(answer: &Answer) {
+    assert!(answer.expect(403).contains("denied request"), "{answer:?}");
+}
+
+#[tokio::test]
+async fn a_stolen_hub_acts_as_edges_and_their_nodes_and_as_nobody_else() {
+    let world = start().await;
+    let thief = thief(&world).await;
+    world.admin.post(NODES, &named("cloud")).await.ok();
+    for (user, group) in
+        [("admin", "system:nodes"), ("system:node:cloud", "system:nodes"), ("system:node:a", "system:masters")]
+    {
+        assert!(acting_as(&thief, user, group).get("/api").await.expect(403).contains("cannot impersonate"));
+    }
+
+    // It may make any `EdgeNode`, but that gives it no cloud node.
+    thief.post(EDGE_NODES, &joined("cloud")).await.ok();
+    let create = async |number| _ = world.admin.post(EDGE_NODES, &joined(&format!("shop-{number}"))).await.ok();
+    futures::stream::iter(0..5000).for_each_concurrent(16, create).await;
+    let users = async || world.admin.get(ROLE).await.ok()["rules"][0]["resourceNames"].take();
+    until("all shops are in the role", async || users().await.as_array().is_some_and(|it| it.len() == 5000)).await;
+    until("that counts", async || as_node(&thief, "shop-4999").get("/api").await.code == 200).await;
+    as_node(&thief, "cloud").get("/api").await.expect(403);
+
+    let with = async |user: &str| {
+        let mut all = users().await;
+        all.as_array_mut().unwrap().push(user.into());
+        impersonating(all)
+    };
+    let mut as_group = impersonating(json!(["system:node:a"]));
+    as_group["rules"][0]["resources"] = json!(["users", "groups"]);
+    let mut two_rules = impersonating(json!(["system:node:a"]));
+    two_rules["rules"].as_array_mut().unwrap().push(rule("", "secrets", "list"));
+    let owner = json!({ "apiVersion": "v1", "kind": "Node", "name": "gone", "uid": "gone" });
+    for patch in [
+        with("admin").await,
+        with("system:node:cloud").await,
+        impersonating(json!([])),
+        as_group,
+        two_rules,
+        json!({ "rules": [rule("*", "*", "*")] }),
+        labels(json!({ "rbac.authorization.k8s.io/aggregate-to-view": "true" })),
+        json!({ "metadata": { "ownerReferences": [owner] } }),
+        json!({ "aggregationRule": { "clusterRoleSelectors": [{}] } }),
+    ] {
+        assert_refused_by_policy(&thief.patch(ROLE, &patch).await);
+    }
+    for (group, resources, verbs) in [
+        (
+            "rbac.authorization.k8s.io",
+            "clusterroles clusterrolebindings roles rolebindings",
+            "create patch bind escalate",
+        ),
+        (
+            "admissionregistration.k8s.io",
+            "validatingadmissionpolicies validatingadmissionpolicybindings",
+            "patch delete",
+        ),
+        ("", "nodes serviceaccounts/token pods/exec pods/ephemeralcontainers", "create patch update delete"),
+        ("", "serviceaccounts", "impersonate"),
+        ("apps", "deployments daemonsets", "create patch"),
+    ] {
+        for resource in resources.split(' ') {
+            for verb in verbs.split(' ') {
+                assert!(!world.cluster.allows(ACCOUNT, &rule(group, resource, verb)).await, "{verb} {resource}");
+            }
+        }
+    }
+
+    // Nor does a name that it takes before a cloud node of that name comes.
+    thief.post(EDGE_NODES, &joined("direct")).await.ok();
+    until("it has the name", async || as_node(&thief, "direct").get("/api").await.code == 200).await;
+    let kubelet = world.admin.with_token(&format!("{}-node", world.cluster.token));
+    assert_refused_by_policy(&kubelet.post(NODES, &named("direct")).await);
+    world.admin.delete(&format!("{EDGE_NODES}/direct")).await.ok();
+    until("the name is given back", async || kubelet.post(NODES, &named("direct")).await.code == 201).await;
+    as_node(&thief, "direct").get("/api").await.expect(403);
+}
+
+#[tokio::test]
+async fn a_stolen_hub_reads_no_other_secret_and_changes_nothing_but_tolerations() {
+    let world = start().await;
+    let thief = thief(&world).await;
+    world.admin.post(NODES, &named("cloud")).await.ok();
+    for node in ["a", "cloud"] {
+        world.admin.post(&format!("{DEFAULT}/secrets"), &named(node)).await.ok();
+        create_pod(&world, node, node, node).await;
+    }
+    create_pod(&world, "pending", "", "cloud").await;
+    let _edge = world.node_edge("a", &["--kubelet"]).await;
+
+    as_node(&thief, "a").get(&format!("{DEFAULT}/secrets/a")).await.ok();
+    let as_edge = acting_as(&thief, "system:serviceaccount:holdfast-edges:a", "holdfast:edges");
+    for api in [&thief, &as_node(&thief, "a"), &as_edge] {
+        for path in ["secrets", "secrets/cloud", "secrets?fieldSelector=metadata.name=cloud", "secrets?watch=1"] {
+            api.get(&format!("{DEFAULT}/{path}")).await.expect(403);
+        }
+    }
+
+    let patch = async |pod: &str, patch: &Value| thief.patch(&format!("{DEFAULT}/pods/{pod}"), patch).await;
+    let tolerating = async |pod: &str| {
+        let mut all = world.admin.get(&format!("{DEFAULT}/pods/{pod}")).await.ok()["spec"]["tolerations"].take();
+        all.as_array_mut().unwrap().push(json!({ "key": "holdfast.io/edge", "operator": "Exists" }));
+        json!({ "spec": { "tolerations": all } })
+    };
+    until("the hub has lifted the limits", async || {
+        world.admin.get(&format!("{DEFAULT}/pods/a")).await.text().contains("holdfast.io/toleration-seconds")
+    })
+    .await;
+    patch("a", &tolerating("a").await).await.ok();
+    for pod in ["cloud", "pending"] {
+        assert_refused_by_policy(&patch(pod, &tolerating(pod).await).await);
+    }
+    let mut other_image = world.admin.get(&format!("{DEFAULT}/pods/a")).await.ok()["spec"]["containers"].take();
+    other_image[0]["image"] = "example.com/other:1".into();
+    let owner = json!({ "apiVersion": "v1", "kind": "Node", "name": "gone", "uid": "gone" });
+    for change in [
+        json!({ "spec": { "containers": other_image } }),
+        json!({ "spec": { "activeDeadlineSeconds": 1 } }),
+        labels(json!({ "app": "bank" })),
+        json!({ "metadata": { "annotations": { "other": "1" } } }),
+        json!({ "metadata": { "ownerReferences": [owner] } }),
+        json!({ "metadata": { "finalizers": ["example.com/stay"] } }),
+    ] {
+        for pod in ["a", "cloud"] {
+            assert_refused_by_policy(&patch(pod, &change).await);
+        }
+    }
+
+    // Its namespace may be one that others use too.
+    let token = json!({ "metadata": { "name": "bootstrap-token-abcdef" }, "type": "bootstrap.kubernetes.io/token" });
+    assert_refused_by_policy(&thief.post("/api/v1/namespaces/holdfast/secrets", &token).await);
+    let leases = "/apis/coordination.k8s.io/v1/namespaces/holdfast/leases";
+    world.admin.post(leases, &named("a-controller")).await.ok();
+    assert_refused_by_policy(&thief.delete(&format!("{leases}/a-controller")).await);
+}
+
+#[tokio::test]
+async fn a_node_that_exists_becomes_an_edges_only_once_it_has_the_label() {
+    let world = start().await;
+    world.admin.post(NODES, &named("a")).await.ok();
+    let device = Identity::joining("a", &join_token(&world.cluster, "a", &["--kubelet"]).await);
+    let hindrance = async || match device.inquire(world.cloud.address, false).await {
+        Body::Prospect(prospect) => prospect.hindrance,
+        other => panic!("{other:?}"),
+    };
+    assert!(hindrance().await.ends_with("kubectl label node a holdfast.io/edge=true"));
+    world.admin.patch(&format!("{NODES}/a"), &labels(json!({ "holdfast.io/edge": "true" }))).await.ok();
+    assert_eq!(hindrance().await, "");
+    let (edge, address) = world.node_edge("a", &["--kubelet"]).await;
+    edge.as_kubelet(address).get(&format!("{NODES}/a")).await.ok();
+}
+
+#[tokio::test]
+async fn a_secret_is_followed_once_as_whoever_may_read_it() {
+    let (mut world, shared) = (start().await, format!("{DEFAULT}/secrets/shared"));
+    let by_name = format!("{DEFAULT}/secrets?fieldSelector=metadata.name=shared");
+    let mut nodes = Vec::new();
+    for name in ["a", "b"] {
+        create_pod(&world, name, name, "shared").await;
+        let (edge, address) = world.node_edge(name, &["--kubelet"]).await;
+        let kubelet = edge.as_kubelet(address);
+        kubelet.get(&shared).await.expect(404);
+        nodes.push((kubelet.watch(&format!("{by_name}&watch=1")).await, edge));
+    }
+    world.admin.post(&format!("{DEFAULT}/secrets"), &named("shared")).await.ok();
+    for (watch, _) in &mut nodes {
+        assert_eq!(watch.next_line().await, "ADDED shared");
+    }
+    assert_eq!(world.cloud.process.log().matches("has synced scope=secrets").count(), 1);
+
+    // The node that has asked last loses its right, and the informer must list again.
+    world.admin.delete(&format!("{DEFAULT}/pods/b?gracePeriodSeconds=0")).await.ok();
+    world.cluster.stop_apiserver();
+    world.cluster.start_apiserver().await;
+    world.admin.patch(&shared, &labels(json!({ "round": "2" }))).await.ok();
+    let (watch, edge) = &mut nodes[0];
+    assert_eq!(watch.next_line().await, "MODIFIED shared");
+
+    // A pod that reads Secrets by a role of its own still has them offline.
+    let reader = edge.api.with_token(&world.cluster.account("reader", &[rule("", "secrets", "list watch")]).await);
+    let all = reader.items(&format!("{DEFAULT}/secrets")).await;
+    edge.restart_offline().await;
+    assert_eq!((reader.items(&format!("{DEFAULT}/secrets")).await, all.len()), (all, 1));
+    assert!(!world.admin.get("/api/v1/events").await.text().contains("may not list and watch"));
+}
