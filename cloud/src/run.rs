@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::admin::Admin;
 use crate::apiserver::ApiServer;
-use crate::controllers::{Autonomy, JoinedNodes, Limits, NodeNames};
+use crate::controllers::{Autonomy, JoinedNodes, Limits, NodeLabels, NodeNames};
 use crate::discovery;
 use crate::dynamic::{Access, Controller, Recheck, Sharing};
 use crate::hub::{Arrivals, Hub, Members, Orphans, Reporter, Unready};
@@ -63,6 +63,7 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     let limits = if settings.autonomy { Limits::Lifted } else { Limits::PutBack };
     let mut background = JoinSet::new();
     background.spawn(node_names.clone().run());
+    background.spawn(NodeLabels::new(api.clone(), &edges_namespace, joined.clone(), node_names.clone()).run());
     background.spawn(Autonomy::new(client.clone(), limits, joined.clone()).run());
     let observers: Vec<Arc<dyn Observer>> = vec![members.clone(), unready, joined];
     background.spawn(watch::follow(client.clone(), observers));

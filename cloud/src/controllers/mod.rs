@@ -4,9 +4,11 @@
 
 mod autonomy;
 mod joined;
+mod node_labels;
 mod node_names;
 mod queue;
 
 pub use self::autonomy::{Autonomy, Limits};
 pub use self::joined::JoinedNodes;
+pub use self::node_labels::NodeLabels;
 pub use self::node_names::NodeNames;

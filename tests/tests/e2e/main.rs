@@ -10,6 +10,7 @@ mod cluster_faults;
 mod compatibility;
 mod differential;
 mod events;
+mod guest;
 mod hub_outages;
 mod hub_rights;
 mod informers;

@@ -1,0 +1,107 @@
+//! Labels edges' Nodes, so that the cluster's controllers do not take them for the cloud's.
+//!
+//! The hub does it, as each node, so it also reaches shops that are offline or have an older agent.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::ensure;
+use futures::StreamExt;
+use holdfast_proto::api::node::EDGE_LABEL;
+use http::{Request, header};
+use k8s_openapi::api::core::v1::Node;
+use kube::core::PartialObjectMeta;
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::Config;
+use kube::{Api, ResourceExt};
+use serde_json::{Value, json};
+
+use super::joined::JoinedNodes;
+use super::node_names::NodeNames;
+use super::queue::WorkQueue;
+use crate::apiserver::{Actor, ApiServer, Identity};
+use crate::transport::follow;
+
+const RELIST_PAUSE: Duration = Duration::from_secs(10);
+/// A Node with this annotation has had [`DEFAULTS`] once, so an operator can take them away.
+const HAS_DEFAULTS: &str = "holdfast.io/labelled";
+const DEFAULTS: [(&str, &str); 3] = [
+    // Offline shops then do not make the node controller slow down or stop its evictions.
+    ("node.kubernetes.io/exclude-disruption", "true"),
+    // That controller has one queue of evictions for each region and zone.
+    ("topology.kubernetes.io/region", "holdfast-edge"),
+    ("node.kubernetes.io/exclude-from-external-load-balancers", "true"),
+];
+
+pub struct NodeLabels {
+    api: ApiServer,
+    edges_namespace: String,
+    joined: Arc<JoinedNodes>,
+    names: Arc<NodeNames>,
+    queue: Arc<WorkQueue>,
+}
+
+/// A merge patch, unless the Node is as it should be.
+fn patch_for(node: &PartialObjectMeta<Node>) -> Option<Value> {
+    let has_defaults = node.annotations().contains_key(HAS_DEFAULTS);
+    if has_defaults && node.labels().get(EDGE_LABEL).is_some_and(|value| value == "true") {
+        return None;
+    }
+    let mut labels = BTreeMap::from([(EDGE_LABEL, "true")]);
+    if !has_defaults {
+        labels.extend(DEFAULTS.into_iter().filter(|(key, _)| !node.labels().contains_key(*key)));
+    }
+    let annotations = json!({ HAS_DEFAULTS: "true" });
+    let metadata = json!({ "resourceVersion": node.resource_version(), "labels": labels, "annotations": annotations });
+    Some(json!({ "metadata": metadata }))
+}
+
+impl NodeLabels {
+    pub fn new(api: ApiServer, edges_namespace: &str, joined: Arc<JoinedNodes>, names: Arc<NodeNames>) -> Self {
+        let queue = Arc::new(WorkQueue::default());
+        joined.on_change({
+            let queue = queue.clone();
+            move |name| queue.add(name)
+        });
+        Self { api, edges_namespace: edges_namespace.into(), joined, names, queue }
+    }
+
+    pub async fn run(self) {
+        self.joined.known().await;
+        self.joined.any().await;
+        tokio::join!(self.follow_nodes(), self.queue.run("label an edge's Node", |name| self.reconcile(name)));
+    }
+
+    fn nodes(&self) -> Api<PartialObjectMeta<Node>> {
+        Api::all(self.api.client())
+    }
+
+    async fn follow_nodes(&self) {
+        let mut nodes = follow(self.nodes(), Config::default(), RELIST_PAUSE).applied_objects().boxed();
+        while let Some(node) = nodes.next().await {
+            match node {
+                Ok(node) if self.joined.contains(&node.name_any()) && patch_for(&node).is_some() => {
+                    self.queue.add(&node.name_any());
+                }
+                Ok(_) => {}
+                Err(error) => tracing::debug!(%error, "cannot watch Nodes"),
+            }
+        }
+    }
+
+    async fn reconcile(&self, name: String) -> anyhow::Result<()> {
+        if !self.joined.contains(&name) {
+            return Ok(());
+        }
+        let Some(patch) = self.nodes().get_opt(&name).await?.as_ref().and_then(patch_for) else { return Ok(()) };
+        self.names.settle(&name).await;
+        let node = Actor::Kubelet(Identity::new(&self.edges_namespace, &name, true).into());
+        let request = Request::patch(format!("/api/v1/nodes/{name}"))
+            .header(header::CONTENT_TYPE, "application/merge-patch+json");
+        let reply = self.api.fetch(&node, request, patch.to_string().into()).await?;
+        // With 404 or 409 the Node has gone or changed, and the watch will tell.
+        ensure!(matches!(reply.code, 200 | 404 | 409), "{}", reply.message());
+        Ok(())
+    }
+}
