@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use holdfast_tests::api::Api;
-use holdfast_tests::cloud::{join_token, kubeconfig};
+use holdfast_tests::cloud::{Cloud, join_token, kubeconfig};
 use holdfast_tests::cluster::{Cluster, NAMESPACE};
 use holdfast_tests::edge::Setup;
 use holdfast_tests::objects::{CONFIGMAPS, crd, rule};
@@ -14,6 +14,7 @@ use holdfast_tests::{World, repository, until};
 use serde_json::{Value, json};
 
 const OURS: &str = "namespaces/holdfast";
+const DNS: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/holdfast-dns";
 const CA: &str = "/api/v1/namespaces/holdfast/secrets/holdfast-ca";
 
 #[tokio::test]
@@ -38,7 +39,7 @@ async fn an_upgrade_or_a_reinstall_keeps_the_ca_and_every_membership() {
         world.admin.get(path).await.expect(404);
     }
     world.cluster.install(&values).await;
-    world.cloud = holdfast_tests::cloud::Cloud::start(&world.cluster, &world.admin.base, &[]).await;
+    world.cloud = Cloud::start(&world.cluster, &world.admin.base, &[]).await;
     edge.link.retarget(world.cloud.address);
     edge.restart().await;
     until("the edge is served again", async || edge.api.get(CONFIGMAPS).await.is_fresh()).await;
@@ -160,15 +161,14 @@ async fn each_option_installs_and_a_mistake_is_named() {
     }
     tunnel["port"] = 8443.into();
     assert_eq!(port_with(&tunnel).await, 8443);
+    let _cloud = Cloud::start(&cluster, &cluster.admin.base, &[]).await;
+    until("the hub has made the DaemonSet", async || cluster.admin.get(DNS).await.code == 200).await;
     for (path, parts) in [
         (
             "/api/v1/namespaces/kube-system/configmaps/holdfast-dns",
             ["kubernetes shops.example", "forward . 192.0.2.1 [fd00::1]:53"],
         ),
-        (
-            "/apis/apps/v1/namespaces/kube-system/daemonsets/holdfast-dns",
-            ["OnDelete", r#""imagePullSecrets":[{"name":"a"}]"#],
-        ),
+        (DNS, ["OnDelete", r#""imagePullSecrets":[{"name":"a"}]"#]),
         ("/api/v1/namespaces/holdfast/services/holdfast-tunnel", ["LoadBalancer", r#""a":"b""#]),
         ("/apis/apps/v1/namespaces/holdfast/deployments/holdfast-cloud", ["192.0.2.9:10250", "status.podIP"]),
     ] {

@@ -3,12 +3,14 @@
 use holdfast_proto::wire::Body;
 use holdfast_tests::api::Api;
 use holdfast_tests::cloud::join_token;
+use holdfast_tests::cluster::NAMESPACE;
 use holdfast_tests::objects::{deployment, labels, pod_spec};
 use holdfast_tests::process::{Process, program, run};
 use holdfast_tests::raw::Identity;
-use holdfast_tests::{World, until};
+use holdfast_tests::{World, released, repository, until};
 use serde_json::{Value, json};
 
+const DNS: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/holdfast-dns";
 const EDGE_NODES: &str = "/apis/holdfast.io/v1alpha1/edgenodes";
 const NODES: &str = "/api/v1/nodes";
 const PODS: &str = "/api/v1/namespaces/default/pods";
@@ -154,4 +156,55 @@ async fn a_cloud_provider_cannot_delete_an_edges_node_and_a_person_can() {
     for person in ["admin", "system:admin", "kubernetes-admin", "someone@example.com"] {
         delete(person, "shop").await.ok();
     }
+}
+
+#[tokio::test]
+async fn helm_waits_for_no_offline_shop_and_no_upgrade_replaces_its_dns_pod() {
+    let old = released::LAST.chart();
+    let cluster = holdfast_tests::cluster::Cluster::start().await;
+    let values = json!({ "kubelet": { "enabled": true }, "dns": { "enabled": true }, "replicas": 0 });
+    cluster.install_chart(&old, &values).await;
+    join_token(&cluster, "shop-to-come", &[]).await;
+    create_shop(&cluster.admin, "shop").await;
+    let flags = ["--controllers=daemonset,deployment,replicaset,garbagecollector,disruption"];
+    let _controllers = cluster.start_controller("kube-controller-manager", &flags).await;
+    let admin = cluster.admin.clone();
+    let pods = async || {
+        let pods = admin.items("/api/v1/namespaces/kube-system/pods").await;
+        let staying = pods.iter().filter(|pod| pod["metadata"]["deletionTimestamp"].is_null());
+        staying.map(|pod| pod["metadata"]["uid"].clone()).collect::<Vec<_>>()
+    };
+    until("the shop has its pod", async || pods().await.len() == 1).await;
+    let (first_pod, first) = (pods().await, admin.get(DNS).await.ok());
+
+    let world = World::on(cluster, &values, &["--autonomy"]).await;
+    until("the hub has taken it over", async || admin.get(DNS).await.text().contains("ownerReferences")).await;
+    assert_eq!(admin.get(DNS).await.ok()["spec"], first["spec"]);
+    let chart = repository().join("deploy/helm/holdfast");
+    let upgrade = async |settings: &str| {
+        let settings = format!("--set=kubelet.enabled=true,replicas=0,{settings}");
+        let words =
+            ["upgrade", "holdfast", chart.to_str().unwrap(), "-n", NAMESPACE, "--wait", "--timeout=40s", &settings];
+        world.cluster.run("helm", &words).await.success();
+    };
+    upgrade("dns.image=example.com/dns:2,dns.pullSecrets[0].name=registry").await;
+    until("new pods get the new image", async || admin.get(DNS).await.text().contains("example.com/dns:2")).await;
+    assert_eq!(pods().await, first_pod);
+
+    // The hub may write what the chart says, and nothing else.
+    let thief = admin.with_token(&world.cluster.token(NAMESPACE, "holdfast-cloud").await);
+    for spec in [
+        json!({ "template": { "spec": { "nodeSelector": null } } }),
+        json!({ "template": { "spec": { "hostPID": true } } }),
+        json!({ "template": { "spec": { "containers": [{ "name": "coredns", "image": "example.com/other:1" }] } } }),
+        json!({ "template": { "metadata": { "labels": { "k8s-app": "kube-dns" } } } }),
+        json!({ "updateStrategy": { "type": "RollingUpdate" } }),
+    ] {
+        assert!(thief.patch(DNS, &json!({ "spec": spec })).await.expect(403).contains("ValidatingAdmissionPolicy"));
+    }
+
+    admin.delete(DNS).await.ok();
+    until("the hub makes it again", async || admin.get(DNS).await.text().contains("example.com/dns:2")).await;
+    upgrade("dns.enabled=false").await;
+    until("it goes with the chart's value", async || admin.get(DNS).await.code == 404).await;
 }

@@ -76,6 +76,20 @@ spec:
 {{ $new }}.all(key, key in {{ $keys }} || key in {{ $old }} && {{ $new }}[key] == {{ $old }}[key]) && {{ $old }}.all(key, key in {{ $keys }} || key in {{ $new }})
 {{- end }}
 
+{{/* A value as a CEL literal. The members of a literal must have one type, so each is made dynamic. */}}
+{{- define "holdfast.literal" -}}
+{{- $members := list -}}
+{{- if kindIs "map" . -}}
+{{- range $key, $value := . }}{{ $members = append $members (printf "%q: %s" $key (include "holdfast.literal" $value)) }}{{ end -}}
+dyn({ {{- join ", " $members -}} })
+{{- else if kindIs "slice" . -}}
+{{- range . }}{{ $members = append $members (include "holdfast.literal" .) }}{{ end -}}
+dyn([{{ join ", " $members }}])
+{{- else -}}
+dyn({{ toJson . }})
+{{- end -}}
+{{- end }}
+
 {{/* CEL that is true if a role has a rule that names a user. Takes (list role user). */}}
 {{- define "holdfast.roleHas" -}}
 {{- $rules := printf "%s.rules" (index . 0) -}}

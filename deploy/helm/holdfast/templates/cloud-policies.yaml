@@ -108,3 +108,20 @@
         request.name == 'holdfast-ca' && dyn(object).type == 'kubernetes.io/tls'
       message: the hub may write only its CA and the Leases of its replicas
       reason: Forbidden
+---
+{{ include "holdfast.policy" (list $ "holdfast-cloud-dns" "") }}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [apps], apiVersions: [v1], resources: [daemonsets], resourceNames: [holdfast-dns], operations: [CREATE, UPDATE]}
+  matchConditions: [{{ include "holdfast.isHub" $ }}]
+  validations:
+    {{- $spec := (include "holdfast.dns.daemonSet" $ | fromYaml).spec }}
+    - expression: >-
+        oldObject != null && object.spec == oldObject.spec ||
+        object.spec.updateStrategy.type == 'OnDelete' &&
+        object.spec.template.metadata.labels == {{ include "holdfast.literal" $spec.template.metadata.labels }} &&
+        object.spec.template.metadata.?annotations.orValue({}) ==
+          (oldObject == null ? {} : oldObject.spec.template.metadata.?annotations.orValue({})) &&
+        object.spec.template.spec == {{ include "holdfast.literal" $spec.template.spec }}
+      message: the hub may write the DaemonSet holdfast-dns only as the chart has it
+      reason: Forbidden

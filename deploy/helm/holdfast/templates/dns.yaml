@@ -49,44 +49,27 @@ data:
             max_concurrent 1000
         }
     }
+  # The hub makes the DaemonSet from this. Helm would wait for its pods, and in a fleet some shop is always offline.
+  daemonset.json: {{ include "holdfast.dns.daemonSet" $ | fromYaml | toJson | quote }}
 ---
-apiVersion: apps/v1
-kind: DaemonSet
-{{ include "holdfast.dns.metadata" (list $ $namespace) }}
-spec:
-  selector:
-    matchLabels: {app.kubernetes.io/name: holdfast-dns}
-  # A rolling update deletes the pods of offline nodes first. A link that returns for a moment would then leave a node without DNS.
-  updateStrategy: {type: OnDelete}
-  template:
-    metadata:
-      labels: {app.kubernetes.io/name: holdfast-dns}
-    spec:
-      serviceAccountName: holdfast-dns
-      priorityClassName: system-node-critical
-      nodeSelector: {holdfast.io/edge: "true"}
-      tolerations: [{operator: Exists}]
-      imagePullSecrets: {{ toJson .Values.dns.pullSecrets }}
-      enableServiceLinks: false
-      hostNetwork: true
-      dnsPolicy: Default
-      # It comes after the device's own. CoreDNS does not start without any, and a device that boots offline may have none.
-      dnsConfig: {nameservers: [127.0.0.53]}
-      volumes:
-        - {name: config, configMap: {name: holdfast-dns}}
-      containers:
-        - name: coredns
-          image: {{ .Values.dns.image | quote }}
-          imagePullPolicy: IfNotPresent
-          args: [-conf, /etc/coredns/Corefile]
-          volumeMounts:
-            - {name: config, mountPath: /etc/coredns, readOnly: true}
-          readinessProbe:
-            httpGet: {host: 127.0.0.1, port: 10553, path: /ready}
-          resources:
-            requests: {cpu: 20m, memory: 32Mi}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL], add: [NET_BIND_SERVICE]}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "holdfast.metadata" (list $ "holdfast-cloud-dns" $namespace) }}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [holdfast-dns], verbs: [get]}
+  # With a name, `create` allows only a server-side apply of that name.
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [holdfast-dns], verbs: [list, watch, create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+{{ include "holdfast.metadata" (list $ "holdfast-cloud-dns" $namespace) }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: holdfast-cloud-dns}
+subjects:
+  - {kind: ServiceAccount, name: holdfast-cloud, namespace: {{ .Release.Namespace | quote }}}
+{{- /* Helm deletes what a chart no longer has, here with every shop's DNS, unless it is marked to be kept. */}}
+{{- $present := lookup "apps/v1" "DaemonSet" $namespace "holdfast-dns" }}
+{{- if and $present (not (dig "metadata" "annotations" "helm.sh/resource-policy" "" $present)) }}
+---
+{{ include "holdfast.dns.daemonSet" $ }}
+{{- end }}
 {{- end }}

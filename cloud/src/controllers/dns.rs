@@ -1,0 +1,71 @@
+//! Makes CoreDNS's DaemonSet from the manifest in the chart's ConfigMap.
+//!
+//! If Helm made it, `helm upgrade --wait` would fail while any shop is offline. An admission policy holds the hub to
+//! the chart's manifest, and the ConfigMap owns the DaemonSet, so that both go together.
+
+use anyhow::Context;
+use futures::{StreamExt, future, stream};
+use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::{Patch, PatchParams};
+use kube::core::PartialObjectMeta;
+use kube::{Api, Client, Resource};
+
+use super::queue::WorkQueue;
+use crate::transport::follow_object;
+
+const NAMESPACE: &str = "kube-system";
+/// Of both the ConfigMap and the DaemonSet.
+const NAME: &str = "holdfast-dns";
+const MANIFEST_KEY: &str = "daemonset.json";
+
+pub struct Dns {
+    pub client: Client,
+}
+
+impl Dns {
+    pub async fn run(self) {
+        let queue = WorkQueue::default();
+        let manifests = follow_object(self.config_maps(), NAME).map(drop);
+        let daemon_sets = Api::<PartialObjectMeta<DaemonSet>>::namespaced(self.client.clone(), NAMESPACE);
+        let deletions = follow_object(daemon_sets, NAME).filter(|found| future::ready(found.is_none())).map(drop);
+        let follow = stream::select(manifests, deletions).for_each(|()| {
+            queue.add(NAME);
+            future::ready(())
+        });
+        tokio::join!(follow, queue.run("write the DaemonSet of edges' DNS", |_| self.reconcile()));
+    }
+
+    fn config_maps(&self) -> Api<ConfigMap> {
+        Api::namespaced(self.client.clone(), NAMESPACE)
+    }
+
+    async fn reconcile(&self) -> anyhow::Result<()> {
+        let config_map = match self.config_maps().get(NAME).await {
+            // The chart has DNS off.
+            Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => return Ok(()),
+            found => found?,
+        };
+        let Some(manifest) = config_map.data.as_ref().and_then(|data| data.get(MANIFEST_KEY)) else { return Ok(()) };
+        let mut wanted: DaemonSet = serde_json::from_str(manifest).context("the chart's manifest is not valid")?;
+        wanted.metadata.owner_references = Some(config_map.owner_ref(&()).into_iter().collect());
+        // A merge patch leaves alone what it does not name, and replaces a list whoever has written it.
+        wanted
+            .spec
+            .get_or_insert_default()
+            .template
+            .spec
+            .get_or_insert_default()
+            .image_pull_secrets
+            .get_or_insert_default();
+
+        let daemon_sets = Api::<DaemonSet>::namespaced(self.client.clone(), NAMESPACE);
+        match daemon_sets.patch(NAME, &PatchParams::default(), &Patch::Merge(&wanted)).await {
+            Err(kube::Error::Api(status)) if status.code == 404 => {
+                daemon_sets.patch(NAME, &PatchParams::apply("holdfast-cloud"), &Patch::Apply(&wanted)).await?
+            }
+            patched => patched?,
+        };
+        Ok(())
+    }
+}
