@@ -21,7 +21,7 @@ pub const PING_INTERVAL: Duration = Duration::from_secs(5);
 pub const PONG_TIMEOUT: Duration = Duration::from_secs(10);
 /// The apiserver ends a watch of [`follow`] after this long, so a longer silence is a dead connection.
 const FOLLOW_SECONDS: u32 = 20;
-/// After an error in [`follow_object`]. The right to the object may come with the next upgrade of the chart.
+/// After an error in [`follow_object`].
 const OBJECT_RELIST_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq)]

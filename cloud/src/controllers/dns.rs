@@ -41,15 +41,11 @@ impl Dns {
     }
 
     async fn reconcile(&self) -> anyhow::Result<()> {
-        let config_map = match self.config_maps().get(NAME).await {
-            // The chart has DNS off.
-            Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => return Ok(()),
-            found => found?,
-        };
+        let Some(config_map) = self.config_maps().get_opt(NAME).await? else { return Ok(()) };
         let Some(manifest) = config_map.data.as_ref().and_then(|data| data.get(MANIFEST_KEY)) else { return Ok(()) };
         let mut wanted: DaemonSet = serde_json::from_str(manifest).context("the chart's manifest is not valid")?;
         wanted.metadata.owner_references = Some(config_map.owner_ref(&()).into_iter().collect());
-        // A merge patch leaves alone what it does not name, and replaces a list whoever has written it.
+        // A merge patch leaves alone what it does not name, and the manifest has no empty list.
         wanted
             .spec
             .get_or_insert_default()

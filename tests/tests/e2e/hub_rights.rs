@@ -2,7 +2,7 @@
 
 use futures::StreamExt;
 use holdfast_proto::wire::Body;
-use holdfast_tests::api::{Answer, Api};
+use holdfast_tests::api::{Answer, Api, version};
 use holdfast_tests::cloud::{ACCOUNT, join_token};
 use holdfast_tests::cluster::NAMESPACE;
 use holdfast_tests::objects::{labels, pod_spec, rule};
@@ -63,6 +63,11 @@ async fn create_pod(world: &World, name: &str, node: &str, secret: &str) {
     spec["nodeName"] = node.into();
     spec["volumes"] = json!([{ "name": "secret", "secret": { "secretName": secret } }]);
     world.admin.post(&format!("{DEFAULT}/pods"), &json!({ "metadata": { "name": name }, "spec": spec })).await.ok();
+}
+
+/// The path of a watch that begins now.
+async fn from_now(world: &World, path: &str) -> String {
+    format!("{path}?watch=1&resourceVersion={}", version(&world.admin.get(path).await.ok()))
 }
 
 #[track_caller]
@@ -217,6 +222,22 @@ async fn a_node_that_exists_becomes_an_edges_only_once_it_has_the_label() {
     assert_eq!(hindrance().await, "");
     let (edge, address) = world.node_edge("a", &["--kubelet"]).await;
     edge.as_kubelet(address).get(&format!("{NODES}/a")).await.ok();
+
+    let role = world.admin.get(ROLE).await.ok();
+    world.cluster.install(&json!({ "kubelet": { "enabled": true } })).await;
+    assert_eq!(world.admin.get(ROLE).await.ok(), role, "an upgrade leaves the names alone");
+
+    // Were a policy to go first, the hub would be an administrator for a moment.
+    let mut roles = world.admin.watch(&from_now(&world, "/apis/rbac.authorization.k8s.io/v1/clusterroles").await).await;
+    let policies = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies";
+    let mut policies = world.admin.watch(&from_now(&world, policies).await).await;
+    world.cluster.run("helm", &["uninstall", "holdfast", "-n", NAMESPACE]).await.success();
+    let deleted_at = |event: Option<Value>| version(&event.unwrap()["object"]);
+    let mut last_role = 0;
+    for _ in ["holdfast-cloud", "holdfast-cloud-nodes", "holdfast-dns", "holdfast-edges"] {
+        last_role = deleted_at(roles.next().await);
+    }
+    assert!(last_role < deleted_at(policies.next().await));
 }
 
 #[tokio::test]

@@ -56,9 +56,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 {{ include "holdfast.metadata" (list $ "holdfast-cloud-dns" $namespace) }}
 rules:
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [holdfast-dns], verbs: [get]}
   # With a name, `create` allows only a server-side apply of that name.
-  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [holdfast-dns], verbs: [list, watch, create, patch]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [holdfast-dns], verbs: [create, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
