@@ -9,6 +9,7 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Kinds, Verb};
 
 use super::discovery::Discovery;
+use super::view_version::is_view_version;
 use crate::auth::{Issued, Token};
 use crate::store::rows::{Head, State, SubscriptionId, VIEW};
 
@@ -76,9 +77,10 @@ impl Subscription {
             && catalog.covering(scope).any(|it| it.is_followed() && it.head.version > self.head.version)
     }
 
-    /// The newest version that it may have served.
+    /// The newest of the cluster's versions that it may have served.
     pub fn floor(&self) -> Version {
-        self.head.version.max(self.head.floor)
+        let Head { version, floor, .. } = self.head;
+        if is_view_version(version) { floor } else { version.max(floor) }
     }
 
     /// Whether it is [the view](super::view), and not a copy of what the cluster has.
@@ -168,10 +170,11 @@ impl Catalog {
         Some((view, self.exactly(&view.scope)?))
     }
 
-    /// Whether a client at `version` may hold objects of a view that has ended since.
-    pub(super) fn may_be_of_ended_view(&self, scope: &Scope, version: Version) -> bool {
-        let ended = self.subscriptions.get(&VIEW).filter(|view| !view.is_complete() && view.scope.covers(scope));
-        ended.is_some_and(|view| version <= view.floor())
+    /// Whether a watcher at `version` may hold objects that a view has made. Its last event may have been one of the
+    /// cluster's objects, so that goes for all of the cluster's versions that the view has come through.
+    pub(super) fn may_be_of_view(&self, scope: &Scope, version: Version) -> bool {
+        let view = self.subscriptions.get(&VIEW).filter(|view| view.scope.covers(scope));
+        is_view_version(version) || view.is_some_and(|view| version <= view.floor())
     }
 
     /// What to act as the caller with while it has no request open.

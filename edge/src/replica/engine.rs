@@ -152,6 +152,9 @@ impl Engine {
             self.holdings.subscriptions.refetch_closed();
         }
         self.applications.pass_time(elapsed);
+        if let Some(source) = self.view.lagging_source(&self.holdings.subscriptions) {
+            self.applications.cancel_where(|application| application.subscription == Some(source));
+        }
         if self.holdings.disk.is_writable() || self.applications.is_pausing() { Ok(()) } else { self.repair() }
     }
 

@@ -72,7 +72,13 @@ impl Reading {
                 None => self.read.learn(why.into()),
             },
         };
-        match decided.unwrap_or_else(|| self.read.step(catalog, reader)) {
+        let step = decided.unwrap_or_else(|| self.read.step(catalog, reader));
+        if matches!(step, read::Step::Forward | read::Step::Failed(..))
+            && let Some(reply) = self.read.refusal_outside_view(catalog)
+        {
+            return refuse(reply);
+        }
+        match step {
             read::Step::Ask(ask) => Step::Ask(ask),
             read::Step::Serve(served) => Step::Serve(served),
             read::Step::Forward => Step::Forward { unreadable: None },

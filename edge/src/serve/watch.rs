@@ -106,8 +106,8 @@ impl Watch {
             Notice::Added(record) => emit(Event::Added(record)),
             Notice::Modified(record) => emit(Event::Modified(record)),
             Notice::Deleted(record) => emit(Event::Deleted(record)),
-            Notice::CaughtUp(version) if self.options.bookmarks => emit(Event::Bookmark(version)),
-            Notice::CaughtUp(_) => Ok(()),
+            Notice::Bookmark(version) if self.options.bookmarks => emit(Event::Bookmark(version)),
+            Notice::Bookmark(_) => Ok(()),
         })?;
         Ok(match (has_more, is_closed) {
             (true, _) => Progress::More,

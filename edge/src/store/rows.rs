@@ -60,7 +60,8 @@ pub struct Head {
     /// While it is complete, its objects are what the cluster had at this version. `docs/sync.md` has the others.
     #[prost(uint64, tag = "2")]
     pub version: Version,
-    /// Nothing in the scope may be served at an older version, even after the objects are gone.
+    /// Nothing in the scope may be served at an older version, even after the objects are gone. For the view it is the
+    /// cluster's version that it has come to.
     #[prost(uint64, tag = "3")]
     pub floor: Version,
     /// No object has left after this version. A get must not find one of them in an older subscription.
@@ -122,6 +123,9 @@ pub struct Event {
     pub old: Option<Revision>,
     #[prost(message, tag = "5")]
     pub new: Option<Revision>,
+    /// For a deletion in the view: the cluster's version that its source has told it at.
+    #[prost(uint64, optional, tag = "6")]
+    pub deleted_at: Option<Version>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -18,7 +18,9 @@ use crate::cloud::Gap;
 use crate::link::Connection;
 use crate::model::Query;
 use crate::readers::Request;
+use crate::reflectors::Reflector;
 use crate::rights::STEADY;
+use crate::view::ViewEdge;
 use crate::watchers::Watcher;
 
 pub struct Edge {
@@ -33,16 +35,21 @@ pub struct Edge {
     pub requests: Vec<Request>,
     pub watchers: Vec<Watcher>,
     /// Every grant that the steady caller has had.
-    steady_grants: BTreeSet<GrantKey>,
+    pub steady_grants: BTreeSet<GrantKey>,
+    /// Such an edge has reflectors in the place of watchers.
+    pub view: Option<ViewEdge>,
     pub engine: Option<Engine>,
     pub directory: TempDir,
+}
+
+/// In memory, where a sync costs nothing.
+pub fn directory() -> TempDir {
+    tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap()
 }
 
 impl Edge {
     pub fn new(name: &'static str) -> Self {
         let (remnants, callers, log_limits, gaps, latest, requests, watchers, steady_grants) = Default::default();
-        // In memory, where a sync costs nothing.
-        let directory = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
         let (connection, engine) = (None, None);
         let mut edge = Self {
             name,
@@ -55,18 +62,31 @@ impl Edge {
             requests,
             watchers,
             steady_grants,
+            view: None,
             engine,
-            directory,
+            directory: directory(),
         };
         edge.restart();
         edge
     }
 
     /// All that was not committed is lost, as in a crash.
-    pub fn restart(&mut self) {
+    pub fn stop(&mut self) {
+        if self.engine.is_some() && self.catalog().fault.is_some() {
+            self.steady_grants.clear();
+        }
         (self.engine, self.connection, self.remnants, self.callers) = Default::default();
         self.requests.clear();
         self.watchers.iter_mut().for_each(Watcher::disconnect);
+        self.reflectors().for_each(Reflector::disconnect);
+    }
+
+    pub fn reflectors(&mut self) -> impl Iterator<Item = &mut Reflector> {
+        self.view.iter_mut().flat_map(|view| &mut view.reflectors)
+    }
+
+    pub fn restart(&mut self) {
+        self.stop();
         let engine = Engine::new(Store::open(&self.directory.path().join(FILE_NAME)).unwrap()).unwrap();
         self.engine.insert(engine).limit_logs(self.log_limits);
     }

@@ -54,7 +54,7 @@ impl Query {
         }
     }
 
-    fn selects(self, object: &Value) -> bool {
+    pub fn selects(self, object: &Value) -> bool {
         match self {
             Self::All => true,
             Self::Label(value) => object["metadata"]["labels"]["k"] == value,

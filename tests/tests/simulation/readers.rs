@@ -55,8 +55,8 @@ impl std::fmt::Display for Request {
 pub enum Ending {
     Served(Served),
     Expired,
-    /// Refused, or forwarded.
-    Elsewhere,
+    Forwarded,
+    Refused,
 }
 
 pub fn parse(record: Record<'_>) -> Value {
@@ -84,7 +84,7 @@ impl Simulation {
                 }
             },
             stage => {
-                let Ok(caller) = self.identify(request, stage)? else { return Some(Ending::Elsewhere) };
+                let Ok(caller) = self.identify(request, stage)? else { return Some(Ending::Refused) };
                 let Request { credential, verb, query, freshness, .. } = request;
                 let mut read = Read::new(caller, credential.clone(), *verb, query.scope().into(), *freshness);
                 read.offline = self.edge.connection.is_none().then(|| "no link".into());
@@ -107,7 +107,7 @@ impl Simulation {
                 }
                 Step::Forward { unreadable: Some((_, error)) } => panic!("store: {error}"),
                 Step::Forward { unreadable: None } => match self.forward(&reading.read) {
-                    Ok(()) => return Some(Ending::Elsewhere),
+                    Ok(()) => return Some(Ending::Forwarded),
                     Err(why) => {
                         is_forwarded = true;
                         Input::NotForwarded(why)
@@ -121,13 +121,13 @@ impl Simulation {
                         let is_granted = self.catalog().grants_for(caller, *verb, scope).next().is_some();
                         assert!(!(is_forwarded && is_granted), "a grant outlives the apiserver's refusal: {request}");
                     }
-                    return Some(if reply.code == 410 { Ending::Expired } else { Ending::Elsewhere });
+                    return Some(if reply.code == 410 { Ending::Expired } else { Ending::Refused });
                 }
             };
         }
     }
 
-    fn command(&mut self, command: Option<Command>) {
+    pub fn command(&mut self, command: Option<Command>) {
         if let Some(command) = command {
             self.process(vec![input::Input::Command(command, oneshot::channel().0)]);
         }
@@ -191,8 +191,9 @@ impl Simulation {
     }
 
     /// Reads the answer to a get or a list, and checks it.
-    pub fn check(&mut self, request: &Request, Served { cursor, stale }: &Served) -> State {
-        let Request { query, verb, freshness, began, .. } = request;
+    pub fn check(&mut self, request: &Request, served: &Served) -> State {
+        let Request { query, verb, .. } = request;
+        let cursor = &served.cursor;
         let mut objects = Vec::new();
         if *verb == Verb::Get {
             objects.extend(cursor.get().unwrap().map(|record| parse(Record::split(&record).unwrap())));
@@ -207,13 +208,26 @@ impl Simulation {
             }
         }
         let answer: State = objects.into_iter().map(|object| (name(&object).into(), object)).collect();
-        assert_eq!(answer, self.model.select(*query, cursor.version), "wrong answer: {query:?} at {}", cursor.version);
+        if cursor.subscription.is_view() {
+            self.check_view_answer(*query, cursor.version, &answer);
+            self.check_moment(request, self.source_version(), served);
+        } else {
+            let expected = self.model.select(*query, cursor.version);
+            assert_eq!(answer, expected, "wrong answer: {query:?} at {}", cursor.version);
+            self.check_moment(request, cursor.version, served);
+        }
+        answer
+    }
+
+    /// Checks that the cluster's version `at`, which an answer is made from, is new enough.
+    fn check_moment(&mut self, request: &Request, at: Version, Served { cursor, stale }: &Served) {
+        let Request { query, verb, freshness, began, .. } = request;
+        let answer = self.model.select(*query, at);
 
         // A list says when it was true. For a get, assume the earliest moment that fits.
         let earlier = self.edge.latest.get(&(*query, *verb)).copied().unwrap_or_default();
-        let moment =
-            if *verb == Verb::Get { self.model.first_true(*query, &answer, earlier) } else { Some(cursor.version) };
-        assert!(moment >= Some(earlier), "backwards: {query:?} at {} after {earlier}", cursor.version);
+        let moment = if *verb == Verb::Get { self.model.first_true(*query, &answer, earlier) } else { Some(at) };
+        assert!(moment >= Some(earlier), "backwards: {query:?} at {at} after {earlier}");
         self.edge.latest.insert((*query, *verb), moment.unwrap());
 
         match *freshness {
@@ -225,10 +239,12 @@ impl Simulation {
                 self.count("fresh read");
             }
             Freshness::AtLeast(wanted) => {
-                assert!(cursor.version >= wanted, "stale: {query:?} is older than it asked for")
+                assert!(cursor.version >= wanted, "stale: {query:?} is older than it asked for");
+                let is_clusters = wanted <= self.model.version();
+                let is_new_enough = !is_clusters || self.model.first_true(*query, &answer, wanted).is_some();
+                assert!(is_new_enough, "stale: {query:?} is made from something older than it asked for");
             }
             _ => self.count("offline read"),
         }
-        answer
     }
 }

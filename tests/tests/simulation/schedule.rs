@@ -8,9 +8,11 @@ use holdfast_edge::replica::reading::read::Freshness;
 use holdfast_proto::wire::{Credential, Verb};
 
 use crate::informer::Replica;
-use crate::model::Query;
+use crate::model::{Query, State};
 use crate::readers::Ending;
+use crate::reflectors::Reflector;
 use crate::rights::{self, STEADY};
+use crate::view::without_view_versions;
 use crate::watchers::Watcher;
 use crate::world::{Counts, Simulation};
 
@@ -41,6 +43,8 @@ impl Simulation {
                     self.advance_read(index);
                 }
                 56..=65 => self.advance_watchers(which..which + 1),
+                66..=70 if self.edge.view.is_some() => self.disturb_view(),
+                71..=82 if self.edge.view.is_some() => self.advance_watchers(which..which + 1),
                 roll => (0..self.random.u8(1..9)).for_each(|_| _ = self.carry(roll % 3)),
             }
         }
@@ -56,7 +60,26 @@ impl Simulation {
             self.edge.log_limits = LogLimits { events: self.random.u64(1..8), step: 2, ..LogLimits::default() };
             self.edge.restart();
         }
-        self.edge.watchers = (0..2).map(|_| Watcher::new(Query::draw(&mut self.random), self.random.bool())).collect();
+        for _ in 0..2 {
+            let query = Query::draw(&mut self.random);
+            match &mut self.edge.view {
+                Some(view) => view.reflectors.push(Reflector::new(query, self.random.bool())),
+                None => self.edge.watchers.push(Watcher::new(query, self.random.bool())),
+            }
+        }
+        if self.edge.view.is_some() {
+            self.turn_view_on();
+        }
+    }
+
+    fn disturb_view(&mut self) {
+        match self.random.u8(..12) {
+            0..=3 => self.change_plan(),
+            4..=5 => self.store_fault(),
+            // A view starts only after a sync has come through.
+            6..=8 => self.drain(),
+            _ => self.set_disk_full(false),
+        }
     }
 
     pub fn draw_credential(&mut self) -> Credential {
@@ -137,6 +160,12 @@ impl Simulation {
     }
 
     fn advance_watchers(&mut self, chosen: std::ops::Range<usize>) {
+        if self.edge.view.is_some() {
+            let mut reflectors = std::mem::take(&mut self.view_edge().reflectors);
+            reflectors[chosen].iter_mut().for_each(|reflector| self.advance_reflector(reflector));
+            self.view_edge().reflectors = reflectors;
+            return;
+        }
         let mut watchers = std::mem::take(&mut self.edge.watchers);
         watchers[chosen].iter_mut().for_each(|watcher| self.advance_watcher(watcher));
         self.edge.watchers = watchers;
@@ -158,6 +187,9 @@ impl Simulation {
 
     /// One recheck after a right has gone, it is gone at the edge, and cutting the link does not bring it back.
     fn audit_access(&mut self) {
+        if self.edge.view.is_some() {
+            self.set_disk_full(false);
+        }
         self.recheck();
         self.calm_down();
         self.edge.watchers.iter().for_each(|watcher| self.check_may_watch(watcher));
@@ -176,9 +208,31 @@ impl Simulation {
         }
     }
 
-    fn converge(&mut self) {
-        self.calm_down();
+    /// What a reader is to get once the edge has caught up, less the versions that the view has made.
+    fn newest(&self, query: Query) -> State {
         let now = self.model.version();
+        if self.catalog().view_of(&query.scope()).is_none() {
+            return self.model.select(query, now);
+        }
+        let source = self.model.select(Query::All, self.source_version());
+        assert_eq!(source, self.model.select(Query::All, now), "does not converge: the view's source");
+        self.expected_in_view(query)
+    }
+
+    fn converge(&mut self) {
+        let needs_view =
+            self.edge.reflectors().any(|it| it.awaits_view()) || (self.edge.view.is_some() && self.random.bool());
+        if needs_view {
+            self.connect();
+            self.turn_view_on();
+        }
+        self.calm_down();
+        assert!(!needs_view || self.catalog().view_of(&Query::All.scope()).is_some(), "the view does not start");
+        let now = self.model.version();
+        for Reflector { query, state, .. } in self.edge.view.iter().flat_map(|view| &view.reflectors) {
+            let state = without_view_versions(state.clone());
+            assert_eq!(state, self.newest(*query), "does not converge: a reflector of {query:?}");
+        }
         for watcher in &self.edge.watchers {
             assert_eq!(
                 watcher.state,
@@ -189,8 +243,8 @@ impl Simulation {
         }
         for query in [Query::Name("a"), Query::Label("1"), Query::NotLabel("2"), Query::All] {
             assert_eq!(
-                self.read(query, Freshness::AtLeast(0)),
-                Some(self.model.select(query, now)),
+                self.read(query, Freshness::AtLeast(0)).map(without_view_versions),
+                Some(self.newest(query)),
                 "does not converge: {query:?}"
             );
         }

@@ -72,7 +72,7 @@ impl Simulation {
                 self.count("expired watch");
                 watcher.version = 0;
             }
-            Some(Ending::Elsewhere) => {}
+            Some(Ending::Forwarded | Ending::Refused) => {}
         }
     }
 

@@ -18,6 +18,7 @@ use crate::informer::Replica;
 use crate::link::{Carried, Connection};
 use crate::model::{Model, Query, State};
 use crate::readers::Ending;
+use crate::reflectors::Reflector;
 use crate::rights::EDGES;
 
 pub type Counts = BTreeMap<&'static str, u64>;
@@ -37,6 +38,8 @@ pub struct Simulation {
 
 impl Simulation {
     pub fn new(seed: u64) -> Self {
+        // The view draws its versions from this.
+        fastrand::seed(seed);
         let model = Model::new();
         Self {
             random: Rng::with_seed(seed),
@@ -100,7 +103,9 @@ impl Simulation {
             frames.into_iter().for_each(|frame| connection.edge.post(frame.stream, frame.body.unwrap()));
             connection.edge.feed_written(feed_weight);
         }
-        assert_eq!(self.catalog().fault, None);
+        let is_disk_full = self.edge.view.as_ref().is_some_and(|view| view.is_disk_full);
+        assert!(is_disk_full || before.fault.is_some() || self.catalog().fault.is_none(), "{:?}", self.catalog().fault);
+        self.note_commit();
         self.edge.check_steady_grants();
         self.count_changes(&before, &self.catalog());
     }
@@ -108,6 +113,9 @@ impl Simulation {
     fn count_changes(&mut self, before: &Catalog, after: &Catalog) {
         if before.grants.keys().any(|key| !after.grants.contains_key(key)) {
             self.count("withdrawn grant");
+        }
+        if before.view_of(&Query::All.scope()).is_some() && after.view_of(&Query::All.scope()).is_none() {
+            self.count("ended view");
         }
         if before.tokens.keys().any(|token| !after.tokens.contains_key(token)) {
             self.count("retired token");
@@ -122,12 +130,14 @@ impl Simulation {
     pub fn restart_edge(&mut self) {
         self.trace(format_args!("restarted"));
         self.edge.restart();
+        self.repeat_plan();
     }
 
     pub fn cut(&mut self) {
         if let Some(connection) = self.edge.connection.take() {
             self.trace(format_args!("cut"));
             self.edge.remnants = connection.into_remnants();
+            self.edge.reflectors().for_each(Reflector::end_forwarded_watch);
             self.process(vec![Input::Disconnected { silent_for: Duration::ZERO }]);
         }
     }

@@ -33,6 +33,7 @@ const STEPS: usize = 120;
 struct Informer {
     objects: Objects,
     version: Version,
+    takes_bookmarks: bool,
     watch: Option<Watch>,
 }
 
@@ -45,7 +46,7 @@ struct Trial {
     stream: Option<u64>,
     /// For the engine's next batch.
     inputs: Vec<Input>,
-    /// Of the last list.
+    /// Of the last list from the view, if that still exists.
     version: Version,
     seen: BTreeMap<&'static str, u32>,
     directory: TempDir,
@@ -79,6 +80,10 @@ impl Trial {
 
     fn catalog(&self) -> Arc<Catalog> {
         self.engine.as_ref().unwrap().catalog().borrow().clone()
+    }
+
+    fn has_view(&self) -> bool {
+        self.catalog().view_of(&scope()).is_some()
     }
 
     fn commit(&mut self) -> Vec<Frame> {
@@ -164,8 +169,8 @@ impl Trial {
 
     fn check_list(&mut self) -> Objects {
         let ((listed, at), sent) = (self.list(), self.cluster.sent.clone());
-        let marks = self.marks.as_ref().filter(|_| self.catalog().view_of(&scope()).is_some());
-        assert!(marks.is_some() || self.marks.is_none() || self.stream.is_none(), "the view does not start");
+        let marks = self.marks.as_ref().filter(|_| self.has_view());
+        assert!(marks.is_some() || self.marks.is_none(), "the view does not start");
         let expected = marks.map_or(sent.clone(), |marks| marks.apply(&sent));
         assert_eq!(without_versions(&listed), without_versions(&expected));
         for (name, object) in &listed {
@@ -176,7 +181,8 @@ impl Trial {
                 None => self.count("added object"),
             }
         }
-        assert!(std::mem::replace(&mut self.version, at) <= at, "a list goes backwards");
+        assert!(self.version <= at || !self.has_view(), "a list goes backwards");
+        self.version = if self.has_view() { at } else { 0 };
         listed
     }
 
@@ -186,7 +192,7 @@ impl Trial {
             match self.read(Verb::Watch, Freshness::Resume(informer.version)) {
                 Some((read, Served { cursor, .. })) => {
                     self.count("resumed watch");
-                    let options = WatchOptions { bookmarks: true, ..WatchOptions::default() };
+                    let options = WatchOptions { bookmarks: informer.takes_bookmarks, ..WatchOptions::default() };
                     informer.watch = Some(Watch::new(&read, cursor, options, &self.catalog()).unwrap());
                 }
                 None => (informer.objects, informer.version) = self.list(),
@@ -233,7 +239,8 @@ impl Informer {
         };
         let name = name(&object).to_owned();
         if is_view {
-            assert!(version(&object) > self.version, "{object} comes after {}", self.version);
+            let is_own = !object["mark"].is_null();
+            assert!(!is_own || version(&object) > self.version, "{object} comes after {}", self.version);
             assert_eq!(self.objects.contains_key(&name), was_there, "{object}");
             assert!(self.objects.get(&name).is_none_or(|old| old["metadata"]["uid"] == object["metadata"]["uid"]));
         }
@@ -248,22 +255,24 @@ fn the_view_is_what_its_derivation_makes_of_the_cluster_for_lists_and_watches() 
     let mut seen = BTreeMap::<_, u32>::new();
     for seed in 0..SEEDS {
         println!("seed {seed}");
-        let (mut trial, mut informers) = (Trial::new(seed), [Informer::default(), Informer::default()]);
+        let mut trial = Trial::new(seed);
+        let mut informers =
+            [true, true, false].map(|takes_bookmarks| Informer { takes_bookmarks, ..Informer::default() });
         for _ in 0..STEPS {
-            let (had_view, engine) = (trial.catalog().view_of(&scope()).is_some(), trial.stream);
+            let (had_view, engine) = (trial.has_view(), trial.stream);
             trial.step();
             let listed = trial.check_list();
-            if had_view && trial.catalog().view_of(&scope()).is_none() {
+            if had_view && !trial.has_view() {
                 trial.count("ended view");
             }
-            for (informer, one_in) in informers.iter_mut().zip([1, 5]) {
+            for (informer, one_in) in informers.iter_mut().zip([1, 5, 2]) {
                 // Its cursor does not outlast the store's connection.
                 if engine != trial.stream || trial.stream.is_none() {
                     informer.watch = None;
                 }
                 if trial.random.u8(..one_in) == 0 {
                     while !trial.advance(informer) {}
-                    assert_eq!(without_versions(&informer.objects), without_versions(&listed));
+                    assert_eq!(informer.objects, listed);
                 }
             }
         }

@@ -55,7 +55,7 @@ impl Services {
         let (Record { json, .. }, exists) = match notice {
             Notice::Added(record) | Notice::Modified(record) => (record, true),
             Notice::Deleted(record) => (record, false),
-            Notice::CaughtUp(_) => return Ok(()),
+            Notice::Bookmark(_) => return Ok(()),
         };
         let Partial { metadata } = serde_json::from_slice(json).map_err(holdfast_proto::Malformed::from)?;
         self.selecting.remove(&Group { namespace: metadata.namespace, name: metadata.name });

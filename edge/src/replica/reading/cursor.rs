@@ -9,6 +9,7 @@ use holdfast_proto::api::object::{Header, Record};
 use holdfast_proto::api::scope::Scope;
 
 use crate::replica::catalog::Subscription;
+use crate::replica::view_version::is_view_version;
 use crate::store::rows::{Event, Revision, Seq};
 use crate::store::{Error, KeyRange, Reader, Result, Snapshot};
 
@@ -37,8 +38,8 @@ pub enum Notice<'a> {
     Added(Record<'a>),
     Modified(Record<'a>),
     Deleted(Record<'a>),
-    /// A catch-up is complete.
-    CaughtUp(Version),
+    /// A version to resume from, which the last object does not give.
+    Bookmark(Version),
 }
 
 impl Cursor {
@@ -185,7 +186,7 @@ impl Cursor {
                     }
                     check_gap(&event, self.version)?;
                     if event.old.is_none() && event.new.is_none() {
-                        emit(Notice::CaughtUp(event.version))?;
+                        emit(Notice::Bookmark(event.version))?;
                     } else if (&range.start..&range.end).contains(&&event.key) {
                         let load = |it: Option<Revision>| {
                             it.map(|revision| snapshot.record(&event.key, &revision)).transpose()
@@ -193,9 +194,12 @@ impl Cursor {
                         // The old object matters only if it may have left the scope.
                         let (old, new) =
                             (load(event.old.filter(|_| self.filters() || event.new.is_none()))?, load(event.new)?);
-                        let new = if subscription.is_view() { at_version_of(&event, new)? } else { new };
                         read += old.iter().chain(&new).map(Vec::len).sum::<usize>();
-                        self.notify(&event, old.as_deref(), new.as_deref(), &mut emit)?;
+                        let is_told = self.notify(&event, old.as_deref(), new.as_deref(), &mut emit)?;
+                        // The cluster's objects keep their versions in the view, and no watch resumes from those.
+                        if is_told && subscription.is_view() {
+                            emit(Notice::Bookmark(event.version))?;
+                        }
                     }
                 }
                 Ok(seq)
@@ -207,37 +211,39 @@ impl Cursor {
         Ok(self.seq < head.seq)
     }
 
+    /// False if the event does not concern the scope.
     fn notify(
         &self,
         event: &Event,
         old: Option<&[u8]>,
         new: Option<&[u8]>,
         emit: &mut impl FnMut(Notice<'_>) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let (old, new) = (old.map(Record::split).transpose()?, new.map(Record::split).transpose()?);
         let was_in = old.map_or(Ok(event.old.is_some()), |old| self.selects(old))?;
         let is_in = new.map_or(Ok(false), |new| self.selects(new))?;
         match (old, new) {
-            (_, Some(new)) if is_in => emit(if was_in { Notice::Modified(new) } else { Notice::Added(new) }),
+            (_, Some(new)) if is_in => emit(if was_in { Notice::Modified(new) } else { Notice::Added(new) })?,
+            // As at the apiserver: the last state that was in the scope, at the version at which it left.
             (Some(old), new) if was_in => {
-                // As at the apiserver: the last state that was in the scope, at the version at which it left.
-                let left_at = new.and_then(|new| json::scalar(new.json, "metadata.resourceVersion"));
-                let version = left_at.unwrap_or_else(|| event.gap_from.unwrap_or(event.version).to_string());
-                let json = json::replace(old.json, "metadata.resourceVersion", json::quote(&version).as_bytes());
-                emit(Notice::Deleted(Record { json: &json.ok_or(Error::Damaged("an object has no version"))?, ..old }))
+                emit(Notice::Deleted(Record::split(&old.at_version(left_at(event, old, new))?)?))?
             }
-            _ => Ok(()),
+            _ => return Ok(false),
         }
+        Ok(true)
     }
+}
+
+/// The version at which `old` has left a scope. What the view has made never gets one of the cluster's.
+fn left_at(event: &Event, old: Record<'_>, new: Option<Record<'_>>) -> Version {
+    let version_of = |record: Record<'_>| json::scalar(record.json, "metadata.resourceVersion")?.parse().ok();
+    if version_of(old).is_some_and(is_view_version) {
+        return event.version;
+    }
+    new.and_then(version_of).or(event.deleted_at).or(event.gap_from).unwrap_or(event.version)
 }
 
 /// Nothing is known of the versions inside a catch-up.
 fn check_gap(event: &Event, version: Version) -> Result<()> {
     if event.gap_from.is_some_and(|from| from < version) { Err(Error::Expired) } else { Ok(()) }
-}
-
-/// The view may come to one of the cluster's objects after it has passed that object's version. A client resumes from
-/// the version in its last event, so there the object has the event's.
-fn at_version_of(event: &Event, record: Option<Vec<u8>>) -> Result<Option<Vec<u8>>> {
-    record.map(|record| Ok(Record::split(&record)?.at_version(event.version)?.into())).transpose()
 }

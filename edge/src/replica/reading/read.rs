@@ -11,6 +11,7 @@ use super::cursor::Cursor;
 use crate::auth::Caller;
 use crate::replica::catalog::{Catalog, FeedState, Subscription};
 use crate::replica::input::{Ask, Need, Outcome};
+use crate::replica::view_version::is_view_version;
 use crate::store::rows::SubscriptionId;
 use crate::store::{self, Reader};
 
@@ -137,24 +138,34 @@ impl Read {
     pub fn step(&mut self, catalog: &Catalog, reader: &Reader) -> Step {
         self.rounds += 1;
         let reach = if self.offline.is_none() { Reach::Cloud } else { Reach::StoreAlone };
-        let view = catalog.view_of(&self.scope).map(|(view, _)| view);
-        let is_exact = matches!(self.freshness, Freshness::Exact(_)) && view.is_none();
+        let is_exact = matches!(self.freshness, Freshness::Exact(_)) && catalog.view_of(&self.scope).is_none();
         if reach == Reach::Cloud && (catalog.fault.is_some() || self.rounds > MAX_ROUNDS || is_exact) {
-            return match (self.freshness, view) {
-                // The apiserver would take its version for one of the cluster's.
-                (Freshness::Resume(at) | Freshness::Page(at), Some(view)) if at <= view.head.version => {
-                    Step::Refuse(Sources { complete: vec![view], floor: 0 }.expired(at))
-                }
-                _ => Step::Forward,
-            };
+            return Step::Forward;
         }
         self.plan(catalog, reader, reach).unwrap_or_else(|(id, error)| Step::Failed(id, error))
     }
 
+    /// The 410 for a read that only the view can answer. The apiserver and other subscriptions would wait for a view
+    /// version for ever, and would never take the view's objects away from a watcher.
+    pub fn refusal_outside_view(&self, catalog: &Catalog) -> Option<Reply> {
+        let (version, is_of_view) = match self.freshness {
+            Freshness::Newest => return None,
+            Freshness::Resume(from) => (from, catalog.may_be_of_view(&self.scope, from)),
+            Freshness::AtLeast(at) | Freshness::Exact(at) | Freshness::Page(at) => (at, is_view_version(at)),
+        };
+        is_of_view.then(|| of_other_history(version))
+    }
+
     fn plan(&self, catalog: &Catalog, reader: &Reader, reach: Reach) -> Planned<Step> {
         let is_granted = catalog.allows(&self.caller, self.verb, &self.scope);
-        if let Some((view, source)) = catalog.view_of(&self.scope).filter(|_| is_granted) {
-            return self.plan_in_view(view, source, reader, reach);
+        match catalog.view_of(&self.scope) {
+            Some((view, source)) if is_granted => return self.plan_in_view(view, source, reader, reach),
+            Some(_) => {}
+            None => {
+                if let Some(reply) = self.refusal_outside_view(catalog) {
+                    return Ok(Step::Refuse(reply));
+                }
+            }
         }
         let sources = if is_granted { self.sources(catalog, reader)? } else { Sources::default() };
         let followed = sources.complete.iter().find(|it| it.is_followed());
@@ -184,7 +195,7 @@ impl Read {
         })
     }
 
-    /// The view has versions of its own, which mean nothing to the apiserver or to any other subscription.
+    /// A watch or a page goes on only from a version in the view's own log.
     fn plan_in_view(
         &self,
         view: &Arc<Subscription>,
@@ -192,18 +203,29 @@ impl Read {
         reader: &Reader,
         reach: Reach,
     ) -> Planned<Step> {
-        let (version, sources) = (view.head.version, Sources { complete: vec![view], floor: 0 });
-        let short_of = Some(self.least_version(0)).filter(|&wanted| version < wanted).unwrap_or_default();
-        if let Some(version) = self.barrier_needed(source, short_of).filter(|_| reach == Reach::Cloud) {
-            return Ok(Step::Ask(self.ask(Need::Barrier { subscription: source.id, version })));
-        }
-        let at = match self.freshness {
-            Freshness::Resume(from) if reach == Reach::Cloud || from <= version => from,
-            Freshness::Page(at) | Freshness::Exact(at) if at <= version => at,
-            Freshness::Page(at) | Freshness::Exact(at) => return Ok(Step::Refuse(sources.expired(at))),
-            _ => return Ok(self.serve_newest(view, 0, reader, reach)),
+        let wanted = match self.freshness {
+            Freshness::Resume(at) | Freshness::Page(at) | Freshness::Exact(at) => {
+                let sources = Sources { complete: vec![view], floor: 0 };
+                let rewound = self.rewind(&sources, |view| at <= view.head.version, at, reader)?;
+                return Ok(rewound.unwrap_or_else(|| Step::Refuse(of_other_history(at))));
+            }
+            Freshness::AtLeast(wanted) => wanted,
+            Freshness::Newest => 0,
         };
-        Ok(self.rewind(&sources, |_| true, at, reader)?.unwrap_or_else(|| Step::Refuse(sources.expired(at))))
+        let is_new_enough = if is_view_version(wanted) {
+            wanted <= view.head.version
+        } else if let Some(version) = self.barrier_needed(source, wanted).filter(|_| reach == Reach::Cloud) {
+            return Ok(Step::Ask(self.ask(Need::Barrier { subscription: source.id, version })));
+        } else {
+            let is_proven =
+                |(passed, _): &(Passed, _)| wanted <= passed.cluster && passed.holds_at(source.head.version);
+            wanted <= source.head.version || self.passed.as_ref().is_some_and(is_proven)
+        };
+        // After a 410 a reflector lists without a version. After a 503 it would ask for the same one again.
+        if !is_new_enough {
+            return Ok(Step::Refuse(of_other_history(wanted)));
+        }
+        Ok(serve(self.cursor(view, reader), self.freshness == Freshness::Newest && reach == Reach::StoreAlone))
     }
 
     fn serve_newest(&self, newest: &Arc<Subscription>, floor: Version, reader: &Reader, reach: Reach) -> Step {
@@ -279,7 +301,7 @@ impl Read {
 
     /// Where a watch resumes: in a log that reaches back to `from`. Without one it gets 410, and its client lists again.
     fn resume_watch(&self, from: Version, sources: &Sources<'_>, catalog: &Catalog, reader: &Reader) -> Planned<Step> {
-        if self.may_be_inside_catch_up(catalog, from, reader) || catalog.may_be_of_ended_view(&self.scope, from) {
+        if self.may_be_inside_catch_up(catalog, from, reader) {
             return Ok(Step::Refuse(sources.expired(from)));
         }
         // A client may have seen part of a catch-up in one subscription, so it must not resume in an older one.
@@ -327,6 +349,10 @@ impl Sources<'_> {
         let held = self.complete.first().map_or(0, |it| it.head.version);
         Status::expired(format!("too old resource version: {asked} ({held})")).into()
     }
+}
+
+fn of_other_history(version: Version) -> Reply {
+    Status::expired(format!("too old resource version: {version} (the local view cannot go on from it)")).into()
 }
 
 fn serve(cursor: Cursor, stale: bool) -> Step {

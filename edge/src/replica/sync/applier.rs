@@ -171,7 +171,8 @@ impl Applier<'_> {
     /// Logs the deletions, then the rest in version order, then the end. In a reprint, rows may differ where hashes do not.
     fn catch_up(&mut self, mut gone: Vec<Vec<u8>>, version: Version, reprint: bool) -> store::Result<()> {
         let (store, id, from) = (self.store, self.subscription.id, self.subscription.head.version);
-        let event = |key: &[u8], old, new| Event { version, gap_from: Some(from), key: key.into(), old, new };
+        let event =
+            |key: &[u8], old, new| Event { version, gap_from: Some(from), key: key.into(), old, new, deleted_at: None };
         self.log().trim(u64::MAX)?;
         store.staged(id, |key, _, new| {
             // Deleted, and made again under the same name.
@@ -261,7 +262,7 @@ impl Applier<'_> {
         }
         let sample = self.sample_for(new.as_slice())?;
         let new = new.as_ref().map(|it| self.store.add_packed(it, &mut Packer::new(sample.as_ref()))).transpose()?;
-        Ok(Event { version, gap_from: None, key: key.into(), old, new })
+        Ok(Event { version, key: key.into(), old, new, ..Event::default() })
     }
 
     /// For a resource that is gone: open watches get DELETED for what remained, and nothing else is served.
@@ -271,7 +272,9 @@ impl Applier<'_> {
         self.store.working_set(id, |key, _| keys.push(key.to_vec()))?;
         for key in keys {
             if let Some(old) = self.store.current(id, &key)? {
-                self.log().append(Event { version: from + 1, gap_from: Some(from), key, old: Some(old), new: None })?;
+                let deletion =
+                    Event { version: from + 1, gap_from: Some(from), key, old: Some(old), ..Event::default() };
+                self.log().append(deletion)?;
             }
         }
         self.subscription.head.set_state(State::Closed);

@@ -85,6 +85,12 @@ impl Subscriptions {
         floors::inherited(scope, self.iter())
     }
 
+    /// The newest of the cluster's versions at which any of the resource's objects may have been served.
+    pub fn highest_floor(&self, resource: &Resource) -> Version {
+        let copies = self.iter().filter(|it| !it.is_view() && it.scope.resource == *resource);
+        copies.map(Subscription::floor).max().unwrap_or_default()
+    }
+
     pub fn create(&mut self, scope: &Scope) -> SubscriptionId {
         tracing::info!(%scope, "following a new scope");
         self.last_id += 1;
@@ -95,16 +101,20 @@ impl Subscriptions {
 
     /// What an Application for the scope tells the cloud to start from.
     pub fn held(&mut self, scope: &Scope, store: &Store) -> Result<Held> {
+        // A view waits for its source to reach every floor. So the cloud must say if one is from before a restore.
+        let is_all = scope.namespace.is_none() && !scope.has_selectors();
+        let floor = if is_all { self.highest_floor(&scope.resource) } else { 0 };
         let Some(mut applier) = self.exactly(scope).and_then(|id| self.applier(id, store)) else {
-            return Ok(Held { floor: self.inherited_floor(scope), ..Held::default() });
+            return Ok(Held { floor: floor.max(self.inherited_floor(scope)), ..Held::default() });
         };
         if applier.subscription.head.state() == State::Closed {
             applier.clear()?;
         }
-        match applier.held() {
-            Err(Error::Damaged(_)) => applier.clear().and_then(|()| applier.held()),
-            held => held,
-        }
+        let held = match applier.held() {
+            Err(Error::Damaged(_)) => applier.clear().and_then(|()| applier.held())?,
+            held => held?,
+        };
+        Ok(Held { floor: floor.max(held.floor), ..held })
     }
 
     /// An error means that the store cannot be written.

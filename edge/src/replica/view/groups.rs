@@ -63,7 +63,7 @@ impl Groups {
                 }
                 None => {
                     let version = version_of(&json)?;
-                    updates.push((version, Update { key, wanted: Wanted::Clusters(revision, version) }));
+                    updates.push((version, Update { key, wanted: Wanted::Clusters(revision) }));
                 }
             }
         }
@@ -111,9 +111,9 @@ impl Members {
         for (_, Derived { key, record }) in ranked {
             let clusters = texts.get(&*key).map(|json| version_of(json)).transpose()?;
             let key = key.into_bytes();
-            let wanted = match (record, self.of_source.get(&key).zip(clusters)) {
-                (Some(record), _) => Wanted::Own { record, clusters },
-                (None, Some((&revision, version))) => Wanted::Clusters(revision, version),
+            let wanted = match (record, self.of_source.get(&key)) {
+                (Some(record), _) => Wanted::Own(record),
+                (None, Some(&revision)) => Wanted::Clusters(revision),
                 (None, None) => continue,
             };
             match clusters {

@@ -1,4 +1,4 @@
-//! The view's events, and their versions. Each has a version of its own, so a watch can resume from any of them.
+//! The view's events. Each has a view version, from which a watch can resume.
 
 use bytes::Bytes;
 use holdfast_proto::Version;
@@ -8,8 +8,9 @@ use holdfast_proto::wire::Kinds;
 
 use crate::replica::catalog::Subscription;
 use crate::replica::sync::Log;
+use crate::replica::view_version;
 use crate::store::rows::{Event, Revision, VIEW};
-use crate::store::{Result, Store};
+use crate::store::{Error, Result, Store};
 
 pub struct Update {
     pub key: Vec<u8>,
@@ -17,110 +18,136 @@ pub struct Update {
 }
 
 pub enum Wanted {
-    /// The cluster's object, which has this version.
-    Clusters(Revision, Version),
-    /// `clusters` is the version of the cluster's object under the same key.
-    Own {
-        record: Bytes,
-        clusters: Option<Version>,
-    },
+    /// The cluster's object, which keeps the cluster's version.
+    Clusters(Revision),
+    /// A record that the view has made. It gets the version of its event.
+    Own(Bytes),
     Nothing,
 }
 
 pub struct History<'a> {
     log: Log<'a>,
     source: &'a Subscription,
+    /// Whether an event has left a gap since the store was opened. The first one does.
+    has_left_gap: &'a mut bool,
 }
 
 impl<'a> History<'a> {
     /// `kinds` are those that watchers have been told of.
-    pub fn new(mut log: Log<'a>, source: &'a Subscription, kinds: &Kinds) -> Result<Self> {
+    pub fn new(mut log: Log<'a>, source: &'a Subscription, kinds: &Kinds, has_left_gap: &'a mut bool) -> Result<Self> {
         if !std::ptr::eq(kinds, &*source.kinds) && kinds.digest() != source.kinds.digest() {
             log.end_watches()?;
         }
-        Ok(Self { log, source })
+        let mut history = Self { log, source, has_left_gap };
+        if !view_version::is_view_version(history.log.head.version) {
+            history.renumber()?;
+        }
+        Ok(history)
     }
 
     pub fn store(&self) -> &'a Store {
         self.log.store
     }
 
-    /// Logs those that change something. `cause` is the cluster's version that has led to them, or 0.
-    pub fn tell(&mut self, updates: Vec<Update>, cause: Version) -> Result<()> {
+    /// The cluster's version that the view has come to.
+    pub fn reached(&self) -> Version {
+        self.log.head.floor
+    }
+
+    pub fn reach(&mut self, version: Version) {
+        self.log.head.floor = self.log.head.floor.max(version);
+    }
+
+    /// Logs the updates that change something. The cluster's objects that go are told as deleted at `deleted_at`.
+    pub fn tell(&mut self, updates: Vec<Update>, deleted_at: Version) -> Result<()> {
         self.log.trim(self.log.limits.step.max(updates.len() as u64))?;
-        let mut updates = updates.into_iter().peekable();
-        while let Some(Update { key, wanted }) = updates.next() {
+        for Update { key, wanted } in updates {
             let old = self.store().current(VIEW, &key)?;
             match wanted {
-                Wanted::Clusters(new, _) if old == Some(new) => {}
-                Wanted::Clusters(new, version) => self.put_clusters(key, old, new, version)?,
-                Wanted::Own { record, clusters } => self.put_own(key, old, Record::split(&record)?, clusters)?,
+                Wanted::Clusters(new) if old == Some(new) => {}
+                Wanted::Clusters(new) => {
+                    let old = self.delete_namesake(&key, old, new.uid, deleted_at)?;
+                    let event = self.next_event(key, old);
+                    self.log.append(Event { new: Some(new), ..event })?;
+                }
+                Wanted::Own(record) => {
+                    let record = Record::split(&record)?;
+                    if !self.is_shown(&key, old, record)? {
+                        let old = self.delete_namesake(&key, old, uid_of(record), deleted_at)?;
+                        self.put_own(key, old, record)?;
+                    }
+                }
                 Wanted::Nothing if old.is_none() => {}
-                Wanted::Nothing if updates.peek().is_some() => self.append(key, old, None, 0)?,
-                Wanted::Nothing => self.append(key, old, None, cause)?,
+                Wanted::Nothing => self.delete(key, old, deleted_at)?,
             }
         }
         Ok(())
     }
 
-    fn put_clusters(&mut self, key: Vec<u8>, old: Option<Revision>, new: Revision, version: Version) -> Result<()> {
-        let old = self.delete_namesake(&key, old, new.uid)?;
-        self.append(key, old, Some(new), version)
-    }
-
-    fn put_own(
-        &mut self,
-        key: Vec<u8>,
-        old: Option<Revision>,
-        record: Record<'_>,
-        clusters: Option<Version>,
-    ) -> Result<()> {
-        // With the version of the cluster's object, it could be written back over that, or be taken for it.
-        if let Some(old) = &old
-            && let Some(version) = self.version_if_unchanged(&key, old, record)?
-            && clusters != Some(version)
-        {
-            return Ok(());
+    /// Converts a view that an earlier release has stored, whose versions are among the cluster's.
+    fn renumber(&mut self) -> Result<()> {
+        self.reach(self.log.head.version);
+        self.log.head.version = view_version::first();
+        for key in self.store().unshared_keys(self.source.id)? {
+            let Some(old) = self.store().current(VIEW, &key)? else { continue };
+            match self.store().record(&key, &old) {
+                Ok(record) => self.put_own(key, Some(old), Record::split(&record)?)?,
+                // It is never served.
+                Err(Error::Damaged(_)) => {}
+                Err(error) => return Err(error),
+            }
         }
-        let uid = json::scalar(record.json, "metadata.uid").unwrap_or_default();
-        let old = self.delete_namesake(&key, old, holdfast_proto::sync::digest::hash(uid.as_bytes()))?;
-        let next = self.log.head.version + 1;
-        let version = next + u64::from(clusters == Some(next));
-        let object =
-            Object::parse(&self.source.scope.resource, self.source.kinds.digest(), record.at_version(version)?)?;
-        let new = self.store().add_record(&object)?;
-        self.append(key, old, Some(new), version)
+        self.log.end_watches()
     }
 
-    fn version_if_unchanged(&self, key: &[u8], old: &Revision, record: Record<'_>) -> Result<Option<Version>> {
-        let shown = self.store().record(key, old)?;
+    /// Whether `old` is an object of the view's own that differs from `record` in nothing but its version.
+    fn is_shown(&self, key: &[u8], old: Option<Revision>, record: Record<'_>) -> Result<bool> {
+        let Some(old) = old else { return Ok(false) };
+        let shown = self.store().record(key, &old)?;
         let version = json::scalar(Record::split(&shown)?.json, "metadata.resourceVersion").unwrap_or_default();
         let version = object::parse_version(&version)?;
-        Ok((record.at_version(version)? == shown).then_some(version))
+        Ok(view_version::is_view_version(version) && record.at_version(version)? == shown)
+    }
+
+    fn put_own(&mut self, key: Vec<u8>, old: Option<Revision>, record: Record<'_>) -> Result<()> {
+        let event = self.next_event(key, old);
+        let record = record.at_version(event.version)?;
+        let object = Object::parse(&self.source.scope.resource, self.source.kinds.digest(), record)?;
+        let new = self.store().add_record(&object)?;
+        self.log.append(Event { new: Some(new), ..event })
     }
 
     /// An object that was deleted and made again is told as that. Gives what is left under the key.
-    fn delete_namesake(&mut self, key: &[u8], old: Option<Revision>, uid: u64) -> Result<Option<Revision>> {
+    fn delete_namesake(
+        &mut self,
+        key: &[u8],
+        old: Option<Revision>,
+        uid: u64,
+        deleted_at: Version,
+    ) -> Result<Option<Revision>> {
         if old.is_none_or(|old| old.uid == uid) {
             return Ok(old);
         }
-        self.append(key.into(), old, None, 0).map(|()| None)
+        self.delete(key.into(), old, deleted_at).map(|()| None)
     }
 
-    /// At `version`, or the last one plus one where that would not be greater.
-    fn append(&mut self, key: Vec<u8>, old: Option<Revision>, new: Option<Revision>, version: Version) -> Result<()> {
-        let version = version.max(self.log.head.version + 1);
+    fn delete(&mut self, key: Vec<u8>, old: Option<Revision>, deleted_at: Version) -> Result<()> {
+        let event = self.next_event(key, old);
+        self.log.append(Event { deleted_at: Some(deleted_at), ..event })
+    }
+
+    /// Takes the view to its next version.
+    fn next_event(&mut self, key: Vec<u8>, old: Option<Revision>) -> Event {
+        let last = self.log.head.version;
+        let gap_from = (!*self.has_left_gap).then_some(last);
+        let version = gap_from.map_or(last + 1, view_version::after_gap);
+        *self.has_left_gap = true;
         self.log.head.version = version;
-        self.log.append(Event { version, gap_from: None, key, old, new })
+        Event { version, gap_from, key, old, ..Event::default() }
     }
+}
 
-    /// Watchers get a bookmark, as they would from the source.
-    pub fn end_catch_up(&mut self, version: Version) -> Result<()> {
-        if version > self.log.head.version { self.append(Vec::new(), None, None, version) } else { Ok(()) }
-    }
-
-    /// The source has had no other event up to `version`.
-    pub fn reach(&mut self, version: Version) {
-        self.log.head.version = self.log.head.version.max(version);
-    }
+fn uid_of(record: Record<'_>) -> u64 {
+    let uid = json::scalar(record.json, "metadata.uid").unwrap_or_default();
+    holdfast_proto::sync::digest::hash(uid.as_bytes())
 }

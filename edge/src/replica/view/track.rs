@@ -21,10 +21,11 @@ pub struct Track {
 }
 
 impl Track {
-    /// From whatever is stored. It reads all of the source.
+    /// From whatever is stored, which follows the cluster up to `reached`. It reads all of the source.
     pub fn pick_up(
         source: &Subscription,
         derivation: Option<Arc<dyn Derivation>>,
+        reached: Version,
         history: &mut History<'_>,
     ) -> Result<Self> {
         let (mut track, store) =
@@ -34,7 +35,7 @@ impl Track {
             let current = store.current(source.id, &key)?;
             changes.insert(key, current);
         }
-        track.take_in(changes, 0, history)?;
+        track.take_in(changes, reached, history)?;
         Ok(track)
     }
 
@@ -53,10 +54,7 @@ impl Track {
             }
             // A catch-up is taken in as a whole. Its deletions come first, and would leave groups incomplete.
             if ends_catch_up || event.gap_from.is_none() {
-                self.take_in(std::mem::take(&mut changes), event.version, history)?;
-            }
-            if ends_catch_up {
-                history.end_catch_up(event.version)?;
+                self.take_in(std::mem::take(&mut changes), event.gap_from.unwrap_or(event.version), history)?;
             }
         }
         Ok(())
@@ -84,11 +82,11 @@ impl Track {
             }
             _ => changes.append(&mut self.members(source, None, history.store())?),
         }
-        self.take_in(changes, 0, history)
+        self.take_in(changes, history.reached(), history)
     }
 
-    fn take_in(&mut self, changes: Changes, cause: Version, history: &mut History<'_>) -> Result<()> {
-        history.tell(self.groups.take_in(changes, self.derivation.as_deref(), history.store())?, cause)
+    fn take_in(&mut self, changes: Changes, deleted_at: Version, history: &mut History<'_>) -> Result<()> {
+        history.tell(self.groups.take_in(changes, self.derivation.as_deref(), history.store())?, deleted_at)
     }
 
     /// The source's objects that are in a group: those of one namespace, or of all.

@@ -2,6 +2,7 @@
 
 mod derivation;
 mod outages;
+mod versions;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;

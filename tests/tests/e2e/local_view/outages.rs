@@ -5,61 +5,71 @@ use std::collections::BTreeMap;
 use holdfast_tests::api::{Watch, name, version};
 use holdfast_tests::objects::pod_spec;
 use holdfast_tests::shim::Shim;
-use holdfast_tests::{released, until};
+use holdfast_tests::until;
 use http::Method;
 use serde_json::{Value, json};
 
 use super::{Bench, DEFAULT, SLICES, STRATEGIC, is_local, report, status};
 
 const POD: &str = "/api/v1/namespaces/default/pods/db";
-const OF_DB: &str = "labelSelector=kubernetes.io/service-name=db";
+pub(super) const OF_DB: &str = "labelSelector=kubernetes.io/service-name=db";
 
-fn running(is_ready: bool, address: &str) -> Value {
+pub(super) fn running(is_ready: bool, address: &str) -> Value {
     status("Running", is_ready, &[address.into()])
 }
 
 /// The addresses that get traffic.
-fn ready<'a>(slices: impl IntoIterator<Item = &'a Value>) -> Vec<&'a str> {
+pub(super) fn ready<'a>(slices: impl IntoIterator<Item = &'a Value>) -> Vec<&'a str> {
     let endpoints = slices.into_iter().flat_map(|slice| slice["endpoints"].as_array()).flatten();
     endpoints.filter(|it| it["conditions"]["ready"] == true).map(|it| it["addresses"][0].as_str().unwrap()).collect()
 }
 
 /// What kube-proxy knows of the Service `db`.
-struct Proxy {
+pub(super) struct Proxy {
     slices: BTreeMap<String, Value>,
-    version: u64,
-    watch: Watch,
+    pub version: u64,
+    pub watch: Watch,
 }
 
 impl Proxy {
-    async fn start(bench: &Bench) -> Self {
+    pub async fn start(bench: &Bench) -> Self {
         let list = bench.edge.api.get(&format!("{SLICES}?{OF_DB}")).await.ok();
         let slices = list["items"].as_array().unwrap().iter().map(|it| (name(it).into(), it.clone())).collect();
         Self { slices, version: version(&list), watch: Self::watch(bench, version(&list)).await }
     }
 
     async fn watch(bench: &Bench, from: u64) -> Watch {
-        bench.edge.api.watch(&format!("{SLICES}?{OF_DB}&watch=1&resourceVersion={from}")).await
+        bench.edge.api.watch(&format!("{SLICES}?{OF_DB}&watch=1&allowWatchBookmarks=true&resourceVersion={from}")).await
     }
 
-    async fn resume(&mut self, bench: &Bench) {
+    pub async fn resume(&mut self, bench: &Bench) {
         self.watch = Self::watch(bench, self.version).await;
     }
 
-    /// Takes in one event, and gives the addresses that get traffic after it.
-    async fn next(&mut self) -> Vec<&str> {
+    /// Takes in one change, and gives the addresses that get traffic after it.
+    pub async fn next(&mut self) -> Vec<&str> {
         let mut event = self.watch.next().await.unwrap();
+        while event["type"] == "BOOKMARK" {
+            assert!(version(&event["object"]) >= self.version, "{event}");
+            event = self.watch.next().await.unwrap();
+        }
         let slice = event["object"].take();
-        assert!(version(&slice) > std::mem::replace(&mut self.version, version(&slice)), "{slice}");
+        self.version = version(&slice);
         self.slices.remove(name(&slice));
         self.slices.extend((event["type"] != "DELETED").then(|| (name(&slice).into(), slice)));
         ready(self.slices.values())
+    }
+
+    /// Resumes, and must be told to list again.
+    pub async fn expect_expired(&mut self, bench: &Bench) {
+        self.resume(bench).await;
+        assert_eq!(self.watch.next().await.unwrap()["object"]["code"], 410);
     }
 }
 
 impl Bench {
     /// With the Service `db`, whose one pod is ready at 10.244.0.1.
-    async fn with_database() -> Self {
+    pub(super) async fn with_database() -> Self {
         let bench = Self::start().await;
         let service = json!({ "selector": { "app": "db" }, "ports": [{ "port": 5432 }] });
         bench.create("services", "db", json!({}), service).await;
@@ -72,7 +82,7 @@ impl Bench {
         bench
     }
 
-    async fn slices_of_db(&self) -> Vec<Value> {
+    pub(super) async fn slices_of_db(&self) -> Vec<Value> {
         self.edge.api.items(&format!("{SLICES}?{OF_DB}")).await
     }
 
@@ -172,17 +182,21 @@ async fn local_status_outlasts_bad_patches_and_the_replica() {
     shim.set_disk_full(true);
     bench.mark_not_ready().await;
     proxy.watch.rest().await;
-    proxy.resume(&bench).await;
-    assert_eq!(proxy.watch.next().await.unwrap()["object"]["code"], 410);
+    proxy.expect_expired(&bench).await;
     let mut proxy = Proxy::start(&bench).await;
     assert!(ready(proxy.slices.values()).is_empty());
     report(&bench.kubelet, "db", &running(false, "10.244.0.4")).await.ok();
     assert!(proxy.next().await.is_empty());
     report(&bench.kubelet, "db", &running(true, "10.244.0.4")).await.ok();
     assert_eq!(proxy.next().await, ["10.244.0.4"]);
-    bench.edge.cut().await;
-    assert_eq!(proxy.watch.next().await.unwrap()["object"]["code"], 410);
+    // A kill leaves the edge no time to tell that watcher anything.
+    bench.edge.process.kill();
     shim.set_disk_full(false);
+    bench.edge.restart_offline().await;
+    proxy.expect_expired(&bench).await;
+    // A reflector lists with its last version, which the edge has not reached, and after a 410 without one.
+    bench.edge.api.get(&format!("{SLICES}?resourceVersion={}", proxy.version)).await.expect(410);
+    report(&bench.kubelet, "db", &running(true, "10.244.0.4")).await.expect(503);
     until("the view follows again", async || ready(&bench.slices_of_db().await) == ["10.244.0.4"]).await;
 }
 
@@ -207,20 +221,13 @@ async fn without_the_view_readers_get_the_clusters_slices() {
     bench.edge.reconnect().await;
     bench.mark_not_ready().await;
     bench.agrees(|slices| ready(slices).is_empty()).await;
+    assert_eq!(bench.edge.status().await["localView"], false);
+    proxy.expect_expired(&bench).await;
 
     // The node controller's mark alone does not take a pod out, although no patch has been seen.
     bench.edge.setup = setup;
     bench.edge.restart().await;
     until("the view is back", async || ready(&bench.slices_of_db().await) == ["10.244.0.1"]).await;
-
-    // A release that knows no view refuses the store, and without it has the cluster's slices.
-    bench.edge.setup.program = released::FIRST.program("holdfast-edge");
-    bench.edge.process.kill();
-    let refusal = holdfast_tests::process::run(bench.edge.setup.command(bench.edge.link.address)).await;
-    assert!(refusal.stderr.contains("written by a newer release"), "{}", refusal.stderr);
-    bench.edge.restart_without_store().await;
-    bench.edge.online().await;
-    assert_eq!(bench.edge.api.items(SLICES).await, bench.world.admin.items(SLICES).await);
 }
 
 #[tokio::test]
