@@ -31,6 +31,8 @@ pub struct Engine {
     published: watch::Sender<Arc<Catalog>>,
     /// Since the last full hour of it.
     connected_time: Duration,
+    /// The time that has passed in this batch.
+    ticked: Duration,
 }
 
 impl Engine {
@@ -38,7 +40,7 @@ impl Engine {
         let holdings = Holdings::load(store)?;
         let published = watch::Sender::new(Arc::new(holdings.catalog()));
         let (waiters, applications, view, connected_time) = Default::default();
-        Ok(Self { waiters, applications, holdings, view, published, connected_time })
+        Ok(Self { waiters, applications, holdings, view, published, connected_time, ticked: Duration::ZERO })
     }
 
     pub fn catalog(&self) -> watch::Receiver<Arc<Catalog>> {
@@ -76,6 +78,9 @@ impl Engine {
         self.waiters.tell_decided();
         for commander in commanders {
             let _ = commander.send(());
+        }
+        if !self.ticked.is_zero() {
+            self.holdings.disk.scrub(std::mem::take(&mut self.ticked));
         }
         self.applications.take_frames()
     }
@@ -142,6 +147,7 @@ impl Engine {
     }
 
     fn pass_time(&mut self, elapsed: Duration) -> Result<()> {
+        self.ticked += elapsed;
         // Nothing lapses during an outage.
         if self.applications.is_connected() {
             self.connected_time += elapsed;
@@ -150,6 +156,9 @@ impl Engine {
             self.connected_time -= HOUR;
             self.holdings.grants.pass_hour(&self.holdings.subscriptions.take_read());
             self.holdings.subscriptions.refetch_closed();
+            if self.holdings.disk.is_writable() {
+                self.holdings.subscriptions.forget_old_events(self.holdings.disk.store())?;
+            }
         }
         self.applications.pass_time(elapsed);
         if let Some(source) = self.view.lagging_source(&self.holdings.subscriptions) {

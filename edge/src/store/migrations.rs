@@ -16,7 +16,9 @@ pub const MIGRATIONS: &[Migration] =
 
 /// An update changes a few small rows in as many pages, and each of those is written whole.
 const PAGE_SIZE: i64 = 1024;
-/// A store with other pages is rewritten if it is no larger than this. That takes its size in memory, and delays the start.
+/// The `application_id` of a store in which all that was deleted has been overwritten.
+const SCRUBBED: i64 = 1;
+/// A store without those two is rewritten if it is no larger than this. That takes its size in memory, and delays the start.
 const LARGEST_TO_REWRITE: i64 = 32 << 20;
 
 pub const fn schema_after(migrations: &[Migration]) -> i64 {
@@ -29,9 +31,11 @@ pub(super) fn run(connection: &mut Connection, migrations: &[Migration]) -> Resu
         return Err(Error::Newer(found));
     }
     connection.execute_batch("PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY; PRAGMA cell_size_check = ON;")?;
+    connection.pragma_update(None, "secure_delete", true)?;
     if found == 0 {
         connection.pragma_update(None, "page_size", PAGE_SIZE)?;
         connection.execute_batch("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;")?;
+        connection.pragma_update(None, "application_id", SCRUBBED)?;
         apply(connection, |connection| connection.execute_batch(include_str!("schema.sql")), 1)?;
     }
     for (schema, &migration) in (2..).zip(migrations).filter(|(schema, _)| *schema > found) {
@@ -40,23 +44,25 @@ pub(super) fn run(connection: &mut Connection, migrations: &[Migration]) -> Resu
             tracing::info!(schema, "the store has been migrated");
         }
     }
-    if let Err(error) = resize_pages(connection) {
-        tracing::warn!(%error, "the store keeps its large pages for now");
+    if let Err(error) = rewrite(connection) {
+        tracing::warn!(%error, "the store is not rewritten for now");
     }
     // The rewrite leaves that mode, and a power cut may have come before its end.
     Ok(connection.execute_batch("PRAGMA journal_mode = WAL")?)
 }
 
-fn resize_pages(connection: &Connection) -> rusqlite::Result<()> {
+fn rewrite(connection: &Connection) -> rusqlite::Result<()> {
     let number = |pragma| connection.pragma_query_value(None, pragma, |row| row.get::<_, i64>(0));
     let size = number("page_size")?;
     let bytes = size * number("page_count")?;
     // It gives up files that are kept for a full disk, so there must be room to spare.
     let free = || rustix::fs::statvfs(connection.path().unwrap_or_default()).map_or(0, |it| it.f_bavail * it.f_frsize);
-    if size == PAGE_SIZE || bytes > LARGEST_TO_REWRITE || free() < (2 * bytes + LARGEST_TO_REWRITE) as u64 {
+    let is_up_to_date = size == PAGE_SIZE && number("application_id")? == SCRUBBED;
+    if is_up_to_date || bytes > LARGEST_TO_REWRITE || free() < (2 * bytes + LARGEST_TO_REWRITE) as u64 {
         return Ok(());
     }
-    connection.execute_batch(&format!("PRAGMA journal_mode = DELETE; PRAGMA page_size = {PAGE_SIZE}; VACUUM"))
+    connection.execute_batch(&format!("PRAGMA journal_mode = DELETE; PRAGMA page_size = {PAGE_SIZE}; VACUUM"))?;
+    connection.pragma_update(None, "application_id", SCRUBBED)
 }
 
 fn apply(connection: &mut Connection, migration: Migration, schema: i64) -> rusqlite::Result<()> {

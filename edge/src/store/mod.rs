@@ -7,6 +7,8 @@ pub mod migrations;
 mod reader;
 mod records;
 pub mod rows;
+mod samples;
+mod scrub;
 mod writer;
 
 use std::ffi::CStr;
@@ -17,6 +19,7 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 use self::migrations::{MIGRATIONS, Migration, schema_after};
+use self::scrub::Deleted;
 
 pub use self::reader::{KeyRange, Reader, Snapshot};
 
@@ -78,6 +81,7 @@ pub struct Store {
     reader: Reader,
     /// Much was deleted since the last commit.
     shrink: std::cell::Cell<bool>,
+    deleted: std::cell::Cell<Deleted>,
     /// What has been withdrawn while the database could not be written.
     pub(crate) withdrawn: markers::Markers,
 }
@@ -105,6 +109,8 @@ impl Store {
             connection,
             reader: Reader::new(reader),
             shrink: false.into(),
+            // The last run may have ended before its scrub.
+            deleted: Deleted::Objects.into(),
             withdrawn,
         })
     }
@@ -135,15 +141,6 @@ impl Store {
             && let Err(error) = self.give_back_space()
         {
             tracing::debug!(%error, "cannot shrink the store");
-        }
-        Ok(())
-    }
-
-    fn give_back_space(&self) -> Result<()> {
-        for pragma in ["PRAGMA incremental_vacuum", "PRAGMA wal_checkpoint(TRUNCATE)"] {
-            let mut statement = self.connection.prepare(pragma)?;
-            let mut steps = statement.raw_query();
-            while steps.next()?.is_some() {}
         }
         Ok(())
     }

@@ -54,10 +54,7 @@ impl Reader {
     }
 
     pub fn entry<M: Message + Default>(&self, kind: EntryKind, name: &[u8]) -> Result<Option<M>> {
-        let connection = self.0.lock();
-        let mut statement = connection.prepare_cached("SELECT data FROM entries WHERE shelf = ? AND name = ?")?;
-        let mut rows = statement.query(params![kind as i64, name])?;
-        rows.next()?.map(|row| decode(digest::hash(name), row.get_ref(0)?)).transpose()
+        entry(&self.0.lock(), kind, name)
     }
 
     /// Reads a subscription as it was after the event `at`, unless the log has moved past that.
@@ -128,6 +125,12 @@ impl Snapshot<'_> {
 
 pub(super) fn key_of<'a>(row: &'a rusqlite::Row<'_>) -> Result<&'a [u8]> {
     row.get_ref(0)?.as_blob().map_err(|_| Error::Damaged("a key has the wrong type"))
+}
+
+pub(super) fn entry<M: Message + Default>(connection: &Connection, kind: EntryKind, name: &[u8]) -> Result<Option<M>> {
+    let mut statement = connection.prepare_cached("SELECT data FROM entries WHERE shelf = ? AND name = ?")?;
+    let mut rows = statement.query(params![kind as i64, name])?;
+    rows.next()?.map(|row| decode(digest::hash(name), row.get_ref(0)?)).transpose()
 }
 
 pub(super) fn event(connection: &Connection, id: SubscriptionId, seq: Seq) -> Result<Event> {

@@ -7,7 +7,7 @@ use holdfast_proto::sync::digest;
 use rusqlite::Connection;
 use rusqlite::types::ValueRef;
 
-use super::rows::{Revision, SubscriptionId, checked, with_checksum};
+use super::rows::{CHECKSUM_LENGTH, Revision, SubscriptionId, checked, with_checksum};
 use super::{Error, Result};
 
 /// A smaller record gains too little, and a larger one would take too much memory to compress.
@@ -15,7 +15,7 @@ pub const WORTH_PACKING: std::ops::RangeInclusive<usize> = 512..=(64 << 10);
 /// A delta starts with this, which no record does, and with the number of the sample's subscription.
 const PACKED: u8 = 0;
 
-/// The first record of a subscription that was worth packing. It stays until that is cleared.
+/// A copy of one of a subscription's records. [`super::samples`] chooses it.
 pub struct Sample {
     pub(super) subscription: SubscriptionId,
     pub(super) record: Vec<u8>,
@@ -65,6 +65,13 @@ pub(super) struct Unpacker<'a> {
 impl<'a> Unpacker<'a> {
     pub fn new(connection: &'a Connection) -> Self {
         Self { connection, last_used: None, record: Vec::new() }
+    }
+
+    /// Whether the `data` of a row of `records` is a delta against the subscription's sample.
+    pub fn is_packed_against(subscription: SubscriptionId, data: ValueRef<'_>) -> bool {
+        let content = data.as_blob().ok().and_then(|data| data.get(CHECKSUM_LENGTH..));
+        let delta = content.and_then(|content| content.strip_prefix(&[PACKED]));
+        delta.is_some_and(|delta| delta.starts_with(&subscription.to_le_bytes()))
     }
 
     /// The record in the `data` of a row of `records`.

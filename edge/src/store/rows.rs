@@ -27,6 +27,9 @@ pub enum EntryKind {
     Issued = 6,
     /// The view's definition.
     View = 7,
+    SampleOrigins = 8,
+    /// For a subscription with staged objects, the `Kinds.printer` of their rows.
+    StagedPrinters = 9,
 }
 
 impl EntryKind {
@@ -41,6 +44,15 @@ pub struct Definition {
     pub scope: Scope,
     #[prost(message, required, tag = "2")]
     pub kinds: Kinds,
+}
+
+/// The revision that a subscription's sample is a copy of.
+#[derive(Clone, PartialEq, Message)]
+pub struct SampleOrigin {
+    #[prost(bytes, tag = "1")]
+    pub key: Vec<u8>,
+    #[prost(fixed64, tag = "2")]
+    pub hash: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Enumeration)]
@@ -139,6 +151,8 @@ pub struct Grant {
     #[prost(uint32, tag = "4")]
     pub idle_hours: u32,
 }
+
+pub(super) const CHECKSUM_LENGTH: usize = size_of::<u64>();
 
 /// The checksum covers `key` too, so a row that has ended up in another's place fails it.
 pub(super) fn with_checksum(key: u64, content: &[u8]) -> Vec<u8> {

@@ -7,18 +7,19 @@ use prost::Message;
 use rusqlite::{Row, params};
 
 use super::reader::{self, key_of};
-use super::records::{self, Packer, Sample, WORTH_PACKING};
+use super::records::{self, Packer};
 use super::rows::{EntryKind, Event, Head, Revision, Seq, SubscriptionId, VIEW, decode, with_checksum};
-use super::{ALIVE, KeyRange, Result, Store};
+use super::scrub::Deleted;
+use super::{ALIVE, Error, KeyRange, Result, Store};
 
 /// From the columns `hash, uid, size, record`, which follow the key.
-fn revision(row: &Row<'_>) -> rusqlite::Result<Revision> {
+pub(super) fn revision(row: &Row<'_>) -> rusqlite::Result<Revision> {
     let number = |column| row.get::<_, i64>(column).map(|value| value as u64);
     Ok(Revision { hash: number(1)?, uid: number(2)?, size: number(3)?, record: row.get::<_, i64>(4)?.wrapping_abs() })
 }
 
 impl Store {
-    fn each(
+    pub(super) fn each(
         &self,
         sql: &str,
         params: impl rusqlite::Params,
@@ -37,7 +38,16 @@ impl Store {
         self.execute("REPLACE INTO entries VALUES (?, ?, ?)", params![kind as i64, name, data])
     }
 
+    /// `None` unless it is there and intact.
+    pub(crate) fn entry<M: Message + Default>(&self, kind: EntryKind, name: &[u8]) -> Result<Option<M>> {
+        match reader::entry(&self.connection, kind, name) {
+            Err(Error::Damaged(_)) => Ok(None),
+            entry => entry,
+        }
+    }
+
     pub fn delete_entry(&self, kind: EntryKind, name: &[u8]) -> Result<()> {
+        self.note_deleted(Deleted::Objects);
         self.execute("DELETE FROM entries WHERE shelf = ? AND name = ?", params![kind as i64, name])
     }
 
@@ -94,26 +104,14 @@ impl Store {
             "DELETE FROM records WHERE id IN (SELECT abs(record) FROM objects AS ours WHERE subscription = ?1 AND NOT EXISTS (
                  SELECT 1 FROM objects WHERE key = ours.key AND record = -ours.record
                  AND subscription IN (SELECT id FROM subscriptions WHERE id != ?1 AND 0 IN (id, ?1))))",
-            "DELETE FROM records WHERE id IN (SELECT record FROM staged WHERE subscription = ?)",
             "DELETE FROM objects WHERE subscription = ?",
-            "DELETE FROM staged WHERE subscription = ?",
             "DELETE FROM events WHERE subscription = ?",
-            // A view that shares its records ends in the same commit.
-            "DELETE FROM samples WHERE subscription = ?",
         ]
         .into_iter()
-        .try_for_each(|sql| self.execute(sql, [id as i64]))
-    }
-
-    /// The subscription's sample, if one of `objects` has a use for it. If it has none yet, that object becomes it.
-    pub(crate) fn sample_for(&self, subscription: SubscriptionId, objects: &[Object]) -> Result<Option<Sample>> {
-        let Some(object) = objects.iter().find(|it| WORTH_PACKING.contains(&it.record.len())) else { return Ok(None) };
-        if let Some(sample) = Sample::read(&self.connection, subscription)? {
-            return Ok(Some(sample));
-        }
-        let data = with_checksum(subscription, &object.record);
-        self.execute("INSERT INTO samples VALUES (?, ?)", params![subscription as i64, data])?;
-        Ok(Some(Sample { subscription, record: object.record.to_vec() }))
+        .try_for_each(|sql| self.execute(sql, [id as i64]))?;
+        self.discard_staged(id)?;
+        // A view that shares its records ends in the same commit.
+        self.delete_sample(id)
     }
 
     pub fn add_record(&self, object: &Object) -> Result<Revision> {
@@ -182,6 +180,7 @@ impl Store {
         let (id, seq) = (id as i64, seq as i64);
         self.execute("DELETE FROM events WHERE subscription = ? AND seq = ?", [id, seq])?;
         if let Some(old) = &event.old {
+            self.note_deleted(if event.new.is_some() { Deleted::Revisions } else { Deleted::Objects });
             self.execute(
                 "DELETE FROM objects WHERE subscription = ?1 AND key = ?2 AND died = ?3
                  AND born = (SELECT min(born) FROM objects WHERE subscription = ?1 AND key = ?2)",
@@ -245,11 +244,31 @@ impl Store {
             "DELETE FROM records WHERE id = (SELECT record FROM staged WHERE subscription = ? AND key = ?)",
             params![id as i64, key],
         )?;
+        if self.connection.changes() > 0 {
+            self.note_deleted(Deleted::Objects);
+        }
         self.execute("DELETE FROM staged WHERE subscription = ? AND key = ?", params![id as i64, key])
     }
 
     pub fn has_staged(&self, id: SubscriptionId) -> Result<bool> {
         Ok(self.connection.prepare_cached("SELECT 1 FROM staged WHERE subscription = ?")?.exists([id as i64])?)
+    }
+
+    /// Throws the staged objects away.
+    pub(crate) fn discard_staged(&self, id: SubscriptionId) -> Result<()> {
+        let sql = "DELETE FROM records WHERE id IN (SELECT record FROM staged WHERE subscription = ?)";
+        self.note_deleted(Deleted::Objects);
+        self.execute(sql, [id as i64])?;
+        self.release_staged(id)
+    }
+
+    /// The printer that the rows of the staged objects are from, or 0 if that is not known.
+    pub(crate) fn staged_printer(&self, id: SubscriptionId) -> Result<u64> {
+        Ok(self.entry(EntryKind::StagedPrinters, &id.to_be_bytes())?.unwrap_or_default())
+    }
+
+    pub(crate) fn set_staged_printer(&self, id: SubscriptionId, printer: u64) -> Result<()> {
+        self.put_entry(EntryKind::StagedPrinters, &id.to_be_bytes(), &printer)
     }
 
     /// Visits the staged objects in the order of their versions.
@@ -270,6 +289,8 @@ impl Store {
 
     /// Empties the stage, whose records have been taken over.
     pub fn release_staged(&self, id: SubscriptionId) -> Result<()> {
+        let printer = params![EntryKind::StagedPrinters as i64, id.to_be_bytes()];
+        self.execute("DELETE FROM entries WHERE shelf = ? AND name = ?", printer)?;
         self.execute("DELETE FROM staged WHERE subscription = ?", [id as i64])
     }
 

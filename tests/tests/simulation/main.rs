@@ -5,6 +5,7 @@
 
 mod cloud;
 mod edge;
+mod erasure;
 mod informer;
 mod link;
 mod model;

@@ -69,15 +69,6 @@ pub fn resource() -> Resource {
     Resource::new("example.com", "v1", "events")
 }
 
-fn kinds() -> Kinds {
-    Kinds { kind: "Thing".into(), namespaced: true, ..Kinds::default() }
-}
-
-fn object(value: &Value) -> Object {
-    Object::parse(&resource(), kinds().digest(), Record { row: b"{}", json: value.to_string().as_bytes() }.join())
-        .unwrap()
-}
-
 pub struct Model {
     /// Indexed by version.
     states: Vec<State>,
@@ -86,6 +77,8 @@ pub struct Model {
     pub is_down: bool,
     /// Some objects take several chunks.
     pub has_large_objects: bool,
+    /// Each object's row is this number. An informer sees a new one only if it starts anew.
+    pub printer: u64,
 }
 
 impl Model {
@@ -95,7 +88,18 @@ impl Model {
             rights: Rights::new(),
             is_down: false,
             has_large_objects: false,
+            printer: 1,
         }
+    }
+
+    fn kinds(&self) -> Kinds {
+        Kinds { kind: "Thing".into(), namespaced: true, printer: self.printer, ..Kinds::default() }
+    }
+
+    fn object(&self, value: &Value) -> Object {
+        let row = self.printer.to_string();
+        let record = Record { row: row.as_bytes(), json: value.to_string().as_bytes() }.join();
+        Object::parse(&resource(), self.kinds().digest(), record).unwrap()
     }
 
     pub fn version(&self) -> Version {
@@ -121,12 +125,21 @@ impl Model {
     }
 
     pub fn put(&mut self, name: &str, label: &str) {
+        let size = if self.has_large_objects && label == "1" { 12_000 } else { 0 };
+        self.put_data(name, label, random_hex(&mut Rng::with_seed(self.version()), size));
+    }
+
+    pub fn delete(&mut self, name: &str) {
+        let mut state = self.states.last().unwrap().clone();
+        state.remove(name);
+        self.states.push(state);
+    }
+
+    pub fn put_data(&mut self, name: &str, label: &str, data: String) {
         let (mut state, version) = (self.states.last().unwrap().clone(), self.states.len().to_string());
         let uid = state.get(name).map_or(json!(version), |old| old["metadata"]["uid"].clone());
         let metadata =
             json!({ "namespace": "n", "name": name, "uid": uid, "resourceVersion": version, "labels": { "k": label } });
-        let size = if self.has_large_objects && label == "1" { 12_000 } else { 0 };
-        let data = random_hex(&mut Rng::with_seed(self.version()), size);
         state.insert(name.into(), json!({ "metadata": metadata, "data": data }));
         self.states.push(state);
     }
@@ -146,9 +159,9 @@ impl Model {
 
     pub fn listing(&self) -> Listing {
         Listing {
-            kinds: kinds(),
+            kinds: self.kinds(),
             version: self.version(),
-            objects: self.states.last().unwrap().values().map(object).collect(),
+            objects: self.states.last().unwrap().values().map(|it| self.object(it)).collect(),
         }
     }
 
@@ -158,7 +171,7 @@ impl Model {
         let put = after.iter().filter(|(name, value)| before.get(*name) != Some(value));
         let deleted = before.keys().filter(|name| !after.contains_key(*name));
         let deletions = deleted.map(|name| Event::Delete { key: format!("n/{name}"), version });
-        put.map(|(_, value)| Event::Put(object(value))).chain(deletions).collect()
+        put.map(|(_, value)| Event::Put(self.object(value))).chain(deletions).collect()
     }
 
     /// What a barrier's read at the apiserver would see now.

@@ -98,6 +98,12 @@ impl Rights {
         self.history.push(Moment { roles: all_roles(), tokens: [self.last_token].into() });
     }
 
+    pub fn deny_all(&mut self) {
+        let mut next = self.now().clone();
+        next.roles.values_mut().for_each(|role| role.verbs.clear());
+        self.history.push(next);
+    }
+
     pub fn newest_token(&self) -> Credential {
         token(TILL, self.last_token)
     }

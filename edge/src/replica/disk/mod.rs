@@ -4,6 +4,7 @@ mod persist;
 mod withdrawals;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use holdfast_proto::wire;
 
@@ -13,6 +14,8 @@ use crate::store::rows::{EntryKind, SubscriptionId};
 use crate::store::{Error, Result, Store};
 
 const MAX_OPENAPI_BYTES: u32 = 64 << 20;
+/// A scrub that fails may have written much in vain.
+const SCRUB_RETRY: Duration = Duration::from_secs(60);
 
 pub struct Disk {
     store: Store,
@@ -24,6 +27,7 @@ pub struct Disk {
     is_corrupt: bool,
     /// The cloud sends each change of discovery once, so it is kept until a commit succeeds.
     unsaved_discovery: Option<wire::Discovery>,
+    next_scrub_in: Duration,
 }
 
 impl Disk {
@@ -47,7 +51,15 @@ impl Disk {
         }
         let mut catalog = durable.clone();
         withdrawals::apply(store.withdrawn.get(), &mut catalog);
-        Ok((Self { store, durable, fault: None, is_corrupt: false, unsaved_discovery: None }, catalog, last_id))
+        let disk = Self {
+            store,
+            durable,
+            fault: None,
+            is_corrupt: false,
+            unsaved_discovery: None,
+            next_scrub_in: Duration::ZERO,
+        };
+        Ok((disk, catalog, last_id))
     }
 
     /// What is written to it becomes durable with the next [`Disk::save`].
@@ -102,6 +114,18 @@ impl Disk {
         self.store.commit()?;
         (self.durable, self.unsaved_discovery) = (catalog, None);
         Ok(())
+    }
+
+    /// Erases the traces of what has been deleted. To be called after a save, when `elapsed` has passed since the last call.
+    pub fn scrub(&mut self, elapsed: Duration) {
+        self.next_scrub_in = self.next_scrub_in.saturating_sub(elapsed);
+        if self.is_writable()
+            && self.next_scrub_in.is_zero()
+            && let Err(error) = self.store.scrub()
+        {
+            tracing::warn!(%error, "traces of deleted objects stay in the store for now");
+            self.next_scrub_in = SCRUB_RETRY;
+        }
     }
 
     /// Records the access that is gone from `current` and still in the database, so that no restart brings it back.

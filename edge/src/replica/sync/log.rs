@@ -2,7 +2,7 @@
 
 use holdfast_proto::sync::digest::Digest;
 
-use crate::store::rows::{Event, Head, Revision, SubscriptionId};
+use crate::store::rows::{Event, Head, Revision, Seq, SubscriptionId};
 use crate::store::{Result, Store};
 
 /// How much of its past a subscription keeps.
@@ -74,11 +74,16 @@ impl Log<'_> {
         Ok(())
     }
 
-    /// Empties the log and moves past every cursor, so that watches end with 410.
-    pub fn end_watches(&mut self) -> Result<()> {
-        while self.head.tail < self.head.seq {
+    pub fn forget_up_to(&mut self, seq: Seq) -> Result<()> {
+        while self.head.tail < seq.min(self.head.seq) {
             self.forget_oldest()?;
         }
+        Ok(())
+    }
+
+    /// Empties the log and moves past every cursor, so that watches end with 410.
+    pub fn end_watches(&mut self) -> Result<()> {
+        self.forget_up_to(self.head.seq)?;
         self.head.seq += 1;
         (self.head.tail, self.head.tail_version) = (self.head.seq, self.head.version);
         Ok(())

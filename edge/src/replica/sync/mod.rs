@@ -13,7 +13,7 @@ use holdfast_proto::wire::{Body, Held, Kinds};
 
 use self::applier::Applier;
 use super::catalog::{FeedState, Subscription};
-use crate::store::rows::{Head, State, SubscriptionId};
+use crate::store::rows::{Head, Seq, State, SubscriptionId, VIEW};
 use crate::store::{Error, Result, Store};
 
 pub use self::log::{Log, LogLimits};
@@ -38,12 +38,21 @@ pub struct Subscriptions {
     to_refetch: BTreeSet<SubscriptionId>,
     /// One has gone live, or is to be fetched again. Mere events do not count.
     has_changed: bool,
+    /// The newest event of each, as of the last [`Subscriptions::forget_old_events`].
+    old_events: BTreeMap<SubscriptionId, Seq>,
     pub log_limits: LogLimits,
 }
 
 impl Subscriptions {
     pub fn new(by_id: ById, last_id: SubscriptionId) -> Self {
-        Self { by_id, last_id, to_refetch: BTreeSet::new(), has_changed: false, log_limits: LogLimits::default() }
+        Self {
+            by_id,
+            last_id,
+            to_refetch: BTreeSet::new(),
+            has_changed: false,
+            old_events: BTreeMap::new(),
+            log_limits: LogLimits::default(),
+        }
     }
 
     pub fn all(&self) -> &ById {
@@ -193,6 +202,23 @@ impl Subscriptions {
     /// Their watchers have had time for their last events.
     pub fn refetch_closed(&mut self) {
         self.refetch(self.ids(|it| it.head.state() == State::Closed));
+    }
+
+    /// Forgets the events that were there at the last call already. A quiet log would keep a deleted object for good.
+    pub fn forget_old_events(&mut self, store: &Store) -> Result<()> {
+        let newest = self.iter().map(|it| (it.id, it.head.seq)).collect();
+        let source = self.by_id.get(&VIEW).and_then(|view| self.exactly(&view.scope)).unwrap_or(VIEW);
+        let limits = self.log_limits;
+        for (id, seq) in std::mem::replace(&mut self.old_events, newest) {
+            let Some(subscription) = self.by_id.get_mut(&id).filter(|it| it.head.tail < seq) else { continue };
+            let twin = if id == VIEW { source } else { VIEW };
+            let mut log = Log { store, id, twin, head: &mut Arc::make_mut(subscription).head, limits };
+            match log.forget_up_to(seq) {
+                Err(Error::Damaged(_)) => self.report_damage(id),
+                forgotten => forgotten?,
+            }
+        }
+        Ok(())
     }
 
     fn refetch(&mut self, ids: impl IntoIterator<Item = SubscriptionId>) {
