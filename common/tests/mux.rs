@@ -179,7 +179,7 @@ proptest! {
     ) {
         let (mut link, mut sent) = (Link::new(Capabilities::ALL), Vec::new());
         for (index, (stream, size, carried)) in frames.into_iter().enumerate() {
-            let body = Body::Objects(wire::Objects { kinds: 0, records: vec![noise(index as u64, 1 << size)] });
+            let body = Body::Objects(wire::Objects { kinds: 0, printer: 0, records: vec![noise(index as u64, 1 << size)] });
             sent.push(Frame::new(stream, body.clone()));
             link.mux(CLOUD).post(stream, body);
             (0..carried).for_each(|_| _ = link.carry(CLOUD));
@@ -313,7 +313,7 @@ fn feeds_wait_for_the_edges_disk_and_nothing_else_does() {
     let mut link = Link::new(Capabilities::ALL);
     link.mux(EDGE).post(1, Body::Application(Default::default()));
     link.drain();
-    let objects = Body::Objects(wire::Objects { kinds: 0, records: vec![vec![0; FEED_WINDOW].into()] });
+    let objects = Body::Objects(wire::Objects { kinds: 0, printer: 0, records: vec![vec![0; FEED_WINDOW].into()] });
     link.mux(CLOUD).post(1, objects.clone());
     link.drain();
     assert_eq!(link.mux(CLOUD).may_send(1, &objects), Ok(false));

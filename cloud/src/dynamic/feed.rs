@@ -226,7 +226,7 @@ impl<T> Feed<T> {
         if same {
             return self.give_out(Body::Commit(commit));
         }
-        let mut plan = Box::new(Plan::new(kinds_digest, commit));
+        let mut plan = Box::new(Plan::new(kinds_digest, kinds.printer, commit));
         if held.count == 0 {
             self.state = State::Sending(plan);
             return self.send(budget);

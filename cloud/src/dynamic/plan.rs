@@ -13,6 +13,7 @@ use super::cache::View;
 
 pub struct Plan {
     kinds: u64,
+    printer: u64,
     commit: Commit,
     /// The last key that was looked at.
     after: Option<String>,
@@ -33,8 +34,8 @@ struct Differences {
 }
 
 impl Plan {
-    pub fn new(kinds: u64, commit: Commit) -> Self {
-        Self { kinds, commit, after: None, buckets: 0, reprint: false, inventory: None }
+    pub fn new(kinds: u64, printer: u64, commit: Commit) -> Self {
+        Self { kinds, printer, commit, after: None, buckets: 0, reprint: false, inventory: None }
     }
 
     pub fn learn(&mut self, Inventory { mut buckets, hashes, reprinted }: Inventory) {
@@ -62,7 +63,7 @@ impl Plan {
         }
         if !records.is_empty() {
             self.after = last.cloned();
-            return Body::Objects(Objects { kinds: self.kinds, records });
+            return Body::Objects(Objects { kinds: self.kinds, printer: self.printer, records });
         }
         let mut commit = std::mem::take(&mut self.commit);
         commit.dropped = self.inventory.take().into_iter().flat_map(|it| it.surplus).collect();

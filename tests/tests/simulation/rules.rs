@@ -7,9 +7,11 @@ use holdfast_edge::replica::input::{Command, Input};
 use holdfast_edge::replica::reading::read::Freshness;
 use holdfast_edge::store::FILE_NAME;
 use holdfast_edge::store::rows::EntryKind;
+use holdfast_proto::api::object::Record;
 use holdfast_proto::wire::{Body, Reply, Verb};
 use tokio::sync::oneshot;
 
+use crate::informer::Replica;
 use crate::model::Query;
 use crate::readers::Ending;
 use crate::world::Simulation;
@@ -180,4 +182,44 @@ fn a_sync_ends_although_its_scope_changes_more_than_a_mailbox_holds() {
     assert_eq!((simulation.check(&list, &served).len(), served.cursor.version), (5, began));
     simulation.drain();
     assert_eq!(simulation.catalog().exactly(&Query::All.scope()).unwrap().head.version, simulation.model.version());
+}
+
+/// Each seed cuts the link at other places, in a first sync and in reprints, and changes the printer meanwhile.
+#[test]
+fn no_row_stays_old_if_the_printer_changes_during_an_interrupted_sync() {
+    for seed in 0..60 {
+        let mut simulation = Simulation::new(seed);
+        ["a", "b", "c", "d", "e"].into_iter().for_each(|name| simulation.model.put_data(name, "1", "-".repeat(600)));
+        for _ in 0..4 {
+            simulation.cut();
+            simulation.model.printer = simulation.random.u64(1..4);
+            // The edit of a CRD takes a version.
+            simulation.model.delete("absent");
+            simulation.replicas = [Replica::start(&simulation.model), Replica::start(&simulation.model)];
+            if simulation.random.bool() {
+                simulation.restart_edge();
+            }
+            simulation.connect();
+            let mut list = simulation.request(Query::All, Verb::List, Freshness::AtLeast(0));
+            simulation.poll(&mut list);
+            for _ in 0..simulation.random.u8(..16) {
+                (0..3).for_each(|place| _ = simulation.carry(place));
+            }
+        }
+        for _ in 0..2 {
+            simulation.drain();
+            simulation.process(vec![Input::Tick(Duration::from_secs(20))]);
+        }
+        simulation.drain();
+
+        let mut list = simulation.request(Query::All, Verb::List, Freshness::AtLeast(0));
+        let Some(Ending::Served(served)) = simulation.poll(&mut list) else { panic!("seed {seed} is not served") };
+        let mut rows = Vec::new();
+        let keep = |record: Record<'_>| {
+            rows.push(String::from_utf8_lossy(record.row).parse::<u64>().unwrap());
+            Ok(())
+        };
+        served.cursor.list(&mut served.cursor.scan(None, None).unwrap(), keep).unwrap();
+        assert_eq!(rows, [simulation.model.printer; 5], "seed {seed}");
+    }
 }

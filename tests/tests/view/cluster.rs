@@ -74,6 +74,6 @@ impl Cluster {
         let mut digest = Digest::default();
         self.objects.values().map(stored).for_each(|object| digest.add(object.key.as_bytes(), object.hash));
         let commit = Commit { version: self.version, digest: digest.0, dropped, kinds: Some(kinds()) };
-        [Body::Objects(wire::Objects { kinds: kinds().digest(), records }), Body::Commit(commit)]
+        [Body::Objects(wire::Objects { kinds: kinds().digest(), printer: 0, records }), Body::Commit(commit)]
     }
 }

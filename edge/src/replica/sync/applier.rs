@@ -99,16 +99,30 @@ impl Applier<'_> {
         Ok(Inventory { buckets, hashes, reprinted })
     }
 
-    fn stage(&self, Objects { kinds, records }: Objects) -> Result<(), Error> {
+    fn stage(&self, Objects { kinds, printer, records }: Objects) -> Result<(), Error> {
+        self.check_staged_printer(printer)?;
         let Subscription { id, scope, .. } = &*self.subscription;
         let parse = |record| Object::parse(&scope.resource, kinds, record);
         let objects: Vec<_> = records.into_iter().map(parse).collect::<Result<_, _>>()?;
+        if !self.store.has_staged(*id)? {
+            self.store.set_staged_printer(*id, printer)?;
+        }
         let sample = self.sample_for(&objects)?;
         let mut packer = Packer::new(sample.as_ref());
         Ok(objects.iter().try_for_each(|object| self.store.stage_packed(*id, object, &mut packer))?)
     }
 
-    /// A sample outlasts its object, which a Secret must not.
+    /// The cloud goes by hashes, which leave out the rows. So it cannot see that an interrupted sync has staged old ones.
+    fn check_staged_printer(&self, printer: u64) -> Result<(), Error> {
+        let staged = self.store.staged_printer(self.subscription.id)?;
+        if staged == 0 || printer == 0 || staged == printer {
+            return Ok(());
+        }
+        self.store.discard_staged(self.subscription.id)?;
+        Err(Error::OutOfStep("the printer columns have changed during a sync".into()))
+    }
+
+    /// A Secret is never copied, not even for the moment that a sample outlasts its record.
     fn sample_for(&self, objects: &[Object]) -> store::Result<Option<Sample>> {
         let Subscription { id, scope, .. } = &*self.subscription;
         if scope.resource.is_core("secrets") { Ok(None) } else { self.store.sample_for(*id, objects) }
@@ -120,6 +134,7 @@ impl Applier<'_> {
         if commit.version < head.version {
             return Err(Error::OutOfStep("the cloud would roll the subscription back".into()));
         }
+        self.check_staged_printer(commit.kinds.as_ref().unwrap_or(&self.subscription.kinds).printer)?;
         if head.state() != State::Complete {
             self.drop_objects(&commit)?;
             self.adopt(commit.version)?;
