@@ -26,6 +26,9 @@ const IDLE: Duration = Duration::from_secs(54);
 /// How long after a restart statuses are counted.
 const AFTERMATH: Duration = Duration::from_secs(45);
 
+/// The rows of the table of syncs.
+type Syncs = Vec<(String, [String; 4])>;
+
 struct Fleet {
     world: World,
     edges: Crew,
@@ -186,6 +189,23 @@ impl Fleet {
         row("Its peak resident memory", &[bytes(self.world.cloud.process.figure("status", "VmHWM").max(first_peak))]);
         restarted
     }
+
+    /// Starts a second replica with nodes, and restarts it.
+    async fn add_nodes(&mut self, count: usize, syncs: &mut Syncs) -> (Cloud, Crew) {
+        let mut second = Cloud::start(&self.world.cluster, &self.world.admin.base, &[]).await;
+        let mut nodes = Crew::new(second.address);
+        let simulated = nodes.nodes(&self.world, count).await;
+        self.begin_counting().await;
+        nodes.start(simulated);
+        syncs.push((format!("First sync of {count} nodes, at a second replica"), self.sync(&nodes).await));
+        row(&format!("Anonymous memory with {count} nodes"), &memory(&second, count));
+        self.begin_counting().await;
+        second.process.kill();
+        nodes.out_of_sync().await;
+        second.restart().await;
+        syncs.push(("That one is restarted".into(), self.sync(&nodes).await));
+        (second, nodes)
+    }
 }
 
 pub async fn measure(size: usize) {
@@ -195,18 +215,7 @@ pub async fn measure(size: usize) {
     syncs.push(("First sync".into(), fleet.at_rest(size).await));
     syncs.push(("The only replica is killed, and returns a minute later".into(), fleet.restart().await));
 
-    let mut second = Cloud::start(&fleet.world.cluster, &fleet.world.admin.base, &[]).await;
-    let (mut nodes, node_count) = (Crew::new(second.address), size / 10);
-    let simulated = nodes.nodes(&fleet.world, node_count).await;
-    fleet.begin_counting().await;
-    nodes.start(simulated);
-    syncs.push((format!("First sync of {node_count} nodes, at a second replica"), fleet.sync(&nodes).await));
-    row(&format!("Anonymous memory with {node_count} nodes"), &memory(&second, node_count));
-    fleet.begin_counting().await;
-    second.process.kill();
-    nodes.out_of_sync().await;
-    second.restart().await;
-    syncs.push(("That one is restarted".into(), fleet.sync(&nodes).await));
+    let (second, nodes) = fleet.add_nodes(size / 10, &mut syncs).await;
 
     fleet.edges.board.hubs.send_modify(|hubs| hubs.push(second.address));
     nodes.board.slowest_renewal.store(0, Ordering::SeqCst);
@@ -219,7 +228,18 @@ pub async fn measure(size: usize) {
     fleet.edges.board.hubs.send_replace(vec![second.address]);
     fleet.kill_cloud().await;
     syncs.push((format!("One of two is killed, with {moved} edges"), fleet.sync(&fleet.edges).await));
+    report(&syncs);
+}
 
+/// The nodes of [`measure`] alone.
+pub async fn measure_nodes(size: usize) {
+    let mut syncs = Vec::new();
+    table(&[&format!("The nodes of a fleet of {size}"), "One cloud replica"]);
+    Fleet::new().await.add_nodes(size / 10, &mut syncs).await;
+    report(&syncs);
+}
+
+fn report(syncs: &Syncs) {
     table(&["Until all are in sync", "Time", "Requests to the apiserver", "A person's get", "The slowest"]);
-    syncs.iter().for_each(|(name, cells): &(String, _)| row(name, cells));
+    syncs.iter().for_each(|(name, cells)| row(name, cells));
 }

@@ -30,6 +30,8 @@ enum Part {
     Memory,
     Links,
     Fleet,
+    /// What `fleet` measures of its nodes, in a few minutes
+    FleetNodes,
     View,
     Local,
     /// Needs root
@@ -88,6 +90,8 @@ fn main() -> anyhow::Result<()> {
             }
             if wants(Part::Fleet) {
                 fleet::measure(cli.edges).await;
+            } else if wants(Part::FleetNodes) {
+                fleet::measure_nodes(cli.edges).await;
             }
         };
         tokio::join!(idle, rest).0.into_iter().for_each(one_edge::Idle::report);
