@@ -60,6 +60,8 @@ pub struct EarlierNode {
     pub had_address: bool,
     /// containerd's pods.
     pub sandboxes: BTreeSet<String>,
+    /// The entries of [`KUBELET_ROOT`]. `None` in a journal from before they were noted.
+    pub kubelet_files: Option<Vec<PathBuf>>,
 }
 
 pub fn has_address() -> bool {
@@ -117,7 +119,11 @@ impl Journal {
             KUBELET_STATE.split(' ').for_each(|name| self.note_tree(&Path::new(KUBELET_ROOT).join(name)));
             KUBELET_TREES.iter().for_each(|path| self.note_tree(path.as_ref()));
             KUBELET_DIRECTORIES.iter().for_each(|path| self.note_directories(path.as_ref()));
-            self.node = Some(EarlierNode { had_address: has_address(), sandboxes: runtime::sandboxes().await? });
+            self.node = Some(EarlierNode {
+                had_address: has_address(),
+                sandboxes: runtime::sandboxes().await?,
+                kubelet_files: Some(system::entries(KUBELET_ROOT.as_ref())),
+            });
         }
         self.save()
     }

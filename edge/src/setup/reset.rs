@@ -108,6 +108,13 @@ fn is_unfinished_checkpoint(path: &Path) -> bool {
     path.is_file() && number.is_some_and(|number| number.parse::<u32>().is_ok())
 }
 
+/// One that was there before `join` is the owner's. If the journal does not say which were, all stay.
+fn remove_unfinished_checkpoints(root: &Path, earlier: &EarlierNode) -> anyhow::Result<()> {
+    let Some(earlier) = &earlier.kubelet_files else { return Ok(()) };
+    let made = system::entries(root).into_iter().filter(|path| !earlier.contains(path));
+    made.filter(|path| is_unfinished_checkpoint(path)).try_for_each(|path| remove(&path))
+}
+
 fn restore_files(journal: &Journal) -> anyhow::Result<()> {
     for (tree, earlier) in &journal.trees {
         let made = match earlier {
@@ -119,9 +126,8 @@ fn restore_files(journal: &Journal) -> anyhow::Result<()> {
             remove(&path)?;
         }
     }
-    if journal.node.is_some() {
-        let entries = system::entries(KUBELET_ROOT.as_ref());
-        entries.iter().filter(|path| is_unfinished_checkpoint(path)).try_for_each(|path| remove(path))?;
+    if let Some(node) = &journal.node {
+        remove_unfinished_checkpoints(KUBELET_ROOT.as_ref(), node)?;
     }
     if journal.owns_data {
         [PRIVATE_DATA_DIR, DATA_DIR].iter().try_for_each(|path| remove_data(path.as_ref()))?;
@@ -222,6 +228,25 @@ mod tests {
         let failures = remove_pods(&list, remove).await.unwrap();
         assert_eq!(Vec::from_iter(list().await.unwrap()), ["stuck"]);
         assert_eq!(Vec::from_iter(failures.iter().map(ToString::to_string)), ["stuck"]);
+    }
+
+    #[test]
+    fn only_checkpoints_from_after_the_join_are_removed() {
+        let root = tempfile::tempdir().unwrap();
+        let [owners, kubelets, other] = [".123", ".456", ".docker"].map(|name| root.path().join(name));
+        let left_with = |node: serde_json::Value| {
+            [&owners, &kubelets, &other].iter().for_each(|path| std::fs::write(path, "").unwrap());
+            remove_unfinished_checkpoints(root.path(), &serde_json::from_value(node).unwrap()).unwrap();
+            system::entries(root.path())
+        };
+        let mut node = serde_json::json!({ "hadAddress": false, "sandboxes": [] });
+        assert_eq!(
+            left_with(node.clone()),
+            [&*owners, &kubelets, &other],
+            "an older journal does not say whose they are"
+        );
+        node["kubeletFiles"] = serde_json::json!([owners]);
+        assert_eq!(left_with(node), [&*owners, &other]);
     }
 
     #[test]
