@@ -11,6 +11,8 @@ use crate::serve::extension::View;
 
 /// What a Node names for the tunnel, and the port that this has taken the place of: `IP:PORT,PORT`.
 const ANNOTATION: &str = "holdfast.io/tunnel";
+/// The Node's own addresses as JSON, if one of them is the hub's too, as it can be in two private networks.
+const OWN_ADDRESSES: &str = "holdfast.io/own-addresses";
 const METRICS_PATH: &str = "metrics.k8s.io/resource-metrics-path";
 /// An apiserver takes the first address of the type that it prefers, which is nearly always one of these.
 const TYPES: [&str; 2] = ["InternalIP", "Hostname"];
@@ -26,10 +28,51 @@ fn entry(kind: &str, hub: SocketAddr) -> Value {
     json!({ "type": kind, "address": hub.ip() })
 }
 
-/// The hub and the kubelet's own port, if the annotations have them.
-fn noted(annotations: &Value) -> Option<(SocketAddr, u16)> {
-    let (hub, port) = annotations[ANNOTATION].as_str()?.split_once(',')?;
-    hub.parse().ok().zip(port.parse().ok())
+fn is_entry_of(hub: SocketAddr, address: &Value) -> bool {
+    TYPES.iter().any(|kind| *address == entry(kind, hub))
+}
+
+/// What a Node's annotations say of the way back to its own [`Reach`].
+struct Note {
+    hub: SocketAddr,
+    own_port: u16,
+    /// Only if the hub's is among them.
+    own_addresses: Option<Vec<Value>>,
+}
+
+impl Note {
+    fn of(annotations: &Value) -> Option<Self> {
+        let (hub, port) = annotations[ANNOTATION].as_str()?.split_once(',')?;
+        let own_addresses = annotations[OWN_ADDRESSES].as_str().and_then(|json| serde_json::from_str(json).ok());
+        Some(Self { hub: hub.parse().ok()?, own_port: port.parse().ok()?, own_addresses })
+    }
+}
+
+/// The addresses with the hub's as the first of each of [`TYPES`]. A Node may have no entry twice.
+fn behind(own: &[Value], hub: SocketAddr) -> Vec<Value> {
+    let [first, second] = TYPES;
+    let mut addresses = vec![entry(first, hub)];
+    for address in own {
+        if address["type"] == second && !addresses.contains(&entry(second, hub)) {
+            addresses.push(entry(second, hub));
+        }
+        if !is_entry_of(hub, address) {
+            addresses.push(address.clone());
+        }
+    }
+    addresses
+}
+
+/// Undoes [`behind`], unless the kubelet has written the addresses anew since.
+fn own_addresses(stored: &[Value], note: &Note) -> Vec<Value> {
+    if let Some(own) = note.own_addresses.as_ref().filter(|own| behind(own, note.hub) == stored) {
+        return own.clone();
+    }
+    let others: Vec<_> = stored.iter().filter(|address| !is_entry_of(note.hub, address)).cloned().collect();
+    // Had the edge written them, the hub would be a `Hostname` too.
+    let has_hostname = stored.iter().any(|address| address["type"] == TYPES[1]);
+    let are_the_kubelets = has_hostname && !stored.contains(&entry(TYPES[1], note.hub));
+    if are_the_kubelets || others.is_empty() { stored.into() } else { others }
 }
 
 impl Reach {
@@ -39,37 +82,36 @@ impl Reach {
     }
 
     /// The kubelet may have written either part anew, and then that part is its own already.
-    fn without(mut self, hub: SocketAddr, own_port: u16) -> Self {
-        self.addresses.retain(|address| !TYPES.iter().any(|kind| *address == entry(kind, hub)));
-        Self { port: if self.port == hub.port() { own_port } else { self.port }, ..self }
+    fn own(&self, note: &Note) -> Self {
+        let port = if self.port == note.hub.port() { note.own_port } else { self.port };
+        Self { addresses: own_addresses(&self.addresses, note), port }
     }
 
-    fn behind(mut self, hub: SocketAddr) -> Self {
-        let [first, second] = TYPES;
-        if let Some(place) = self.addresses.iter().position(|address| address["type"] == second) {
-            self.addresses.insert(place, entry(second, hub));
-        }
-        self.addresses.insert(0, entry(first, hub));
-        Self { port: hub.port(), ..self }
+    fn behind(&self, hub: SocketAddr) -> Self {
+        Self { addresses: behind(&self.addresses, hub), port: hub.port() }
     }
 }
 
 pub fn names_hub(node: &Value) -> bool {
-    noted(&node["metadata"]["annotations"]).is_some()
+    Note::of(&node["metadata"]["annotations"]).is_some()
 }
 
 /// The merge patch of its status after which the Node names `hub`, or none. `None` if it does so already.
 pub fn patch(node: &Value, hub: Option<SocketAddr>, kubelet_port: u16) -> Option<Value> {
-    let (metadata, stored) = (&node["metadata"], Reach::of(&node["status"])?);
+    let metadata = &node["metadata"];
+    let stored = Reach::of(&node["status"])?;
     // If someone has removed the annotation, the hub's entries are still known by their address.
-    let (named, own_port) = noted(&metadata["annotations"]).or(hub.map(|hub| (hub, kubelet_port)))?;
-    let own = stored.clone().without(named, own_port);
-    let note = hub.map(|hub| format!("{hub},{}", own.port));
-    let metrics_path = hub.and(metadata["name"].as_str()).map(|name| format!("/nodes/{name}/metrics/resource"));
-    let annotations = json!({ ANNOTATION: note, METRICS_PATH: metrics_path });
-    let wanted = hub.into_iter().fold(own, |own, hub| own.without(hub, own_port).behind(hub));
+    let assumed = hub.map(|hub| Note { hub, own_port: kubelet_port, own_addresses: None });
+    let own = stored.own(&Note::of(&metadata["annotations"]).or(assumed)?);
+    let is_shared = hub.is_some_and(|hub| own.addresses.iter().any(|address| is_entry_of(hub, address)));
+    let annotations = json!({
+        ANNOTATION: hub.map(|hub| format!("{hub},{}", own.port)),
+        OWN_ADDRESSES: is_shared.then(|| json!(own.addresses).to_string()),
+        METRICS_PATH: hub.and(metadata["name"].as_str()).map(|name| format!("/nodes/{name}/metrics/resource")),
+    });
+    let wanted = hub.map_or(own.clone(), |hub| own.behind(hub));
     let has_annotations =
-        [ANNOTATION, METRICS_PATH].iter().all(|name| metadata["annotations"][name] == annotations[name]);
+        [ANNOTATION, OWN_ADDRESSES, METRICS_PATH].iter().all(|name| metadata["annotations"][name] == annotations[name]);
     (wanted != stored || !has_annotations).then(|| {
         let status = json!({ "addresses": wanted.addresses, "daemonEndpoints": { "kubeletEndpoint": { "Port": wanted.port } } });
         json!({ "metadata": { "resourceVersion": metadata["resourceVersion"], "annotations": annotations }, "status": status })
@@ -87,8 +129,8 @@ pub struct OwnAddresses {
 fn own_reach(node: &[u8]) -> Option<(SocketAddr, Reach)> {
     str::from_utf8(node).ok().filter(|text| text.contains(ANNOTATION))?;
     let parse = |path| serde_json::from_slice::<Value>(find(node, path)?).ok();
-    let (hub, port) = noted(&parse("metadata.annotations")?)?;
-    Some((hub, Reach::of(&parse("status")?)?.without(hub, port)))
+    let note = Note::of(&parse("metadata.annotations")?)?;
+    Some((note.hub, Reach::of(&parse("status")?)?.own(&note)))
 }
 
 impl View for OwnAddresses {
@@ -114,6 +156,8 @@ impl View for OwnAddresses {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
@@ -128,11 +172,34 @@ mod tests {
         object.as_object_mut().unwrap().retain(|_, value| !value.is_null());
     }
 
+    fn shown(node: &Value) -> Value {
+        let rewritten = OwnAddresses::default().rewrite("Node", node.to_string().as_bytes());
+        rewritten.map_or(node.clone(), |json| serde_json::from_slice::<Value>(&json).unwrap())["status"].take()
+    }
+
     fn own_status() -> impl Strategy<Value = Value> {
-        let address = ("InternalIP|ExternalIP|Hostname", "10\\.0\\.0\\.[1-9]")
-            .prop_map(|(kind, address)| json!({ "type": kind, "address": address }));
-        (prop::collection::vec(address, 1..4), 10250..10252)
-            .prop_map(|(addresses, port)| json!({ "addresses": addresses, "daemonEndpoints": { "kubeletEndpoint": { "Port": port } } }))
+        let ips = prop::collection::btree_set(("InternalIP|ExternalIP", "10\\.(0|96)\\.0\\.[12]"), 1..4);
+        (ips, any::<bool>(), 10250..10252).prop_map(|(mut ips, has_hostname, port)| {
+            // A kubelet always writes one. Without it, an address that is the hub's cannot be told from the hub's entry.
+            if has_hostname || ips.iter().any(|(_, ip)| ip.starts_with("10.96.")) {
+                ips.insert(("Hostname".into(), "a".into()));
+            }
+            let addresses: Vec<_> = ips.iter().rev().map(|(kind, ip)| json!({ "type": kind, "address": ip })).collect();
+            json!({ "addresses": addresses, "daemonEndpoints": { "kubeletEndpoint": { "Port": port } } })
+        })
+    }
+
+    #[test]
+    fn a_device_that_has_the_tunnels_address_keeps_it() {
+        let addresses =
+            json!([{ "type": "InternalIP", "address": "10.0.0.1" }, { "type": "Hostname", "address": "a" }]);
+        let own = json!({ "addresses": addresses, "daemonEndpoints": { "kubeletEndpoint": { "Port": 10250 } } });
+        let mut node = json!({ "metadata": { "name": "a", "resourceVersion": "1" }, "status": own });
+        for hub in [Some("10.0.0.1:10250"), Some("10.0.0.2:10250"), Some("10.0.0.1:10002"), None] {
+            let patch = patch(&node, hub.map(|it| it.parse().unwrap()), 10250).unwrap();
+            merge(&mut node, &patch);
+            assert_eq!(shown(&node), own);
+        }
     }
 
     proptest! {
@@ -143,10 +210,6 @@ mod tests {
             steps in prop::collection::vec((own_status(), prop::option::of("(10\\.96\\.0\\.[12]|\\[fd00::1\\]):1025[02]"), any::<bool>()), 1..6),
         ) {
             let (mut node, mut own) = (json!({ "metadata": { "name": "a", "resourceVersion": "1" } }), Value::Null);
-            let shown = |node: &Value| {
-                let rewritten = OwnAddresses::default().rewrite("Node", node.to_string().as_bytes());
-                rewritten.map_or(node.clone(), |json| serde_json::from_slice::<Value>(&json).unwrap())["status"].take()
-            };
             for (status, hub, kubelet_writes) in steps {
                 if own.is_null() {
                     (node["status"], own) = (status.clone(), status);
@@ -161,6 +224,7 @@ mod tests {
                 }
                 prop_assert_eq!((&shown(&node), patch(&node, hub, port)), (&own, None));
                 let in_cluster = Reach::of(&node["status"]).unwrap();
+                prop_assert_eq!(BTreeSet::from_iter(in_cluster.addresses.iter().map(Value::to_string)).len(), in_cluster.addresses.len());
                 match hub {
                     Some(hub) => prop_assert_eq!((&in_cluster.addresses[0], in_cluster.port), (&entry("InternalIP", hub), hub.port())),
                     None => prop_assert!(node["status"] == own && !names_hub(&node)),
