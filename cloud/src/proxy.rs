@@ -60,12 +60,16 @@ impl Forward {
             Response { code: head.status.as_u16().into(), headers: headers.map(header).collect(), data: None };
         // A reply of known length is no live stream, so its head can wait and share a frame with its start.
         let mut wait = body.size_hint().exact().is_some();
-        let mut pending = BytesMut::new();
-        if let Some(base) = &self.echo_base
-            && read_whole(&mut body, &mut pending).await.map_err(|lost| explain(lost, is_read))?
-        {
-            head.headers.push(Header { name: ECHO_HEADER.into(), value: Bytes::new() });
-            (body, pending) = (kube::client::Body::empty(), delta::encode(base, &pending).into());
+        let mut pending = Bytes::new();
+        if let Some(base) = &self.echo_base {
+            let mut read = BytesMut::new();
+            let is_whole = read_whole(&mut body, &mut read).await.map_err(|lost| explain(lost, is_read))?;
+            pending = read.freeze();
+            if is_whole {
+                head.headers.push(Header { name: ECHO_HEADER.into(), value: Bytes::new() });
+                body = kube::client::Body::empty();
+                pending = delta::encode(base, &pending);
+            }
         }
         let mut head = Some(head);
         loop {
@@ -74,12 +78,12 @@ impl Forward {
                 && let Some(frame) = body.frame().await
             {
                 let frame = frame.map_err(|error| explain(Lost::MaybeSent(error.to_string()), is_read))?;
-                pending.extend_from_slice(&frame.into_data().unwrap_or_default());
+                pending = frame.into_data().unwrap_or_default();
             } else if wait && pending.is_empty() {
                 return send(stream, head, Data { last: true, ..Data::default() }).await;
             }
             wait = true;
-            let bytes = pending.split_to(pending.len().min(MAX_DATA)).freeze();
+            let bytes = pending.split_to(pending.len().min(MAX_DATA));
             let last = pending.is_empty() && body.is_end_stream();
             send(stream, head.take(), Data { bytes, last }).await?;
             if last {

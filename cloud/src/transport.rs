@@ -17,6 +17,8 @@ use crate::connections::Connections;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Soon after a load balancer has failed over, no connection from before is left to be picked.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A reply that its edge does not read holds up to three of these. hyper's own limit is 400 KB.
+const MAX_BUFFER: usize = 32 << 10;
 pub const PING_INTERVAL: Duration = Duration::from_secs(5);
 pub const PONG_TIMEOUT: Duration = Duration::from_secs(10);
 /// The apiserver ends a watch of [`follow`] after this long, so a longer silence is a dead connection.
@@ -62,6 +64,7 @@ pub fn client(config: &kube::Config, purpose: Purpose, connections: &Connections
     pool.http2_keep_alive_while_idle(true)
         .http2_keep_alive_interval(PING_INTERVAL)
         .http2_keep_alive_timeout(PONG_TIMEOUT);
+    pool.http1_max_buf_size(MAX_BUFFER);
     match purpose {
         Purpose::Watches => _ = pool.pool_max_idle_per_host(0),
         Purpose::SharedWatches | Purpose::Lasting => _ = pool.pool_idle_timeout(None),

@@ -1,17 +1,20 @@
 //! What is forwarded, and how discovery follows the cluster.
 
-use holdfast_proto::wire::AGGREGATED_DISCOVERY;
+use holdfast_proto::wire::{AGGREGATED_DISCOVERY, Body, MAX_DATA, REPLY_WINDOW, Request};
 use holdfast_tests::api::{Answer, Watch};
+use holdfast_tests::cloud::join_token;
 use holdfast_tests::objects::{CONFIGMAPS, CRDS, GROUP, configmap, crontab_crd, deployment, rule};
+use holdfast_tests::raw::Identity;
 use holdfast_tests::world::access;
 use holdfast_tests::{World, until};
 use http::Method;
 use serde_json::json;
 
+const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
+
 #[tokio::test]
 async fn writes_subresources_and_streams_pass_through() {
     const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/default/deployments";
-    const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
     let world =
         World::with(&access(&["", "apps", "coordination.k8s.io"].map(|group| rule(group, "*", "*"))), &[]).await;
     let edge = world.edge("a").await;
@@ -72,6 +75,36 @@ async fn writes_subresources_and_streams_pass_through() {
         .header("connection", "Upgrade")
         .header("upgrade", "SPDY/3.1");
     assert!(Answer::of(exec).await.expect(404).contains(r#"pods \"one\" not found"#), "the apiserver's own answer");
+}
+
+#[tokio::test]
+async fn watches_that_an_edge_does_not_read_cost_the_hub_no_more_than_their_credit() {
+    const WATCHES: usize = 200;
+    let world = World::with(&access(&[rule("coordination.k8s.io", "leases", "watch")]), &[]).await;
+    for number in 0..6 {
+        let metadata = json!({ "name": format!("n{number}"), "annotations": { "large": "x".repeat(200_000) } });
+        world.admin.post(LEASES, &json!({ "metadata": metadata })).await.ok();
+    }
+    let identity = Identity::joining("a", &join_token(&world.cluster, "a", &[]).await);
+    let mut edge = identity.welcomed(world.cloud.address).await;
+    let memory = || world.cloud.process.figure("status", "RssAnon") as usize;
+    let before = memory();
+
+    // It gives no credit back.
+    for stream in 1..=WATCHES as u64 {
+        let target = format!("{LEASES}?watch=1&resourceVersion=0");
+        edge.sender.post(stream, Body::Request(Request { method: "GET".into(), target, ..Request::default() }));
+        let mut received = 0;
+        while received <= REPLY_WINDOW - MAX_DATA {
+            match edge.next().await.unwrap() {
+                (number, Body::Data(data)) if number == stream => received += data.bytes.len(),
+                (_, Body::Rejected(why)) => panic!("{why:?}"),
+                _ => {}
+            }
+        }
+    }
+    let growth = memory().saturating_sub(before);
+    assert!(growth < WATCHES * REPLY_WINDOW, "{growth} bytes");
 }
 
 #[tokio::test]
