@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use holdfast_common::connection::{Pipe, Stream};
-use holdfast_common::relay;
+use holdfast_common::relay::{self, Upgraded};
 use holdfast_proto::api::status::Status;
 use holdfast_proto::sync::delta;
 use holdfast_proto::wire::{
@@ -142,7 +142,7 @@ async fn carry_upgraded(response: http::Response<kube::client::Body>, stream: &A
     let head = Response { code: 101, headers: response.headers().iter().map(header).collect(), data: None };
     let upgraded = hyper::upgrade::on(response).await.map_err(|error| Lost::MaybeSent(error.to_string()))?;
     stream.send(Body::Response(head)).await?;
-    relay::splice(Pipe::new(stream.clone()), TokioIo::new(upgraded)).await;
+    relay::splice(Pipe::new(stream.clone()), TokioIo::new(upgraded), Upgraded::default()).await;
     Ok(())
 }
 

@@ -100,7 +100,7 @@ async fn answer(tunnel: &Tunnel, peer: &Peer, request: Request<Incoming>) -> Res
 async fn lend(tunnel: &Tunnel, mut request: Request<Incoming>) -> Response {
     match tunnel.routes.open_here(request.uri().host().unwrap_or_default()).await {
         Ok(pipe) => {
-            relay::join(hyper::upgrade::on(&mut request), pipe);
+            relay::join(hyper::upgrade::on(&mut request), pipe, relay::Upgraded::default());
             Response::new(Either::Right(Full::default()))
         }
         Err(miss) => refusal(miss.into_reply()),

@@ -97,7 +97,7 @@ pub fn respond_to(head: &Parts, answer: Answer<Reply>) -> Response {
         (Answer::Forwarded(mut reply), Some(client)) if reply.code == 101 => {
             let mut response = respond::empty(StatusCode::SWITCHING_PROTOCOLS);
             add_headers(&mut response, std::mem::take(&mut reply.headers));
-            relay::join(client.clone(), reply.into_pipe());
+            relay::join(client.clone(), reply.into_pipe(), relay::Upgraded::of(response.headers()));
             response
         }
         (answer, _) => respond(answer),

@@ -1,6 +1,8 @@
 //! kubectl and Prometheus reach kubelets that listen on loopback only, from the cloud and on the device.
 
 use std::fs;
+use std::process::Command;
+use std::time::Duration;
 
 use holdfast_tests::api::{Api, version};
 use holdfast_tests::conversation::Conversation;
@@ -37,16 +39,49 @@ async fn start_pod(site: &Site, node: &str) {
     .await;
 }
 
-async fn kubectl_works_from_the_cloud(site: &Site, protocol: Protocol) {
-    let kubectl = async |arguments: &[&str]| {
-        let mut command = site.cluster.as_admin("kubectl", arguments).await;
-        let uses_websockets = matches!(protocol, Protocol::WebSocket).to_string();
-        command.envs(
-            ["KUBECTL_REMOTE_COMMAND_WEBSOCKETS", "KUBECTL_PORT_FORWARD_WEBSOCKETS"]
-                .map(|name| (name, &uses_websockets)),
-        );
-        command
+async fn kubectl_over(site: &Site, protocol: Protocol, arguments: &[&str]) -> Command {
+    let mut command = site.cluster.as_admin("kubectl", arguments).await;
+    let uses_websockets = matches!(protocol, Protocol::WebSocket).to_string();
+    let switches = ["KUBECTL_REMOTE_COMMAND_WEBSOCKETS", "KUBECTL_PORT_FORWARD_WEBSOCKETS"];
+    command.envs(switches.map(|name| (name, &uses_websockets)));
+    command
+}
+
+/// Each command has ended long before its output has crossed the link, and its client pings meanwhile.
+async fn a_slow_link_loses_nothing(site: &Site, shop: &Device) {
+    let content = random_hex(&mut fastrand::Rng::new(), 750_000);
+    fs::write(site.cluster.path("large"), &content).unwrap();
+    run(kubectl_over(site, Protocol::Spdy, &["cp", "large", "shop:/large"]).await).await.success();
+
+    shop.link.set(Mode::Slow { bits_per_second: 800_000, round_trip: Duration::from_millis(100) });
+    let print = ["exec", "shop", "--", "sh", "-c", "cat /large; exit 3"];
+    let (printed, copied) = tokio::join!(
+        run(kubectl_over(site, Protocol::WebSocket, &print).await),
+        run(kubectl_over(site, Protocol::Spdy, &["cp", "shop:/large", "back"]).await),
+    );
+    assert_eq!((printed.stdout.len(), printed.code), (content.len(), Some(3)), "{}", printed.stderr);
+    copied.success();
+    assert!(printed.stdout == content && fs::read_to_string(site.cluster.path("back")).unwrap() == content);
+
+    // What is cut short is no success.
+    let before = shop.link.bytes();
+    let cut = async {
+        until("the output flows", async || shop.link.bytes() > before + 100_000).await;
+        shop.link.set(Mode::Cut);
     };
+    let print = ["exec", "shop", "--", "cat", "/large"];
+    let (first, second, ()) = tokio::join!(
+        run(kubectl_over(site, Protocol::WebSocket, &print).await),
+        run(kubectl_over(site, Protocol::Spdy, &print).await),
+        cut,
+    );
+    assert_eq!([first.code, second.code], [Some(1); 2], "{} {}", first.stderr, second.stderr);
+    shop.link.set(Mode::Up);
+    until("the edge is back", async || site.cluster.run("kubectl", &["logs", "shop"]).await.code == Some(0)).await;
+}
+
+async fn kubectl_works_from_the_cloud(site: &Site, protocol: Protocol) {
+    let kubectl = async |arguments: &[&str]| kubectl_over(site, protocol, arguments).await;
     let word = fastrand::u32(..).to_string();
     assert_eq!(run(kubectl(&["logs", "shop", "--previous"]).await).await.success(), "first life\n");
     let mut followed = Conversation::through_pipes(kubectl(&["logs", "shop", "-f"]).await);
@@ -207,6 +242,7 @@ fn a_kubelet_on_loopback_is_reached_from_the_cloud_and_on_the_device() {
         assert!(tokio::net::TcpStream::connect("10.200.0.2:10250").await.is_err());
 
         kubectl_works_from_the_cloud(&site, Protocol::WebSocket).await;
+        a_slow_link_loses_nothing(&site, &shop).await;
         // From now on the apiserver reaches the replica that has no edge.
         service.retarget(listeners[1]);
         kubectl_works_from_the_cloud(&site, Protocol::Spdy).await;

@@ -36,7 +36,7 @@ async fn carry(kubelet: Arc<Kubelet>, stream: Arc<Stream>) {
     let carry = async {
         let socket = kubelet.connect().await?;
         stream.send(Body::Response(Response::default())).await?;
-        relay::splice(Pipe::new(stream.clone()), socket).await;
+        relay::splice(Pipe::new(stream.clone()), socket, relay::Upgraded::default()).await;
         Ok(())
     };
     tokio::select! {

@@ -1,17 +1,20 @@
 //! Passes HTTP on to a server that is connected already, and bytes once the two have agreed on another protocol.
 
-use std::error::Error;
-use std::time::Duration;
+mod frames;
+mod splice;
 
-use holdfast_proto::wire::MAX_DATA;
+use std::error::Error;
+
 use http::header::{HOST, SEC_WEBSOCKET_PROTOCOL};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Uri};
 use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::io::InspectReader;
+
+pub use self::splice::{Upgraded, splice};
 
 /// How a client that cannot set headers gives its token.
 pub const BEARER_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
@@ -29,8 +32,6 @@ const PASSED_HEADERS: [&str; 11] = [
     "user-agent",
     "x-stream-protocol-version",
 ];
-/// How long a client gets to close after its server has. Closing on its unread bytes would take the server's last with them.
-const LINGER: Duration = Duration::from_secs(5);
 
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
@@ -87,58 +88,19 @@ where
     let client = request.extensions_mut().remove::<OnUpgrade>();
     let mut response = send(request, server).await?;
     if let Some(client) = client.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
-        join(client, TokioIo::new(hyper::upgrade::on(&mut response).await?));
+        let server = TokioIo::new(hyper::upgrade::on(&mut response).await?);
+        join(client, server, Upgraded::of(response.headers()));
     }
     Ok(response)
 }
 
 /// Splices a client to `server`, once it has been sent the response that upgrades it.
-pub fn join(client: OnUpgrade, server: impl Socket) {
+pub fn join(client: OnUpgrade, server: impl Socket, upgraded: Upgraded) {
     tokio::spawn(async move {
         if let Ok(client) = client.await {
-            splice(TokioIo::new(client), server).await;
+            splice(TokioIo::new(client), server, upgraded).await;
         }
     });
-}
-
-enum Ending {
-    /// The reader has closed its direction.
-    Closed,
-    ReaderFailed,
-    WriterFailed,
-}
-
-async fn copy(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> Ending {
-    let mut buffer = Vec::with_capacity(MAX_DATA);
-    loop {
-        buffer.clear();
-        let ending = match from.read_buf(&mut buffer).await {
-            Ok(1..) if to.write_all(&buffer).await.is_ok() && to.flush().await.is_ok() => continue,
-            Ok(1..) => return Ending::WriterFailed,
-            Ok(0) => Ending::Closed,
-            Err(_) => Ending::ReaderFailed,
-        };
-        let _ = tokio::time::timeout(LINGER, to.shutdown()).await;
-        return ending;
-    }
-}
-
-/// Copies both ways until the server has ended, or the client has failed. A server that takes no more input may still
-/// have output, such as an exit code, on its way.
-pub async fn splice(client: impl Socket, server: impl Socket) {
-    let ((mut from_client, to_client), (from_server, to_server)) = (tokio::io::split(client), tokio::io::split(server));
-    let input = async {
-        if !matches!(copy(&mut from_client, to_server).await, Ending::ReaderFailed) {
-            std::future::pending().await
-        }
-    };
-    let ending = tokio::select! {
-        () = input => return,
-        ending = copy(from_server, to_client) => ending,
-    };
-    if !matches!(ending, Ending::WriterFailed) {
-        let _ = tokio::time::timeout(LINGER, tokio::io::copy(&mut from_client, &mut tokio::io::sink())).await;
-    }
 }
 
 #[cfg(test)]
@@ -156,19 +118,5 @@ mod tests {
             headers,
             [r#"upgrade: "websocket""#, r#"host: "localhost""#, r#"sec-websocket-protocol: "v4.channel.k8s.io""#]
         );
-    }
-
-    #[tokio::test]
-    async fn the_last_output_arrives_although_the_server_takes_no_more_input() {
-        let ((mut client, near), (far, mut server)) = (tokio::io::duplex(16), tokio::io::duplex(1024));
-        let splicing = tokio::spawn(splice(near, far));
-        server.write_all(&[7; 1024]).await.unwrap();
-        drop(server);
-        client.write_all(b"input").await.unwrap();
-        let mut output = Vec::new();
-        client.read_to_end(&mut output).await.unwrap();
-        assert_eq!(output, [7; 1024]);
-        drop(client);
-        splicing.await.unwrap();
     }
 }
