@@ -11,6 +11,8 @@ use crate::proxy::checked_target;
 
 /// The kubelet's paths that go on with a namespace and a pod.
 const OF_PODS: [&str; 6] = ["attach", "checkpoint", "containerLogs", "exec", "portForward", "run"];
+/// Those of them that are upgraded. The chart's admission policy guards the same ones at `nodes/proxy`.
+const STREAMS: [&str; 3] = ["attach", "exec", "portForward"];
 
 #[derive(Debug, PartialEq)]
 pub enum Place {
@@ -38,12 +40,17 @@ fn name(text: &str) -> Result<String, Status> {
         .map_err(|why| Status::bad_request(format!("{text:.300?} is no name: {why}")))
 }
 
-/// The node of the apiserver's `nodes/NAME/proxy`, where `NAME` may have a scheme and a port.
-fn proxied_node(head: &Parts) -> Option<&str> {
-    let uri = head.headers.get("x-forwarded-uri")?.to_str().ok()?;
-    let named = uri.strip_prefix("/api/v1/nodes/")?.split('/').next()?;
+/// The node of the apiserver's `nodes/NAME/proxy`, where `NAME` may have a scheme and a port. `None` if the request
+/// has not come that way.
+fn proxied_node(head: &Parts) -> Result<Option<&str>, Status> {
+    let Some(uri) = head.headers.get("x-forwarded-uri") else { return Ok(None) };
+    let segments: Vec<_> = uri.to_str().unwrap_or_default().split('/').collect();
+    // The apiserver applies a client's `..` to this header, so it may no longer name the node that was authorised.
+    let ["", "api", "v1", "nodes", named, "proxy", ..] = segments[..] else {
+        return Err(Status::bad_request("the request has been forwarded, but not by nodes/NAME/proxy"));
+    };
     let parts: Vec<_> = named.split(':').collect();
-    Some(if parts.len() == 3 { parts[1] } else { parts[0] })
+    Ok(Some(if parts.len() == 3 { parts[1] } else { parts[0] }))
 }
 
 /// The apiserver goes by `Connection` alone, and then passes on its client's headers as they are.
@@ -82,11 +89,13 @@ impl Target {
         };
         let whole = checked(head.uri.path_and_query().map_or("", PathAndQuery::as_str))?;
         let prefixed = whole.as_str().strip_prefix("/nodes/").and_then(|rest| Some(rest.split_at(rest.find('/')?)));
+        let is_upgrade = is_upgrade(head);
+        // The apiserver sets no header on an upgrade, so one that is there is the client's.
+        let proxied = if is_upgrade { None } else { proxied_node(head)? };
         // What the apiserver has authorised is the node in its header, and the rest is the client's own text.
-        let (node, path) = match (proxied_node(head), prefixed) {
+        let (node, path) = match (proxied, prefixed) {
             (Some(node), _) => (Some(node), whole.clone()),
-            // The apiserver sets no header on an upgrade, so this could be a client's way from one node to another.
-            (None, Some(_)) if is_upgrade(head) => {
+            (None, Some(_)) if is_upgrade => {
                 return Err(Status::bad_request("an upgrade must name a pod, and no node"));
             }
             (None, Some((node, path))) => (Some(node), checked(path)?),
@@ -94,11 +103,12 @@ impl Target {
         };
         let decoded = percent_decode_str(path.path()).decode_utf8_lossy();
         let segments: Vec<_> = decoded.split('/').skip(1).collect();
+        let of_pods: &[&str] = if is_upgrade { &STREAMS } else { &OF_PODS };
         let place = match (node, &segments[..]) {
-            (_, [first, namespace, pod, ..]) if OF_PODS.contains(first) && (node.is_none() || is_upgrade(head)) => {
+            (Some(node), _) => Place::Node(name(node)?),
+            (None, [first, namespace, pod, ..]) if of_pods.contains(first) => {
                 Place::Pod { namespace: name(namespace)?, name: name(pod)? }
             }
-            (Some(node), _) if !is_upgrade(head) => Place::Node(name(node)?),
             _ => {
                 return Err(Status::new(
                     404,
@@ -140,6 +150,11 @@ mod tests {
             ("/exec/n/p/c", &[to_a, upgrade], pod()),
             ("/cri/exec/token", &[to_a, upgrade], None),
             ("/nodes/b/exec/n/p/c", &[upgrade], None),
+            ("/run/n/p/c", &[upgrade], None),
+            ("/containerLogs/n/p/c", &[upgrade], None),
+            // The client has asked for `/api/v1/nodes/a/proxy/../../../run/n/p/c`, and the like.
+            ("/run/n/p/c", &[("x-forwarded-uri", "/api/v1/run/n/p/c")], None),
+            ("/logs/x", &[("x-forwarded-uri", "/api/v1/nodes/logs/x")], None),
             ("/nodes/b/pods", &[("connection", "close, UPGRADE")], None),
             ("/pods", &[to_a, ("connection", "Upgrade")], None),
             ("/nodes/b/metrics/%2e%2e/exec/n/p/c", &[], None),

@@ -13,6 +13,7 @@ use holdfast_tests::process::{Process, free_address, run};
 use holdfast_tests::relay::{Mode, Relay};
 use holdfast_tests::tools::tool;
 use holdfast_tests::{until, yaml_in};
+use http::Method;
 use serde_json::json;
 
 const PODS: &str = "/api/v1/namespaces/default/pods";
@@ -167,6 +168,56 @@ async fn scrapers_tell_the_nodes_apart(site: &Site) {
         .await;
 }
 
+/// The apiserver proxies to no loopback address, so this needs a network.
+async fn the_right_to_one_nodes_proxy_reaches_no_other_node(site: &Site) {
+    let mut proxy_of_shop = rule("", "nodes/proxy", "get create");
+    proxy_of_shop["resourceNames"] = json!(["shop"]);
+    let tenant = site.admin.with_token(&site.cluster.account("tenant", &[proxy_of_shop]).await);
+    tenant.get("/api/v1/nodes/shop/proxy/healthz").await.expect(200);
+
+    let plain = vec![("content-type", "application/x-www-form-urlencoded")];
+    let spdy =
+        vec![("connection", "Upgrade"), ("upgrade", "SPDY/3.1"), ("x-stream-protocol-version", "portforward.k8s.io")];
+    let websocket = vec![
+        ("connection", "Upgrade"),
+        ("upgrade", "websocket"),
+        ("sec-websocket-version", "13"),
+        ("sec-websocket-key", "AAAAAAAAAAAAAAAAAAAAAA=="),
+    ];
+    let send = async |api: &Api, method: &Method, path: &str, headers: &[(&'static str, &str)]| {
+        let request =
+            api.request(method.clone(), &format!("/api/v1/nodes/{path}?command=ls&cmd=ls&output=1&port=8080"));
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        request.send().await.unwrap().status()
+    };
+    // The kiosk's kubelet counts each request that it gets, by the first segment of its path.
+    let received = async || {
+        let metrics = site.admin.get("/api/v1/nodes/kiosk/proxy/metrics").await.expect(200);
+        let counts =
+            metrics.lines().filter(|it| it.starts_with("kubelet_http_requests_total") && !it.contains("metrics"));
+        counts.filter(|it| !it.contains("healthz")).map(String::from).collect::<Vec<_>>()
+    };
+    let before = received().await;
+    for root in ["exec", "attach", "run", "containerLogs", "portForward"] {
+        let container = if root == "portForward" { "" } else { "/main" };
+        // Each is gone once the apiserver has tidied the path.
+        for detour in ["", "/", "./", "x/../", "../", "../../", "../../../", "../../../../../"] {
+            let path = format!("shop/proxy/{}{root}/default/kiosk{container}", detour.replace('/', "%2f"));
+            for (method, headers) in
+                [(Method::GET, &plain), (Method::POST, &plain), (Method::POST, &spdy), (Method::GET, &websocket)]
+            {
+                let code = send(&tenant, &method, &path, headers).await;
+                assert!(code.is_client_error(), "{method} {path} {headers:?} gave {code}");
+            }
+        }
+    }
+    assert_eq!(received().await, before);
+
+    // One who has the right to all nodes loses nothing.
+    assert_eq!(send(&site.admin, &Method::POST, "kiosk/proxy/portForward/default/kiosk", &spdy).await, 101);
+    assert_ne!(received().await, before);
+}
+
 async fn the_device_keeps_its_own_address(site: &Site, settled: u64) {
     for (pod, host, own) in [("shop", "10.200.0.2", "10.244.2."), ("kiosk", "10.200.0.4", "10.200.0.4")] {
         let status = site.admin.get(&format!("{PODS}/{pod}")).await.ok()["status"].take();
@@ -246,6 +297,7 @@ fn a_kubelet_on_loopback_is_reached_from_the_cloud_and_on_the_device() {
         // From now on the apiserver reaches the replica that has no edge.
         service.retarget(listeners[1]);
         kubectl_works_from_the_cloud(&site, Protocol::Spdy).await;
+        the_right_to_one_nodes_proxy_reaches_no_other_node(&site).await;
         scrapers_tell_the_nodes_apart(&site).await;
         the_device_keeps_its_own_address(&site, settled).await;
         a_technician_looks_into_pods(&site, &shop).await;
