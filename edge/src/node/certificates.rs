@@ -15,6 +15,7 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio_rustls::TlsConnector;
 
 use crate::data_dir::DataDir;
 
@@ -28,7 +29,7 @@ const HOSTS: [&str; 5] =
 
 /// The TLS listener's. It is made anew once the cluster IPs of `default/kubernetes` are known.
 pub struct ServerCertificate {
-    ca: Authority,
+    ca: Arc<Authority>,
     address: SocketAddr,
     cluster_domain: String,
     /// With the cluster IPs that it has.
@@ -36,7 +37,7 @@ pub struct ServerCertificate {
 }
 
 impl ServerCertificate {
-    fn new(ca: Authority, address: SocketAddr, cluster_domain: &str) -> anyhow::Result<Self> {
+    fn new(ca: Arc<Authority>, address: SocketAddr, cluster_domain: &str) -> anyhow::Result<Self> {
         let current = Mutex::new((Vec::new(), issue_for_server(&ca, &[address.ip()], cluster_domain)?));
         Ok(Self { ca, address, cluster_domain: cluster_domain.into(), current })
     }
@@ -77,17 +78,15 @@ fn issue_for_server(ca: &Authority, addresses: &[IpAddr], cluster_domain: &str) 
 }
 
 pub struct Certificates {
-    pub ca_pem: String,
+    pub ca: Arc<Authority>,
     /// Asks for a client certificate. The kubelet's is the only one that it accepts.
     pub server: ServerConfig,
     pub certificate: Arc<ServerCertificate>,
-    /// How the edge shows itself to the kubelet, and as whom.
-    pub client: (ClientConfig, String),
 }
 
 impl Certificates {
     pub fn ensure(data: &DataDir, address: SocketAddr, cluster_domain: &str) -> anyhow::Result<Self> {
-        let ca = authority(data)?;
+        let ca = Arc::new(authority(data)?);
         if data.read(CA)?.as_deref() != Some(ca.certificate_pem.as_bytes()) {
             data.write(CA, ca.certificate_pem.as_bytes())?;
         }
@@ -100,26 +99,34 @@ impl Certificates {
             data.write(KUBELET, (key.serialize_pem() + &certificate.pem()).as_bytes())?;
         }
 
-        let (ca_pem, client) = (ca.certificate_pem.clone(), client_of_kubelet(&ca)?);
-        let certificate = Arc::new(ServerCertificate::new(ca, address, cluster_domain)?);
+        let certificate = Arc::new(ServerCertificate::new(ca.clone(), address, cluster_domain)?);
         let server = ServerConfig::builder_with_provider(tls::provider())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(clients)
             .with_cert_resolver(certificate.clone());
-        Ok(Self { ca_pem, server, certificate, client })
+        Ok(Self { ca, server, certificate })
     }
 }
 
-/// Its key is in memory only. The kubelet's own certificate is one that it has made itself.
-fn client_of_kubelet(ca: &Authority) -> anyhow::Result<(ClientConfig, String)> {
-    let user = format!("holdfast-edge:{:.32}", sha256_hex(tls::generate_key()?.public_key_raw()));
-    let (key, certificate) = issue(ca, &user, &[], ExtendedKeyUsagePurpose::ClientAuth)?;
-    let config = ClientConfig::builder_with_provider(tls::provider())
-        .with_safe_default_protocol_versions()?
-        .dangerous()
-        .with_custom_certificate_verifier(tls::any_server())
-        .with_client_auth_cert(vec![certificate.into()], tls::private_key(&key))?;
-    Ok((config, user))
+/// How the edge shows itself to the kubelet, and as whom. Its key is in memory only.
+pub struct Client {
+    /// It is random, so no user of the cluster has it.
+    pub user: String,
+    /// It takes any certificate, since a kubelet makes its own.
+    pub tls: TlsConnector,
+}
+
+impl Client {
+    pub fn new(ca: &Authority) -> anyhow::Result<Self> {
+        let user = format!("holdfast-edge:{:.32}", sha256_hex(tls::generate_key()?.public_key_raw()));
+        let (key, certificate) = issue(ca, &user, &[], ExtendedKeyUsagePurpose::ClientAuth)?;
+        let config = ClientConfig::builder_with_provider(tls::provider())
+            .with_safe_default_protocol_versions()?
+            .dangerous()
+            .with_custom_certificate_verifier(tls::any_server())
+            .with_client_auth_cert(vec![certificate.into()], tls::private_key(&key))?;
+        Ok(Self { user, tls: Arc::new(config).into() })
+    }
 }
 
 fn authority(data: &DataDir) -> anyhow::Result<Authority> {

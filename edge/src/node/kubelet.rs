@@ -1,18 +1,29 @@
-//! The way to this device's kubelet. It leads to one port on loopback, whoever asks.
+//! The way to this device's kubelet. It leads to one port on loopback, whoever asks, and only if the kubelet has that.
+//!
+//! Any process can take the port while the kubelet is down, and the kubelet's certificate is one that it has made itself.
+//! So a key that is new on the port is challenged: the edge makes a request as a user that has never been seen. The kubelet
+//! asks the edge what that user may do, and shows its client certificate for that. No other process can.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_common::relay::Socket;
+use anyhow::Context;
+use holdfast_common::relay::{self, Socket};
+use holdfast_common::tls::{self, Authority};
 use holdfast_proto::wire::{Credential, Failure, Reply, Request};
+use parking_lot::Mutex;
 use prost::Message;
-use rustls::ClientConfig;
 use serde::Deserialize;
 use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
+use tokio::sync::Semaphore;
+use tokio_rustls::client::TlsStream;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+use super::certificates::Client;
+
+/// With a challenge, if one is due. The hub waits for 5 s.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+const CHALLENGE_PATH: &str = "/healthz/ping";
 const REVIEWS: &str = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
 const ALLOWED: &str =
     r#"{"kind":"SubjectAccessReview","apiVersion":"authorization.k8s.io/v1","status":{"allowed":true}}"#;
@@ -29,27 +40,83 @@ struct Spec {
     user: String,
 }
 
+/// A hash of a server's public key.
+type Key = String;
+
+struct Challenge {
+    user: String,
+    is_met: bool,
+}
+
 pub struct Kubelet {
     address: SocketAddr,
-    /// The name in the edge's certificate. It is new at each start, so no user of the cluster has it.
-    user: String,
-    tls: TlsConnector,
+    ca: Arc<Authority>,
+    client: Client,
+    /// The last that has met a challenge.
+    key: Mutex<Option<Key>>,
+    challenge: Mutex<Option<Challenge>>,
+    /// One challenge is open at a time.
+    turn: Semaphore,
 }
 
 impl Kubelet {
-    pub fn new(port: u16, user: String, tls: ClientConfig) -> Self {
-        Self { address: (Ipv4Addr::LOCALHOST, port).into(), user, tls: Arc::new(tls).into() }
+    pub fn new(port: u16, ca: Arc<Authority>) -> anyhow::Result<Self> {
+        Ok(Self {
+            address: (Ipv4Addr::LOCALHOST, port).into(),
+            client: Client::new(&ca)?,
+            ca,
+            key: Mutex::default(),
+            challenge: Mutex::default(),
+            turn: Semaphore::new(1),
+        })
     }
 
     pub async fn connect(&self) -> Result<impl Socket + use<>, Failure> {
         let connect = async {
-            let socket = TcpStream::connect(self.address).await?;
-            socket.set_nodelay(true)?;
-            self.tls.connect(self.address.ip().into(), socket).await
+            let (socket, key) = self.dial(&self.client).await?;
+            anyhow::Ok(self.is_kubelets(&key).await?.then_some(socket))
         };
-        let connected = tokio::time::timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|late| Err(late.into()));
-        connected
-            .map_err(|error| Failure::unavailable(format!("its kubelet does not answer at {} ({error})", self.address)))
+        let address = self.address;
+        match tokio::time::timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|late| Err(late.into())) {
+            Ok(Some(socket)) => Ok(socket),
+            Ok(None) => Err(Failure::unavailable(format!(
+                "what listens at {address} is not the kubelet, or lacks the settings of `holdfast-edge kubelet-config`"
+            ))),
+            Err(error) => Err(Failure::unavailable(format!("its kubelet does not answer at {address} ({error})"))),
+        }
+    }
+
+    async fn dial(&self, client: &Client) -> anyhow::Result<(TlsStream<TcpStream>, Key)> {
+        let socket = TcpStream::connect(self.address).await?;
+        socket.set_nodelay(true)?;
+        let socket = client.tls.connect(self.address.ip().into(), socket).await?;
+        let certificate = socket.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        let key = tls::key_hash(certificate.context("it shows no certificate")?)?;
+        Ok((socket, key))
+    }
+
+    async fn is_kubelets(&self, key: &Key) -> anyhow::Result<bool> {
+        let is_known = || self.key.lock().as_ref() == Some(key);
+        if !is_known() {
+            let _turn = self.turn.acquire().await?;
+            if !is_known() {
+                self.challenge().await?;
+            }
+        }
+        Ok(is_known())
+    }
+
+    /// Notes the key of whatever listens now, if that is the kubelet.
+    async fn challenge(&self) -> anyhow::Result<()> {
+        let client = Client::new(&self.ca)?;
+        let (socket, key) = self.dial(&client).await?;
+        *self.challenge.lock() = Some(Challenge { user: client.user, is_met: false });
+        let request = http::Request::get(CHALLENGE_PATH).header("host", "localhost").body(String::new())?;
+        relay::send(request, socket).await?;
+        if self.challenge.lock().take().is_some_and(|challenge| challenge.is_met) {
+            *self.key.lock() = Some(key);
+        }
+        Ok(())
     }
 
     /// The kubelet asks the cluster what its client may do. If that is the edge, the real caller has been checked.
@@ -58,6 +125,11 @@ impl Kubelet {
             return None;
         }
         let Review { spec } = crate::objects::peek(&request.body)?;
-        (spec.user == self.user).then(|| Reply::json(201, ALLOWED))
+        match self.challenge.lock().as_mut() {
+            Some(challenge) if challenge.user == spec.user => challenge.is_met = true,
+            _ if spec.user == self.client.user => {}
+            _ => return None,
+        }
+        Some(Reply::json(201, ALLOWED))
     }
 }

@@ -83,8 +83,7 @@ impl Node {
         data: &DataDir,
     ) -> anyhow::Result<Parts> {
         let &Settings { ref cluster_domain, has_local_view, has_console, tunnel: consent, kubelet_port } = settings;
-        let Certificates { ca_pem, server, certificate, client: (client, user) } =
-            Certificates::ensure(data, address, cluster_domain)?;
+        let Certificates { ca, server, certificate } = Certificates::ensure(data, address, cluster_domain)?;
         let itself = stored::core("nodes").named(name);
         let mut needs = vec![(Caller::Kubelet, Verb::Get, itself.clone())];
         let mut tasks = vec![Keeper::new(name, upstream.replica.clone(), upstream.link.clone()).run().boxed()];
@@ -101,8 +100,8 @@ impl Node {
         }
         tasks.extend(needs.into_iter().map(|need| standing::follow(upstream.clone(), need).boxed()));
 
-        let (kubelet, own_addresses) =
-            (Arc::new(Kubelet::new(kubelet_port, user, client)), Arc::<OwnAddresses>::default());
+        let kubelet = Arc::new(Kubelet::new(kubelet_port, ca.clone())?);
+        let own_addresses = Arc::<OwnAddresses>::default();
         let (node, view) = (itself.into(), own_addresses.clone());
         tasks.push(Registrar { upstream: upstream.clone(), node, consent, kubelet_port, view }.run().boxed());
         let warden = Arc::new(Warden::new(upstream.clone(), data.clone(), name));
@@ -112,7 +111,7 @@ impl Node {
         tasks.push(outlook.clone().report().boxed());
 
         let has_service_port = has_local_view && ServicePort(address).is_possible();
-        let local_api = Arc::new(LocalApi { address, ca_pem, has_service_port });
+        let local_api = Arc::new(LocalApi { address, ca_pem: ca.certificate_pem.clone(), has_service_port });
         Ok(Parts {
             shortcut: has_console.then(|| Arc::new(Console::new(name, kubelet.clone(), warden)) as _),
             tunnels: tunnel::acceptor(kubelet.clone(), consent),

@@ -4,6 +4,7 @@ use holdfast_tests::objects::rule;
 use holdfast_tests::until;
 use serde_json::json;
 
+use super::kubelet::Kubelet;
 use super::{Bench, PODS, upgrade};
 
 fn exec(pod: &str) -> String {
@@ -87,4 +88,31 @@ async fn offline_a_caller_may_do_what_it_was_last_allowed_and_root_may_always() 
     a.edge.restart_offline().await;
     reader.get(&log).await.expect(503);
     assert!(a.edge.process.log().contains("permits.json is ignored"));
+}
+
+#[tokio::test]
+async fn only_the_kubelet_gets_what_is_meant_for_its_port() {
+    let bench = Bench::start().await;
+    let (mut a, log) = (bench.node("a").await, format!("{PODS}/a/log"));
+    a.root.get(&log).await.expect(200);
+    let address = a.kubelet.address;
+    a.kubelet.stop().await;
+
+    // It has all that a process of the device has, which is not the kubelet's key.
+    let other = Kubelet::start("other", address).await;
+    other.configure(a.edge.api.clone());
+    for _ in 0..2 {
+        assert!(a.root.get(&log).await.expect(503).contains("not the kubelet"));
+        assert!(bench.admin().get("/nodes/a/metrics").await.expect(502).contains("not the kubelet"));
+        upgrade(&a.root, &exec("a")).await.unwrap_err().expect(503);
+        a.edge.restart().await;
+        a.edge.online().await;
+    }
+    assert_eq!(other.take_requests(), [""; 0]);
+    other.stop().await;
+
+    a.edge.cut().await;
+    let with_new_key = Kubelet::start("a", address).await;
+    with_new_key.configure(a.root.clone());
+    a.root.get(&log).await.expect(200);
 }

@@ -82,12 +82,13 @@ impl Bench {
     }
 
     async fn node(&self, name: &'static str) -> Node {
-        let (kubelet, address) = (Kubelet::start(name).await, free_address());
+        let (kubelet, address) = (Kubelet::start(name, free_address()).await, free_address());
         let flags = [format!("--tls-listen={address}"), format!("--kubelet-port={}", kubelet.address.port())];
         let mut setup = self.world.setup(name).await.with_flags(&[&flags[0], &flags[1]]);
         setup.token = Some(join_token(&self.world.cluster, name, &["--kubelet"]).await);
         let edge = self.world.connect(setup).await;
         let root = edge.as_kubelet(address);
+        kubelet.configure(root.clone());
         root.post("/api/v1/nodes", &json!({ "metadata": { "name": name }, "status": own_status() })).await.ok();
         self.create_pod(name, name).await;
         root.get(&format!("/api/v1/pods?fieldSelector=spec.nodeName={name}")).await.ok();
