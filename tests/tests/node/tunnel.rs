@@ -261,8 +261,13 @@ async fn a_technician_looks_into_pods(site: &Site, shop: &Device) {
         "bin/kubectl -s https://169.254.20.1:10443 --certificate-authority /var/lib/holdfast/local-ca.crt --token {token}"
     );
 
-    let requests =
-        async || site.admin.metric("apiserver_request_total", &[r#"verb="CONNECT""#, r#"resource="pods""#]).await;
+    // The apiserver answers the edge's questions about admission with 400.
+    let requests = async || {
+        let count = async |code| {
+            site.admin.metric("apiserver_request_total", &[r#"verb="CONNECT""#, r#"resource="pods""#, code]).await
+        };
+        count("").await - count(r#"code="400""#).await
+    };
     let before = requests().await;
     for kubectl in [root, &technician] {
         kubectl_works_on(shop, kubectl, "shop").await;

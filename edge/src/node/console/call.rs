@@ -103,6 +103,22 @@ impl Call {
         }
     }
 
+    fn switches(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
+        SWITCHES.into_iter().filter(|(name, _)| self.values(name).next().is_some_and(is_on))
+    }
+
+    /// The apiserver's path and query for an exec, an attach or a port-forward. It is written anew from what the
+    /// kubelet will be told, so that the two cannot read it differently.
+    pub fn target_in_cluster(&self) -> String {
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        for name in ["command", "container", "ports"] {
+            query.extend_pairs(self.values(name).map(|value| (name, value)));
+        }
+        query.extend_pairs(self.switches().map(|(name, _)| (name, "true")));
+        let Self { namespace, pod, action, .. } = self;
+        format!("/api/v1/namespaces/{namespace}/pods/{pod}/{}?{}", action.subresource(), query.finish())
+    }
+
     /// The kubelet's path and query. `spec` is the pod's.
     pub fn target(&self, spec: &Value) -> Result<Uri, Status> {
         let mut query = form_urlencoded::Serializer::new(String::new());
@@ -113,8 +129,7 @@ impl Call {
             }
             Action::Exec | Action::Attach => {
                 query.extend_pairs(self.values("command").map(|word| ("command", word)));
-                let on = SWITCHES.iter().filter(|(name, _)| self.values(name).next().is_some_and(is_on));
-                query.extend_pairs(on.map(|(_, name)| (name, "1")));
+                query.extend_pairs(self.switches().map(|(_, name)| (name, "1")));
                 (self.action.subresource(), Some(self.container(spec)?))
             }
             Action::PortForward => {

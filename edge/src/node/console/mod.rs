@@ -1,5 +1,6 @@
 //! Logs, exec, attach and port-forward for this node's pods. They go straight to the kubelet, online and offline.
 
+mod admission;
 mod call;
 mod permits;
 mod warden;
@@ -84,10 +85,11 @@ impl Console {
             Verdict::Allowed => {}
             // The apiserver has its own words for that.
             Verdict::Denied => return Ok(None),
+            Verdict::Refused(reply) => return Err(reply),
             Verdict::Unknown(why) => {
                 let Call { action, namespace, .. } = call;
                 let lack = format!(
-                    "this caller was not allowed pods/{} in {namespace} through this edge before",
+                    "this caller was not allowed this request for pods/{} in {namespace} through this edge before",
                     action.subresource()
                 );
                 return Err(why.explain(format_args!("{lack} (root can use the kubelet's kubeconfig)")));
@@ -122,9 +124,6 @@ impl Console {
             let lost = |error| Failure::unavailable(format!("the connection to the kubelet was lost: {error}"));
             let response = relay::pass(request, socket).await.map_err(lost)?;
             match response.status() {
-                StatusCode::UNAUTHORIZED => Err(Failure::unavailable(
-                    "the kubelet does not trust this edge: give it the clientCAFile of `holdfast-edge kubelet-config`",
-                )),
                 // As the apiserver does, so that clients show the kubelet's words.
                 code if action == Action::Log && !code.is_success() => {
                     let body =

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use holdfast_proto::wire::{Credential, Failure};
+use holdfast_proto::wire::{Credential, Failure, Reply};
 use parking_lot::Mutex;
 
+use super::admission::{self, Admission};
 use super::call::{Action, Call};
-use super::permits::{Permit, Permits};
+use super::permits::{Permit, Permits, Session};
 use crate::auth::Caller;
 use crate::data_dir::DataDir;
 use crate::node::stored;
@@ -17,7 +18,10 @@ const FILE: &str = "permits.json";
 
 pub enum Verdict {
     Allowed,
+    /// By RBAC.
     Denied,
+    /// By admission, with the apiserver's reply.
+    Refused(Reply),
     /// The apiserver cannot say, and has not allowed it before.
     Unknown(Failure),
 }
@@ -42,6 +46,31 @@ impl Warden {
         if *caller == Caller::Kubelet {
             return Verdict::Allowed;
         }
+        match self.authorize(caller, credential, call).await {
+            // The apiserver puts no read to admission.
+            Verdict::Allowed if call.action != Action::Log => self.admit(credential, &Session::new(caller, call)).await,
+            verdict => verdict,
+        }
+    }
+
+    /// A policy can go by the pod, the container and the command, so offline only the very same session passes again.
+    async fn admit(self: &Arc<Self>, credential: &Credential, session: &Session) -> Verdict {
+        match admission::ask(&self.upstream, credential, &session.target).await {
+            Ok(Admission::Admitted) => {
+                self.change(|permits| permits.admit(session)).await;
+                Verdict::Allowed
+            }
+            Ok(Admission::Refused(reply)) => {
+                self.change(|permits| permits.withdraw(session)).await;
+                Verdict::Refused(reply)
+            }
+            Err(why) if !why.is_unavailable() => Verdict::Refused(why.into_reply()),
+            Err(_) if self.permits.lock().admitted().contains(session) => Verdict::Allowed,
+            Err(why) => Verdict::Unknown(why),
+        }
+    }
+
+    async fn authorize(self: &Arc<Self>, caller: &Caller, credential: &Credential, call: &Call) -> Verdict {
         let [wide, narrow] = Permit::both(caller, call);
         match tokio::join!(self.review(&wide, credential), self.review(&narrow, credential)) {
             (_, Ok(false)) => {
@@ -75,10 +104,15 @@ impl Warden {
         access::review_of(&self.upstream, credential, &permit.attributes(), is_held).await
     }
 
-    /// Resolves once the verdicts are on disk.
     async fn note<const N: usize>(self: &Arc<Self>, verdicts: [(&Permit, bool); N]) {
-        let changes = verdicts.map(|(permit, is_allowed)| self.permits.lock().note(permit, is_allowed));
-        if changes.contains(&true) {
+        self.change(|permits| verdicts.map(|(permit, is_allowed)| permits.note(permit, is_allowed)).contains(&true))
+            .await;
+    }
+
+    /// Resolves once the change is on disk. `change` says whether it has made one.
+    async fn change(self: &Arc<Self>, change: impl FnOnce(&mut Permits) -> bool) {
+        let has_changed = change(&mut self.permits.lock());
+        if has_changed {
             let warden = self.clone();
             let _ = tokio::task::spawn_blocking(move || warden.save()).await;
         }
@@ -103,8 +137,27 @@ impl Warden {
                     self.note([(permit, false)]).await;
                 }
             }
+            let sessions = self.permits.lock().admitted().to_vec();
+            for session in &sessions {
+                if self.is_still_admitted(session).await == Ok(false) {
+                    self.change(|permits| permits.withdraw(session)).await;
+                }
+            }
         };
         self.upstream.link.at_each_recheck(check).await;
+    }
+
+    async fn is_still_admitted(&self, session: &Session) -> Result<bool, Failure> {
+        let Some(credential) = self.upstream.replica.catalog().credential(&session.caller()) else { return Ok(false) };
+        if stored::pod(&self.upstream.replica, &self.node_name, &session.namespace, &session.pod).await.is_none() {
+            return Ok(false);
+        }
+        let ask = async || admission::ask(&self.upstream, &credential, &session.target).await;
+        if ask().await? == Admission::Admitted {
+            return Ok(true);
+        }
+        access::check_ready(&self.upstream).await?;
+        Ok(ask().await? == Admission::Admitted)
     }
 
     async fn still_holds(&self, permit: &Permit) -> Result<bool, Failure> {

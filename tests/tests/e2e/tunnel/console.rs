@@ -46,7 +46,8 @@ async fn offline_a_caller_may_do_what_it_was_last_allowed_and_root_may_always() 
     a.edge.restart_offline().await;
     for (api, pod, is_allowed) in [
         (&a.root, "second", true),
-        (&technician, "second", true),
+        (&technician, "a", true),
+        (&technician, "second", false),
         (&narrow, "a", true),
         (&narrow, "second", false),
         (&leaver, "a", false),
@@ -88,6 +89,61 @@ async fn offline_a_caller_may_do_what_it_was_last_allowed_and_root_may_always() 
     a.edge.restart_offline().await;
     reader.get(&log).await.expect(503);
     assert!(a.edge.process.log().contains("permits.json is ignored"));
+}
+
+/// Has admission refuse what fails `expression`, and waits until that counts for `example`.
+async fn forbid(bench: &Bench, name: &str, resource: &str, expression: &str, example: &str) {
+    let (admin, group) = (&bench.world.admin, "/apis/admissionregistration.k8s.io/v1");
+    let rule = json!({ "apiGroups": [""], "apiVersions": ["v1"], "operations": ["CONNECT"], "resources": [resource] });
+    let spec =
+        json!({ "matchConstraints": { "resourceRules": [rule] }, "validations": [{ "expression": expression }] });
+    let policy = json!({ "metadata": { "name": name }, "spec": spec });
+    admin.post(&format!("{group}/validatingadmissionpolicies"), &policy).await.ok();
+    let binding =
+        json!({ "metadata": { "name": name }, "spec": { "policyName": name, "validationActions": ["Deny"] } });
+    admin.post(&format!("{group}/validatingadmissionpolicybindings"), &binding).await.ok();
+    until("the policy counts", async || admin.get(example).await.text().contains(name)).await;
+}
+
+#[tokio::test]
+async fn admission_holds_on_the_device_for_all_but_root_and_cutting_the_link_widens_nothing() {
+    let bench = Bench::start().await;
+    let mut a = bench.node("a").await;
+    bench.create_pod("vault", "a").await;
+    a.root.get("/api/v1/pods?fieldSelector=spec.nodeName=a").await.ok();
+    let rules = [rule("", "pods/exec pods/attach pods/portforward", "create")];
+    let technician = a.edge.api.with_token(&bench.world.cluster.account("technician", &rules).await);
+    let run = |command: &str| format!("{PODS}/a/exec?command={command}&stdout=true");
+    let allowed = [run("ls"), format!("{PODS}/a/attach?stdout=true"), format!("{PODS}/a/portforward")];
+    let forbidden = [
+        ("no-shell", "pods/exec", "object.command[0] != 'sh'", run("sh")),
+        ("no-vault", "pods/exec", "request.name != 'vault'", run("ls").replace("/a/", "/vault/")),
+        ("no-input", "pods/attach", "!has(object.stdin) || !object.stdin", format!("{}&stdin=true", allowed[1])),
+        ("no-ports", "pods/portforward", "request.name != 'vault'", format!("{PODS}/vault/portforward")),
+    ];
+    for (name, resource, expression, path) in &forbidden {
+        forbid(&bench, name, resource, expression, path).await;
+        let refusal = upgrade(&technician, path).await.expect_err(name);
+        assert!(refusal.expect(422).contains(name));
+    }
+    assert_eq!(a.kubelet.take_requests(), [""; 0]);
+    for path in allowed.iter().chain([&run("date")]) {
+        upgrade(&technician, path).await.unwrap();
+    }
+    assert_eq!(bench.world.cloud.admin.metric("holdfast_cloud_tunnel_requests_total", &[]).await, 0.0);
+
+    // It does not try again before the link falls.
+    forbid(&bench, "no-date", "pods/exec", "object.command[0] != 'date'", &run("date")).await;
+    let file = a.edge.setup.data.join("permits.json");
+    until("its permit is gone", async || !std::fs::read_to_string(&file).unwrap().contains("date")).await;
+    a.edge.restart_offline().await;
+    for path in &allowed {
+        upgrade(&technician, path).await.unwrap();
+    }
+    for path in forbidden.iter().map(|it| &it.3).chain([&run("date")]) {
+        upgrade(&technician, path).await.expect_err(path).expect(503);
+        upgrade(&a.root, path).await.unwrap();
+    }
 }
 
 #[tokio::test]
