@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 
+/// What a file is called until it is whole.
+const UNFINISHED: &str = ".tmp";
+
 #[derive(Clone)]
 pub struct DataDir(PathBuf);
 
@@ -59,13 +62,28 @@ impl DataDir {
     /// After a power cut the file is whole, old or new.
     pub fn write(&self, name: &str, content: &[u8]) -> anyhow::Result<()> {
         let write = || {
-            let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
+            let mut file = tempfile::NamedTempFile::with_prefix_in(UNFINISHED, &self.0)?;
             file.write_all(content)?;
             file.as_file().sync_all()?;
             file.persist(self.path(name))?;
             File::open(&self.0)?.sync_all()
         };
         write().with_context(|| format!("cannot write {}", self.path(name).display()))
+    }
+
+    /// Removes a file that may not be there. A failure is logged.
+    pub fn erase(&self, name: &str) {
+        if self.path(name).exists()
+            && let Err(error) = self.remove(name)
+        {
+            tracing::error!(error = %error.root_cause(), "cannot erase {name}");
+        }
+    }
+
+    /// Removes what a power cut has left of a [`DataDir::write`].
+    pub fn erase_unfinished(&self) {
+        let names = fs::read_dir(&self.0).into_iter().flatten().flatten().flat_map(|it| it.file_name().into_string());
+        names.filter(|name| name.starts_with(UNFINISHED)).for_each(|name| self.erase(&name));
     }
 
     pub fn remove(&self, name: &str) -> anyhow::Result<()> {

@@ -38,13 +38,40 @@ pub struct Settings {
     pub local_leases: Vec<Declared>,
 }
 
+/// All that an edge has from the cluster, and erases when it is revoked.
+#[derive(Clone)]
+struct Erasure {
+    data: DataDir,
+    local: Arc<Local>,
+    replica: Replica,
+    node: Option<node::Records>,
+}
+
+impl Erasure {
+    async fn run(self) {
+        self.local.erase().await;
+        self.replica.carry_out(Command::EraseAll).await;
+        // After the replica, from which a node would fill them again.
+        match self.node {
+            Some(records) => records.erase().await,
+            None => node::Records::erase_files(&self.data),
+        }
+        self.data.erase_unfinished();
+    }
+}
+
 pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let terminated = process::termination()?;
     let data = DataDir::create(&settings.data_dir)?;
     let _lock = data.lock()?;
     let listener = process::listen(settings.listen, "--listen")?;
     let tls_listener = settings.tls_listen.map(|address| process::listen(address, "--tls-listen")).transpose()?;
-    let membership = Membership::load(data.clone(), settings.node_name.clone(), settings.token)?;
+    data.erase_unfinished();
+    let membership = match Membership::load(data.clone(), settings.node_name.clone(), settings.token) {
+        Err(error) if !Membership::was_revoked(&data) => return Err(error),
+        // One that is revoked erases what it has first, even if it then cannot start.
+        loaded => loaded,
+    };
     let path = data.path(store::FILE_NAME);
     let engine = Store::open(&path).and_then(Engine::new).with_context(|| format!("cannot use {}", path.display()))?;
     let numbers = engine.numbers();
@@ -53,22 +80,26 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let link = Link::new(numbers, metrics.traffic.clone(), metrics.connections.clone());
     let upstream = Upstream { replica: replica.clone(), link: link.clone() };
     let local = Local::open(&data, upstream.clone(), settings.local_leases)?;
-    if !membership.has_joined() {
+    let mut erasure = Erasure { data: data.clone(), local: local.clone(), replica: replica.clone(), node: None };
+    if !membership.as_ref().is_ok_and(Membership::has_joined) {
         // The edge may have stopped between being revoked and acting on it.
-        local.clone().erase().await;
-        replica.carry_out(Command::EraseAll).await;
+        erasure.clone().run().await;
     }
+    let membership = membership?;
 
-    let to_erase = local.clone();
-    let eraser = Box::new(move || to_erase.clone().erase().boxed());
-    let mut dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone(), eraser);
-    let (mut extension, mut shortcut, mut secure) = (None, None, None);
+    let (mut extension, mut shortcut, mut tunnels, mut secure) = (None, None, None, None);
     if let Some(listener) = tls_listener {
         let parts =
             Node::build(&settings.node_name, listener.local_addr()?, &settings.node, upstream.clone(), &data).await?;
-        (extension, shortcut, dialer.tunnels) = (Some(parts.extension), parts.shortcut, Some(parts.tunnels));
+        extension = Some(parts.extension);
+        shortcut = parts.shortcut;
+        tunnels = Some(parts.tunnels);
+        erasure.node = Some(parts.records);
         secure = Some((listener, Arc::new(parts.tls).into(), parts.tasks));
     }
+    let eraser = Box::new(move || erasure.clone().run().boxed());
+    let mut dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone(), eraser);
+    dialer.tunnels = tunnels;
     if extension.is_none() || !settings.node.has_local_view {
         replica.carry_out(Command::Derive(None)).await;
     }

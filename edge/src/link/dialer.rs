@@ -19,7 +19,6 @@ use super::membership::{Membership, Standing};
 use super::pulse::{Due, Pulse};
 use super::{Link, Phase, Terms};
 use crate::replica::Replica;
-use crate::replica::input::Command;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 const PULSE_CHECK: Duration = Duration::from_secs(1);
@@ -68,7 +67,7 @@ pub fn reconnect_pauses() -> impl Iterator<Item = Duration> {
 /// Takes each tunnel that the cloud opens. It must not wait.
 pub type Tunnels = Box<dyn Fn(connection::Stream) + Send + Sync>;
 
-/// Erases what the edge has beside its replica.
+/// Erases all that the edge has from the cluster.
 pub type Eraser = Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>;
 
 pub struct Dialer {
@@ -117,7 +116,6 @@ impl Dialer {
                     }
                     self.remnants = Remnants::default();
                     (self.eraser)().await;
-                    self.replica.carry_out(Command::EraseAll).await;
                 }
                 _ => {}
             }

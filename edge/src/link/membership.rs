@@ -130,6 +130,11 @@ impl Membership {
         Ok(Self { data, node_name, key, token, standing, used_token: joined.token_sha256 })
     }
 
+    /// Whether the edge has been a member, and is none now.
+    pub fn was_revoked(data: &DataDir) -> bool {
+        data.path(JOINED).exists() && matches!(data.path(CA).try_exists(), Ok(false))
+    }
+
     pub fn has_joined(&self) -> bool {
         matches!(self.standing, Standing::Member { .. })
     }

@@ -62,11 +62,34 @@ pub struct Node {
     outlook: Arc<Outlook>,
 }
 
+/// What a node keeps of the cluster beside the replica: the console's permits, and its pods' local status.
+#[derive(Clone)]
+pub struct Records {
+    warden: Arc<Warden>,
+    local_view: Option<Arc<LocalView>>,
+}
+
+impl Records {
+    pub async fn erase(self) {
+        self.warden.erase().await;
+        if let Some(view) = self.local_view {
+            view.erase().await;
+        }
+    }
+
+    /// While no node runs.
+    pub fn erase_files(data: &DataDir) {
+        data.erase(console::PERMITS_FILE);
+        LocalView::forget(data);
+    }
+}
+
 /// A node that is built, and not yet running.
 pub struct Parts {
     pub extension: Box<dyn Extension>,
     pub shortcut: Option<Arc<dyn Shortcut>>,
     pub tunnels: Tunnels,
+    pub records: Records,
     /// For the TLS listener.
     pub tls: ServerConfig,
     pub tasks: Vec<BoxFuture<'static, ()>>,
@@ -113,6 +136,7 @@ impl Node {
         let has_service_port = has_local_view && ServicePort(address).is_possible();
         let local_api = Arc::new(LocalApi { address, ca_pem: ca.certificate_pem.clone(), has_service_port });
         Ok(Parts {
+            records: Records { warden: warden.clone(), local_view: local_view.clone().map(|(view, _)| view) },
             shortcut: has_console.then(|| Arc::new(Console::new(name, kubelet.clone(), warden)) as _),
             tunnels: tunnel::acceptor(kubelet.clone(), consent),
             extension: Box::new(Self { upstream, kubelet, local_api, own_addresses, local_view, outlook }),

@@ -28,7 +28,7 @@ use crate::http::{Response, Shortcut};
 use crate::serve::access::Attributes;
 use crate::serve::server::Server;
 
-pub use self::warden::Warden;
+pub use self::warden::{FILE as PERMITS_FILE, Warden};
 
 /// For root, and as many for all others together.
 const MAX_SESSIONS: usize = 64;

@@ -14,7 +14,7 @@ use crate::node::stored;
 use crate::serve::access::{self, Attributes};
 use crate::serve::upstream::Upstream;
 
-const FILE: &str = "permits.json";
+pub const FILE: &str = "permits.json";
 
 pub enum Verdict {
     Allowed,
@@ -126,6 +126,16 @@ impl Warden {
             let _ = self.data.remove(FILE);
             tracing::warn!(error = %error.root_cause(), "cannot write {FILE}; offline, its permits will not outlast a restart");
         }
+    }
+
+    /// For an edge that is revoked.
+    pub async fn erase(self: Arc<Self>) {
+        let erase = move || {
+            let _turn = self.writing.lock();
+            *self.permits.lock() = Permits::default();
+            self.data.erase(FILE);
+        };
+        let _ = tokio::task::spawn_blocking(erase).await;
     }
 
     /// On each connection, and then from time to time.

@@ -29,6 +29,8 @@ pub enum News {
     Shown(Box<Pod>),
     /// With whom to tell once readers see what follows from it.
     Patched(Box<Patch>, oneshot::Sender<()>),
+    /// With whom to tell once local status is erased.
+    Revoked(oneshot::Sender<()>),
 }
 
 pub struct Follower {
@@ -68,6 +70,11 @@ impl Follower {
                         continue;
                     }
                     Some(News::Patched(patch, done)) => Some((patch, done)),
+                    Some(News::Revoked(done)) => {
+                        self.erase().await;
+                        let _ = done.send(());
+                        continue;
+                    }
                     None => return,
                 },
                 is_alive = changed => if is_alive { None } else { return },
@@ -146,6 +153,14 @@ impl Follower {
             self.statuses.note_unsaved();
             self.complain(format!("the pods' local status will not outlast a restart: {}", error.root_cause()));
         }
+    }
+
+    async fn erase(&mut self) {
+        *self.inputs.lock() = Inputs::new(&self.node_name);
+        self.statuses = Statuses::default();
+        self.reported.send_replace(self.statuses.reported());
+        let data = self.data.clone();
+        let _ = tokio::task::spawn_blocking(move || data.erase(FILE)).await;
     }
 
     fn complain(&mut self, text: String) {

@@ -58,11 +58,14 @@ impl LocalView {
 
     /// While the view is off, what the kubelet has said goes out of date unseen.
     pub fn forget(data: &DataDir) {
-        if data.path(FILE).exists()
-            && let Err(error) = data.remove(FILE)
-        {
-            tracing::warn!(error = %error.root_cause(), "cannot remove {FILE}");
-        }
+        data.erase(FILE);
+    }
+
+    /// For an edge that is revoked. Resolves once local status is gone, from the disk too.
+    pub async fn erase(&self) {
+        let (done, is_done) = oneshot::channel();
+        let _ = self.news.send(News::Revoked(done)).await;
+        let _ = is_done.await;
     }
 
     /// What must be followed for it, besides the Node and its pods. A kubelet may not list EndpointSlices.

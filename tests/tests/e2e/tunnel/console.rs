@@ -172,3 +172,46 @@ async fn only_the_kubelet_gets_what_is_meant_for_its_port() {
     with_new_key.configure(a.root.clone());
     a.root.get(&log).await.expect(200);
 }
+
+#[tokio::test]
+async fn a_revocation_leaves_nothing_of_the_cluster_in_the_data_directory() {
+    let bench = Bench::start().await;
+    let token = bench.world.cluster.account("technician", &[rule("", "pods/exec", "create")]).await;
+    for (name, is_interrupted) in [("shop-one", false), ("shop-two", true)] {
+        let mut node = bench.node(name).await;
+        let (data, pod) = (node.edge.setup.data.clone(), format!("{PODS}/{name}"));
+        let technician = node.edge.api.with_token(&token);
+        let report = async |address: &str| {
+            let status = json!({ "status": { "podIP": address, "podIPs": [{ "ip": address }] } });
+            node.root.patch(&format!("{pod}/status"), &status).await
+        };
+        upgrade(&technician, &exec(name)).await.unwrap();
+        let uid = report("10.244.9.9").await.ok()["metadata"]["uid"].as_str().unwrap().to_owned();
+        node.edge.api.get("/openapi/v3").await.expect(200);
+        // As a power cut during a write leaves it.
+        std::fs::copy(data.join("permits.json"), data.join(".tmpAbC123")).unwrap();
+        let telling = || {
+            let tells = |text: &str| ["technician", &uid, "10.244.9.", "/openapi"].iter().any(|it| text.contains(it));
+            let files = std::fs::read_dir(&data).unwrap().flatten();
+            let files =
+                files.filter(|it| tells(&String::from_utf8_lossy(&std::fs::read(it.path()).unwrap_or_default())));
+            files.map(|it| it.file_name().into_string().unwrap()).collect::<Vec<_>>()
+        };
+        until("the pod's status is kept", async || telling().contains(&"pod-status.json".into())).await;
+
+        if is_interrupted {
+            // It has noted the revocation and no more. `join` leaves it no token to start with.
+            node.edge.process.kill();
+            std::fs::remove_file(data.join("ca.crt")).unwrap();
+            node.edge.setup.token = None;
+            let output = holdfast_tests::process::run(node.edge.setup.command(node.edge.link.address)).await;
+            assert!(output.stderr.contains("has not joined"), "{output:?}");
+        } else {
+            bench.world.admin.delete(&format!("/apis/holdfast.io/v1alpha1/edgenodes/{name}")).await.ok();
+            until("it has erased", async || node.edge.process.log().contains("was revoked")).await;
+            // The kubelet goes on.
+            report("10.244.9.10").await.expect(503);
+        }
+        assert_eq!(telling(), [""; 0]);
+    }
+}
