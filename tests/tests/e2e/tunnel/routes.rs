@@ -71,7 +71,8 @@ async fn the_node_names_the_hub_in_the_cluster_alone_and_only_while_there_is_a_t
     bench.world.cloud = Cloud::start(cluster, &cluster.admin.base, &[]).await;
     a.edge.link.retarget(bench.world.cloud.address);
     until("the Node has its own address", async || bench.reach("a").await == moved).await;
-    assert!(bench.world.admin.get(NODE).await.ok()["metadata"]["annotations"].is_null());
+    let annotations = bench.world.admin.get(NODE).await.ok()["metadata"]["annotations"].take();
+    assert_eq!(annotations, json!({ "holdfast.io/labelled": "true" }), "only the hub's own is left");
 }
 
 #[tokio::test]
