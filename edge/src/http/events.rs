@@ -59,7 +59,7 @@ pub async fn answer(
     };
     let credential = request.credential.clone().unwrap_or_default();
     let may_see = || server.known(&credential).is_some_and(|caller| events.may_see(&caller, read.verb, &read.scope));
-    let waiting = Arc::new(if may_see() { events.waiting_in(group, &read.scope).await } else { Shown::default() });
+    let waiting = Arc::new(if may_see() { events.waiting_in(group, &read.scope).await? } else { Shown::default() });
     let (mut response, text) = match read::answer(server, request, path, waiting.clone()).await {
         Ok(response) if waiting.count == 0 || !response.status().is_success() => return Ok(response),
         Ok(response) if matches!(response.extensions().get(), Some(Source::Forwarded)) => {
@@ -82,7 +82,7 @@ pub async fn answer(
         Err(reply) => (respond::reply(reply), UNKNOWN.into()),
     };
     respond::add_warnings(&mut response, &[warning(&format!("holdfast: {text}"))]);
-    Ok(response)
+    Ok(respond::holding(response, waiting))
 }
 
 fn count_of(waiting: &Shown) -> String {

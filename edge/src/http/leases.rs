@@ -1,5 +1,6 @@
 //! Requests for local leases: tells them from those for the cluster's, parses them, and writes their answers.
 
+use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -7,7 +8,7 @@ use futures::StreamExt;
 use holdfast_proto::Version;
 use holdfast_proto::api::object::Record;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::api::status::{Details, FieldCause, Status};
+use holdfast_proto::api::status::{Details, Status};
 use holdfast_proto::wire::{Reply, Request, Verb};
 use serde_json::json;
 
@@ -15,11 +16,12 @@ use super::accept::{Shape, negotiate};
 use super::options::{self, Query, ReadRequest, not_acceptable};
 use super::render::{PageEnd, Renderer, error_event};
 use super::respond::{self, Response, unwritable};
+use super::write_options;
 use crate::local::Asker;
-use crate::local::leases::{self, Action, Leases, MAX_LEASE, Options, Outcome, Place, Unknown, Watch, Write};
+use crate::local::leases::{self, Action, Leases, MAX_LEASE, Outcome, Place, Watch, Write};
 use crate::metrics::Source;
 use crate::objects::patch::Patch;
-use crate::objects::{self, DeleteOptions, Lease};
+use crate::objects::{self, Body, DeleteOptions, Lease};
 use crate::serve::access::Attributes;
 use crate::serve::server::Server;
 use crate::serve::source::ObjectsPath;
@@ -109,7 +111,7 @@ async fn read(server: &Server, leases: &Arc<Leases>, asker: Asker, read: ReadReq
                 token: options::continue_token(&scope, version, key.as_bytes(), None),
                 remaining: (!scope.has_selectors()).then_some(rest.len() as u64),
             });
-            Ok(list(page.into_iter().map(|(_, json)| json), version, end, shape)?)
+            Ok(list(page.into_iter().map(|(_, json)| json).collect(), version, end, shape))
         }
         Verb::Watch => {
             let watch =
@@ -126,26 +128,25 @@ fn object(code: u32, json: &[u8], shape: Shape) -> Result<Response, Status> {
     Ok(respond::reply(Reply::json(code, renderer.out)))
 }
 
-fn list(
-    items: impl IntoIterator<Item = Bytes>,
-    version: Version,
-    end: Option<PageEnd>,
-    shape: Shape,
-) -> Result<Response, Status> {
+/// The leases are written one at a time, so that a client that does not read holds no copy of them all.
+fn list(items: Vec<Bytes>, version: Version, end: Option<PageEnd>, shape: Shape) -> Response {
     let mut renderer = renderer(shape);
-    renderer.begin_list(None);
-    for json in items {
-        renderer.item(Record { row: &leases::row(&json), json: &json }).map_err(unwritable)?;
-    }
-    renderer.end_list(version, end);
-    Ok(respond::json(renderer.out))
+    respond::json_stream(async_stream::try_stream! {
+        renderer.begin_list(None);
+        for json in items {
+            renderer.item(Record { row: &leases::row(&json), json: &json }).map_err(io::Error::other)?;
+            yield std::mem::take(&mut renderer.out).into();
+        }
+        renderer.end_list(version, end);
+        yield renderer.out.into();
+    })
 }
 
 fn written(outcome: Outcome, name: &str, shape: Shape, version: Version) -> Result<Response, Status> {
     match outcome {
         Outcome::Created(json) => object(201, &json, shape),
         Outcome::Changed(json) => object(200, &json, shape),
-        Outcome::DeletedAll(all) => list(all, version, None, shape),
+        Outcome::DeletedAll(all) => Ok(list(all, version, None, shape)),
         Outcome::Deleted { uid } => {
             let resource = leases::resource();
             let details = json!({ "name": name, "group": resource.group, "kind": resource.plural, "uid": uid });
@@ -159,11 +160,12 @@ fn written(outcome: Outcome, name: &str, shape: Shape, version: Version) -> Resu
 fn parse_write(leases: &Leases, path: &ObjectsPath, request: &Request) -> Result<Option<Write>, Status> {
     let (Request { content_type, body, .. }, query) = (request, Query::new(request.split_target().1));
     let (namespace, mut name) = (path.namespace.clone().unwrap_or_default(), path.name.clone().unwrap_or_default());
-    let mut dry_run = query.get("dryRun").map(String::from);
+    let mut dry_run = None;
+    let sent = || Body { content_type: content_type.clone(), bytes: body.clone() };
     let mut delete_options = || {
         let options =
             if body.is_empty() { DeleteOptions::default() } else { objects::decode(content_type, body)?.object };
-        dry_run = dry_run.take().or(options.dry_run.into_iter().next());
+        dry_run = options.dry_run.into_iter().next();
         Ok::<_, Status>(options.preconditions)
     };
     if body.len() > MAX_LEASE {
@@ -171,16 +173,16 @@ fn parse_write(leases: &Leases, path: &ObjectsPath, request: &Request) -> Result
     }
     let action = match (request.method.as_str(), path.name.is_some(), path.watch) {
         ("POST", false, false) => {
-            let mut sent = objects::decode::<Lease>(content_type, body)?;
-            sent.object.metadata.make_name();
-            name.clone_from(&sent.object.metadata.name);
+            let mut metadata = objects::decode::<Lease>(content_type, body)?.object.metadata;
+            metadata.make_name();
+            name = metadata.name;
             if !leases.declared.iter().any(|it| it.includes(&namespace, &name)) {
                 return Ok(None);
             }
-            Action::Create(sent)
+            Action::Create(sent())
         }
-        ("PUT", true, false) => Action::Update(objects::decode(content_type, body)?),
-        ("PATCH", true, false) => Action::Patch(Patch::parse(content_type, body)?),
+        ("PUT", true, false) => Action::Update(sent()),
+        ("PATCH", true, false) => Action::Patch(Patch::parse(content_type, body.clone())?),
         ("DELETE", true, false) => Action::Delete(delete_options()?),
         ("DELETE", false, false) => {
             let scope = options::scope(path, &query, Verb::List)?;
@@ -199,48 +201,6 @@ fn parse_write(leases: &Leases, path: &ObjectsPath, request: &Request) -> Result
             .with_details(Details::default()));
         }
     };
-    let options = write_options(&query, dry_run, &action, &request.user_agent)?;
+    let options = write_options::parse(request, dry_run.as_deref())?;
     Ok(Some(Write { namespace, name, action, options }))
-}
-
-fn write_options(
-    query: &Query<'_>,
-    dry_run: Option<String>,
-    action: &Action,
-    user_agent: &str,
-) -> Result<Options, Status> {
-    let invalid = |reason: &str, field: &str, message: &str| {
-        let kind = match action {
-            Action::Create(_) => "CreateOptions",
-            Action::Update(_) => "UpdateOptions",
-            Action::Patch(_) => "PatchOptions",
-            Action::Delete(_) | Action::DeleteAll(_) => "DeleteOptions",
-        };
-        let causes =
-            vec![FieldCause { reason: format!("FieldValue{reason}"), message: message.into(), field: field.into() }];
-        Err(Status::invalid(Details { name: String::new(), group: "meta.k8s.io".into(), kind: kind.into(), causes }))
-    };
-    let (manager, is_apply) = (query.text("fieldManager"), matches!(action, Action::Patch(Patch::Apply(_))));
-    if is_apply && manager.is_empty() {
-        return invalid("Required", "fieldManager", "Required value: is required for apply patch");
-    }
-    if !is_apply && matches!(action, Action::Patch(_)) && query.get("force").is_some() {
-        return invalid("Forbidden", "force", "Forbidden: may not be specified for non-apply patch");
-    }
-    if dry_run.as_ref().is_some_and(|it| it != "All") {
-        return invalid("NotSupported", "dryRun", "Unsupported value: supported values: \"All\"");
-    }
-    let unknown = match query.text("fieldValidation") {
-        "Ignore" => Unknown::Ignore,
-        "" | "Warn" => Unknown::Warn,
-        "Strict" => Unknown::Refuse,
-        _ => return invalid("NotSupported", "fieldValidation", "Unsupported value: use Ignore, Strict or Warn"),
-    };
-    let program = user_agent.split('/').next().filter(|it| !it.is_empty()).unwrap_or("unknown");
-    Ok(Options {
-        manager: (if manager.is_empty() { program } else { manager }).chars().take(128).collect(),
-        is_forced: query.flag("force") == Some(true),
-        is_dry_run: dry_run.is_some(),
-        unknown,
-    })
 }

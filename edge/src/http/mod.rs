@@ -16,6 +16,7 @@ mod respond;
 mod reviews;
 mod router;
 mod websocket;
+mod write_options;
 
 pub use self::listen::serve;
 pub use self::respond::Response;

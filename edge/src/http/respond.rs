@@ -1,6 +1,7 @@
 //! HTTP responses.
 
 use std::io;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
@@ -64,4 +65,20 @@ pub fn add_warnings(response: &mut Response, warnings: &[String]) {
     for value in warnings.iter().filter_map(|warning| HeaderValue::try_from(warning).ok()) {
         response.headers_mut().append(WARNING, value);
     }
+}
+
+/// Keeps `guard` until the last byte of the body has been sent, or the client is gone.
+pub fn holding(response: Response, guard: Arc<impl Send + Sync + 'static>) -> Response {
+    struct Held<G> {
+        bytes: Bytes,
+        _guard: G,
+    }
+    impl<G> AsRef<[u8]> for Held<G> {
+        fn as_ref(&self) -> &[u8] {
+            &self.bytes
+        }
+    }
+    let hold =
+        move |frame: Frame<Bytes>| frame.map_data(|bytes| Bytes::from_owner(Held { bytes, _guard: guard.clone() }));
+    response.map(|body| body.map_frame(hold).boxed_unsync())
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::path::{self, Route};
 use crate::auth::Caller;
 use crate::local::rights::may_get;
-use crate::objects::{self, Kind};
+use crate::objects::{self, Field, Kind, Layout};
 use crate::serve::access::{ACCESS_REVIEWS, Attributes};
 use crate::serve::server::Server;
 
@@ -62,11 +62,13 @@ struct RulesQuestion {
 impl Kind for AccessReview {
     const API_VERSION: &str = "authorization.k8s.io/v1";
     const KIND: &str = "SelfSubjectAccessReview";
+    const LAYOUT: Layout = &[(2, Field::Message(&[(1, Field::Message(&[])), (2, Field::Message(&[]))]))];
 }
 
 impl Kind for RulesReview {
     const API_VERSION: &str = AccessReview::API_VERSION;
     const KIND: &str = "SelfSubjectRulesReview";
+    const LAYOUT: Layout = &[(2, Field::Message(&[]))];
 }
 
 pub fn is_review(request: &Request) -> bool {

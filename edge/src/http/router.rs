@@ -15,7 +15,7 @@ use super::forward::{self, Bodies};
 use super::options::{self, not_acceptable};
 use super::path::{self, Route};
 use super::respond::{self, Response};
-use super::{credential, events, guard, leases, read, reviews, websocket};
+use super::{credential, events, guard, leases, read, reviews, websocket, write_options};
 use crate::auth::{Caller, Door};
 use crate::local::events::{Group, Write};
 use crate::local::{Asker, Local};
@@ -140,11 +140,12 @@ impl Metaserver {
             if let Some(response) = leases::answer(&self.server, &self.local.leases, &path, &request).await? {
                 return Ok(response);
             }
-            if let Some(write) = Write::recognize(&path, &request) {
+            let field_validation = write_options::parse(&request, None).map(|options| options.field_validation);
+            if let Some(write) = Write::recognize(&path, &request, field_validation) {
                 let credential = request.credential.clone().unwrap_or_default();
                 let written = self.local.events.write(&self.server, write, request).await;
                 self.meet(credential, path.namespace.as_deref());
-                return written.map(respond::reply);
+                return written.map(forward::respond);
             }
         }
         Ok(forward::respond_to(head, self.server.pass_on(request).await?))

@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+/// Of each kind in one pod. It bounds what a patch can make the edge store.
+const MAX_CONTAINERS: usize = 256;
+
 /// What the kubelet has last said through this edge, by the pod's UID.
 pub type Reported = BTreeMap<String, Progress>;
 
@@ -52,10 +55,11 @@ impl Container {
 impl Progress {
     /// `status` is a pod's, or a patch of it. Any patch replaces these lists as a whole.
     pub fn patched(&self, status: &Value) -> Self {
-        let text =
-            |name, old: &String| status.get(name).map_or(old.clone(), |it| it.as_str().unwrap_or_default().into());
+        let text = |name, old: &String| {
+            status.get(name).map_or(old.clone(), |it| format!("{:.253}", it.as_str().unwrap_or_default()))
+        };
         let list = |name, old: &Vec<Container>| match status.get(name) {
-            Some(list) => list.as_array().into_iter().flatten().map(Container::of).collect(),
+            Some(list) => list.as_array().into_iter().flatten().take(MAX_CONTAINERS).map(Container::of).collect(),
             None => old.clone(),
         };
         Self {

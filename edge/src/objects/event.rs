@@ -3,10 +3,13 @@
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use super::Kind;
 use super::meta::Metadata;
+use super::protobuf::{Field, Layout};
 use super::time::{MicroTime, Time};
+use super::{Kind, text};
 
+/// Four fields keep the bytes that protobuf has brought, UTF-8 or not. The apiserver limits their length, and recorders
+/// cut them to it anywhere, so with U+FFFD in the place of a byte the Event could be refused.
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Event {
@@ -14,10 +17,12 @@ pub struct Event {
     pub metadata: Metadata,
     #[prost(message, required, tag = "2")]
     pub involved_object: Reference,
-    #[prost(string, tag = "3")]
-    pub reason: String,
-    #[prost(string, tag = "4")]
-    pub message: String,
+    #[serde(with = "text")]
+    #[prost(bytes = "vec", tag = "3")]
+    pub reason: Vec<u8>,
+    #[serde(with = "text")]
+    #[prost(bytes = "vec", tag = "4")]
+    pub message: Vec<u8>,
     #[prost(message, required, tag = "5")]
     pub source: Source,
     #[prost(message, tag = "6")]
@@ -32,22 +37,56 @@ pub struct Event {
     pub event_time: Option<MicroTime>,
     #[prost(message, tag = "11")]
     pub series: Option<Series>,
-    #[prost(string, tag = "12")]
-    pub action: String,
+    #[serde(with = "text")]
+    #[prost(bytes = "vec", tag = "12")]
+    pub action: Vec<u8>,
     #[prost(message, tag = "13")]
     pub related: Option<Reference>,
     #[prost(string, tag = "14")]
     pub reporting_component: String,
-    #[prost(string, tag = "15")]
-    pub reporting_instance: String,
+    #[serde(with = "text")]
+    #[prost(bytes = "vec", tag = "15")]
+    pub reporting_instance: Vec<u8>,
 }
 
 impl Kind for Event {
     const API_VERSION: &str = "v1";
     const KIND: &str = "Event";
+    const LAYOUT: Layout = &[
+        (1, Field::Message(Metadata::LAYOUT)),
+        (2, Field::Message(&[])),
+        (3, Field::Bytes),
+        (4, Field::Bytes),
+        (5, Field::Message(&[])),
+        (6, Field::Pair),
+        (7, Field::Pair),
+        (10, Field::Pair),
+        (11, Field::Message(Series::LAYOUT)),
+        (12, Field::Bytes),
+        (13, Field::Message(&[])),
+        (15, Field::Bytes),
+    ];
+
+    fn restore_bytes(&mut self, before: &Self) {
+        let fields = [&mut self.reason, &mut self.message, &mut self.action, &mut self.reporting_instance];
+        for (field, bytes) in fields.into_iter().zip(before.byte_fields()) {
+            if *field == text::to_utf8(bytes).as_bytes() {
+                *field = bytes.into();
+            }
+        }
+    }
 }
 
 impl Event {
+    fn byte_fields(&self) -> [&[u8]; 4] {
+        [&self.reason, &self.message, &self.action, &self.reporting_instance]
+    }
+
+    /// Whether JSON can carry it unchanged.
+    pub fn is_utf8(&self) -> bool {
+        self.byte_fields().iter().all(|bytes| str::from_utf8(bytes).is_ok())
+    }
+
     /// How often it has happened.
     pub fn occurrences(&self) -> i32 {
         self.series.as_ref().map_or(self.count, |series| series.count).max(1)
@@ -77,18 +116,22 @@ pub struct EventV1 {
     series: Option<Series>,
     #[prost(string, tag = "4")]
     reporting_controller: String,
-    #[prost(string, tag = "5")]
-    reporting_instance: String,
-    #[prost(string, tag = "6")]
-    action: String,
-    #[prost(string, tag = "7")]
-    reason: String,
+    #[serde(with = "text")]
+    #[prost(bytes = "vec", tag = "5")]
+    reporting_instance: Vec<u8>,
+    #[serde(with = "text")]
+    #[prost(bytes = "vec", tag = "6")]
+    action: Vec<u8>,
+    #[serde(with = "text")]
+    #[prost(bytes = "vec", tag = "7")]
+    reason: Vec<u8>,
     #[prost(message, required, tag = "8")]
     regarding: Reference,
     #[prost(message, tag = "9")]
     related: Option<Reference>,
-    #[prost(string, tag = "10")]
-    note: String,
+    #[serde(with = "text")]
+    #[prost(bytes = "vec", tag = "10")]
+    note: Vec<u8>,
     #[prost(string, tag = "11")]
     r#type: String,
     #[prost(message, required, tag = "12")]
@@ -104,6 +147,26 @@ pub struct EventV1 {
 impl Kind for EventV1 {
     const API_VERSION: &str = "events.k8s.io/v1";
     const KIND: &str = "Event";
+    const LAYOUT: Layout = &[
+        (1, Field::Message(Metadata::LAYOUT)),
+        (2, Field::Pair),
+        (3, Field::Message(Series::LAYOUT)),
+        (5, Field::Bytes),
+        (6, Field::Bytes),
+        (7, Field::Bytes),
+        (8, Field::Message(&[])),
+        (9, Field::Message(&[])),
+        (10, Field::Bytes),
+        (12, Field::Message(&[])),
+        (13, Field::Pair),
+        (14, Field::Pair),
+    ];
+
+    fn restore_bytes(&mut self, before: &Self) {
+        let mut event = Event::from(std::mem::take(self));
+        event.restore_bytes(&before.clone().into());
+        *self = event.into();
+    }
 }
 
 impl From<EventV1> for Event {
@@ -185,4 +248,8 @@ pub struct Series {
     pub count: i32,
     #[prost(message, tag = "2")]
     pub last_observed_time: Option<MicroTime>,
+}
+
+impl Series {
+    const LAYOUT: Layout = &[(2, Field::Pair)];
 }

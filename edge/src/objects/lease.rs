@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Kind;
 use super::meta::Metadata;
+use super::protobuf::{Field, Layout};
 use super::time::MicroTime;
 
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
@@ -19,6 +20,8 @@ pub struct Lease {
 impl Kind for Lease {
     const API_VERSION: &str = "coordination.k8s.io/v1";
     const KIND: &str = "Lease";
+    const LAYOUT: Layout =
+        &[(1, Field::Message(Metadata::LAYOUT)), (2, Field::Message(&[(3, Field::Pair), (4, Field::Pair)]))];
 }
 
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]

@@ -1,11 +1,12 @@
 //! What all kinds share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
 use super::Kind;
+use super::protobuf::{Field, Layout};
 use super::time::Time;
 
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
@@ -40,6 +41,47 @@ pub struct Metadata {
 }
 
 impl Metadata {
+    /// The last is `managedFields`, which is not read.
+    pub const LAYOUT: Layout = &[
+        (8, Field::Pair),
+        (9, Field::Pair),
+        (11, Field::Pair),
+        (12, Field::Pair),
+        (13, Field::Message(&[])),
+        (17, Field::Bytes),
+    ];
+
+    /// Removes each owner that is listed again, as the apiserver does. Gives its warning, if there was one.
+    pub fn remove_repeated_owners(&mut self) -> Option<String> {
+        let mut seen = BTreeSet::new();
+        let repeated: Vec<_> =
+            self.owner_references.extract_if(.., |owner| !seen.insert(owner.encode_to_vec())).collect();
+        let uids: Vec<_> = repeated.iter().take(10).map(|owner| format!("{:.64}", owner.uid)).collect();
+        let warning = ".metadata.ownerReferences contains duplicate entries; API server dedups owner references in 1.20+, \
+                       and may reject such requests as early as 1.24; please fix your requests; duplicate UID(s) observed:";
+        (!uids.is_empty()).then(|| format!("{warning} {}", uids.join(", ")))
+    }
+
+    /// Takes what an update cannot change, and what it may leave out, from the object that it replaces.
+    pub fn inherit(&mut self, old: &Self) {
+        if self.uid.is_empty() {
+            self.uid.clone_from(&old.uid);
+        }
+        self.generation = old.generation;
+        self.creation_timestamp = old.creation_timestamp;
+        self.deletion_timestamp = old.deletion_timestamp.or(self.deletion_timestamp);
+        self.deletion_grace_period_seconds = self.deletion_grace_period_seconds.or(old.deletion_grace_period_seconds);
+    }
+
+    /// Clears what only the apiserver sets, as a create does.
+    pub fn clear_system_fields(&mut self) {
+        self.uid.clear();
+        self.resource_version.clear();
+        self.creation_timestamp = None;
+        self.deletion_timestamp = None;
+        self.deletion_grace_period_seconds = None;
+    }
+
     /// Gives it a name, if it asks for one to be made.
     pub fn make_name(&mut self) {
         if self.name.is_empty() && !self.generate_name.is_empty() {
@@ -79,6 +121,7 @@ impl Kind for DeleteOptions {
     /// It is part of every group.
     const API_VERSION: &str = "";
     const KIND: &str = "DeleteOptions";
+    const LAYOUT: Layout = &[(2, Field::Message(&[]))];
 }
 
 #[derive(Clone, Message, Serialize, Deserialize)]

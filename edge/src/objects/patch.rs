@@ -1,9 +1,15 @@
 //! The patches of a request, on an object as JSON.
 
+use bytes::Bytes;
 use holdfast_proto::api::status::Status;
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::{media_type, unsupported};
+use super::size::{MAX_VALUES, check_values};
+use super::{media_type, parse, unsupported};
+
+pub const APPLY: &str = "application/apply-patch+yaml";
+pub const STRATEGIC: &str = "application/strategic-merge-patch+json";
 
 /// Of a JSON patch, and items in a list that is merged.
 const MAX_OPERATIONS: usize = 256;
@@ -11,39 +17,63 @@ const MAX_OPERATIONS: usize = 256;
 /// The lists that a strategic patch merges, all in the metadata, with what tells their items apart.
 const MERGED_LISTS: [(&str, Option<&str>); 2] = [("finalizers", None), ("ownerReferences", Some("uid"))];
 
-pub enum Patch {
-    Json(json_patch::Patch),
-    Merge(Value),
-    Strategic(Value),
-    /// What its sender wants the object to have.
-    Apply(Value),
+#[derive(Clone, Copy, PartialEq)]
+pub enum PatchType {
+    Json,
+    Merge,
+    Strategic,
+    /// It has what its sender wants the object to have.
+    Apply,
+}
+
+/// A patch stays text until it is used, since a tree takes many times the room and a write may have to wait.
+pub struct Patch {
+    pub r#type: PatchType,
+    json: Bytes,
 }
 
 impl Patch {
-    pub fn parse(content_type: &str, body: &[u8]) -> Result<Self, Status> {
-        let bad = |why: serde_json::Error| Status::bad_request(format!("this edge takes a patch as JSON: {why:.300}"));
-        let object = || serde_json::from_slice::<Map<_, _>>(body).map(Value::from).map_err(bad);
-        match media_type(content_type) {
-            "application/json-patch+json" => serde_json::from_slice(body).map(Self::Json).map_err(bad),
-            "application/merge-patch+json" => object().map(Self::Merge),
-            "application/strategic-merge-patch+json" => object().map(Self::Strategic),
-            "application/apply-patch+yaml" => object().map(Self::Apply),
+    pub fn parse(content_type: &str, json: Bytes) -> Result<Self, Status> {
+        let r#type = match media_type(content_type) {
+            "application/json-patch+json" => PatchType::Json,
+            "application/merge-patch+json" => PatchType::Merge,
+            STRATEGIC => PatchType::Strategic,
+            APPLY => PatchType::Apply,
             _ => {
-                Err(unsupported(content_type, "a JSON, merge, strategic or apply patch")
-                    .with_details(Default::default()))
+                let status = unsupported(content_type, "a JSON, merge, strategic or apply patch");
+                return Err(status.with_details(Default::default()));
             }
+        };
+        let patch = Self { r#type, json };
+        match r#type {
+            PatchType::Json => _ = patch.read::<json_patch::Patch>()?,
+            _ => _ = patch.to_object()?,
         }
+        Ok(patch)
+    }
+
+    fn read<T: DeserializeOwned>(&self) -> Result<T, Status> {
+        parse(&self.json)?.map_err(|why| Status::bad_request(format!("this edge takes a patch as JSON: {why}")))
+    }
+
+    /// For any type but a JSON patch.
+    pub fn to_object(&self) -> Result<Value, Status> {
+        self.read::<Map<_, _>>().map(Value::from)
     }
 
     /// `limit` is how many bytes a JSON patch may make of the object. An apply only adds and changes here.
     pub fn change(&self, object: &mut Value, limit: usize) -> Result<(), Status> {
-        match self {
-            Self::Json(operations) => return run(operations, object, limit),
-            Self::Merge(patch) => json_patch::merge(object, patch),
-            Self::Strategic(patch) | Self::Apply(patch) => return merge_strategically(object, patch),
+        match self.r#type {
+            PatchType::Json => run(&self.read()?, object, limit),
+            PatchType::Merge => self.to_object().map(|patch| json_patch::merge(object, &patch)),
+            PatchType::Strategic | PatchType::Apply => merge_strategically(object, &self.to_object()?),
         }
-        Ok(())
     }
+}
+
+/// A patch whose result cannot be read as its kind is invalid, where such a body is a bad request.
+pub fn invalid_result(status: Status) -> Status {
+    Status { code: 422, reason: "Invalid".into(), ..status }
 }
 
 fn run(operations: &json_patch::Patch, object: &mut Value, limit: usize) -> Result<(), Status> {
@@ -53,16 +83,17 @@ fn run(operations: &json_patch::Patch, object: &mut Value, limit: usize) -> Resu
     for operation in operations.chunks(1) {
         let failed = |why| Status::new(422, "Invalid", format!("the patch cannot be applied: {why:.300}"));
         json_patch::patch(object, operation).map_err(|why| failed(why.to_string()).with_details(Default::default()))?;
-        // Each copy can double its size and its depth. Parsing has a limit on the second.
+        // Each copy can double its size and its depth.
         let text = object.to_string();
-        if text.len() > limit || serde_json::from_str::<Value>(&text).is_err() {
-            return Err(Status::too_large(format!("the patch makes the object too deep, or over {limit} bytes")));
+        if text.len() > limit {
+            return Err(Status::too_large(format!("the patch makes the object larger than {limit} bytes")));
         }
+        check_values(text.as_bytes(), MAX_VALUES)?;
     }
     Ok(())
 }
 
-fn merge_strategically(object: &mut Value, patch: &Value) -> Result<(), Status> {
+pub fn merge_strategically(object: &mut Value, patch: &Value) -> Result<(), Status> {
     let in_metadata = patch["metadata"].as_object().into_iter().flat_map(Map::values);
     if in_metadata.filter_map(Value::as_array).any(|list| list.len() > MAX_OPERATIONS) {
         return Err(Status::too_large(format!("a list in a patch may have {MAX_OPERATIONS} items")));
@@ -126,7 +157,7 @@ mod tests {
     fn copies_cannot_blow_an_object_up() {
         for (from, path) in [("/a", "/a/-"), ("/b", "/b/c")] {
             let copies = Value::from(vec![json!({ "op": "copy", "from": from, "path": path }); MAX_OPERATIONS]);
-            let patch = Patch::parse("application/json-patch+json", copies.to_string().as_bytes()).unwrap();
+            let patch = Patch::parse("application/json-patch+json", copies.to_string().into()).unwrap();
             assert_eq!(patch.change(&mut json!({ "a": [1], "b": {} }), 1 << 16).unwrap_err().code, 413);
         }
     }

@@ -20,6 +20,7 @@ use super::watch::{Watch, WatchOptions};
 use super::watching::{self, Sink};
 use crate::auth::{self, Caller, Token};
 use crate::link::{Forwarded, SILENCE};
+use crate::objects::size::check_values;
 use crate::replica::catalog::Subscription;
 use crate::replica::handle::unix_time;
 use crate::replica::input::{Ask, Need, Outcome};
@@ -35,6 +36,9 @@ const FOLLOW_TIMEOUT: Duration = Duration::from_secs(55);
 const KNOWN_TOKEN_WAIT: Duration = Duration::from_millis(500);
 const MAX_WATCHES: usize = 2048;
 const MAX_REVIEW: usize = 1 << 20;
+/// Of a body that the extension gets to parse. A status of a few hundred containers or images is within both.
+const MAX_OVERHEARD_BYTES: usize = 512 << 10;
+const MAX_OVERHEARD_VALUES: usize = 32 << 10;
 
 /// What a get, list or watch asks for.
 pub struct Query {
@@ -112,7 +116,8 @@ impl Server {
 
     /// For all that is no read of objects or of a document.
     pub async fn pass_on(&self, request: Request) -> Result<Answer<Reply>, Reply> {
-        if let Some(overhear) = self.extension.as_ref().and_then(|extension| extension.overhear(&request)) {
+        let listener = self.extension.as_ref().filter(|_| is_small(&request.body));
+        if let Some(overhear) = listener.and_then(|extension| extension.overhear(&request)) {
             overhear.await;
         }
         match self.extension.as_ref().and_then(|extension| extension.intercept(&request)) {
@@ -246,6 +251,11 @@ impl Server {
         let watch = Watch::new(read, cursor, options, &self.upstream.replica.catalog())?;
         Ok(Ok(watching::follow(self.upstream.clone(), watch, sink, place)))
     }
+}
+
+/// A larger body is only forwarded.
+fn is_small(body: &[u8]) -> bool {
+    body.len() <= MAX_OVERHEARD_BYTES && check_values(body, MAX_OVERHEARD_VALUES).is_ok()
 }
 
 /// A program that watches expects to go on working, so it is told now that it will not offline.

@@ -4,6 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::resource::Resource;
 
+/// An error lists no more causes, and has no longer texts, so that no request can make it large.
+pub const MAX_CAUSES: usize = 32;
+const MAX_MESSAGE: usize = 4096;
+const MAX_DETAIL: usize = 512;
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
@@ -65,6 +70,11 @@ impl Status {
         Self::about(resource, name, 409, "AlreadyExists", "already exists")
     }
 
+    pub fn conflict(resource: &Resource, name: &str, why: &str) -> Self {
+        let message = format!("Operation cannot be fulfilled on {resource} {name:?}: {why}");
+        Self { message, ..Self::about(resource, name, 409, "Conflict", "") }
+    }
+
     /// `predicate` follows the object's name in the message.
     pub fn about(resource: &Resource, name: &str, code: u32, reason: &str, predicate: &str) -> Self {
         let details = Details {
@@ -84,7 +94,8 @@ impl Status {
             [only] => only.clone(),
             several => format!("[{}]", several.join(", ")),
         };
-        Self::new(422, "Invalid", format!("{kind}.{group} {name:?} is invalid: {text}")).with_details(details)
+        let dot = if group.is_empty() { "" } else { "." };
+        Self::new(422, "Invalid", format!("{kind}{dot}{group} {name:?} is invalid: {text}")).with_details(details)
     }
 
     pub fn expired(message: impl Into<String>) -> Self {
@@ -108,8 +119,26 @@ impl Status {
         Self::new(504, "Timeout", format!("the request was sent, but its outcome is unknown: {why}"))
     }
 
+    /// Errors quote what their requests have sent, so this cuts what is too long.
+    fn abridged(&self) -> Self {
+        let cut = |text: &str, bytes: usize| text[..text.floor_char_boundary(bytes)].to_owned();
+        let cause = |FieldCause { reason, message, field }: &FieldCause| FieldCause {
+            reason: reason.clone(),
+            message: cut(message, MAX_DETAIL),
+            field: cut(field, MAX_DETAIL),
+        };
+        let details = self.details.as_deref().map(|Details { name, group, kind, causes }| Details {
+            name: cut(name, MAX_DETAIL),
+            group: cut(group, MAX_DETAIL),
+            kind: cut(kind, MAX_DETAIL),
+            causes: causes.iter().take(MAX_CAUSES).map(cause).collect(),
+        });
+        let message = cut(&self.message, MAX_MESSAGE);
+        Self { message, reason: self.reason.clone(), details: details.map(Box::new), code: self.code }
+    }
+
     pub fn to_json(&self) -> Vec<u8> {
-        let fields = serde_json::to_vec(self).unwrap_or_default();
+        let fields = serde_json::to_vec(&self.abridged()).unwrap_or_default();
         let head = br#"{"kind":"Status","apiVersion":"v1","metadata":{},"status":"Failure","#;
         [head, fields.get(1..).unwrap_or_default()].concat()
     }

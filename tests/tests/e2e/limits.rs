@@ -335,3 +335,41 @@ async fn selectors_that_each_need_a_copy_of_a_resource_are_bounded_in_bytes() {
     }
     assert_eq!((followed, refused), (13, 3));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn no_body_makes_a_large_error_or_a_large_tree() {
+    const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
+    const EVENTS: &str = "/api/v1/namespaces/default/events";
+    let rules = [rule("coordination.k8s.io", "leases", "*"), rule("", "events", "*")];
+    let world = World::with(&holdfast_tests::world::access(&rules), &[]).await;
+    let edge = world.connect(world.setup("a").await.with_flags(&["--local-lease", "default/*"])).await;
+    let named = |name: &str| json!({ "metadata": { "name": name } });
+    for path in [LEASES, EVENTS] {
+        edge.api.post(path, &named("a")).await.ok();
+    }
+    edge.cut().await;
+    let is_refused = |answer: Answer, code| {
+        answer.expect(code);
+        assert!(answer.body.len() < 32 << 10, "{} bytes: {answer:?}", answer.body.len());
+    };
+    for path in [LEASES, EVENTS] {
+        let with = |field: &str, items: Vec<_>| json!({ "metadata": { "name": "b", field: items } });
+        is_refused(edge.api.post(path, &with("finalizers", vec![json!(""); 8000])).await, 422);
+        is_refused(edge.api.post(path, &with("ownerReferences", vec![json!({}); 21_000])).await, 413);
+        is_refused(edge.api.post(path, &named(&"\u{7f}/".repeat(30_000))).await, 422);
+        let tree = json!({ "unknown": vec![json!({ "a": 0 }); 8000] });
+        is_refused(edge.api.patch(&format!("{path}/a"), &tree).await, 413);
+        let doubling =
+            json!(vec![json!({ "op": "copy", "from": "/metadata", "path": "/metadata/a" }); 200]).to_string();
+        is_refused(
+            edge.api.send(Method::PATCH, &format!("{path}/a"), "application/json-patch+json", doubling).await,
+            413,
+        );
+        // Metadata of 60,000 bytes, all of it owners without a field.
+        let owners = [&b"k8s\0\x12\xe4\xd4\x03\x0a\xe0\xd4\x03"[..], &b"\x6a\x00".repeat(30_000)].concat();
+        is_refused(edge.api.send(Method::POST, path, "application/vnd.kubernetes.protobuf", owners).await, 413);
+        is_refused(edge.api.get(&format!("{LEASES}?limit={}", "%01".repeat(20_000))).await, 400);
+    }
+    let review = json!({ "spec": { "unknown": vec![json!({ "a": 0 }); 2000] } });
+    is_refused(edge.api.post("/apis/authorization.k8s.io/v1/selfsubjectrulesreviews", &review).await, 413);
+}

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_proto::api::json::scalar;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Failure, Reply, Request};
 use tokio::time::{Instant, sleep};
@@ -27,7 +28,11 @@ const TOKEN_WAIT: Duration = Duration::from_secs(3600);
 /// What an attempt has come to.
 #[derive(Debug, PartialEq)]
 enum Fate {
-    Arrived,
+    /// With the UID and the version that the cluster has given it, if the reply has them.
+    Arrived {
+        uid: String,
+        version: String,
+    },
     Refused(String),
     /// Its token is no longer valid.
     Unauthorized,
@@ -46,8 +51,9 @@ impl Fate {
             Err(Failure::Limit(_)) => return Self::Crowded,
             Err(_) => return Self::Later,
         };
+        let field = |path| scalar(&reply.body, path).unwrap_or_default();
         match reply.code {
-            200..300 => Self::Arrived,
+            200..300 => Self::Arrived { uid: field("metadata.uid"), version: field("metadata.resourceVersion") },
             401 => Self::Unauthorized,
             408 | 429 | 502..=504 => Self::Later,
             500.. => Self::Failed(reply.message()),
@@ -137,13 +143,15 @@ impl Courier {
         sleep(LOOK_AGAIN).await;
     }
 
-    async fn deliver(&mut self, serial: Serial, waiting: Waiting, credential: Credential) {
+    async fn deliver(&mut self, serial: Serial, mut waiting: Waiting, credential: Credential) {
         let asker = Asker { caller: Caller::from_stored_name(&waiting.writer), credential };
         let fate = self.attempt(&waiting, &asker).await;
         let Round { setbacks, invalid_tokens, crowded, .. } = &mut self.round;
         *crowded = if fate == Fate::Crowded { crowded.saturating_add(1) } else { 0 };
         match (fate, asker.credential.token()) {
-            (Fate::Arrived, _) => {
+            (Fate::Arrived { uid, version }, _) => {
+                waiting.event.metadata.uid = uid;
+                waiting.event.metadata.resource_version = version;
                 setbacks.end(&waiting);
                 self.events.recent.lock().remember(&asker.caller, &waiting.event);
                 self.settle(Change::delivered(serial)).await;
@@ -187,8 +195,8 @@ impl Courier {
             ..Request::default()
         };
         let collection = path.rsplit_once('/').unwrap_or_default().0;
-        let created =
-            self.events.exchange(request("POST", collection, "application/json", group.to_json(&event))).await?;
+        let (content_type, body) = group.encode(&event);
+        let created = self.events.exchange(request("POST", collection, content_type, body)).await?;
         match created.code {
             409 if event.occurrences() == 1 && !waiting.is_patched => Ok(Reply { code: 200, ..created }),
             409 => {

@@ -5,8 +5,7 @@ use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_proto::api::status::Status;
 use serde_json::{Value, json};
 
-use crate::objects::patch::Patch;
-use crate::objects::{self, Event, EventV1};
+use crate::objects::{self, Decoded, Event, EventV1};
 
 /// Of an Event, and of a request's body.
 pub const MAX_EVENT: usize = 64 << 10;
@@ -29,14 +28,24 @@ impl Group {
         Resource::new(if self == Self::Core { "" } else { "events.k8s.io" }, "v1", "events")
     }
 
-    pub fn decode(self, content_type: &str, body: &[u8]) -> Result<Event, Status> {
+    pub fn decode(self, content_type: &str, body: &[u8]) -> Result<Decoded<Event>, Status> {
         match self {
-            Self::Core => Ok(objects::decode::<Event>(content_type, body)?.object),
-            Self::Events => Ok(objects::decode::<EventV1>(content_type, body)?.object.into()),
+            Self::Core => objects::decode(content_type, body),
+            Self::Events => objects::decode::<EventV1>(content_type, body)
+                .map(|Decoded { object, unknown }| Decoded { object: object.into(), unknown }),
         }
     }
 
-    fn to_value(self, event: &Event) -> Value {
+    /// The content type and the body of a create. It is protobuf only if JSON would change the Event.
+    pub fn encode(self, event: &Event) -> (&'static str, Vec<u8>) {
+        match self {
+            _ if event.is_utf8() => ("application/json", self.to_json(event)),
+            Self::Core => (objects::PROTOBUF, objects::to_protobuf(event)),
+            Self::Events => (objects::PROTOBUF, objects::to_protobuf(&EventV1::from(event.clone()))),
+        }
+    }
+
+    pub fn to_value(self, event: &Event) -> Value {
         match self {
             Self::Core => objects::to_value(event),
             Self::Events => objects::to_value(&EventV1::from(event.clone())),
@@ -53,16 +62,6 @@ impl Group {
             }
             Self::Events => objects::to_json::<EventV1>(&value),
         }
-    }
-
-    /// Its name and namespace stay.
-    pub fn patch(self, event: &Event, patch: &Patch) -> Result<Event, Status> {
-        let mut value = self.to_value(event);
-        patch.change(&mut value, MAX_EVENT)?;
-        let mut patched = self.decode("", value.to_string().as_bytes())?;
-        patched.metadata.name.clone_from(&event.metadata.name);
-        patched.metadata.namespace.clone_from(&event.metadata.namespace);
-        Ok(patched)
     }
 
     /// The merge patch that brings an earlier copy up to `event`. It has all that a repeat may change.

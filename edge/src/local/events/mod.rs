@@ -6,6 +6,7 @@ mod queue;
 mod recent;
 mod setbacks;
 mod shown;
+mod validation;
 mod write;
 
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Failure, Reply, Request, Verb};
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use self::group::MAX_EVENT;
 use self::queue::{Queue, Waiting};
@@ -24,11 +26,12 @@ use super::kept::{Kept, Unwritten};
 use super::permits::Permit;
 use crate::auth::Caller;
 use crate::data_dir::DataDir;
+use crate::link::Forwarded;
 use crate::objects::{Event, Metadata};
 use crate::replica::handle::unix_time;
 use crate::serve::access::Attributes;
 use crate::serve::server::Server;
-use crate::serve::upstream::warning;
+use crate::serve::upstream::{Answer, warning};
 use crate::status;
 
 pub use self::courier::Courier;
@@ -43,6 +46,7 @@ pub struct Events {
     authorizer: Authorizer,
     queue: Arc<Kept<Queue>>,
     recent: Mutex<Recent>,
+    room_to_show: Arc<Semaphore>,
 }
 
 pub fn is_write(attributes: &Attributes) -> bool {
@@ -51,7 +55,12 @@ pub fn is_write(attributes: &Attributes) -> bool {
 
 impl Events {
     pub fn open(data: &DataDir, authorizer: Authorizer) -> anyhow::Result<Self> {
-        Ok(Self { authorizer, queue: Kept::open(data)?, recent: Mutex::default() })
+        Ok(Self {
+            authorizer,
+            queue: Kept::open(data)?,
+            recent: Mutex::default(),
+            room_to_show: Semaphore::new(shown::ROOM).into(),
+        })
     }
 
     /// Whether one of the last Events was written without credentials.
@@ -89,7 +98,7 @@ impl Events {
     }
 
     /// Forwards a write if it can, and else keeps it.
-    pub async fn write(&self, server: &Server, write: Write, request: Request) -> Result<Reply, Reply> {
+    pub async fn write(&self, server: &Server, write: Write, request: Request) -> Result<Answer<Reply>, Reply> {
         let (credential, user_agent) = (request.credential.clone().unwrap_or_default(), request.user_agent.clone());
         let asker = async || {
             Ok::<_, Reply>(Asker { caller: server.identify(&credential).await?, credential: credential.clone() })
@@ -98,18 +107,17 @@ impl Events {
         let is_behind = self.queue.read().find(&write.namespace, &write.name).is_some();
         let why = match is_behind {
             true => Failure::unavailable("an earlier write of it has not reached the cluster yet"),
-            false => match self.exchange(request).await {
-                // Without a name, a write that may have arrived cannot be sent again.
-                Err(why) if why.is_unavailable() && (why.code() == 503 || !write.name.is_empty()) => why,
-                answered => {
-                    let reply = answered.unwrap_or_else(Failure::into_reply);
-                    if matches!(reply.code, 200..300 | 403)
-                        && let Ok(asker) = asker().await
-                    {
+            false => match self.forward(request).await {
+                Ok(Answer::Own(reply)) => {
+                    if let Ok(asker) = asker().await {
                         self.take_note(&asker, &write, &reply).await;
                     }
-                    return Ok(reply);
+                    return Ok(Answer::Own(reply));
                 }
+                Ok(refusal) => return Ok(refusal),
+                // Without a name, a write that may have arrived cannot be sent again.
+                Err(why) if why.is_unavailable() && (why.code() == 503 || !write.name.is_empty()) => why,
+                Err(why) => return Err(why.into_reply()),
             },
         };
         let asker = asker().await?;
@@ -125,13 +133,25 @@ impl Events {
         let group = write.group;
         let event = self.keep(asker, write, user_agent).await?;
         let warning = warning(&format!("holdfast: {:.200}; this Event waits on the device", why.message()));
-        Ok(Reply { warnings: vec![warning], ..Reply::json(202, group.to_json(&event)) })
+        Ok(Answer::Own(Reply { warnings: vec![warning], ..Reply::json(202, group.to_json(&event)) }))
+    }
+
+    /// Reads only a reply that there is something to learn from. Any other is streamed, since a 422 can have megabytes.
+    async fn forward(&self, request: Request) -> Result<Answer<Reply>, Failure> {
+        match self.authorizer.upstream.forward(request).await {
+            Ok(forwarded) if matches!(forwarded.code, 200..300 | 403) => self.collect(forwarded).await.map(Answer::Own),
+            Err(why) if why.code() == 403 => Ok(Answer::Own(why.into_reply())),
+            other => other.map(Answer::Forwarded),
+        }
     }
 
     async fn exchange(&self, request: Request) -> Result<Reply, Failure> {
-        let upstream = &self.authorizer.upstream;
-        let mut forwarded = upstream.forward(request).await?;
-        forwarded.collect(&upstream.link, MAX_REPLY).await.map_err(|why| Failure::outcome_unknown(&why.message()))
+        self.collect(self.authorizer.upstream.forward(request).await?).await
+    }
+
+    async fn collect(&self, mut forwarded: Forwarded) -> Result<Reply, Failure> {
+        let reply = forwarded.collect(&self.authorizer.upstream.link, MAX_REPLY).await;
+        reply.map_err(|why| Failure::outcome_unknown(&why.message()))
     }
 
     /// Learns from the apiserver's reply to a write.
@@ -139,8 +159,8 @@ impl Events {
         if reply.code == 403 {
             return self.authorizer.doubt(asker, &write.attributes).await;
         }
-        if let Ok(event) = write.group.decode(&reply.content_type, &reply.body) {
-            self.recent.lock().remember(&asker.caller, &event);
+        if let Ok(decoded) = write.group.decode(&reply.content_type, &reply.body) {
+            self.recent.lock().remember(&asker.caller, &decoded.object);
         }
         if !self.authorizer.allows(&asker.caller, &write.attributes) {
             if write.attributes.name.is_empty() {
@@ -171,9 +191,9 @@ impl Events {
         };
         let decide = move |queue: &Queue| {
             let (change, event) = match action {
-                Action::Create(mut event) => {
-                    event.metadata.make_name();
-                    (queue.create(waiting((*event).clone()))?, *event)
+                Action::Create(new) => {
+                    let event = new.to_event(group, &namespace)?;
+                    (queue.create(waiting(event.clone()))?, event)
                 }
                 Action::Patch(patch) => {
                     let bare =
@@ -195,13 +215,19 @@ impl Events {
             || self.authorizer.allows(caller, &Attributes::new("list", &Group::Core.resource(), namespace, ""))
     }
 
-    pub async fn waiting_in(&self, group: Group, scope: &Scope) -> Shown {
-        let (packed, scope) = (self.queue.read().packed_in(scope.namespace.as_deref()), scope.clone());
-        if packed.is_empty() {
-            return Shown::default();
+    pub async fn waiting_in(&self, group: Group, scope: &Scope) -> Result<Shown, Status> {
+        if self.queue.read().len() == 0 {
+            return Ok(Shown::default());
         }
+        let queue = self.queue.clone();
+        let scope = scope.clone();
+        let room = self.room_to_show.clone();
         // Thousands take long enough to hold up a lease, if that were done on this thread.
-        self.authorizer.upstream.replica.read(move || Shown::select(&packed, group, &scope, unix_time())).await
+        let select = move || {
+            let packed = queue.read().packed_in(scope.namespace.as_deref());
+            Shown::select(&packed, group, &scope, unix_time()).take_room(room)
+        };
+        self.authorizer.upstream.replica.read(select).await
     }
 
     pub fn status(&self) -> status::Events {

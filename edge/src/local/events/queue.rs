@@ -8,8 +8,8 @@ use prost::Message;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::group::{Group, MAX_EVENT};
+use super::write::EventPatch;
 use crate::local::kept::Book;
-use crate::objects::patch::Patch;
 use crate::objects::{Event, Metadata};
 use crate::store::ledger::Entry;
 
@@ -52,8 +52,8 @@ pub struct Waiting {
 impl Waiting {
     /// With all that is folded into it, and without what only the cluster sets.
     pub fn whole(&self) -> Event {
-        let (mut event, (uid, resource_version)) = (self.event.clone(), Default::default());
-        event.metadata = Metadata { uid, resource_version, creation_timestamp: None, ..event.metadata };
+        let mut event = self.event.clone();
+        event.metadata.clear_system_fields();
         if self.folded > 0 {
             event.add_occurrences(self.folded, &self.last);
         }
@@ -207,7 +207,7 @@ impl Queue {
 
     /// `base` is the Event with its name and namespace, and whole if it `is_known` without the queue. The change comes
     /// with the Event as its writer now has it.
-    pub fn patch(&self, base: Waiting, is_known: bool, patch: &Patch) -> Result<(Change, Event), Status> {
+    pub fn patch(&self, base: Waiting, is_known: bool, patch: &EventPatch) -> Result<(Change, Event), Status> {
         let (group, Metadata { namespace, name, .. }) = (base.group(), base.event.metadata.clone());
         let (mut change, mut patched) = match self.find(&namespace, &name) {
             Some((_, other)) if other.writer != base.writer => {
@@ -225,22 +225,16 @@ impl Queue {
                 (Change { added: vec![host], ..Change::delivered(serial) }, Waiting { event, ..base })
             }
             None if is_known => (Change::default(), base),
-            // The recorder of kube-rs sends the whole Event each time.
-            None if group.patch(&base.event, patch).is_ok_and(|it| !it.involved_object.name.is_empty()) => {
-                (Change::default(), base)
-            }
-            // Events expire, so those of client-go take this for a request to create it.
             None => {
-                return Err(Status::about(
-                    &group.resource(),
-                    &name,
-                    404,
-                    "NotFound",
-                    "is not on this device; create it",
-                ));
+                // Events expire, so the recorders of client-go take this for a request to create it.
+                let unknown =
+                    || Status::about(&group.resource(), &name, 404, "NotFound", "is not on this device; create it");
+                let event = patch.to_whole(group, &base.event).ok_or_else(unknown)??;
+                let whole = Waiting { event: event.clone(), is_patched: true, ..base };
+                return Ok((Change { added: vec![whole], ..Change::default() }, event));
             }
         };
-        (patched.event, patched.is_patched) = (group.patch(&patched.event, patch)?, true);
+        (patched.event, patched.is_patched) = (patch.apply(group, &patched.event)?, true);
         let event = patched.event.clone();
         change.added.push(patched);
         Ok((change, event))
@@ -294,9 +288,10 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::objects::patch::{Patch, STRATEGIC};
 
     fn waiting(name: usize, message: &str) -> Waiting {
-        let metadata = Metadata { namespace: "a".into(), name: name.to_string(), ..Metadata::default() };
+        let metadata = Metadata { namespace: "default".into(), name: name.to_string(), ..Metadata::default() };
         let event = Event { metadata, message: message.into(), count: 1, ..Event::default() };
         Waiting { writer: "edge".into(), event, ..Waiting::default() }
     }
@@ -333,7 +328,9 @@ mod tests {
                 let change = match recorded.get_mut(message).filter(|_| *repeats) {
                     Some((name, count)) => {
                         *count += 1;
-                        queue.patch(waiting(*name, ""), false, &Patch::Merge(json!({ "count": count }))).unwrap().0
+                        let patch = Patch::parse(STRATEGIC, json!({ "count": count }).to_string().into()).unwrap();
+                        let patch = EventPatch { patch, field_validation: Default::default() };
+                        queue.patch(waiting(*name, ""), false, &patch).unwrap().0
                     }
                     None => {
                         recorded.insert(message, (number, 1));
@@ -344,7 +341,7 @@ mod tests {
             }
             for message in ["a", "b", "c"] {
                 let events = queue.packed_in(None).into_iter().map(|it| unpack(&it).whole());
-                let counts: Vec<_> = events.filter(|it| it.message == message).map(|it| it.count as usize).collect();
+                let counts: Vec<_> = events.filter(|it| it.message == message.as_bytes()).map(|it| it.count as usize).collect();
                 let mut written = steps.iter().filter(|step| step.0 == message);
                 prop_assert_eq!(counts.iter().sum::<usize>(), written.clone().count());
                 prop_assert!(counts.len() <= 1 || written.any(|step| step.1));

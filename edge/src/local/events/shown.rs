@@ -1,21 +1,28 @@
 //! Waiting Events as a reader gets them.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use holdfast_proto::api::json::scalar;
 use holdfast_proto::api::object::{Header, Record, key};
 use holdfast_proto::api::scope::Scope;
+use holdfast_proto::api::status::Status;
 use holdfast_proto::api::table::{age, column};
 use holdfast_proto::wire::Kinds;
 use serde_json::json;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::group::Group;
 use super::queue::unpack;
-use crate::objects::{Event, EventV1, Kind, Time};
+use crate::objects::{Event, EventV1, Kind, Time, to_utf8};
 
 /// In one answer, the newest.
 const MAX_SHOWN: usize = 1000;
+/// No further Event is added to an answer that has this many bytes of them.
+const MAX_BYTES: usize = 3 << 20;
+/// For all answers that their clients have not read yet.
+pub const ROOM: usize = 16 << 20;
 
 #[derive(Default)]
 pub struct Shown {
@@ -24,6 +31,8 @@ pub struct Shown {
     keys: BTreeSet<String>,
     /// How many the scope has.
     pub count: usize,
+    bytes: usize,
+    room: Option<OwnedSemaphorePermit>,
 }
 
 impl Shown {
@@ -36,7 +45,7 @@ impl Shown {
         };
         for event in packed.iter().map(|it| unpack(it).whole()).filter(is_in) {
             shown.count += 1;
-            if shown.count <= MAX_SHOWN {
+            if shown.count <= MAX_SHOWN && shown.bytes < MAX_BYTES {
                 shown.add(&event, group, now);
             }
         }
@@ -61,7 +70,16 @@ impl Shown {
 
     fn add(&mut self, event: &Event, group: Group, now: u64) {
         self.keys.insert(key(&event.metadata.namespace, &event.metadata.name));
-        self.records.push((row(event, now), group.to_json(event)));
+        let record = (row(event, now), group.to_json(event));
+        self.bytes += record.0.len() + record.1.len();
+        self.records.push(record);
+    }
+
+    /// Takes one of `room`'s permits for each byte of these Events, and of their copy in the answer.
+    pub fn take_room(mut self, room: Arc<Semaphore>) -> Result<Self, Status> {
+        let busy = |_| Status::too_many(format!("this edge holds {ROOM} bytes of unread lists of Events, its limit"));
+        self.room = Some(room.try_acquire_many_owned(2 * self.bytes as u32).map_err(busy)?);
+        Ok(self)
     }
 
     pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
@@ -97,18 +115,20 @@ fn row(event: &Event, now: u64) -> Vec<u8> {
         None => event.last_timestamp.and_then(|it| it.seconds).or(first),
     };
     let join = |parts: [&str; 2], by| parts.into_iter().filter(|it| !it.is_empty()).collect::<Vec<_>>().join(by);
-    let either = |a: &'_ String, b: &'_ String| if a.is_empty() { b.clone() } else { a.clone() };
+    let either = |a: &str, b: &str| if a.is_empty() { b.to_owned() } else { a.to_owned() };
     let (object, source) = (&event.involved_object, &event.source);
-    let source =
-        [either(&source.component, &event.reporting_component), either(&source.host, &event.reporting_instance)];
+    let source = [
+        either(&source.component, &event.reporting_component),
+        either(&source.host, &to_utf8(&event.reporting_instance)),
+    ];
     let cells = json!([
         since(last),
         event.r#type,
-        event.reason,
+        to_utf8(&event.reason),
         join([&object.kind.to_lowercase(), &object.name], "/"),
         object.field_path,
         join([&source[0], &source[1]], ", "),
-        event.message.trim(),
+        to_utf8(&event.message).trim(),
         since(first),
         event.occurrences(),
         event.metadata.name,

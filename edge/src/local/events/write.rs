@@ -1,18 +1,19 @@
 //! A request that writes an Event, as far as it can wait.
 
-use holdfast_proto::api::scope::is_segment;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::Request;
 
 use super::group::{Group, MAX_EVENT};
-use crate::objects::patch::Patch;
-use crate::objects::{Event, Metadata};
+use super::validation::validate;
+use crate::objects::patch::{Patch, PatchType, invalid_result};
+use crate::objects::validation::{MODIFIED, check_name, check_namespace, check_unversioned, parse_version};
+use crate::objects::{Body, Event, FieldValidation, Kind};
 use crate::serve::access::Attributes;
 use crate::serve::source::ObjectsPath;
 
 pub enum Action {
-    Create(Box<Event>),
-    Patch(Patch),
+    Create(NewEvent),
+    Patch(EventPatch),
 }
 
 pub struct Write {
@@ -20,47 +21,108 @@ pub struct Write {
     pub namespace: String,
     /// Empty if the apiserver is to make one.
     pub name: String,
-    /// Or what is wrong with the body, which counts only if the apiserver cannot say so itself.
+    /// Or what is wrong with the request, which counts only if the apiserver cannot say so itself.
     pub action: Result<Action, Status>,
     pub attributes: Attributes,
 }
 
 impl Write {
-    /// `None` for any other request.
-    pub fn recognize(path: &ObjectsPath, request: &Request) -> Option<Self> {
-        let (group, namespace) = (Group::of(&path.resource)?, path.namespace.clone()?);
+    /// `None` for any other request. `field_validation` is that of the query, or what is wrong with the query.
+    pub fn recognize(
+        path: &ObjectsPath,
+        request: &Request,
+        field_validation: Result<FieldValidation, Status>,
+    ) -> Option<Self> {
+        let group = Group::of(&path.resource)?;
+        let namespace = path.namespace.clone()?;
         let Request { method, content_type, body, .. } = request;
         if path.watch || body.len() > MAX_EVENT || request.split_target().1.contains("dryRun") {
             return None;
         }
+        let mut name = path.name.clone().unwrap_or_default();
         let (verb, action) = match (method.as_str(), &path.name) {
-            ("POST", None) => ("create", group.decode(content_type, body).and_then(|it| to_create(it, &namespace))),
-            ("PATCH", Some(_)) => match Patch::parse(content_type, body) {
-                Ok(Patch::Apply(_)) => return None,
-                patch => ("patch", patch.map(Action::Patch)),
+            ("POST", None) => {
+                let body = Body { content_type: content_type.clone(), bytes: body.clone() };
+                let create = field_validation.and_then(|field_validation| {
+                    name = group.decode(content_type, &body.bytes)?.object.metadata.name;
+                    Ok(Action::Create(NewEvent { body, field_validation }))
+                });
+                ("create", create)
+            }
+            ("PATCH", Some(_)) => match Patch::parse(content_type, body.clone()) {
+                Ok(Patch { r#type: PatchType::Apply, .. }) => return None,
+                patch => {
+                    let action = |field_validation| Ok(Action::Patch(EventPatch { patch: patch?, field_validation }));
+                    ("patch", field_validation.and_then(action))
+                }
             },
             _ => return None,
         };
         let attributes = Attributes::new(verb, &path.resource, &namespace, path.name.as_deref().unwrap_or_default());
-        let name = match &action {
-            Ok(Action::Create(event)) => event.metadata.name.clone(),
-            _ => attributes.name.clone(),
-        };
         Some(Self { group, namespace, name, action, attributes })
     }
 }
 
-/// The cluster checks the rest when it gets there.
-fn to_create(mut event: Event, namespace: &str) -> Result<Action, Status> {
-    let Metadata { name, generate_name, namespace: sent, .. } = &event.metadata;
-    if !["", namespace].contains(&sent.as_str()) {
-        let why = "the namespace of the provided object does not match the namespace sent on the request";
-        return Err(Status::bad_request(why));
+pub struct NewEvent {
+    body: Body,
+    field_validation: FieldValidation,
+}
+
+impl NewEvent {
+    /// The Event that the apiserver would make, or its refusal.
+    pub fn to_event(&self, group: Group, namespace: &str) -> Result<Event, Status> {
+        let sent = group.decode(&self.body.content_type, &self.body.bytes)?;
+        sent.check_fields(self.field_validation)?;
+        let mut event = sent.object;
+        check_namespace(&event.metadata, namespace)?;
+        event.metadata.namespace = namespace.into();
+        event.metadata.make_name();
+        event.metadata.remove_repeated_owners();
+        validate(group, &event, None)?;
+        check_unversioned(&event.metadata)?;
+        event.metadata.clear_system_fields();
+        Ok(event)
     }
-    let name = if name.is_empty() { generate_name } else { name };
-    if !is_segment(name) || name.len() > 253 {
-        return Err(Status::new(422, "Invalid", "an Event needs a name of at most 253 bytes, without '/' and '%'"));
+}
+
+pub struct EventPatch {
+    pub patch: Patch,
+    pub field_validation: FieldValidation,
+}
+
+impl EventPatch {
+    /// The Event that the apiserver would make of `old`, or its refusal.
+    pub fn apply(&self, group: Group, old: &Event) -> Result<Event, Status> {
+        let mut event = self.merge(group, old)?;
+        // The cluster may have a later version than `old`, but an Event that it has not had has none.
+        let sent = parse_version(&event.metadata.resource_version)?;
+        let known = parse_version(&old.metadata.resource_version)?;
+        if sent != 0 && (known == 0 || sent < known) {
+            return Err(Status::conflict(&group.resource(), &old.metadata.name, MODIFIED));
+        }
+        event.metadata.inherit(&old.metadata);
+        validate(group, &event, Some(old))?;
+        Ok(event)
     }
-    event.metadata.namespace = namespace.into();
-    Ok(Action::Create(event.into()))
+
+    /// For an Event of which `bare` has only the name and the namespace. `None` unless the patch has all the rest, as
+    /// those of the recorder of kube-rs do.
+    pub fn to_whole(&self, group: Group, bare: &Event) -> Option<Result<Event, Status>> {
+        let event = self.merge(group, bare).ok().filter(|it| !it.involved_object.name.is_empty())?;
+        Some(validate(group, &event, None).map(|()| event))
+    }
+
+    fn merge(&self, group: Group, old: &Event) -> Result<Event, Status> {
+        let mut value = group.to_value(old);
+        self.patch.change(&mut value, MAX_EVENT)?;
+        let patched = group.decode("", value.to_string().as_bytes()).map_err(invalid_result)?;
+        patched.check_fields(self.field_validation).map_err(invalid_result)?;
+        let mut event = patched.object;
+        check_namespace(&event.metadata, &old.metadata.namespace)?;
+        check_name(&event.metadata, &old.metadata.name)?;
+        event.metadata.namespace.clone_from(&old.metadata.namespace);
+        event.metadata.remove_repeated_owners();
+        event.restore_bytes(old);
+        Ok(event)
+    }
 }

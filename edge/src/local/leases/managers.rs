@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use holdfast_proto::api::status::{Details, FieldCause, Status};
+use holdfast_proto::api::status::{Details, FieldCause, MAX_CAUSES, Status};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -185,8 +185,12 @@ impl Managers {
             },
             field: path.iter().map(|key| format!(".{}", key.trim_start_matches("f:"))).collect(),
         };
-        let causes: Vec<_> =
-            self.0.iter().flat_map(|it| it.fields.intersection(changed).map(move |path| cause(it, path))).collect();
+        let causes: Vec<_> = self
+            .0
+            .iter()
+            .flat_map(|it| it.fields.intersection(changed).map(move |path| cause(it, path)))
+            .take(MAX_CAUSES)
+            .collect();
         if causes.is_empty() {
             return Ok(());
         }

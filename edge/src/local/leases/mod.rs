@@ -28,7 +28,7 @@ use crate::status;
 
 pub use self::declared::{Declared, DeclaredList, Place};
 pub use self::watch::Watch;
-pub use self::write::{Action, MAX_LEASE, Options, Outcome, Unknown, Write};
+pub use self::write::{Action, MAX_LEASE, Options, Outcome, Write};
 
 const VERBS: &[&str] = &["get", "list", "watch", "create", "update", "patch", "delete", "deletecollection"];
 

@@ -30,34 +30,26 @@ pub struct Watch {
     pub _place: OwnedSemaphorePermit,
 }
 
-fn tell(sink: &mut impl Sink, notices: &[Notice]) {
-    for notice in notices {
-        let (Notice::Added(json) | Notice::Modified(json) | Notice::Deleted(json)) = notice;
-        let record = Record { row: &row(json), json };
-        let _ = sink.event(match notice {
-            Notice::Added(_) => Event::Added(record),
-            Notice::Modified(_) => Event::Modified(record),
-            Notice::Deleted(_) => Event::Deleted(record),
-        });
-    }
+fn tell(sink: &mut impl Sink, notice: &Notice) {
+    let (Notice::Added(json) | Notice::Modified(json) | Notice::Deleted(json)) = notice;
+    let record = Record { row: &row(json), json };
+    let _ = sink.event(match notice {
+        Notice::Added(_) => Event::Added(record),
+        Notice::Modified(_) => Event::Modified(record),
+        Notice::Deleted(_) => Event::Deleted(record),
+    });
 }
 
 impl Watch {
-    fn begin(&self, shelf: &Shelf, sink: &mut impl Sink) -> Result<(), Status> {
-        if self.options.initial_events {
-            let leases = shelf.list(&self.scope, self.version)?;
-            tell(sink, &leases.into_iter().map(|(_, json)| Notice::Added(json)).collect::<Vec<_>>());
-        }
-        if self.options.marks_end {
-            let _ = sink.event(Event::InitialEnd(self.version));
-        }
-        Ok(())
+    fn initial_events(&self, shelf: &Shelf) -> Result<Vec<Notice>, Status> {
+        let leases = if self.options.initial_events { shelf.list(&self.scope, self.version)? } else { Vec::new() };
+        Ok(leases.into_iter().map(|(_, json)| Notice::Added(json)).collect())
     }
 
-    fn step(&mut self, shelf: &Shelf, sink: &mut impl Sink) -> Result<(), Status> {
-        tell(sink, &shelf.since(&self.scope, self.version)?);
+    fn step(&mut self, shelf: &Shelf) -> Result<Vec<Notice>, Status> {
+        let notices = shelf.since(&self.scope, self.version)?;
         self.version = shelf.version();
-        Ok(())
+        Ok(notices)
     }
 
     fn is_allowed(&self, Leases { authorizer, .. }: &Leases, own_permit: Option<&WatchPermit>) -> bool {
@@ -80,21 +72,34 @@ impl Watch {
         let deadline = deadline(self.options);
         let next_alarm = move || deadline.min(Instant::now() + BOOKMARK_INTERVAL);
         async_stream::stream! {
-            let (mut alarm, mut stepped) = (next_alarm(), self.begin(&leases.shelf.read(), &mut sink));
+            let mut alarm = next_alarm();
+            let mut is_initial = true;
             while self.is_allowed(&leases, own_permit.as_deref()) {
-                stepped = stepped.and_then(|()| self.step(&leases.shelf.read(), &mut sink));
-                let is_due = alarm <= Instant::now();
-                match &stepped {
+                let notices = match is_initial {
+                    true => self.initial_events(&leases.shelf.read()),
+                    false => self.step(&leases.shelf.read()),
+                };
+                // One at a time, so that a client that does not read holds no copy of them all.
+                for notice in notices.iter().flatten() {
+                    tell(&mut sink, notice);
+                    yield sink.take();
+                }
+                let is_due = alarm <= Instant::now() && !is_initial;
+                match &notices {
                     Err(status) => sink.error(status.clone()),
-                    Ok(()) if is_due && self.options.bookmarks => _ = sink.event(Event::Bookmark(self.version)),
-                    Ok(()) => {}
+                    Ok(_) if is_initial && self.options.marks_end => _ = sink.event(Event::InitialEnd(self.version)),
+                    Ok(_) if is_due && self.options.bookmarks => _ = sink.event(Event::Bookmark(self.version)),
+                    Ok(_) => {}
                 }
                 let bytes = sink.take();
                 if !bytes.is_empty() {
                     yield bytes;
                 }
-                if stepped.is_err() || (is_due && alarm == deadline) {
+                if notices.is_err() || (is_due && alarm == deadline) {
                     break;
+                }
+                if std::mem::take(&mut is_initial) {
+                    continue;
                 }
                 if is_due {
                     alarm = next_alarm();

@@ -9,9 +9,11 @@ use serde_json::Value;
 use super::managers::{Managers, Writer};
 use super::resource;
 use super::shelf::Shelf;
-use super::validation::{lacks_version, validate};
-use crate::objects::patch::Patch;
-use crate::objects::{self, Decoded, Kind, Lease, Metadata, Preconditions, Time};
+use super::validation::{validate, version_of_update};
+use crate::objects::patch::{Patch, PatchType, invalid_result, merge_strategically};
+use crate::objects::size::{MAX_VALUES, check_values};
+use crate::objects::validation::{MODIFIED, check_name, check_namespace, check_unversioned, parse_version};
+use crate::objects::{self, Body, Decoded, FieldValidation, Kind, Lease, Preconditions, Time};
 use crate::store::ledger::Entry;
 
 /// Of a lease as JSON, and of a request's body.
@@ -20,20 +22,11 @@ const MAX_LEASES: usize = 1024;
 const MAX_BYTES: usize = 1 << 20;
 
 pub enum Action {
-    Create(Decoded<Lease>),
-    Update(Decoded<Lease>),
+    Create(Body),
+    Update(Body),
     Patch(Patch),
     Delete(Preconditions),
     DeleteAll(Scope),
-}
-
-/// What comes of a field that a Lease does not have.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum Unknown {
-    Ignore,
-    #[default]
-    Warn,
-    Refuse,
 }
 
 #[derive(Default)]
@@ -41,7 +34,7 @@ pub struct Options {
     pub manager: String,
     pub is_forced: bool,
     pub is_dry_run: bool,
-    pub unknown: Unknown,
+    pub field_validation: FieldValidation,
 }
 
 pub struct Write {
@@ -116,13 +109,11 @@ impl Write {
 
     /// Whether it makes the lease if that is missing, although its verb is another.
     pub fn may_turn_into_create(&self) -> bool {
-        matches!(self.action, Action::Update(_) | Action::Patch(Patch::Apply(_)))
+        matches!(self.action, Action::Update(_) | Action::Patch(Patch { r#type: PatchType::Apply, .. }))
     }
 
     fn conflict(&self, why: &str) -> Status {
-        let mut status = Status::about(&resource(), &self.name, 409, "Conflict", "");
-        status.message = format!("Operation cannot be fulfilled on {} {:?}: {why}", resource(), self.name);
-        status
+        Status::conflict(&resource(), &self.name, why)
     }
 
     fn check_precondition(&self, what: &str, wanted: Option<&str>, found: &str) -> Result<(), Status> {
@@ -150,23 +141,26 @@ impl<'a> Decision<'a> {
         let Write { namespace, name, action, .. } = self.write;
         let old = self.shelf.all().get(&key(namespace, name)).map(|json| Stored::parse(json)).transpose()?;
         match (action, old) {
-            (Action::Create(sent), old) => {
+            (Action::Create(body), old) => {
+                let mut sent = objects::decode::<Lease>(&body.content_type, &body.bytes)?;
+                // It may have been made from `generateName`.
+                sent.object.metadata.name.clone_from(name);
                 let lease = self.take(sent)?;
-                if !lease.metadata.resource_version.is_empty() {
-                    return Err(Status::new(500, "", "resourceVersion should not be set on objects to be created"));
+                validate(&lease, None)?;
+                if !self.write.options.is_dry_run {
+                    check_unversioned(&lease.metadata)?;
                 }
                 if old.is_some() {
-                    return validate(&lease, None).and(Err(Status::already_exists(&resource(), name)));
+                    return Err(Status::already_exists(&resource(), name));
                 }
                 self.create(self.updated(&Stored::default(), lease))
             }
-            (Action::Update(sent), old) => self.update(sent, old),
-            (Action::Patch(Patch::Apply(wanted)), old) => self.apply(wanted, old),
+            (Action::Update(body), old) => self.update(objects::decode(&body.content_type, &body.bytes)?, old),
+            (Action::Patch(patch), old) if patch.r#type == PatchType::Apply => self.apply(&patch.to_object()?, old),
             (Action::Patch(patch), Some(old)) => {
                 let mut value = objects::to_value(&old.lease);
                 patch.change(&mut value, MAX_LEASE)?;
-                let invalid = |status: Status| Status { code: 422, reason: "Invalid".into(), ..status };
-                let lease = self.take(&objects::from_value(value).map_err(invalid)?)?;
+                let lease = self.take(objects::from_value(value).map_err(invalid_result)?)?;
                 self.replace(self.updated(&old, lease), &old)
             }
             (Action::Delete(Preconditions { uid, resource_version }), Some(old)) => {
@@ -188,25 +182,13 @@ impl<'a> Decision<'a> {
     }
 
     /// The lease that was sent, if it fits the request.
-    fn take(&mut self, Decoded { object, unknown }: &Decoded<Lease>) -> Result<Lease, Status> {
-        let (Write { namespace, name, options, .. }, mut lease) = (self.write, object.clone());
-        let complaints: Vec<_> = unknown.iter().take(20).map(|path| format!("unknown field {path:.200?}")).collect();
-        match options.unknown {
-            Unknown::Refuse if !complaints.is_empty() => {
-                return Err(Status::bad_request(format!("strict decoding error: {}", complaints.join(", "))));
-            }
-            Unknown::Warn => self.warnings = complaints,
-            _ => {}
-        }
-        if !["", namespace].contains(&lease.metadata.namespace.as_str()) {
-            let why = "the namespace of the provided object does not match the namespace sent on the request";
-            return Err(Status::bad_request(why));
-        }
-        if lease.metadata.name != *name {
-            let sent = &lease.metadata.name;
-            let why = format!("the name of the object ({sent:.300}) does not match the name on the URL ({name})");
-            return Err(Status::bad_request(why));
-        }
+    fn take(&mut self, sent: Decoded<Lease>) -> Result<Lease, Status> {
+        let Write { namespace, name, options, .. } = self.write;
+        self.warnings = sent.check_fields(options.field_validation)?;
+        let mut lease = sent.object;
+        check_namespace(&lease.metadata, namespace)?;
+        check_name(&lease.metadata, name)?;
+        self.warnings.extend(lease.metadata.remove_repeated_owners());
         (lease.metadata.namespace, lease.spec.strategy, lease.spec.preferred_holder) = (namespace.clone(), None, None);
         Ok(lease)
     }
@@ -221,13 +203,12 @@ impl<'a> Decision<'a> {
         Stored { lease, managers }
     }
 
-    fn update(&mut self, sent: &Decoded<Lease>, old: Option<Stored>) -> Result<Outcome, Status> {
+    fn update(&mut self, sent: Decoded<Lease>, old: Option<Stored>) -> Result<Outcome, Status> {
         let lease = self.take(sent)?;
         let uid = Some(lease.metadata.uid.as_str()).filter(|uid| !uid.is_empty());
         self.write.check_precondition("UID", uid, old.as_ref().map_or("", |old| &old.lease.metadata.uid))?;
         match old {
             None => self.create(self.updated(&Stored::default(), lease)),
-            Some(_) if matches!(&*lease.metadata.resource_version, "" | "0") => Err(lacks_version(&self.write.name)),
             Some(old) => self.replace(self.updated(&old, lease), &old),
         }
     }
@@ -246,11 +227,11 @@ impl<'a> Decision<'a> {
         }
         // Its writer takes a field of the spec that is null, and empties it.
         let nulls = wanted["spec"].as_object().into_iter().flatten().filter(|(_, value)| value.is_null());
-        let mut wanted = objects::to_value(&self.take(&decoded)?);
+        let mut wanted = objects::to_value(&self.take(decoded)?);
         nulls.for_each(|(name, _)| wanted["spec"][name] = Value::Null);
         let Stored { lease, mut managers } = old.clone().unwrap_or_default();
         let (before, mut after) = (objects::to_value(&lease), objects::to_value(&lease));
-        Patch::Apply(wanted.clone()).change(&mut after, MAX_LEASE)?;
+        merge_strategically(&mut after, &wanted)?;
         managers.apply(self.writer(), [&before, &wanted], &mut after, self.write.options.is_forced)?;
         let new = Stored { lease: objects::from_value(after)?.object, managers };
         match old {
@@ -265,34 +246,23 @@ impl<'a> Decision<'a> {
         if !may_create {
             return Err(self.write.conflict("the object has just been deleted"));
         }
-        new.lease.metadata = Metadata {
-            uid: uid.clone(),
-            resource_version: String::new(),
-            creation_timestamp: Some(*now),
-            deletion_timestamp: None,
-            deletion_grace_period_seconds: None,
-            ..new.lease.metadata
-        };
+        let metadata = &mut new.lease.metadata;
+        metadata.clear_system_fields();
+        metadata.uid.clone_from(uid);
+        metadata.creation_timestamp = Some(*now);
         validate(&new.lease, None)?;
         self.check_room(&new)?;
         Ok(Outcome::Created(self.store(new)))
     }
 
     fn replace(&mut self, mut new: Stored, old: &Stored) -> Result<Outcome, Status> {
-        let (sent, kept) = (new.lease.metadata, &old.lease.metadata);
-        if !sent.resource_version.is_empty() && sent.resource_version != kept.resource_version {
-            let why = "the object has been modified; please apply your changes to the latest version and try again";
-            return Err(self.write.conflict(why));
+        let sent = &mut new.lease.metadata;
+        let kept = &old.lease.metadata;
+        if version_of_update(sent)? != parse_version(&kept.resource_version)? {
+            return Err(self.write.conflict(MODIFIED));
         }
-        new.lease.metadata = Metadata {
-            uid: if sent.uid.is_empty() { kept.uid.clone() } else { sent.uid },
-            resource_version: kept.resource_version.clone(),
-            generation: kept.generation,
-            creation_timestamp: kept.creation_timestamp,
-            deletion_timestamp: kept.deletion_timestamp.or(sent.deletion_timestamp),
-            deletion_grace_period_seconds: kept.deletion_grace_period_seconds,
-            ..sent
-        };
+        sent.resource_version.clone_from(&kept.resource_version);
+        sent.inherit(kept);
         validate(&new.lease, Some(&old.lease))?;
         if new.lease.metadata.deletion_timestamp.is_some() && new.lease.metadata.finalizers.is_empty() {
             self.put(&new.lease, None);
@@ -322,7 +292,10 @@ impl<'a> Decision<'a> {
     /// However full the shelf is, a lease of the usual size that is there can be renewed.
     fn check_room(&self, new: &Stored) -> Result<(), Status> {
         const USUAL: usize = 2 << 10;
-        let (all, size) = (self.shelf.all(), new.to_json().len());
+        let json = new.to_json();
+        // A client must be able to send back what it has read.
+        check_values(&json, MAX_VALUES)?;
+        let (all, size) = (self.shelf.all(), json.len());
         let old_size = all.get(&key(&self.write.namespace, &self.write.name)).map(Bytes::len);
         if size > MAX_LEASE {
             return Err(Status::too_large(format!("a local lease may have {MAX_LEASE} bytes")));

@@ -1,5 +1,6 @@
 //! Events that are written during an outage: how they wait, and how they arrive.
 
+mod generated;
 mod reading;
 
 use std::collections::BTreeMap;
@@ -18,6 +19,8 @@ use http::Method;
 use kube::config::Kubeconfig;
 use kube::runtime::events::{Event, EventType, Recorder};
 use serde_json::{Value, json};
+
+use self::generated::{CUT, EVENT, EVENT_V1, PROTOBUF, protobuf};
 
 const CORE: &str = "/api/v1/namespaces/default/events";
 const V1: &str = "/apis/events.k8s.io/v1/namespaces/default/events";
@@ -71,6 +74,14 @@ async fn acquainted(edge: &Edge, api: &Api) {
     let size = |name| edge.setup.data.join(name).metadata().map_or(0, |it| it.len());
     let has_room = async || size("local-events.db") > 5_200_000 && size("local-events.db-wal") < 700_000;
     until("it has made room for Events", has_room).await;
+}
+
+/// After this the edge has the caller's permits to create and to patch.
+async fn write_in_both_groups(api: &Api) {
+    for (path, event) in [(CORE, event("first", "", 0)), (V1, event_v1("first-v1", "", 0))] {
+        api.post(path, &event).await.expect(201);
+        repeat(api, &format!("{path}/{}", name(&event)), json!({})).await.expect(200);
+    }
 }
 
 #[tokio::test]
@@ -164,6 +175,30 @@ async fn an_event_whose_reply_is_lost_is_sent_again_only_if_it_has_a_name() {
 }
 
 #[tokio::test]
+async fn a_message_that_was_cut_inside_a_character_arrives_as_it_would_online() {
+    let world = World::with(&access(&writer_rules()), &[]).await;
+    let edge = world.edge("a").await;
+    write_in_both_groups(&edge.api).await;
+    edge.cut().await;
+    // With U+FFFD in the place of its last two bytes, it would be over the limit.
+    let message = "a".repeat(1022) + CUT;
+    let series = json!({ "series": { "count": 2, "lastObservedTime": "2026-01-02T03:04:05.000006Z" } });
+    for (api, name) in [(&world.admin, "online"), (&edge.api, "offline")] {
+        api.send(Method::POST, CORE, PROTOBUF, protobuf(EVENT, &event(name, &message, 0))).await.ok();
+        let name = format!("{name}-v1");
+        api.send(Method::POST, V1, PROTOBUF, protobuf(EVENT_V1, &event_v1(&name, &message, 0))).await.ok();
+        repeat(api, &format!("{V1}/{name}"), series.clone()).await.ok();
+    }
+    edge.reconnect().await;
+    assert_eq!(drained(&edge).await["refused"], 0);
+    let events = arrived(&world).await;
+    for field in ["message", "series"] {
+        assert_eq!(events["offline"][field], events["online"][field]);
+        assert_eq!(events["offline-v1"][field], events["online-v1"][field]);
+    }
+}
+
+#[tokio::test]
 async fn what_the_cluster_refuses_is_dropped_and_holds_up_nothing() {
     let world = World::with(&access(&writer_rules()), &[]).await;
     let mut edge = world.edge("a").await;
@@ -182,9 +217,10 @@ async fn what_the_cluster_refuses_is_dropped_and_holds_up_nothing() {
     edge.cut().await;
     mortal.post(CORE, &event("late", "its token ends", 1)).await.expect(202);
     revoked.post(CORE, &event("revoked", "its right ends", 1)).await.expect(202);
-    let mut invalid = event("invalid", "it is about another namespace", 1);
-    invalid["involvedObject"]["namespace"] = "other".into();
-    edge.api.post(CORE, &invalid).await.expect(202);
+    let mut astray = event("astray", "its namespace does not exist", 1);
+    astray["involvedObject"]["namespace"] = "other".into();
+    edge.api.post(CORE, &astray).await.expect(422);
+    edge.api.post(&CORE.replace("default", "other"), &astray).await.expect(202);
     edge.api.post(CORE, &event("good", "it comes last", 1)).await.expect(202);
     world.cluster.withdraw("revoked").await;
     world.cluster.end_token(&token).await;
@@ -297,8 +333,9 @@ async fn trouble_in_one_namespace_holds_up_no_other_and_a_right_that_is_gone_is_
     }
     edge.api.post(CORE, &event("behind", "", 1)).await.expect(202);
     // As a client does that sends back what it has got.
-    let patch = json!({ "metadata": { "resourceVersion": "5" }, "message": "changed" });
+    let patch = json!({ "metadata": arrived(&world).await["a"]["metadata"], "message": "changed" });
     repeat(&edge.api, &format!("{CORE}/a"), patch).await.expect(202);
+    repeat(&edge.api, &format!("{CORE}/a"), json!({ "metadata": { "resourceVersion": "5" } })).await.expect(409);
     gate.set(|head| match head.uri.path() {
         "/api/v1/namespaces/kube-public/events" => Action::LoseReply,
         "/api/v1/namespaces/kube-system/events" => Action::Throttle,

@@ -62,6 +62,8 @@ fn creates_and_updates() -> Vec<Step> {
         ("POST", "", JSON, json!({ "metadata": { "name": "odd", "odd": 1 }})),
         ("POST", "?fieldValidation=Strict", JSON, json!({ "metadata": { "name": "odder" }, "spec": { "odd": 1 } })),
         ("POST", "?fieldValidation=Ignore", JSON, json!({ "metadata": { "name": "odder" }, "spec": { "odd": 1 } })),
+        ("POST", "?fieldManager=%0A", JSON, lease("managed", "a")),
+        ("POST", "", JSON, json!({ "metadata": { "name": "twice", "ownerReferences": [owner("1"), owner("1")] } })),
         ("POST", "", "text/plain", lease("text", "a")),
         ("POST", "/lock", JSON, lease("lock", "a")),
         ("PUT", "/lock", JSON, lease("lock", "blind")),

@@ -97,7 +97,8 @@ async fn the_manuals_role_gives_one_lease_and_events() {
     edge.cut().await;
     let created = edge.api.post(&leases, &lease("till-controller", "one")).await.ok();
     edge.api.send(Method::PUT, &own, "application/json", created.to_string()).await.ok();
-    edge.api.post(events, &json!({ "metadata": { "name": "elected" } })).await.expect(202);
+    let elected = json!({ "metadata": { "name": "elected" }, "involvedObject": { "namespace": "shop" } });
+    edge.api.post(events, &elected).await.expect(202);
 }
 
 #[tokio::test]

@@ -1,0 +1,59 @@
+//! The query of a write, checked as kube-apiserver checks it.
+
+use holdfast_proto::api::status::{Details, FieldCause, Status};
+use holdfast_proto::wire::Request;
+
+use super::options::Query;
+use crate::local::leases::Options;
+use crate::objects::patch::APPLY;
+use crate::objects::{FieldValidation, media_type};
+
+const MAX_MANAGER: usize = 128;
+
+/// `dry_run` is that of a delete's body.
+pub fn parse(request: &Request, dry_run: Option<&str>) -> Result<Options, Status> {
+    let query = Query::new(request.split_target().1);
+    let invalid = |reason: &str, field: &str, message: &str| {
+        let kind = match request.method.as_str() {
+            "POST" => "CreateOptions",
+            "PUT" => "UpdateOptions",
+            "PATCH" => "PatchOptions",
+            _ => "DeleteOptions",
+        };
+        let causes =
+            vec![FieldCause { reason: format!("FieldValue{reason}"), message: message.into(), field: field.into() }];
+        Err(Status::invalid(Details { name: String::new(), group: "meta.k8s.io".into(), kind: kind.into(), causes }))
+    };
+    let manager = query.text("fieldManager");
+    let is_patch = request.method == "PATCH";
+    let is_apply = is_patch && media_type(&request.content_type) == APPLY;
+    if is_apply && manager.is_empty() {
+        return invalid("Required", "fieldManager", "Required value: is required for apply patch");
+    }
+    if is_patch && !is_apply && query.get("force").is_some() {
+        return invalid("Forbidden", "force", "Forbidden: may not be specified for non-apply patch");
+    }
+    if manager.len() > MAX_MANAGER {
+        return invalid("TooLong", "fieldManager", &format!("Too long: may not be more than {MAX_MANAGER} bytes"));
+    }
+    if manager.contains(char::is_control) {
+        return invalid("Invalid", "fieldManager", "Invalid value: it has a character that cannot be printed");
+    }
+    let dry_run = query.get("dryRun").or(dry_run);
+    if dry_run.is_some_and(|it| it != "All") {
+        return invalid("NotSupported", "dryRun", "Unsupported value: supported values: \"All\"");
+    }
+    let field_validation = match query.text("fieldValidation") {
+        "Ignore" => FieldValidation::Ignore,
+        "" | "Warn" => FieldValidation::Warn,
+        "Strict" => FieldValidation::Strict,
+        _ => return invalid("NotSupported", "fieldValidation", "Unsupported value: use Ignore, Strict or Warn"),
+    };
+    let program = request.user_agent.split('/').next().filter(|it| !it.is_empty()).unwrap_or("unknown");
+    Ok(Options {
+        manager: (if manager.is_empty() { program } else { manager }).chars().take(MAX_MANAGER).collect(),
+        is_forced: query.flag("force") == Some(true),
+        is_dry_run: dry_run.is_some(),
+        field_validation,
+    })
+}
