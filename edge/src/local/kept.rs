@@ -30,6 +30,8 @@ pub enum Unwritten {
     Fails,
     /// It holds in memory, and is written with the next change.
     Holds,
+    /// The same, and it is not synced either: it outlasts the process, but perhaps not a power cut.
+    HoldsUnsynced,
 }
 
 struct Disk {
@@ -39,9 +41,10 @@ struct Disk {
 }
 
 impl Disk {
-    fn write(&mut self, entries: &[Entry], file: &str) -> Result<(), Status> {
+    fn write(&mut self, entries: &[Entry], is_synced: bool, file: &str) -> Result<(), Status> {
         let earlier = self.unwritten.iter().map(|(key, value)| Entry { key: key.clone(), value: value.clone() });
-        let written = self.ledger.write(&earlier.chain(entries.iter().cloned()).collect::<Vec<_>>());
+        let all: Vec<_> = earlier.chain(entries.iter().cloned()).collect();
+        let written = if is_synced { self.ledger.write(&all) } else { self.ledger.write_unsynced(&all) };
         match (&written, std::mem::replace(&mut self.is_failing, written.is_err())) {
             (Err(error), false) => tracing::error!(%error, "cannot write {file}; check the disk"),
             (Ok(()), true) => tracing::info!("{file} can be written again"),
@@ -94,7 +97,7 @@ impl<B: Book> Kept<B> {
             if entries.is_empty() && disk.unwritten.is_empty() {
                 return Ok(outcome);
             }
-            match disk.write(&entries, B::FILE) {
+            match disk.write(&entries, unwritten != Unwritten::HoldsUnsynced, B::FILE) {
                 Err(status) if unwritten == Unwritten::Fails => return Err(status),
                 Err(_) => disk.unwritten.extend(entries.iter().cloned().map(|Entry { key, value }| (key, value))),
                 Ok(()) => {}
@@ -109,7 +112,8 @@ impl<B: Book> Kept<B> {
 
     /// Makes the file before it is needed, which may be when the disk is full.
     pub async fn prepare(self: &Arc<Self>) {
-        let _ = self.in_turn(|_, disk| if disk.ledger.exists() { Ok(()) } else { disk.write(&[], B::FILE) }).await;
+        let _ =
+            self.in_turn(|_, disk| if disk.ledger.exists() { Ok(()) } else { disk.write(&[], true, B::FILE) }).await;
     }
 
     /// If the file has entries whose removal could not be written, it goes. `all` gives what is to be in the next.

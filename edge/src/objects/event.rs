@@ -95,7 +95,7 @@ impl Event {
     /// Adds `count` occurrences, of which `last` is the last. An Event with `eventTime` counts in its series.
     pub fn add_occurrences(&mut self, count: i32, last: &Self) {
         let count = self.occurrences().saturating_add(count);
-        if self.event_time.is_some() {
+        if self.event_time.is_some() || self.series.is_some() {
             let observed = self.series.as_ref().and_then(|series| series.last_observed_time);
             self.series =
                 Some(Series { count, last_observed_time: observed.max(self.event_time).max(last.event_time) });

@@ -121,10 +121,20 @@ impl Ledger {
 
     /// Makes the file if there is none. After an error, none of the entries is written.
     pub fn write(&mut self, entries: &[Entry]) -> Result<()> {
+        self.commit(entries, "FULL")
+    }
+
+    /// As [`Ledger::write`], but a power cut before the next of those may undo it.
+    pub fn write_unsynced(&mut self, entries: &[Entry]) -> Result<()> {
+        self.commit(entries, "NORMAL")
+    }
+
+    fn commit(&mut self, entries: &[Entry], synchronous: &str) -> Result<()> {
         let connection = match &mut self.connection {
             Some(connection) => connection,
             None => self.connection.insert(self.create()?),
         };
+        connection.pragma_update(None, "synchronous", synchronous)?;
         let transaction = connection.transaction()?;
         for Entry { key, value } in entries {
             match value {

@@ -7,14 +7,16 @@ use std::time::Duration;
 use holdfast_proto::api::json::scalar;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Failure, Reply, Request};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Events;
+use super::hints::Hint;
 use super::queue::{Change, Queue, Serial, Waiting};
 use super::setbacks::{Setbacks, pause};
 use crate::auth::{self, Caller, TokenHash};
 use crate::local::authorizer::Asker;
 use crate::local::kept::Unwritten;
+use crate::objects::patch::STRATEGIC;
 use crate::serve::access::{self, Attributes};
 
 /// After a connection the replica catches up first. The start is drawn from this.
@@ -24,6 +26,8 @@ const PAUSE: Duration = Duration::from_millis(25);
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
 /// For a writer whose tokens have all expired in the outage. A pod gets its next within minutes.
 const TOKEN_WAIT: Duration = Duration::from_secs(3600);
+/// How long the apiserver keeps an Event by default.
+const EVENT_TTL: Duration = Duration::from_secs(3600);
 
 /// What an attempt has come to.
 #[derive(Debug, PartialEq)]
@@ -77,12 +81,14 @@ struct Round {
 pub struct Courier {
     events: Arc<Events>,
     round: Round,
+    /// When the Events that have arrived so far will have expired.
+    expiry: Instant,
 }
 
 impl Courier {
     pub async fn run(events: Arc<Events>) {
         let mut terms = events.authorizer.upstream.link.terms();
-        let mut courier = Self { events, round: Round::default() };
+        let mut courier = Self { events, round: Round::default(), expiry: Instant::now() + EVENT_TTL };
         loop {
             let is_connected = terms.borrow_and_update().is_some();
             tokio::select! {
@@ -101,7 +107,10 @@ impl Courier {
         loop {
             if self.events.queue.read().len() == 0 {
                 self.round = Round::default();
-                let _ = written.changed().await;
+                if timeout_at(self.expiry, written.changed()).await.is_err() {
+                    self.expiry = Instant::now() + EVENT_TTL;
+                    self.settle(Queue::forget_arrived).await;
+                }
             } else if let Some((serial, waiting, credential)) = self.next() {
                 self.deliver(serial, waiting, credential).await;
                 sleep(self.round.crowded.checked_sub(1).map_or(PAUSE, pause)).await;
@@ -144,6 +153,11 @@ impl Courier {
     }
 
     async fn deliver(&mut self, serial: Serial, mut waiting: Waiting, credential: Credential) {
+        let metadata = &waiting.event.metadata;
+        self.events.hint(Hint::Sent, &metadata.namespace, &metadata.name).await;
+        if !self.events.queue.read().has(serial) {
+            return;
+        }
         let asker = Asker { caller: Caller::from_stored_name(&waiting.writer), credential };
         let fate = self.attempt(&waiting, &asker).await;
         let Round { setbacks, invalid_tokens, crowded, .. } = &mut self.round;
@@ -154,7 +168,8 @@ impl Courier {
                 waiting.event.metadata.resource_version = version;
                 setbacks.end(&waiting);
                 self.events.recent.lock().remember(&asker.caller, &waiting.event);
-                self.settle(Change::delivered(serial)).await;
+                self.expiry = Instant::now() + EVENT_TTL;
+                self.settle(move |queue| queue.arrive(serial, waiting)).await;
             }
             (Fate::Refused(why), _) => self.drop(serial, &why).await,
             (Fate::Failed(why), _) if setbacks.note_failure(serial, &waiting) => self.drop(serial, &why).await,
@@ -197,13 +212,12 @@ impl Courier {
         let collection = path.rsplit_once('/').unwrap_or_default().0;
         let (content_type, body) = group.encode(&event);
         let created = self.events.exchange(request("POST", collection, content_type, body)).await?;
-        match created.code {
-            409 if event.occurrences() == 1 && !waiting.is_patched => Ok(Reply { code: 200, ..created }),
-            409 => {
-                let repeats = group.repeats_of(&event).to_string().into();
-                self.events.exchange(request("PATCH", &path, "application/merge-patch+json", repeats)).await
-            }
-            _ => Ok(created),
+        if created.code != 409 {
+            return Ok(created);
+        }
+        match waiting.patch_for_earlier_copy() {
+            Some(patch) => self.events.exchange(request("PATCH", &path, STRATEGIC, patch.to_string().into())).await,
+            None => Ok(Reply { code: 200, ..created }),
         }
     }
 
@@ -212,10 +226,10 @@ impl Courier {
             let reason = holdfast_common::process::one_line(&format!("{why:.300}"));
             tracing::warn!(reason, "an Event that has waited is dropped; further ones are only counted");
         }
-        self.settle(Change::refused(serial)).await;
+        self.settle(move |_| Change::refused(serial)).await;
     }
 
-    async fn settle(&self, change: Change) {
-        let _ = self.events.queue.change(Unwritten::Holds, |queue| Ok((queue.entries(change, None)?, ()))).await;
+    async fn settle(&self, change: impl FnOnce(&Queue) -> Change + Send + 'static) {
+        let _ = self.events.queue.change(Unwritten::Holds, |queue| Ok((queue.entries(change(queue), None)?, ()))).await;
     }
 }

@@ -64,12 +64,22 @@ impl Group {
         }
     }
 
-    /// The merge patch that brings an earlier copy up to `event`. It has all that a repeat may change.
-    pub fn repeats_of(self, event: &Event) -> Value {
-        let names: &[_] =
-            if self == Self::Core { &["count", "lastTimestamp", "message", "series"] } else { &["series"] };
-        let value = self.to_value(event);
-        names.iter().filter_map(|&name| Some((name, value.get(name)?.clone()))).collect()
+    /// The strategic patch that brings an earlier copy up to `event`. It has all that this group lets a patch change.
+    pub fn patch_to(self, event: &Event) -> Value {
+        let mut members = self.to_value(event).as_object().cloned().unwrap_or_default();
+        // A count that has gone back to one is left out, and must be removed.
+        for name in ["count", "series"] {
+            members.entry(name).or_insert(Value::Null);
+        }
+        // Bytes that are not UTF-8 came with the create, and JSON would change them.
+        let is_changed = |value: &Value| {
+            !event.is_utf8() && value.as_str().is_some_and(|it| it.contains(char::REPLACEMENT_CHARACTER))
+        };
+        members.retain(|name, value| match self {
+            Self::Core => !is_changed(value),
+            Self::Events => name == "metadata" || name == "series",
+        });
+        members.into()
     }
 
     /// The same Events, in the core group's words.

@@ -2,6 +2,9 @@
 
 mod courier;
 mod group;
+mod hints;
+#[cfg(test)]
+mod model;
 mod queue;
 mod recent;
 mod setbacks;
@@ -18,6 +21,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use self::group::MAX_EVENT;
+use self::hints::{Hint, Noted};
 use self::queue::{Queue, Waiting};
 use self::recent::Recent;
 use self::write::Action;
@@ -103,11 +107,13 @@ impl Events {
         let asker = async || {
             Ok::<_, Reply>(Asker { caller: server.identify(&credential).await?, credential: credential.clone() })
         };
-        // A repeat must not overtake its Event.
-        let is_behind = self.queue.read().find(&write.namespace, &write.name).is_some();
+        let known = server.known(&credential);
+        let writer = known.as_ref().map(Caller::stored_name);
+        let is_behind =
+            self.queue.read().must_take(writer.as_deref(), &write.namespace, &write.name, write.is_counted_create);
         let why = match is_behind {
-            true => Failure::unavailable("an earlier write of it has not reached the cluster yet"),
-            false => match self.forward(request).await {
+            true => Failure::unavailable("an earlier write of it has gone through this device's queue"),
+            false => match self.forward_with_hint(known, &write, request).await {
                 Ok(Answer::Own(reply)) => {
                     if let Ok(asker) = asker().await {
                         self.take_note(&asker, &write, &reply).await;
@@ -131,9 +137,53 @@ impl Events {
             return Err(if why.code() == 503 { why.explain(lack) } else { why.into_reply() });
         }
         let group = write.group;
-        let event = self.keep(asker, write, user_agent).await?;
+        let attributes = write.attributes.clone();
+        let kept = self.keep(asker, write, user_agent).await;
+        if kept.as_ref().is_err_and(|status| status.code == 404) {
+            self.hint(Hint::AskedFor, &attributes.namespace, &attributes.name).await;
+        }
+        let event = kept?;
         let warning = warning(&format!("holdfast: {:.200}; this Event waits on the device", why.message()));
         Ok(Answer::Own(Reply { warnings: vec![warning], ..Reply::json(202, group.to_json(&event)) }))
+    }
+
+    /// A create is noted before it is sent: its reply may be lost, and so may this process, and then it comes again.
+    async fn forward_with_hint(
+        &self,
+        caller: Option<Caller>,
+        write: &Write,
+        request: Request,
+    ) -> Result<Answer<Reply>, Failure> {
+        if let Some(why) = self.authorizer.upstream.link.why_unusable() {
+            return Err(Failure::unavailable(why));
+        }
+        if !matches!(write.action, Ok(Action::Create(_))) || write.name.is_empty() {
+            return self.forward(request).await;
+        }
+        let may_wait = || caller.as_ref().is_some_and(|caller| self.authorizer.allows(caller, &write.attributes));
+        let note = || self.hint(Hint::Sent, &write.namespace, &write.name);
+        let noted = if may_wait() { note().await } else { None };
+        let forwarded = self.forward(request).await;
+        match (forwarded.as_ref().map_err(Failure::code), noted) {
+            // It has had no effect, so it may fold after all.
+            (Err(503), Some(noted)) => {
+                _ = self.queue.change(Unwritten::HoldsUnsynced, move |_| Ok((vec![noted.removal()], ()))).await
+            }
+            // The wait may have been long enough for a permit to come, or for other hints to take this one's place.
+            (Err(504), _) if may_wait() => _ = note().await,
+            _ => {}
+        }
+        forwarded
+    }
+
+    /// A hint is for a writer that tries again, and a power cut ends the writers too. So it is not worth a sync.
+    async fn hint(&self, hint: Hint, namespace: &str, name: &str) -> Option<Noted> {
+        let (namespace, name) = (namespace.to_owned(), name.to_owned());
+        let note = move |queue: &Queue| {
+            let noted = queue.hints.note(hint, &namespace, &name);
+            Ok((vec![noted.entry()], noted))
+        };
+        self.queue.change(Unwritten::HoldsUnsynced, note).await.ok()
     }
 
     /// Reads only a reply that there is something to learn from. Any other is streamed, since a 422 can have megabytes.

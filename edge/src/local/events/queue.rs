@@ -1,13 +1,20 @@
 //! The Events that wait for the link, the oldest first: how repeats fold, and what makes room. It has no disk and no clock.
+//!
+//! A delivery sets an Event's count, and never adds to it, so it can be repeated. Each occurrence must therefore be in
+//! the count of exactly one name: only an Event that was never sent is folded, and what was folded is remembered after
+//! it has arrived, in case its writer patches it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use holdfast_proto::api::status::Status;
 use prost::Message;
+use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::group::{Group, MAX_EVENT};
+use super::hints::{HINT, Hint, Hints};
+use super::validation::validate;
 use super::write::EventPatch;
 use crate::local::kept::Book;
 use crate::objects::{Event, Metadata};
@@ -20,7 +27,8 @@ const LOSSES: &str = "losses";
 
 const MAX_EVENTS: usize = 4096;
 const MAX_BYTES: usize = 2 << 20;
-const MAX_ALIASES: usize = 4;
+/// A recorder repeats only its newest like Event, so this is how many recorders one writer may have for the same news.
+const MAX_ALIASES: usize = 32;
 
 /// This is a file format.
 #[derive(Clone, PartialEq, Message)]
@@ -47,6 +55,9 @@ pub struct Waiting {
     /// The cluster may have an earlier copy.
     #[prost(bool, tag = "8")]
     pub is_patched: bool,
+    /// It waits no more, and is kept only for what is folded into it.
+    #[prost(bool, tag = "9")]
+    pub has_arrived: bool,
 }
 
 impl Waiting {
@@ -60,11 +71,41 @@ impl Waiting {
         event
     }
 
+    /// What to send if its create gets 409. `None` if the cluster's copy is the same.
+    pub fn patch_for_earlier_copy(&self) -> Option<Value> {
+        let event = self.whole();
+        (self.is_patched || event.occurrences() > 1).then(|| self.group().patch_to(&event))
+    }
+
+    /// With one more occurrence, which is `like`.
+    fn fold(mut self, like: &Event) -> Self {
+        self.folded = self.folded.saturating_add(1);
+        self.last.event_time = self.last.event_time.max(like.event_time);
+        self.last.last_timestamp = self.last.last_timestamp.max(like.last_timestamp);
+        self.aliases.insert(0, like.metadata.name.clone());
+        self.aliases.truncate(MAX_ALIASES);
+        self
+    }
+
+    /// Takes out the occurrence that came as `alias`, and gives it as an Event of its own.
+    fn unfold(&mut self, alias: &str) -> Event {
+        self.aliases.retain(|it| it != alias);
+        self.folded -= 1;
+        self.is_patched = true;
+        let Event { last_timestamp, event_time, .. } = self.last;
+        let mut event = Event { first_timestamp: last_timestamp, last_timestamp, event_time, ..self.event.clone() };
+        event.metadata.clear_system_fields();
+        event.metadata.name = alias.into();
+        event.count = event.count.min(1);
+        event.series = None;
+        event
+    }
+
     /// The same for all that say the same, and have one writer.
     fn likeness(&self) -> u128 {
-        let Metadata { namespace, labels, annotations, .. } = self.event.metadata.clone();
+        let Metadata { namespace, labels, annotations, owner_references, finalizers, .. } = self.event.metadata.clone();
         let mut event = Event {
-            metadata: Metadata { namespace, labels, annotations, ..Metadata::default() },
+            metadata: Metadata { namespace, labels, annotations, owner_references, finalizers, ..Metadata::default() },
             first_timestamp: None,
             last_timestamp: None,
             event_time: self.event.event_time.map(|_| Default::default()),
@@ -94,6 +135,7 @@ struct Slot {
     /// Its own, and then its aliases.
     names: Vec<String>,
     likeness: u128,
+    has_arrived: bool,
     packed: Bytes,
 }
 
@@ -106,6 +148,7 @@ pub struct Queue {
     next: Serial,
     /// The last token of each writer that has one. The replica's may be lost before the link returns.
     tokens: BTreeMap<String, Bytes>,
+    pub hints: Hints,
     pub losses: Losses,
 }
 
@@ -118,14 +161,17 @@ impl Book for Queue {
     const ROOM: usize = 5 << 20;
 
     fn enter(&mut self, Entry { key, value }: Entry) {
+        if let Some(place) = key.strip_prefix(HINT) {
+            return self.hints.enter(place, value);
+        }
         let serial = key.strip_prefix(EVENT).and_then(|number| number.parse().ok());
         match (serial, key.strip_prefix(TOKEN), value) {
             (Some(serial), _, Some(packed)) => {
                 let waiting = unpack(&packed);
-                let (likeness, Waiting { writer, event, aliases, .. }) = (waiting.likeness(), waiting);
+                let (likeness, Waiting { writer, event, aliases, has_arrived, .. }) = (waiting.likeness(), waiting);
                 let Metadata { namespace, name, .. } = event.metadata;
                 let names = [name].into_iter().chain(aliases).collect();
-                self.slots.insert(serial, Slot { writer, namespace, names, likeness, packed });
+                self.slots.insert(serial, Slot { writer, namespace, names, likeness, has_arrived, packed });
                 self.next = self.next.max(serial + 1);
             }
             (Some(serial), _, None) => _ = self.slots.remove(&serial),
@@ -145,22 +191,31 @@ pub struct Change {
 }
 
 impl Change {
-    pub fn delivered(serial: Serial) -> Self {
+    fn remove(serial: Serial) -> Self {
         Self { removed: [serial].into(), ..Self::default() }
     }
 
     pub fn refused(serial: Serial) -> Self {
-        Self { refused: 1, ..Self::delivered(serial) }
+        Self { refused: 1, ..Self::remove(serial) }
     }
 }
 
 impl Queue {
+    fn waiting(&self) -> impl DoubleEndedIterator<Item = (&Serial, &Slot)> {
+        self.slots.iter().filter(|(_, slot)| !slot.has_arrived)
+    }
+
     pub fn len(&self) -> usize {
-        self.slots.len()
+        self.waiting().count()
     }
 
     pub fn bytes(&self) -> usize {
-        self.slots.values().map(|slot| slot.packed.len()).sum()
+        self.waiting().map(|(_, slot)| slot.packed.len()).sum()
+    }
+
+    /// False once the Event has been repeated, or has made room.
+    pub fn has(&self, serial: Serial) -> bool {
+        self.slots.contains_key(&serial)
     }
 
     pub fn token_of(&self, writer: &str) -> Option<&str> {
@@ -170,7 +225,7 @@ impl Queue {
     /// The oldest whose writer, in its namespace, `is_ready`.
     pub fn first(&self, mut is_ready: impl FnMut(&str, &str) -> bool) -> Option<(Serial, Waiting)> {
         let mut verdicts = BTreeMap::new();
-        let first = self.slots.iter().find(|(_, Slot { writer, namespace, .. })| {
+        let first = self.waiting().find(|(_, Slot { writer, namespace, .. })| {
             *verdicts.entry((writer, namespace)).or_insert_with(|| is_ready(writer, namespace))
         });
         first.map(|(&serial, slot)| (serial, unpack(&slot.packed)))
@@ -178,14 +233,24 @@ impl Queue {
 
     /// For [`unpack`], the newest first.
     pub fn packed_in(&self, namespace: Option<&str>) -> Vec<Bytes> {
-        let slots = self.slots.values().rev().filter(|slot| namespace.is_none_or(|it| it == slot.namespace));
+        let slots =
+            self.waiting().rev().map(|(_, slot)| slot).filter(|slot| namespace.is_none_or(|it| it == slot.namespace));
         slots.map(|slot| slot.packed.clone()).collect()
     }
 
     /// The one that has this name, or has had an Event of this name folded into it.
-    pub fn find(&self, namespace: &str, name: &str) -> Option<(Serial, Waiting)> {
+    fn find(&self, namespace: &str, name: &str) -> Option<(Serial, Waiting)> {
         let has_it = |slot: &Slot| slot.namespace == namespace && slot.names.iter().any(|it| it == name);
         self.slots.iter().find(|(_, slot)| has_it(slot)).map(|(&serial, slot)| (serial, unpack(&slot.packed)))
+    }
+
+    /// Whether a write must go through the queue even if the link is up: it must not overtake its Event, or overwrite
+    /// what is folded. `is_counted_create` says that it creates an Event which has happened more than once.
+    pub fn must_take(&self, writer: Option<&str>, namespace: &str, name: &str, is_counted_create: bool) -> bool {
+        match self.find(namespace, name) {
+            Some((_, found)) => !found.has_arrived || Some(found.writer.as_str()) == writer,
+            None => is_counted_create && self.hints.has(Hint::AskedFor, namespace, name),
+        }
     }
 
     pub fn create(&self, new: Waiting) -> Result<Change, Status> {
@@ -193,36 +258,52 @@ impl Queue {
         if self.find(namespace, name).is_some() {
             return Err(Status::already_exists(&new.group().resource(), name));
         }
+        Ok(self.fold(&new).unwrap_or_else(|| Change { added: vec![new], ..Change::default() }))
+    }
+
+    /// The Event that takes `new` in must be unsent too, since its writer may lack the right to patch it.
+    fn fold(&self, new: &Waiting) -> Option<Change> {
+        let was_sent = |name: &str| self.hints.has(Hint::Sent, &new.event.metadata.namespace, name);
+        if new.event.occurrences() > 1 || was_sent(&new.event.metadata.name) {
+            return None;
+        }
         let likeness = new.likeness();
-        let like = self.slots.iter().rfind(|(_, slot)| slot.likeness == likeness && new.event.occurrences() == 1);
-        let Some((&serial, slot)) = like else { return Ok(Change { added: vec![new], ..Change::default() }) };
-        let mut folded = unpack(&slot.packed);
-        folded.folded = folded.folded.saturating_add(1);
-        folded.last.event_time = folded.last.event_time.max(new.event.event_time);
-        folded.last.last_timestamp = folded.last.last_timestamp.max(new.event.last_timestamp);
-        folded.aliases.insert(0, name.clone());
-        folded.aliases.truncate(MAX_ALIASES);
-        Ok(Change { added: vec![folded], ..Change::delivered(serial) })
+        let (&serial, slot) = self.waiting().rfind(|(_, slot)| slot.likeness == likeness)?;
+        let folded = unpack(&slot.packed).fold(&new.event);
+        let can_fold = !was_sent(&folded.event.metadata.name) && folded.encoded_len() <= MAX_EVENT;
+        can_fold.then(|| Change { added: vec![folded], ..Change::remove(serial) })
+    }
+
+    /// The cluster has taken `waiting`, which had this serial number.
+    pub fn arrive(&self, serial: Serial, waiting: Waiting) -> Change {
+        let is_kept = self.has(serial) && waiting.folded > 0;
+        let kept = is_kept.then_some(Waiting { has_arrived: true, ..waiting });
+        Change {
+            added: kept.into_iter().filter(|it| it.encoded_len() <= MAX_EVENT).collect(),
+            ..Change::remove(serial)
+        }
+    }
+
+    /// For when the cluster has let them expire.
+    pub fn forget_arrived(&self) -> Change {
+        let arrived = self.slots.iter().filter(|(_, slot)| slot.has_arrived);
+        Change { removed: arrived.map(|(&serial, _)| serial).collect(), ..Change::default() }
     }
 
     /// `base` is the Event with its name and namespace, and whole if it `is_known` without the queue. The change comes
     /// with the Event as its writer now has it.
     pub fn patch(&self, base: Waiting, is_known: bool, patch: &EventPatch) -> Result<(Change, Event), Status> {
         let (group, Metadata { namespace, name, .. }) = (base.group(), base.event.metadata.clone());
-        let (mut change, mut patched) = match self.find(&namespace, &name) {
+        let found = self.find(&namespace, &name).map(|(serial, it)| (serial, Waiting { has_arrived: false, ..it }));
+        let (mut change, mut patched) = match found {
             Some((_, other)) if other.writer != base.writer => {
                 return Err(Status::unavailable("that Event waits on this device, and only its writer can change it"));
             }
-            Some((serial, own)) if own.event.metadata.name == name => (Change::delivered(serial), own),
+            Some((serial, own)) if own.event.metadata.name == name => (Change::remove(serial), own),
             Some((serial, mut host)) => {
                 // Its writer counts for itself, so it becomes an Event of its own again.
-                let (last_timestamp, event_time) = (host.last.last_timestamp, host.last.event_time);
-                let mut event =
-                    Event { first_timestamp: last_timestamp, last_timestamp, event_time, ..host.event.clone() };
-                (event.metadata.name, event.count, event.series) = (name.clone(), event.count.min(1), None);
-                host.aliases.retain(|alias| *alias != name);
-                host.folded -= 1;
-                (Change { added: vec![host], ..Change::delivered(serial) }, Waiting { event, ..base })
+                let event = host.unfold(&name);
+                (Change { added: vec![host], ..Change::remove(serial) }, Waiting { event, ..base })
             }
             None if is_known => (Change::default(), base),
             None => {
@@ -235,6 +316,10 @@ impl Queue {
             }
         };
         (patched.event, patched.is_patched) = (patch.apply(group, &patched.event)?, true);
+        if validate(patched.group(), &patched.event, None).is_err() {
+            // It was written through both groups, and the core group takes all that the other does.
+            patched.set_group(Group::Core);
+        }
         let event = patched.event.clone();
         change.added.push(patched);
         Ok((change, event))
@@ -254,14 +339,16 @@ impl Queue {
         }
         let mut losses = Losses { refused: self.losses.refused + refused.min(removed.len() as u64), ..self.losses };
         let mut bytes = packed.iter().map(Vec::len).sum::<usize>();
-        let mut writers: BTreeSet<_> = added.iter().map(|it| &it.writer).collect();
-        let others: Vec<_> = self.slots.iter().rev().filter(|(serial, _)| !removed.contains(serial)).collect();
+        let mut writers: BTreeSet<_> = added.iter().filter(|it| !it.has_arrived).map(|it| &it.writer).collect();
+        let mut others: Vec<_> = self.slots.iter().rev().filter(|(serial, _)| !removed.contains(serial)).collect();
+        // Those that have arrived get only the room that is left.
+        others.sort_by_key(|(_, slot)| slot.has_arrived);
         for (count, (&serial, slot)) in (packed.len() + 1..).zip(others) {
             bytes += slot.packed.len();
             if count > MAX_EVENTS || bytes > MAX_BYTES {
                 removed.insert(serial);
-                losses.overflowed += 1;
-            } else {
+                losses.overflowed += u64::from(!slot.has_arrived);
+            } else if !slot.has_arrived {
                 writers.insert(&slot.writer);
             }
         }

@@ -21,6 +21,8 @@ pub struct Write {
     pub namespace: String,
     /// Empty if the apiserver is to make one.
     pub name: String,
+    /// Whether it creates an Event that has happened more than once.
+    pub is_counted_create: bool,
     /// Or what is wrong with the request, which counts only if the apiserver cannot say so itself.
     pub action: Result<Action, Status>,
     pub attributes: Attributes,
@@ -40,11 +42,14 @@ impl Write {
             return None;
         }
         let mut name = path.name.clone().unwrap_or_default();
+        let mut is_counted_create = false;
         let (verb, action) = match (method.as_str(), &path.name) {
             ("POST", None) => {
                 let body = Body { content_type: content_type.clone(), bytes: body.clone() };
                 let create = field_validation.and_then(|field_validation| {
-                    name = group.decode(content_type, &body.bytes)?.object.metadata.name;
+                    let event = group.decode(content_type, &body.bytes)?.object;
+                    is_counted_create = event.occurrences() > 1;
+                    name = event.metadata.name;
                     Ok(Action::Create(NewEvent { body, field_validation }))
                 });
                 ("create", create)
@@ -59,7 +64,7 @@ impl Write {
             _ => return None,
         };
         let attributes = Attributes::new(verb, &path.resource, &namespace, path.name.as_deref().unwrap_or_default());
-        Some(Self { group, namespace, name, action, attributes })
+        Some(Self { group, namespace, name, is_counted_create, action, attributes })
     }
 }
 

@@ -175,6 +175,46 @@ async fn an_event_whose_reply_is_lost_is_sent_again_only_if_it_has_a_name() {
 }
 
 #[tokio::test]
+async fn counts_add_up_after_lost_replies_a_kill_and_repeats_of_what_was_folded() {
+    let (world, gate) = World::gated_on(Cluster::start().await, &access(&writer_rules()), &[]).await;
+    let mut edge = world.edge("a").await;
+    write_in_both_groups(&edge.api).await;
+    let counts = async |edge: &Edge, message: &str| -> Vec<_> {
+        drained(edge).await;
+        let events = arrived(&world).await.into_values().filter(|it| it["message"] == message);
+        events.map(|it| it["count"].as_u64().unwrap()).collect()
+    };
+    gate.set(|head| if head.uri.path() == CORE { Action::LoseReply } else { Action::Pass });
+    for number in 0..5 {
+        edge.api.post(CORE, &event(&format!("lost-{number}"), "lost", 0)).await.expect(202);
+    }
+    gate.set(|_| Action::Pass);
+    assert_eq!(counts(&edge, "lost").await, [1; 5]);
+
+    // The edge dies before its writer has read the reply, and the writer tries again.
+    edge.api.post(CORE, &event("killed", "jam", 0)).await.expect(201);
+    edge.restart_offline().await;
+    for name in ["folded-1", "folded-2", "folded-3", "killed"] {
+        edge.api.post(CORE, &event(name, "jam", 0)).await.expect(202);
+    }
+    repeat(&edge.api, &format!("{CORE}/first"), json!({ "count": 2 })).await.expect(404);
+    edge.reconnect().await;
+    assert_eq!(counts(&edge, "jam").await, [3, 1]);
+
+    edge.restart().await;
+    edge.online().await;
+    for name in ["folded-1", "folded-3"] {
+        repeat(&edge.api, &format!("{CORE}/{name}"), json!({ "count": 2 })).await.ok();
+    }
+    assert_eq!(counts(&edge, "jam").await, [3, 2, 1]);
+    // The create that the 404 has asked for comes when the link is back.
+    let mut first = event("first", "again", 0);
+    first["count"] = 2.into();
+    edge.api.post(CORE, &first).await.ok();
+    assert_eq!(counts(&edge, "again").await, [2]);
+}
+
+#[tokio::test]
 async fn a_message_that_was_cut_inside_a_character_arrives_as_it_would_online() {
     let world = World::with(&access(&writer_rules()), &[]).await;
     let edge = world.edge("a").await;
