@@ -15,6 +15,7 @@ mod render;
 mod respond;
 mod reviews;
 mod router;
+mod unread;
 mod websocket;
 mod write_options;
 

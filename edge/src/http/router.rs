@@ -15,6 +15,7 @@ use super::forward::{self, Bodies};
 use super::options::{self, not_acceptable};
 use super::path::{self, Route};
 use super::respond::{self, Response};
+use super::unread::Unread;
 use super::{credential, events, guard, leases, read, reviews, websocket, write_options};
 use crate::auth::{Caller, Door};
 use crate::local::events::{Group, Write};
@@ -48,6 +49,7 @@ pub struct Metaserver {
     metrics: Metrics,
     pins: Vec<Arc<Pinned>>,
     bodies: Bodies,
+    unread: Unread,
 }
 
 impl Metaserver {
@@ -58,7 +60,15 @@ impl Metaserver {
         metrics: Metrics,
         pins: Vec<Arc<Pinned>>,
     ) -> Self {
-        Self { server: server.into(), local, shortcut, metrics, pins, bodies: Bodies::default() }
+        Self {
+            server: server.into(),
+            local,
+            shortcut,
+            metrics,
+            pins,
+            bodies: Bodies::default(),
+            unread: Unread::default(),
+        }
     }
 
     pub(super) async fn handle(self: Arc<Self>, request: Request<Incoming>, door: Door) -> Response {
@@ -68,7 +78,11 @@ impl Metaserver {
             _ => Route::Other,
         };
         let is_read = matches!(route, Route::Objects(_));
-        let response = self.route(route, door, &head, body).await.unwrap_or_else(respond::reply);
+        let mut response = self.route(route, door, &head, body).await.unwrap_or_else(respond::reply);
+        // A write has had its effect by now, and no other client may keep the one with a certificate from its answers.
+        if head.method == Method::GET && door != Door::Certified {
+            response = self.unread.admit(response);
+        }
         if is_read {
             self.metrics.count_read(response.extensions().get().copied().unwrap_or(Source::Refused), response.status());
         }

@@ -108,6 +108,12 @@ mod tests {
     use super::*;
 
     #[test]
+    fn no_patch_makes_it_large() {
+        let patch = json!({ "phase": "a".repeat(100_000), "containerStatuses": vec![json!({}); 4000] });
+        assert!(json!(Progress::default().patched(&patch)).to_string().len() < 32 << 10);
+    }
+
+    #[test]
     fn the_summary_names_what_holds_a_pod_up() {
         let in_state = |state: &str, reason: &str| json!({ "state": { state: { "reason": reason } } });
         let (running, done) = (json!({ "state": { "running": {} } }), in_state("terminated", "Completed"));

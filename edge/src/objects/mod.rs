@@ -255,6 +255,13 @@ mod tests {
         assert_eq!(decode::<Lease>(PROTOBUF, &envelop(object.encode_to_vec())).unwrap().object, object);
     }
 
+    #[test]
+    fn a_large_body_is_not_looked_into() {
+        let with = |count| json!({ "finalizers": vec![""; count] }).to_string();
+        assert!(peek::<Metadata>(with(100).as_bytes()).is_some());
+        assert!(peek::<Metadata>(with(100_000).as_bytes()).is_none());
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 5000, ..ProptestConfig::default() })]
 

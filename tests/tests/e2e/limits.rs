@@ -12,6 +12,7 @@ use holdfast_tests::cluster::Cluster;
 use holdfast_tests::edge::Edge;
 use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, GROUP, crontab_crd, custom, labels, rule};
 use holdfast_tests::raw::{Identity, application};
+use holdfast_tests::world::access;
 use holdfast_tests::{World, until};
 use http::Method;
 use serde_json::json;
@@ -341,7 +342,7 @@ async fn no_body_makes_a_large_error_or_a_large_tree() {
     const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
     const EVENTS: &str = "/api/v1/namespaces/default/events";
     let rules = [rule("coordination.k8s.io", "leases", "*"), rule("", "events", "*")];
-    let world = World::with(&holdfast_tests::world::access(&rules), &[]).await;
+    let world = World::with(&access(&rules), &[]).await;
     let edge = world.connect(world.setup("a").await.with_flags(&["--local-lease", "default/*"])).await;
     let named = |name: &str| json!({ "metadata": { "name": name } });
     for path in [LEASES, EVENTS] {
@@ -372,4 +373,37 @@ async fn no_body_makes_a_large_error_or_a_large_tree() {
     }
     let review = json!({ "spec": { "unknown": vec![json!({ "a": 0 }); 2000] } });
     is_refused(edge.api.post("/apis/authorization.k8s.io/v1/selfsubjectrulesreviews", &review).await, 413);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn answers_that_nobody_reads_share_a_limit() {
+    const EVENTS: &str = "/api/v1/namespaces/default/events";
+    let world = World::with(&access(&[rule("", "configmaps events", "*")]), &[]).await;
+    let edge = world.edge("a").await;
+    let large = format!("{CONFIGMAPS}/large");
+    let configmap = json!({ "metadata": { "name": "large" }, "data": { "of": "a".repeat(1_000_000) } });
+    world.admin.post(CONFIGMAPS, &configmap).await.ok();
+    edge.api.get(&large).await.expect(200);
+    let event = |number: usize| json!({ "metadata": { "generateName": "a" }, "involvedObject": { "name": "a" }, "message": format!("{number:60000}") });
+    edge.api.post(EVENTS, &event(0)).await.ok();
+    edge.wait_for_permit("list").await;
+    edge.cut().await;
+    for number in 0..20 {
+        edge.api.post(EVENTS, &event(number)).await.expect(202);
+    }
+
+    for (path, clients) in [(large, 40), (format!("{EVENTS}?fieldSelector=involvedObject.name=a"), 8)] {
+        let mut stalled = Vec::new();
+        for _ in 0..clients {
+            let mut socket = TcpStream::connect(edge.setup.listen).await.unwrap();
+            // More than the socket's buffers take.
+            let requests = format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n").repeat(20);
+            socket.write_all(requests.as_bytes()).await.unwrap();
+            stalled.push(socket);
+        }
+        until("there is no room", async || edge.api.get(&path).await.code == 429).await;
+        edge.api.get("/version").await.expect(200);
+        drop(stalled);
+        until("there is room again", async || edge.api.get(&path).await.code == 200).await;
+    }
 }
