@@ -20,6 +20,8 @@ use super::frames::{self, Piece, Protocol, Splitter};
 
 /// How long a client gets to close after its server has. Closing on its unread bytes would take the server's last with them.
 const LINGER: Duration = Duration::from_secs(5);
+/// The same for a client that pings. It may be the apiserver, with megabytes to pass on to a device on a slow link.
+const LINGER_FOR_PINGS: Duration = Duration::from_secs(1200);
 /// A server that has been silent for this long has no output waiting. It gets the next ping, or it would end an idle session.
 const SILENCE: Duration = Duration::from_secs(120);
 /// Further pings get no answer while this many wait for theirs.
@@ -153,7 +155,8 @@ pub async fn splice(client: impl Socket, server: impl Socket, upgraded: Upgraded
         ending = splice.copy_output(from_server, to_client, due_pongs) => ending,
     };
     if !matches!(ending, Ending::WriterFailed) {
-        let _ = timeout(LINGER, io::copy(&mut from_client, &mut io::sink())).await;
+        let linger = if upgraded.protocol.is_some() { LINGER_FOR_PINGS } else { LINGER };
+        let _ = timeout(linger, io::copy(&mut from_client, &mut io::sink())).await;
     }
 }
 
@@ -191,6 +194,15 @@ mod tests {
         tokio::time::sleep(SILENCE).await;
         client.write_all(&PING).await.unwrap();
         expect(&mut server, &PING).await;
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_client_that_reads_slowly_may_ping_long_after_the_end() {
+        let (mut client, mut server) = exec();
+        server.write_all(&DATA).await.unwrap();
+        drop(server);
+        tokio::time::sleep(Duration::from_secs(300)).await;
+        client.write_all(&PING).await.expect("a closed socket would drop what it has not sent");
     }
 
     #[tokio::test]
