@@ -219,7 +219,9 @@ async fn all_that_a_kubelet_may_read_with_every_feature_on_can_be_kept() {
     for allowed in reading {
         for resource in texts(&allowed["resources"]) {
             // A kubelet behind an edge asks for no certificate, and its lease is never stored.
-            let is_left_out = resource.contains('/') || ["certificatesigningrequests", "leases"].contains(&&*resource);
+            // Secrets are followed with the node's own right.
+            let is_left_out =
+                resource.contains('/') || ["certificatesigningrequests", "leases", "secrets"].contains(&&*resource);
             let to_follow = rule(&texts(&allowed["apiGroups"])[0], &resource, "watch");
             if !is_left_out && !world.cluster.allows(cloud::ACCOUNT, &to_follow).await {
                 missing.push(resource);

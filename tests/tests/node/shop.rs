@@ -90,7 +90,8 @@ fn the_shop_goes_on_selling() {
     crate::alone(async |network| {
         let mut shop = Shop::open(network, Kind::WithHoldfast).await;
         let node = shop.site.admin.get("/api/v1/nodes/shop").await.ok();
-        assert_eq!(node["spec"]["providerID"], "holdfast://shop");
+        assert!(node["spec"]["providerID"].is_null());
+        assert_eq!(node["spec"]["taints"][0], serde_json::json!({ "key": "holdfast.io/edge", "effect": "NoSchedule" }));
         assert_eq!(node["metadata"]["labels"]["kubernetes.azure.com/managed"], "false");
         assert_eq!(shop.look_up(OUTSIDE_NAME).await, [OUTSIDE_ADDRESS]);
         the_till_reads_what_it_may(&shop).await;
