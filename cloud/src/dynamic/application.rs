@@ -145,6 +145,12 @@ impl<T> Application<T> {
         &self.granted
     }
 
+    /// Whether the last review has found that the caller could run an informer itself.
+    pub(crate) fn may_list_and_watch(&self) -> bool {
+        let verbs = self.start.as_ref().and_then(|start| start.to_approve.as_ref()).unwrap_or(&self.granted);
+        verbs.contains(&Verb::List) && verbs.contains(&Verb::Watch)
+    }
+
     /// Whether it is still to start, and asks for more than access.
     pub(crate) fn wants_objects(&self) -> bool {
         self.start.as_ref().is_some_and(|start| start.held.is_some())

@@ -67,7 +67,6 @@ impl Callers {
                 return outcome;
             }
         }
-        // Never one caller's 401, which would retire the tokens of the others.
         Err(Failure::answer(Status::forbidden("none of those who follow this Secret may list and watch it")))
     }
 

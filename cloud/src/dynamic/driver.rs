@@ -80,6 +80,9 @@ impl<'a> Driver<'a> {
                     let seen = Box::pin(self.probe(verb, &application.scope, application.wants_objects())).await;
                     Ok(application.step(Input::Probed(seen)))
                 }
+                Step::FindInformer => Box::pin(self.find_cache(&application.scope, application.may_list_and_watch()))
+                    .await
+                    .map(|found| application.step(found)),
                 step => Box::pin(self.carry_out(step, &application.scope, application.granted()))
                     .await
                     .map(|input| application.step(input)),
@@ -103,15 +106,6 @@ impl<'a> Driver<'a> {
                 let asker = self.applicant.asker(&self.actor, self.need);
                 return Ok(Input::Reviewed(Box::pin(controller.access.verbs(&asker, scope, known, granted)).await));
             }
-            Step::FindInformer => {
-                let informer = self.informer(scope).await?;
-                let mut found = informer.synced().await;
-                // No rule is missing if a node is refused: its last pod that uses the Secret has just gone.
-                if informer.source.callers.is_some() && matches!(self.actor, Actor::Kubelet(_)) {
-                    found = found.map_err(Failure::into_unavailable);
-                }
-                return Ok(Input::Found(found));
-            }
             Step::ClusterVersion => {
                 let _turn = self.take_apiserver_turn().await;
                 let lease = self.lease.as_ref().ok_or_else(|| Failure::unavailable("there is no informer"))?;
@@ -125,7 +119,7 @@ impl<'a> Driver<'a> {
             }
             Step::Pass(ticket, passed) => _ = ticket.passed.send(passed),
             Step::RecheckIn(pause) => self.retry = Some(Instant::now() + pause),
-            Step::Probe(_) | Step::Turn { .. } | Step::Wait | Step::End(_) => {}
+            Step::Probe(_) | Step::FindInformer | Step::Turn { .. } | Step::Wait | Step::End(_) => {}
         }
         Ok(Input::Done)
     }
@@ -142,7 +136,7 @@ impl<'a> Driver<'a> {
         };
         // An informer that hangs must not keep the edge's turns.
         self.apiserver_turn = None;
-        let informer = self.informer(scope).await.ok();
+        let informer = self.informer(scope, verb == Verb::Watch).await.ok();
         let synced = OptionFuture::from(informer.as_deref().map(Informer::synced)).await;
         self.apiserver_turn = self.take_apiserver_turn().await;
         // Whatever is wrong with the informer is reported later, once the caller's grant has been reviewed.
@@ -155,11 +149,18 @@ impl<'a> Driver<'a> {
         controller.probes.whole(&self.actor, scope, verb).await
     }
 
-    async fn informer(&mut self, scope: &Scope) -> Result<Arc<Informer>, Failure> {
+    async fn find_cache(&mut self, scope: &Scope, may_list_and_watch: bool) -> Result<Input<Ticket>, Failure> {
+        let informer = self.informer(scope, may_list_and_watch).await?;
+        Ok(Input::Found(informer.synced().await))
+    }
+
+    /// On a node, an informer may act as a caller that may list and watch.
+    async fn informer(&mut self, scope: &Scope, may_list_and_watch: bool) -> Result<Arc<Informer>, Failure> {
         let Applicant { controller, identity, .. } = self.applicant;
+        let caller = (identity.may_be_kubelet && may_list_and_watch).then_some(&self.actor);
         let lease = match self.lease.take() {
             Some(lease) => lease,
-            None => controller.informers.lease(scope, identity, &self.actor).await?,
+            None => controller.informers.lease(scope, &identity.name, caller).await?,
         };
         self.barriers.set_informer(&lease.informer);
         Ok(self.lease.insert(lease).informer.clone())
@@ -205,7 +206,7 @@ impl<'a> Driver<'a> {
                 None => self.recheck.changed().await.unwrap_or_default(),
             }
         };
-        let informer_failed = OptionFuture::from(self.lease.as_ref().map(|lease| lease.failed()));
+        let informer_failed = OptionFuture::from(self.lease.as_ref().map(|lease| lease.informer.failed()));
         Ok(tokio::select! {
             biased;
             () = recheck => {

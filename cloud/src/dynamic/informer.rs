@@ -98,6 +98,8 @@ impl Informer {
 
     pub fn fail(&self, why: Failure) {
         let _ = self.source.charge(0);
+        // If callers are refused, no rule is missing for the cloud, and it is no verdict on any other caller.
+        let why = if self.source.callers.is_some() { why.into_unavailable() } else { why };
         self.state.send_replace(State::Failed(why));
     }
 

@@ -15,7 +15,7 @@ use super::narrowing::{self, Sizes};
 use super::quota::Quota;
 use super::review::{self, Attributes, Verdict};
 use super::source::Source;
-use crate::apiserver::{Actor, ApiServer, Identity};
+use crate::apiserver::{Actor, ApiServer};
 use crate::metrics::Metrics;
 
 /// An informer stops once it has been without subscribers at two checks in a row.
@@ -39,19 +39,12 @@ pub struct Lease {
     pub informer: Arc<Informer>,
     _count: Arc<()>,
     /// The informer may act as this caller meanwhile.
-    caller: Option<Arc<Actor>>,
+    _caller: Option<Arc<Actor>>,
 }
 
 impl Lease {
-    /// Resolves when the informer has failed for good.
-    pub async fn failed(&self) -> Failure {
-        let why = self.informer.failed().await;
-        // Callers have lost their rights, and the cloud lacks no rule.
-        if self.caller.is_some() { why.into_unavailable() } else { why }
-    }
-
     fn for_caller(self, actor: &Actor) -> Self {
-        Self { caller: self.informer.source.callers.as_ref().map(|callers| callers.add(actor)), ..self }
+        Self { _caller: self.informer.source.callers.as_ref().map(|callers| callers.add(actor)), ..self }
     }
 }
 
@@ -65,7 +58,7 @@ struct Entry {
 impl Entry {
     fn lease(&mut self) -> Lease {
         self.used = true;
-        Lease { informer: self.informer.clone(), _count: self.leases.clone(), caller: None }
+        Lease { informer: self.informer.clone(), _count: self.leases.clone(), _caller: None }
     }
 }
 
@@ -114,16 +107,16 @@ impl Informers {
         }
     }
 
-    /// The informer that covers `scope`, which may still be starting.
-    pub async fn lease(self: &Arc<Self>, scope: &Scope, edge: &Identity, actor: &Actor) -> Result<Lease, Failure> {
-        if edge.may_be_kubelet && callers::is_for_callers(scope) {
+    /// The informer that covers `scope`, which may still be starting. It acts as `caller` if it must.
+    pub async fn lease(self: &Arc<Self>, scope: &Scope, edge: &str, caller: Option<&Actor>) -> Result<Lease, Failure> {
+        if let Some(actor) = caller.filter(|_| callers::is_for_callers(scope)) {
             let scope = callers::informer_scope(scope);
             let is_running = self.as_callers.lock().contains_key(&scope);
             if is_running || !self.may_follow(&scope).await? {
-                return self.lease_as_callers(scope, &edge.name, actor);
+                return self.lease_as_callers(scope, edge, actor);
             }
         }
-        self.lease_as_cloud(scope, &edge.name).await
+        self.lease_as_cloud(scope, edge).await
     }
 
     /// Whether the operator has given the cloud a right of its own to the scope's namespace.
@@ -145,9 +138,9 @@ impl Informers {
         AS_CALLERS.check(&running, edge)?;
         let callers = Arc::new(Callers::new(self.connection_for_watch()?));
         // Before the informer makes its first request.
-        let caller = Some(callers.add(actor));
+        let _caller = Some(callers.add(actor));
         let source = Source { callers: Some(callers), ..Source::new(self.api.clone(), scope) };
-        Ok(Lease { caller, ..self.start(&mut running, source, edge) })
+        Ok(Lease { _caller, ..self.start(&mut running, source, edge) })
     }
 
     fn connection_for_watch(&self) -> Result<ApiServer, Failure> {

@@ -272,4 +272,21 @@ async fn a_secret_is_followed_once_as_whoever_may_read_it() {
     edge.restart_offline().await;
     assert_eq!((reader.items(&format!("{DEFAULT}/secrets")).await, all.len()), (all, 1));
     assert!(!world.admin.get("/api/v1/events").await.text().contains("may not list and watch"));
+
+    // One that may only get them is forwarded, unless the operator lets the hub follow them.
+    edge.reconnect().await;
+    world.admin.post("/api/v1/namespaces/kube-public/secrets", &named("other")).await.ok();
+    let other = "/api/v1/namespaces/kube-public/secrets/other";
+    let getter = edge.api.with_token(&world.cluster.account("getter", &[rule("", "secrets", "get")]).await);
+    getter.get(other).await.ok();
+    edge.cut().await;
+    getter.get(other).await.expect(503);
+    world.cluster.grant("secrets", ACCOUNT, &[rule("", "secrets", "list watch")]).await;
+    until("it is kept", async || {
+        edge.reconnect().await;
+        getter.get(other).await.ok();
+        edge.cut().await;
+        getter.get(other).await.code == 200
+    })
+    .await;
 }
