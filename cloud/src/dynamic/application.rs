@@ -12,7 +12,7 @@ use std::time::Duration;
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{self, Approved, Body, Empty, Failure, Held, Inventory, Passed, Verb};
+use holdfast_proto::wire::{self, Approved, Body, Capability, Empty, Failure, Held, Inventory, Passed, Verb};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -107,11 +107,6 @@ pub struct Application<T> {
     is_review_due: bool,
 }
 
-/// An edge of the first release erases a scope that it is told cannot be replicated.
-fn keep_replica(why: Failure) -> Failure {
-    if matches!(why, Failure::NotReplicable(_)) { why.into_unavailable() } else { why }
-}
-
 impl<T> Application<T> {
     /// Its first input is [`Input::Done`].
     pub fn new(application: wire::Application, recipient: Recipient) -> Result<Self, Failure> {
@@ -174,7 +169,7 @@ impl<T> Application<T> {
             Input::Turn { budget } => self.take_turn(budget),
             Input::Woken => self.tell_feed(|_| {}),
             Input::Recheck => self.recheck(),
-            Input::InformerFailed(why) => return Err(keep_replica(self.explain(why))),
+            Input::InformerFailed(why) => return Err(self.keep_replica(self.explain(why))),
             Input::Held(held) => self.check_held(held),
             Input::Inventory(inventory) => self.tell_feed(|feed| feed.inventory(inventory)),
             Input::Barrier(barrier, seen, ticket) => self.add_barrier(&barrier, seen, ticket),
@@ -251,8 +246,8 @@ impl<T> Application<T> {
     fn found(&mut self, cache: Result<Arc<Mutex<Cache>>, Failure>) -> Result<(), Failure> {
         let Some(Start { verb, held: Some(held), gate, .. }) = self.start.as_deref_mut() else { return Ok(()) };
         let (held, gate, edge_has_replica) = (*held, gate.take(), verb.is_none() || held.version > 0);
-        let cache =
-            cache.map_err(|why| if edge_has_replica { keep_replica(self.explain(why)) } else { self.explain(why) })?;
+        let cache = cache
+            .map_err(|why| if edge_has_replica { self.keep_replica(self.explain(why)) } else { self.explain(why) })?;
         let feed = Feed::to(self.recipient.clone(), cache.clone(), self.scope.clone(), held, gate, self.wake.clone());
         self.following = Some((cache, feed));
         self.check_held(held);
@@ -333,6 +328,13 @@ impl<T> Application<T> {
 
     fn send(&mut self, body: Body) {
         self.due.push_back(Step::Send(body.into()));
+    }
+
+    /// An edge of the first release, which has no capability, erases a scope that it is told cannot be replicated.
+    /// A later one keeps it for an outage, and forwards reads meanwhile.
+    fn keep_replica(&self, why: Failure) -> Failure {
+        let would_erase = !self.recipient.capabilities.has(Capability::Streams);
+        if would_erase && matches!(why, Failure::NotReplicable(_)) { why.into_unavailable() } else { why }
     }
 
     /// An informer fails as the cloud, which is not always an answer to the caller.

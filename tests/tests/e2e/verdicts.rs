@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use holdfast_tests::edge::{Edge, Setup};
 use holdfast_tests::gate::Action;
-use holdfast_tests::objects::{CONFIGMAPS, rule};
+use holdfast_tests::objects::{CONFIGMAPS, labels, rule};
 use holdfast_tests::relay::Mode;
 use holdfast_tests::shim::Shim;
 use holdfast_tests::{World, released, until};
@@ -48,9 +48,16 @@ async fn a_cloud_that_has_lost_its_rights_empties_no_edge() {
         world.cluster.stop_apiserver();
         world.cluster.start_apiserver().await;
         says_why(&edge, reason).await;
+        let is_told = async |edge: &Edge| edge.api.get(CONFIGMAPS).await.header("warning").is_some();
+        until("the old one knows that it is stale", async || is_told(&old).await).await;
+        if rules == json!([]) {
+            until("today's knows it too", async || is_told(&edge).await).await;
+        } else {
+            world.admin.patch(&format!("{CONFIGMAPS}/one"), &labels(json!({ "changed": "meanwhile" }))).await.ok();
+            let newest = world.admin.items(CONFIGMAPS).await;
+            until("today's forwards what it cannot follow", async || edge.api.items(CONFIGMAPS).await == newest).await;
+        }
         for edge in [&mut edge, &mut old] {
-            let is_told = async || edge.api.get(CONFIGMAPS).await.header("warning").is_some();
-            until("it knows that it is stale", is_told).await;
             still_serves(edge).await;
         }
     }

@@ -177,9 +177,7 @@ impl Waiters {
         let (answered, others) = std::mem::take(&mut self.queue).into_iter().partition(|it| is_its_answer(&it.ask));
         self.queue = others;
         for waiting in answered {
-            // What is stored is served, as in any other outage.
-            let is_stored = waiting.ask.need != Need::Follow && matches!(why, Failure::NotReplicable(_));
-            self.decide(waiting, if is_stored { why.clone().into_unavailable() } else { why.clone() });
+            self.decide(waiting, why.clone());
         }
     }
 
