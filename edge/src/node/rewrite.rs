@@ -55,10 +55,11 @@ impl LocalApi {
         Some(())
     }
 
-    /// The cluster's CA stays, for pods that reach the apiserver at another address.
+    /// The edge's CA goes first, since some clients read no further. The cluster's stays, for pods that reach the
+    /// apiserver at another address.
     fn add_ca(&self, data: &mut Value) -> Option<()> {
         let bundle = data.get_mut("ca.crt")?;
-        *bundle = format!("{}\n{}", bundle.as_str()?.trim_end(), self.ca_pem).into();
+        *bundle = format!("{}\n{}", self.ca_pem.trim_end(), bundle.as_str()?).into();
         Some(())
     }
 
@@ -124,6 +125,16 @@ impl View for ServicePort {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_edges_ca_is_the_first_that_a_pod_finds() {
+        let address = "169.254.20.1:10443".parse().unwrap();
+        let api = LocalApi { address, ca_pem: "the edge's\n".into(), has_service_port: false };
+        let map = json!({ "metadata": { "namespace": "a", "name": ROOT_CA }, "data": { "ca.crt": "the cluster's\n" } });
+        let shown: Value =
+            serde_json::from_slice(&api.rewrite("ConfigMap", map.to_string().as_bytes()).unwrap()).unwrap();
+        assert_eq!(shown["data"]["ca.crt"], "the edge's\nthe cluster's\n");
+    }
 
     #[test]
     fn port_443_is_taken_only_at_an_address_that_no_other_host_reaches() {

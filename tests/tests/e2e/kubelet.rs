@@ -102,7 +102,7 @@ async fn only_the_kubelet_is_shown_the_edge_and_damaged_certificates_are_repaire
         let ours = fs::read_to_string(edge.setup.data.join("local-ca.crt")).unwrap();
         assert_eq!(
             get("configmap kube-root-ca.crt -o jsonpath={.data.ca\\.crt}").await,
-            format!("the cluster's\n{ours}")
+            format!("{ours}the cluster's\n")
         );
     };
     check(&edge).await;
