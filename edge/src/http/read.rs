@@ -5,14 +5,13 @@ use std::sync::Arc;
 use futures::StreamExt;
 use holdfast_proto::api::object::Record;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{MAX_FRAME_TO_EDGE, Reply, Request, Verb};
+use holdfast_proto::wire::{Reply, Request, Verb};
 
 use super::forward;
 use super::list::List;
 use super::options::{self, ReadRequest};
 use super::render::{Renderer, error_event};
 use super::respond::{self, Response};
-use crate::link::Forwarded;
 use crate::local::events::Shown;
 use crate::metrics::Source;
 use crate::replica::reading::cursor::Cursor;
@@ -24,7 +23,7 @@ use crate::store;
 /// `waiting` are the Events of its scope that wait on this device.
 pub async fn answer(
     server: &Arc<Server>,
-    mut for_apiserver: Request,
+    for_apiserver: Request,
     path: ObjectsPath,
     waiting: Arc<Shown>,
 ) -> Result<Response, Reply> {
@@ -40,14 +39,9 @@ pub async fn answer(
         Choice::Refuse(status) => return Err(status.into()),
     };
     let (verb, writer) = (request.verb, server.clone());
-    let bypasses_view = verb == Verb::Watch && server.upstream.replica.catalog().view_of(&request.scope).is_some();
-    if bypasses_view {
-        for_apiserver.accept = json_types(&for_apiserver.accept);
-    }
     let query = Query { verb, scope: request.scope.clone().into(), freshness: request.freshness };
     match server.read(query, for_apiserver, move |found| write(&writer, &request, &waiting, found)).await {
         Ok(Answer::Own(response)) => Ok(response),
-        Ok(Answer::Forwarded(forwarded)) if bypasses_view && forwarded.code == 200 => Ok(expiring(forwarded)),
         Ok(Answer::Forwarded(forwarded)) => Ok(forward::stream(forwarded)),
         // A watch that is too old is a 200 with one event.
         Err(reply) if reply.code == 410 && verb == Verb::Watch => {
@@ -55,30 +49,6 @@ pub async fn answer(
         }
         Err(reply) => Err(reply),
     }
-}
-
-fn json_types(accept: &str) -> String {
-    accept.split(',').filter(|media| media.trim_start().starts_with("application/json")).collect::<Vec<_>>().join(",")
-}
-
-/// A watch of the cluster's objects must not be resumed in the view, so however it ends, its client is told to list.
-fn expiring(mut forwarded: Forwarded) -> Response {
-    let mut response = respond::json_stream(async_stream::stream! {
-        let mut unfinished = Vec::new();
-        while let Ok(Some(piece)) = forwarded.next().await {
-            let whole = piece.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
-            if whole > 0 {
-                yield Ok([&std::mem::take(&mut unfinished), &piece[..whole]].concat().into());
-            }
-            unfinished.extend_from_slice(&piece[whole..]);
-            if unfinished.len() > MAX_FRAME_TO_EDGE {
-                break;
-            }
-        }
-        yield Ok(error_event(&Status::expired("this watch was forwarded, and cannot be resumed").to_json()).into());
-    });
-    response.extensions_mut().insert(Source::Forwarded);
-    response
 }
 
 fn write(
