@@ -188,7 +188,12 @@ impl Replicas {
                     (known.alive, known.rosters) = (Some(alive.unwrap_or_default()), rosters);
                 }
                 Ok(Event::Apply(lease)) => self.known.lock().add(&lease),
-                Ok(Event::Delete(lease)) => self.known.lock().remove(&lease.name_any()),
+                Ok(Event::Delete(lease)) => {
+                    if lease.name_any() == self.lease_name {
+                        self.switch.note_deletion();
+                    }
+                    self.known.lock().remove(&lease.name_any());
+                }
                 Err(error) => tracing::debug!(%error, "cannot watch the replicas' Leases"),
             }
         }

@@ -35,6 +35,11 @@ impl SwitchCheck {
         *self.renewed.lock() = renew_time(lease);
     }
 
+    /// Another replica has taken this one for dead, as one whose clock is ahead does. The cluster has lost nothing.
+    pub fn note_deletion(&self) {
+        *self.renewed.lock() = None;
+    }
+
     /// Closes all connections if the cluster lacks the last renewal. Every informer then lists again.
     pub async fn check(&self, lease_name: &str) {
         let Ok(Ok(stored)) = tokio::time::timeout(TIMEOUT, self.leases.get_opt(lease_name)).await else { return };

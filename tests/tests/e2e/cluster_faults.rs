@@ -225,7 +225,13 @@ async fn a_switch_to_a_restored_cluster_is_noticed_while_the_old_one_runs() {
     let mut watch = edge.api.watch(&format!("{CONFIGMAPS}?watch=1")).await;
     watch.reach(&world.admin.items(CONFIGMAPS).await).await;
 
+    // A replica whose clock is ahead deletes the others' Leases. That is no other cluster.
+    let leases = "/apis/coordination.k8s.io/v1/namespaces/holdfast/leases";
+    world.admin.delete(leases).await.ok();
     let restored = world.cluster.restore_beside().await;
+    until("it has renewed its Lease", async || !world.admin.items(leases).await.is_empty()).await;
+    assert!(!world.cloud.process.log().contains("connecting anew"));
+
     for name in ["new-1", "new-2", "new-3"] {
         restored.admin.post(CONFIGMAPS, &configmap(name, json!({}))).await.ok();
     }
