@@ -203,17 +203,18 @@ impl Read {
         reader: &Reader,
         reach: Reach,
     ) -> Planned<Step> {
+        let sources = Sources { complete: vec![view], floor: 0 };
+        let rewind_to = |at| self.rewind(&sources, |view| at <= view.head.version, at, reader);
         let wanted = match self.freshness {
             Freshness::Resume(at) | Freshness::Page(at) | Freshness::Exact(at) => {
-                let sources = Sources { complete: vec![view], floor: 0 };
-                let rewound = self.rewind(&sources, |view| at <= view.head.version, at, reader)?;
-                return Ok(rewound.unwrap_or_else(|| Step::Refuse(of_other_history(at))));
+                return Ok(rewind_to(at)?.unwrap_or_else(|| Step::Refuse(of_other_history(at))));
             }
             Freshness::AtLeast(wanted) => wanted,
             Freshness::Newest => 0,
         };
         let is_new_enough = if is_view_version(wanted) {
-            wanted <= view.head.version
+            // A lower number alone proves nothing: it may be that of another view.
+            rewind_to(wanted)?.is_some()
         } else if let Some(version) = self.barrier_needed(source, wanted).filter(|_| reach == Reach::Cloud) {
             return Ok(Step::Ask(self.ask(Need::Barrier { subscription: source.id, version })));
         } else {

@@ -64,6 +64,10 @@ async fn the_clusters_slices_keep_their_versions_and_those_of_the_view_cannot_be
     assert_eq!(next_event().await["type"], "DELETED");
 
     bench.put(&bench.slices_of_db().await[0]).await.expect(409);
+
+    let newest = version(&bench.edge.api.get(SLICES).await.ok());
+    bench.edge.api.get(&format!("{SLICES}?resourceVersion={newest}")).await.ok();
+    bench.edge.api.get(&format!("{SLICES}?resourceVersion=9000000000000000000")).await.expect(410);
 }
 
 #[tokio::test]
