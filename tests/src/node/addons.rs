@@ -8,6 +8,7 @@ use super::device::kube_proxy_config;
 use super::{GATEWAY, Site, image, values};
 use crate::process::Process;
 use crate::tools::tool;
+use crate::until;
 
 /// The chart's own default, whichever release the program is.
 const COREDNS: &str = "docker.io/coredns/coredns:1.12.1";
@@ -53,7 +54,12 @@ impl Site {
         let path = "/api/v1/namespaces/kube-system/configmaps/holdfast-dns";
         let corefile = self.admin.get(path).await.ok()["data"]["Corefile"].as_str().unwrap().to_owned();
         let corefile = corefile.replace("{$KUBERNETES_SERVICE_HOST}", "169.254.20.1");
-        self.admin.patch(path, &json!({ "data": { "Corefile": corefile } })).await.ok();
+        let daemon_set = "/apis/apps/v1/namespaces/kube-system/daemonsets/holdfast-dns";
+        until("the hub has made the DaemonSet", async || self.admin.get(daemon_set).await.code == 200).await;
+        // Without the manifest, the hub leaves the DaemonSet alone.
+        self.admin.patch(path, &json!({ "data": { "Corefile": corefile, "daemonset.json": null } })).await.ok();
+        let on_any_node = json!({ "spec": { "template": { "spec": { "nodeSelector": null } } } });
+        self.admin.patch(daemon_set, &on_any_node).await.ok();
     }
 
     /// The one that devices have in their `resolv.conf`. It knows [`OUTSIDE_NAME`].

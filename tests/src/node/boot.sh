@@ -60,7 +60,7 @@ for image in $(ls images); do
     rm "images/$image"
 done
 service kubelet bin/kubelet --config kubelet.json --kubeconfig kubelet.conf --hostname-override "$NODE" --node-ip "$ADDRESS" \
-    --node-labels holdfast.io/edge=true,kubernetes.azure.com/managed=false --config-dir confinement
+    $([ ! -f token ] || echo --node-labels holdfast.io/edge=true,kubernetes.azure.com/managed=false) --config-dir confinement
 if [ -f kube-proxy.json ]; then
     service kube-proxy bin/kube-proxy --config kube-proxy.json --hostname-override "$NODE"
 fi

@@ -8,6 +8,7 @@ use holdfast_tests::objects::{deployment, labels, pod_spec};
 use holdfast_tests::process::{Process, program, run};
 use holdfast_tests::raw::Identity;
 use holdfast_tests::{World, released, repository, until};
+use reqwest::Method;
 use serde_json::{Value, json};
 
 const DNS: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/holdfast-dns";
@@ -177,7 +178,7 @@ async fn helm_waits_for_no_offline_shop_and_no_upgrade_replaces_its_dns_pod() {
     until("the shop has its pod", async || pods().await.len() == 1).await;
     let (first_pod, first) = (pods().await, admin.get(DNS).await.ok());
 
-    let world = World::on(cluster, &values, &["--autonomy"]).await;
+    let mut world = World::on(cluster, &values, &["--autonomy"]).await;
     until("the hub has taken it over", async || admin.get(DNS).await.text().contains("ownerReferences")).await;
     assert_eq!(admin.get(DNS).await.ok()["spec"], first["spec"]);
     let chart = repository().join("deploy/helm/holdfast");
@@ -203,6 +204,17 @@ async fn helm_waits_for_no_offline_shop_and_no_upgrade_replaces_its_dns_pod() {
         assert!(thief.patch(DNS, &json!({ "spec": spec })).await.expect(403).contains("ValidatingAdmissionPolicy"));
     }
 
+    // With a wider selector it would adopt other pods, and delete them.
+    let mut wider = admin.get(DNS).await.ok();
+    wider["metadata"] = json!({ "name": "holdfast-dns" });
+    wider["spec"]["selector"] = json!({ "matchExpressions": [{ "key": "any", "operator": "DoesNotExist" }] });
+    world.cloud.process.kill();
+    admin.delete(DNS).await.ok();
+    let apply = format!("{DNS}?fieldManager=thief");
+    let applied = thief.send(Method::PATCH, &apply, "application/apply-patch+yaml", wider.to_string()).await;
+    assert!(applied.expect(403).contains("ValidatingAdmissionPolicy"));
+    world.cloud.restart().await;
+    until("the hub makes it", async || admin.get(DNS).await.code == 200).await;
     admin.delete(DNS).await.ok();
     until("the hub makes it again", async || admin.get(DNS).await.text().contains("example.com/dns:2")).await;
     upgrade("dns.enabled=false").await;

@@ -1,5 +1,6 @@
 //! What a thief can do with the hub's own token, and that the hub needs no more.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::StreamExt;
 use holdfast_proto::wire::Body;
 use holdfast_tests::api::{Answer, Api, version};
@@ -10,6 +11,7 @@ use holdfast_tests::raw::Identity;
 use holdfast_tests::{World, until};
 use serde_json::{Value, json};
 
+const CSRS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 const DEFAULT: &str = "/api/v1/namespaces/default";
 const EDGE_NODES: &str = "/apis/holdfast.io/v1alpha1/edgenodes";
 const NODES: &str = "/api/v1/nodes";
@@ -56,6 +58,20 @@ fn impersonating(users: Value) -> Value {
     let mut only = rule("", "users", "impersonate");
     only["resourceNames"] = users;
     json!({ "rules": [only] })
+}
+
+/// As a kubelet asks for a client certificate.
+fn certificate_request(node: &str) -> Value {
+    let mut subject = rcgen::CertificateParams::default();
+    subject.distinguished_name.push(rcgen::DnType::CommonName, format!("system:node:{node}"));
+    subject.distinguished_name.push(rcgen::DnType::OrganizationName, "system:nodes");
+    let request = subject.serialize_request(&holdfast_common::tls::generate_key().unwrap()).unwrap().pem().unwrap();
+    let spec = json!({
+        "request": BASE64_STANDARD.encode(request),
+        "signerName": "kubernetes.io/kube-apiserver-client-kubelet",
+        "usages": ["digital signature", "client auth"],
+    });
+    json!({ "metadata": { "name": node }, "spec": spec })
 }
 
 async fn create_pod(world: &World, name: &str, node: &str, secret: &str) {
@@ -145,9 +161,23 @@ async fn a_stolen_hub_acts_as_edges_and_their_nodes_and_as_nobody_else() {
     until("it has the name", async || as_node(&thief, "direct").get("/api").await.code == 200).await;
     let kubelet = world.admin.with_token(&format!("{}-node", world.cluster.token));
     assert_refused_by_policy(&kubelet.post(NODES, &named("direct")).await);
+    let in_advance = as_node(&thief, "direct").with_headers(&[("impersonate-group", "holdfast:nodes".into())]);
+    in_advance.post(NODES, &named("direct")).await.ok();
+    let report = async || kubelet.patch(&format!("{NODES}/direct/status"), &json!({ "status": {} })).await;
+    assert_refused_by_policy(&report().await);
+    assert_refused_by_policy(&as_node(&thief, "direct").post(CSRS, &certificate_request("direct")).await);
+
+    // It could give the name back until that node runs, and then take it again for the label's sake.
+    until("it has the label", async || {
+        world.admin.get(&format!("{NODES}/direct")).await.text().contains("holdfast.io/edge")
+    })
+    .await;
     world.admin.delete(&format!("{EDGE_NODES}/direct")).await.ok();
-    until("the name is given back", async || kubelet.post(NODES, &named("direct")).await.code == 201).await;
-    as_node(&thief, "direct").get("/api").await.expect(403);
+    until("the name is given back", async || as_node(&thief, "direct").get("/api").await.code == 403).await;
+    assert_refused_by_policy(&report().await);
+    world.admin.patch(&format!("{NODES}/direct"), &labels(json!({ "holdfast.io/edge": null }))).await.ok();
+    report().await.ok();
+    kubelet.post(CSRS, &certificate_request("direct")).await.ok();
 }
 
 #[tokio::test]

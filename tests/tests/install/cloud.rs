@@ -79,7 +79,6 @@ impl Installation {
         site.uninstall().await;
         site.install_kube_proxy().await;
         let (servers, node) = ([start_registry(&site).await, site.start_resolver().await], site.direct_device().await);
-        site.cluster.run("kubectl", &["label", "node", "direct", "holdfast.io/edge-"]).await.success();
         // The control plane reaches pods and cluster IPs, as one of kubeadm does.
         let routes =
             ["10.244.3.0/24", "10.96.0.0/16"].map(|it| format!("ip route add {it} via {NODE} dev direct onlink"));

@@ -46,12 +46,13 @@
       messageExpression: "'the Node ' + params.metadata.name + ' lacks the label holdfast.io/edge=true'"
       reason: Forbidden
 ---
-# The hub could take a name before the cloud's node of that name comes. Its own requests have the group holdfast:nodes.
+# The hub could take a name, or make its Node, before the cloud's node of that name comes. That one must not become Ready
+# then. The hub's own requests have the group holdfast:nodes.
 {{ include "holdfast.policy" (list $ "holdfast-taken-node-names" "{parameterNotFoundAction: Allow, name: holdfast-cloud-nodes}") }}
   paramKind: {apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRole}
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [CREATE]}
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes, nodes/status], operations: [CREATE, UPDATE]}
   matchConditions:
     - name: is-a-kubelet-without-an-edge
       expression: "'system:nodes' in request.userInfo.groups && !('holdfast:nodes' in request.userInfo.groups)"
@@ -59,6 +60,25 @@
     - expression: >-
         !({{ include "holdfast.roleHas" (list "params" "request.userInfo.username") }})
       messageExpression: "'an edge has this name; to free it: kubectl delete edgenode ' + object.metadata.name"
+      reason: Forbidden
+    - expression: "oldObject == null || oldObject.metadata.?labels[?'holdfast.io/edge'].orValue('') != 'true'"
+      message: this Node has the label holdfast.io/edge=true, so only a kubelet behind an edge may use it
+      reason: Forbidden
+---
+# Many clusters sign a node's request for a client certificate unasked. That would outlast the edge's revocation.
+# With kubelet.nodeNames, the names are in the hub's main role.
+{{- $role := ternary "holdfast-cloud-nodes" "holdfast-cloud" (empty .Values.kubelet.nodeNames) }}
+{{ include "holdfast.policy" (list $ "holdfast-node-certificates" (printf "{parameterNotFoundAction: Allow, name: %s}" $role)) }}
+  paramKind: {apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRole}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [certificates.k8s.io], apiVersions: [v1], resources: [certificatesigningrequests], operations: [CREATE]}
+  matchConditions:
+    - {name: is-for-a-kubelet, expression: "object.spec.signerName == 'kubernetes.io/kube-apiserver-client-kubelet'"}
+  validations:
+    - expression: >-
+        !({{ include "holdfast.roleHas" (list "params" "request.userInfo.username") }})
+      message: a node behind an edge gets no client certificate; leave the kubelet's rotateCertificates off
       reason: Forbidden
 ---
 {{ include "holdfast.policy" (list $ "holdfast-cloud-pods" "") }}
@@ -119,6 +139,7 @@
     - expression: >-
         oldObject != null && object.spec == oldObject.spec ||
         object.spec.updateStrategy.type == 'OnDelete' &&
+        object.spec.selector == {{ include "holdfast.literal" $spec.selector }} &&
         object.spec.template.metadata.labels == {{ include "holdfast.literal" $spec.template.metadata.labels }} &&
         object.spec.template.metadata.?annotations.orValue({}) ==
           (oldObject == null ? {} : oldObject.spec.template.metadata.?annotations.orValue({})) &&
