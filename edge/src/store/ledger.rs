@@ -38,6 +38,13 @@ pub struct Ledger {
     room: usize,
     /// `None` until there is a file.
     connection: Option<Connection>,
+    /// What was read of a damaged file, until that is in the new one and its copy is gone.
+    recovered: Option<Vec<Entry>>,
+}
+
+/// Where a damaged file's entries are while it is replaced.
+fn salvage_path(path: &Path) -> PathBuf {
+    path.with_extension("salvage.db")
 }
 
 fn checksum(key: &str, value: &[u8]) -> i64 {
@@ -45,10 +52,15 @@ fn checksum(key: &str, value: &[u8]) -> i64 {
 }
 
 impl Ledger {
+    fn new(path: PathBuf, room: usize) -> Self {
+        Self { path, room, connection: None, recovered: None }
+    }
+
     /// With its entries, by key. It makes no file. One that is damaged is replaced, with what can still be read of it.
     pub fn open(path: &Path, room: usize) -> Result<(Self, Vec<Entry>)> {
-        let (mut ledger, mut entries) = (Self { path: path.into(), room, connection: None }, Vec::new());
-        let mut salvage = Self { path: path.with_extension("salvage.db"), room: 0, connection: None };
+        let mut ledger = Self::new(path.into(), room);
+        let mut salvage = Self::new(salvage_path(path), 0);
+        let mut entries = Vec::new();
         // The power may have failed while the file was being replaced.
         if !salvage.load_part(&mut entries)? {
             entries.clear();
@@ -59,19 +71,38 @@ impl Ledger {
             // Without room for a copy, erasing the file is the only way to make some.
             let _ = salvage.erase().and_then(|()| salvage.write(&entries));
         }
+        drop(salvage);
         if must_replace {
-            ledger.erase()?;
-            if let Err(error) = ledger.write(&entries) {
-                tracing::error!(file = %path.display(), %error, "what is left of it will not outlast a restart");
+            ledger.connection = None;
+            remove(path)?;
+            ledger.recovered = Some(entries.clone());
+            if let Err(error) = ledger.restore() {
+                tracing::error!(file = %path.display(), %error, "cannot replace it yet; the next write tries again");
             }
-        }
-        if salvage.path.exists() {
-            salvage.erase()?;
-            // If the copy came back after a power cut, it would undo later writes.
-            let _ = path.parent().map(|directory| File::open(directory)?.sync_all());
+        } else {
+            ledger.remove_salvage()?;
         }
         entries.sort_by(|a, b| a.key.cmp(&b.key));
         Ok((ledger, entries))
+    }
+
+    /// Finishes replacing a damaged file. No other write may come before that.
+    fn restore(&mut self) -> Result<()> {
+        let Some(recovered) = self.recovered.clone() else { return Ok(()) };
+        self.commit(&recovered, "FULL")?;
+        self.remove_salvage()?;
+        self.recovered = None;
+        Ok(())
+    }
+
+    fn remove_salvage(&self) -> Result<()> {
+        let salvage = salvage_path(&self.path);
+        if salvage.exists() {
+            remove(&salvage)?;
+            // If the copy came back after a power cut, it would undo later writes.
+            let _ = self.path.parent().map(|directory| File::open(directory)?.sync_all());
+        }
+        Ok(())
     }
 
     /// Adds the entries that can be read. False if the file is damaged.
@@ -121,11 +152,13 @@ impl Ledger {
 
     /// Makes the file if there is none. After an error, none of the entries is written.
     pub fn write(&mut self, entries: &[Entry]) -> Result<()> {
+        self.restore()?;
         self.commit(entries, "FULL")
     }
 
     /// As [`Ledger::write`], but a power cut before the next of those may undo it.
     pub fn write_unsynced(&mut self, entries: &[Entry]) -> Result<()> {
+        self.restore()?;
         self.commit(entries, "NORMAL")
     }
 
@@ -150,12 +183,15 @@ impl Ledger {
     }
 
     pub fn exists(&self) -> bool {
-        self.connection.is_some()
+        self.connection.is_some() && self.recovered.is_none()
     }
 
     pub fn erase(&mut self) -> Result<()> {
         self.connection = None;
-        remove(&self.path)
+        remove(&self.path)?;
+        self.remove_salvage()?;
+        self.recovered = None;
+        Ok(())
     }
 
     fn create(&self) -> Result<Connection> {
@@ -269,5 +305,30 @@ mod tests {
         let (mut ledger, entries) = Ledger::open(&path, ROOM).unwrap();
         assert_eq!(entries, []);
         ledger.write(&[numbered(0)]).unwrap();
+    }
+
+    #[test]
+    fn what_is_recovered_outlasts_a_replacement_that_fails() {
+        for is_erased in [false, true] {
+            let directory = tempfile::tempdir().unwrap();
+            let path = directory.path().join("a.db");
+            Ledger::new(salvage_path(&path), 0).write(&[0, 1].map(numbered)).unwrap();
+            // The file cannot be made until this directory is there.
+            let missing = directory.path().join("missing");
+            std::os::unix::fs::symlink(missing.join("a.db"), &path).unwrap();
+            assert_eq!(Ledger::open(&path, ROOM).unwrap().1, [0, 1].map(numbered));
+            let (mut ledger, entries) = Ledger::open(&path, ROOM).unwrap();
+            assert_eq!(entries, [0, 1].map(numbered));
+            assert!(ledger.write(&[numbered(3)]).is_err());
+
+            if is_erased {
+                ledger.erase().unwrap();
+            }
+            std::fs::create_dir(missing).unwrap();
+            ledger.write(&[Entry::remove("00000"), numbered(2)]).unwrap();
+            drop(ledger);
+            let expected = if is_erased { vec![numbered(2)] } else { vec![numbered(1), numbered(2)] };
+            assert_eq!(Ledger::open(&path, ROOM).unwrap().1, expected);
+        }
     }
 }
