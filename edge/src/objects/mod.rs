@@ -26,7 +26,7 @@ pub use self::lease::Lease;
 pub use self::meta::{DeleteOptions, Metadata, Preconditions};
 pub use self::protobuf::{Field, Layout, MEDIA_TYPE as PROTOBUF};
 pub use self::text::to_utf8;
-pub use self::time::Time;
+pub use self::time::{MicroTime, Time};
 
 /// The bodies that are only looked into, such as a TokenRequest, have a few hundred bytes.
 const MAX_PEEKED: usize = 32 << 10;

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use holdfast_proto::api::object::key;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::managers::{Managers, Writer};
@@ -13,7 +14,7 @@ use super::validation::{validate, version_of_update};
 use crate::objects::patch::{Patch, PatchType, invalid_result, merge_strategically};
 use crate::objects::size::{MAX_VALUES, check_values};
 use crate::objects::validation::{MODIFIED, check_name, check_namespace, check_unversioned, parse_version};
-use crate::objects::{self, Body, Decoded, FieldValidation, Kind, Lease, Preconditions, Time};
+use crate::objects::{self, Body, Decoded, FieldValidation, Kind, Lease, MicroTime, Preconditions, Time};
 use crate::store::ledger::Entry;
 
 /// Of a lease as JSON, and of a request's body.
@@ -69,13 +70,23 @@ pub enum Outcome {
 struct Stored {
     lease: Lease,
     managers: Managers,
+    /// Its JSON has a time that was left out, so no write leaves it as it is.
+    has_invalid_time: bool,
 }
 
 impl Stored {
+    /// An earlier release has stored times before the year 0, which no client can read.
     fn parse(json: &[u8]) -> Result<Self, Status> {
-        let value: Value = serde_json::from_slice(json).unwrap_or_default();
+        let mut value: Value = serde_json::from_slice(json).unwrap_or_default();
         let managers = Managers::from_json(&value["metadata"]["managedFields"]);
-        Ok(Self { lease: objects::from_value(value)?.object, managers })
+        let mut has_invalid_time = false;
+        for path in ["/spec/acquireTime", "/spec/renewTime"] {
+            if let Some(time) = value.pointer_mut(path).filter(|time| MicroTime::deserialize(&**time).is_err()) {
+                *time = Value::Null;
+                has_invalid_time = true;
+            }
+        }
+        Ok(Self { lease: objects::from_value(value)?.object, managers, has_invalid_time })
     }
 
     fn to_json(&self) -> Bytes {
@@ -200,7 +211,7 @@ impl<'a> Decision<'a> {
     fn updated(&self, old: &Stored, lease: Lease) -> Stored {
         let mut managers = old.managers.clone();
         managers.update(self.writer(), &objects::to_value(&old.lease), &objects::to_value(&lease));
-        Stored { lease, managers }
+        Stored { lease, managers, has_invalid_time: false }
     }
 
     fn update(&mut self, sent: Decoded<Lease>, old: Option<Stored>) -> Result<Outcome, Status> {
@@ -229,11 +240,11 @@ impl<'a> Decision<'a> {
         let nulls = wanted["spec"].as_object().into_iter().flatten().filter(|(_, value)| value.is_null());
         let mut wanted = objects::to_value(&self.take(decoded)?);
         nulls.for_each(|(name, _)| wanted["spec"][name] = Value::Null);
-        let Stored { lease, mut managers } = old.clone().unwrap_or_default();
+        let Stored { lease, mut managers, .. } = old.clone().unwrap_or_default();
         let (before, mut after) = (objects::to_value(&lease), objects::to_value(&lease));
         merge_strategically(&mut after, &wanted)?;
         managers.apply(self.writer(), [&before, &wanted], &mut after, self.write.options.is_forced)?;
-        let new = Stored { lease: objects::from_value(after)?.object, managers };
+        let new = Stored { lease: objects::from_value(after)?.object, managers, has_invalid_time: false };
         match old {
             Some(old) => self.replace(new, &old),
             None if new.lease.metadata.uid.is_empty() => self.create(new),
@@ -329,5 +340,34 @@ impl<'a> Decision<'a> {
     /// Each change has two entries.
     fn next_version(&self) -> u64 {
         self.shelf.version() + 1 + self.entries.len() as u64 / 2
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::local::kept::Book;
+
+    #[test]
+    fn a_lease_that_was_stored_with_a_negative_year_can_be_updated_and_deleted() {
+        let metadata = json!({ "namespace": "a", "name": "b", "uid": "c", "resourceVersion": "2" });
+        let time = "-000001-01-02T03:04:05.000006Z";
+        let stored = json!({ "metadata": metadata, "spec": { "acquireTime": time, "renewTime": time } });
+        let mut shelf = Shelf::default();
+        Shelf::entries(2, "a/b", Some(stored.to_string().into())).into_iter().for_each(|entry| shelf.enter(entry));
+        let stored_after = |action| {
+            let write = Write { namespace: "a".into(), name: "b".into(), action, options: Options::default() };
+            let circumstances = Circumstances { now: Time::at(0), uid: String::new(), may_create: false };
+            let mut decision = Decision::new(&shelf, &write, circumstances);
+            decision.decide().unwrap();
+            decision.entries.pop().unwrap().value
+        };
+        let body = Body { content_type: String::new(), bytes: json!({ "metadata": metadata }).to_string().into() };
+        let updated: Value = serde_json::from_slice(&stored_after(Action::Update(body)).unwrap()).unwrap();
+        assert_eq!(updated["metadata"]["resourceVersion"], "3");
+        assert!(!updated.to_string().contains(time));
+        assert_eq!(stored_after(Action::Delete(Preconditions::default())), None);
     }
 }
