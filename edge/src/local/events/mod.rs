@@ -107,7 +107,11 @@ impl Events {
         let asker = async || {
             Ok::<_, Reply>(Asker { caller: server.identify(&credential).await?, credential: credential.clone() })
         };
-        let known = server.known(&credential);
+        let mut known = server.known(&credential);
+        // The writer of what is folded may come with a new token.
+        if known.is_none() && self.queue.read().has_name(&write.namespace, &write.name) {
+            known = Some(server.identify(&credential).await?);
+        }
         let writer = known.as_ref().map(Caller::stored_name);
         let is_behind =
             self.queue.read().must_take(writer.as_deref(), &write.namespace, &write.name, write.is_counted_create);
@@ -265,7 +269,7 @@ impl Events {
             || self.authorizer.allows(caller, &Attributes::new("list", &Group::Core.resource(), namespace, ""))
     }
 
-    pub async fn waiting_in(&self, group: Group, scope: &Scope) -> Result<Shown, Status> {
+    pub async fn waiting_in(&self, group: Group, scope: &Scope) -> Result<Shown, Reply> {
         if self.queue.read().len() == 0 {
             return Ok(Shown::default());
         }

@@ -244,6 +244,11 @@ impl Queue {
         self.slots.iter().find(|(_, slot)| has_it(slot)).map(|(&serial, slot)| (serial, unpack(&slot.packed)))
     }
 
+    /// If so, [`Queue::must_take`] needs to know the writer.
+    pub fn has_name(&self, namespace: &str, name: &str) -> bool {
+        self.find(namespace, name).is_some()
+    }
+
     /// Whether a write must go through the queue even if the link is up: it must not overtake its Event, or overwrite
     /// what is folded. `is_counted_create` says that it creates an Event which has happened more than once.
     pub fn must_take(&self, writer: Option<&str>, namespace: &str, name: &str, is_counted_create: bool) -> bool {
@@ -274,14 +279,13 @@ impl Queue {
         can_fold.then(|| Change { added: vec![folded], ..Change::remove(serial) })
     }
 
-    /// The cluster has taken `waiting`, which had this serial number.
+    /// The cluster has taken `waiting`, which had this serial number. Its record takes no room from those that wait.
     pub fn arrive(&self, serial: Serial, waiting: Waiting) -> Change {
         let is_kept = self.has(serial) && waiting.folded > 0;
         let kept = is_kept.then_some(Waiting { has_arrived: true, ..waiting });
-        Change {
-            added: kept.into_iter().filter(|it| it.encoded_len() <= MAX_EVENT).collect(),
-            ..Change::remove(serial)
-        }
+        let others = self.waiting().filter(|(other, _)| **other != serial);
+        let room = MAX_BYTES.saturating_sub(others.map(|(_, slot)| slot.packed.len()).sum()).min(MAX_EVENT);
+        Change { added: kept.into_iter().filter(|it| it.encoded_len() <= room).collect(), ..Change::remove(serial) }
     }
 
     /// For when the cluster has let them expire.
@@ -402,6 +406,35 @@ mod tests {
             make(&mut queue, Change::refused(serial));
         }
         assert_eq!((queue.token_of("edge"), queue.losses.refused + queue.losses.overflowed), (None, 100));
+    }
+
+    #[test]
+    fn the_record_of_one_that_has_arrived_is_kept_only_if_it_fits() {
+        for (spare, is_kept) in [(0, false), (2, true)] {
+            let mut queue = Queue::default();
+            let add = |queue: &mut Queue, new| {
+                let change = queue.create(new).unwrap();
+                make(queue, change);
+            };
+            add(&mut queue, waiting(0, "folded"));
+            add(&mut queue, waiting(1, "folded"));
+            let filler = |name: usize, size: usize| waiting(name, &format!("{name:size$}"));
+            while MAX_BYTES - queue.bytes() > 60_000 {
+                let name = 1 + queue.len();
+                add(&mut queue, filler(name, 30_000));
+            }
+            let overhead = filler(100, 30_000).encoded_len() - 30_000;
+            let rest = MAX_BYTES - queue.bytes() - overhead - spare;
+            add(&mut queue, filler(100, rest));
+            assert_eq!(queue.bytes(), MAX_BYTES - spare);
+
+            let others = queue.len() - 1;
+            let (serial, first) = queue.first(|_, _| true).unwrap();
+            let change = queue.arrive(serial, first);
+            make(&mut queue, change);
+            assert_eq!((queue.len(), queue.losses.overflowed), (others, 0));
+            assert_eq!(queue.has_name("default", "1"), is_kept);
+        }
     }
 
     proptest! {

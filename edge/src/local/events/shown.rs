@@ -9,7 +9,7 @@ use holdfast_proto::api::object::{Header, Record, key};
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::api::table::{age, column};
-use holdfast_proto::wire::Kinds;
+use holdfast_proto::wire::{Kinds, Reply};
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -76,8 +76,11 @@ impl Shown {
     }
 
     /// Takes one of `room`'s permits for each byte of these Events, and of their copy in the answer.
-    pub fn take_room(mut self, room: Arc<Semaphore>) -> Result<Self, Status> {
-        let busy = |_| Status::too_many(format!("this edge holds {ROOM} bytes of unread lists of Events, its limit"));
+    pub fn take_room(mut self, room: Arc<Semaphore>) -> Result<Self, Reply> {
+        let busy = |_| {
+            let full = Status::too_many(format!("this edge holds {ROOM} bytes of unread lists of Events, its limit"));
+            Reply { retry_after: 1, ..full.into() }
+        };
         self.room = Some(room.try_acquire_many_owned(2 * self.bytes as u32).map_err(busy)?);
         Ok(self)
     }

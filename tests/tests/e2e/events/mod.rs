@@ -212,6 +212,19 @@ async fn counts_add_up_after_lost_replies_a_kill_and_repeats_of_what_was_folded(
     first["count"] = 2.into();
     edge.api.post(CORE, &first).await.ok();
     assert_eq!(counts(&edge, "again").await, [2]);
+
+    // The repeat comes with a token that the edge has not seen.
+    let till = edge.api.with_token(&world.cluster.account("till", &writer_rules()).await);
+    till.post(CORE, &event("till", "", 0)).await.expect(201);
+    edge.cut().await;
+    for number in 0..5 {
+        till.post(CORE, &event(&format!("till-{number}"), "rotated", 0)).await.expect(202);
+    }
+    edge.reconnect().await;
+    assert_eq!(counts(&edge, "rotated").await, [5]);
+    let till = edge.api.with_token(&world.cluster.token("default", "till").await);
+    repeat(&till, &format!("{CORE}/till-0"), json!({ "count": 2 })).await.ok();
+    assert_eq!(counts(&edge, "rotated").await, [6]);
 }
 
 #[tokio::test]
