@@ -9,6 +9,7 @@ use super::respond::{self, Response};
 use crate::local::events::Shown;
 use crate::replica::Replica;
 use crate::replica::reading::cursor::{Cursor, Scan};
+use crate::serve::unread::Pieces;
 use crate::store;
 
 pub struct List {
@@ -52,18 +53,23 @@ impl List {
     }
 
     /// The first piece is read at once, so that trouble in a short list is a clean error.
-    pub fn respond(mut self, replica: Replica) -> store::Result<Response> {
+    pub fn respond(mut self, replica: Replica, mut pieces: Pieces) -> store::Result<Response> {
         let first = self.next()?;
         if self.scan.done {
             return Ok(respond::json(first));
         }
+        let first = match pieces.admit(first) {
+            Ok(first) => first,
+            Err(full) => return Ok(respond::reply(full)),
+        };
         Ok(respond::json_stream(async_stream::try_stream! {
-            yield first.into();
+            yield first;
             while !self.scan.done {
+                pieces.wait_for_room().await;
                 let piece;
                 (piece, self) = replica.read(move || (self.next(), self)).await;
                 let piece = piece.inspect_err(|error| replica.report(self.cursor.subscription.id, error));
-                yield piece.map_err(io::Error::other)?.into();
+                yield pieces.count(piece.map_err(io::Error::other)?);
             }
         }))
     }

@@ -15,7 +15,6 @@ mod render;
 mod respond;
 mod reviews;
 mod router;
-mod unread;
 mod websocket;
 mod write_options;
 

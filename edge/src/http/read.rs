@@ -61,10 +61,11 @@ fn write(
     let mut response = match request.verb {
         Verb::Get => get(&cursor, renderer, waiting)?,
         Verb::List => {
-            List::new(cursor, renderer, request, waiting.clone())?.respond(server.upstream.replica.clone())?
+            let list = List::new(cursor, renderer, request, waiting.clone())?;
+            list.respond(server.upstream.replica.clone(), server.unread.pieces_for(&read.caller))?
         }
         Verb::Watch => match server.watch(read, cursor, request.watch, renderer)? {
-            Ok(events) => respond::json_stream(events.map(|bytes| Ok(bytes.into()))),
+            Ok(events) => respond::json_stream(events.map(Ok)),
             Err(status) => respond::reply(status.into()),
         },
     };

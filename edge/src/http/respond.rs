@@ -1,7 +1,9 @@
 //! HTTP responses.
 
 use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
@@ -12,7 +14,9 @@ use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER, WARNING};
 use http::{HeaderValue, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
-use hyper::body::Frame;
+use hyper::body::{Body, Frame, SizeHint};
+
+use crate::serve::unread;
 
 pub type Response = http::Response<UnsyncBoxBody<Bytes, io::Error>>;
 
@@ -69,16 +73,46 @@ pub fn add_warnings(response: &mut Response, warnings: &[String]) {
 
 /// Keeps `guard` until the last byte of the body has been sent, or the client is gone.
 pub fn holding(response: Response, guard: Arc<impl Send + Sync + 'static>) -> Response {
-    struct Held<G> {
-        bytes: Bytes,
-        _guard: G,
+    response.map(|body| Holding { body, guard }.boxed_unsync())
+}
+
+/// Unlike `map_frame`, it keeps the body's size.
+struct Holding<G> {
+    body: UnsyncBoxBody<Bytes, io::Error>,
+    guard: Arc<G>,
+}
+
+impl<G: Send + Sync + 'static> Body for Holding<G> {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        let frame = Pin::new(&mut self.body).poll_frame(context);
+        frame.map_ok(|frame| frame.map_data(|bytes| unread::holding(bytes, self.guard.clone())))
     }
-    impl<G> AsRef<[u8]> for Held<G> {
-        fn as_ref(&self) -> &[u8] {
-            &self.bytes
-        }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
     }
-    let hold =
-        move |frame: Frame<Bytes>| frame.map_data(|bytes| Bytes::from_owner(Held { bytes, _guard: guard.clone() }));
-    response.map(|body| body.map_frame(hold).boxed_unsync())
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_held_answer_keeps_its_size_and_its_bytes_keep_the_guard() {
+        let guard = Arc::new(());
+        let mut body = holding(json(vec![0; 100]), guard.clone()).into_body();
+        assert_eq!(body.size_hint().exact(), Some(100));
+        let frame = body.frame().await;
+        drop(body);
+        assert_eq!(Arc::strong_count(&guard), 2);
+        drop(frame);
+        assert_eq!(Arc::strong_count(&guard), 1);
+    }
 }

@@ -8,14 +8,13 @@ use holdfast_proto::wire::{self, Credential, Reply, Verb, aggregated_name};
 use http::header::LOCATION;
 use http::request::Parts;
 use http::{Method, Request};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 
 use super::accept::{DiscoveryShape, negotiate_discovery};
 use super::forward::{self, Bodies};
 use super::options::{self, not_acceptable};
 use super::path::{self, Route};
 use super::respond::{self, Response};
-use super::unread::Unread;
 use super::{credential, events, guard, leases, read, reviews, websocket, write_options};
 use crate::auth::{Caller, Door};
 use crate::local::events::{Group, Write};
@@ -49,7 +48,6 @@ pub struct Metaserver {
     metrics: Metrics,
     pins: Vec<Arc<Pinned>>,
     bodies: Bodies,
-    unread: Unread,
 }
 
 impl Metaserver {
@@ -60,15 +58,7 @@ impl Metaserver {
         metrics: Metrics,
         pins: Vec<Arc<Pinned>>,
     ) -> Self {
-        Self {
-            server: server.into(),
-            local,
-            shortcut,
-            metrics,
-            pins,
-            bodies: Bodies::default(),
-            unread: Unread::default(),
-        }
+        Self { server: server.into(), local, shortcut, metrics, pins, bodies: Bodies::default() }
     }
 
     pub(super) async fn handle(self: Arc<Self>, request: Request<Incoming>, door: Door) -> Response {
@@ -81,12 +71,21 @@ impl Metaserver {
         let mut response = self.route(route, door, &head, body).await.unwrap_or_else(respond::reply);
         // A write has had its effect by now, and no other client may keep the one with a certificate from its answers.
         if head.method == Method::GET && door != Door::Certified {
-            response = self.unread.admit(response);
+            response = self.admit(response);
         }
         if is_read {
             self.metrics.count_read(response.extensions().get().copied().unwrap_or(Source::Refused), response.status());
         }
         response
+    }
+
+    /// Gives an answer that is in memory as a whole, or a 429 in its place. A stream counts its own pieces.
+    fn admit(&self, response: Response) -> Response {
+        match self.server.unread.take(response.body().size_hint().lower() as usize) {
+            Ok(Some(room)) => respond::holding(response, Arc::new(room)),
+            Ok(None) => response,
+            Err(full) => respond::reply(full),
+        }
     }
 
     async fn route(&self, route: Route, door: Door, head: &Parts, body: Incoming) -> Result<Response, Reply> {

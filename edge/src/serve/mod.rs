@@ -13,6 +13,7 @@ pub mod reading;
 pub(crate) mod report;
 pub(crate) mod server;
 pub mod source;
+pub(crate) mod unread;
 pub(crate) mod upstream;
 pub mod watch;
 pub(crate) mod watching;

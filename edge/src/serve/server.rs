@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures::Stream;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
@@ -15,6 +16,7 @@ use tokio::time::Instant;
 use super::callers::{self, Callers, Conclusion, Recognized};
 use super::extension::{Extension, View};
 use super::reading::{Input, Reading, Step};
+use super::unread::Unread;
 use super::upstream::{Answer, Upstream, warning};
 use super::watch::{Watch, WatchOptions};
 use super::watching::{self, Sink};
@@ -65,6 +67,7 @@ struct Errand<F> {
 
 pub struct Server {
     pub upstream: Upstream,
+    pub unread: Unread,
     extension: Option<Box<dyn Extension>>,
     callers: Callers,
     watches: Arc<Semaphore>,
@@ -72,7 +75,13 @@ pub struct Server {
 
 impl Server {
     pub fn new(upstream: Upstream, extension: Option<Box<dyn Extension>>) -> Self {
-        Self { upstream, extension, callers: Callers::default(), watches: Semaphore::new(MAX_WATCHES).into() }
+        Self {
+            upstream,
+            unread: Unread::default(),
+            extension,
+            callers: Callers::default(),
+            watches: Semaphore::new(MAX_WATCHES).into(),
+        }
     }
 
     pub async fn identify(&self, credential: &Credential) -> Result<Caller, Reply> {
@@ -243,13 +252,13 @@ impl Server {
         cursor: Cursor,
         options: WatchOptions,
         sink: S,
-    ) -> store::Result<Result<impl Stream<Item = Vec<u8>> + Send + use<S>, Status>> {
+    ) -> store::Result<Result<impl Stream<Item = Bytes> + Send + use<S>, Status>> {
         let place = match self.place_for_watch() {
             Ok(place) => place,
             Err(status) => return Ok(Err(status)),
         };
         let watch = Watch::new(read, cursor, options, &self.upstream.replica.catalog())?;
-        Ok(Ok(watching::follow(self.upstream.clone(), watch, sink, place)))
+        Ok(Ok(watching::follow(self.upstream.clone(), watch, sink, self.unread.pieces_for(&read.caller), place)))
     }
 }
 

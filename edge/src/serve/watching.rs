@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures::Stream;
 use holdfast_proto::api::status::Status;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
+use super::unread::{Pieces, is_large};
 use super::upstream::Upstream;
 use super::watch::{Event, Progress, Watch, WatchOptions};
 use crate::store;
@@ -32,15 +34,21 @@ pub fn follow(
     Upstream { replica, link }: Upstream,
     mut watch: Watch,
     mut sink: impl Sink,
+    mut pieces: Pieces,
     place: OwnedSemaphorePermit,
-) -> impl Stream<Item = Vec<u8>> + Send + 'static {
+) -> impl Stream<Item = Bytes> + Send + 'static {
     let (mut changes, options) = (replica.changes(), watch.options);
     let deadline = deadline(options);
     let next_alarm = move || deadline.min(Instant::now() + BOOKMARK_INTERVAL);
     async_stream::stream! {
         let _place = place;
         let mut alarm = std::pin::pin!(tokio::time::sleep_until(next_alarm()));
+        // A watch of small events goes on while other clients leave no room. A new one may begin with large ones.
+        let mut was_large = None;
         loop {
+            if was_large != Some(false) && watch.needs_store(&replica.catalog()) {
+                pieces.wait_for_room().await;
+            }
             let catalog = changes.borrow_and_update().clone();
             let needs_store = watch.needs_store(&catalog);
             let step = move || (watch.step(&catalog, |event| sink.event(event)), watch, sink);
@@ -60,7 +68,10 @@ pub fn follow(
                 }
                 alarm.as_mut().reset(next_alarm());
             }
-            let bytes = sink.take();
+            let bytes = pieces.count(sink.take());
+            if !bytes.is_empty() || was_large.is_none() {
+                was_large = Some(is_large(&bytes));
+            }
             if !bytes.is_empty() {
                 yield bytes;
             }

@@ -381,9 +381,12 @@ async fn answers_that_nobody_reads_share_a_limit() {
     let world = World::with(&access(&[rule("", "configmaps events", "*")]), &[]).await;
     let edge = world.edge("a").await;
     let large = format!("{CONFIGMAPS}/large");
-    let configmap = json!({ "metadata": { "name": "large" }, "data": { "of": "a".repeat(1_000_000) } });
-    world.admin.post(CONFIGMAPS, &configmap).await.ok();
-    edge.api.get(&large).await.expect(200);
+    for name in ["large"].map(String::from).into_iter().chain((1..10).map(|number| format!("large-{number}"))) {
+        let configmap = json!({ "metadata": { "name": name }, "data": { "of": "a".repeat(1_000_000) } });
+        world.admin.post(CONFIGMAPS, &configmap).await.ok();
+    }
+    let listed = edge.api.items(CONFIGMAPS).await;
+    assert!(edge.api.get(&large).await.header("content-length").is_some());
     let event = |number: usize| json!({ "metadata": { "generateName": "a" }, "involvedObject": { "name": "a" }, "message": format!("{number:60000}") });
     edge.api.post(EVENTS, &event(0)).await.ok();
     edge.wait_for_permit("list").await;
@@ -392,7 +395,10 @@ async fn answers_that_nobody_reads_share_a_limit() {
         edge.api.post(EVENTS, &event(number)).await.expect(202);
     }
 
-    for (path, clients) in [(large, 40), (format!("{EVENTS}?fieldSelector=involvedObject.name=a"), 8)] {
+    let waiting = format!("{EVENTS}?fieldSelector=involvedObject.name=a");
+    let watch = format!("{CONFIGMAPS}?watch=true&resourceVersion=0");
+    let cases = [(&*large, 40, &large), (CONFIGMAPS, 40, &large), (&watch, 40, &large), (&waiting, 8, &waiting)];
+    for (path, clients, probe) in cases {
         let mut stalled = Vec::new();
         for _ in 0..clients {
             let mut socket = TcpStream::connect(edge.setup.listen).await.unwrap();
@@ -401,9 +407,11 @@ async fn answers_that_nobody_reads_share_a_limit() {
             socket.write_all(requests.as_bytes()).await.unwrap();
             stalled.push(socket);
         }
-        until("there is no room", async || edge.api.get(&path).await.code == 429).await;
+        let is_refused = |answer: Answer| answer.code == 429 && answer.header("retry-after").is_some();
+        until("there is no room", async || is_refused(edge.api.get(probe).await)).await;
         edge.api.get("/version").await.expect(200);
         drop(stalled);
-        until("there is room again", async || edge.api.get(&path).await.code == 200).await;
+        until("there is room again", async || edge.api.get(probe).await.code == 200).await;
     }
+    assert!(edge.api.items(CONFIGMAPS).await == listed);
 }
