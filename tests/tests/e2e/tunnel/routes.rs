@@ -105,7 +105,7 @@ async fn any_replica_finds_the_edge_also_just_after_it_has_moved() {
 
     let leases = "/apis/coordination.k8s.io/v1/namespaces/holdfast/leases";
     let dead = json!({ "holderIdentity": free_address(), "renewTime": "2020-01-01T00:00:00.000000Z" });
-    let metadata = json!({ "name": "dead", "labels": { "holdfast.io/replica": "true" } });
+    let metadata = json!({ "name": "holdfast-replica-dead", "labels": { "holdfast.io/replica": "true" } });
     bench.world.admin.post(leases, &json!({ "metadata": metadata, "spec": dead })).await.ok();
     second.process.signal(nix::sys::signal::Signal::SIGTERM);
     second.process.exit().await;
