@@ -165,6 +165,10 @@ impl Cluster {
         self.apiserver = None;
     }
 
+    pub fn stop_etcd(&mut self) {
+        self.etcd = None;
+    }
+
     async fn etcdctl(&self, arguments: &[&str]) {
         let mut etcdctl = self.command(tool("etcdctl").await);
         etcdctl.arg(format!("--endpoints=http://{}", self.etcd_addresses[0])).args(arguments);

@@ -46,16 +46,22 @@ impl Warden {
         if *caller == Caller::Kubelet {
             return Verdict::Allowed;
         }
+        let session = Session::new(caller, call);
+        // The apiserver puts no read to admission.
+        let is_read = call.action == Action::Log;
         match self.authorize(caller, credential, call).await {
-            // The apiserver puts no read to admission.
-            Verdict::Allowed if call.action != Action::Log => self.admit(credential, &Session::new(caller, call)).await,
-            verdict => verdict,
+            Ok(false) => Verdict::Denied,
+            Ok(true) if is_read => Verdict::Allowed,
+            Ok(true) => self.admit(credential, &session).await,
+            Err(why) if !Permit::both(caller, call).iter().any(|it| self.holds(it)) => Verdict::Unknown(why),
+            Err(_) if is_read => Verdict::Allowed,
+            Err(why) if why.is_unavailable() => self.recall(&session, why),
+            Err(_) => self.admit(credential, &session).await,
         }
     }
 
-    /// A policy can go by the pod, the container and the command, so offline only the very same session passes again.
     async fn admit(self: &Arc<Self>, credential: &Credential, session: &Session) -> Verdict {
-        match admission::ask(&self.upstream, credential, &session.target).await {
+        match self.ask_admission(credential, session).await {
             Ok(Admission::Admitted) => {
                 self.change(|permits| permits.admit(session)).await;
                 Verdict::Allowed
@@ -64,31 +70,58 @@ impl Warden {
                 self.change(|permits| permits.withdraw(session)).await;
                 Verdict::Refused(reply)
             }
-            Err(why) if !why.is_unavailable() => Verdict::Refused(why.into_reply()),
-            Err(_) if self.permits.lock().admitted().contains(session) => Verdict::Allowed,
-            Err(why) => Verdict::Unknown(why),
+            Err(why) if why.is_unavailable() => self.recall(session, why),
+            Err(why) => Verdict::Refused(why.into_reply()),
         }
     }
 
-    async fn authorize(self: &Arc<Self>, caller: &Caller, credential: &Credential, call: &Call) -> Verdict {
+    /// A policy can go by the pod, the container and the command, so in an outage only the very same session passes again.
+    fn recall(&self, session: &Session, outage: Failure) -> Verdict {
+        if self.was_admitted(session) { Verdict::Allowed } else { Verdict::Unknown(outage) }
+    }
+
+    /// An error is no verdict.
+    async fn ask_admission(&self, credential: &Credential, session: &Session) -> Result<Admission, Failure> {
+        let ask = || admission::ask(&self.upstream, credential, &session.target);
+        if self.was_admitted(session) {
+            admission::make_sure(ask, access::check_ready(&self.upstream)).await
+        } else {
+            ask().await
+        }
+    }
+
+    /// An error is no verdict.
+    async fn authorize(
+        self: &Arc<Self>,
+        caller: &Caller,
+        credential: &Credential,
+        call: &Call,
+    ) -> Result<bool, Failure> {
         let [wide, narrow] = Permit::both(caller, call);
         match tokio::join!(self.review(&wide, credential), self.review(&narrow, credential)) {
             (_, Ok(false)) => {
                 self.note([(&wide, false), (&narrow, false)]).await;
-                Verdict::Denied
+                Ok(false)
             }
             (Err(_), Ok(true)) => {
                 self.note([(&narrow, true)]).await;
-                Verdict::Allowed
+                Ok(true)
             }
             (Ok(for_all), Ok(true)) => {
                 self.note([(&wide, for_all), (&narrow, !for_all)]).await;
-                Verdict::Allowed
+                Ok(true)
             }
-            (_, Err(why)) if why.is_answer() => Verdict::Denied,
-            (_, Err(_)) if [wide, narrow].iter().any(|it| self.permits.lock().all().contains(it)) => Verdict::Allowed,
-            (_, Err(why)) => Verdict::Unknown(why),
+            (_, Err(why)) if why.is_answer() => Ok(false),
+            (_, Err(why)) => Err(why),
         }
+    }
+
+    fn holds(&self, permit: &Permit) -> bool {
+        self.permits.lock().all().contains(permit)
+    }
+
+    fn was_admitted(&self, session: &Session) -> bool {
+        self.permits.lock().admitted().contains(session)
     }
 
     pub fn rights_of(&self, caller: &Caller) -> Vec<Attributes> {
@@ -100,8 +133,7 @@ impl Warden {
 
     /// An error is no verdict.
     async fn review(&self, permit: &Permit, credential: &Credential) -> Result<bool, Failure> {
-        let is_held = self.permits.lock().all().contains(permit);
-        access::review_of(&self.upstream, credential, &permit.attributes(), is_held).await
+        access::review_of(&self.upstream, credential, &permit.attributes(), self.holds(permit)).await
     }
 
     async fn note<const N: usize>(self: &Arc<Self>, verdicts: [(&Permit, bool); N]) {
@@ -162,12 +194,7 @@ impl Warden {
         if stored::pod(&self.upstream.replica, &self.node_name, &session.namespace, &session.pod).await.is_none() {
             return Ok(false);
         }
-        let ask = async || admission::ask(&self.upstream, &credential, &session.target).await;
-        if ask().await? == Admission::Admitted {
-            return Ok(true);
-        }
-        access::check_ready(&self.upstream).await?;
-        Ok(ask().await? == Admission::Admitted)
+        Ok(self.ask_admission(&credential, session).await? == Admission::Admitted)
     }
 
     async fn still_holds(&self, permit: &Permit) -> Result<bool, Failure> {

@@ -6,6 +6,7 @@ use serde_json::json;
 
 use super::kubelet::Kubelet;
 use super::{Bench, PODS, upgrade};
+use crate::at_most;
 
 fn exec(pod: &str) -> String {
     format!("{PODS}/{pod}/exec?command=sh&stdout=true")
@@ -107,7 +108,7 @@ async fn forbid(bench: &Bench, name: &str, resource: &str, expression: &str, exa
 
 #[tokio::test]
 async fn admission_holds_on_the_device_for_all_but_root_and_cutting_the_link_widens_nothing() {
-    let bench = Bench::start().await;
+    let mut bench = Bench::start().await;
     let mut a = bench.node("a").await;
     bench.create_pod("vault", "a").await;
     a.root.get("/api/v1/pods?fieldSelector=spec.nodeName=a").await.ok();
@@ -136,6 +137,11 @@ async fn admission_holds_on_the_device_for_all_but_root_and_cutting_the_link_wid
     forbid(&bench, "no-date", "pods/exec", "object.command[0] != 'date'", &run("date")).await;
     let file = a.edge.setup.data.join("permits.json");
     until("its permit is gone", async || !std::fs::read_to_string(&file).unwrap().contains("date")).await;
+
+    // An apiserver without its etcd still authorises, but is an outage all the same.
+    bench.world.cluster.stop_etcd();
+    at_most(20, upgrade(&technician, &allowed[0])).await.unwrap();
+    upgrade(&technician, &run("sh")).await.unwrap_err().expect(422);
     a.edge.restart_offline().await;
     for path in &allowed {
         upgrade(&technician, path).await.unwrap();
