@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use holdfast_common::{process, tls};
+use holdfast_common::{process, relay, tls};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -111,6 +111,7 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     admin.set_ready(true);
     tracing::info!(address = %listener.local_addr()?, "the hub listens");
     Arc::new(hub).serve(listener).await;
+    relay::end_sessions().await;
     replicas.leave().await;
     Ok(())
 }

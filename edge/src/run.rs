@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures::FutureExt;
-use holdfast_common::process;
+use holdfast_common::{process, relay};
 use sd_notify::NotifyState;
 
 use crate::data_dir::DataDir;
@@ -124,7 +124,8 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         () = replica.keep_time() => anyhow::bail!("the replica has stopped"),
         () = terminated => tracing::info!("stopping"),
     }
-    let _ = tokio::time::timeout(Duration::from_secs(2), replica.stop(link.silent_for())).await;
+    let stop_replica = tokio::time::timeout(Duration::from_secs(2), replica.stop(link.silent_for()));
+    let _ = tokio::join!(stop_replica, relay::end_sessions());
     Ok(())
 }
 

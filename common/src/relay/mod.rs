@@ -4,6 +4,8 @@ mod frames;
 mod splice;
 
 use std::error::Error;
+use std::sync::LazyLock;
+use std::time::Duration;
 
 use http::header::{HOST, SEC_WEBSOCKET_PROTOCOL};
 use http::request::Parts;
@@ -13,7 +15,10 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::io::InspectReader;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
+use self::splice::splice_until;
 pub use self::splice::{Upgraded, splice};
 
 /// How a client that cannot set headers gives its token.
@@ -32,6 +37,13 @@ const PASSED_HEADERS: [&str; 11] = [
     "user-agent",
     "x-stream-protocol-version",
 ];
+
+/// How long a process that stops waits for its clients to take their last bytes.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+/// All that this process has joined, and what ends them.
+static SESSIONS: LazyLock<TaskTracker> = LazyLock::new(TaskTracker::new);
+static STOP: LazyLock<CancellationToken> = LazyLock::new(CancellationToken::new);
 
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
@@ -96,11 +108,18 @@ where
 
 /// Splices a client to `server`, once it has been sent the response that upgrades it.
 pub fn join(client: OnUpgrade, server: impl Socket, upgraded: Upgraded) {
-    tokio::spawn(async move {
+    SESSIONS.spawn(async move {
         if let Ok(client) = client.await {
-            splice(TokioIo::new(client), server, upgraded).await;
+            splice_until(TokioIo::new(client), server, upgraded, STOP.child_token()).await;
         }
     });
+}
+
+/// For a process that is about to exit. A client of `exec` would take a socket that merely closes for success.
+pub async fn end_sessions() {
+    STOP.cancel();
+    SESSIONS.close();
+    let _ = tokio::time::timeout(FAREWELL, SESSIONS.wait()).await;
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 //! a slow link. Whatever it is sent then resets the socket, and those are lost. Clients ping every five seconds, so their
 //! pings are answered here, on their side of the link.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -14,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::Socket;
 use super::frames::{self, Piece, Protocol, Splitter};
@@ -79,12 +81,19 @@ async fn close(mut to: impl AsyncWrite + Unpin, last: &[u8], ending: Ending) -> 
 
 struct Splice {
     upgraded: Upgraded,
-    /// When the server was last read from.
+    /// When the client last took output of the server.
     last_output: Mutex<Instant>,
+    /// The server is not read from meanwhile, so it may have output waiting.
+    is_writing: AtomicBool,
+    stop: CancellationToken,
     pongs: mpsc::Sender<Bytes>,
 }
 
 impl Splice {
+    fn is_server_silent(&self) -> bool {
+        !self.is_writing.load(Ordering::Relaxed) && self.last_output.lock().elapsed() >= SILENCE
+    }
+
     async fn copy_input(&self, mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> Ending {
         let mut splitter = Splitter::new(self.upgraded.protocol);
         loop {
@@ -94,9 +103,7 @@ impl Splice {
             let mut passed = Vec::new();
             while let Some(piece) = splitter.next_piece() {
                 match piece {
-                    Piece::Ping { pong, .. } if self.last_output.lock().elapsed() < SILENCE => {
-                        _ = self.pongs.try_send(pong)
-                    }
+                    Piece::Ping { pong, .. } if !self.is_server_silent() => _ = self.pongs.try_send(pong),
                     piece => passed.extend_from_slice(piece.bytes()),
                 }
             }
@@ -116,10 +123,12 @@ impl Splice {
         let mut owes_status = self.upgraded.owes_status;
         let ending = loop {
             let mut passed = Vec::new();
+            let mut has_output = false;
             tokio::select! {
+                () = self.stop.cancelled() => break Ending::ReaderFailed,
                 Some(pong) = pongs.recv(), if splitter.is_between_frames() => passed.extend_from_slice(&pong),
                 read = read(&mut from, &mut splitter) => match read {
-                    Ok(()) => *self.last_output.lock() = Instant::now(),
+                    Ok(()) => has_output = true,
                     Err(ending) => break ending,
                 },
             }
@@ -127,8 +136,13 @@ impl Splice {
                 owes_status &= !matches!(piece, Piece::Status(_));
                 passed.extend_from_slice(piece.bytes());
             }
+            self.is_writing.store(true, Ordering::Relaxed);
             if let Err(ending) = write(&mut to, &passed).await {
                 return ending;
+            }
+            self.is_writing.store(false, Ordering::Relaxed);
+            if has_output {
+                *self.last_output.lock() = Instant::now();
             }
         };
         if owes_status && splitter.is_between_frames() {
@@ -141,10 +155,15 @@ impl Splice {
 /// Copies both ways until the server has ended, or the client has failed. A server that takes no more input may still
 /// have output, such as an exit code, on its way.
 pub async fn splice(client: impl Socket, server: impl Socket, upgraded: Upgraded) {
+    splice_until(client, server, upgraded, CancellationToken::new()).await;
+}
+
+/// As [`splice`]. At `stop` the client is treated as if the server had failed.
+pub async fn splice_until(client: impl Socket, server: impl Socket, upgraded: Upgraded, stop: CancellationToken) {
     let (mut from_client, to_client) = io::split(client);
     let (from_server, to_server) = io::split(server);
     let (pongs, due_pongs) = mpsc::channel(MAX_PONGS);
-    let splice = Splice { upgraded, last_output: Instant::now().into(), pongs };
+    let splice = Splice { upgraded, last_output: Instant::now().into(), is_writing: false.into(), stop, pongs };
     let input = async {
         if !matches!(splice.copy_input(&mut from_client, to_server).await, Ending::ReaderFailed) {
             std::future::pending().await
@@ -194,6 +213,20 @@ mod tests {
         tokio::time::sleep(SILENCE).await;
         client.write_all(&PING).await.unwrap();
         expect(&mut server, &PING).await;
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn no_ping_reaches_a_server_whose_output_waits_for_the_client() {
+        let (mut client, mut server) = exec();
+        server.write_all(&DATA.repeat(200)).await.unwrap();
+        tokio::time::sleep(2 * SILENCE).await;
+        client.write_all(&[&PING[..], &DATA].concat()).await.unwrap();
+        expect(&mut server, &DATA).await;
+
+        // The silence counts from when the client has taken the output.
+        client.read_exact(&mut vec![0; 200 * DATA.len() + PING.len()]).await.unwrap();
+        client.write_all(&[&PING[..], &DATA].concat()).await.unwrap();
+        expect(&mut server, &DATA).await;
     }
 
     #[tokio::test(start_paused = true)]

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use holdfast_common::process;
+use holdfast_common::relay::{self, Socket};
 use holdfast_proto::api::status::Status;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_io_timeout::TimeoutWriter;
@@ -34,11 +35,13 @@ pub async fn serve(metaserver: Arc<Metaserver>, listener: TcpListener, tls: Opti
         let socket = process::accept(&listener).await;
         match connections.clone().try_acquire_owned() {
             Ok(place) => {
+                // An upgraded socket outlasts its conversation.
+                let socket = relay::holding(socket, place);
                 let conversation = match &tls {
                     None => converse(metaserver.clone(), socket, Door::Plain).boxed(),
                     Some(tls) => converse_securely(metaserver.clone(), tls.accept(socket)).boxed(),
                 };
-                tokio::spawn(conversation.map(|()| drop(place)));
+                tokio::spawn(conversation);
             }
             Err(_) if tls.is_none() => turn_away(socket).await,
             Err(_) => {}
@@ -46,14 +49,14 @@ pub async fn serve(metaserver: Arc<Metaserver>, listener: TcpListener, tls: Opti
     }
 }
 
-async fn converse_securely(metaserver: Arc<Metaserver>, handshake: Accept<TcpStream>) {
+async fn converse_securely(metaserver: Arc<Metaserver>, handshake: Accept<impl Socket>) {
     if let Ok(Ok(socket)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await {
         let door = if socket.get_ref().1.peer_certificates().is_some() { Door::Certified } else { Door::Tls };
         converse(metaserver, socket, door).await;
     }
 }
 
-async fn converse(metaserver: Arc<Metaserver>, socket: impl AsyncRead + AsyncWrite + Send + 'static, door: Door) {
+async fn converse(metaserver: Arc<Metaserver>, socket: impl Socket, door: Door) {
     let mut socket = TimeoutWriter::new(socket);
     socket.set_timeout(Some(WRITE_TIMEOUT));
     let handler =

@@ -52,6 +52,7 @@ fn answer(node: &str, mut request: Request<Incoming>) -> http::Result<Response<B
             to.shutdown().await.ok()
         });
         let response = Response::builder().status(101).header("connection", "Upgrade").header("upgrade", protocol);
+        let response = response.header("x-stream-protocol-version", "v4.channel.k8s.io");
         return response.body(body(stream::empty().boxed()));
     }
     let first = stream::iter([format!("{node} {}", request.uri()).into()]);

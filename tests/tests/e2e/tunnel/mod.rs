@@ -2,6 +2,7 @@
 
 mod console;
 mod door;
+mod endings;
 mod kubelet;
 mod routes;
 
