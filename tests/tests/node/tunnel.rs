@@ -64,7 +64,20 @@ async fn a_slow_link_loses_nothing(site: &Site, shop: &Device) {
     copied.success();
     assert!(printed.stdout == content && fs::read_to_string(site.cluster.path("back")).unwrap() == content);
 
+    // At the slowest rate, these two outlast the five seconds between pings.
+    shop.link.set(Mode::Slow { bits_per_second: 64_000, round_trip: Duration::from_millis(100) });
+    let print = ["exec", "shop", "--", "sh", "-c", "busybox head -c 60000 /large; exit 3"];
+    let (first, second) = tokio::join!(
+        run(kubectl_over(site, Protocol::WebSocket, &print).await),
+        run(kubectl_over(site, Protocol::Spdy, &print).await),
+    );
+    for printed in [first, second] {
+        assert_eq!((printed.stdout.len(), printed.code), (60_000, Some(3)), "{}", printed.stderr);
+        assert!(content.starts_with(&printed.stdout));
+    }
+
     // What is cut short is no success.
+    shop.link.set(Mode::Slow { bits_per_second: 800_000, round_trip: Duration::from_millis(100) });
     let before = shop.link.bytes();
     let cut = async {
         until("the output flows", async || shop.link.bytes() > before + 100_000).await;
