@@ -55,9 +55,6 @@ impl Callers {
         F: Future<Output = Result<T, Failure>>,
     {
         let candidates: Vec<_> = self.actors.lock().iter().filter_map(Weak::upgrade).take(MAX_TRIES).collect();
-        if candidates.is_empty() {
-            return Err(Failure::unavailable("nobody follows this Secret any more"));
-        }
         for actor in candidates {
             let outcome = send(Actor::clone(&actor)).await;
             if outcome.is_err() {
@@ -67,6 +64,7 @@ impl Callers {
                 return outcome;
             }
         }
+        // This ends the informer, also if it has no caller left. One that waited for a new caller would turn that away.
         Err(Failure::answer(Status::forbidden("none of those who follow this Secret may list and watch it")))
     }
 

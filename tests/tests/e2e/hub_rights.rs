@@ -293,7 +293,21 @@ async fn a_secret_is_followed_once_as_whoever_may_read_it() {
     world.cluster.stop_apiserver();
     world.cluster.start_apiserver().await;
     world.admin.patch(&shared, &labels(json!({ "round": "2" }))).await.ok();
-    let (watch, edge) = &mut nodes[0];
+    let (mut watch, mut edge) = nodes.swap_remove(0);
+    assert_eq!(watch.next_line().await, "MODIFIED shared");
+
+    // It must do so while it has nobody to act as.
+    drop(nodes);
+    edge.cut().await;
+    until("the edges have gone", async || world.cloud.connections().await == 0.0).await;
+    world.cluster.stop_apiserver();
+    until("the informer has ended", async || {
+        world.cloud.process.log().contains("an informer has failed scope=secrets")
+    })
+    .await;
+    world.cluster.start_apiserver().await;
+    world.admin.patch(&shared, &labels(json!({ "round": "3" }))).await.ok();
+    edge.reconnect().await;
     assert_eq!(watch.next_line().await, "MODIFIED shared");
 
     // A pod that reads Secrets by a role of its own still has them offline.
