@@ -198,8 +198,8 @@ impl Owner<'_> {
         assert!(asked.code == Some(1) && asked.stdout.contains("Go on?"), "{asked:?}");
         self.run("systemctl is-active kubelet holdfast-edge").await;
         // As a volume that the kubelet has mounted.
-        self.run("mkdir /srv/volume /var/lib/kubelet/pods/mounted; touch /srv/volume/data").await;
-        self.run("mount --bind /srv/volume /var/lib/kubelet/pods/mounted").await;
+        self.run("mkdir /srv/volume; touch /srv/volume/data").await;
+        self.run("mount --bind --mkdir /srv/volume /var/lib/kubelet/pods/mounted").await;
         assert!(self.run("holdfast-edge reset").await.contains("kubectl delete edgenode/shop node/shop"));
         self.run("rm /srv/volume/data && rmdir /srv/volume").await;
         self.assert_state(before).await;
