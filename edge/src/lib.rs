@@ -3,6 +3,7 @@
 pub mod auth;
 pub mod cli;
 mod data_dir;
+mod host;
 mod http;
 mod link;
 mod local;

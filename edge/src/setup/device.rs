@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use holdfast_common::proxy::Setting;
 use socket2::{Domain, Socket, Type};
 
-use super::places::*;
-use super::runtime;
-use super::system::{self, Unit};
+use crate::host::places::*;
+use crate::host::runtime;
+use crate::host::system::{self, Unit};
 use crate::link::Enrolment;
 use crate::replica::handle::unix_time;
 

@@ -7,7 +7,7 @@ use holdfast_proto::api::labels::check_subdomain;
 use holdfast_proto::wire::Prospect;
 
 use super::device::{Device, NodeParts, Runtime};
-use super::places::*;
+use crate::host::places::*;
 
 const MAX_CLOCK_ERROR: u64 = 120;
 /// Kubernetes' own rule, in minor versions.
@@ -187,8 +187,8 @@ fn swap(node: &NodeParts) -> Option<Fault> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::runtime::Settings;
     use super::*;
+    use crate::host::runtime::Settings;
 
     fn sound() -> (Device, Prospect) {
         let settings =

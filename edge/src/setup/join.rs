@@ -13,10 +13,10 @@ use super::device::Device;
 use super::faults::{Case, Fault, fault};
 use super::journal::Journal;
 use super::own_node::OwnNode;
-use super::places::*;
 use super::plan::{File, NodePlan, Plan};
-use super::system::{self, Unit, say};
 use crate::data_dir::DataDir;
+use crate::host::places::*;
+use crate::host::system::{self, Unit, say};
 use crate::link::{Address, Inquirer, Membership, Refused, TokenSource};
 use crate::status::Status;
 

@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-use super::places::*;
 use super::plan::Plan;
-use super::runtime;
-use super::system::{self, Unit};
+use crate::host::places::*;
+use crate::host::runtime;
+use crate::host::system::{self, Unit};
 
 /// `systemctl enable` makes its links here.
 const ENABLED_UNITS: &str = "/etc/systemd/system/multi-user.target.wants";

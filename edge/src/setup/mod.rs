@@ -8,11 +8,8 @@ mod faults;
 mod join;
 mod journal;
 mod own_node;
-mod places;
 mod plan;
 mod reset;
-mod runtime;
-mod system;
 
 pub use self::join::{Wish, join};
 pub use self::reset::reset;

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::places::{DATA_DIR, TLS_LISTEN};
+use crate::host::places::{DATA_DIR, TLS_LISTEN};
 use crate::node;
 
 const TIMEOUT: Duration = Duration::from_secs(30);

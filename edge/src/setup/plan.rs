@@ -9,7 +9,7 @@ use holdfast_proto::wire::Prospect;
 use serde_json::{Value, json};
 
 use super::device::Device;
-use super::places::*;
+use crate::host::places::*;
 use crate::link::Address;
 use crate::node;
 

@@ -10,9 +10,9 @@ use anyhow::{Context, ensure};
 use holdfast_common::process::one_line;
 
 use super::journal::{Earlier, EarlierNode, Journal, KUBELET_ROOT, has_address};
-use super::places::*;
-use super::runtime;
-use super::system::{self, Unit, run_aloud, say};
+use crate::host::places::*;
+use crate::host::runtime;
+use crate::host::system::{self, Unit, run_aloud, say};
 
 const REMOVAL_ROUNDS: usize = 3;
 const BETWEEN_ROUNDS: Duration = Duration::from_secs(2);
