@@ -301,11 +301,11 @@ async fn a_secret_is_followed_once_as_whoever_may_read_it() {
     edge.cut().await;
     until("the edges have gone", async || world.cloud.connections().await == 0.0).await;
     world.cluster.stop_apiserver();
+    world.cluster.start_apiserver().await;
     until("the informer has ended", async || {
         world.cloud.process.log().contains("an informer has failed scope=secrets")
     })
     .await;
-    world.cluster.start_apiserver().await;
     world.admin.patch(&shared, &labels(json!({ "round": "3" }))).await.ok();
     edge.reconnect().await;
     assert_eq!(watch.next_line().await, "MODIFIED shared");
