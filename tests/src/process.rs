@@ -56,7 +56,12 @@ pub fn program(name: &str) -> PathBuf {
             .expect("the programs are beside this one")
             .into()
     });
-    directory.join(name)
+    arm_agent().filter(|_| name == "holdfast-edge").unwrap_or_else(|| directory.join(name))
+}
+
+/// What `tests/arm` has made to run the agent for Arm.
+pub fn arm_agent() -> Option<PathBuf> {
+    std::env::var_os("HOLDFAST_ARM_AGENT").map(Into::into)
 }
 
 /// A command that none of the user's settings reach.

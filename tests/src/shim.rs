@@ -7,20 +7,21 @@ use std::process::Command;
 use std::time::{Duration, SystemTime};
 
 use crate::edge::Setup;
-use crate::process::run;
+use crate::process::{arm_agent, run};
 
 pub struct Shim(PathBuf);
 
 impl Shim {
     pub async fn install(setup: &mut Setup) -> Self {
         let (source, library) = (crate::repository().join("tests/src/shim.c"), setup.home.join("shim.so"));
-        let mut compiler = Command::new("cc");
+        let mut compiler = Command::new(if arm_agent().is_some() { "aarch64-linux-gnu-gcc" } else { "cc" });
         compiler.args(["-shared", "-fPIC", "-o"]).args([&library, &source]);
         run(compiler).await.success();
-        setup.environment.extend(
-            [("LD_PRELOAD", &library), ("SHIM_DIR", &setup.home)]
-                .map(|(name, path)| (name.into(), path.display().to_string())),
-        );
+        let preload = match arm_agent() {
+            Some(_) => ("QEMU_SET_ENV".into(), format!("LD_PRELOAD={}", library.display())),
+            None => ("LD_PRELOAD".into(), library.display().to_string()),
+        };
+        setup.environment.extend([preload, ("SHIM_DIR".into(), setup.home.display().to_string())]);
         Self(setup.home.clone())
     }
 

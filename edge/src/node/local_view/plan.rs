@@ -128,13 +128,14 @@ impl Plan {
         }
         for (Endpoint { shape, json }, _) in wanted.iter().zip(is_placed).filter(|(_, is_placed)| !is_placed) {
             let can_take = |it: &Slice| it.is_placeholder() && it.shape.address_type == shape.address_type;
-            let index = match slices.iter().position(|it| it.shape.is_like(shape)) {
-                Some(index) => index,
-                None if let Some(index) = slices.iter().position(can_take) => {
+            let alike = slices.iter().position(|it| it.shape.is_like(shape));
+            let index = match (alike, slices.iter().position(can_take)) {
+                (Some(index), _) => index,
+                (None, Some(index)) => {
                     slices[index].shape = shape.clone();
                     index
                 }
-                None => {
+                (None, None) => {
                     let Some(sibling) = slices.first().map(|it| it.sibling(service, shape, &self.node_name)) else {
                         return;
                     };
