@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::admin::Admin;
 use crate::apiserver::ApiServer;
-use crate::controllers::{Autonomy, Dns, JoinedNodes, Limits, NodeLabels, NodeNames};
+use crate::controllers::{ADDONS, Addon, Autonomy, JoinedNodes, Limits, NodeLabels, NodeNames};
 use crate::discovery;
 use crate::dynamic::{Access, Controller, Recheck, Sharing};
 use crate::hub::{Arrivals, Hub, Members, Orphans, Reporter, Unready};
@@ -65,8 +65,10 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     background.spawn(node_names.clone().run());
     background.spawn(NodeLabels::new(api.clone(), &edges_namespace, joined.clone(), node_names.clone()).run());
     background.spawn(Autonomy::new(client.clone(), limits, joined.clone()).run());
-    background.spawn(Dns { client: client.clone() }.run());
-    let observers: Vec<Arc<dyn Observer>> = vec![members.clone(), unready, joined];
+    for name in ADDONS {
+        background.spawn(Addon { name, client: client.clone() }.run());
+    }
+    let observers: Vec<Arc<dyn Observer>> = vec![members.clone(), unready, low_on_disk, joined];
     background.spawn(watch::follow(client.clone(), observers));
     let replicas = enlist(&api, &settings).await?;
     background.spawn(replicas.clone().run());

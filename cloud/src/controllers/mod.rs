@@ -2,15 +2,15 @@
 //!
 //! Every replica runs them all. Each write is the same from any replica, or names the version that it was made for.
 
+mod addons;
 mod autonomy;
-mod dns;
 mod joined;
 mod node_labels;
 mod node_names;
 mod queue;
 
+pub use self::addons::{ADDONS, Addon};
 pub use self::autonomy::{Autonomy, Limits};
-pub use self::dns::Dns;
 pub use self::joined::JoinedNodes;
 pub use self::node_labels::NodeLabels;
 pub use self::node_names::NodeNames;

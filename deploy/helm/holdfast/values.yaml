@@ -57,6 +57,15 @@ dns:
   # Where names outside the cluster go, as IP or IP:PORT. If there are none: to the device's own resolvers.
   upstreams: []
 
+kubeProxy:
+  # Runs kube-proxy on each edge's node, for a cluster whose own does not come there or goes past the edge.
+  enabled: false
+  # If empty, Kubernetes' own image of the cluster's version.
+  image: ""
+  pullSecrets: []
+  # Members of its KubeProxyConfiguration.
+  config: {}
+
 tunnel:
   # Lets the apiserver and scrapers reach the kubelets of edges: logs, exec, port-forward and metrics.
   enabled: false

@@ -2,3 +2,10 @@
 
 /// The key of its label, whose value is `true`, and of its taint.
 pub const EDGE_LABEL: &str = "holdfast.io/edge";
+
+/// The DaemonSet of the chart's CoreDNS, in `kube-system`.
+pub const DNS_DAEMON_SET: &str = "holdfast-dns";
+
+pub fn is_dns_pod(namespace: &str, name: &str) -> bool {
+    namespace == "kube-system" && name.rsplit_once('-').is_some_and(|(owner, _)| owner == DNS_DAEMON_SET)
+}

@@ -177,7 +177,7 @@ async fn each_option_installs_and_a_mistake_is_named() {
     }
 
     let chart = repository().join("deploy/helm/holdfast");
-    for setting in ["dns.enabled=true", "tunnel.enabled=true"] {
+    for setting in ["dns.enabled=true", "kubeProxy.enabled=true", "tunnel.enabled=true"] {
         let output = cluster.run("helm", &["template", chart.to_str().unwrap(), "--set", setting]).await;
         assert!(output.stderr.contains("needs kubelet.enabled"), "{output:?}");
     }

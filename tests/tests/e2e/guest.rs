@@ -220,3 +220,22 @@ async fn helm_waits_for_no_offline_shop_and_no_upgrade_replaces_its_dns_pod() {
     upgrade("dns.enabled=false").await;
     until("it goes with the chart's value", async || admin.get(DNS).await.code == 404).await;
 }
+
+#[tokio::test]
+async fn the_hub_makes_the_charts_kube_proxy_and_no_other() {
+    let path = DNS.replace("holdfast-dns", "holdfast-kube-proxy");
+    let mut values = json!({ "kubelet": { "enabled": true } });
+    values["kubeProxy"] =
+        json!({ "enabled": true, "config": { "mode": "nftables" }, "pullSecrets": [{ "name": "a" }] });
+    let world = World::with(&values, &[]).await;
+    until("the hub has made it", async || world.admin.get(&path).await.code == 200).await;
+    let version = world.admin.get("/version").await.ok()["gitVersion"].take();
+    let image = world.admin.get(&path).await.ok()["spec"]["template"]["spec"]["containers"][0]["image"].take();
+    assert_eq!(image.as_str().unwrap().rsplit_once("/kube-proxy:").unwrap().1, version);
+    let config = world.admin.get("/api/v1/namespaces/kube-system/configmaps/holdfast-kube-proxy").await.ok();
+    assert!(config["data"]["config.json"].as_str().unwrap().contains(r#""mode":"nftables""#));
+
+    let thief = world.admin.with_token(&world.cluster.token(NAMESPACE, "holdfast-cloud").await);
+    let on_any_node = json!({ "spec": { "template": { "spec": { "nodeSelector": null } } } });
+    assert!(thief.patch(&path, &on_any_node).await.expect(403).contains("ValidatingAdmissionPolicy"));
+}

@@ -31,9 +31,27 @@ subjects:
   - {kind: ServiceAccount, name: holdfast-cloud, namespace: {{ (index . 0).Release.Namespace | quote }}}
 {{- end }}
 
-{{/* That of CoreDNS's objects. Takes (list $ namespace). */}}
-{{- define "holdfast.dns.metadata" -}}
-{{ include "holdfast.metadata" (list (index . 0) "holdfast-dns" (index . 1)) | replace "name: holdfast-cloud" "name: holdfast-dns" }}
+{{/* That of the objects of CoreDNS or of kube-proxy. Takes (list $ name namespace). */}}
+{{- define "holdfast.addon.metadata" -}}
+{{ include "holdfast.metadata" . | replace "name: holdfast-cloud" (print "name: " (index . 1)) }}
+{{- end }}
+
+{{/* Lets the hub write one DaemonSet of kube-system. Takes (list $ daemonSet role). */}}
+{{- define "holdfast.addon.rights" -}}
+{{- $metadata := include "holdfast.metadata" (list (index . 0) (index . 2) "kube-system") -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ $metadata }}
+rules:
+  # With a name, `create` allows only a server-side apply of that name.
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ index . 1 }}], verbs: [create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+{{ $metadata }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ index . 2 }}}
+subjects:
+  - {kind: ServiceAccount, name: holdfast-cloud, namespace: {{ (index . 0).Release.Namespace | quote }}}
 {{- end }}
 
 {{/* "true" if a part is on, and else empty. With `auto` it follows kubelet.enabled. Takes (list $ name). */}}

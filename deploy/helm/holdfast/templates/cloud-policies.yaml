@@ -128,14 +128,15 @@
         request.name == 'holdfast-ca' && dyn(object).type == 'kubernetes.io/tls'
       message: the hub may write only its CA and the Leases of its replicas
       reason: Forbidden
+{{- range $addon, $template := dict "dns" "holdfast.dns.daemonSet" "kube-proxy" "holdfast.kubeProxy.daemonSet" }}
 ---
-{{ include "holdfast.policy" (list $ "holdfast-cloud-dns" "") }}
+{{ include "holdfast.policy" (list $ (print "holdfast-cloud-" $addon) "") }}
   matchConstraints:
     resourceRules:
-      - {apiGroups: [apps], apiVersions: [v1], resources: [daemonsets], resourceNames: [holdfast-dns], operations: [CREATE, UPDATE]}
+      - {apiGroups: [apps], apiVersions: [v1], resources: [daemonsets], resourceNames: [holdfast-{{ $addon }}], operations: [CREATE, UPDATE]}
   matchConditions: [{{ include "holdfast.isHub" $ }}]
   validations:
-    {{- $spec := (include "holdfast.dns.daemonSet" $ | fromYaml).spec }}
+    {{- $spec := (include $template $ | fromYaml).spec }}
     - expression: >-
         oldObject != null && object.spec == oldObject.spec ||
         object.spec.updateStrategy.type == 'OnDelete' &&
@@ -144,5 +145,6 @@
         object.spec.template.metadata.?annotations.orValue({}) ==
           (oldObject == null ? {} : oldObject.spec.template.metadata.?annotations.orValue({})) &&
         object.spec.template.spec == {{ include "holdfast.literal" $spec.template.spec }}
-      message: the hub may write the DaemonSet holdfast-dns only as the chart has it
+      message: the hub may write the DaemonSet holdfast-{{ $addon }} only as the chart has it
       reason: Forbidden
+{{- end }}

@@ -40,9 +40,9 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [holdfast-cloud-nodes], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [groups], resourceNames: ["holdfast:edges"], verbs: [impersonate]}
-  # To see when DNS is turned on.
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [holdfast-dns], verbs: [get, list, watch]}
-  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [holdfast-dns], verbs: [list, watch]}
+  # To see when DNS or kube-proxy is turned on.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [holdfast-dns, holdfast-kube-proxy], verbs: [get, list, watch]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [holdfast-dns, holdfast-kube-proxy], verbs: [list, watch]}
   # To keep discovery current.
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}
   - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list, watch]}

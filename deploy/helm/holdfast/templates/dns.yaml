@@ -5,25 +5,25 @@
 {{- $upstreams := .Values.dns.upstreams | default (list "/etc/resolv.conf") | join " " }}
 apiVersion: v1
 kind: ServiceAccount
-{{ include "holdfast.dns.metadata" (list $ $namespace) }}
+{{ include "holdfast.addon.metadata" (list $ "holdfast-dns" $namespace) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-{{ include "holdfast.dns.metadata" (list $ "") }}
+{{ include "holdfast.addon.metadata" (list $ "holdfast-dns" "") }}
 rules:
   - {apiGroups: [""], resources: [namespaces, services], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-{{ include "holdfast.dns.metadata" (list $ "") }}
+{{ include "holdfast.addon.metadata" (list $ "holdfast-dns" "") }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: holdfast-dns}
 subjects:
   - {kind: ServiceAccount, name: holdfast-dns, namespace: {{ $namespace }}}
 ---
 apiVersion: v1
 kind: ConfigMap
-{{ include "holdfast.dns.metadata" (list $ $namespace) }}
+{{ include "holdfast.addon.metadata" (list $ "holdfast-dns" $namespace) }}
 data:
   Corefile: |
     . {
@@ -52,19 +52,7 @@ data:
   # The hub makes the DaemonSet from this. Helm would wait for its pods, and in a fleet some shop is always offline.
   daemonset.json: {{ include "holdfast.dns.daemonSet" $ | fromYaml | toJson | quote }}
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-{{ include "holdfast.metadata" (list $ "holdfast-cloud-dns" $namespace) }}
-rules:
-  # With a name, `create` allows only a server-side apply of that name.
-  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [holdfast-dns], verbs: [create, patch]}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-{{ include "holdfast.metadata" (list $ "holdfast-cloud-dns" $namespace) }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: holdfast-cloud-dns}
-subjects:
-  - {kind: ServiceAccount, name: holdfast-cloud, namespace: {{ .Release.Namespace | quote }}}
+{{ include "holdfast.addon.rights" (list $ "holdfast-dns" "holdfast-cloud-dns") }}
 {{- /* Helm deletes what a chart no longer has, here with every shop's DNS, unless it is marked to be kept. */}}
 {{- $present := lookup "apps/v1" "DaemonSet" $namespace "holdfast-dns" }}
 {{- if and $present (not (dig "metadata" "annotations" "helm.sh/resource-policy" "" $present)) }}

@@ -1,10 +1,11 @@
-//! Makes CoreDNS's DaemonSet from the manifest in the chart's ConfigMap.
+//! Makes the DaemonSet of CoreDNS or of kube-proxy from the manifest in the chart's ConfigMap.
 //!
 //! If Helm made it, `helm upgrade --wait` would fail while any shop is offline. An admission policy holds the hub to
 //! the chart's manifest, and the ConfigMap owns the DaemonSet, so that both go together.
 
 use anyhow::Context;
 use futures::{StreamExt, future, stream};
+use holdfast_proto::api::node::DNS_DAEMON_SET;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{Patch, PatchParams};
@@ -15,25 +16,26 @@ use super::queue::WorkQueue;
 use crate::transport::follow_object;
 
 const NAMESPACE: &str = "kube-system";
-/// Of both the ConfigMap and the DaemonSet.
-const NAME: &str = "holdfast-dns";
+pub const ADDONS: [&str; 2] = [DNS_DAEMON_SET, "holdfast-kube-proxy"];
 const MANIFEST_KEY: &str = "daemonset.json";
 
-pub struct Dns {
+pub struct Addon {
+    /// Of both the ConfigMap and the DaemonSet.
+    pub name: &'static str,
     pub client: Client,
 }
 
-impl Dns {
+impl Addon {
     pub async fn run(self) {
         let queue = WorkQueue::default();
-        let manifests = follow_object(self.config_maps(), NAME).map(drop);
+        let manifests = follow_object(self.config_maps(), self.name).map(drop);
         let daemon_sets = Api::<PartialObjectMeta<DaemonSet>>::namespaced(self.client.clone(), NAMESPACE);
-        let deletions = follow_object(daemon_sets, NAME).filter(|found| future::ready(found.is_none())).map(drop);
+        let deletions = follow_object(daemon_sets, self.name).filter(|found| future::ready(found.is_none())).map(drop);
         let follow = stream::select(manifests, deletions).for_each(|()| {
-            queue.add(NAME);
+            queue.add(self.name);
             future::ready(())
         });
-        tokio::join!(follow, queue.run("write the DaemonSet of edges' DNS", |_| self.reconcile()));
+        tokio::join!(follow, queue.run("write a DaemonSet for edges", |_| self.reconcile()));
     }
 
     fn config_maps(&self) -> Api<ConfigMap> {
@@ -41,7 +43,7 @@ impl Dns {
     }
 
     async fn reconcile(&self) -> anyhow::Result<()> {
-        let Some(config_map) = self.config_maps().get_opt(NAME).await? else { return Ok(()) };
+        let Some(config_map) = self.config_maps().get_opt(self.name).await? else { return Ok(()) };
         let Some(manifest) = config_map.data.as_ref().and_then(|data| data.get(MANIFEST_KEY)) else { return Ok(()) };
         let mut wanted: DaemonSet = serde_json::from_str(manifest).context("the chart's manifest is not valid")?;
         wanted.metadata.owner_references = Some(config_map.owner_ref(&()).into_iter().collect());
@@ -56,9 +58,9 @@ impl Dns {
             .get_or_insert_default();
 
         let daemon_sets = Api::<DaemonSet>::namespaced(self.client.clone(), NAMESPACE);
-        match daemon_sets.patch(NAME, &PatchParams::default(), &Patch::Merge(&wanted)).await {
+        match daemon_sets.patch(self.name, &PatchParams::default(), &Patch::Merge(&wanted)).await {
             Err(kube::Error::Api(status)) if status.code == 404 => {
-                daemon_sets.patch(NAME, &PatchParams::apply("holdfast-cloud"), &Patch::Apply(&wanted)).await?
+                daemon_sets.patch(self.name, &PatchParams::apply("holdfast-cloud"), &Patch::Apply(&wanted)).await?
             }
             patched => patched?,
         };
