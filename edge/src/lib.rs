@@ -4,6 +4,7 @@ pub mod auth;
 pub mod cli;
 mod data_dir;
 mod host;
+mod host_api;
 mod http;
 mod link;
 mod local;

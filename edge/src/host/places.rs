@@ -12,12 +12,16 @@ pub const JOURNAL: &str = "/var/lib/holdfast-join.json";
 pub const PROGRAM: &str = "/usr/local/bin/holdfast-edge";
 /// The package replaces this file when it is installed later, so that its program then runs.
 pub const OWN_EDGE_UNIT: &str = "/usr/lib/systemd/system/holdfast-edge.service";
+pub const OWN_HOST_UNIT: &str = "/usr/lib/systemd/system/holdfast-host.service";
+pub const KUBELET_ROOT: &str = "/var/lib/kubelet";
 pub const KUBELET_CONFIG: &str = "/etc/holdfast/kubelet.json";
 pub const KUBELET_DROP_INS: &str = "/etc/holdfast/kubelet.conf.d";
 /// It sorts first, so that a network which a DaemonSet of the cluster adds later does not take over.
 pub const NETWORK_FILE: &str = "00-holdfast.conflist";
 
 pub const EDGE_UNIT: &str = "holdfast-edge.service";
+pub const HOST_UNIT: &str = "holdfast-host.service";
+pub const CONTAINERD_UNIT: &str = "containerd.service";
 pub const KUBELET_UNIT: &str = "kubelet.service";
 
 pub const LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 10550);

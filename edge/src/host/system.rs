@@ -35,21 +35,35 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
     PROGRAM_DIRECTORIES.iter().map(|directory| Path::new(directory).join(name)).find(|path| path.is_file())
 }
 
-fn output(words: &[&str]) -> std::io::Result<std::process::Output> {
+/// Runs work that waits for programs or for the disk on a thread of its own.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+}
+
+fn output(words: &[&str], input: &str) -> std::io::Result<std::process::Output> {
     let mut command = Command::new("timeout");
     command.arg(TIMEOUT).args(words).env_clear().env("PATH", PROGRAM_DIRECTORIES.join(":"));
-    command.stdin(Stdio::null()).output()
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let stdin = child.stdin.take();
+    std::thread::scope(|scope| {
+        scope.spawn(move || stdin.map(|mut stdin| stdin.write_all(input.as_bytes())));
+        child.wait_with_output()
+    })
 }
 
 /// What it prints, whether or not it succeeds.
 pub fn ask(words: &[&str]) -> String {
-    output(words).map(|it| String::from_utf8_lossy(&it.stdout).trim().to_owned()).unwrap_or_default()
+    output(words, "").map(|it| String::from_utf8_lossy(&it.stdout).trim().to_owned()).unwrap_or_default()
 }
 
 pub fn run(words: &[&str]) -> anyhow::Result<()> {
-    let output = output(words).with_context(|| format!("cannot run {}", words.join(" ")))?;
+    run_with_input(words, "")
+}
+
+pub fn run_with_input(words: &[&str], input: &str) -> anyhow::Result<()> {
+    let output = output(words, input).with_context(|| format!("cannot run {}", words.join(" ")))?;
     let complaint = one_line(&String::from_utf8_lossy(&output.stderr));
-    ensure!(output.status.success(), "`{}` failed ({}): {complaint}", words.join(" "), output.status);
+    ensure!(output.status.success(), "`{}` failed ({}): {complaint:.1000}", words.join(" "), output.status);
     Ok(())
 }
 
@@ -70,6 +84,20 @@ impl Unit {
         let active = ["active", "activating"].contains(&&*ask(&["systemctl", "is-active", name]));
         Self { enabled: ask(&["systemctl", "is-enabled", name]) == "enabled", active }
     }
+}
+
+/// It does not wait, since the unit may be ordered after the caller's.
+pub fn restart_if_running(unit: &str) -> anyhow::Result<()> {
+    run(&["systemctl", "try-restart", "--no-block", unit])
+}
+
+/// The text of a file, which is empty if that cannot be read.
+pub fn read(path: impl AsRef<Path>) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into()
+}
+
+pub fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    extensions.iter().any(|wanted| path.extension().is_some_and(|it| it == *wanted))
 }
 
 pub fn make_directory(path: &Path) -> anyhow::Result<()> {

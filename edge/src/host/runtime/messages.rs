@@ -1,0 +1,191 @@
+//! The fields of CRI's messages that are used. Messages of one shape share a type.
+
+use std::collections::BTreeMap;
+
+use prost::Message;
+
+const SANDBOX_READY: i32 = 0;
+const CONTAINER_RUNNING: i32 = 1;
+
+/// Any message whose first field names something.
+#[derive(Message)]
+pub struct Id {
+    #[prost(string, tag = "1")]
+    pub id: String,
+}
+
+#[derive(Message)]
+pub struct Version {
+    #[prost(string, tag = "3")]
+    pub runtime_version: String,
+}
+
+#[derive(Message)]
+pub struct StatusRequest {
+    #[prost(bool, tag = "1")]
+    pub verbose: bool,
+}
+
+/// The verbose part of a status, whose values are JSON.
+#[derive(Message)]
+pub struct Info {
+    #[prost(btree_map = "string, string", tag = "2")]
+    pub info: BTreeMap<String, String>,
+}
+
+#[derive(Message)]
+pub struct PodMetadata {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, tag = "2")]
+    pub uid: String,
+    #[prost(string, tag = "3")]
+    pub namespace: String,
+}
+
+#[derive(Message)]
+pub struct Sandbox {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(message, required, tag = "2")]
+    pub metadata: PodMetadata,
+    #[prost(int32, tag = "3")]
+    state: i32,
+    /// Unix time in nanoseconds.
+    #[prost(int64, tag = "4")]
+    pub created_at: i64,
+}
+
+impl Sandbox {
+    pub fn is_ready(&self) -> bool {
+        self.state == SANDBOX_READY
+    }
+}
+
+#[derive(Message)]
+pub struct Sandboxes {
+    #[prost(message, repeated, tag = "1")]
+    pub items: Vec<Sandbox>,
+}
+
+#[derive(Message)]
+pub struct RunSandbox {
+    #[prost(message, required, tag = "1")]
+    pub config: SandboxConfig,
+}
+
+#[derive(Message)]
+pub struct SandboxConfig {
+    #[prost(message, required, tag = "1")]
+    pub metadata: PodMetadata,
+    #[prost(message, required, tag = "8")]
+    pub linux: LinuxSandboxConfig,
+}
+
+#[derive(Message)]
+pub struct LinuxSandboxConfig {
+    #[prost(string, tag = "1")]
+    pub cgroup_parent: String,
+}
+
+#[derive(Message)]
+pub struct ContainerMetadata {
+    #[prost(string, tag = "1")]
+    pub name: String,
+}
+
+#[derive(Message)]
+pub struct Container {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(string, tag = "2")]
+    pub sandbox_id: String,
+    #[prost(message, required, tag = "3")]
+    pub metadata: ContainerMetadata,
+    /// Its image's id, or one of its digests.
+    #[prost(string, tag = "5")]
+    pub image: String,
+    #[prost(int32, tag = "6")]
+    state: i32,
+    /// Unix time in nanoseconds.
+    #[prost(int64, tag = "7")]
+    pub created_at: i64,
+    #[prost(btree_map = "string, string", tag = "8")]
+    labels: BTreeMap<String, String>,
+}
+
+impl Container {
+    pub fn is_running(&self) -> bool {
+        self.state == CONTAINER_RUNNING
+    }
+
+    pub fn pod_uid(&self) -> &str {
+        self.labels.get("io.kubernetes.pod.uid").map_or("", String::as_str)
+    }
+}
+
+#[derive(Message)]
+pub struct Containers {
+    #[prost(message, repeated, tag = "1")]
+    pub items: Vec<Container>,
+}
+
+#[derive(Message)]
+pub struct StopContainer {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    /// In seconds.
+    #[prost(int64, tag = "2")]
+    pub timeout: i64,
+}
+
+#[derive(Message)]
+pub struct ContainerStatusRequest {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(bool, tag = "2")]
+    pub verbose: bool,
+}
+
+#[derive(Clone, Message)]
+pub struct Image {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(string, repeated, tag = "2")]
+    pub tags: Vec<String>,
+    #[prost(string, repeated, tag = "3")]
+    pub digests: Vec<String>,
+    #[prost(bool, tag = "8")]
+    pub is_pinned: bool,
+}
+
+/// A list, or the status of one image.
+#[derive(Message)]
+pub struct Images {
+    #[prost(message, repeated, tag = "1")]
+    pub items: Vec<Image>,
+}
+
+#[derive(Message)]
+pub struct ImageRequest {
+    #[prost(message, required, tag = "1")]
+    image: Id,
+}
+
+impl ImageRequest {
+    pub fn of(name: &str) -> Self {
+        Self { image: Id { id: name.into() } }
+    }
+}
+
+#[derive(Message)]
+pub struct ImageFilesystem {
+    #[prost(message, required, tag = "2")]
+    pub mountpoint: Id,
+}
+
+#[derive(Message)]
+pub struct ImageFilesystems {
+    #[prost(message, repeated, tag = "1")]
+    pub items: Vec<ImageFilesystem>,
+}

@@ -1,0 +1,128 @@
+//! All that the agent can ask of the root helper. A connection carries one request and its reply, each as JSON.
+//!
+//! Requests have addresses and names, never a command. The agent faces the network, and the helper must not trust it more.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use ipnet::IpNet;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+/// In the data directory, which only the agent and root can enter.
+pub const SOCKET: &str = "host.sock";
+const MAX_MESSAGE: usize = 4 << 20;
+/// `holdfast-edge status` waits for 10 s in all.
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Request {
+    Poll,
+    SetNeeds(Needs),
+    Inspect(Inspection),
+    /// Stops the containers of the pod with this UID. The kubelet starts them again.
+    RestartPod(String),
+    RestartKubelet,
+}
+
+/// What the node's pods need of the host. The helper keeps to the last that it was given.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Needs {
+    pub node_addresses: Vec<IpAddr>,
+    pub pod_cidrs: Vec<IpNet>,
+    pub cluster_ips: BTreeSet<IpAddr>,
+    /// `None` while the node's pods are not known. No image is removed then.
+    pub images: Option<BTreeSet<String>>,
+    /// The UIDs of the pods that use the device's name servers, each with those that it adds.
+    pub name_servers: BTreeMap<String, Vec<IpAddr>>,
+}
+
+/// The reply to [`Request::Poll`].
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Polled {
+    /// False for a helper that has just started.
+    pub has_needs: bool,
+    /// `None` if they cannot be read.
+    pub addresses: Option<Addresses>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Addresses {
+    /// Of all interfaces, without what the helper has added.
+    pub own: BTreeSet<IpAddr>,
+    /// What a kubelet would choose for its Node, one of each family at most.
+    pub primary: Vec<IpAddr>,
+}
+
+/// What to look for, beside what is always reported.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Inspection {
+    pub images: BTreeSet<String>,
+    pub paths: BTreeSet<PathBuf>,
+}
+
+/// The reply to [`Request::Inspect`].
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Findings {
+    pub missing_images: BTreeSet<String>,
+    pub missing_paths: BTreeSet<PathBuf>,
+    /// The names of the containers that run, by their pod's UID.
+    pub running: BTreeMap<String, BTreeSet<String>>,
+    /// What would keep all pods down after a boot, for people.
+    pub faults: Vec<String>,
+    /// The fullest of the disks that pods need.
+    pub disk: Option<Disk>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Disk {
+    pub path: PathBuf,
+    /// As `df` counts, of its blocks or of its inodes.
+    pub used_percent: u8,
+    pub free_bytes: u64,
+}
+
+/// The same for every request.
+pub type Reply<T> = Result<T, String>;
+
+/// Reads until the peer has closed its half.
+pub async fn receive<T: DeserializeOwned>(socket: &mut UnixStream) -> anyhow::Result<T> {
+    let mut message = Vec::new();
+    socket.take(MAX_MESSAGE as u64 + 1).read_to_end(&mut message).await?;
+    ensure!(message.len() <= MAX_MESSAGE, "a message is larger than {MAX_MESSAGE} bytes");
+    Ok(serde_json::from_slice(&message)?)
+}
+
+pub async fn send(socket: &mut UnixStream, message: &impl Serialize) -> anyhow::Result<()> {
+    socket.write_all(&serde_json::to_vec(message)?).await?;
+    Ok(socket.shutdown().await?)
+}
+
+/// The agent's end.
+#[derive(Clone)]
+pub struct Host(PathBuf);
+
+impl Host {
+    pub fn at(socket: &Path) -> Self {
+        Self(socket.into())
+    }
+
+    pub async fn call<T: DeserializeOwned>(&self, request: &Request) -> anyhow::Result<T> {
+        let exchange = async {
+            let mut socket = UnixStream::connect(&self.0).await.ok().context("`holdfast-edge host` does not run")?;
+            send(&mut socket, request).await?;
+            receive::<Reply<T>>(&mut socket).await?.map_err(anyhow::Error::msg)
+        };
+        tokio::time::timeout(TIMEOUT, exchange).await.ok().context("`holdfast-edge host` does not answer")?
+    }
+}
