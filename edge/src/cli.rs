@@ -10,6 +10,8 @@ use clap::error::ErrorKind;
 use clap::{ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand, ValueEnum};
 use holdfast_common::process::{self, Logging, Shell, name};
 
+use crate::host;
+use crate::host::runtime::{Containerd, DEFAULT_ENDPOINT};
 use crate::link::{Address, TokenSource};
 use crate::local::leases::DeclaredList;
 use crate::node::{self, Consent};
@@ -59,6 +61,16 @@ enum Command {
     },
     /// Serve the Kubernetes API on this device
     Run(Box<Run>),
+    /// Do for a node's agent what takes root: keep its images, its address, its routes and its clock
+    Host {
+        #[command(flatten)]
+        data: Data,
+        /// containerd's socket
+        #[arg(long, env = "HOLDFAST_RUNTIME_ENDPOINT", default_value = DEFAULT_ENDPOINT, value_name = "unix://PATH")]
+        runtime_endpoint: Containerd,
+        #[command(flatten)]
+        logging: Logging,
+    },
     /// Show the link, the subscriptions and recent rejections. Exits with 0 if connected, 1 if serving offline, 2 if not running
     Status {
         #[command(flatten)]
@@ -281,6 +293,12 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
             };
             let ended = runtime.block_on(run(settings));
             // A name lookup that hangs must not hold up the exit.
+            runtime.shutdown_background();
+            ended?;
+        }
+        Command::Host { data, runtime_endpoint, logging } => {
+            logging.init();
+            let ended = runtime.block_on(host::run(data.data_dir, runtime_endpoint));
             runtime.shutdown_background();
             ended?;
         }
