@@ -303,7 +303,7 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
             ended?;
         }
         Command::Join { cloud, token: Token(token), node_name, dry_run } => {
-            let name = node_name.map_or_else(node::host_name, Ok)?;
+            let name = node_name.map_or_else(setup::host_name, Ok)?;
             let joined = runtime.block_on(setup::join(setup::Wish { cloud, name, token, dry_run }));
             runtime.shutdown_background();
             return joined;
@@ -320,8 +320,8 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
             kubelet: Kubelet { kubelet_port, cluster_domain },
             ..
         } => {
-            let taint = if no_taint { node::Taint::None } else { node::Taint::Edge };
-            let config = node::kubelet_config(&data.data_dir, tls_listen, &cluster_domain, kubelet_port, taint)?;
+            let taint = if no_taint { setup::Taint::None } else { setup::Taint::Edge };
+            let config = setup::kubelet_config(&data.data_dir, tls_listen, &cluster_domain, kubelet_port, taint)?;
             writeln!(std::io::stdout(), "{config:#}")?;
         }
         Command::Completions { shell } => process::completions::<Cli>(shell)?,

@@ -1,16 +1,18 @@
 //! What the device is like. Looking changes nothing.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use holdfast_common::proxy::Setting;
 use socket2::{Domain, Socket, Type};
 
+use super::containerd_config;
+use crate::host::firewall;
 use crate::host::places::*;
-use crate::host::runtime;
-use crate::host::system::{self, Unit};
+use crate::host::pod_network::{self, Network};
+use crate::host::runtime::{self, Containerd};
+use crate::host::system::{self, Unit, has_extension, read};
 use crate::link::Enrolment;
 use crate::replica::handle::unix_time;
 
@@ -59,9 +61,16 @@ pub struct NodeParts {
     pub is_set_up: bool,
     /// A pod network that is not `join`'s.
     pub network: Option<PathBuf>,
+    /// Files with which no pod can start, each with the cause.
+    pub broken_networks: Vec<(PathBuf, String)>,
+    /// A chain of nftables that would drop pods' packets.
+    pub blocking_chain: Option<String>,
+    /// The text of containerd's configuration.
+    pub runtime_config: String,
     pub ip: Option<PathBuf>,
     pub has_iptables: bool,
     pub has_cgroup_v2: bool,
+    pub has_memory_cgroup: bool,
     /// Now or after the next boot, unless its owner has allowed it.
     pub swap: Vec<String>,
     pub other_cluster: Option<(&'static str, &'static str)>,
@@ -76,10 +85,6 @@ pub enum Runtime {
     /// It runs, and its CRI does not answer.
     Mute(String),
     Running(runtime::Settings),
-}
-
-fn read(path: impl AsRef<Path>) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into()
 }
 
 /// It also works for an address that the device does not have yet.
@@ -109,8 +114,12 @@ fn allows_swap(drop_in: &str) -> bool {
     settings.map(|line| line.replace(['"', ' '], "")).any(|line| line.contains("failSwapOn:false"))
 }
 
-fn has_extension(path: &Path, extensions: &[&str]) -> bool {
-    extensions.iter().any(|wanted| path.extension().is_some_and(|it| it == *wanted))
+/// Takes the controllers of cgroup v2, and the table of those of v1.
+fn has_memory_cgroup(controllers: &str, table: &str) -> bool {
+    if controllers.is_empty() {
+        return table.lines().any(|line| line.starts_with("memory\t") && line.ends_with("\t1"));
+    }
+    controllers.split_whitespace().any(|name| name == "memory")
 }
 
 fn is_foreign_unit(directory: &&str) -> bool {
@@ -119,10 +128,9 @@ fn is_foreign_unit(directory: &&str) -> bool {
 }
 
 /// Podman and nerdctl keep networks of their own there.
-fn is_pod_network(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    has_extension(path, &["conf", "conflist", "json"])
-        && ![NETWORK_FILE, "podman", "nerdctl"].iter().any(|it| name.contains(it))
+fn is_for_pods(network: &Network) -> bool {
+    let name = network.path.file_name().unwrap_or_default().to_string_lossy();
+    ![NETWORK_FILE, "podman", "nerdctl"].iter().any(|it| name.contains(it))
 }
 
 impl Device {
@@ -148,7 +156,7 @@ impl Device {
 
 impl Runtime {
     async fn survey() -> Self {
-        match runtime::settings().await {
+        match Containerd::default().settings().await {
             Ok(settings) => Self::Running(settings),
             Err(error) if !error.is::<std::io::Error>() => Self::Mute(error.to_string()),
             Err(_) if system::find_program("containerd").is_some() => Self::Stopped,
@@ -165,7 +173,8 @@ impl NodeParts {
     async fn survey() -> Self {
         let runtime = Runtime::survey().await;
         let settings = runtime.settings().cloned().unwrap_or_default();
-        let plugins = settings.plugin_directories.iter().flat_map(|directory| system::entries(directory));
+        let plugins = pod_network::installed_plugins(&settings);
+        let networks: Vec<_> = Network::all(&settings).filter(is_for_pods).collect();
         let drop_ins = system::entries(KUBELET_DROP_INS.as_ref());
         let may_swap = drop_ins.iter().any(|path| has_extension(path, &["conf"]) && allows_swap(&read(path)));
         // A kubelet that was set up by the manual's steps is one of ours.
@@ -174,12 +183,16 @@ impl NodeParts {
         Self {
             kubelet: system::find_program("kubelet").map(version),
             kubelet_unit: Unit::state(KUBELET_UNIT),
-            plugins: plugins.filter_map(|path| Some(path.file_name()?.to_str()?.to_owned())).collect(),
             is_set_up: Path::new(KUBELET_CONFIG).exists(),
-            network: system::entries(&settings.network_directory).into_iter().find(|path| is_pod_network(path)),
+            network: networks.first().filter(|it| it.defect(&plugins).is_none()).map(|it| it.path.clone()),
+            broken_networks: networks.iter().map_while(|it| Some((it.path.clone(), it.defect(&plugins)?))).collect(),
+            blocking_chain: firewall::blocking_chain(),
+            runtime_config: read(containerd_config::PATH),
+            plugins,
             ip: system::find_program("ip"),
             has_iptables: system::find_program("iptables").is_some(),
             has_cgroup_v2: Path::new("/sys/fs/cgroup/cgroup.controllers").exists(),
+            has_memory_cgroup: has_memory_cgroup(&read("/sys/fs/cgroup/cgroup.controllers"), &read("/proc/cgroups")),
             swap: if may_swap { Vec::new() } else { swap(&read("/proc/swaps"), &read("/etc/fstab")) },
             other_cluster: OTHER_CLUSTERS.into_iter().find(|(path, _)| is_foreign(path)),
             resolv_conf: Path::new(RESOLVED).exists().then_some(RESOLVED),

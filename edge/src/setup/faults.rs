@@ -6,6 +6,7 @@ use std::time::Duration;
 use holdfast_proto::api::labels::check_subdomain;
 use holdfast_proto::wire::Prospect;
 
+use super::containerd_config::{self, PATH as CONTAINERD_CONFIG};
 use super::device::{Device, NodeParts, Runtime};
 use crate::host::places::*;
 
@@ -18,7 +19,11 @@ const KUBELET_WITHOUT_V1: u32 = 35;
 /// A node's name is also the value of a label.
 const MAX_NODE_NAME: usize = 63;
 const PLUGINS: [&str; 3] = ["loopback", "ptp", "host-local"];
-const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
+/// The oldest containerd for each release of the kubelet on, the newest first.
+const OLDEST_CONTAINERD: [(u32, [u32; 3]); 2] = [(35, [1, 7, 28]), (0, [1, 6, 0])];
+
+const MEMORY_REMEDY: &str = "add cgroup_enable=memory to the kernel's command line, take cgroup_disable=memory out, and \
+    reboot; a Raspberry Pi has that line in /boot/firmware/cmdline.txt";
 
 #[derive(Debug)]
 pub struct Fault {
@@ -84,6 +89,10 @@ impl Case<'_> {
             node.other_cluster.map(foreign),
             self.kubelet(),
             runtime(node),
+            runtime_version(node),
+            (!node.has_memory_cgroup).then(|| fault("the memory cgroup is off", MEMORY_REMEDY)),
+            leftover_network(node),
+            firewall(node),
             plugins(node),
             node.ip.is_none().then(|| fault("the program ip is missing", "install the package iproute2")),
             (!node.has_iptables && node.network.is_none())
@@ -157,15 +166,40 @@ fn runtime(node: &NodeParts) -> Option<Fault> {
         Runtime::Missing => fault("containerd is missing", "install the package containerd"),
         Runtime::Stopped => fault("containerd does not answer", "run `systemctl enable --now containerd`"),
         Runtime::Mute(why) => {
-            fault(format!("containerd serves no CRI ({why:.300})"), edit("take cri out of disabled_plugins"))
+            let remedy = edit("install containerd 1.6 or later, take cri out of disabled_plugins");
+            fault(format!("containerd serves no CRI v1 ({why:.300})"), remedy)
         }
-        // The kubelet is given containerd's driver. On cgroup v1 either works.
-        Runtime::Running(settings) if node.has_cgroup_v2 && !settings.has_systemd_cgroups => fault(
-            "containerd's cgroup driver is cgroupfs, but systemd manages this device's cgroups",
-            edit("set SystemdCgroup = true among runc's options"),
-        ),
+        Runtime::Running(settings) if containerd_config::is_due(settings, node.has_cgroup_v2) => {
+            let why = containerd_config::edit(&node.runtime_config, &settings.default_runtime).err()?;
+            fault(format!("{CONTAINERD_CONFIG} cannot be edited ({why:.300})"), "correct it")
+        }
         Runtime::Running(_) => return None,
     })
+}
+
+fn runtime_version(node: &NodeParts) -> Option<Fault> {
+    let version = &node.runtime.settings()?.version;
+    let kubelet = minor(&node.kubelet.as_ref()?.1)?;
+    let (_, oldest) = OLDEST_CONTAINERD.into_iter().find(|(from, _)| kubelet >= *from)?;
+    let numbers = version.trim_start_matches('v').split(|it: char| !it.is_ascii_digit()).take(3);
+    let numbers: Vec<u32> = numbers.map(|it| it.parse().ok()).collect::<Option<_>>()?;
+    let remedy = format!("install containerd {} or later", oldest.map(|it| it.to_string()).join("."));
+    (numbers[..] < oldest[..])
+        .then(|| fault(format!("containerd {version} is too old for a kubelet of 1.{kubelet}"), remedy))
+}
+
+/// containerd uses the first file, so one that sorts after ours does no harm.
+fn leftover_network(node: &NodeParts) -> Option<Fault> {
+    let (path, defect) = node.broken_networks.first()?;
+    let remedy = "remove that file, or install what it needs";
+    (path.file_name()? < NETWORK_FILE).then(|| fault(format!("the pod network {} {defect}", path.display()), remedy))
+}
+
+fn firewall(node: &NodeParts) -> Option<Fault> {
+    let chain = node.blocking_chain.as_ref().filter(|_| node.network.is_none())?;
+    let remedy = "let pods through: add the rules `iifname \"veth*\" accept` and `ct state established,related accept` to \
+        its table's chains for input and forward, in the file that loads them at boot too";
+    Some(fault(format!("the nftables chain {chain} drops the packets of pods"), remedy))
 }
 
 fn plugins(node: &NodeParts) -> Option<Fault> {
@@ -192,7 +226,7 @@ mod tests {
 
     fn sound() -> (Device, Prospect) {
         let settings =
-            Settings { has_systemd_cgroups: true, plugin_directories: vec!["/cni".into()], ..Settings::default() };
+            Settings { version: "1.6.20~ds1".into(), plugin_directories: vec!["/cni".into()], ..Settings::default() };
         let node = NodeParts {
             kubelet: Some(("/kubelet".into(), "Kubernetes v1.34.3".into())),
             runtime: Runtime::Running(settings),
@@ -200,6 +234,7 @@ mod tests {
             ip: Some("/ip".into()),
             has_iptables: true,
             has_cgroup_v2: true,
+            has_memory_cgroup: true,
             ..NodeParts::default()
         };
         let prospect = Prospect { kubernetes_version: "v1.34.1-gke.5".into(), unix_time: 1000, ..Prospect::default() };
@@ -213,21 +248,36 @@ mod tests {
     #[test]
     fn each_fault_is_found_alone() {
         type Change = fn(&mut Device, &mut Prospect);
-        let cases: [(Change, Option<&str>); 14] = [
+        let cases: [(Change, Option<&str>); 19] = [
             (|_, _| {}, None),
             (|it, _| kubelet(it, "Kubernetes v1.31.0"), None),
             (|it, _| kubelet(it, "Kubernetes v1.30.9"), Some("1.30, is too old")),
-            (|it, _| kubelet(it, "Kubernetes v1.35.0"), Some("newer than the cluster")),
+            (|_, hub| hub.kubernetes_version = "v1.33.9".into(), Some("newer than the cluster")),
             (|it, _| kubelet(it, ""), Some("does not run")),
             (
                 |it, hub| {
                     kubelet(it, "Kubernetes v1.35.0");
+                    it.node.runtime = Runtime::Running(Settings { version: "v2.1.4".into(), ..Settings::default() });
                     (it.node.has_cgroup_v2, hub.kubernetes_version) = (false, "v1.35.0".into());
                 },
                 Some("needs cgroup v2"),
             ),
-            (|it, _| it.node.runtime = Runtime::Running(Settings::default()), Some("cgroup driver")),
-            (|it, _| (it.node.runtime, it.node.has_cgroup_v2) = (Runtime::Running(Settings::default()), false), None),
+            (
+                |it, hub| {
+                    kubelet(it, "Kubernetes v1.35.0");
+                    hub.kubernetes_version = "v1.35.0".into();
+                },
+                Some("containerd 1.6.20~ds1 is too old"),
+            ),
+            (|it, _| it.node.runtime_config = "[plugins".into(), Some("cannot be edited")),
+            (|it, _| it.node.has_memory_cgroup = false, Some("memory cgroup is off")),
+            (|it, _| it.node.broken_networks = vec![("/10-flannel.conf".into(), "names no plugin".into())], None),
+            (
+                |it, _| it.node.broken_networks = vec![("/00-a.conf".into(), "names no plugin".into())],
+                Some("00-a.conf"),
+            ),
+            (|it, _| it.node.blocking_chain = Some("inet filter forward".into()), Some("inet filter forward drops")),
+            (|it, _| it.node.has_cgroup_v2 = false, None),
             (|_, hub| hub.unix_time = 4700, Some("1h behind")),
             (|it, _| it.unix_time = 1200, Some("3m ahead")),
             (|it, _| it.node.plugins.clear(), Some("loopback, ptp, host-local")),

@@ -15,13 +15,17 @@ use super::journal::Journal;
 use super::own_node::OwnNode;
 use super::plan::{File, NodePlan, Plan};
 use crate::data_dir::DataDir;
+use crate::host::hosts_file;
 use crate::host::places::*;
+use crate::host::runtime::Containerd;
 use crate::host::system::{self, Unit, say};
 use crate::link::{Address, Inquirer, Membership, Refused, TokenSource};
 use crate::status::Status;
 
 /// For each thing that it waits for.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// A DaemonSet has its pod on a new node within seconds.
+const PROXY_PATIENCE: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Wish {
@@ -53,7 +57,7 @@ pub async fn join(wish: Wish) -> anyhow::Result<ExitCode> {
         journal.open(&wish.name, &plan, device.enrolment.key.is_some()).await?;
         enrol(&wish, &token, is_member).await?;
         started = Some(SystemTime::now());
-        install(&plan)?;
+        install(&wish.name, &plan)?;
     }
     wait("the link", EDGE_UNIT, check_link).await?;
     let mut has_changed = is_due;
@@ -124,6 +128,9 @@ fn warn(prospect: &Prospect, device: &Device) {
     if prospect.kubelet && prospect.dns_domain.is_empty() {
         say("Warning: pods on this node will have no DNS, since the chart has dns.enabled=false.");
     }
+    for (path, defect) in device.node.broken_networks.iter().filter(|_| prospect.kubelet) {
+        say(format_args!("Warning: the pod network {} {defect}, so it is not used.", path.display()));
+    }
     if let Some(path) = device.node.network.as_ref().filter(|_| prospect.kubelet) {
         say(format_args!(
             "Warning: pods will use the network {}. If that needs the cluster, remove it and join again.",
@@ -152,6 +159,13 @@ fn show(plan: &Plan) {
         say(format_args!("Would copy {} to {PROGRAM}.\n", program.display()));
     }
     plan.files.iter().for_each(show_file);
+    // It is not shown, since it may have a registry's password.
+    if let Some(File { path, .. }) = plan.runtime_config() {
+        say(format_args!("Would give the default runtime a type and SystemdCgroup = true in {}.", path.display()));
+    }
+    if plan.node.is_some() {
+        say(format_args!("Would add the node's name to {}, unless it is there.", hosts_file::PATH));
+    }
     plan.commands().iter().for_each(|words| say(format_args!("Would run {}", words.join(" "))));
     if let Some(network) = plan.node.as_ref().and_then(|node| node.network.as_ref()) {
         say("");
@@ -162,7 +176,10 @@ fn show(plan: &Plan) {
 
 fn is_in_place(plan: &Plan) -> bool {
     let runs = |unit: &&str| Unit::state(unit) == Unit { enabled: true, active: true };
-    plan.program.is_none() && plan.files.iter().all(File::is_in_place) && plan.units.iter().all(runs)
+    plan.program.is_none()
+        && plan.runtime_config().is_none()
+        && plan.files.iter().all(File::is_in_place)
+        && plan.units.iter().all(runs)
 }
 
 /// It is done here and not by the edge, so that the token is never written anywhere.
@@ -195,16 +212,19 @@ fn write(file: &File) -> anyhow::Result<bool> {
     Ok(is_due)
 }
 
-fn install(plan: &Plan) -> anyhow::Result<()> {
+fn install(name: &str, plan: &Plan) -> anyhow::Result<()> {
     if let Some(program) = &plan.program {
         system::write(PROGRAM.as_ref(), &std::fs::read(program).context("cannot read this program")?, 0o755)?;
         say(format_args!("Wrote {PROGRAM}"));
     }
-    for file in &plan.files {
+    for file in plan.files.iter().chain(plan.runtime_config()) {
         write(file)?;
     }
     if plan.node.is_some() {
         system::make_directory(KUBELET_DROP_INS.as_ref())?;
+        if hosts_file::set_name(Some(name))? {
+            say(format_args!("Added {name} to {}", hosts_file::PATH));
+        }
     }
     plan.commands().iter().try_for_each(|words| system::run_aloud(words))
 }
@@ -243,7 +263,35 @@ async fn bring_up(node: &OwnNode, plan: &NodePlan, started: Option<SystemTime>) 
     }
     let since = started.unwrap_or(SystemTime::UNIX_EPOCH);
     wait("it to be Ready", KUBELET_UNIT, async || node.check_ready(since).await).await?;
+    if started.is_some() {
+        wait("a pod's sandbox to run", CONTAINERD_UNIT, async || check_sandbox(plan).await).await?;
+    }
+    if !finds_service_proxy().await {
+        say("Warning: no kube-proxy comes to this node, so Services will not work on it. \
+            Upgrade the chart with --set kubeProxy.enabled=true.");
+    }
     Ok(has_written)
+}
+
+/// A Node is Ready even if containerd can start no pod.
+async fn check_sandbox(plan: &NodePlan) -> anyhow::Result<()> {
+    let containerd = Containerd::default();
+    let has_driver = containerd.settings().await?.has_systemd_cgroups == plan.has_systemd_cgroups;
+    ensure!(has_driver, "a file that containerd's configuration imports sets SystemdCgroup; set it to true there");
+    containerd.try_sandbox(plan.has_systemd_cgroups).await
+}
+
+/// Its pod is enough, since its image may take long.
+async fn finds_service_proxy() -> bool {
+    let start = Instant::now();
+    while start.elapsed() < PROXY_PATIENCE {
+        let node = Status::fetch(LISTEN).await.ok().and_then(|status| status.node).unwrap_or_default();
+        if node.has_service_proxy || node.pods.iter().any(|pod| pod.name.contains("kube-proxy")) {
+            return true;
+        }
+        tokio::time::sleep(POLL_INTERVAL * 4).await;
+    }
+    false
 }
 
 fn conclude(name: &str, plan: &Plan, has_changed: bool) {

@@ -11,19 +11,19 @@ use serde::{Deserialize, Serialize};
 
 use super::plan::Plan;
 use crate::host::places::*;
-use crate::host::runtime;
+use crate::host::pod_network;
+use crate::host::runtime::Containerd;
 use crate::host::system::{self, Unit};
 
 /// `systemctl enable` makes its links here.
 const ENABLED_UNITS: &str = "/etc/systemd/system/multi-user.target.wants";
-pub const KUBELET_ROOT: &str = "/var/lib/kubelet";
 /// What a kubelet makes there. Anything else, such as a registry's credentials, is the owner's.
 const KUBELET_STATE: &str = "pods pki plugins plugins_registry pod-resources device-plugins checkpoints image_manager \
     cpu_manager_state memory_manager_state dra_manager_state allocated_pods_state actuated_pods_state";
 /// The kubelet and the runtime fill these too.
 const KUBELET_TREES: [&str; 3] = ["/var/log/pods", "/var/log/containers", "/run/holdfast-pods"];
 const KUBELET_DIRECTORIES: [&str; 3] =
-    [KUBELET_DROP_INS, "/var/lib/cni/results", "/usr/libexec/kubernetes/kubelet-plugins/volume/exec"];
+    [KUBELET_DROP_INS, pod_network::RESULTS, "/usr/libexec/kubernetes/kubelet-plugins/volume/exec"];
 /// The kubelet makes it, if its cgroup driver is systemd.
 const PODS_SLICE: &str = "kubepods.slice";
 
@@ -45,6 +45,8 @@ pub struct Journal {
     /// Each with whether it ran.
     pub units: BTreeMap<String, bool>,
     pub node: Option<EarlierNode>,
+    /// What `join` has made of containerd's configuration. If that has changed since, it is the owner's again.
+    pub runtime_config: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -103,12 +105,16 @@ impl Journal {
         let network = plan.node.as_ref().and_then(|node| node.network.as_ref()).map(|network| &*network.path);
         let program = Some(Path::new(PROGRAM)).filter(|path| plan.program.is_some() && !path.exists());
         let links: Vec<_> = plan.units.iter().map(|unit| Path::new(ENABLED_UNITS).join(unit)).collect();
-        let files = plan.files.iter().map(|file| &file.path).chain(&links).map(PathBuf::as_path);
+        let files =
+            plan.files.iter().chain(plan.runtime_config()).map(|file| &file.path).chain(&links).map(PathBuf::as_path);
         for path in files.chain(network).chain(program) {
             if !self.files.contains_key(path) {
                 self.files.insert(path.into(), earlier(path)?);
                 self.note_directories(path.parent().unwrap_or(path));
             }
+        }
+        if let Some(file) = plan.runtime_config() {
+            self.runtime_config.get_or_insert_with(|| file.content.clone());
         }
         self.owns_data |= !has_key;
         self.note_directories(PRIVATE_DATA_DIR.as_ref());
@@ -121,7 +127,7 @@ impl Journal {
             KUBELET_DIRECTORIES.iter().for_each(|path| self.note_directories(path.as_ref()));
             self.node = Some(EarlierNode {
                 had_address: has_address(),
-                sandboxes: runtime::sandboxes().await?,
+                sandboxes: Containerd::default().sandbox_ids().await?,
                 kubelet_files: Some(system::entries(KUBELET_ROOT.as_ref())),
             });
         }

@@ -1,19 +1,27 @@
 //! The files and units that a device should have.
 
-use std::net::IpAddr;
+use std::collections::BTreeSet;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use holdfast_proto::api::labels::{is_subdomain, parse_label};
 use holdfast_proto::wire::Prospect;
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::containerd_config;
 use super::device::Device;
+use super::kubelet_config::{Taint, kubelet_config};
 use crate::host::places::*;
+use crate::host::pod_network;
 use crate::link::Address;
 use crate::node;
 
-const PACKAGED_UNIT: &str = include_str!("../../../deploy/systemd/holdfast-edge.service");
+/// Each with where `join` puts it on a device without the package.
+const PACKAGED_UNITS: [(&str, &str); 2] = [
+    (OWN_EDGE_UNIT, include_str!("../../../deploy/systemd/holdfast-edge.service")),
+    (OWN_HOST_UNIT, include_str!("../../../deploy/systemd/holdfast-host.service")),
+];
 const SETTINGS: &str = "/etc/holdfast/edge.env";
 const KUBECONFIG: &str = "/etc/holdfast/kubelet.conf";
 const DEFAULT_DOMAIN: &str = "cluster.local";
@@ -54,12 +62,15 @@ pub struct NodePlan {
     pub labels: Vec<String>,
     /// `None` if the device has a pod network.
     pub network: Option<Network>,
+    /// containerd's configuration, if that must change.
+    pub runtime_config: Option<File>,
+    pub has_systemd_cgroups: bool,
 }
 
 /// It is written once the Node's CIDRs are known.
 pub struct Network {
     pub path: PathBuf,
-    has_portmap: bool,
+    plugins: BTreeSet<String>,
 }
 
 fn commented(path: impl Into<PathBuf>, text: &str) -> File {
@@ -122,9 +133,10 @@ impl Plan {
         let installed = if is_installed(program) { program } else { PROGRAM.as_ref() };
         let is_same = std::fs::read(installed).ok() == std::fs::read(program).ok();
         self.program = (!is_same).then(|| program.into());
-        let unit = PACKAGED_UNIT.replace("/usr/bin/holdfast-edge", &installed.to_string_lossy());
-        let unit = unit.replace("EnvironmentFile=", "EnvironmentFile=-");
-        self.files.push(commented(OWN_EDGE_UNIT, &unit));
+        for (path, unit) in PACKAGED_UNITS {
+            let unit = unit.replace("/usr/bin/holdfast-edge", &installed.to_string_lossy());
+            self.files.push(commented(path, &unit.replace("EnvironmentFile=/", "EnvironmentFile=-/")));
+        }
     }
 
     fn add_kubelet(&mut self, name: &str, domain: &str, prospect: &Prospect, device: &Device) -> anyhow::Result<()> {
@@ -132,9 +144,18 @@ impl Plan {
         let (kubelet, _) = parts.kubelet.as_ref().context("the kubelet is missing")?;
         let runtime = parts.runtime.settings().context("containerd does not answer")?;
 
-        let taint = if prospect.untainted { node::Taint::None } else { node::Taint::Edge };
-        let mut config = node::kubelet_config(DATA_DIR.as_ref(), TLS_LISTEN, domain, KUBELET.port(), taint)?;
-        config["cgroupDriver"] = if runtime.has_systemd_cgroups { "systemd" } else { "cgroupfs" }.into();
+        let taint = if prospect.untainted { Taint::None } else { Taint::Edge };
+        let mut config = kubelet_config(DATA_DIR.as_ref(), TLS_LISTEN, domain, KUBELET.port(), taint)?;
+        let runtime_config = if containerd_config::is_due(runtime, parts.has_cgroup_v2) {
+            let content = containerd_config::edit(&parts.runtime_config, &runtime.default_runtime)?;
+            // It may have a registry's password.
+            let mode = std::fs::metadata(containerd_config::PATH).map_or(0o644, |it| it.permissions().mode() & 0o777);
+            Some(File { path: containerd_config::PATH.into(), content, mode })
+        } else {
+            None
+        };
+        let has_systemd_cgroups = runtime.has_systemd_cgroups || runtime_config.is_some();
+        config["cgroupDriver"] = if has_systemd_cgroups { "systemd" } else { "cgroupfs" }.into();
         // Swap that comes back unforeseen, as zram does, must not keep the node down after a reboot.
         config["failSwapOn"] = false.into();
         if let Some(path) = parts.resolv_conf {
@@ -155,34 +176,35 @@ impl Plan {
             drop_in(KUBELET_UNIT, &service),
         ]);
         self.units.push(KUBELET_UNIT);
-        let network = Network {
-            path: runtime.network_directory.join(NETWORK_FILE),
-            has_portmap: parts.plugins.contains("portmap"),
-        };
-        self.node = Some(NodePlan { labels, network: parts.network.is_none().then_some(network) });
+        let network = Network { path: runtime.network_directory.join(NETWORK_FILE), plugins: parts.plugins.clone() };
+        self.node = Some(NodePlan {
+            labels,
+            network: parts.network.is_none().then_some(network),
+            runtime_config,
+            has_systemd_cgroups,
+        });
         Ok(())
+    }
+
+    pub fn runtime_config(&self) -> Option<&File> {
+        self.node.as_ref()?.runtime_config.as_ref()
     }
 
     pub fn commands(&self) -> Vec<Vec<&'static str>> {
         let each = |verb| self.units.iter().map(move |unit| vec!["systemctl", verb, unit]);
-        [vec!["systemctl", "daemon-reload"]].into_iter().chain(each("enable")).chain(each("restart")).collect()
+        let runtime = self.runtime_config().map(|_| vec!["systemctl", "restart", CONTAINERD_UNIT]);
+        [vec!["systemctl", "daemon-reload"]]
+            .into_iter()
+            .chain(runtime)
+            .chain(each("enable"))
+            .chain(each("restart"))
+            .collect()
     }
 }
 
 impl Network {
-    /// Each pod is routed, and not bridged, so that Services work without the module `br_netfilter`.
     pub fn file(&self, cidrs: &[String]) -> File {
-        let is_v6 =
-            |cidr: &str| cidr.split('/').next().and_then(|it| it.parse::<IpAddr>().ok()).is_some_and(|it| it.is_ipv6());
-        let ranges: Vec<_> = cidrs.iter().map(|cidr| json!([{ "subnet": cidr }])).collect();
-        let routes: Vec<_> =
-            cidrs.iter().map(|cidr| json!({ "dst": if is_v6(cidr) { "::/0" } else { "0.0.0.0/0" } })).collect();
-        // In /run, since a power cut gives no address back, and a range would fill up.
-        let ipam = json!({ "type": "host-local", "dataDir": "/run/holdfast-pods", "ranges": ranges, "routes": routes });
-        let mut plugins = vec![json!({ "type": "ptp", "ipMasq": true, "ipam": ipam })];
-        plugins
-            .extend(self.has_portmap.then(|| json!({ "type": "portmap", "capabilities": { "portMappings": true } })));
-        json_file(&self.path, &json!({ "cniVersion": "0.4.0", "name": "holdfast", "plugins": plugins }))
+        File { path: self.path.clone(), content: pod_network::config(cidrs, &self.plugins), mode: 0o644 }
     }
 }
 

@@ -9,17 +9,19 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use holdfast_common::process::one_line;
 
-use super::journal::{Earlier, EarlierNode, Journal, KUBELET_ROOT, has_address};
+use super::containerd_config;
+use super::journal::{Earlier, EarlierNode, Journal, has_address};
 use crate::host::places::*;
-use crate::host::runtime;
+use crate::host::runtime::Containerd;
 use crate::host::system::{self, Unit, run_aloud, say};
+use crate::host::{firewall, hosts_file, network};
 
 const REMOVAL_ROUNDS: usize = 3;
 const BETWEEN_ROUNDS: Duration = Duration::from_secs(2);
 
 pub async fn reset(is_confirmed: bool) -> anyhow::Result<ExitCode> {
     ensure!(system::is_root(), "run it as root");
-    let Some(journal) = Journal::load()? else {
+    let Some(mut journal) = Journal::load()? else {
         say("`join` has made nothing on this device, so there is nothing to remove.");
         return Ok(ExitCode::SUCCESS);
     };
@@ -34,18 +36,26 @@ pub async fn reset(is_confirmed: bool) -> anyhow::Result<ExitCode> {
         our_pods(node).await?;
         stop(KUBELET_UNIT)?;
         // A pod's containers are stopped first. What can fail for good is a network that needs the cluster.
-        for failure in remove_pods(async || our_pods(node).await, runtime::remove_sandbox).await? {
+        for failure in
+            remove_pods(async || our_pods(node).await, async |id| Containerd::default().remove_sandbox(id).await)
+                .await?
+        {
             say(format_args!("Warning: {}", one_line(&format!("{failure:#}"))));
         }
     }
     for (name, _) in journal.units.iter().filter(|(name, has_run)| !**has_run || *name == EDGE_UNIT) {
         stop(name)?;
     }
-    if journal.node.as_ref().is_some_and(|node| !node.had_address) && has_address() {
-        run_aloud(&["ip", "address", "delete", &format!("{ADDRESS}/32"), "dev", "lo"])?;
+    if let Some(node) = &journal.node {
+        stop(HOST_UNIT)?;
+        restore_network(node)?;
     }
+    spare_edited_runtime_config(&mut journal);
     restore_files(&journal)?;
     run_aloud(&["systemctl", "daemon-reload"])?;
+    if journal.runtime_config.is_some() && Unit::state(CONTAINERD_UNIT).active {
+        run_aloud(&["systemctl", "restart", CONTAINERD_UNIT])?;
+    }
     for (name, has_run) in &journal.units {
         system::ask(&["systemctl", "reset-failed", name]);
         if *has_run {
@@ -69,8 +79,32 @@ fn stop(unit: &str) -> anyhow::Result<()> {
     if Unit::state(unit).active { run_aloud(&["systemctl", "stop", unit]) } else { Ok(()) }
 }
 
+/// Undoes what the agent's unit and the root helper have done to it.
+fn restore_network(earlier: &EarlierNode) -> anyhow::Result<()> {
+    if !earlier.had_address && has_address() {
+        run_aloud(&["ip", "address", "delete", &format!("{ADDRESS}/32"), "dev", "lo"])?;
+    }
+    if system::find_program("ip").is_some() {
+        network::clear()?;
+    }
+    firewall::allow(&[])?;
+    if hosts_file::set_name(None)? {
+        say(format_args!("Took the node's name out of {}", hosts_file::PATH));
+    }
+    Ok(())
+}
+
+/// Putting the old file back would lose what its owner has written since.
+fn spare_edited_runtime_config(journal: &mut Journal) {
+    let path = containerd_config::PATH;
+    if journal.runtime_config.as_ref().is_some_and(|written| *written != system::read(path)) {
+        journal.files.remove(Path::new(path));
+        say(format_args!("{path} has changed since `join`, and stays as it is."));
+    }
+}
+
 async fn our_pods(earlier: &EarlierNode) -> anyhow::Result<BTreeSet<String>> {
-    match runtime::sandboxes().await {
+    match Containerd::default().sandbox_ids().await {
         Err(_) if system::find_program("containerd").is_none() => Ok(BTreeSet::new()),
         listed => Ok(&listed? - &earlier.sandboxes),
     }
@@ -99,7 +133,8 @@ async fn remove_pods(
 }
 
 fn is_the_packages(path: &Path) -> bool {
-    path == OWN_EDGE_UNIT && std::fs::read(path).is_ok_and(|unit| !unit.starts_with(HEADER.as_bytes()))
+    (path == OWN_EDGE_UNIT || path == OWN_HOST_UNIT)
+        && std::fs::read(path).is_ok_and(|unit| !unit.starts_with(HEADER.as_bytes()))
 }
 
 /// A kubelet writes each under a dot and a random number first, and can be stopped before it renames it.

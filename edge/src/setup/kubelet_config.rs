@@ -7,7 +7,8 @@ use anyhow::Context;
 use holdfast_proto::api::node::EDGE_LABEL;
 use serde_json::{Value, json};
 
-use super::certificates::CA;
+use crate::host::disk_settings;
+use crate::node::CA;
 
 /// In lower case, as the kubelet takes it for a node's name.
 pub fn host_name() -> anyhow::Result<String> {
@@ -35,7 +36,7 @@ pub fn kubelet_config(
         Taint::Edge => json!([{ "key": EDGE_LABEL, "effect": "NoSchedule" }]),
         Taint::None => json!([]),
     };
-    Ok(json!({
+    let mut config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "address": "127.0.0.1",
@@ -48,5 +49,9 @@ pub fn kubelet_config(
         // Only for a status that has not changed.
         "nodeStatusReportFrequency": "1h",
         "registerWithTaints": taints,
-    }))
+    });
+    for (name, value) in disk_settings() {
+        config[name] = value;
+    }
+    Ok(config)
 }
