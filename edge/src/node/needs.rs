@@ -1,4 +1,6 @@
-//! Which other objects the kubelet reads to start a pod.
+//! What the kubelet needs to start a pod: other objects, images and files.
+
+use std::path::Path;
 
 use holdfast_proto::api::scope::{Resource, Scope, is_segment};
 use serde_json::Value;
@@ -50,6 +52,68 @@ pub fn itself(pod: &Value) -> Option<Scope> {
     scope("pods", pod["metadata"]["namespace"].as_str(), pod["metadata"]["name"].as_str()?)
 }
 
+pub fn uid(object: &Value) -> &str {
+    object["metadata"]["uid"].as_str().unwrap_or_default()
+}
+
+/// The reference to the owner that would replace it.
+pub fn controller(pod: &Value) -> Option<&Value> {
+    at(pod, "metadata.ownerReferences").into_iter().find(|owner| owner["controller"] == true)
+}
+
+pub fn always_restarts(pod: &Value) -> bool {
+    pod["spec"]["restartPolicy"] == "Always"
+}
+
+/// With its init containers.
+pub fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
+    ["spec.initContainers", "spec.containers"].into_iter().flat_map(|path| at(pod, path))
+}
+
+pub struct ImageUse<'a> {
+    pub name: &'a str,
+    pub is_always_pulled: bool,
+    /// For people.
+    pub user: String,
+}
+
+pub fn images(pod: &Value) -> impl Iterator<Item = ImageUse<'_>> {
+    let of_containers = containers(pod).map(|container| ImageUse {
+        name: container["image"].as_str().unwrap_or_default(),
+        is_always_pulled: container["imagePullPolicy"] == "Always",
+        user: format!("the container {}", container["name"].as_str().unwrap_or_default()),
+    });
+    of_containers.chain(at(pod, "spec.volumes.image").into_iter().map(|volume| ImageUse {
+        name: volume["reference"].as_str().unwrap_or_default(),
+        is_always_pulled: volume["pullPolicy"] == "Always",
+        user: "an image volume".into(),
+    }))
+}
+
+/// Those that must be there already.
+pub fn host_paths(pod: &Value) -> impl Iterator<Item = &Path> {
+    let must_exist =
+        |volume: &&Value| volume["type"].as_str().is_some_and(|it| !it.is_empty() && !it.ends_with("OrCreate"));
+    at(pod, "spec.volumes.hostPath").into_iter().filter(must_exist).filter_map(|it| it["path"].as_str().map(Path::new))
+}
+
+/// The keys of Secrets and ConfigMaps that it does not start without.
+pub fn keys(pod: &Value) -> Vec<(Scope, &str)> {
+    let volumes = at(pod, "spec.volumes").into_iter().flat_map(|volume| IN_VOLUME.map(|place| (volume, place)));
+    let variables = containers(pod).flat_map(|container| IN_CONTAINER.map(|place| (container, place)));
+    let mut keys = Vec::new();
+    for (root, (plural, path)) in volumes.chain(variables) {
+        let (to_reference, member) = path.rsplit_once('.').unwrap_or_default();
+        for reference in at(root, to_reference).into_iter().filter(|it| it["optional"] != true) {
+            let name = reference[member].as_str().unwrap_or_default();
+            let Some(object) = scope(plural, pod["metadata"]["namespace"].as_str(), name) else { continue };
+            let named = at(reference, "key").into_iter().chain(at(reference, "items.key"));
+            keys.extend(named.filter_map(Value::as_str).map(|key| (object.clone(), key)));
+        }
+    }
+    keys
+}
+
 /// What a pod, a claim or a volume names directly.
 pub fn of(object: &Value) -> Vec<Scope> {
     with_necessity(object).into_iter().map(|(scope, _)| scope).collect()
@@ -80,7 +144,7 @@ pub fn with_necessity(object: &Value) -> Vec<(Scope, Necessity)> {
             needs.extend(required(scope(CLAIMS, namespace, &format!("{pod}-{name}"))));
         }
     }
-    for container in ["spec.initContainers", "spec.containers"].into_iter().flat_map(|path| at(object, path)) {
+    for container in containers(object) {
         needs.extend(IN_CONTAINER.into_iter().flat_map(|place| named(container, place)));
     }
     needs.extend(object["spec"]["volumeName"].as_str().and_then(|name| required(scope(VOLUMES, None, name))));

@@ -1,12 +1,17 @@
 //! How far a pod's containers have come, as `kubectl get pods` would show it.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 /// Of each kind in one pod. It bounds what a patch can make the edge store.
 const MAX_CONTAINERS: usize = 256;
+
+/// In seconds. The kubelet forgets a container's crashes once it has run for this long.
+const STABLE: i64 = 600;
+const SHORTEST_PROOF: i64 = 60;
 
 /// What the kubelet has last said through this edge, by the pod's UID.
 pub type Reported = BTreeMap<String, Progress>;
@@ -17,6 +22,7 @@ pub type Reported = BTreeMap<String, Progress>;
 pub struct Progress {
     phase: String,
     reason: String,
+    pod_ip: String,
     init_containers: Vec<Container>,
     containers: Vec<Container>,
 }
@@ -30,29 +36,44 @@ pub struct Container {
     restarts: u64,
     /// Why it waits or has ended. Empty while it runs.
     pub reason: String,
-    /// The runtime had its image when it was last started.
-    pub has_had_image: bool,
     /// Unix time.
-    pub started_at: Option<i64>,
+    started_at: Option<i64>,
+    /// How many seconds its last run took, unless it was a reboot that ended it.
+    last_run: Option<i64>,
 }
 
 impl Container {
     fn of(status: &Value) -> Self {
         let (state, text) = (&status["state"], |value: &Value| format!("{:.253}", value.as_str().unwrap_or_default()));
-        let started = [&state["running"], &state["terminated"], &status["lastState"]["terminated"]];
-        let started = started.iter().find_map(|it| it["startedAt"].as_str()?.parse::<jiff::Timestamp>().ok());
+        let time = |value: &Value| Some(value.as_str()?.parse::<jiff::Timestamp>().ok()?.as_second());
+        let last = &status["lastState"]["terminated"];
+        let last_run = time(&last["finishedAt"]).zip(time(&last["startedAt"])).map(|(end, start)| end - start);
         Self {
             name: text(&status["name"]),
             is_ready: status["ready"] == true,
             restarts: status["restartCount"].as_u64().unwrap_or_default(),
             reason: text(&state["waiting"]["reason"]) + &text(&state["terminated"]["reason"]),
-            has_had_image: !text(&status["imageID"]).is_empty(),
-            started_at: started.map(|it| it.as_second()),
+            started_at: [&state["running"], &state["terminated"], last].iter().find_map(|it| time(&it["startedAt"])),
+            last_run: last_run.filter(|_| !text(&last["reason"]).ends_with("Unknown")),
         }
+    }
+
+    /// Between two crashes it runs, so it counts until it has clearly outlasted its last run. `now` is Unix time.
+    pub fn is_crashing(&self, now: i64) -> bool {
+        let proof =
+            self.last_run.filter(|&last| last < STABLE).map(|last| (2 * last.max(0)).clamp(SHORTEST_PROOF, STABLE));
+        let is_unproven =
+            proof.zip(self.started_at).is_some_and(|(proof, start)| (start..start + proof).contains(&now));
+        self.reason == "CrashLoopBackOff" || is_unproven
     }
 }
 
 impl Progress {
+    /// As the cluster has it.
+    pub fn of(pod: &Value) -> Self {
+        Self::default().patched(&pod["status"])
+    }
+
     /// `status` is a pod's, or a patch of it. Any patch replaces these lists as a whole.
     pub fn patched(&self, status: &Value) -> Self {
         let text = |name, old: &String| {
@@ -65,6 +86,7 @@ impl Progress {
         Self {
             phase: text("phase", &self.phase),
             reason: text("reason", &self.reason),
+            pod_ip: text("podIP", &self.pod_ip),
             init_containers: list("initContainerStatuses", &self.init_containers),
             containers: list("containerStatuses", &self.containers),
         }
@@ -76,6 +98,19 @@ impl Progress {
 
     pub fn has_ended(&self) -> bool {
         ["Succeeded", "Failed"].contains(&self.phase.as_str())
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.phase == "Failed"
+    }
+
+    /// Why the kubelet has ended or refused it.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+
+    pub fn pod_ip(&self) -> Option<IpAddr> {
+        self.pod_ip.parse().ok()
     }
 
     pub fn container(&self, name: &str) -> Option<&Container> {

@@ -9,9 +9,9 @@ use holdfast_proto::wire::Verb;
 use serde_json::Value;
 
 use crate::auth::Caller;
-use crate::replica::Replica;
 use crate::replica::reading::cursor::Cursor;
 use crate::replica::reading::read::Read;
+use crate::replica::{Catalog, Replica};
 use crate::store;
 
 pub fn core(plural: &str) -> Scope {
@@ -41,6 +41,40 @@ pub fn each(cursor: &Cursor, mut visit: impl FnMut(&[u8]) -> serde_json::Result<
         cursor.list(&mut scan, |record| Ok(visit(record.json).map_err(holdfast_proto::Malformed::from)?))?;
     }
     Ok(())
+}
+
+/// Changes with anything that the kubelet can read of these core resources.
+pub fn fingerprint(catalog: &Catalog, plurals: &[&str]) -> u64 {
+    let matters = |scope: &Scope| plurals.iter().any(|plural| scope.resource.is_core(plural));
+    let subscriptions = catalog.subscriptions.values().filter(|it| matters(&it.scope) && it.is_complete());
+    let grants = catalog.grants.keys().filter(|(caller, scope)| *caller == Caller::Kubelet && matters(scope));
+    let marks = subscriptions.map(|it| it.head.digest ^ (it.id << 1 | u64::from(it.is_current())));
+    marks.fold((grants.count() as u64) << 32, u64::wrapping_add)
+}
+
+/// They are kept as JSON, which takes a fraction of the memory.
+#[derive(Default)]
+pub struct Pods(Vec<Vec<u8>>);
+
+impl Pods {
+    pub fn parsed(&self) -> impl Iterator<Item = Value> {
+        self.0.iter().filter_map(|json| serde_json::from_slice(json).ok())
+    }
+}
+
+/// `None` unless all of the node's are stored.
+pub async fn own_pods(replica: &Replica, node_name: &str) -> Option<Pods> {
+    let (scope, for_reader) = (pods_of(node_name), replica.clone());
+    let copy_all = move || {
+        let mut pods = Vec::new();
+        let copy = |json: &[u8]| {
+            pods.push(json.to_vec());
+            Ok(())
+        };
+        each(&open(&for_reader, Verb::List, scope.into())?, copy).ok()?;
+        Some(Pods(pods))
+    };
+    replica.read(copy_all).await
 }
 
 /// `None` unless it is stored as one of this node's.

@@ -8,11 +8,15 @@ use holdfast_proto::api::object::Record;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Reply, Request};
 
+use super::replay::Replays;
 use crate::status;
 
 pub trait Extension: Send + Sync {
     /// How a caller is to see the objects of a scope, if the extension has a hand in it.
     fn view(&self, credential: &Credential, scope: &Scope) -> Option<Arc<dyn View>>;
+
+    /// What a caller's watch of a scope is to be told beside the cluster's events.
+    fn replays(&self, credential: &Credential, scope: &Scope) -> Option<Replays>;
 
     /// The answer to a request that would otherwise be forwarded, if the extension has a hand in it.
     fn intercept(&self, request: &Request) -> Option<BoxFuture<'static, Reply>>;

@@ -10,6 +10,7 @@ pub(crate) mod documents;
 pub(crate) mod extension;
 pub(crate) mod nearest;
 pub mod reading;
+pub(crate) mod replay;
 pub(crate) mod report;
 pub(crate) mod server;
 pub mod source;

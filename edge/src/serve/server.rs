@@ -258,7 +258,9 @@ impl Server {
             Err(status) => return Ok(Err(status)),
         };
         let watch = Watch::new(read, cursor, options, &self.upstream.replica.catalog())?;
-        Ok(Ok(watching::follow(self.upstream.clone(), watch, sink, self.unread.pieces_for(&read.caller), place)))
+        let replays = self.extension.as_ref().and_then(|extension| extension.replays(&read.credential, &read.scope));
+        let pieces = self.unread.pieces_for(&read.caller);
+        Ok(Ok(watching::follow(self.upstream.clone(), watch, replays, sink, pieces, place)))
     }
 }
 

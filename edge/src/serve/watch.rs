@@ -5,9 +5,11 @@
 use std::time::Duration;
 
 use holdfast_proto::Version;
+use holdfast_proto::api::json;
 use holdfast_proto::api::object::Record;
 use holdfast_proto::wire::Verb;
 
+use super::replay::{EventType, Replay};
 use crate::auth::{self, Caller, TokenHash};
 use crate::replica::Catalog;
 use crate::replica::catalog::Hold;
@@ -48,6 +50,8 @@ pub enum Progress {
 pub struct Watch {
     pub cursor: Cursor,
     pub options: WatchOptions,
+    /// It is sent once the watch is up to date.
+    pub(super) replay: Option<Replay>,
     caller: Caller,
     /// The watch ends with it, although its account may have others.
     token: Option<TokenHash>,
@@ -64,6 +68,7 @@ impl Watch {
             _hold: catalog.holds.add(read.caller.clone(), cursor.scope.clone()),
             caller: read.caller.clone(),
             token: read.credential.token().map(auth::hash_of),
+            replay: None,
             cursor,
             options,
         })
@@ -72,7 +77,7 @@ impl Watch {
     /// Whether the next step may wait for the disk.
     pub fn needs_store(&self, catalog: &Catalog) -> bool {
         let subscription = catalog.subscriptions.get(&self.cursor.subscription.id);
-        self.initial.is_some() || subscription.is_some_and(|it| self.cursor.is_behind(it))
+        self.initial.is_some() || self.replay.is_some() || subscription.is_some_and(|it| self.cursor.is_behind(it))
     }
 
     fn is_allowed(&self, catalog: &Catalog) -> bool {
@@ -109,10 +114,28 @@ impl Watch {
             Notice::Bookmark(version) if self.options.bookmarks => emit(Event::Bookmark(version)),
             Notice::Bookmark(_) => Ok(()),
         })?;
+        if let Some(replay) = self.replay.take_if(|_| !has_more) {
+            self.send_again(replay, emit)?;
+        }
         Ok(match (has_more, is_closed) {
             (true, _) => Progress::More,
             (false, true) => Progress::Over,
             (false, false) => Progress::UpToDate,
         })
+    }
+
+    /// A client resumes from the last version that it got, so a bookmark follows the object's older one.
+    fn send_again(&self, replay: Replay, mut emit: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
+        let Some(record) = self.cursor.find_within(replay.object)? else { return Ok(()) };
+        let record = Record::split(&record)?;
+        if !self.options.bookmarks || json::scalar(record.json, "metadata.uid") != Some(replay.uid) {
+            return Ok(());
+        }
+        emit(match replay.event {
+            EventType::Added => Event::Added(record),
+            EventType::Modified => Event::Modified(record),
+            EventType::Deleted => Event::Deleted(record),
+        })?;
+        emit(Event::Bookmark(self.cursor.version))
     }
 }

@@ -8,6 +8,7 @@ use holdfast_proto::api::status::Status;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
+use super::replay::{Replay, Replays};
 use super::unread::{Pieces, is_large};
 use super::upstream::Upstream;
 use super::watch::{Event, Progress, Watch, WatchOptions};
@@ -29,10 +30,20 @@ pub fn deadline(options: WatchOptions) -> Instant {
     Instant::now() + options.timeout.unwrap_or(LONGEST).min(LONGEST)
 }
 
+/// One that a slow client has missed is left out. Whoever sends them repeats them until they have had their effect.
+async fn next_replay(replays: &mut Option<Replays>) -> Option<Replay> {
+    let replays = replays.as_mut()?;
+    match replays.recv().await {
+        Ok(replay) => Some(replay),
+        Err(_) => replays.recv().await.ok(),
+    }
+}
+
 /// `place` is the watch's among those that may be open.
 pub fn follow(
     Upstream { replica, link }: Upstream,
     mut watch: Watch,
+    mut replays: Option<Replays>,
     mut sink: impl Sink,
     mut pieces: Pieces,
     place: OwnedSemaphorePermit,
@@ -83,6 +94,7 @@ pub fn follow(
             tokio::select! {
                 changed = changes.changed() => if changed.is_err() { break },
                 () = &mut alarm => {}
+                Some(replay) = next_replay(&mut replays) => watch.replay = Some(replay),
             }
             // No event reaches a store that cannot be written, but the client's next watch is forwarded.
             if changes.borrow().fault.is_some() && link.why_unusable().is_none() {

@@ -29,6 +29,7 @@ mod outlook;
 mod passthrough;
 mod pins;
 mod programs;
+mod readmission;
 mod restarts;
 mod reviews;
 mod settings;

@@ -30,11 +30,7 @@ pub struct Inputs {
 
 /// Changes with anything that [`Inputs::update`] goes by.
 pub fn fingerprint(catalog: &Catalog) -> u64 {
-    let matters = |scope: &Scope| ["pods", "services", "nodes"].iter().any(|plural| scope.resource.is_core(plural));
-    let subscriptions = catalog.subscriptions.values().filter(|it| matters(&it.scope) && it.is_complete());
-    let grants = catalog.grants.keys().filter(|(caller, scope)| *caller == Caller::Kubelet && matters(scope));
-    let marks = subscriptions.map(|it| it.head.digest ^ (it.id << 1 | u64::from(it.is_current())));
-    marks.fold((grants.count() as u64) << 32, u64::wrapping_add)
+    stored::fingerprint(catalog, &["pods", "services", "nodes"])
 }
 
 impl Inputs {

@@ -95,6 +95,18 @@ impl Cursor {
         Ok(found)
     }
 
+    /// The record that `single` names, if that is in the scope at the cursor's version.
+    pub fn find_within(&self, single: Scope) -> Result<Option<Vec<u8>>> {
+        if !self.scope.may_hold(&single) {
+            return Ok(None);
+        }
+        let (subscription, reader) = (self.subscription.clone(), self.reader.clone());
+        let Some(record) = (Self { subscription, scope: single.into(), reader, ..*self }).find()? else {
+            return Ok(None);
+        };
+        Ok(self.selects(Record::split(&record)?)?.then_some(record))
+    }
+
     /// As [`Cursor::find`], but it makes sure that a missing row is not mistaken for an absent object.
     pub fn get(&self) -> Result<Option<Vec<u8>>> {
         let found = self.find()?;

@@ -1,0 +1,22 @@
+//! Events that an extension puts into a watch, although the cluster's object has not changed.
+
+use holdfast_proto::api::scope::Scope;
+use tokio::sync::broadcast;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum EventType {
+    Added,
+    Modified,
+    Deleted,
+}
+
+/// It carries no object. Each watch sends the one that its client has, so none is brought back or goes backwards.
+#[derive(Debug, Clone)]
+pub struct Replay {
+    pub event: EventType,
+    /// The scope of a get of the object.
+    pub object: Scope,
+    pub uid: String,
+}
+
+pub type Replays = broadcast::Receiver<Replay>;
