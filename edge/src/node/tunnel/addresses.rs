@@ -1,12 +1,16 @@
-//! The cluster's copy of a Node names the hub's tunnel first. On the device, every reader sees the Node's own addresses.
+//! The cluster's copy of a Node names the hub's tunnel first. On the device, every reader sees the Node's own addresses,
+//! and for this Node those that the device has now.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use holdfast_proto::api::json::{find, quote, replace};
+use holdfast_proto::api::json::{find, quote, replace, scalar};
 use holdfast_proto::api::object::Record;
 use serde_json::{Value, json};
 
+use tokio::sync::watch;
+
+use crate::node::node_ip::DeviceIps;
 use crate::serve::extension::View;
 
 /// What a Node names for the tunnel, and the port that this has taken the place of: `IP:PORT,PORT`.
@@ -87,22 +91,49 @@ impl Reach {
         Self { addresses: own_addresses(&self.addresses, note), port }
     }
 
+    /// With the device's address in the place of one that it has lost.
+    fn on(mut self, device: &DeviceIps) -> Self {
+        for address in &mut self.addresses {
+            if let Some(stored) = internal_ip(address).filter(|&ip| device.current(ip) != ip) {
+                address["address"] = json!(device.current(stored));
+            }
+        }
+        self.addresses.dedup();
+        self
+    }
+
     fn behind(&self, hub: SocketAddr) -> Self {
         Self { addresses: behind(&self.addresses, hub), port: hub.port() }
     }
+}
+
+fn internal_ip(address: &Value) -> Option<IpAddr> {
+    address["address"].as_str().filter(|_| address["type"] == TYPES[0])?.parse().ok()
+}
+
+/// Those that the kubelet has written into a Node.
+pub fn internal_ips(node: &Value) -> Vec<IpAddr> {
+    let stored = node["status"]["addresses"].as_array().cloned().unwrap_or_default();
+    let own = Note::of(&node["metadata"]["annotations"]).map_or(stored.clone(), |note| own_addresses(&stored, &note));
+    own.iter().filter_map(internal_ip).collect()
 }
 
 pub fn names_hub(node: &Value) -> bool {
     Note::of(&node["metadata"]["annotations"]).is_some()
 }
 
-/// The merge patch of its status after which the Node names `hub`, or none. `None` if it does so already.
-pub fn patch(node: &Value, hub: Option<SocketAddr>, kubelet_port: u16) -> Option<Value> {
+/// The merge patch of its status after which the Node names `hub`, or none, and has the device's address. `None` if it
+/// does so already. The kubelet is shown that address, and so would not write it.
+pub fn patch(node: &Value, hub: Option<SocketAddr>, kubelet_port: u16, device: &DeviceIps) -> Option<Value> {
     let metadata = &node["metadata"];
     let stored = Reach::of(&node["status"])?;
     // If someone has removed the annotation, the hub's entries are still known by their address.
     let assumed = hub.map(|hub| Note { hub, own_port: kubelet_port, own_addresses: None });
-    let own = stored.own(&Note::of(&metadata["annotations"]).or(assumed)?);
+    let note = Note::of(&metadata["annotations"]).or(assumed);
+    let own = note.as_ref().map_or(stored.clone(), |note| stored.own(note)).on(device);
+    if note.is_none() && own == stored {
+        return None;
+    }
     let is_shared = hub.is_some_and(|hub| own.addresses.iter().any(|address| is_entry_of(hub, address)));
     let annotations = json!({
         ANNOTATION: hub.map(|hub| format!("{hub},{}", own.port)),
@@ -123,28 +154,45 @@ pub fn patch(node: &Value, hub: Option<SocketAddr>, kubelet_port: u16) -> Option
 pub struct OwnAddresses {
     /// Whether this node is behind the tunnel, or about to be.
     pub(super) is_in_use: AtomicBool,
+    node_name: String,
+    pub device: watch::Sender<DeviceIps>,
 }
 
-/// The hub that a Node names, and the Node's own reach.
-fn own_reach(node: &[u8]) -> Option<(SocketAddr, Reach)> {
-    str::from_utf8(node).ok().filter(|text| text.contains(ANNOTATION))?;
-    let parse = |path| serde_json::from_slice::<Value>(find(node, path)?).ok();
-    let note = Note::of(&parse("metadata.annotations")?)?;
-    Some((note.hub, Reach::of(&parse("status")?)?.own(&note)))
+impl OwnAddresses {
+    pub fn of(node_name: &str) -> Self {
+        Self { node_name: node_name.into(), ..Self::default() }
+    }
+
+    /// How a Node is stored and how it is shown, if those differ.
+    fn stored_and_shown(&self, node: &[u8]) -> Option<(Reach, Reach)> {
+        let text = str::from_utf8(node).ok()?;
+        let is_own = text.contains(&self.node_name) && scalar(node, "metadata.name")? == self.node_name;
+        if !is_own && !text.contains(ANNOTATION) {
+            return None;
+        }
+        let parse = |path| serde_json::from_slice::<Value>(find(node, path)?).ok();
+        let stored = Reach::of(&parse("status")?)?;
+        let note = parse("metadata.annotations").as_ref().and_then(Note::of);
+        let own = note.map_or(stored.clone(), |note| stored.own(&note));
+        let shown = if is_own { own.on(&self.device.borrow()) } else { own };
+        (shown != stored).then_some((stored, shown))
+    }
 }
 
 impl View for OwnAddresses {
     fn rewrite(&self, _: &str, node: &[u8]) -> Option<Vec<u8>> {
-        let (_, Reach { addresses, port }) = own_reach(node)?;
+        let (_, Reach { addresses, port }) = self.stored_and_shown(node)?;
         let node = replace(node, "status.addresses", Value::from(addresses).to_string().as_bytes())?;
         replace(&node, "status.daemonEndpoints.kubeletEndpoint.Port", port.to_string().as_bytes())
     }
 
     fn rewrite_row(&self, Record { row, json }: Record<'_>) -> Option<Vec<u8>> {
-        let (hub, own) = own_reach(json)?;
-        let internal = own.addresses.iter().find(|address| address["type"] == TYPES[0]);
-        let shown = internal.and_then(|address| address["address"].as_str()).unwrap_or("<none>");
-        Some(str::from_utf8(row).ok()?.replacen(&quote(&hub.ip().to_string()), &quote(shown), 1).into())
+        let (stored, shown) = self.stored_and_shown(json)?;
+        let cell = |reach: &Reach| {
+            let internal = reach.addresses.iter().find(|address| address["type"] == TYPES[0]);
+            quote(internal.and_then(|address| address["address"].as_str()).unwrap_or("<none>"))
+        };
+        Some(str::from_utf8(row).ok()?.replacen(&cell(&stored), &cell(&shown), 1).into())
     }
 
     fn why_not_forwarded(&self) -> Option<&'static str> {
@@ -196,9 +244,32 @@ mod tests {
         let own = json!({ "addresses": addresses, "daemonEndpoints": { "kubeletEndpoint": { "Port": 10250 } } });
         let mut node = json!({ "metadata": { "name": "a", "resourceVersion": "1" }, "status": own });
         for hub in [Some("10.0.0.1:10250"), Some("10.0.0.2:10250"), Some("10.0.0.1:10002"), None] {
-            let patch = patch(&node, hub.map(|it| it.parse().unwrap()), 10250).unwrap();
+            let patch = patch(&node, hub.map(|it| it.parse().unwrap()), 10250, &DeviceIps::default()).unwrap();
             merge(&mut node, &patch);
             assert_eq!(shown(&node), own);
+        }
+    }
+
+    #[test]
+    fn a_new_address_is_shown_for_this_node_alone_and_written_into_it() {
+        let status = |ip| {
+            let addresses = json!([{ "type": "InternalIP", "address": ip }, { "type": "Hostname", "address": "a" }]);
+            json!({ "addresses": addresses, "daemonEndpoints": { "kubeletEndpoint": { "Port": 10250 } } })
+        };
+        let new = "10.0.0.2".parse().unwrap();
+        let device = DeviceIps::default().updated(crate::host_api::Addresses { own: [new].into(), primary: vec![new] });
+        for hub in [None, Some("10.96.0.9:10250".parse().unwrap())] {
+            let mut node = json!({ "metadata": { "name": "a", "resourceVersion": "1" }, "status": status("10.0.0.1") });
+            let shown_on = |name: &str| {
+                let view = OwnAddresses::of(name);
+                view.device.send_replace(device.clone());
+                let rewritten = view.rewrite("Node", node.to_string().as_bytes());
+                rewritten.map(|json| serde_json::from_slice::<Value>(&json).unwrap()["status"].take())
+            };
+            assert_eq!([shown_on("a"), shown_on("b")], [Some(status("10.0.0.2")), None]);
+            let change = patch(&node, hub, 10250, &device).unwrap();
+            merge(&mut node, &change);
+            assert_eq!((internal_ips(&node), patch(&node, hub, 10250, &device)), (vec![new], None));
         }
     }
 
@@ -219,10 +290,10 @@ mod tests {
                 prop_assert_eq!(&shown(&node), &own);
                 let hub: Option<SocketAddr> = hub.map(|it| it.parse().unwrap());
                 let port = Reach::of(&own).unwrap().port;
-                if let Some(patch) = patch(&node, hub, port) {
+                if let Some(patch) = patch(&node, hub, port, &DeviceIps::default()) {
                     merge(&mut node, &patch);
                 }
-                prop_assert_eq!((&shown(&node), patch(&node, hub, port)), (&own, None));
+                prop_assert_eq!((&shown(&node), patch(&node, hub, port, &DeviceIps::default())), (&own, None));
                 let in_cluster = Reach::of(&node["status"]).unwrap();
                 prop_assert_eq!(BTreeSet::from_iter(in_cluster.addresses.iter().map(Value::to_string)).len(), in_cluster.addresses.len());
                 match hub {

@@ -13,7 +13,7 @@ use holdfast_proto::wire::{Body, Failure, Response};
 use super::kubelet::Kubelet;
 use crate::link::Tunnels;
 
-pub use self::addresses::OwnAddresses;
+pub use self::addresses::{OwnAddresses, internal_ips};
 pub use self::registrar::Registrar;
 
 #[derive(Clone, Copy, PartialEq)]

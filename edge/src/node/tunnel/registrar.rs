@@ -1,4 +1,5 @@
 //! Has the cluster's copy of this Node name the tunnel for as long as the hub offers one, and no longer.
+//! It also writes the device's address there, when that has changed.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -30,6 +31,7 @@ pub struct Registrar {
 impl Registrar {
     pub async fn run(self) {
         let (mut changes, mut terms) = (self.upstream.replica.changes(), self.upstream.link.terms());
+        let mut devices = self.view.device.subscribe();
         let backoff = ExponentialBuilder::new().with_max_delay(LAST_RETRY).without_max_times();
         let (mut pauses, mut last_failure) = (backoff.build(), None);
         loop {
@@ -39,12 +41,13 @@ impl Registrar {
             self.view
                 .is_in_use
                 .store((hub.is_some() && !node.is_null()) || addresses::names_hub(&node), Ordering::Relaxed);
-            let patch = offer.and_then(|_| addresses::patch(&node, hub, self.kubelet_port));
+            let device = devices.borrow_and_update().clone();
+            let patch = offer.and_then(|_| addresses::patch(&node, hub, self.kubelet_port, &device));
             let is_due = patch.is_some();
             if let Some(patch) = patch {
                 let failure = self.send(patch).await.err().map(|why| why.message());
                 if let Some(reason) = failure.as_ref().filter(|_| failure != last_failure) {
-                    tracing::warn!(reason, "cannot write the tunnel's address into the Node");
+                    tracing::warn!(reason, "cannot write the Node's addresses");
                 }
                 last_failure = failure;
                 // Also after a success, in case someone else writes the Node back each time.
@@ -57,6 +60,7 @@ impl Registrar {
             tokio::select! {
                 is_alive = changed => if !is_alive { return },
                 _ = terms.changed() => pauses = backoff.build(),
+                _ = devices.changed() => {}
                 () = std::future::ready(()), if is_due && last_failure.is_some() => {}
             }
         }

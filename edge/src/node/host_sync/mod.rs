@@ -1,0 +1,98 @@
+//! The agent's side of the root helper: tells it what the pods need, and follows the device's address.
+
+mod restarts;
+mod stock;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{broadcast, watch};
+
+use self::restarts::{KubeletRestarts, PodRestarts};
+use self::stock::{Stock, fingerprint};
+use super::progress::Reported;
+use super::stored;
+use super::tunnel::OwnAddresses;
+use crate::host_api::{Host, Needs, Polled, Request};
+use crate::serve::replay::{EventType, Replay};
+use crate::serve::upstream::Upstream;
+
+const TICK: Duration = Duration::from_secs(1);
+
+pub struct HostSync {
+    pub upstream: Upstream,
+    pub host: Host,
+    pub node_name: String,
+    pub addresses: Arc<OwnAddresses>,
+    /// `None` without the local view.
+    pub reported: Option<watch::Receiver<Reported>>,
+    pub replays: broadcast::Sender<Replay>,
+}
+
+#[derive(Default)]
+struct State {
+    /// With the fingerprint of the catalog that it was read from.
+    stock: Option<(u64, Stock)>,
+    /// What the helper has.
+    told: Option<Needs>,
+    /// The Node's addresses as the kubelet has been sent them.
+    shown: Vec<IpAddr>,
+    pods: PodRestarts,
+    kubelet: KubeletRestarts,
+}
+
+impl HostSync {
+    /// The verdict on a reboot says if the helper does not answer.
+    pub async fn run(self) {
+        let mut state = State::default();
+        loop {
+            if let Err(error) = self.step(&mut state).await {
+                tracing::debug!(%error, "the root helper is not up to date");
+            }
+            tokio::time::sleep(TICK).await;
+        }
+    }
+
+    async fn step(&self, state: &mut State) -> anyhow::Result<()> {
+        let Polled { has_needs, addresses } = self.host.call(&Request::Poll).await?;
+        let device = self.addresses.device.borrow().clone();
+        let device = addresses.map_or(device.clone(), |addresses| device.updated(addresses));
+        self.addresses.device.send_if_modified(|old| std::mem::replace(old, device.clone()) != device);
+
+        let seen = fingerprint(&self.upstream.replica.catalog());
+        let stock = match &mut state.stock {
+            Some((at, stock)) if *at == seen => stock,
+            other => &other.insert((seen, Stock::read(&self.upstream.replica, &self.node_name).await)).1,
+        };
+        let current: Vec<_> = stock.needs.node_addresses.iter().map(|&ip| device.current(ip)).collect();
+        let needs = Needs { node_addresses: current.clone(), ..stock.needs.clone() };
+        if !has_needs || state.told.as_ref() != Some(&needs) {
+            self.host.call::<()>(&Request::SetNeeds(needs.clone())).await?;
+            state.told = Some(needs);
+        }
+
+        // A watch that is between two connections misses a replay, so it is repeated while the stored Node is out of date.
+        if current != state.shown || current != stock.needs.node_addresses {
+            let object = stored::core("nodes").named(&self.node_name);
+            let _ = self.replays.send(Replay { event: EventType::Modified, object, uid: stock.node_uid.clone() });
+        }
+        // The kubelet must have the new address before a pod starts again.
+        if std::mem::replace(&mut state.shown, current.clone()) == current {
+            let reported = self.reported.as_ref().map(watch::Receiver::borrow);
+            for uid in state.pods.due(&stock.address_users, reported.as_deref(), &current, &device, Instant::now()) {
+                tracing::info!(uid, "a pod is restarted, since it has an address that the device has lost");
+                // It takes the pod's grace period. The backoff bounds these tasks.
+                let host = self.host.clone();
+                tokio::spawn(async move { host.call::<()>(&Request::RestartPod(uid)).await });
+            }
+        }
+
+        let is_node_gone = stock.is_node_gone && self.upstream.link.why_unusable().is_none();
+        if state.kubelet.is_due(is_node_gone, Instant::now()) {
+            tracing::warn!("the Node is gone, so the kubelet is restarted to register it again");
+            self.host.call::<()>(&Request::RestartKubelet).await?;
+        }
+        Ok(())
+    }
+}
