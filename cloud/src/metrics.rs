@@ -15,6 +15,7 @@ pub struct Metrics {
     pub tunnels: Gauge,
     pub tunnel_requests: Labelled,
     pub nodes_not_offline_ready: Gauge,
+    pub nodes_low_on_disk: Gauge,
     pub registry: Registry,
 }
 
@@ -33,6 +34,11 @@ impl Metrics {
                 &mut registry,
                 "nodes_not_offline_ready",
                 "Nodes of the whole fleet with a pod that would not start after a reboot offline",
+            ),
+            nodes_low_on_disk: add(
+                &mut registry,
+                "nodes_low_on_disk",
+                "Nodes of the whole fleet whose disk is low on room",
             ),
             registry,
         };

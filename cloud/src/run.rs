@@ -15,7 +15,7 @@ use crate::apiserver::ApiServer;
 use crate::controllers::{ADDONS, Addon, Autonomy, JoinedNodes, Limits, NodeLabels, NodeNames};
 use crate::discovery;
 use crate::dynamic::{Access, Controller, Recheck, Sharing};
-use crate::hub::{Arrivals, Hub, Members, Orphans, Reporter, Unready};
+use crate::hub::{Arrivals, ConditionCount, Hub, Members, Orphans, Reporter};
 use crate::identity::ca;
 use crate::identity::watch::{self, Observer};
 use crate::metrics::Metrics;
@@ -56,7 +56,8 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     let client = api.client();
     let Some(ca) = draining.run_until_cancelled(ca::wait(&client, &settings.namespace)).await else { return Ok(()) };
     let (ca, members) = (ca?, Arc::new(Members::new(client.clone())));
-    let unready = Arc::new(Unready::new(metrics.nodes_not_offline_ready.clone()));
+    let unready = Arc::new(ConditionCount::not_offline_ready(metrics.nodes_not_offline_ready.clone()));
+    let low_on_disk = Arc::new(ConditionCount::low_on_disk(metrics.nodes_low_on_disk.clone()));
     let edges_namespace = format!("{}-edges", settings.namespace);
     let joined = Arc::new(JoinedNodes::default());
     let node_names = Arc::new(NodeNames::new(api.clone(), joined.clone()));

@@ -37,7 +37,7 @@ pub(crate) use self::arrivals::Arrivals;
 pub(crate) use self::backlog::Backlog;
 pub(crate) use self::members::Members;
 pub(crate) use self::orphans::Orphans;
-pub(crate) use self::outlook::Unready;
+pub(crate) use self::outlook::ConditionCount;
 pub(crate) use self::report::Reporter;
 pub use crate::released::in_hub::*;
 

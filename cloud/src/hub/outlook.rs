@@ -1,4 +1,4 @@
-//! Shows a node's outlook, which says whether it would survive a reboot offline, as a condition and in a metric.
+//! Shows a node's outlook, which says whether it would survive a reboot offline, as conditions and in metrics.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use super::members::Members;
 use super::report::Reporter;
-use crate::identity::edge_node::{Condition, EdgeNode, OFFLINE_READY, Status};
+use crate::identity::edge_node::{Condition, EdgeNode, LOW_DISK_SPACE, OFFLINE_READY, Status};
 use crate::identity::watch::Observer;
 
 /// A node that gives its outlook does so within seconds of its Welcome.
@@ -22,56 +22,73 @@ pub const PATIENCE: Duration = Duration::from_secs(20);
 const PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_CHECK: Duration = Duration::from_secs(600);
 
-pub fn condition(Outlook { is_ready, lacks }: &Outlook) -> Condition {
-    let (status, reason) = if *is_ready { ("True", "NothingMissing") } else { ("False", "PodsWouldNotStart") };
-    let message = one_line(&lacks[..lacks.floor_char_boundary(1000)]);
-    Condition {
-        r#type: OFFLINE_READY.into(),
-        status: status.into(),
-        reason: reason.into(),
-        message,
-        ..Condition::default()
-    }
+fn condition(kind: &str, (status, reason): (&str, &str), message: &str) -> Condition {
+    let message = one_line(&message[..message.floor_char_boundary(1000)]);
+    Condition { r#type: kind.into(), status: status.into(), reason: reason.into(), message, ..Condition::default() }
 }
 
-/// For an edge that has had the condition, and no longer says: it is no node any more, or runs an older release.
-pub fn unknown(stored: &Status) -> Option<Condition> {
-    let old = stored.conditions.iter().find(|it| it.r#type == OFFLINE_READY)?;
-    Some(Condition { status: "Unknown".into(), reason: "NotReported".into(), message: String::new(), ..old.clone() })
+const NOT_REPORTED: (&str, &str) = ("Unknown", "NotReported");
+
+pub fn conditions(Outlook { is_ready, lacks, low_disk }: &Outlook) -> Vec<Condition> {
+    let readiness = if *is_ready { ("True", "NothingMissing") } else { ("False", "PodsWouldNotStart") };
+    let disk = match low_disk.as_deref() {
+        None => condition(LOW_DISK_SPACE, NOT_REPORTED, ""),
+        Some("") => condition(LOW_DISK_SPACE, ("False", "EnoughRoom"), ""),
+        Some(path) => {
+            condition(LOW_DISK_SPACE, ("True", "DiskFillingUp"), &format!("the disk of {path} is low on room"))
+        }
+    };
+    vec![condition(OFFLINE_READY, readiness, lacks), disk]
+}
+
+/// For an edge that has had the conditions, and no longer says: it is no node any more, or runs an older release.
+pub fn unknown(stored: &Status) -> Vec<Condition> {
+    let had = stored.conditions.iter().filter(|it| [OFFLINE_READY, LOW_DISK_SPACE].contains(&&*it.r#type));
+    had.map(|old| condition(&old.r#type, NOT_REPORTED, "")).collect()
+}
+
+/// Most disks never fill, and their `EdgeNode`s are spared that condition.
+fn is_shown(wanted: &Condition, shown: &[Condition]) -> bool {
+    match shown.iter().find(|it| it.r#type == wanted.r#type) {
+        Some(shown) => (&shown.status, &shown.message) == (&wanted.status, &wanted.message),
+        None => wanted.r#type == LOW_DISK_SPACE && wanted.status != "True",
+    }
 }
 
 /// For one connection. It writes only what the `EdgeNode` does not show, so a reconnect costs the apiserver nothing.
 pub async fn keep_shown(
     edge: &str,
-    mut told: watch::Receiver<Option<Condition>>,
+    mut told: watch::Receiver<Vec<Condition>>,
     members: &Members,
     reporter: &Reporter,
 ) -> Infallible {
     let mut check = PAUSE;
     loop {
-        let Some(wanted) = told.borrow_and_update().clone() else {
-            let _ = told.changed().await;
-            continue;
-        };
-        let is_it =
-            |it: &Condition| (&it.r#type, &it.status, &it.message) == (&wanted.r#type, &wanted.status, &wanted.message);
-        let is_shown = members.stored(edge).is_some_and(|stored| stored.status.conditions.iter().any(is_it));
-        reporter.outlook(edge, (!is_shown).then_some(wanted));
+        let shown = members.stored(edge).map(|stored| stored.status.conditions).unwrap_or_default();
+        let mut wanted = told.borrow_and_update().clone();
+        wanted.retain(|it| !is_shown(it, &shown));
+        reporter.outlook(edge, wanted);
         sleep(PAUSE).await;
         // The write may fail, or be undone by an older replica.
         check = if timeout(check, told.changed()).await.is_ok() { PAUSE } else { (2 * check).min(LONGEST_CHECK) };
     }
 }
 
-/// The nodes whose condition is false, at whichever replica they are.
-pub struct Unready {
+/// Counts the nodes whose condition has some status, at whichever replica they are.
+pub struct ConditionCount {
+    kind: &'static str,
+    status: &'static str,
     names: Mutex<HashSet<String>>,
     count: Gauge,
 }
 
-impl Unready {
-    pub fn new(count: Gauge) -> Self {
-        Self { names: Mutex::default(), count }
+impl ConditionCount {
+    pub fn not_offline_ready(count: Gauge) -> Self {
+        Self { kind: OFFLINE_READY, status: "False", names: Mutex::default(), count }
+    }
+
+    pub fn low_on_disk(count: Gauge) -> Self {
+        Self { kind: LOW_DISK_SPACE, status: "True", names: Mutex::default(), count }
     }
 
     fn change(&self, change: impl FnOnce(&mut HashSet<String>)) {
@@ -81,11 +98,11 @@ impl Unready {
     }
 }
 
-impl Observer for Unready {
+impl Observer for ConditionCount {
     fn note(&self, name: &str, node: Option<&EdgeNode>) {
         let mut conditions = node.iter().flat_map(|node| &node.status).flat_map(|status| &status.conditions);
-        let is_unready = conditions.any(|it| it.r#type == OFFLINE_READY && it.status == "False");
-        self.change(|names| _ = if is_unready { names.insert(name.into()) } else { names.remove(name) });
+        let counts = conditions.any(|it| it.r#type == self.kind && it.status == self.status);
+        self.change(|names| _ = if counts { names.insert(name.into()) } else { names.remove(name) });
     }
 
     fn listed(&self, present: &HashSet<String>) {

@@ -44,7 +44,7 @@ struct Pending {
     order: VecDeque<String>,
     duplicates: BTreeMap<String, Condition>,
     /// They wait for all else.
-    outlooks: BTreeMap<String, Condition>,
+    outlooks: BTreeMap<String, Vec<Condition>>,
     notes: VecDeque<Note>,
     noted: HashMap<String, Vec<String>>,
     period_start: Option<Instant>,
@@ -52,7 +52,16 @@ struct Pending {
 
 impl Pending {
     fn next_condition(&mut self) -> Option<(String, Condition)> {
-        self.duplicates.pop_first().or_else(|| self.order.is_empty().then(|| self.outlooks.pop_first())?)
+        self.duplicates.pop_first().or_else(|| self.order.is_empty().then(|| self.next_of_outlook())?)
+    }
+
+    fn next_of_outlook(&mut self) -> Option<(String, Condition)> {
+        let (edge, mut conditions) = self.outlooks.pop_first()?;
+        let next = conditions.pop()?;
+        if !conditions.is_empty() {
+            self.outlooks.insert(edge.clone(), conditions);
+        }
+        Some((edge, next))
     }
 }
 
@@ -128,13 +137,15 @@ impl Reporter {
         }
     }
 
-    /// With `None`, what the `EdgeNode` shows is right again.
-    pub fn outlook(&self, edge: &str, condition: Option<Condition>) {
+    /// `conditions` are all that the `EdgeNode` does not show yet, and take the place of those that still wait.
+    pub fn outlook(&self, edge: &str, mut conditions: Vec<Condition>) {
+        conditions.iter_mut().for_each(|condition| condition.last_update_time = now());
         let outlooks = &mut self.0.pending.lock().outlooks;
-        match condition {
-            Some(condition) => outlooks.insert(edge.into(), Condition { last_update_time: now(), ..condition }),
-            None => outlooks.remove(edge),
-        };
+        if conditions.is_empty() {
+            outlooks.remove(edge);
+        } else {
+            outlooks.insert(edge.into(), conditions);
+        }
         self.0.work.notify_one();
     }
 

@@ -38,7 +38,7 @@ pub struct Session {
     /// As it was reported, once it has been.
     status: OnceLock<Status>,
     /// What a node has last said of itself.
-    outlook: watch::Sender<Option<Condition>>,
+    outlook: watch::Sender<Vec<Condition>>,
     _counted: Counted,
 }
 
@@ -61,7 +61,7 @@ impl Session {
             discovery_digest: hello.discovery_digest,
             agent_version: hello.agent_version.clone(),
             status: OnceLock::new(),
-            outlook: watch::Sender::new(None),
+            outlook: watch::Sender::default(),
             _counted,
         }
     }
@@ -122,15 +122,15 @@ impl Session {
     async fn keep_outlook_shown(&self) -> Infallible {
         let mut told = self.outlook.subscribe();
         // Most edges never say, and then hold none of this. A copy of a device must not speak for it.
-        let _ = told.wait_for(|told| told.is_some() && self.status.get().is_some()).await;
+        let _ = told.wait_for(|told| !told.is_empty() && self.status.get().is_some()).await;
         Box::pin(outlook::keep_shown(&self.seat.name, told, &self.hub.members, &self.hub.reporter)).await
     }
 
     fn doubt_outlook(&self) {
-        if self.outlook.borrow().is_none()
-            && let Some(unknown) = self.hub.members.stored(&self.seat.name).and_then(|it| outlook::unknown(&it.status))
+        if self.outlook.borrow().is_empty()
+            && let Some(stored) = self.hub.members.stored(&self.seat.name)
         {
-            self.outlook.send_replace(Some(unknown));
+            self.outlook.send_replace(outlook::unknown(&stored.status));
         }
     }
 
@@ -156,7 +156,7 @@ impl Session {
                         Event::Opened(stream, first) => router.route(stream, first),
                         Event::Pong => self.seat.occupant.hear_pong(),
                         Event::Frame(Frame { body: Some(Body::Outlook(told)), .. }) if self.seat.occupant.key.kubelet => {
-                            self.outlook.send_replace(Some(outlook::condition(&told)));
+                            self.outlook.send_replace(outlook::conditions(&told));
                         }
                         Event::Frame(_) | Event::Other => {}
                     }

@@ -59,6 +59,7 @@ pub enum Link {
 }
 
 pub const DUPLICATE: &str = "Duplicate";
+pub const LOW_DISK_SPACE: &str = "LowDiskSpace";
 pub const OFFLINE_READY: &str = "OfflineReady";
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

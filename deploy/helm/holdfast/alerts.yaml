@@ -22,6 +22,11 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations: {summary: A node has a pod that would not start after a reboot offline. See kubectl get edgenodes.}
+      - alert: HoldfastNodeLowOnDisk
+        expr: max(holdfast_cloud_nodes_low_on_disk) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: A node's disk is 85% full or more. See the condition LowDiskSpace of the EdgeNodes.}
       - alert: HoldfastReplicaOld
         expr: holdfast_edge_replica_age_seconds > 86400
         labels: {severity: warning}

@@ -2,13 +2,15 @@
 
 mod certificates;
 mod console;
+mod host_sync;
 mod keeper;
 mod kubelet;
-mod kubelet_config;
 mod local_view;
 mod needs;
+mod node_ip;
 mod outlook;
 mod progress;
+mod readmission;
 mod rewrite;
 mod standing;
 mod stored;
@@ -23,27 +25,34 @@ use futures::future::BoxFuture;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Reply, Request, Verb};
 use rustls::ServerConfig;
+use tokio::sync::broadcast;
 
 use self::certificates::Certificates;
 use self::console::{Console, Warden};
+use self::host_sync::HostSync;
 use self::keeper::Keeper;
 use self::kubelet::Kubelet;
 use self::local_view::LocalView;
 use self::outlook::Outlook;
+use self::readmission::Readmission;
 use self::rewrite::{LocalApi, ServicePort};
 use self::token_request::TokenRequest;
 use self::tunnel::{OwnAddresses, Registrar};
 use crate::auth::Caller;
 use crate::data_dir::DataDir;
+use crate::host_api::{self, Host};
 use crate::http::Shortcut;
 use crate::link::Tunnels;
 use crate::serve::extension::{Extension, View};
+use crate::serve::replay::{Replay, Replays};
 use crate::serve::upstream::Upstream;
 use crate::status;
 
-pub use self::certificates::{as_kubelet, kubeconfig};
-pub use self::kubelet_config::{Taint, host_name, kubelet_config};
+pub use self::certificates::{CA, as_kubelet, kubeconfig};
 pub use self::tunnel::Consent;
+
+/// All pods of a node can fail at once.
+const MAX_REPLAYS: usize = 256;
 
 pub struct Settings {
     pub cluster_domain: String,
@@ -60,6 +69,8 @@ pub struct Node {
     own_addresses: Arc<OwnAddresses>,
     local_view: Option<(Arc<LocalView>, Arc<ServicePort>)>,
     outlook: Arc<Outlook>,
+    /// For the kubelet's watches.
+    replays: broadcast::Sender<Replay>,
 }
 
 /// What a node keeps of the cluster beside the replica: the console's permits, and its pods' local status.
@@ -124,13 +135,30 @@ impl Node {
         tasks.extend(needs.into_iter().map(|need| standing::follow(upstream.clone(), need).boxed()));
 
         let kubelet = Arc::new(Kubelet::new(kubelet_port, ca.clone())?);
-        let own_addresses = Arc::<OwnAddresses>::default();
+        let own_addresses = Arc::new(OwnAddresses::of(name));
         let (node, view) = (itself.into(), own_addresses.clone());
         tasks.push(Registrar { upstream: upstream.clone(), node, consent, kubelet_port, view }.run().boxed());
         let warden = Arc::new(Warden::new(upstream.clone(), data.clone(), name));
         tasks.push(warden.clone().recheck().boxed());
 
-        let outlook = Arc::new(Outlook::new(upstream.clone(), name, reported));
+        let host = Host::at(&data.path(host_api::SOCKET));
+        let replays = broadcast::Sender::new(MAX_REPLAYS);
+        if let Some(reported) = reported.clone() {
+            let replica = upstream.replica.clone();
+            tasks.push(
+                Readmission { replica, node_name: name.into(), reported, replays: replays.clone() }.run().boxed(),
+            );
+        }
+        let host_sync = HostSync {
+            upstream: upstream.clone(),
+            host: host.clone(),
+            node_name: name.into(),
+            addresses: own_addresses.clone(),
+            reported: reported.clone(),
+            replays: replays.clone(),
+        };
+        tasks.push(host_sync.run().boxed());
+        let outlook = Arc::new(Outlook { upstream: upstream.clone(), host, node_name: name.into(), reported });
         tasks.push(outlook.clone().report().boxed());
 
         let has_service_port = has_local_view && ServicePort(address).is_possible();
@@ -139,7 +167,7 @@ impl Node {
             records: Records { warden: warden.clone(), local_view: local_view.clone().map(|(view, _)| view) },
             shortcut: has_console.then(|| Arc::new(Console::new(name, kubelet.clone(), warden)) as _),
             tunnels: tunnel::acceptor(kubelet.clone(), consent),
-            extension: Box::new(Self { upstream, kubelet, local_api, own_addresses, local_view, outlook }),
+            extension: Box::new(Self { upstream, kubelet, local_api, own_addresses, local_view, outlook, replays }),
             tls: server,
             tasks,
         })
@@ -159,6 +187,11 @@ impl Extension for Node {
         }
     }
 
+    fn replays(&self, credential: &Credential, scope: &Scope) -> Option<Replays> {
+        let is_replayed = scope.resource.is_core("pods") || scope.resource.is_core("nodes");
+        (*credential == Credential::KUBELET && is_replayed).then(|| self.replays.subscribe())
+    }
+
     fn intercept(&self, request: &Request) -> Option<BoxFuture<'static, Reply>> {
         match self.kubelet.answer_review(request) {
             Some(reply) => Some(std::future::ready(reply).boxed()),
@@ -167,7 +200,6 @@ impl Extension for Node {
     }
 
     fn overhear(&self, request: &Request) -> Option<BoxFuture<'static, ()>> {
-        self.outlook.overhear(request);
         self.local_view.as_ref()?.0.take_in(request)
     }
 

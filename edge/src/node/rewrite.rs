@@ -22,6 +22,11 @@ pub struct LocalApi {
     pub has_service_port: bool,
 }
 
+/// Whether it is what kube-proxy watches.
+pub fn is_of_service_proxy(scope: &Scope) -> bool {
+    scope.resource.is_core("services") && OF_PROXIES.parse::<LabelSelector>().is_ok_and(|it| it.covers(&scope.labels))
+}
+
 /// The object's namespace and name.
 fn identity(json: &[u8]) -> Option<(String, String)> {
     let metadata = find(json, "metadata")?;
@@ -64,7 +69,9 @@ impl LocalApi {
     }
 
     fn point_kubeconfig_here(&self, data: &mut Value) -> Option<()> {
-        let kubeconfig = data.get_mut("kubeconfig.conf")?;
+        // The first is kubeadm's key, and the second that of EKS.
+        let key = ["kubeconfig.conf", "kubeconfig"].into_iter().find(|key| data.get(key).is_some())?;
+        let kubeconfig = data.get_mut(key)?;
         *kubeconfig = with_server(kubeconfig.as_str()?, self.address).into();
         Some(())
     }
@@ -106,8 +113,7 @@ impl ServicePort {
     }
 
     pub fn concerns(&self, scope: &Scope) -> bool {
-        let is_of_proxy = || OF_PROXIES.parse::<LabelSelector>().is_ok_and(|it| it.covers(&scope.labels));
-        self.is_possible() && self.0.port() != 443 && scope.resource.is_core("services") && is_of_proxy()
+        self.is_possible() && self.0.port() != 443 && is_of_service_proxy(scope)
     }
 }
 
@@ -134,6 +140,19 @@ mod tests {
         let shown: Value =
             serde_json::from_slice(&api.rewrite("ConfigMap", map.to_string().as_bytes()).unwrap()).unwrap();
         assert_eq!(shown["data"]["ca.crt"], "the edge's\nthe cluster's\n");
+    }
+
+    #[test]
+    fn kube_proxy_is_sent_to_the_edge_under_either_key() {
+        let api =
+            LocalApi { address: "169.254.20.1:10443".parse().unwrap(), ca_pem: String::new(), has_service_port: false };
+        for key in ["kubeconfig.conf", "kubeconfig"] {
+            let metadata = json!({ "namespace": "kube-system", "name": KUBE_PROXY });
+            let map = json!({ "metadata": metadata, "data": { key: "    server: https://cluster\n" } });
+            let shown: Value =
+                serde_json::from_slice(&api.rewrite("ConfigMap", map.to_string().as_bytes()).unwrap()).unwrap();
+            assert_eq!(shown["data"][key], "    server: https://169.254.20.1:10443\n");
+        }
     }
 
     #[test]

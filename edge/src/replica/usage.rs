@@ -63,6 +63,10 @@ impl Holds {
         Hold(self.clone(), key)
     }
 
+    pub fn any(&self, counts: impl Fn(&Scope) -> bool) -> bool {
+        self.0.lock().keys().any(|(_, held)| counts(held))
+    }
+
     /// Whether a grant of `granted` serves what some caller that `counts` holds.
     pub fn any_within(&self, granted: &Scope, counts: impl Fn(&Caller) -> bool) -> bool {
         self.0.lock().keys().any(|(caller, held)| counts(caller) && granted.covers(held))

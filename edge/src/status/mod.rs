@@ -95,6 +95,21 @@ pub struct Node {
     pub pods: Vec<Pod>,
     /// Without the local view, pods are shown as the cluster has them.
     pub is_from_kubelet: bool,
+    /// Whether kube-proxy, or what takes its place, watches through this edge.
+    #[serde(default)]
+    pub has_service_proxy: bool,
+    /// The fullest of those that pods need. Only the root helper knows it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disk: Option<Disk>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Disk {
+    pub path: String,
+    pub used_percent: u8,
+    pub free_bytes: u64,
+    pub is_low: bool,
 }
 
 #[derive(Serialize, Deserialize)]

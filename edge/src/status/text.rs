@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use holdfast_common::process::one_line;
 use holdfast_proto::api::table::age;
 
-use super::{Events, Lease, Link, Node, Pin, Pod, Rejection, Status, Subscription};
+use super::{Disk, Events, Lease, Link, Node, Pin, Pod, Rejection, Status, Subscription};
 
 fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
@@ -50,7 +50,10 @@ impl Status {
         if self.local_view {
             writeln!(f, "View:   EndpointSlices follow this node's pods")?;
         }
-        let Some(Node { offline_ready, lacks, .. }) = &self.node else { return Ok(()) };
+        let Some(Node { offline_ready, lacks, disk, .. }) = &self.node else { return Ok(()) };
+        if let Some(Disk { path, used_percent, free_bytes, is_low: true }) = disk {
+            writeln!(f, "Disk:   low on room: {used_percent}% used, {} free ({})", size(*free_bytes), one_line(path))?;
+        }
         writeln!(f, "Reboot: this device would {}survive a reboot offline", if *offline_ready { "" } else { "NOT " })?;
         lacks.iter().try_for_each(|lack| writeln!(f, "        {}", one_line(&lack.to_string())))
     }

@@ -48,6 +48,8 @@ bin/holdfast-edge kubelet-config --tls-listen 169.254.20.1:10443 $([ -f token ] 
 if [ -f token ]; then
     service edge bin/holdfast-edge run --cloud "wss://$UPLINK" --node-name "$NODE" --token-file token \
         --tls-listen 169.254.20.1:10443
+    # The clock is the host's.
+    service host setpriv --bounding-set -sys_time bin/holdfast-edge host
     bin/holdfast-edge kubeconfig --tls-listen 169.254.20.1:10443 >kubelet.conf
     await busybox wget -O- http://127.0.0.1:10550/healthz
 else

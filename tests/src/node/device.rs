@@ -201,7 +201,8 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        for service in ["containerd", "kube-proxy", "kubelet", "edge"].into_iter().filter(|_| std::thread::panicking())
+        for service in
+            ["containerd", "kube-proxy", "kubelet", "host", "edge"].into_iter().filter(|_| std::thread::panicking())
         {
             let log = self.log(service);
             let lines: Vec<_> = log.lines().collect();

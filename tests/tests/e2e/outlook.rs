@@ -1,4 +1,5 @@
-//! What a node says of its pods, and of a reboot offline. The test is the kubelet; the test `node` runs a real one.
+//! What a node says of its pods, and of a reboot offline. The test is the kubelet, kube-proxy and the root helper.
+//! The tests `node` and `vm` run the real ones.
 
 use holdfast_tests::api::Api;
 use holdfast_tests::cluster::Cluster;
@@ -8,9 +9,13 @@ use holdfast_tests::tools::tool;
 use holdfast_tests::{World, repository, until};
 use http::Method;
 use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixListener;
+use tokio::sync::watch;
 
 const DEFAULT: &str = "/api/v1/namespaces/default";
 const EDGE_NODE: &str = "/apis/holdfast.io/v1alpha1/edgenodes/a";
+const AS_KUBE_PROXY: &str = "/api/v1/services?watch=1&labelSelector=!service.kubernetes.io/service-proxy-name";
 
 async fn create(world: &World, plural: &str, name: &str, spec: Value) -> Value {
     let object = json!({ "metadata": { "name": name }, "spec": spec });
@@ -27,8 +32,20 @@ async fn patch_status(kubelet: &Api, path: &str, status: Value) -> u16 {
     kubelet.send(Method::PATCH, &format!("{path}/status"), "application/strategic-merge-patch+json", patch).await.code
 }
 
-fn images(names: &[&str]) -> Value {
-    json!({ "images": names.iter().map(|name| json!({ "names": [name] })).collect::<Vec<_>>() })
+/// Answers each inspection with the findings that were last sent, and fails any other request.
+fn play_helper(edge: &Edge, findings: Value) -> watch::Sender<Value> {
+    let listener = UnixListener::bind(edge.setup.data.join("host.sock")).unwrap();
+    let (sender, findings) = watch::channel(findings);
+    tokio::spawn(async move {
+        while let Ok((mut socket, _)) = listener.accept().await {
+            let mut request = String::new();
+            let _ = socket.read_to_string(&mut request).await;
+            let reply =
+                if request.contains("inspect") { json!({ "Ok": *findings.borrow() }) } else { json!({ "Err": "" }) };
+            let _ = socket.write_all(reply.to_string().as_bytes()).await;
+        }
+    });
+    sender
 }
 
 async fn lacks(edge: &Edge) -> Vec<String> {
@@ -75,9 +92,18 @@ async fn a_node_says_before_the_outage_which_pods_would_not_start() {
     let kubelet = edge.as_kubelet(address);
     assert_eq!(edge.status().await.get("node"), None);
     kubelet.post("/api/v1/nodes", &json!({ "metadata": { "name": "a" } })).await.ok();
-    assert_eq!(patch_status(&kubelet, "/api/v1/nodes/a", images(&["example.com/sign:latest"])).await, 200);
+    let of_device = [": no kube-proxy watches", ": the edge cannot tell, since `holdfast-edge host` does not run"];
+    until("it names what all pods lack", async || {
+        lacks(&edge).await.iter().zip(of_device).filter(|(lack, start)| lack.starts_with(start)).count() == 2
+    })
+    .await;
+    let _proxy = edge.api.watch(AS_KUBE_PROXY).await;
+    let running = json!({ till["metadata"]["uid"].as_str().unwrap(): ["main"] });
+    let disk = |used| json!({ "path": "/var/lib", "usedPercent": used, "freeBytes": 1 << 30 });
+    let findings = play_helper(&edge, json!({ "missingImages": ["till:1"], "running": running, "disk": disk(85) }));
 
     let expected = [
+        "default/latest: the container main is not running",
         "default/latest: the container main needs the registry: its pull policy is Always",
         "default/till: a token of its service account is not stored",
         "default/till: the ConfigMap later does not exist",
@@ -85,7 +111,7 @@ async fn a_node_says_before_the_outage_which_pods_would_not_start() {
     ];
     until("the edge has what there is", async || lacks(&edge).await == expected).await;
     let status = edge.status_text().await;
-    assert!(status.contains("would NOT survive a reboot offline") && status.contains(expected[3]), "{status}");
+    assert!(status.contains("would NOT survive a reboot offline") && status.contains(expected[4]), "{status}");
     until("the EdgeNode says so", async || condition(&world, "OfflineReady").await["message"] == expected.join("; "))
         .await;
     let table = world.cluster.run("kubectl", &["get", "edgenodes"]).await.success();
@@ -93,13 +119,18 @@ async fn a_node_says_before_the_outage_which_pods_would_not_start() {
     let (_prometheus, queries) = prometheus(&world).await;
     let is_raised = async || queries.get("/api/v1/alerts").await.text().contains("HoldfastNodeNotOfflineReady");
     until("the alert is pending", is_raised).await;
+    until("so is that of the disk", async || {
+        queries.get("/api/v1/alerts").await.text().contains("HoldfastNodeLowOnDisk")
+    })
+    .await;
+    assert!(status.contains("low on room: 85% used"), "{status}");
 
     let other = json!({ "type": "Duplicate", "status": "False" });
     let add = json!([{ "op": "add", "path": "/status/conditions/-", "value": other }]).to_string();
     world.admin.send(Method::PATCH, &format!("{EDGE_NODE}/status"), "application/json-patch+json", add).await.ok();
     world.admin.delete(&format!("{DEFAULT}/pods/latest")).await.ok();
     world.create(&["later"]).await;
-    patch_status(&kubelet, "/api/v1/nodes/a", images(&["docker.io/library/till:1"])).await;
+    findings.send_replace(json!({ "running": running, "disk": disk(84) }));
     let bound = json!({ "apiVersion": "v1", "kind": "Pod", "name": "till", "uid": till["metadata"]["uid"] });
     kubelet
         .post(&format!("{DEFAULT}/serviceaccounts/app/token"), &json!({ "spec": { "boundObjectRef": bound } }))
@@ -108,6 +139,7 @@ async fn a_node_says_before_the_outage_which_pods_would_not_start() {
     until("nothing is missing", async || condition(&world, "OfflineReady").await["status"] == "True").await;
     until("the alert has ended", async || !is_raised().await).await;
     assert_eq!(condition(&world, "Duplicate").await, other);
+    until("there is room", async || condition(&world, "LowDiskSpace").await["status"] == "False").await;
 
     edge.cut().await;
     let crashing =
@@ -117,10 +149,12 @@ async fn a_node_says_before_the_outage_which_pods_would_not_start() {
         503
     );
     edge.restart().await;
+    let _proxy = edge.api.watch(AS_KUBE_PROXY).await;
     let status = edge.status_text().await;
     let rows: Vec<_> = status.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
     for row in [
-        "Reboot: this device would survive a reboot offline",
+        "Reboot: this device would NOT survive a reboot offline",
+        "default/till: the container main is crashing",
         "0/1 3 CrashLoopBackOff default/till",
         "0/1 0 Terminating default/latest",
     ] {
@@ -128,12 +162,12 @@ async fn a_node_says_before_the_outage_which_pods_would_not_start() {
     }
     let refusal = kubelet.get(&format!("{DEFAULT}/pods")).await.expect(503);
     assert!(refusal.contains("`kubectl get pods -A --field-selector spec.nodeName=a`"), "{refusal}");
-    assert_eq!(patch_status(&kubelet, "/api/v1/nodes/a", images(&["other:1"])).await, 503);
-    assert_eq!(lacks(&edge).await, [expected[3]]);
+    findings.send_replace(json!({ "missingImages": ["till:1"], "running": running }));
+    assert_eq!(lacks(&edge).await[1..], [expected[4]]);
 
     edge.restart_without_store().await;
     assert_eq!(
-        lacks(&edge).await,
+        lacks(&edge).await[..3],
         [": its Node is not stored", ": the Services are not stored", ": its pods are not stored"]
     );
     // One write for each change, and none for what the EdgeNode shows already.

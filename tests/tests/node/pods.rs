@@ -189,8 +189,8 @@ async fn a_person_on_the_device_sees_what_has_happened(shop: &Device, pod: &Pod)
     let status = async || shop.run("bin/holdfast-edge status").await.stdout;
     let is_row = |line: &str| line.split_whitespace().eq(["1/1", "1", "Running", &format!("default/{}", pod.name)]);
     until("status has the restart", async || status().await.lines().any(is_row)).await;
-    let status = status().await;
-    assert!(status.contains("this device would survive a reboot offline") && status.contains("Events: "), "{status}");
+    until("its verdict is yes", async || status().await.contains("this device would survive a reboot offline")).await;
+    assert!(status().await.contains("Events: "));
 
     let kubectl = format!("{} --kubeconfig kubelet.conf", tool("kubectl").await.display());
     let described = shop.run(&format!("{kubectl} describe pod {}", pod.name)).await;

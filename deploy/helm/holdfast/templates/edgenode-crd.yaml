@@ -69,7 +69,8 @@ spec:
                 conditions:
                   description: >-
                     Duplicate is True while a second device tries to connect with this edge's key. OfflineReady says
-                    whether a node's pods would all start again after a reboot without its link.
+                    whether a node's pods would all start again after a reboot without its link. LowDiskSpace is True
+                    while a disk that its pods need is 85% full or more.
                   type: array
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]

@@ -5,11 +5,12 @@ use std::collections::BTreeSet;
 use holdfast_proto::api::scope::Scope;
 use serde_json::Value;
 
-use super::images::Images;
+use crate::host_api::Findings;
 use crate::node::needs::{self, CLAIMS, Necessity, VOLUMES, at};
-use crate::node::progress::Progress;
 
 const ATTACHED: &str = "must be attached, and the kubelet mounts it only after telling the cluster";
+const REMOTE: &str = "is on a server, which may be out of reach";
+const REMOTE_VOLUMES: [&str; 5] = ["nfs", "cephfs", "glusterfs", "rbd", "azureFile"];
 
 /// What the kubelet would get for an object offline.
 pub enum Held {
@@ -20,46 +21,42 @@ pub enum Held {
 }
 
 pub struct Stock<'a> {
-    pub images: &'a Images,
+    pub findings: &'a Findings,
     pub look_up: &'a dyn Fn(&Scope) -> Held,
+    /// Those of a Secret or a ConfigMap that is stored.
+    pub keys: &'a dyn Fn(&Scope) -> Option<BTreeSet<String>>,
     /// The Node's `volumesInUse`, which has only those that must be attached.
     pub attached: &'a [String],
     /// How many tokens are stored for the pod.
     pub tokens: usize,
-    /// Unix time.
-    pub now: i64,
 }
 
-pub fn lacks(pod: &Value, progress: &Progress, stock: &Stock<'_>) -> BTreeSet<String> {
+pub fn lacks(pod: &Value, stock: &Stock<'_>) -> BTreeSet<String> {
     let mut lacks = BTreeSet::new();
-    let mut check_image = |user: String, policy: &Value, image: &Value, container| {
-        let image = image.as_str().unwrap_or_default();
-        if policy == "Always" {
-            lacks.insert(format!("{user} needs the registry: its pull policy is Always"));
+    for image in needs::images(pod) {
+        if image.is_always_pulled {
+            lacks.insert(format!("{} needs the registry: its pull policy is Always", image.user));
         }
-        if !stock.images.has(image, container, stock.now) {
-            lacks.insert(format!("the image {image} is not on this device"));
+        if stock.findings.missing_images.contains(image.name) {
+            lacks.insert(format!("the image {} is not on this device", image.name));
         }
-    };
-    let containers = ["spec.initContainers", "spec.containers"].into_iter().flat_map(|path| at(pod, path));
-    for container in containers {
-        let name = container["name"].as_str().unwrap_or_default();
-        check_image(
-            format!("the container {name}"),
-            &container["imagePullPolicy"],
-            &container["image"],
-            progress.container(name),
-        );
     }
-    // No container starts before the pod's volumes are there.
-    let first = progress.container(pod["spec"]["containers"][0]["name"].as_str().unwrap_or_default());
-    for volume in at(pod, "spec.volumes.image") {
-        check_image("an image volume".into(), &volume["pullPolicy"], &volume["reference"], first);
+    for volume in at(pod, "spec.volumes") {
+        let name = volume["name"].as_str().unwrap_or_default();
+        lacks.extend(volume_needs(volume).map(|what| format!("the volume {name} {what}")));
     }
-    for volume in at(pod, "spec.volumes").into_iter().filter(|volume| is_attached(volume, &[])) {
-        lacks.insert(format!("the volume {} {ATTACHED}", volume["name"].as_str().unwrap_or_default()));
+    for path in needs::host_paths(pod).filter(|path| stock.findings.missing_paths.contains(*path)) {
+        lacks.insert(format!("the host has no {}", path.display()));
+    }
+    if !at(pod, "spec.resourceClaims").is_empty() {
+        lacks.insert("it has a ResourceClaim, whose driver may need the cluster".into());
     }
     add_missing_objects(pod, stock, &mut lacks);
+    for (scope, key) in needs::keys(pod) {
+        if (stock.keys)(&scope).is_some_and(|keys| !keys.contains(key)) {
+            lacks.insert(format!("the {} {} has no key {key}", kind_of(&scope), scope.name().unwrap_or_default()));
+        }
+    }
     // The kubelet asks for one token of each audience and lifetime.
     let tokens = at(pod, "spec.volumes.projected.sources.serviceAccountToken");
     let tokens: BTreeSet<_> =
@@ -68,6 +65,19 @@ pub fn lacks(pod: &Value, progress: &Progress, stock: &Stock<'_>) -> BTreeSet<St
         lacks.insert("a token of its service account is not stored".into());
     }
     lacks
+}
+
+/// What one of a pod's own volumes needs that a device alone does not have.
+fn volume_needs(volume: &Value) -> Option<&'static str> {
+    if is_attached(volume, &[]) {
+        Some(ATTACHED)
+    } else if is_remote(volume) {
+        Some(REMOTE)
+    } else if !at(volume, "projected.sources.podCertificate").is_empty() {
+        Some("has a pod certificate, which the kubelet asks the cluster for at each start")
+    } else {
+        None
+    }
 }
 
 fn add_missing_objects(pod: &Value, stock: &Stock<'_>, lacks: &mut BTreeSet<String>) {
@@ -80,6 +90,7 @@ fn add_missing_objects(pod: &Value, stock: &Stock<'_>, lacks: &mut BTreeSet<Stri
                 Held::Present(found) if is_attached(&found["spec"], stock.attached) => {
                     lacks.insert(format!("{object} {ATTACHED}"));
                 }
+                Held::Present(found) if is_remote(&found["spec"]) => _ = lacks.insert(format!("{object} {REMOTE}")),
                 Held::Present(found) => wanted.extend(needs::with_necessity(&found)),
                 Held::Absent if necessity == Necessity::Optional => {}
                 Held::Absent => _ = lacks.insert(format!("{object} does not exist")),
@@ -94,6 +105,10 @@ fn is_attached(volume: &Value, attached: &[String]) -> bool {
     volume["iscsi"].is_object()
         || volume["fc"].is_object()
         || attached.contains(&format!("kubernetes.io/csi/{driver}^{handle}"))
+}
+
+fn is_remote(volume: &Value) -> bool {
+    REMOTE_VOLUMES.iter().any(|kind| volume[kind].is_object())
 }
 
 fn kind_of(scope: &Scope) -> &'static str {
@@ -111,49 +126,68 @@ mod tests {
 
     use super::*;
 
+    fn found(spec: Value, look_up: &dyn Fn(&Scope) -> Held, attached: &[String]) -> Vec<String> {
+        let findings = Findings {
+            missing_images: ["model:1".into()].into(),
+            missing_paths: ["/gone".into()].into(),
+            ..Findings::default()
+        };
+        let keys = |_: &Scope| Some(["present".into()].into());
+        let stock = Stock { findings: &findings, look_up, keys: &keys, attached, tokens: 0 };
+        lacks(&json!({ "spec": spec }), &stock).into_iter().collect()
+    }
+
     #[test]
     fn what_is_optional_must_be_known_and_a_claim_leads_on() {
         let secret = |name, optional| json!({ "secret": { "secretName": name, "optional": optional } });
         let claim = json!({ "persistentVolumeClaim": { "claimName": "claim" } });
         let volumes = json!([secret("absent", true), secret("unknown", true), claim]);
-        let pod = json!({ "spec": { "volumes": volumes, "imagePullSecrets": [{ "name": "pull" }] } });
         let look_up = |scope: &Scope| match scope.name().unwrap() {
             "absent" | "volume" => Held::Absent,
             "claim" => Held::Present(json!({ "spec": { "volumeName": "volume" } })),
             _ => Held::Unknown,
         };
-        let stock = Stock { images: &Images::default(), look_up: &look_up, attached: &[], tokens: 0, now: 0 };
         assert_eq!(
-            Vec::from_iter(lacks(&pod, &Progress::default(), &stock)),
+            found(json!({ "volumes": volumes, "imagePullSecrets": [{ "name": "pull" }] }), &look_up, &[]),
             ["the PersistentVolume volume does not exist", "the Secret unknown is not stored"]
         );
     }
 
     #[test]
-    fn a_pods_own_volume_may_have_to_be_attached() {
-        let pod = json!({ "spec": { "volumes": [{ "name": "a", "iscsi": {} }, { "name": "b", "emptyDir": {} }] } });
-        let stock = Stock { images: &Images::default(), look_up: &|_| Held::Absent, attached: &[], tokens: 0, now: 0 };
-        let found = Vec::from_iter(lacks(&pod, &Progress::default(), &stock));
-        assert!(found.len() == 1 && found[0].starts_with("the volume a must be attached"), "{found:?}");
+    fn a_pods_own_volume_may_need_more_than_the_device_has() {
+        let items = |key| json!({ "name": "m", "items": [{ "key": key }] });
+        for (volume, expected) in [
+            (json!({ "emptyDir": {} }), ""),
+            (json!({ "name": "a", "iscsi": {} }), "the volume a must be attached"),
+            (json!({ "name": "a", "nfs": {} }), "the volume a is on a server"),
+            (
+                json!({ "name": "a", "projected": { "sources": [{ "podCertificate": {} }] } }),
+                "the volume a has a pod cert",
+            ),
+            (json!({ "hostPath": { "path": "/gone", "type": "Directory" } }), "the host has no /gone"),
+            (json!({ "hostPath": { "path": "/gone", "type": "DirectoryOrCreate" } }), ""),
+            (json!({ "configMap": items("present") }), ""),
+            (json!({ "configMap": items("other") }), "the ConfigMap m has no key other"),
+        ] {
+            let found = found(json!({ "volumes": [volume] }), &|_| Held::Present(Value::Null), &[]).join("; ");
+            assert!(found.starts_with(expected) && found.is_empty() == expected.is_empty(), "{found}");
+        }
     }
 
     #[test]
     fn a_volume_may_need_the_cluster_or_the_registry() {
         let image = json!({ "image": { "reference": "model:1", "pullPolicy": "Always" } });
-        let pod = json!({ "spec": { "volumes": [{ "persistentVolumeClaim": { "claimName": "claim" } }, image] } });
+        let spec = json!({ "volumes": [{ "persistentVolumeClaim": { "claimName": "claim" } }, image] });
         let look_up = |scope: &Scope| match scope.name().unwrap() {
             "claim" => Held::Present(json!({ "spec": { "volumeName": "disk" } })),
             _ => Held::Present(json!({ "spec": { "csi": { "driver": "d", "volumeHandle": "h" } } })),
-        };
-        let found = |attached: &[String]| {
-            let stock = Stock { images: &Images::default(), look_up: &look_up, attached, tokens: 0, now: 0 };
-            Vec::from_iter(lacks(&pod, &Progress::default(), &stock))
         };
         let of_image = [
             "an image volume needs the registry: its pull policy is Always",
             "the image model:1 is not on this device",
         ];
-        assert_eq!(found(&[]), of_image);
-        assert!(found(&["kubernetes.io/csi/d^h".into()])[1].starts_with("the PersistentVolume disk must be attached"));
+        assert_eq!(found(spec.clone(), &look_up, &[]), of_image);
+        let attached = found(spec, &look_up, &["kubernetes.io/csi/d^h".into()]);
+        assert!(attached[1].starts_with("the PersistentVolume disk must be attached"));
     }
 }

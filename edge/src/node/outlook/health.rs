@@ -1,0 +1,73 @@
+//! Whether a pod runs as it should. One that does not now would not after a reboot either.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use crate::node::needs::{self, at};
+use crate::node::progress::Progress;
+
+/// Its pods come and go, and the cluster makes up for one that a reboot ends.
+pub fn is_of_job(pod: &Value) -> bool {
+    needs::controller(pod).is_some_and(|owner| owner["kind"] == "Job")
+}
+
+/// `pod` has not ended for the cluster. `running` are its containers that the runtime runs, and `now` is Unix time.
+pub fn complaint(pod: &Value, progress: &Progress, running: Option<&BTreeSet<String>>, now: i64) -> Option<String> {
+    let needs_to_run = needs::always_restarts(pod);
+    if progress.has_failed() && !progress.reason().is_empty() {
+        return Some(format!("it is not running ({})", progress.reason()));
+    }
+    if is_of_job(pod) || (progress.has_ended() && !needs_to_run) {
+        return None;
+    }
+    if pod["spec"]["restartPolicy"] == "Never" {
+        return Some("its restart policy is Never".into());
+    }
+    let sidecars = at(pod, "spec.initContainers").into_iter().filter(|it| it["restartPolicy"] == "Always");
+    at(pod, "spec.containers").into_iter().chain(sidecars).find_map(|container| {
+        let name = container["name"].as_str().unwrap_or_default();
+        let status = progress.container(name).cloned().unwrap_or_default();
+        let is_done = !needs_to_run && status.reason == "Completed";
+        if is_done {
+            None
+        } else if status.is_crashing(now) {
+            Some(format!("the container {name} is crashing"))
+        } else if running.is_none_or(|running| !running.contains(name)) {
+            Some(format!("the container {name} is not running"))
+        } else {
+            None
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_counts_only_while_it_runs_and_has_stopped_crashing() {
+        let running = BTreeSet::from(["a".to_owned()]);
+        let pod = |policy| json!({ "spec": { "restartPolicy": policy, "containers": [{ "name": "a" }] } });
+        let after = |reason: &str| {
+            let last =
+                json!({ "reason": reason, "startedAt": "1970-01-01T00:00:00Z", "finishedAt": "1970-01-01T00:00:05Z" });
+            let state = json!({ "running": { "startedAt": "1970-01-01T00:00:20Z" } });
+            json!({ "containerStatuses": [{ "name": "a", "state": state, "lastState": { "terminated": last } }] })
+        };
+        for (policy, status, running, now, expected) in [
+            ("Always", after("Unknown"), Some(&running), 30, ""),
+            ("Always", after("Error"), Some(&running), 30, "the container a is crashing"),
+            ("Always", after("Error"), Some(&running), 90, ""),
+            ("Always", after("Unknown"), None, 90, "the container a is not running"),
+            ("Always", json!({ "phase": "Failed", "reason": "Evicted" }), None, 0, "it is not running (Evicted)"),
+            ("Never", json!({ "phase": "Running" }), Some(&running), 0, "its restart policy is Never"),
+            ("OnFailure", json!({ "phase": "Succeeded" }), None, 0, ""),
+        ] {
+            let found = complaint(&pod(policy), &Progress::default().patched(&status), running, now);
+            assert_eq!(found.unwrap_or_default(), expected);
+        }
+    }
+}
