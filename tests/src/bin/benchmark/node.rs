@@ -20,6 +20,15 @@ async fn power_on(device: &mut Device, pods: &[Pod]) -> Duration {
     timed(holdfast_tests::until("the pods run", is_running)).await.1
 }
 
+/// The bytes of all IP packets that the device has sent or got since the first call, whatever they were for.
+async fn all_packets(device: &Device) -> u64 {
+    let count = "nft list table ip meter 2>/dev/null || nft 'add table ip meter
+        add chain ip meter in { type filter hook prerouting priority 0; }; add rule ip meter in iifname eth0 counter
+        add chain ip meter out { type filter hook postrouting priority 0; }; add rule ip meter out oifname eth0 counter'";
+    let listing = device.run(count).await.success();
+    listing.lines().filter_map(|line| line.split_once(" bytes ")?.1.parse::<u64>().ok()).sum()
+}
+
 pub async fn measure(network: PrivateNetwork, idle: Duration) {
     let mut site = Site::start(network, Pace::Usual).await;
     site.create_files().await;
@@ -51,11 +60,14 @@ pub async fn measure(network: PrivateNetwork, idle: Duration) {
     let logs = || [site.cloud.process.log(), shop.log("edge")];
     let counts = || [&shop.link, &direct.link].map(|link| [link.bytes(), link.metered_bytes()]);
     let (from, before) = (logs().map(|log| log.len()), counts());
+    tokio::join!(all_packets(&shop), all_packets(&direct));
     tokio::time::sleep(idle).await;
+    let of_devices = [all_packets(&shop).await, all_packets(&direct).await];
     assert_eq!(site.readiness("/api/v1/nodes/shop").await, "True");
     let ([hub_log, edge_log], after) = (logs(), counts());
     let used = |count: usize| [0, 1].map(|node| after[node][count] - before[node][count]);
     row("Idle, on the link, an hour", &used(0).map(|count| bytes(an_hour(count, idle))));
     row("The same, with TCP/IP headers", &used(1).map(|count| bytes(an_hour(count, idle))));
+    row("All packets of the device, an hour", &of_devices.map(|count| bytes(an_hour(count, idle))));
     frames::report([&hub_log, &edge_log], from, idle, used(1)[0]);
 }
