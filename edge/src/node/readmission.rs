@@ -19,8 +19,10 @@ const FIRST_PAUSE: Duration = Duration::from_secs(15);
 /// A pod that was evicted may hurt the others again. One that waits for its device plugin costs nothing.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const LONGEST_PAUSE_FOR_DEVICE: Duration = Duration::from_secs(30);
-/// The kubelet clears up every 2 s, and must have forgotten the pod before it comes again.
-const ABSENCE: Duration = Duration::from_secs(6);
+/// The kubelet must have forgotten the pod before it comes again. It clears up every 2 s, but a busy one takes longer,
+/// so the absence grows with the pauses.
+const SHORTEST_ABSENCE: Duration = Duration::from_secs(6);
+const LONGEST_ABSENCE: Duration = Duration::from_secs(20);
 /// A pod that has not failed for this long starts with the first pause again.
 const MEMORY: Duration = Duration::from_secs(600);
 const TICK: Duration = Duration::from_secs(1);
@@ -56,7 +58,9 @@ impl Tries {
     /// Gives what the kubelet is to be told now. `longest_pause` is `None` unless the pod has failed.
     fn step(&mut self, longest_pause: Option<Duration>, now: Instant) -> Option<EventType> {
         match (self.phase, longest_pause) {
-            (Phase::Absent { since }, _) if now >= since + ABSENCE => {
+            (Phase::Absent { since }, _)
+                if now >= since + (self.pause / 5).clamp(SHORTEST_ABSENCE, LONGEST_ABSENCE) =>
+            {
                 self.phase = Phase::Running { since: now };
                 return Some(EventType::Added);
             }
@@ -163,7 +167,7 @@ mod tests {
         let step = |second| Some((second, tries.step(pause(second), start + Duration::from_secs(second))?));
         let events: Vec<_> = (0..200).filter_map(step).collect();
         let (deleted, added) = (EventType::Deleted, EventType::Added);
-        assert_eq!(events, [(15, deleted), (21, added), (52, deleted), (58, added)]);
-        assert!(tries.is_over(start + Duration::from_secs(58) + MEMORY));
+        assert_eq!(events, [(15, deleted), (21, added), (52, deleted), (64, added)]);
+        assert!(tries.is_over(start + Duration::from_secs(64) + MEMORY));
     }
 }
