@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::places::{KUBELET_ROOT, KUBELET_UNIT};
 use super::pod_network::{Network, installed_plugins};
 use super::runtime::{Containerd, Settings};
-use super::system::{self, Unit, blocking};
+use super::system::{self, blocking};
 use super::{disk, firewall, joined};
 use crate::host_api::{Findings, Inspection};
 
@@ -91,11 +91,11 @@ fn network_fault(settings: &Settings) -> Option<String> {
 
 /// The kubelet's unit starts all the others. Of a node that was set up by hand nothing is known.
 fn kubelet_fault() -> Option<String> {
-    match joined::is_joined().then(|| Unit::state(KUBELET_UNIT))? {
-        Unit { enabled: false, .. } => Some(format!("{KUBELET_UNIT} is not enabled")),
-        _ if system::ask(&["systemctl", "is-active", KUBELET_UNIT]) != "active" => {
-            Some("the kubelet does not run".into())
-        }
-        _ => None,
+    let ask = || system::ask(&["systemctl", "show", "--property=ActiveState,UnitFileState", KUBELET_UNIT]);
+    let properties = joined::is_joined().then(ask)?;
+    let has = |property| properties.lines().any(|line| line == property);
+    if !has("UnitFileState=enabled") {
+        return Some(format!("{KUBELET_UNIT} is not enabled"));
     }
+    (!has("ActiveState=active")).then(|| "the kubelet does not run".into())
 }
