@@ -104,23 +104,26 @@ impl State {
         let (added, own) = self.added_and_own();
         let is_lost = |ip: &IpAddr| !own.contains(ip) && self.primary(ip.is_ipv4()).is_none();
         let lost: BTreeSet<_> = needs.node_addresses.iter().copied().filter(is_lost).collect();
-        let has_route = [false, true].map(|is_ipv4| self.default_route(is_ipv4).is_some());
-        let unrouted: BTreeSet<_> =
-            needs.cluster_ips.iter().copied().filter(|ip| !has_route[usize::from(ip.is_ipv4())]).collect();
+        // The kernel would choose 127.0.0.1, which no pod can answer.
+        let source = |to: &IpAddr| {
+            let mut present = needs.node_addresses.iter().filter(|ip| own.contains(ip) || lost.contains(ip));
+            present.find(|ip| ip.is_ipv4() == to.is_ipv4())
+        };
+        let is_unrouted = |ip: &IpAddr| self.default_route(ip.is_ipv4()).is_none() && source(ip).is_some();
+        let unrouted: BTreeSet<_> = needs.cluster_ips.iter().copied().filter(is_unrouted).collect();
         let routes = self.ipv4_routes.iter().chain(&self.ipv6_routes);
         let routes = routes.filter(|it| it.dev == "lo" && it.metric == Some(MARK));
         // The kernel adds a route for each of our IPv6 addresses, and removes it with that.
         let routed: BTreeSet<_> =
             routes.filter_map(|it| it.dst.parse().ok()).filter(|ip| !added.contains(ip)).collect();
 
-        let steps = [
-            ("route delete", &routed - &unrouted),
-            ("address delete", &added - &lost),
-            ("address add", &lost - &added),
-            ("route add", &unrouted - &routed),
-        ];
-        let line = |verb, ip: IpAddr| format!("{verb} {} dev lo metric {MARK}", IpNet::from(ip));
-        steps.into_iter().flat_map(|(verb, ips)| ips.into_iter().map(move |ip| line(verb, ip))).collect()
+        let line = |verb, ip: &IpAddr| format!("{verb} {} dev lo metric {MARK}", IpNet::from(*ip));
+        let mut lines: Vec<_> = routed.difference(&unrouted).map(|ip| line("route delete", ip)).collect();
+        lines.extend(added.difference(&lost).map(|ip| line("address delete", ip)));
+        lines.extend(lost.difference(&added).map(|ip| line("address add", ip)));
+        let add_route = |ip| Some(format!("{} src {}", line("route add", ip), source(ip)?));
+        lines.extend(unrouted.difference(&routed).filter_map(add_route));
+        lines
     }
 
     fn apply(&self, needs: &Needs) -> anyhow::Result<()> {
@@ -201,15 +204,18 @@ mod tests {
 
     #[test]
     fn what_is_missing_is_added_and_goes_again_once_the_device_has_its_own() {
-        assert_eq!(changes(&state(&[], json!([]))), ["address add 192.168.1.5", "route add 10.96.0.1"]);
+        assert_eq!(changes(&state(&[], json!([]))), ["address add 192.168.1.5", "route add 10.96.0.1 src 192.168.1.5"]);
 
         let added = ("lo", "192.168.1.5", Some(MARK));
         let route = json!({ "dst": "10.96.0.1", "dev": "lo", "metric": MARK });
         assert_eq!(changes(&state(&[added], json!([route]))), [""; 0]);
         assert_eq!(changes(&state(&[added, ("eth0", "169.254.7.7", None)], json!([route]))), [""; 0]);
+        assert_eq!(
+            changes(&state(&[added, ("eth0", "192.168.1.5", None)], json!([route]))),
+            ["address delete 192.168.1.5"]
+        );
         for own in ["192.168.1.5", "192.168.1.6"] {
             let addresses = [added, ("eth0", own, None)];
-            assert_eq!(changes(&state(&addresses, json!([route]))), ["address delete 192.168.1.5"]);
             let routes = json!([{ "dst": "default", "dev": "eth0" }, route]);
             assert_eq!(changes(&state(&addresses, routes)), ["route delete 10.96.0.1", "address delete 192.168.1.5"]);
         }
