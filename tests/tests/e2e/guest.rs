@@ -227,7 +227,8 @@ async fn the_hub_makes_the_charts_kube_proxy_and_no_other() {
     let mut values = json!({ "kubelet": { "enabled": true } });
     values["kubeProxy"] =
         json!({ "enabled": true, "config": { "mode": "nftables" }, "pullSecrets": [{ "name": "a" }] });
-    let world = World::with(&values, &[]).await;
+    let cluster = holdfast_tests::cluster::Cluster::with_flags(&["--allow-privileged"]).await;
+    let world = World::on(cluster, &values, &[]).await;
     until("the hub has made it", async || world.admin.get(&path).await.code == 200).await;
     let version = world.admin.get("/version").await.ok()["gitVersion"].take();
     let image = world.admin.get(&path).await.ok()["spec"]["template"]["spec"]["containers"][0]["image"].take();

@@ -92,6 +92,7 @@ async fn a_node_says_before_the_outage_which_pods_would_not_start() {
     let kubelet = edge.as_kubelet(address);
     assert_eq!(edge.status().await.get("node"), None);
     kubelet.post("/api/v1/nodes", &json!({ "metadata": { "name": "a" } })).await.ok();
+    kubelet.get("/api/v1/nodes/a").await.ok();
     let of_device = [": no kube-proxy watches", ": the edge cannot tell, since `holdfast-edge host` does not run"];
     until("it names what all pods lack", async || {
         lacks(&edge).await.iter().zip(of_device).filter(|(lack, start)| lack.starts_with(start)).count() == 2

@@ -49,5 +49,9 @@ async fn a_pod_that_is_evicted_offline_is_offered_again_to_the_kubelet_alone() {
 
     edge.reconnect().await;
     world.admin.patch(&format!("{PODS}/bare"), &json!({ "metadata": { "labels": { "a": "b" } } })).await.ok();
-    assert_eq!(of_other.next_line().await, "MODIFIED bare");
+    let mut first = of_other.next_line().await;
+    while first == "BOOKMARK" {
+        first = of_other.next_line().await;
+    }
+    assert_eq!(first, "MODIFIED bare");
 }
