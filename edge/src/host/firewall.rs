@@ -5,6 +5,7 @@
 use ipnet::IpNet;
 use serde::Deserialize;
 
+use super::pod_network::Network;
 use super::system;
 
 const COMMENT: &str = "-m comment --comment holdfast-pods";
@@ -29,13 +30,17 @@ fn changes(listing: &str, wanted: &[String]) -> Vec<String> {
         // No packet comes past a rule that refuses them all.
         let end = present.iter().position(|rule| rule.starts_with("-j DROP") || rule.starts_with("-j REJECT"));
         let (reached, unreached) = present.split_at(end.unwrap_or(present.len()));
-        let outdated = reached.iter().filter(|rule| !wanted.contains(rule));
-        let stale: Vec<_> = outdated.filter(|rule| rule.contains(COMMENT)).collect();
-        let place = reached.len() - stale.len() + 1;
-        let removed = stale.into_iter().chain(unreached.iter().filter(|rule| rule.contains(COMMENT)));
-        changes.extend(removed.map(|rule| format!("-D {chain} {rule}")));
-        let missing = wanted.iter().filter(|rule| !reached.contains(rule));
-        changes.extend(missing.map(|rule| format!("-I {chain} {place} {rule}")));
+        let is_ours = |rule: &&&str| rule.contains(COMMENT);
+        let owners_end = reached.iter().rposition(|rule| !is_ours(&rule)).map_or(0, |last| last + 1);
+        let (early, last) = reached.split_at(owners_end);
+        let delete = |rule| format!("-D {chain} {rule}");
+
+        // A rule that moves is inserted first, so that no packet is lost. A deletion takes the first of two alike.
+        changes.extend(unreached.iter().filter(is_ours).map(delete));
+        let missing = wanted.iter().filter(|rule| !last.contains(rule));
+        changes.extend(missing.map(|rule| format!("-I {chain} {} {rule}", reached.len() + 1)));
+        changes
+            .extend(early.iter().filter(is_ours).chain(last.iter().filter(|rule| !wanted.contains(rule))).map(delete));
     }
     changes
 }
@@ -47,7 +52,9 @@ pub fn allow(cidrs: &[IpNet]) -> anyhow::Result<()> {
         if wanted.is_empty() && !cidrs.is_empty() {
             continue;
         }
-        for change in changes(&system::ask(&[program, "-w", "-S"]), &wanted) {
+        let listing = system::ask(&[program, "-w", "-S"]);
+        anyhow::ensure!(wanted.is_empty() || listing.contains("-P FORWARD"), "{program} does not list its rules");
+        for change in changes(&listing, &wanted) {
             system::run(&[program, "-w"].into_iter().chain(change.split(' ')).collect::<Vec<_>>())?;
         }
     }
@@ -70,8 +77,27 @@ fn refuses_by_default(chain: &str) -> bool {
     chain.contains("policy drop;") || matches!(last_rule.split(' ').find(|it| !is_counter(it)), Some("drop" | "reject"))
 }
 
-/// A chain of nftables that would drop pods' packets, as `FAMILY TABLE CHAIN`. No rule elsewhere can overrule it.
-pub fn blocking_chain() -> Option<String> {
+/// Whether any of the rules names the pods' interface, or a range with their addresses.
+fn names_pods(rules: &str, network: Option<&Network>) -> bool {
+    let cidrs = network.map(Network::cidrs).unwrap_or_default();
+    let mut ranges = rules.split([' ', ',', '\n']).filter_map(|word| word.parse::<IpNet>().ok());
+    rules.contains(network.map_or("veth", Network::interface))
+        || ranges.any(|range| cidrs.iter().any(|cidr| range.contains(cidr)))
+}
+
+/// What would drop the packets of a network's pods, and is not ours to change. `None` stands for the one that `join` is to write.
+pub fn obstacle(network: Option<&Network>) -> Option<String> {
+    if let Some(other) = network.filter(|it| !it.is_ours() && !it.plugins().contains("firewall")) {
+        let rules = system::ask(&["iptables", "-w", "-S"]);
+        if rules.contains("-P FORWARD DROP") && !names_pods(&rules, Some(other)) {
+            return Some("the iptables chain FORWARD drops the packets of pods".into());
+        }
+    }
+    blocking_chain(network).map(|chain| format!("the nftables chain {chain} drops the packets of pods"))
+}
+
+/// As `FAMILY TABLE CHAIN`. No rule in another table can overrule it.
+fn blocking_chain(network: Option<&Network>) -> Option<String> {
     let listed: serde_json::Value = serde_json::from_str(&system::ask(&["nft", "--json", "list", "chains"])).ok()?;
     let chains = listed["nftables"].as_array()?.iter().filter_map(|item| Chain::deserialize(&item["chain"]).ok());
     // Those of iptables have their hook's name in capitals.
@@ -79,8 +105,10 @@ pub fn blocking_chain() -> Option<String> {
         .filter(|it| ["input", "forward"].contains(&&*it.hook) && it.name != it.hook.to_uppercase())
         .filter(|it| ["ip", "inet"].contains(&&*it.family) && it.table != "kube-proxy");
     let blocks = |Chain { family, table, name, .. }: &Chain| {
-        refuses_by_default(&system::ask(&["nft", "list", "chain", family, table, name]))
-            && !system::ask(&["nft", "list", "table", family, table]).contains("\"veth*\"")
+        let chain = system::ask(&["nft", "list", "chain", family, table, name]);
+        let leads_on = ["jump ", "goto ", "@"].iter().any(|word| chain.contains(word));
+        let is_named_in_table = || names_pods(&system::ask(&["nft", "list", "table", family, table]), network);
+        refuses_by_default(&chain) && !names_pods(&chain, network) && !(leads_on && is_named_in_table())
     };
     suspects.find(blocks).map(|Chain { family, table, name, .. }| format!("{family} {table} {name}"))
 }
@@ -97,12 +125,14 @@ mod tests {
         let owners = "-A FORWARD -d 192.168.7.0/24 -j DROP";
         let listing = ["-P FORWARD DROP", &input, owners, &outdated, &to_pods, "-A FORWARD -j REJECT", &from_pods];
         let expected = [
-            outdated.replacen("-A", "-D", 1),
             from_pods.replacen("-A", "-D", 1),
-            from_pods.replacen("-A FORWARD", "-I FORWARD 3", 1),
+            from_pods.replacen("-A FORWARD", "-I FORWARD 4", 1),
+            outdated.replacen("-A", "-D", 1),
         ];
         assert_eq!(changes(&listing.join("\n"), &wanted), expected);
         assert_eq!(changes(&wanted.join("\n"), &wanted), [""; 0]);
+        let moved = [input.replacen("-A INPUT", "-I INPUT 3", 1), input.replacen("-A", "-D", 1)];
+        assert_eq!(changes(&format!("{}\n-A INPUT -j ufw-user-input", wanted.join("\n")), &wanted), moved);
         assert_eq!(changes(&wanted.join("\n"), &[]), wanted.map(|rule| rule.replacen("-A", "-D", 1)));
     }
 

@@ -49,9 +49,19 @@ impl Network {
         self.path.ends_with(NETWORK_FILE)
     }
 
-    fn plugins(&self) -> BTreeSet<&str> {
-        let steps = self.config["plugins"].as_array().into_iter().flatten().chain([&self.config]);
-        steps.flat_map(|step| [&step["type"], &step["ipam"]["type"]]).filter_map(Value::as_str).collect()
+    /// The configuration of each plugin.
+    fn steps(&self) -> impl Iterator<Item = &Value> {
+        self.config["plugins"].as_array().into_iter().flatten().chain([&self.config])
+    }
+
+    pub fn plugins(&self) -> BTreeSet<&str> {
+        self.steps().flat_map(|step| [&step["type"], &step["ipam"]["type"]]).filter_map(Value::as_str).collect()
+    }
+
+    /// The host's interfaces that its pods' packets come from, as a firewall names them.
+    pub fn interface(&self) -> &str {
+        let bridge = self.steps().find(|step| step["type"] == "bridge");
+        bridge.map_or("veth", |step| step["bridge"].as_str().unwrap_or("cni0"))
     }
 
     /// Why no pod can start with it. `installed` are the names of the plugins that containerd finds.
@@ -68,10 +78,10 @@ impl Network {
         self.plugins().into_iter().find(|it| !STANDALONE_PLUGINS.contains(it))
     }
 
-    /// For one of ours.
     pub fn cidrs(&self) -> Vec<IpNet> {
-        let ranges = self.config["plugins"][0]["ipam"]["ranges"].as_array().into_iter().flatten();
-        ranges.filter_map(|range| range[0]["subnet"].as_str()?.parse().ok()).collect()
+        let ranges = self.steps().filter_map(|step| step["ipam"]["ranges"].as_array()).flatten().map(|range| &range[0]);
+        let all = ranges.chain(self.steps().map(|step| &step["ipam"]));
+        all.filter_map(|range| range["subnet"].as_str()?.parse().ok()).collect()
     }
 }
 

@@ -63,8 +63,8 @@ pub struct NodeParts {
     pub network: Option<PathBuf>,
     /// Files with which no pod can start, each with the cause.
     pub broken_networks: Vec<(PathBuf, String)>,
-    /// A chain of nftables that would drop pods' packets.
-    pub blocking_chain: Option<String>,
+    /// What would drop pods' packets.
+    pub firewall: Option<String>,
     /// The text of containerd's configuration.
     pub runtime_config: String,
     pub ip: Option<PathBuf>,
@@ -175,6 +175,11 @@ impl NodeParts {
         let settings = runtime.settings().cloned().unwrap_or_default();
         let plugins = pod_network::installed_plugins(&settings);
         let networks: Vec<_> = Network::all(&settings).filter(is_for_pods).collect();
+        let other = networks.first().filter(|it| it.defect(&plugins).is_none());
+        let ours = Network::all(&settings).find(Network::is_ours);
+        // A plugin that is not known may write rules of its own.
+        let is_known = other.is_none_or(|it| it.unknown_plugin().is_none());
+        let firewall = is_known.then(|| firewall::obstacle(ours.as_ref().or(other))).flatten();
         let drop_ins = system::entries(KUBELET_DROP_INS.as_ref());
         let may_swap = drop_ins.iter().any(|path| has_extension(path, &["conf"]) && allows_swap(&read(path)));
         // A kubelet that was set up by the manual's steps is one of ours.
@@ -184,9 +189,9 @@ impl NodeParts {
             kubelet: system::find_program("kubelet").map(version),
             kubelet_unit: Unit::state(KUBELET_UNIT),
             is_set_up: Path::new(KUBELET_CONFIG).exists(),
-            network: networks.first().filter(|it| it.defect(&plugins).is_none()).map(|it| it.path.clone()),
+            network: other.map(|it| it.path.clone()),
             broken_networks: networks.iter().map_while(|it| Some((it.path.clone(), it.defect(&plugins)?))).collect(),
-            blocking_chain: firewall::blocking_chain(),
+            firewall,
             runtime_config: read(containerd_config::PATH),
             plugins,
             ip: system::find_program("ip"),

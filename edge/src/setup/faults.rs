@@ -196,10 +196,9 @@ fn leftover_network(node: &NodeParts) -> Option<Fault> {
 }
 
 fn firewall(node: &NodeParts) -> Option<Fault> {
-    let chain = node.blocking_chain.as_ref().filter(|_| node.network.is_none())?;
-    let remedy = "let pods through: add the rules `iifname \"veth*\" accept` and `ct state established,related accept` to \
-        its table's chains for input and forward, in the file that loads them at boot too";
-    Some(fault(format!("the nftables chain {chain} drops the packets of pods"), remedy))
+    let remedy = "accept what comes from the pods' interfaces, and its replies, also in the file that loads the rules at \
+        boot; for nftables and `join`'s network that is `iifname \"veth*\" accept` and `ct state established,related accept`";
+    Some(fault(node.firewall.as_ref()?, remedy))
 }
 
 fn plugins(node: &NodeParts) -> Option<Fault> {
@@ -276,7 +275,7 @@ mod tests {
                 |it, _| it.node.broken_networks = vec![("/00-a.conf".into(), "names no plugin".into())],
                 Some("00-a.conf"),
             ),
-            (|it, _| it.node.blocking_chain = Some("inet filter forward".into()), Some("inet filter forward drops")),
+            (|it, _| it.node.firewall = Some("inet filter forward drops".into()), Some("inet filter forward drops")),
             (|it, _| it.node.has_cgroup_v2 = false, None),
             (|_, hub| hub.unix_time = 4700, Some("1h behind")),
             (|it, _| it.unix_time = 1200, Some("3m ahead")),
