@@ -24,8 +24,8 @@ use crate::host_api::{Addresses, Needs};
 const MARK: u32 = 10443;
 /// Netlink's groups for links, and for the addresses and the routes of both families.
 const CHANGES: u32 = 0x1 | 0x10 | 0x40 | 0x100 | 0x400;
-/// Their addresses are those of containers and virtual machines, and lead nowhere else.
-const INNER_INTERFACES: [&str; 7] = ["lo", "veth", "docker", "br-", "cni", "virbr", "kube-"];
+/// How the names of cables, radios and their bundles begin. The address of a VPN or of containers stays without a network.
+const PHYSICAL_INTERFACES: [&str; 8] = ["en", "eth", "wl", "ww", "usb", "lan", "bond", "br0"];
 
 /// As `ip -json address` prints it.
 #[derive(Deserialize)]
@@ -77,12 +77,12 @@ impl State {
         routes.iter().find(|route| route.dst == "default")
     }
 
-    /// The first address of the default route's interface, or else of any that leads out of the device.
+    /// The first address of the default route's interface, or else of a physical one.
     fn primary(&self, is_ipv4: bool) -> Option<IpAddr> {
         let route = self.default_route(is_ipv4);
         let routed = self.interfaces.iter().filter(|it| route.is_some_and(|route| route.dev == it.ifname));
-        let is_outer = |it: &&Interface| !INNER_INTERFACES.iter().any(|prefix| it.ifname.starts_with(prefix));
-        let addresses = routed.chain(self.interfaces.iter().filter(is_outer)).flat_map(|it| &it.addr_info);
+        let is_physical = |it: &&Interface| PHYSICAL_INTERFACES.iter().any(|prefix| it.ifname.starts_with(prefix));
+        let addresses = routed.chain(self.interfaces.iter().filter(is_physical)).flat_map(|it| &it.addr_info);
         let mut global = addresses.filter(|it| it.scope == "global" && it.metric != Some(MARK)).map(|it| it.local);
         global.find(|ip| ip.is_ipv4() == is_ipv4 && !matches!(ip, IpAddr::V4(ip) if ip.is_link_local()))
     }
@@ -191,7 +191,12 @@ mod tests {
 
     fn state(addresses: &[(&str, &str, Option<u32>)], routes: Value) -> State {
         let interface = |&(name, ip, metric): &(&str, &str, Option<u32>)| json!({ "ifname": name, "addr_info": [{ "local": ip, "scope": "global", "metric": metric }] });
-        let inner = [("lo", "169.254.20.1", None), ("docker0", "172.17.0.1", None), ("veth1", "10.245.0.1", None)];
+        let inner = [
+            ("lo", "169.254.20.1", None),
+            ("docker0", "172.17.0.1", None),
+            ("wg0", "10.7.0.2", None),
+            ("veth1", "10.245.0.1", None),
+        ];
         let interfaces = from_value(inner.iter().chain(addresses).map(interface).collect()).unwrap();
         State { interfaces, ipv4_routes: from_value(routes).unwrap(), ipv6_routes: Vec::new() }
     }

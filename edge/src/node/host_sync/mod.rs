@@ -19,6 +19,8 @@ use crate::serve::replay::{EventType, Replay};
 use crate::serve::upstream::Upstream;
 
 const TICK: Duration = Duration::from_secs(1);
+/// No pod is restarted for an address that lasts less, as during a short failover. The kubelet has it by then too.
+const SETTLE: Duration = Duration::from_secs(10);
 
 pub struct HostSync {
     pub upstream: Upstream,
@@ -38,6 +40,7 @@ struct State {
     told: Option<Needs>,
     /// The Node's addresses as the kubelet has been sent them.
     shown: Vec<IpAddr>,
+    shown_since: Option<Instant>,
     pods: PodRestarts,
     kubelet: KubeletRestarts,
 }
@@ -77,14 +80,17 @@ impl HostSync {
             let object = stored::core("nodes").named(&self.node_name);
             let _ = self.replays.send(Replay { event: EventType::Modified, object, uid: stock.node_uid.clone() });
         }
-        // The kubelet must have the new address before a pod starts again.
-        if std::mem::replace(&mut state.shown, current.clone()) == current {
-            let reported = self.reported.as_ref().map(watch::Receiver::borrow);
-            for uid in state.pods.due(&stock.address_users, reported.as_deref(), &current, &device, Instant::now()) {
+        if std::mem::replace(&mut state.shown, current.clone()) != current {
+            state.shown_since = Some(Instant::now());
+        }
+        if state.shown_since.is_some_and(|since| since.elapsed() >= SETTLE) {
+            let due = {
+                let reported = self.reported.as_ref().map(watch::Receiver::borrow);
+                state.pods.due(&stock.address_users, reported.as_deref(), &current, &device, Instant::now())
+            };
+            for uid in due {
                 tracing::info!(uid, "a pod is restarted, since it has an address that the device has lost");
-                // It takes the pod's grace period. The backoff bounds these tasks.
-                let host = self.host.clone();
-                tokio::spawn(async move { host.call::<()>(&Request::RestartPod(uid)).await });
+                self.host.call::<()>(&Request::RestartPod(uid)).await?;
             }
         }
 
