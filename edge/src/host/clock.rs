@@ -1,4 +1,4 @@
-//! Moves a clock that has booted into the past to just after the last container was made.
+//! Sees to it that no container is newer than the clock when the kubelet starts.
 //!
 //! The kubelet orders a pod's sandboxes and containers by their times. It would take a dead one for the newest, and
 //! never get the pod running.
@@ -7,23 +7,37 @@ use std::time::{Duration, SystemTime};
 
 use rustix::time::{ClockId, Timespec, clock_settime};
 
+use super::places::JOURNAL;
 use super::runtime::Containerd;
 use super::system::{self, blocking};
 
-pub async fn advance(containerd: &Containerd) -> anyhow::Result<()> {
-    let sandboxes = containerd.sandboxes().await?.into_iter().map(|it| it.created_at);
-    let containers = containerd.containers().await?.into_iter().map(|it| it.created_at);
-    let newest = Duration::from_nanos(sandboxes.chain(containers).max().unwrap_or_default().try_into()?);
-    if SystemTime::now() > SystemTime::UNIX_EPOCH + newest || blocking(is_synchronized).await {
+const HARDWARE_CLOCK: &str = "/sys/class/rtc/rtc0/since_epoch";
+
+/// For a device on which no pod runs.
+pub async fn reconcile(containerd: &Containerd) -> anyhow::Result<()> {
+    let sandboxes = containerd.sandboxes().await?.into_iter().map(|it| (it.id, it.created_at));
+    let containers = containerd.containers().await?.into_iter().map(|it| (it.sandbox_id, it.created_at));
+    let time = |nanoseconds: i64| Duration::from_nanos(nanoseconds.try_into().unwrap_or_default());
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let too_new: Vec<_> = sandboxes.chain(containers).filter(|(_, created_at)| time(*created_at) > now).collect();
+    let Some(newest) = too_new.iter().map(|(_, created_at)| time(*created_at)).max() else { return Ok(()) };
+
+    if blocking(is_trusted).await {
+        tracing::warn!("dead containers are newer than the clock, and are removed");
+        for (sandbox, _) in too_new {
+            containerd.remove_sandbox(sandbox).await?;
+        }
         return Ok(());
     }
-    let time = Timespec { tv_sec: (newest.as_secs() + 1).try_into()?, tv_nsec: 0 };
-    clock_settime(ClockId::Realtime, time)?;
+    clock_settime(ClockId::Realtime, Timespec { tv_sec: (newest.as_secs() + 1).try_into()?, tv_nsec: 0 })?;
     tracing::warn!("the clock was in the past, and is now set to the time of the newest container");
     Ok(())
 }
 
-/// Then it is the containers' times that are wrong.
-fn is_synchronized() -> bool {
-    system::ask(&["timedatectl", "show", "--property=NTPSynchronized", "--value"]) == "yes"
+/// A hardware clock that has lost its power is before the time of `join`, which has checked it against the cluster's.
+fn is_trusted() -> bool {
+    let hardware = system::read(HARDWARE_CLOCK).trim().parse().map(Duration::from_secs).ok();
+    let joined = std::fs::metadata(JOURNAL).and_then(|it| it.modified()).ok();
+    hardware.zip(joined).is_some_and(|(hardware, joined)| SystemTime::UNIX_EPOCH + hardware > joined)
+        || system::ask(&["timedatectl", "show", "--property=NTPSynchronized", "--value"]) == "yes"
 }

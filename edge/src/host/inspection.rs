@@ -1,8 +1,9 @@
 //! Finds the facts for the agent's verdict on a reboot that only root can see.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Context;
 use parking_lot::Mutex;
@@ -14,7 +15,11 @@ use super::system::{self, blocking};
 use super::{disk, firewall, joined};
 use crate::host_api::{Findings, Inspection};
 
+/// What the helper has last failed to do, each with the cause.
+pub type Failures = Arc<Mutex<BTreeMap<&'static str, String>>>;
+
 pub struct Inspector {
+    failures: Failures,
     containerd: Containerd,
     data_dir: PathBuf,
     /// The ids of the images that are known to be on the disk, and not only in its cache.
@@ -22,13 +27,16 @@ pub struct Inspector {
 }
 
 impl Inspector {
-    pub fn new(containerd: Containerd, data_dir: PathBuf) -> Self {
-        Self { containerd, data_dir, synced: Mutex::default() }
+    pub fn new(containerd: Containerd, data_dir: PathBuf, failures: Failures) -> Self {
+        Self { failures, containerd, data_dir, synced: Mutex::default() }
     }
 
     pub async fn inspect(&self, Inspection { images, mut paths }: Inspection) -> anyhow::Result<Findings> {
         let mut findings = Findings::default();
         let settings = self.containerd.settings().await.context("containerd does not answer")?;
+        findings.faults.extend(
+            self.failures.lock().iter().map(|(what, why)| format!("the root helper cannot {what} ({why:.200})")),
+        );
         let mut ids = BTreeSet::new();
         for name in images {
             // It fails for a name that no image can have.
@@ -85,8 +93,7 @@ fn network_fault(settings: &Settings) -> Option<String> {
     if let Some(plugin) = network.unknown_plugin() {
         return Some(format!("the pod network {path} has the plugin {plugin}, which may need the cluster"));
     }
-    let chain = network.is_ours().then(firewall::blocking_chain)??;
-    Some(format!("the nftables chain {chain} drops the packets of pods"))
+    firewall::obstacle(Some(&network))
 }
 
 /// The kubelet's unit starts all the others. Of a node that was set up by hand nothing is known.

@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use holdfast_proto::api::json::scalar;
 use holdfast_proto::api::labels::is_subdomain;
+use ipnet::IpNet;
 use serde_json::{Map, Value};
 
 use super::places::{JOURNAL, KUBELET_CONFIG, KUBELET_UNIT};
@@ -14,6 +15,9 @@ use super::runtime::{Containerd, Settings};
 use super::system::{self, blocking};
 use super::{disk_settings, firewall, hosts_file};
 use crate::host_api::Needs;
+
+/// The firewall is opened for a pod CIDR, so the agent must not be able to name all addresses.
+const SHORTEST_PREFIX: u8 = 12;
 
 pub fn is_joined() -> bool {
     Path::new(KUBELET_CONFIG).exists()
@@ -55,6 +59,11 @@ fn keep_pod_network(settings: &Settings, needs: Option<&Needs>) -> anyhow::Resul
     let mut cidrs = network.cidrs();
     // The old CIDR may go to another node, whose pods would then get this one's traffic.
     if let Some(needs) = needs.filter(|it| !it.pod_cidrs.is_empty() && it.pod_cidrs != cidrs) {
+        let is_plausible = |cidr: &IpNet| cidr.prefix_len() >= SHORTEST_PREFIX && cidr.trunc() == *cidr;
+        ensure!(
+            needs.pod_cidrs.len() <= 2 && needs.pod_cidrs.iter().all(is_plausible),
+            "the Node's CIDRs are too wide"
+        );
         cidrs.clone_from(&needs.pod_cidrs);
         let texts: Vec<_> = cidrs.iter().map(ToString::to_string).collect();
         let config = pod_network::config(&texts, &pod_network::installed_plugins(settings));

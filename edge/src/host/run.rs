@@ -1,23 +1,26 @@
 //! Starts `holdfast-edge host`: prepares a device that has just booted, and then serves the agent until SIGTERM.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
 use holdfast_common::process::{self, one_line};
 use sd_notify::NotifyState;
 use tokio::sync::watch;
-use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::images::ImageCollector;
+use super::inspection::Failures;
 use super::network::Network;
 use super::runtime::Containerd;
 use super::server::Server;
 use super::system::{self, blocking};
 use super::{clock, joined, pod_network, resolvers};
+use crate::host_api::Needs;
 
 /// The kubelet waits for this helper, and is of no use without containerd.
-const RUNTIME_PATIENCE: Duration = Duration::from_secs(30);
+const RUNTIME_PATIENCE: Duration = Duration::from_secs(240);
 const RUNTIME_POLL: Duration = Duration::from_millis(100);
 /// For what costs no more than a system call while nothing has changed.
 const OFTEN: Duration = Duration::from_secs(1);
@@ -28,19 +31,23 @@ pub async fn run(data_dir: PathBuf, containerd: Containerd) -> anyhow::Result<()
     let terminated = process::termination()?;
     let (needs, needed) = watch::channel(None);
     let (addresses, polled) = watch::channel(None);
-    let server = Server::new(data_dir, containerd.clone(), needs, polled);
+    let failures = Failures::default();
+    let server = Server::new(data_dir, containerd.clone(), failures.clone(), needs, polled);
     let mut network = Network::open(addresses)?;
     let mut collector = ImageCollector::new(containerd.clone());
-    let current = || needed.borrow().clone();
+    let each = |period, what, failures| Loop { period, what, failures, needed: needed.clone() };
 
-    let keep_network = every(OFTEN, "keep the node's address and routes", async || network.keep(current()).await);
+    let of_network = each(OFTEN, "keep the node's address and routes", Some(&failures));
+    let keep_network = of_network.run(async |needs| network.keep(needs).await);
     let keep_rest = async {
         prepare(&containerd).await;
         let _ = sd_notify::notify(&[NotifyState::Ready]);
+        let of_join = each(SELDOM, "keep what `join` has set up", Some(&failures));
         tokio::join!(
-            every(SELDOM, "keep what `join` has set up", async || joined::keep(&containerd, current()).await),
-            every(SELDOM, "give pods the name servers", async || resolvers::keep(&containerd, current()).await),
-            every(SELDOM, "remove unused images", async || collector.collect(current()).await),
+            of_join.run(async |needs| joined::keep(&containerd, needs).await),
+            each(SELDOM, "give pods the name servers", None)
+                .run(async |needs| resolvers::keep(&containerd, needs).await),
+            each(SELDOM, "remove unused images", None).run(async |needs| collector.collect(needs).await),
         )
     };
     tokio::select! {
@@ -66,23 +73,38 @@ async fn prepare(containerd: &Containerd) {
         Ok(sandboxes) if sandboxes.iter().any(|it| it.is_ready()) => {}
         // No pod runs, so the device has just booted.
         _ => {
-            report("check the clock", clock::advance(containerd).await);
+            report("check the clock", clock::reconcile(containerd).await);
             report("check the pod network's records", blocking(pod_network::remove_empty_results).await);
         }
     }
 }
 
-/// Repeats a step for ever. A failure is logged when it is new.
-async fn every(period: Duration, what: &str, mut step: impl AsyncFnMut() -> anyhow::Result<()>) {
-    let mut ticks = interval(period);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut last_failure = None;
-    loop {
-        ticks.tick().await;
-        let failure = step().await.err().map(|error| one_line(&format!("{error:#}")));
-        if let Some(error) = failure.as_ref().filter(|_| failure != last_failure) {
-            tracing::warn!(error, "cannot {what}");
+/// Repeats a step for ever: after each period, and whenever the needs change.
+struct Loop<'a> {
+    period: Duration,
+    what: &'static str,
+    /// A failure is logged when it is new. If it would keep pods from working, it is here too while it lasts.
+    failures: Option<&'a Failures>,
+    needed: watch::Receiver<Option<Arc<Needs>>>,
+}
+
+impl Loop<'_> {
+    async fn run(self, mut step: impl AsyncFnMut(Option<Arc<Needs>>) -> anyhow::Result<()>) {
+        let Self { period, what, failures, mut needed } = self;
+        let mut last_failure = None;
+        loop {
+            let needs = needed.borrow_and_update().clone();
+            let failure = step(needs).await.err().map(|error| one_line(&format!("{error:#}")));
+            if let Some(error) = failure.as_ref().filter(|_| failure != last_failure) {
+                tracing::warn!(error, "cannot {what}");
+            }
+            match (failures, &failure) {
+                (Some(failures), Some(why)) => _ = failures.lock().insert(what, why.clone()),
+                (Some(failures), None) => _ = failures.lock().remove(what),
+                (None, _) => {}
+            }
+            last_failure = failure;
+            let _ = timeout(period, needed.changed()).await;
         }
-        last_failure = failure;
     }
 }

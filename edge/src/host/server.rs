@@ -4,22 +4,24 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::{StreamExt, future};
+use anyhow::Context;
+use futures::StreamExt;
 use holdfast_common::process::one_line;
 use rustix::fs::Mode;
 use serde_json::{Value, json};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
-use super::inspection::Inspector;
+use super::inspection::{Failures, Inspector};
 use super::places::KUBELET_UNIT;
 use super::runtime::Containerd;
 use super::system::{self, blocking};
 use crate::host_api::{self, Addresses, Needs, Polled, Reply, Request};
 
 const AT_ONCE: usize = 16;
-/// For one connection. A pod may take 30 s to stop.
+const MAX_STOPPING: usize = 256;
+/// For one connection.
 const TIMEOUT: Duration = Duration::from_secs(60);
 const SOCKET_CHECK: Duration = Duration::from_millis(500);
 
@@ -27,6 +29,7 @@ pub struct Server {
     socket: PathBuf,
     containerd: Containerd,
     inspector: Inspector,
+    stopping: Arc<Semaphore>,
     needs: watch::Sender<Option<Arc<Needs>>>,
     addresses: watch::Receiver<Option<Addresses>>,
 }
@@ -35,11 +38,13 @@ impl Server {
     pub fn new(
         data_dir: PathBuf,
         containerd: Containerd,
+        failures: Failures,
         needs: watch::Sender<Option<Arc<Needs>>>,
         addresses: watch::Receiver<Option<Addresses>>,
     ) -> Self {
         let socket = data_dir.join(host_api::SOCKET);
-        Self { socket, inspector: Inspector::new(containerd.clone(), data_dir), containerd, needs, addresses }
+        let inspector = Inspector::new(containerd.clone(), data_dir, failures);
+        Self { socket, inspector, stopping: Semaphore::new(MAX_STOPPING).into(), containerd, needs, addresses }
     }
 
     /// The data directory may not be there yet, and its owner may empty it at any time.
@@ -107,9 +112,19 @@ impl Server {
         Ok(Value::Null)
     }
 
+    /// It does not wait for the containers to stop.
     async fn restart_pod(&self, uid: &str) -> anyhow::Result<()> {
-        let mut containers = self.containerd.containers().await?;
-        containers.retain(|it| it.is_running() && !uid.is_empty() && it.pod_uid() == uid);
-        future::try_join_all(containers.into_iter().map(|it| self.containerd.stop_container(it.id))).await.map(drop)
+        let containers = self.containerd.containers().await?.into_iter();
+        for container in containers.filter(|it| it.is_running() && !uid.is_empty() && it.pod_uid() == uid) {
+            let place = self.stopping.clone().try_acquire_owned().context("too many containers are being stopped")?;
+            let containerd = self.containerd.clone();
+            tokio::spawn(async move {
+                if let Err(error) = containerd.stop_container(container).await {
+                    tracing::warn!(error = one_line(&error.to_string()), "cannot stop a container");
+                }
+                drop(place);
+            });
+        }
+        Ok(())
     }
 }

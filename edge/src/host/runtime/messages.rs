@@ -112,11 +112,18 @@ pub struct Container {
     pub created_at: i64,
     #[prost(btree_map = "string, string", tag = "8")]
     labels: BTreeMap<String, String>,
+    #[prost(btree_map = "string, string", tag = "9")]
+    annotations: BTreeMap<String, String>,
 }
 
 impl Container {
     pub fn is_running(&self) -> bool {
         self.state == CONTAINER_RUNNING
+    }
+
+    /// Its pod's, in seconds.
+    pub fn grace_period(&self) -> Option<u32> {
+        self.annotations.get("io.kubernetes.pod.terminationGracePeriod")?.parse().ok()
     }
 
     pub fn pod_uid(&self) -> &str {

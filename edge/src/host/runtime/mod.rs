@@ -20,7 +20,7 @@ pub const DEFAULT_ENDPOINT: &str = "unix:///run/containerd/containerd.sock";
 /// Stopping a pod takes the longest.
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// Kubernetes' default for a pod, in seconds.
-const GRACE_PERIOD: i64 = 30;
+const GRACE_PERIOD: u32 = 30;
 const MAX_REPLY: usize = 16 << 20;
 /// A gRPC message begins with a flag and its length.
 const PREFIX: usize = 5;
@@ -85,6 +85,15 @@ impl Default for Containerd {
 
 impl Containerd {
     async fn call<Reply: Message + Default>(&self, method: &str, request: &impl Message) -> anyhow::Result<Reply> {
+        self.call_within(TIMEOUT, method, request).await
+    }
+
+    async fn call_within<Reply: Message + Default>(
+        &self,
+        limit: Duration,
+        method: &str,
+        request: &impl Message,
+    ) -> anyhow::Result<Reply> {
         let (client, connection) = h2::client::handshake(UnixStream::connect(&self.0).await?).await?;
         let exchange = async {
             let head = http::Request::post(format!("http://localhost/runtime.v1.{method}"));
@@ -108,7 +117,7 @@ impl Containerd {
             Ok(Reply::decode(reply.get(PREFIX..).unwrap_or_default())?)
         };
         let _connection = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(connection));
-        tokio::time::timeout(TIMEOUT, exchange).await.context("it does not answer")?
+        tokio::time::timeout(limit, exchange).await.context("it does not answer")?
     }
 
     pub async fn settings(&self) -> anyhow::Result<Settings> {
@@ -169,8 +178,11 @@ impl Containerd {
         Ok(running)
     }
 
-    pub async fn stop_container(&self, id: String) -> anyhow::Result<()> {
-        self.call("RuntimeService/StopContainer", &StopContainer { id, timeout: GRACE_PERIOD }).await
+    /// It has its pod's grace period.
+    pub async fn stop_container(&self, container: Container) -> anyhow::Result<()> {
+        let seconds = container.grace_period().unwrap_or(GRACE_PERIOD);
+        let request = StopContainer { id: container.id, timeout: seconds.into() };
+        self.call_within(TIMEOUT + Duration::from_secs(seconds.into()), "RuntimeService/StopContainer", &request).await
     }
 
     /// The id of the container's first process.
