@@ -32,12 +32,12 @@ const DEVICE_MISSING: &str = "UnexpectedAdmissionError";
 /// The longest pause between its tries, if the pod is to be started again. `pod` is the cluster's copy.
 fn longest_pause(pod: &Value, progress: &Progress) -> Option<Duration> {
     let is_wanted = !Progress::of(pod).has_ended() && pod["metadata"]["deletionTimestamp"].is_null();
-    if !(is_wanted && progress.has_failed() && needs::always_restarts(pod)) {
+    if !(is_wanted && progress.has_failed()) || pod["spec"]["restartPolicy"] == "Never" {
         None
     } else if progress.reason() == DEVICE_MISSING {
         Some(LONGEST_PAUSE_FOR_DEVICE)
     } else {
-        needs::controller(pod).map(|_| LONGEST_PAUSE)
+        needs::controller(pod).filter(|_| needs::always_restarts(pod)).map(|_| LONGEST_PAUSE)
     }
 }
 
@@ -148,6 +148,8 @@ mod tests {
         assert_eq!(longest_pause(&owned, &evicted), Some(LONGEST_PAUSE));
         assert_eq!(longest_pause(&bare, &refused), Some(LONGEST_PAUSE_FOR_DEVICE));
         assert_eq!(longest_pause(&bare, &evicted), None);
+        let of_job = with(&owned, json!({ "spec": { "restartPolicy": "OnFailure" } }));
+        assert_eq!([&refused, &evicted].map(|it| longest_pause(&of_job, it)), [Some(LONGEST_PAUSE_FOR_DEVICE), None]);
         assert_eq!(longest_pause(&owned, &Progress::of(&owned)), None);
         for patch in [
             json!({ "status": { "phase": "Failed" } }),

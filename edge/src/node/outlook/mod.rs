@@ -1,5 +1,6 @@
 //! The outlook: whether this node's pods would all start again if it rebooted now, without its link.
 
+mod affinity;
 mod health;
 mod lacks;
 mod survey;
@@ -43,7 +44,7 @@ fn fingerprint(catalog: &Catalog) -> (u64, usize) {
 impl Outlook {
     /// `None` on a device that has had no kubelet.
     pub async fn status(&self) -> Option<status::Node> {
-        let Upstream { replica, link } = &self.upstream;
+        let replica = &self.upstream.replica;
         let reported = self.reported.as_ref().map(|reported| reported.borrow().clone());
         let has_grants = replica.catalog().grants.keys().any(|(caller, _)| *caller == Caller::Kubelet);
         if !has_grants && reported.as_ref().is_none_or(Reported::is_empty) {
@@ -51,9 +52,7 @@ impl Outlook {
         }
         let pods = stored::own_pods(replica, &self.node_name).await;
         let findings = self.host.call(&Request::Inspect(survey::inspection(pods.as_ref()))).await;
-        let is_online = link.why_unusable().is_none();
-        let survey =
-            Survey { replica: replica.clone(), node_name: self.node_name.clone(), pods, reported, findings, is_online };
+        let survey = Survey { replica: replica.clone(), node_name: self.node_name.clone(), pods, reported, findings };
         Some(replica.read(move || survey.verdict()).await)
     }
 

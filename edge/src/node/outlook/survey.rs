@@ -10,8 +10,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::health;
 use super::lacks::{Held, Stock, lacks};
+use super::{affinity, health};
 use crate::auth::Caller;
 use crate::host_api::{Disk, Findings, Inspection};
 use crate::node::needs::{self, CLAIMS, VOLUMES};
@@ -35,7 +35,6 @@ pub struct Survey {
     /// `None` without the local view, which keeps that.
     pub reported: Option<Reported>,
     pub findings: anyhow::Result<Findings>,
-    pub is_online: bool,
 }
 
 /// What the root helper must look for.
@@ -57,6 +56,13 @@ fn is_wanted(pod: &Value) -> bool {
     pod["metadata"]["deletionTimestamp"].is_null() && !Progress::of(pod).has_ended()
 }
 
+/// Its controller, or for a ReplicaSet the Deployment, whose pods of all versions stand in for each other.
+fn workload(pod: &Value) -> Option<String> {
+    let owner = needs::controller(pod)?["name"].as_str()?;
+    let version = pod["metadata"]["labels"]["pod-template-hash"].as_str().unwrap_or_default();
+    Some(format!("{}/{}", pod["metadata"]["namespace"], owner.strip_suffix(version).unwrap_or(owner)))
+}
+
 impl Survey {
     pub fn verdict(self) -> status::Node {
         let catalog = self.replica.catalog();
@@ -74,13 +80,9 @@ impl Survey {
             }),
             ..status::Node::default()
         };
-        let attached = match &node {
-            Held::Present(node) => Vec::deserialize(&node["status"]["volumesInUse"]).unwrap_or_default(),
-            _ => Vec::new(),
-        };
+        let node = if let Held::Present(node) = node { node } else { Value::Null };
         let pods = || self.pods.iter().flat_map(Pods::parsed);
-        let owner = |pod: &Value| needs::controller(pod).map(|owner| owner["uid"].to_string());
-        let owners_with_pods: BTreeSet<_> = pods().filter(is_wanted).filter_map(|pod| owner(&pod)).collect();
+        let workloads: BTreeSet<_> = pods().filter(is_wanted).filter_map(|pod| workload(&pod)).collect();
         for pod in pods() {
             let [namespace, name] = ["namespace", "name"].map(|it| pod["metadata"][it].as_str().unwrap_or_default());
             let name = format!("{namespace}/{name}");
@@ -88,11 +90,11 @@ impl Survey {
             let progress = reported.cloned().unwrap_or_else(|| Progress::of(&pod));
             let is_deleted = pod["metadata"]["deletionTimestamp"].is_string();
 
-            let is_replaced = owner(&pod).is_none_or(|owner| owners_with_pods.contains(&owner));
+            let is_replaced = workload(&pod).is_none_or(|workload| workloads.contains(&workload));
             let found = if is_wanted(&pod) {
-                self.of_pod(&pod, &progress, &attached, &catalog)
-            } else if !is_replaced && !self.is_online && progress.has_failed() && needs::always_restarts(&pod) {
-                ["it has failed, and no pod has come in its place".into()].into()
+                self.of_pod(&pod, &progress, &node, &catalog)
+            } else if !is_replaced && !is_deleted && progress.has_failed() && needs::always_restarts(&pod) {
+                ["it has failed, and none has come here in its place; delete it if none is to".into()].into()
             } else {
                 BTreeSet::new()
             };
@@ -138,18 +140,23 @@ impl Survey {
         lacks
     }
 
-    fn of_pod(&self, pod: &Value, progress: &Progress, attached: &[String], catalog: &Catalog) -> BTreeSet<String> {
+    fn of_pod(&self, pod: &Value, progress: &Progress, node: &Value, catalog: &Catalog) -> BTreeSet<String> {
         let (uid, unknown) = (needs::uid(pod), Findings::default());
         let stock = Stock {
             findings: self.findings.as_ref().unwrap_or(&unknown),
             look_up: &|scope| self.look_up(scope),
             keys: &|scope| self.keys(scope),
-            attached,
+            attached: &Vec::deserialize(&node["status"]["volumesInUse"]).unwrap_or_default(),
             tokens: catalog.issued.values().filter(|issued| issued.pod == uid).count(),
         };
         let mut found =
             if progress.has_ended() && !needs::always_restarts(pod) { BTreeSet::new() } else { lacks(pod, &stock) };
+        if !node.is_null() && !affinity::matches(pod, node) {
+            found.insert("its node selector or affinity no longer matches the Node".into());
+        }
         if let Ok(findings) = &self.findings {
+            // The runtime knows a static pod by another UID than its mirror has.
+            let uid = pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].as_str().unwrap_or(uid);
             found.extend(health::complaint(pod, progress, findings.running.get(uid), unix_time() as i64));
         }
         found
