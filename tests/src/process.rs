@@ -59,6 +59,14 @@ pub fn program(name: &str) -> PathBuf {
     arm_agent().filter(|_| name == "holdfast-edge").unwrap_or_else(|| directory.join(name))
 }
 
+/// The agent as it is shipped, whatever the profile of the running program.
+pub fn optimized_agent() -> PathBuf {
+    let mut build = cargo();
+    build.args(["build", "--quiet", "--release", "--bin", "holdfast-edge"]);
+    assert!(build.status().expect("cargo runs").success(), "the agent does not build");
+    program("holdfast-cloud").parent().unwrap().with_file_name("release").join("holdfast-edge")
+}
+
 /// What `tests/arm` has made to run the agent for Arm.
 pub fn arm_agent() -> Option<PathBuf> {
     std::env::var_os("HOLDFAST_ARM_AGENT").map(Into::into)

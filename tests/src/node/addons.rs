@@ -24,6 +24,18 @@ impl Site {
         self.cluster.install(&values).await;
     }
 
+    /// Devices that are made afterwards have its image.
+    pub async fn install_dns(&mut self) {
+        self.cluster.install(&json!({ "kubelet": { "enabled": true }, "replicas": 0 })).await;
+        self.images = vec![image::of(COREDNS, &[("/coredns", &tool("coredns").await)])];
+    }
+
+    /// With its defaults, which set sysctls, so only for a virtual machine.
+    pub async fn install_kube_proxy_of_chart(&self) {
+        let kube_proxy = json!({ "enabled": true, "image": image::KUBE_PROXY });
+        self.cluster.install(&json!({ "kubelet": { "enabled": true }, "kubeProxy": kube_proxy, "replicas": 0 })).await;
+    }
+
     /// Devices that are made afterwards have its image, and that of CoreDNS.
     pub async fn install_kube_proxy(&mut self) {
         let version = self.admin.get("/version").await.ok()["gitVersion"].as_str().unwrap().to_owned();

@@ -7,10 +7,11 @@ use std::process::Command;
 use holdfast_proto::sync::digest::sha256_hex;
 use serde_json::{Value, json};
 
-use crate::tools::output_of;
+use crate::tools::{output_of, tool};
 
 /// The one that sandboxes and most pods run: a static BusyBox.
 pub const NAME: &str = "example.com/busybox:1";
+pub const KUBE_PROXY: &str = "example.com/kube-proxy:iptables";
 const ARE_ON_ARM: bool = cfg!(target_arch = "aarch64");
 
 type Files = Vec<(PathBuf, Vec<u8>)>;
@@ -65,10 +66,25 @@ fn image(name: &str, layer: Vec<u8>, mut config: Value) -> Vec<u8> {
 }
 
 pub fn busybox() -> Vec<u8> {
+    sleeper(NAME)
+}
+
+/// BusyBox under another name, with an id of its own.
+pub fn sleeper(name: &str) -> Vec<u8> {
     let files = with_libraries(&[("/bin/busybox", &which::which("busybox").unwrap())]);
     let links =
         ["bin/sh", "bin/cat", "bin/httpd", "bin/mkdir", "bin/mv", "bin/sleep", "bin/tar", "bin/test", "bin/wget"];
-    image(NAME, archive(&files, &links), json!({ "Cmd": ["/bin/sleep", "1000000"] }))
+    image(name, archive(&files, &links), json!({ "Cmd": ["/bin/sleep", "1000000"], "Labels": { "name": name } }))
+}
+
+/// For its default mode, with iptables and the extensions that its rules have.
+pub async fn kube_proxy() -> Vec<u8> {
+    let iptables = which::which("xtables-nft-multi").expect("iptables is missing; install the package");
+    let mut files = vec![("/usr/local/bin/kube-proxy".to_owned(), tool("kube-proxy").await)];
+    files.extend(["", "-save", "-restore"].map(|suffix| (format!("/bin/iptables{suffix}"), iptables.clone())));
+    let extensions = format!("/usr/lib/{}-linux-gnu/xtables", std::env::consts::ARCH);
+    files.extend(fs::read_dir(extensions).unwrap().flatten().map(|it| (it.path().display().to_string(), it.path())));
+    of(KUBE_PROXY, &files.iter().map(|(path, source)| (&**path, &**source)).collect::<Vec<_>>())
 }
 
 /// The first program is its entry point.

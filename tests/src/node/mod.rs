@@ -4,10 +4,11 @@
 mod addons;
 mod cgroups;
 pub mod device;
-mod image;
+pub mod image;
 pub mod machine;
 pub mod pod;
 pub mod shop;
+pub mod vm;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::Command;

@@ -13,11 +13,12 @@ use crate::process::{Output, Process, command, run};
 use crate::tools::{cache, debian_mirror, output_of, progress, tool};
 use crate::{until, within};
 
-const PACKAGES: &str = "systemd,systemd-sysv,dbus,iproute2,iptables,containerd,runc,containernetworking-plugins";
+pub(super) const PACKAGES: &str =
+    "systemd,systemd-sysv,dbus,iproute2,iptables,containerd,runc,containernetworking-plugins";
 const ADDRESS: &str = "10.200.0.5";
 
 /// What Kubernetes' package has, in all that matters: it is enabled, waits for the network, and fails until it is set up.
-const KUBELET_UNIT: &str = "[Unit]\nWants=network-online.target\nAfter=network-online.target\n\
+pub(super) const KUBELET_UNIT: &str = "[Unit]\nWants=network-online.target\nAfter=network-online.target\n\
     [Service]\nExecStart=/usr/bin/kubelet --config /var/lib/kubelet/config.yaml\nRestart=always\nRestartSec=10\n\
     [Install]\nWantedBy=multi-user.target\n";
 const CONFINE_UNIT: &str = "[Unit]\nDefaultDependencies=no\nBefore=sysinit.target\n\
@@ -28,21 +29,28 @@ const WAIT_ONLINE_UNIT: &str = "[Unit]\nBefore=network-online.target\n\
 
 /// The files that each machine starts from. Making them needs the host's network.
 pub fn debian() -> PathBuf {
-    for name in ["mmdebstrap", "systemd-nspawn"] {
-        assert!(which::which(name).is_ok(), "{name} is missing; CONTRIBUTING.md lists the packages to install");
-    }
-    let directory = cache().join("bookworm");
+    assert!(
+        which::which("systemd-nspawn").is_ok(),
+        "systemd-nspawn is missing; CONTRIBUTING.md lists the packages to install"
+    );
+    install_debian("bookworm", PACKAGES)
+}
+
+/// Into the cache, under `name`, unless it is there.
+pub(super) fn install_debian(name: &str, packages: &str) -> PathBuf {
+    assert!(which::which("mmdebstrap").is_ok(), "mmdebstrap is missing; CONTRIBUTING.md lists the packages to install");
+    let directory = cache().join(name);
     fs::create_dir_all(&directory).unwrap();
     let lock = File::open(&directory).unwrap();
     lock.lock().unwrap();
     let (root, made) = (directory.join("root"), directory.join("made"));
-    if fs::read_to_string(&made).ok().as_deref() != Some(PACKAGES) {
+    if fs::read_to_string(&made).ok().as_deref() != Some(packages) {
         progress(&format!("Installing Debian into {}\n", root.display()));
         let _ = fs::remove_dir_all(&root);
         let mut install = Command::new("mmdebstrap");
-        install.args(["--quiet", "--variant=apt", "--include", PACKAGES, "bookworm"]).arg(&root);
+        install.args(["--quiet", "--variant=apt", "--include", packages, "bookworm"]).arg(&root);
         output_of(install.arg(debian_mirror("apt-get".as_ref()).unwrap())).unwrap();
-        fs::write(made, PACKAGES).unwrap();
+        fs::write(made, packages).unwrap();
     }
     root
 }
