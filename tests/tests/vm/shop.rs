@@ -89,7 +89,7 @@ impl Shop {
     }
 
     pub async fn install(&mut self, package: &str) {
-        self.run(&format!("apt-get install --yes --reinstall --allow-downgrades ./{package} && sync")).await;
+        self.run(&format!("apt-get install --yes ./{package} && sync")).await;
     }
 
     /// The README's line.
