@@ -6,5 +6,4 @@ pub mod mux;
 pub mod process;
 pub mod proxy;
 pub mod relay;
-mod released;
 pub mod tls;

@@ -12,10 +12,8 @@ mod metrics;
 mod node;
 mod objects;
 mod pin;
-mod released;
 pub mod replica;
 mod run;
-#[doc(hidden)]
 pub mod serve;
 mod setup;
 mod status;

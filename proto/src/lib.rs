@@ -3,12 +3,9 @@
 //! [`sync`] uses [`wire`], and both use [`api`].
 
 pub mod api;
-mod released;
 pub mod sync;
 pub mod token;
 pub mod wire;
-
-pub use self::released::*;
 
 /// The protocol versions that this release speaks.
 pub const PROTOCOLS: std::ops::RangeInclusive<u32> = 1..=1;

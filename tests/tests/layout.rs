@@ -54,10 +54,8 @@ fn imports(root: &Path) -> BTreeMap<Module, BTreeSet<Module>> {
         let module = module_of(root, file);
         for path in paths_in(&module, &fs::read_to_string(file).unwrap()) {
             let shared = module.iter().zip(&path).take_while(|(ours, theirs)| ours == theirs).count();
-            // The old names have to be hooked in where they were.
             if let (Some(from), Some(to)) = (module.get(..=shared), path.get(..=shared))
                 && modules.contains(to)
-                && to != ["released"]
             {
                 imports.entry(from.to_vec()).or_default().insert(to.to_vec());
             }

@@ -131,7 +131,7 @@ impl Create {
 
         let terms = Terms { ttl, kubelet, untainted: no_taint, node_labels: label };
         let token = match (&node, prefix.zip(uses)) {
-            (Some(node), _) => edge_node::create_token_on(&client, &ca, node, &terms).await?,
+            (Some(node), _) => edge_node::create_token(&client, &ca, node, &terms).await?,
             (None, Some((prefix, uses))) => fleet::create(&client, &ca, prefix, uses, &terms).await?,
             (None, None) => anyhow::bail!("give --node, or --prefix and --uses"),
         };

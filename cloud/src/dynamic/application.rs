@@ -248,7 +248,7 @@ impl<T> Application<T> {
         let (held, gate, edge_has_replica) = (*held, gate.take(), verb.is_none() || held.version > 0);
         let cache = cache
             .map_err(|why| if edge_has_replica { self.keep_replica(self.explain(why)) } else { self.explain(why) })?;
-        let feed = Feed::to(self.recipient.clone(), cache.clone(), self.scope.clone(), held, gate, self.wake.clone());
+        let feed = Feed::new(self.recipient.clone(), cache.clone(), self.scope.clone(), held, gate, self.wake.clone());
         self.following = Some((cache, feed));
         self.check_held(held);
         Ok(())

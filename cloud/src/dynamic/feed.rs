@@ -95,17 +95,6 @@ pub struct Feed<T> {
 impl<T> Feed<T> {
     /// `wake` is notified when [`Feed::next`] may have more.
     pub fn new(
-        cache: Arc<Mutex<Cache>>,
-        scope: Arc<Scope>,
-        held: Held,
-        gate: Option<Target>,
-        wake: Arc<Notify>,
-    ) -> Self {
-        Self::to(Recipient::new(Capabilities::ALL), cache, scope, held, gate, wake)
-    }
-
-    /// As [`Feed::new`], for one of an edge's many.
-    pub fn to(
         Recipient { capabilities, backlog, last_write }: Recipient,
         cache: Arc<Mutex<Cache>>,
         scope: Arc<Scope>,

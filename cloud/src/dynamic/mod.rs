@@ -5,9 +5,7 @@
 
 mod access;
 pub(crate) mod applicant;
-#[doc(hidden)]
 pub mod application;
-#[doc(hidden)]
 pub mod barrier;
 pub mod cache;
 mod callers;
@@ -16,14 +14,11 @@ mod definition;
 pub(crate) mod driver;
 mod echo;
 pub mod feed;
-#[doc(hidden)]
 pub mod follower;
-#[doc(hidden)]
 pub mod grant;
 mod identities;
 mod informer;
 mod informers;
-#[doc(hidden)]
 pub mod intake;
 mod letter;
 mod mailbox;

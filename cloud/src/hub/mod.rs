@@ -39,7 +39,6 @@ pub(crate) use self::members::Members;
 pub(crate) use self::orphans::Orphans;
 pub(crate) use self::outlook::ConditionCount;
 pub(crate) use self::report::Reporter;
-pub use crate::released::in_hub::*;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Past this the oldest is dropped, so that those who never finish cannot keep others out.

@@ -221,17 +221,6 @@ impl Spec {
     }
 }
 
-/// A key that has joined stays valid until the new token is used.
-pub async fn create_token(
-    client: &Client,
-    ca: &Authority,
-    name: &str,
-    ttl: Duration,
-    kubelet: bool,
-) -> anyhow::Result<JoinToken> {
-    create_token_on(client, ca, name, &Terms { ttl, kubelet, untainted: false, node_labels: Vec::new() }).await
-}
-
 pub(crate) async fn create(client: &Client, name: &str, spec: &Value) -> kube::Result<EdgeNode> {
     let object = json!({ "apiVersion": API_VERSION, "kind": "EdgeNode", "metadata": { "name": name }, "spec": spec });
     let nodes = kube::core::Request::new(Api::<EdgeNode>::all(client.clone()).resource_url());
@@ -239,7 +228,8 @@ pub(crate) async fn create(client: &Client, name: &str, spec: &Value) -> kube::R
     client.request(request.map_err(kube::Error::BuildRequest)?).await
 }
 
-pub(crate) async fn create_token_on(
+/// Makes a join token for one name. A key that has joined stays valid until the new token is used.
+pub(crate) async fn create_token(
     client: &Client,
     ca: &Authority,
     name: &str,

@@ -12,7 +12,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::{Error, Traffic};
 use crate::mux::kind::Priority;
-use crate::mux::{Label, Mux, Side};
+use crate::mux::{Mux, Side};
 
 /// How many bytes of large frames may be encoded and wait for the link. Further senders wait their turn.
 const ROOM: usize = 4 << 20;
@@ -63,15 +63,6 @@ impl Sender {
 
     /// Waits until the frame has left, so that no later one of any stream can overtake it. Gives its size on the link.
     pub async fn send(&self, stream: u64, body: Body) -> Result<usize, Error> {
-        self.send_labelled(stream, body, |label| label).await
-    }
-
-    pub(crate) async fn send_labelled(
-        &self,
-        stream: u64,
-        body: Body,
-        relabel: impl FnOnce(Label) -> Label,
-    ) -> Result<usize, Error> {
         let (bytes, mut _room) = (body.encoded_len(), None);
         if bytes > LARGE {
             let (room, size) = match self.with_mux(|mux| mux.priority(stream)) {
@@ -82,7 +73,7 @@ impl Sender {
         }
         let (left, has_left) = oneshot::channel();
         let size = {
-            let parcel = relabel(self.with_mux(|mux| mux.label(stream, &body))).pack(body);
+            let parcel = self.with_mux(|mux| mux.label(stream, &body)).pack(body);
             let size = parcel.size();
             self.with_mux(|mux| mux.push(parcel, Some(Receipt { left, _room })));
             size

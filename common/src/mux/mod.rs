@@ -278,7 +278,6 @@ impl<R> Mux<R> {
     }
 
     /// How many streams have a holder, and how many bytes of Data wait for those.
-    #[doc(hidden)]
     pub fn load(&self) -> (usize, usize) {
         (self.streams.len(), self.streams.values().map(|state| state.unread_bytes()).sum())
     }

@@ -38,12 +38,29 @@ impl Account {
     }
 }
 
+/// An account by its [`Account::key`].
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct AccountKey(pub(super) String);
+
+impl AccountKey {
+    /// The key as it is stored.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The namespace of a service account. `None` for any other user.
+    fn namespace(&self) -> Option<&str> {
+        self.0.strip_prefix(r#"["system:serviceaccount:"#)?.split(':').next()
+    }
+}
+
+/// Whom a request acts as.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Caller {
     Edge,
     Kubelet,
-    /// The owner of a bearer token, by [`Account::key`].
-    Account(String),
+    /// The owner of a bearer token.
+    Account(AccountKey),
 }
 
 impl Caller {
@@ -72,7 +89,7 @@ impl Caller {
     /// The namespace of a service account.
     pub(crate) fn home(&self) -> Option<&str> {
         let Self::Account(key) = self else { return None };
-        key.strip_prefix(r#"["system:serviceaccount:"#)?.split(':').next()
+        key.namespace()
     }
 
     /// As a stored grant has it.
@@ -80,7 +97,7 @@ impl Caller {
         match self {
             Self::Edge => "edge".into(),
             Self::Kubelet => "kubelet".into(),
-            Self::Account(account) => format!("account {account}"),
+            Self::Account(account) => format!("account {}", account.as_str()),
         }
     }
 
@@ -88,7 +105,7 @@ impl Caller {
         match name {
             "edge" => Self::Edge,
             "kubelet" => Self::Kubelet,
-            other => Self::Account(other.trim_start_matches("account ").into()),
+            other => Self::Account(AccountKey(other.trim_start_matches("account ").into())),
         }
     }
 }

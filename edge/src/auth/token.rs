@@ -3,7 +3,7 @@
 use holdfast_proto::sync::digest::sha256;
 use prost::Message;
 
-use super::Caller;
+use super::caller::{AccountKey, Caller};
 
 pub type TokenHash = [u8; 32];
 
@@ -30,7 +30,7 @@ pub struct Token {
 
 impl Token {
     pub(crate) fn caller(&self) -> Caller {
-        Caller::Account(self.account.clone())
+        Caller::Account(AccountKey(self.account.clone()))
     }
 
     /// The UID of the object with which it ends.

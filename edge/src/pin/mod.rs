@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Failure, Verb};
+use holdfast_proto::wire::Verb;
 use parking_lot::Mutex;
 
 use crate::auth::Caller;
@@ -64,7 +64,7 @@ impl Pinned {
 
     async fn ask(&self, replica: &Replica) -> Result<(), String> {
         let (verb, scope) = self.hold(&replica.catalog())?;
-        let asked = replica.hold(Caller::Edge, verb, scope).await.map_err(|why| Failure::from(why).message());
+        let asked = replica.hold(Caller::Edge, verb, scope).await.map_err(|why| why.message());
         *self.refusal.lock() = asked.clone().err();
         asked
     }

@@ -10,12 +10,10 @@ use holdfast_proto::wire::{Credential, Kinds, Verb};
 
 use super::discovery::Discovery;
 use super::view_version::is_view_version;
-use crate::auth::{Issued, Token};
+use crate::auth::{Caller, Issued, Token, TokenHash};
 use crate::store::rows::{Head, State, SubscriptionId, VIEW};
 
 pub use super::usage::{Hold, Holds, Mark};
-
-pub use crate::released::in_catalog::*;
 
 /// Whether the cloud sends a subscription's changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -218,6 +216,6 @@ pub(super) fn allows(grants: &BTreeMap<GrantKey, Grant>, caller: &Caller, verb: 
 
 pub(super) fn credential(tokens: &BTreeMap<TokenHash, Token>, caller: &Caller) -> Option<Credential> {
     let Caller::Account(account) = caller else { return caller.own_credential() };
-    let its_own = tokens.values().filter(|token| token.account == *account);
+    let its_own = tokens.values().filter(|token| token.account == account.as_str());
     its_own.max_by_key(|token| token.serial).map(|newest| Credential::bearer(&*newest.token))
 }

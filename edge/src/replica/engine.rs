@@ -56,7 +56,6 @@ impl Engine {
         self.applications.numbers()
     }
 
-    #[doc(hidden)]
     pub fn limit_logs(&mut self, limits: LogLimits) {
         self.holdings.subscriptions.log_limits = limits;
     }
@@ -129,8 +128,9 @@ impl Engine {
         match command {
             Command::OpenApi { name, reply } => self.holdings.disk.keep_openapi(&name, &reply)?,
             Command::Denied(Ask { caller, credential, verb, scope, .. }, why) => {
-                let (caller, credential, scope, why) = (&caller, &credential, &scope, &why.into());
-                self.holdings.heed(&Refusal { caller, credential, verb: Some(verb), scope, why }, now);
+                let refusal =
+                    Refusal { caller: &caller, credential: &credential, verb: Some(verb), scope: &scope, why: &why };
+                self.holdings.heed(&refusal, now);
             }
             Command::Derive(derivation) => self.view.go_by(derivation),
             Command::AllSoFar => {}

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use holdfast_common::connection::Sender;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Body, Capability, FEED_WINDOW, Failure, Frame, Rejected, Verb};
+use holdfast_proto::wire::{Body, Capability, FEED_WINDOW, Failure, Frame, Verb};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
@@ -173,7 +173,7 @@ impl Replica {
     }
 
     /// Has a scope followed without reading it. Asking marks the grant as read, which keeps it from lapsing.
-    pub async fn hold(&self, caller: Caller, verb: Verb, scope: Arc<Scope>) -> Result<(), Rejected> {
+    pub async fn hold(&self, caller: Caller, verb: Verb, scope: Arc<Scope>) -> Result<(), Failure> {
         let credential = self.catalog().credential(&caller).unwrap_or_default();
         match self.ask(Ask { need: Need::Follow, caller, credential, verb, scope }).await {
             Outcome::Rejected(why) => Err(why),

@@ -6,15 +6,13 @@ use std::time::Duration;
 
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Credential, Failure, Frame, Passed, Rejected, Reply, Verb};
+use holdfast_proto::wire::{Credential, Failure, Frame, Passed, Reply, Verb};
 use tokio::sync::oneshot;
 
 use super::catalog::Subscription;
 use super::view::Derivation;
 use crate::auth::{Caller, Issued, Token, TokenHash};
 use crate::store::rows::SubscriptionId;
-
-pub use crate::released::in_input::*;
 
 pub enum Input {
     Connected,
@@ -45,7 +43,7 @@ pub enum Command {
     /// The objects with these UIDs are gone, and the tokens that were bound to them go too.
     ForgetBoundTo(BTreeSet<String>),
     /// The apiserver has refused a read that was forwarded.
-    Denied(Ask, Rejected),
+    Denied(Ask, Failure),
     /// The view goes by this from now on. Without one, it comes to equal its source and then ends.
     Derive(Option<Arc<dyn Derivation>>),
     /// Changes nothing; it is there to be waited for.
@@ -78,11 +76,11 @@ pub enum Outcome {
     LookAgain,
     /// With the barrier's subscription as it was at that moment.
     Passed(Passed, Arc<Subscription>),
-    Rejected(Rejected),
+    Rejected(Failure),
 }
 
 impl From<Failure> for Outcome {
     fn from(why: Failure) -> Self {
-        Self::Rejected(why.into())
+        Self::Rejected(why)
     }
 }

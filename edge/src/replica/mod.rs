@@ -32,9 +32,7 @@ mod view_version;
 
 pub use self::catalog::Catalog;
 pub use self::handle::Replica;
-#[doc(hidden)]
 pub use self::sync::LogLimits;
-pub use crate::released::in_replica::*;
 
 /// Leases and events change too often to be worth their traffic, so reading them does not have them followed. The
 /// events of one object are the exception, as `kubectl describe` fails without them.

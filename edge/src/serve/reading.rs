@@ -93,7 +93,7 @@ impl Reading {
 
     /// A caller's own 403 withdraws its grant, whichever way the read went.
     fn refused(&self, why: Failure) -> Step {
-        let denial = || Command::Denied(self.read.ask(Need::Follow), why.clone().into()).into();
+        let denial = || Command::Denied(self.read.ask(Need::Follow), why.clone()).into();
         Step::Refuse { withdrawal: (why.code() == 403).then(denial), reply: why.into_reply() }
     }
 

@@ -2,7 +2,6 @@
 
 pub(crate) mod ledger;
 mod markers;
-#[doc(hidden)]
 pub mod migrations;
 mod reader;
 mod records;
@@ -92,7 +91,6 @@ impl Store {
         Self::open_with(path, MIGRATIONS)
     }
 
-    #[doc(hidden)]
     pub fn open_with(path: &Path, migrations: &'static [Migration]) -> Result<Self> {
         let (connection, reader) = match connect(path, migrations) {
             Err(Error::Corrupt(why)) => {

@@ -7,8 +7,6 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Error, Result};
 
-pub use crate::released::in_rows::*;
-
 pub type SubscriptionId = u64;
 /// The view's number. Its rows point to the records of its source wherever the two agree. They have a record's number
 /// negated, which tells them from the source's.

@@ -97,6 +97,18 @@ fn apiserver_answers(reply: &Reply) -> String {
     format!("the cloud's apiserver answers {}: {}", reply.code, reply.message())
 }
 
+impl Rejected {
+    /// The HTTP status of its reply, or 0 if it has none.
+    pub fn code(&self) -> u32 {
+        self.reply.as_ref().map_or(0, |reply| reply.code)
+    }
+
+    /// The message of its reply.
+    pub fn message(&self) -> String {
+        self.reply.as_ref().map(Reply::message).unwrap_or_default()
+    }
+}
+
 impl From<Failure> for Rejected {
     fn from(failure: Failure) -> Self {
         let cause = match failure {

@@ -99,7 +99,7 @@ impl Edge {
     pub fn check_steady_grants(&mut self) {
         let catalog = self.catalog();
         let is_steady =
-            |(caller, _): &&GrantKey| matches!(caller, Caller::Account(account) if account.contains(STEADY));
+            |(caller, _): &&GrantKey| matches!(caller, Caller::Account(account) if account.as_str().contains(STEADY));
         self.steady_grants.extend(catalog.grants.keys().filter(is_steady).cloned());
         for key in &self.steady_grants {
             assert!(catalog.grants.get(key).is_some_and(|it| !it.verbs.is_empty()), "lost a grant: {}", key.1);

@@ -122,7 +122,7 @@ impl Read {
         match outcome {
             Outcome::LookAgain => {}
             Outcome::Passed(passed, through) => self.passed = Some((passed, through)),
-            Outcome::Rejected(why) => match Failure::from(why) {
+            Outcome::Rejected(why) => match why {
                 why @ Failure::Unavailable(_) => (self.offline, self.rejection) = (Some(why.message()), Some(why)),
                 why @ Failure::NotReplicable(_) => {
                     self.not_followed = (why.code() == 403).then(|| why.message());
