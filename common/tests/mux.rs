@@ -8,7 +8,7 @@ use futures::FutureExt;
 use holdfast_common::mux::{End, Event, Held, Mux, Numbers, Side};
 use holdfast_proto::sync::transfer::{Peer, Reassembler};
 use holdfast_proto::wire::{
-    self, Body, Capabilities, Data, FEED_WINDOW, Failure, Frame, MAX_DATA, MAX_REQUESTS, REPLY_WINDOW, Request,
+    self, Body, Data, FEED_WINDOW, Failure, Frame, MAX_DATA, MAX_REQUESTS, REPLY_WINDOW, Request,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -29,10 +29,9 @@ struct Endpoint {
 struct Link([Endpoint; 2]);
 
 impl Link {
-    fn new(capabilities: Capabilities) -> Self {
+    fn new() -> Self {
         Self([(Side::Edge, Peer::Cloud), (Side::Cloud, Peer::Edge)].map(|(side, peer)| {
-            let mut mux = Mux::new(side);
-            mux.agree(capabilities, &[]);
+            let mux = Mux::new(side);
             let (wire, opened, frames) = Default::default();
             Endpoint { mux, numbers: Numbers::of(side), reassembler: Reassembler::new(peer), wire, opened, frames }
         }))
@@ -139,7 +138,7 @@ proptest! {
         streams in prop::collection::vec((0..2usize, any::<bool>(), [0..400_000usize, 0..400_000usize]), 1..5),
         schedule in prop::collection::vec((0..4u8, any::<prop::sample::Index>(), 0..=16u32), 0..1500),
     ) {
-        let (mut link, mut transfers) = (Link::new(Capabilities::ALL), Vec::new());
+        let (mut link, mut transfers) = (Link::new(), Vec::new());
         for &(opener, is_bulk, lengths) in &streams {
             let stream = link.open(opener, two_way(is_bulk)).unwrap().stream;
             transfers.extend([EDGE, CLOUD].map(|from| Transfer::new(from, stream, lengths[from])));
@@ -177,7 +176,7 @@ proptest! {
     fn frames_of_any_size_keep_their_order_within_a_stream(
         frames in prop::collection::vec((1..4u64, 0..=16u32, 0..3u8), 1..40),
     ) {
-        let (mut link, mut sent) = (Link::new(Capabilities::ALL), Vec::new());
+        let (mut link, mut sent) = (Link::new(), Vec::new());
         for (index, (stream, size, carried)) in frames.into_iter().enumerate() {
             let body = Body::Objects(wire::Objects { kinds: 0, printer: 0, records: vec![noise(index as u64, 1 << size)] });
             sent.push(Frame::new(stream, body.clone()));
@@ -195,7 +194,7 @@ proptest! {
     /// Every stream sends as fast as it may, for good.
     #[test]
     fn no_stream_starves_and_bulk_streams_share_one_turn(normal in 1..5usize, bulk in 2..5usize) {
-        let mut link = Link::new(Capabilities::ALL);
+        let mut link = Link::new();
         let streams: Vec<_> = (0..normal + bulk).map(|it| link.open(EDGE, two_way(it >= normal)).unwrap().stream).collect();
         link.drain();
         let (piece, mut arrived) = (noise(1, 16 << 10), vec![0; streams.len()]);
@@ -214,7 +213,7 @@ proptest! {
 
     #[test]
     fn whatever_a_peer_sends_memory_stays_bounded(frames in prop::collection::vec((0..6u64, 0..7u8, 0..=18u32), 0..300)) {
-        let mut link = Link::new(Capabilities::ALL);
+        let mut link = Link::new();
         link.open(CLOUD, two_way(false)).unwrap();
         for (stream, kind, size) in frames {
             let data = Data { bytes: vec![0; 1 << size].into(), last: size == 0 };
@@ -236,7 +235,7 @@ proptest! {
 
 #[test]
 fn a_barrier_overtakes_a_copy_that_fills_the_link() {
-    let mut link = Link::new(Capabilities::ALL);
+    let mut link = Link::new();
     let copy = link.open(EDGE, two_way(true)).unwrap().stream;
     while link.write(EDGE, copy, noise(1, MAX_DATA), false) {}
     link.carry(EDGE);
@@ -249,7 +248,7 @@ fn a_barrier_overtakes_a_copy_that_fills_the_link() {
 
 #[test]
 fn a_holder_that_lets_go_tells_the_other() {
-    let mut link = Link::new(Capabilities::ALL);
+    let mut link = Link::new();
     let [cancelled, rejected] = [(); 2].map(|()| link.open(CLOUD, two_way(false)).unwrap());
     link.drain();
     link.write(EDGE, rejected.stream, "the start".into(), false);
@@ -266,7 +265,7 @@ fn a_holder_that_lets_go_tells_the_other() {
 /// A 503 would tell the client of a write that it has had no effect.
 #[test]
 fn the_end_of_a_connection_is_no_answer() {
-    let mut link = Link::new(Capabilities::ALL);
+    let mut link = Link::new();
     let stream = link.open(EDGE, Body::Request(request("/"))).unwrap().stream;
     link.drain();
     link.mux(CLOUD).abandon_streams();
@@ -279,7 +278,7 @@ fn the_end_of_a_connection_is_no_answer() {
 
 #[test]
 fn lasting_requests_leave_room_for_others() {
-    let mut link = Link::new(Capabilities::ALL);
+    let mut link = Link::new();
     let mut fill = |target| (0..1000).map_while(|_| link.open(EDGE, Body::Request(request(target))).ok()).count();
     assert_eq!([fill("/?watch=1"), fill("/")], [MAX_REQUESTS - 32, 32]);
 
@@ -295,22 +294,16 @@ fn lasting_requests_leave_room_for_others() {
 }
 
 #[test]
-fn an_older_peer_is_named_and_all_else_works() {
-    let mut link = Link::new(Capabilities::default());
-    let mut refusal = |side, first| link.open(side, first).err().unwrap().message();
-    assert_eq!(refusal(CLOUD, Body::Request(request("/"))), "this needs a newer holdfast-edge: upgrade it");
-    assert_eq!(refusal(EDGE, two_way(false)), "this needs a newer holdfast-cloud: upgrade it");
-    for (capabilities, accepted) in [(Capabilities::default(), 1), (Capabilities::ALL, 0)] {
-        let mut link = Link::new(capabilities);
-        link.mux(EDGE).post(2, Body::Request(request("/")));
-        link.drain();
-        assert_eq!(link.0[CLOUD].opened.len(), accepted, "only an older edge may open an even stream");
-    }
+fn a_side_may_not_open_a_stream_with_the_others_number() {
+    let mut link = Link::new();
+    link.mux(EDGE).post(2, Body::Request(request("/")));
+    link.drain();
+    assert_eq!(link.0[CLOUD].opened.len(), 0);
 }
 
 #[test]
 fn feeds_wait_for_the_edges_disk_and_nothing_else_does() {
-    let mut link = Link::new(Capabilities::ALL);
+    let mut link = Link::new();
     link.mux(EDGE).post(1, Body::Application(Default::default()));
     link.drain();
     let objects = Body::Objects(wire::Objects { kinds: 0, printer: 0, records: vec![vec![0; FEED_WINDOW].into()] });

@@ -9,7 +9,7 @@ use holdfast_common::tls;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::sync::transfer::Peer;
 use holdfast_proto::token::JoinToken;
-use holdfast_proto::wire::{Application, Body, Frame, Held, Hello, Inquiry, Verb};
+use holdfast_proto::wire::{Application, Body, Capability, Frame, Held, Hello, Inquiry, Verb};
 use rcgen::KeyPair;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -26,7 +26,9 @@ pub struct Identity {
 
 impl Identity {
     pub fn new(name: &str, key: &KeyPair, ca_hash: [u8; 32]) -> Self {
-        let hello = Hello { min_protocol: 1, max_protocol: 1, node_name: name.into(), ..Hello::default() };
+        let capabilities = Capability::ours();
+        let hello =
+            Hello { min_protocol: 1, max_protocol: 1, node_name: name.into(), capabilities, ..Hello::default() };
         Self { hello, tls: Arc::new(tls::edge_config(key, ca_hash).unwrap()).into() }
     }
 
@@ -80,14 +82,21 @@ pub struct RawEdge {
 }
 
 impl RawEdge {
-    /// `None` once the connection has ended.
+    /// Reads a frame, and gives the feed its credit. `None` once the connection has ended.
     pub async fn next(&mut self) -> Option<(u64, Body)> {
         let frame = tokio::time::timeout(Duration::from_secs(60), self.receiver.frame())
             .await
             .expect("the cloud sends nothing");
         let Frame { stream, body } = frame.ok()?;
-        Some((stream, body?))
+        let body = body?;
+        self.sender.feed_written(body.feed_weight());
+        Some((stream, body))
     }
+}
+
+/// The numbers of the streams that an edge may open.
+pub fn streams() -> impl Iterator<Item = u64> {
+    (1..).step_by(2)
 }
 
 /// A first Application, as the edge itself.

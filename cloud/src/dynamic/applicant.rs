@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use holdfast_common::mux::MAX_HELD_BYTES;
-use holdfast_proto::wire::{Capabilities, Failure, Passed};
+use holdfast_proto::wire::{Failure, Passed};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
@@ -120,16 +120,11 @@ impl BarrierSender {
 }
 
 impl Applicant {
-    pub fn new(
-        controller: Arc<Controller>,
-        identity: Identity,
-        capabilities: Capabilities,
-        was_cut_short: bool,
-    ) -> Self {
+    pub fn new(controller: Arc<Controller>, identity: Identity, was_cut_short: bool) -> Self {
         Self {
             controller,
             identity: Arc::new(identity),
-            recipient: Recipient::new(capabilities),
+            recipient: Recipient::default(),
             application_turns: Semaphore::new(TURNS),
             barrier_turns: Semaphore::new(TURNS),
             sync_turns: Semaphore::new(TURNS),

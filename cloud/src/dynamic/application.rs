@@ -12,7 +12,7 @@ use std::time::Duration;
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{self, Approved, Body, Capability, Empty, Failure, Held, Inventory, Passed, Verb};
+use holdfast_proto::wire::{self, Approved, Body, Empty, Failure, Held, Inventory, Passed, Verb};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -23,9 +23,6 @@ use super::grant::{self, Grant, Verdicts};
 use super::source::not_replicable;
 
 const RECHECK_RETRY: Duration = Duration::from_secs(30);
-
-/// How a message shows that a rule for the cloud is missing.
-pub const MAY_NOT_INFORM: &str = "the cloud's account may not list and watch";
 
 /// What is to be done next. Unless it names its answer, that is [`Input::Done`]. `T` stands for whoever waits on a barrier.
 pub enum Step<T> {
@@ -169,7 +166,7 @@ impl<T> Application<T> {
             Input::Turn { budget } => self.take_turn(budget),
             Input::Woken => self.tell_feed(|_| {}),
             Input::Recheck => self.recheck(),
-            Input::InformerFailed(why) => return Err(self.keep_replica(self.explain(why))),
+            Input::InformerFailed(why) => return Err(self.explain(why)),
             Input::Held(held) => self.check_held(held),
             Input::Inventory(inventory) => self.tell_feed(|feed| feed.inventory(inventory)),
             Input::Barrier(barrier, seen, ticket) => self.add_barrier(&barrier, seen, ticket),
@@ -244,10 +241,9 @@ impl<T> Application<T> {
     }
 
     fn found(&mut self, cache: Result<Arc<Mutex<Cache>>, Failure>) -> Result<(), Failure> {
-        let Some(Start { verb, held: Some(held), gate, .. }) = self.start.as_deref_mut() else { return Ok(()) };
-        let (held, gate, edge_has_replica) = (*held, gate.take(), verb.is_none() || held.version > 0);
-        let cache = cache
-            .map_err(|why| if edge_has_replica { self.keep_replica(self.explain(why)) } else { self.explain(why) })?;
+        let Some(Start { held: Some(held), gate, .. }) = self.start.as_deref_mut() else { return Ok(()) };
+        let (held, gate) = (*held, gate.take());
+        let cache = cache.map_err(|why| self.explain(why))?;
         let feed = Feed::new(self.recipient.clone(), cache.clone(), self.scope.clone(), held, gate, self.wake.clone());
         self.following = Some((cache, feed));
         self.check_held(held);
@@ -330,20 +326,13 @@ impl<T> Application<T> {
         self.due.push_back(Step::Send(body.into()));
     }
 
-    /// An edge of the first release, which has no capability, erases a scope that it is told cannot be replicated.
-    /// A later one keeps it for an outage, and forwards reads meanwhile.
-    fn keep_replica(&self, why: Failure) -> Failure {
-        let would_erase = !self.recipient.capabilities.has(Capability::Streams);
-        if would_erase && matches!(why, Failure::NotReplicable(_)) { why.into_unavailable() } else { why }
-    }
-
     /// An informer fails as the cloud, which is not always an answer to the caller.
     fn explain(&self, why: Failure) -> Failure {
         match (&why, why.code()) {
             (Failure::Answer(_), 403) => {
                 let resource = &self.scope.resource;
                 let message = format!(
-                    "{MAY_NOT_INFORM} {resource}: add the rule \
+                    "the cloud's account may not list and watch {resource}: add the rule \
                      {{apiGroups: [{:?}], resources: [{:?}], verbs: [list, watch]}} to the chart's edgeAccess.rules \
                      or cloudAccess.rules",
                     resource.group, resource.plural

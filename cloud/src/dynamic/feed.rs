@@ -10,7 +10,7 @@ use std::sync::Arc;
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::sync::digest::Buckets;
-use holdfast_proto::wire::{Body, Capabilities, Capability, Changes, Commit, Empty, Held, Inventory, Offer, Passed};
+use holdfast_proto::wire::{Body, Changes, Commit, Empty, Held, Inventory, Offer, Passed};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -21,17 +21,10 @@ use super::mailbox::{Backlog, MailboxId};
 use super::plan::Plan;
 
 /// What the feeds of one edge have in common.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Recipient {
-    pub(crate) capabilities: Capabilities,
     backlog: Backlog,
     pub(crate) last_write: LastWrite,
-}
-
-impl Recipient {
-    pub fn new(capabilities: Capabilities) -> Self {
-        Self { capabilities, backlog: Backlog::default(), last_write: LastWrite::default() }
-    }
 }
 
 /// What to do next. `T` stands for whoever waits on a barrier.
@@ -78,7 +71,6 @@ pub struct Feed<T> {
     cache: Arc<Mutex<Cache>>,
     mailbox: MailboxId,
     scope: Arc<Scope>,
-    capabilities: Capabilities,
     last_write: LastWrite,
     state: State,
     /// What a first sync must reach, so that it is no older than the read that asked for it.
@@ -95,7 +87,7 @@ pub struct Feed<T> {
 impl<T> Feed<T> {
     /// `wake` is notified when [`Feed::next`] may have more.
     pub fn new(
-        Recipient { capabilities, backlog, last_write }: Recipient,
+        Recipient { backlog, last_write }: Recipient,
         cache: Arc<Mutex<Cache>>,
         scope: Arc<Scope>,
         held: Held,
@@ -108,7 +100,6 @@ impl<T> Feed<T> {
             cache,
             mailbox,
             scope,
-            capabilities,
             last_write,
             state,
             gate,
@@ -269,7 +260,9 @@ impl<T> Feed<T> {
         let mut cache = self.cache.lock();
         let Some(mailbox) = cache.mailboxes.get(self.mailbox) else { return Vec::new() };
         let letters = mailbox.take(budget);
-        if mailbox.is_broken() || !self.can_send(&letters, level) {
+        // A letter that the edge has passed shows that a lagging cache only looked the same by chance.
+        let is_passed = letters.first().is_some_and(|letter| letter.version() <= level);
+        if mailbox.is_broken() || is_passed {
             mailbox.close();
             drop(cache);
             return self.give_out(Body::Resync(Empty {}));
@@ -296,13 +289,6 @@ impl<T> Feed<T> {
         // It must still be reported when the barrier that asked for it passes.
         self.wants_progress &= !self.barriers.is_empty();
         outputs
-    }
-
-    fn can_send(&self, letters: &[Letter], level: Version) -> bool {
-        // A letter that the edge has passed shows that a lagging cache only looked the same by chance.
-        let is_passed = letters.first().is_some_and(|letter| letter.version() <= level);
-        let share_a_version = letters.windows(2).any(|pair| pair[0].version() == pair[1].version());
-        !is_passed && (!share_a_version || self.capabilities.has(Capability::SharedVersions))
     }
 }
 

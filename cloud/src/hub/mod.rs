@@ -20,7 +20,7 @@ use holdfast_common::connection::{self, websocket_config};
 use holdfast_common::{process, tls};
 use holdfast_proto::PROTOCOLS;
 use holdfast_proto::sync::transfer::Peer;
-use holdfast_proto::wire::{Body, Prospect, Reason, Refusal};
+use holdfast_proto::wire::{Body, Capability, Prospect, Reason, Refusal};
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
@@ -194,6 +194,12 @@ impl Hub {
             Reason::Duplicate => self.report_duplicate(&hello.node_name, refusal),
             Reason::BadToken | Reason::Revoked => self.reporter.refused(&hello.node_name, refusal),
         })?;
+        // Only now, so that no stranger can have an Event written about an edge.
+        if !Capability::include_baseline(&hello.capabilities) {
+            let refusal = Refusal::try_later("this holdfast-edge is too old for the hub: upgrade it to 0.2 or later");
+            self.reporter.refused(&hello.node_name, &refusal);
+            return Err(refusal);
+        }
         if seat.occupant.key.kubelet {
             self.node_names.settle(&seat.name).await;
         }

@@ -153,11 +153,6 @@ impl Reporter {
         self.note(edge, "Refused", &refusal.message);
     }
 
-    /// Such an edge leaves its own address in its Node, so the apiserver never asks the hub and cannot be told why.
-    pub fn lacks_tunnel(&self, edge: &str) {
-        self.note(edge, "NoTunnel", "logs and exec do not reach this node, whose holdfast-edge is too old: upgrade it");
-    }
-
     pub fn rejected(&self, edge: &str, scope: &Scope, why: &Failure) {
         self.note(edge, "Rejected", &format!("{scope}: {}", why.message()));
     }

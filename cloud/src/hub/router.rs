@@ -10,7 +10,7 @@ use holdfast_common::connection::Stream;
 use holdfast_common::mux::kind::weight;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{self, Body, Capability, Failure};
+use holdfast_proto::wire::{self, Body, Failure};
 use tokio::sync::watch;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::Instant;
@@ -18,7 +18,7 @@ use tokio::time::Instant;
 use super::Hub;
 use crate::apiserver::{Actor, CANNOT_IMPERSONATE};
 use crate::dynamic::applicant::{Applicant, BarrierQueue, BarrierSender};
-use crate::dynamic::application::{Application, MAY_NOT_INFORM};
+use crate::dynamic::application::Application;
 use crate::dynamic::barrier::{self, Barrier};
 use crate::dynamic::driver::Driver;
 use crate::proxy::Forward;
@@ -144,7 +144,7 @@ impl Router {
         let actor = Actor::of(&self.applicant.identity, request.credential.take())?;
         let turn = request.has_waited.then(|| self.take_turn()).transpose()?;
         let recipient = &self.applicant.recipient;
-        let echoes = recipient.capabilities.has(Capability::Echoes) && request.is_echoed();
+        let echoes = request.is_echoed();
         if echoes {
             recipient.last_write.set(stream.number(), &request);
         }
@@ -188,7 +188,6 @@ fn is_news(why: &Failure, is_kubelet: bool) -> bool {
     match why {
         // A node loses its rights with each pod that ends.
         Failure::Answer(_) => !is_kubelet,
-        Failure::Unavailable(_) if why.message().starts_with(MAY_NOT_INFORM) => true,
         Failure::Unavailable(_) => is_kubelet && why.message().contains(CANNOT_IMPERSONATE),
         Failure::NotReplicable(_) | Failure::Limit(_) => true,
     }

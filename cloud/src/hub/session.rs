@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use holdfast_common::connection::{self, Event, Sender};
-use holdfast_proto::wire::{Body, Capabilities, Capability, Frame, Hello, Reason, Refusal, Welcome};
+use holdfast_proto::wire::{Body, Capability, Frame, Hello, Reason, Refusal, Welcome};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -45,12 +45,8 @@ pub struct Session {
 impl Session {
     pub fn new(hub: Arc<Hub>, seat: Seat, sender: Sender, hello: &Hello, protocol: u32) -> Self {
         let identity = Identity::new(&hub.edges_namespace, &seat.name, seat.occupant.key.kubelet);
-        let capabilities: Capabilities = hello.capabilities().collect();
-        sender.agree(capabilities, &hello.remnants);
-        let applicant = Applicant::new(hub.controller.clone(), identity, capabilities, !hello.remnants.is_empty());
-        if hub.tunnel_address.is_some() && seat.occupant.key.kubelet && !capabilities.has(Capability::Tunnel) {
-            hub.reporter.lacks_tunnel(&seat.name);
-        }
+        sender.expect_remnants(&hello.remnants);
+        let applicant = Applicant::new(hub.controller.clone(), identity, !hello.remnants.is_empty());
         let _counted = Counted::new(hub.metrics.connections.clone());
         Self {
             hub,
@@ -70,7 +66,7 @@ impl Session {
     pub async fn run(self: Box<Self>, receiver: &mut Receiver) -> Option<Refusal> {
         let welcome = Welcome {
             protocol: self.protocol,
-            capabilities: Capabilities::ours(),
+            capabilities: Capability::ours(),
             tunnel_address: self.hub.tunnel_address.map(|it| it.to_string()).unwrap_or_default(),
             recheck_seconds: self.hub.recheck_interval.as_secs() as u32,
         };

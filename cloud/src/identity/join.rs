@@ -42,8 +42,7 @@ async fn fleet_token(client: &Client, secret: &[u8]) -> Result<Option<FleetToken
         Ok(found) => {
             Ok(Some(found).filter(|it| it.spec.token.sha256 == hash && it.metadata.deletion_timestamp.is_none()))
         }
-        // A chart from before fleets gives no right to them.
-        Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => Ok(None),
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
         Err(error) => Err(unreadable(error)),
     }
 }

@@ -14,7 +14,7 @@ use futures::{FutureExt, StreamExt};
 use holdfast_common::connection::{Pipe, Sender, Stream};
 use holdfast_common::mux::{End, Numbers, Side};
 use holdfast_common::relay::{self, Socket};
-use holdfast_proto::wire::{Body, Capability, Empty, Failure, Reply};
+use holdfast_proto::wire::{Body, Empty, Failure, Reply};
 use http::{Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
@@ -188,12 +188,6 @@ impl Routes {
     }
 
     async fn open_on(&self, sender: &Sender, node: &str) -> Result<Pipe, Miss> {
-        if !sender.capabilities().has(Capability::Tunnel) {
-            return Err(refused(
-                502,
-                format!("the node {node} has a holdfast-edge from before the tunnel: upgrade it"),
-            ));
-        }
         let refusal =
             |why: Failure| refused(why.code(), format!("the node {node} cannot be reached: {:.500}", why.message()));
         let first = Body::Tunnel(Empty {});

@@ -11,7 +11,7 @@ use futures::stream::{SplitSink, SplitStream};
 use futures::{SinkExt, StreamExt};
 use holdfast_proto::Malformed;
 use holdfast_proto::sync::transfer::{self, Overflow, Peer, Reassembler, Remnants};
-use holdfast_proto::wire::{Body, Capability, Frame};
+use holdfast_proto::wire::{Body, Frame};
 use prometheus_client::metrics::counter::Counter;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_tungstenite::WebSocketStream;
@@ -231,7 +231,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Writer<S> {
             size += message.len();
             batch.push(message);
         }
-        Ok(if self.sender.capabilities().has(Capability::Bundles) { transfer::bundle(batch) } else { batch })
+        Ok(transfer::bundle(batch))
     }
 
     async fn feed(&mut self, message: Message) -> Result<(), Error> {

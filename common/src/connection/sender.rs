@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use holdfast_proto::sync::transfer::Overflow;
-use holdfast_proto::wire::{Body, Capabilities, Remnant};
+use holdfast_proto::wire::{Body, Remnant};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 
@@ -51,14 +51,9 @@ impl Sender {
         Self(Arc::new(Shared { mux, owes_ping, is_gathering, work: Notify::new(), room, bulk_room, traffic }))
     }
 
-    /// Takes what the peer's Hello or Welcome says.
-    pub fn agree(&self, capabilities: Capabilities, remnants: &[Remnant]) {
-        self.with_mux(|mux| mux.agree(capabilities, remnants));
-    }
-
-    /// The writer asks too, and must not wake itself by that.
-    pub fn capabilities(&self) -> Capabilities {
-        self.0.mux.lock().capabilities()
+    /// See [`Mux::expect_remnants`].
+    pub fn expect_remnants(&self, remnants: &[Remnant]) {
+        self.with_mux(|mux| mux.expect_remnants(remnants));
     }
 
     /// Waits until the frame has left, so that no later one of any stream can overtake it. Gives its size on the link.
@@ -161,7 +156,6 @@ mod tests {
             assert!(sending.as_mut().now_or_never().is_none());
             sending
         };
-        sender.agree(Capabilities::ALL, &[]);
         let _bulk: Vec<_> = (0..200).map(|_| send_on("/?watch=1")).collect();
         let mut normal = send_on("/");
         while sender.next_message().unwrap().is_some() {}

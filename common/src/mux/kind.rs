@@ -1,9 +1,7 @@
 //! The kinds of stream. A new one is a variant of [`Kind`], and an arm in each match of this file. It also needs a
-//! `Capability` of its own in [`Opening::needs`]: an older peer ignores a frame that it does not know, and never answers.
+//! `Capability` that its opener checks: an older peer ignores a frame that it does not know, and never answers.
 
-use holdfast_proto::wire::{Body, Capability, MAX_APPLICATIONS, MAX_BARRIERS, MAX_REQUESTS, MAX_TUNNELS, Purpose};
-
-use super::numbers::Side;
+use holdfast_proto::wire::{Body, MAX_APPLICATIONS, MAX_BARRIERS, MAX_REQUESTS, MAX_TUNNELS, Purpose};
 
 /// Watches and logs can stay open for hours, and must not keep a lease from being renewed.
 const KEPT_FREE: usize = 32;
@@ -74,16 +72,6 @@ impl Opening {
             }
             Body::Tunnel(_) => Some(Self { priority: Priority::Bulk, ..plain(Kind::Tunnel, Directions::Both) }),
             _ => None,
-        }
-    }
-
-    /// What the peer must be able to do, if `opener` is to open it.
-    pub fn needs(&self, opener: Side) -> Option<Capability> {
-        match (self.kind, opener) {
-            (Kind::Tunnel, _) => Some(Capability::Tunnel),
-            (Kind::Request, Side::Edge) if self.directions == Directions::Both => Some(Capability::Streams),
-            (Kind::Application | Kind::Barrier | Kind::Request, Side::Edge) => None,
-            (Kind::Application | Kind::Barrier | Kind::Request, Side::Cloud) => Some(Capability::Streams),
         }
     }
 }

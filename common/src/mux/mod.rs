@@ -20,7 +20,7 @@ use std::time::Instant;
 
 use holdfast_proto::api::status::Status;
 use holdfast_proto::sync::transfer::{self, Overflow, Received};
-use holdfast_proto::wire::{Body, Capabilities, Capability, Data, Failure, Frame, Remnant};
+use holdfast_proto::wire::{Body, Data, Failure, Frame, Remnant};
 use tokio::sync::Notify;
 
 use self::flow::FeedWindow;
@@ -54,7 +54,6 @@ pub enum Event {
 /// `R` is a receipt, which comes back when its frame has left.
 pub struct Mux<R> {
     side: Side,
-    capabilities: Capabilities,
     /// `None` once the connection has ended or overflowed.
     lanes: Option<Lanes<R>>,
     /// Boxed, as a map allocates room for many at once.
@@ -67,20 +66,21 @@ pub struct Mux<R> {
 
 impl<R> Mux<R> {
     pub fn new(side: Side) -> Self {
-        let (capabilities, streams, usage, feed, held_back) = Default::default();
-        Self { side, capabilities, lanes: Some(Lanes::default()), streams, usage, feed, held_back }
-    }
-
-    /// Takes what the peer's Hello or Welcome says.
-    pub fn agree(&mut self, capabilities: Capabilities, remnants: &[Remnant]) {
-        self.capabilities = capabilities;
-        if let Some(lanes) = &mut self.lanes {
-            lanes.outbox.expect_remnants(remnants);
+        Self {
+            side,
+            lanes: Some(Lanes::default()),
+            streams: BTreeMap::new(),
+            usage: Usage::default(),
+            feed: FeedWindow::default(),
+            held_back: BTreeSet::new(),
         }
     }
 
-    pub fn capabilities(&self) -> Capabilities {
-        self.capabilities
+    /// Notes the unfinished frames that the edge has named in its Hello, so that they can be resumed.
+    pub fn expect_remnants(&mut self, remnants: &[Remnant]) {
+        if let Some(lanes) = &mut self.lanes {
+            lanes.outbox.expect_remnants(remnants);
+        }
     }
 
     /// Makes room for a stream of this side's. The holder then sends `first`.
@@ -88,10 +88,6 @@ impl<R> Mux<R> {
         let opening = Opening::of(first).ok_or_else(|| Failure::unavailable("this frame opens no stream"))?;
         if self.lanes.is_none() {
             return Err(End::Lost.into());
-        }
-        if opening.needs(self.side).is_some_and(|needed| !self.capabilities.has(needed)) {
-            let peer = if self.side == Side::Cloud { "holdfast-edge" } else { "holdfast-cloud" };
-            return Err(Failure::unavailable(format!("this needs a newer {peer}: upgrade it")));
         }
         self.admit(numbers.take(), Role::Opener, opening, 0)
     }
@@ -149,7 +145,7 @@ impl<R> Mux<R> {
             state.note_sent(body);
             state.opening
         });
-        let peer_keeps_remnants = self.side == Side::Cloud && self.capabilities.has(Capability::Remnants);
+        let peer_keeps_remnants = self.side == Side::Cloud;
         let packing = match body {
             Body::Request(_) | Body::Response(_) | Body::Data(_) if opening.is_some_and(|it| it.repeats) => {
                 Packing::Repeated
@@ -184,9 +180,7 @@ impl<R> Mux<R> {
     /// The next WebSocket message, with the receipt of the frame that it completes.
     pub fn pop(&mut self, now: Instant) -> Result<Option<Message<R>>, Overflow> {
         let Some((message, left)) = self.with_lanes(|lanes| lanes.pop(now)).ok_or(Overflow)? else { return Ok(None) };
-        if let Some(left) = &left
-            && self.capabilities.has(Capability::FeedCredit)
-        {
+        if let Some(left) = &left {
             self.feed.spend(left.feed_weight);
         }
         Ok(Some((message, left.and_then(|left| left.receipt))))
@@ -237,8 +231,7 @@ impl<R> Mux<R> {
     }
 
     fn accept(&mut self, stream: u64, opening: Opening, first: &Body) -> Result<Held, Failure> {
-        // An edge without the capability may take any number, since the cloud then takes none.
-        if self.capabilities.has(Capability::Streams) && Side::of_stream(stream) == self.side {
+        if Side::of_stream(stream) == self.side {
             return Err(Failure::answer(Status::bad_request(format!("stream {stream} is the other side's to open"))));
         }
         self.admit(stream, Role::Acceptor, opening, kind::weight(first))
@@ -261,9 +254,7 @@ impl<R> Mux<R> {
 
     /// At the edge: frames with this much [`Body::feed_weight`] are on disk.
     pub fn feed_written(&mut self, weight: usize) {
-        if self.capabilities.has(Capability::FeedCredit)
-            && let Some(bytes) = self.feed.written(weight)
-        {
+        if let Some(bytes) = self.feed.written(weight) {
             self.with_lanes(|lanes| lanes.push_credit(0, bytes));
         }
     }

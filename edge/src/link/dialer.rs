@@ -11,7 +11,7 @@ use holdfast_common::process::{BadSettings, one_line};
 use holdfast_common::tls;
 use holdfast_proto::PROTOCOLS;
 use holdfast_proto::sync::transfer::{Peer, Remnants};
-use holdfast_proto::wire::{Body, Capabilities, Failure, Frame, Hello, Reason, Refusal};
+use holdfast_proto::wire::{Body, Capability, Failure, Frame, Hello, Reason, Refusal};
 use tokio::time::{Instant, timeout};
 
 use super::dial::{Address, Stream, WrongCa, dial};
@@ -159,7 +159,7 @@ impl Dialer {
                     agent_version: env!("CARGO_PKG_VERSION").into(),
                     join_secret: token.iter().flat_map(|token| token.secret).collect(),
                     discovery_digest: self.replica.catalog().discovery.digest,
-                    capabilities: Capabilities::ours(),
+                    capabilities: Capability::ours(),
                     remnants,
                     was_duplicate: self.was_duplicate,
                 }),
@@ -170,12 +170,14 @@ impl Dialer {
                     Some(Body::Refusal(refusal)) => return Err(refused(refusal)),
                     _ => return Err(anyhow!("the hub speaks a protocol that this edge does not").into()),
                 };
+            if !Capability::include_baseline(&welcome.capabilities) {
+                return Err(anyhow!("the hub is too old for this edge: upgrade the chart to 0.2 or later").into());
+            }
             if let Some(token) = &token {
                 self.membership.join(token, &ca).await?;
                 tracing::info!(name = self.membership.node_name, "joined");
             }
             (*connected_at, self.was_duplicate) = (Some(Instant::now()), false);
-            sender.agree(welcome.capabilities().collect(), &[]);
             self.replica.connected(sender.clone()).await;
             self.converse(sender, &mut receiver, Terms::of(&welcome)).await
         };

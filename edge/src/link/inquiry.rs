@@ -15,8 +15,6 @@ use super::reconnect_pauses;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const RETRIES: usize = 6;
-/// How a hub that knows no Inquiry answers one.
-const TOO_OLD: &str = "the first frame must be Hello";
 
 /// The hub was reached, and takes neither the token nor the key.
 #[derive(Debug, thiserror::Error)]
@@ -51,7 +49,6 @@ impl Inquirer<'_> {
                 _ => bail!("the hub speaks a protocol that this edge does not"),
             };
             match (refusal.reason(), pauses.next()) {
-                _ if refusal.message == TOO_OLD => bail!("the hub is from before `join`; upgrade the chart"),
                 (Reason::TryLater, Some(pause)) => tokio::time::sleep(pause).await,
                 (Reason::TryLater, None) => bail!("{}; try again later", refusal.message),
                 _ => bail!(Refused(refusal.message)),

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use holdfast_common::connection::{Sender, Traffic};
 use holdfast_common::mux::Numbers;
-use holdfast_proto::wire::{Body, Capability, Welcome};
+use holdfast_proto::wire::{Body, Welcome};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use tokio::sync::watch;
@@ -57,7 +57,7 @@ pub struct Terms {
 
 impl Terms {
     fn of(welcome: &Welcome) -> Self {
-        let seconds = Some(welcome.recheck_seconds).filter(|seconds| (1..=600).contains(seconds)).unwrap_or(540);
+        let seconds = welcome.recheck_seconds.clamp(1, 600);
         Self { tunnel: welcome.tunnel_address.parse().ok(), recheck_interval: Duration::from_secs(seconds.into()) }
     }
 }
@@ -97,10 +97,9 @@ impl Link {
         }
     }
 
-    /// Sends a frame that needs no answer. False if there is no hub that takes it.
-    pub fn tell(&self, needed: Capability, body: Body) -> bool {
-        let connection = self.connection().ok().filter(|connection| connection.capabilities().has(needed));
-        connection.map(|connection| connection.post(0, body)).is_some()
+    /// Sends a frame that needs no answer. False if the link is down.
+    pub fn tell(&self, body: Body) -> bool {
+        self.connection().map(|connection| connection.post(0, body)).is_ok()
     }
 
     pub fn why_unusable(&self) -> Option<String> {

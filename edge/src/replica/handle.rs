@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use holdfast_common::connection::Sender;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Body, Capability, FEED_WINDOW, Failure, Frame, Verb};
+use holdfast_proto::wire::{Body, Failure, Frame, Verb};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
@@ -58,8 +58,8 @@ impl Pace {
 #[derive(Clone)]
 pub struct Replica {
     inbox: mpsc::Sender<Box<Message>>,
-    /// That of the newest connection, and its size.
-    room: Arc<Mutex<(Arc<Semaphore>, usize)>>,
+    /// One permit for each byte of frames that may still wait for the disk.
+    room: Arc<Semaphore>,
     pace: Arc<Mutex<Pace>>,
     reads: mpsc::Sender<Box<dyn FnOnce() + Send>>,
     catalog: watch::Receiver<Arc<Catalog>>,
@@ -116,7 +116,7 @@ impl Replica {
         })?;
         let replica = Self {
             inbox,
-            room: Mutex::new((Semaphore::new(FEED_WINDOW).into(), FEED_WINDOW)).into(),
+            room: Semaphore::new(QUEUED_BYTES).into(),
             pace: pace.clone(),
             reads,
             catalog: engine.catalog(),
@@ -201,10 +201,6 @@ impl Replica {
     }
 
     pub async fn connected(&self, sender: Sender) {
-        let heeds_credit = sender.capabilities().has(Capability::FeedCredit);
-        // Any other cloud is held back only by a link that stops reading.
-        let size = if heeds_credit { QUEUED_BYTES } else { FEED_WINDOW };
-        *self.room.lock() = (Semaphore::new(size).into(), size);
         let cloud = Some(sender);
         let _ = self.inbox.send(Box::new(Message { input: Input::Connected, cloud, _room: None })).await;
     }
@@ -221,10 +217,9 @@ impl Replica {
     }
 
     pub async fn receive(&self, frame: Frame) {
-        let (room, size) = self.room.lock().clone();
         // However large it is, it leaves room for others.
-        let bytes = prost::Message::encoded_len(&frame).min(size / 2);
-        let _room = room.acquire_many_owned(bytes as u32).await.ok();
+        let bytes = prost::Message::encoded_len(&frame).min(QUEUED_BYTES / 2);
+        let _room = self.room.clone().acquire_many_owned(bytes as u32).await.ok();
         let _ = self.inbox.send(Box::new(Message { input: Input::Frame(frame), cloud: None, _room })).await;
     }
 }

@@ -49,27 +49,27 @@ pub fn aggregated_name(path: &str) -> String {
     format!("{path} aggregated")
 }
 
-/// What both ends of a connection can do.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Capabilities(u32);
+impl Capability {
+    /// What every peer must have. Release 0.2 was the first with all of them.
+    const BASELINE: [Self; 8] = [
+        Self::SharedVersions,
+        Self::FeedCredit,
+        Self::Remnants,
+        Self::Streams,
+        Self::Tunnel,
+        Self::Bundles,
+        Self::Echoes,
+        Self::Outlook,
+    ];
 
-impl Capabilities {
-    /// Those of this release.
-    pub const ALL: Self = Self(u32::MAX);
-
-    pub fn has(self, capability: Capability) -> bool {
-        self.0 & (1 << capability as u32) != 0
-    }
-
-    /// For Hello and Welcome.
+    /// All capabilities of this release, for Hello and Welcome.
     pub fn ours() -> Vec<i32> {
-        (1..).map_while(|number| Capability::try_from(number).ok()).map(Into::into).collect()
+        (1..).map_while(|number| Self::try_from(number).ok()).map(Into::into).collect()
     }
-}
 
-impl FromIterator<Capability> for Capabilities {
-    fn from_iter<I: IntoIterator<Item = Capability>>(theirs: I) -> Self {
-        Self(theirs.into_iter().fold(0, |bits, capability| bits | (1 << capability as u32)))
+    /// Whether a peer that has named these capabilities is new enough to talk to.
+    pub fn include_baseline(theirs: &[i32]) -> bool {
+        Self::BASELINE.iter().all(|&needed| theirs.contains(&needed.into()))
     }
 }
 

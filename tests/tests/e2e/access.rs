@@ -9,7 +9,7 @@ use holdfast_tests::api::Answer;
 use holdfast_tests::cloud::join_token;
 use holdfast_tests::objects::{CONFIGMAPS, rule};
 use holdfast_tests::process::run;
-use holdfast_tests::raw::{Identity, application};
+use holdfast_tests::raw::{Identity, application, streams};
 use holdfast_tests::{World, until};
 use http::Method;
 use serde_json::json;
@@ -267,7 +267,7 @@ async fn no_header_and_no_frame_acts_as_someone_else() {
         (Body::Application(application(&all, Verb::Get)), 400),
         (Body::Application(holdfast_proto::wire::Application { verb: None, ..application(&all, Verb::Get) }), 403),
     ];
-    for ((body, code), stream) in attempts.into_iter().zip(1..) {
+    for ((body, code), stream) in attempts.into_iter().zip(streams()) {
         raw.sender.post(stream, body);
         let answer = raw.next().await;
         assert!(matches!(&answer, Some((_, Body::Rejected(why))) if why.code() == code), "{stream}: {answer:?}");

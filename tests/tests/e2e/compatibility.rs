@@ -8,6 +8,7 @@ use holdfast_tests::cluster::Cluster;
 use holdfast_tests::edge::{Edge, Setup};
 use holdfast_tests::objects::{CONFIGMAPS, configmap, labels, rule};
 use holdfast_tests::process::program;
+use holdfast_tests::relay::Relay;
 use holdfast_tests::released::{FIRST, LAST, Release};
 use holdfast_tests::world::usual_access;
 use holdfast_tests::{World, until};
@@ -23,7 +24,7 @@ async fn start_cloud(cluster: &Cluster, program: &Path) -> Cloud {
 }
 
 /// The released chart and cloud.
-async fn released_world(release: Release) -> World {
+pub async fn released_world(release: Release) -> World {
     let cloud = release.program("holdfast-cloud");
     let cluster = Cluster::start().await;
     cluster.install_chart(&release.chart(), &usual_access()).await;
@@ -31,7 +32,7 @@ async fn released_world(release: Release) -> World {
 }
 
 /// With a token that the released cloud has made.
-async fn released_setup(release: Release, world: &World, name: &str) -> Setup {
+pub async fn released_setup(release: Release, world: &World, name: &str) -> Setup {
     let token = join_token_from(&release.program("holdfast-cloud"), &world.cluster, name, &[]).await;
     Setup { program: release.program("holdfast-edge"), ..Setup::new(name, &token, world.cluster.path(name)) }
 }
@@ -101,6 +102,28 @@ async fn todays_edge_works_with_the_released_cloud() {
     let world = released_world(LAST).await;
     let setup = Setup { program: program("holdfast-edge"), ..released_setup(LAST, &world, "a").await };
     exercise(&world, world.connect(setup).await).await;
+}
+
+#[tokio::test]
+async fn an_edge_of_the_first_release_is_told_to_upgrade() {
+    let old = FIRST.program("holdfast-edge");
+    let world = World::start().await;
+    let mut edge = Setup { program: old, ..world.setup("a").await }.start(Relay::to(world.cloud.address).await).await;
+    let described = async || world.cluster.run("kubectl", &["describe", "edgenode", "a"]).await.success();
+    until("its EdgeNode says so", async || described().await.contains("too old for the hub: upgrade it")).await;
+
+    edge.setup.program = program("holdfast-edge");
+    edge.restart().await;
+    edge.online().await;
+}
+
+#[tokio::test]
+async fn a_hub_of_the_first_release_is_named_as_too_old() {
+    let world = released_world(FIRST).await;
+    let setup = Setup { program: program("holdfast-edge"), ..released_setup(FIRST, &world, "a").await };
+    let edge = setup.start(Relay::to(world.cloud.address).await).await;
+    let reason = async || edge.status().await["link"]["reason"].to_string();
+    until("the edge says so", async || reason().await.contains("the hub is too old for this edge")).await;
 }
 
 /// Has each kind of frame cross the link.

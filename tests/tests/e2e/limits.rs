@@ -11,7 +11,7 @@ use holdfast_tests::cloud::join_token;
 use holdfast_tests::cluster::Cluster;
 use holdfast_tests::edge::Edge;
 use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, GROUP, crontab_crd, custom, labels, rule};
-use holdfast_tests::raw::{Identity, application};
+use holdfast_tests::raw::{Identity, application, streams};
 use holdfast_tests::world::access;
 use holdfast_tests::{World, until};
 use http::Method;
@@ -38,7 +38,7 @@ async fn an_edge_that_asks_for_too_much_is_refused_and_hurts_no_other() {
     let bad = Identity::joining("bad", &join_token(&world.cluster, "bad", &[]).await);
 
     let mut raw = bad.welcomed(world.cloud.address).await;
-    for stream in 1..=5000 {
+    for stream in streams().take(5000) {
         raw.sender.post(stream, Body::Application(application(&configmaps(&format!("n{stream}")), Verb::List)));
     }
     let mut refusals = [0, 0];
@@ -53,7 +53,7 @@ async fn an_edge_that_asks_for_too_much_is_refused_and_hurts_no_other() {
     drop(raw);
 
     let chunk = |last| encode_plain(Body::Chunk(Chunk { transfer: 1, data: vec![0; 4096].into(), last, resumes: 0 }));
-    let bomb = Frame::new(2, Body::Request(Request { body: vec![0; 64 << 20].into(), ..Request::default() }));
+    let bomb = Frame::new(1, Body::Request(Request { body: vec![0; 64 << 20].into(), ..Request::default() }));
     let abuses = [
         (vec![vec![0xff; 40].into()], "garbled"),
         (vec![encode(&bomb)], "inflate"),
@@ -99,7 +99,8 @@ async fn what_one_edge_leaves_unread_does_not_fill_the_clouds_memory() {
 
     // Were each to have its frame encoded, that would be 400 MB.
     let raw = bad.welcomed(world.cloud.address).await;
-    (1..=1000)
+    streams()
+        .take(1000)
         .for_each(|stream| raw.sender.post(stream, Body::Application(application(&configmaps("default"), Verb::List))));
     let approved = async || world.cloud.admin.metric("holdfast_cloud_applications_total", &["approved"]).await;
     until("all are approved", async || approved().await > 1000.0).await;
@@ -110,7 +111,7 @@ async fn what_one_edge_leaves_unread_does_not_fill_the_clouds_memory() {
     let mut raw = bad.welcomed(world.cloud.address).await;
     let terms: Vec<_> = (0..2000).map(|number| format!("k{number}")).collect();
     let heavy = Scope { labels: terms.join(",").parse().unwrap(), ..configmaps("default") };
-    (1..=100).for_each(|stream| raw.sender.post(stream, Body::Application(application(&heavy, Verb::List))));
+    streams().take(100).for_each(|stream| raw.sender.post(stream, Body::Application(application(&heavy, Verb::List))));
     while !matches!(raw.next().await.unwrap(), (_, Body::Rejected(why)) if why.message().contains("bytes of requests"))
     {
     }
@@ -129,7 +130,7 @@ async fn an_edge_that_never_reads_is_resynced_and_not_buffered() {
         Identity::joining("bad", &join_token(&world.cluster, "bad", &[]).await).welcomed(world.cloud.address).await;
     raw.sender.post(1, Body::Application(application(&configmaps("default"), Verb::List)));
     raw.sender
-        .post(2, Body::Request(Request { method: "GET".into(), target: CONFIGMAPS.into(), ..Request::default() }));
+        .post(3, Body::Request(Request { method: "GET".into(), target: CONFIGMAPS.into(), ..Request::default() }));
     // It reads nothing, and so acknowledges nothing, while 48 MB of changes pass.
     for round in 0..30 {
         world.admin.patch(&format!("{CONFIGMAPS}/bulky-0"), &labels(json!({ "round": round.to_string() }))).await.ok();
@@ -268,7 +269,7 @@ async fn offers_that_are_never_answered_cost_the_same_whatever_the_scopes_size()
     // A pointer to each object for each of them would be 65 MB.
     let held = Some(Held { count: 1, digest: 1, ..Held::default() });
     let renewal = Application { verb: None, held, ..application(&configmaps("default"), Verb::List) };
-    (1..=MAX_APPLICATIONS as u64).for_each(|stream| raw.sender.post(stream, Body::Application(renewal.clone())));
+    streams().take(MAX_APPLICATIONS).for_each(|stream| raw.sender.post(stream, Body::Application(renewal.clone())));
     for _ in 0..MAX_APPLICATIONS {
         while !matches!(raw.next().await.unwrap(), (_, Body::Offer(_))) {}
     }
@@ -291,7 +292,7 @@ async fn a_barrier_outside_its_application_is_refused() {
         (configmaps("other").named("one"), false),
         (Scope { namespace: None, ..followed }, false),
     ];
-    for ((scope, is_inside), stream) in cases.into_iter().zip(2..) {
+    for ((scope, is_inside), stream) in cases.into_iter().zip(streams().skip(1)) {
         let barrier =
             Barrier { application: 1, scope: Some((&scope).into()), verb: Verb::List.into(), ..Barrier::default() };
         raw.sender.post(stream, Body::Barrier(barrier));
@@ -321,7 +322,7 @@ async fn selectors_that_each_need_a_copy_of_a_resource_are_bounded_in_bytes() {
     let mut raw =
         Identity::joining("a", &join_token(&world.cluster, "a", &[]).await).welcomed(world.cloud.address).await;
     let held = Some(Held { count: 1, digest: 1, ..Held::default() });
-    for stream in 1..=16 {
+    for stream in streams().take(16) {
         let fields = format!("spec.of!={stream}").parse().unwrap();
         let scope = Scope { fields, ..Scope::all(Resource::new(GROUP, "v1", "crontabs"), None) };
         raw.sender.post(stream, Body::Application(Application { verb: None, held, ..application(&scope, Verb::List) }));

@@ -11,13 +11,14 @@ use holdfast_edge::store::migrations::Migration;
 use holdfast_edge::store::{FILE_NAME, Store};
 use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_proto::wire::{Credential, Verb};
-use holdfast_tests::edge::Setup;
 use holdfast_tests::migrations::TRIAL;
 use holdfast_tests::objects::CONFIGMAPS;
+use holdfast_tests::released::FIRST;
 use holdfast_tests::shim::Shim;
-use holdfast_tests::{World, released};
 use rusqlite::types::Value as Sql;
 use serde_json::Value;
+
+use crate::compatibility::{released_setup, released_world};
 
 /// A fresh copy of a store, in a directory of its own.
 fn copy(from: &Path, to: &Path) -> PathBuf {
@@ -76,10 +77,9 @@ fn served(store: Store) -> Vec<Value> {
 
 #[tokio::test]
 async fn a_released_store_is_migrated_whole_wherever_the_power_fails() {
-    let program = released::FIRST.program("holdfast-edge");
-    let world = World::start().await;
+    let world = released_world(FIRST).await;
     world.create_bulky(3, 20_000).await;
-    let mut edge = world.connect(Setup { program, ..world.setup("a").await }).await;
+    let mut edge = world.connect(released_setup(FIRST, &world, "a").await).await;
     let objects: Vec<_> = edge.api.items(CONFIGMAPS).await.iter().map(|it| it["data"].clone()).collect();
     assert_eq!(objects.len(), 3);
     edge.process.kill();

@@ -4,7 +4,7 @@ use holdfast_proto::wire::{AGGREGATED_DISCOVERY, Body, MAX_DATA, REPLY_WINDOW, R
 use holdfast_tests::api::{Answer, Watch};
 use holdfast_tests::cloud::join_token;
 use holdfast_tests::objects::{CONFIGMAPS, CRDS, GROUP, configmap, crontab_crd, deployment, rule};
-use holdfast_tests::raw::Identity;
+use holdfast_tests::raw::{Identity, streams};
 use holdfast_tests::world::access;
 use holdfast_tests::{World, until};
 use http::Method;
@@ -91,7 +91,7 @@ async fn watches_that_an_edge_does_not_read_cost_the_hub_no_more_than_their_cred
     let before = memory();
 
     // It gives no credit back.
-    for stream in 1..=WATCHES as u64 {
+    for stream in streams().take(WATCHES) {
         let target = format!("{LEASES}?watch=1&resourceVersion=0");
         edge.sender.post(stream, Body::Request(Request { method: "GET".into(), target, ..Request::default() }));
         let mut received = 0;

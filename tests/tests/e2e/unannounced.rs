@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use holdfast_tests::api::{Api, name, version};
 use holdfast_tests::cluster::Cluster;
-use holdfast_tests::edge::Setup;
 use holdfast_tests::gate::Action;
 use holdfast_tests::objects::{CONFIGMAPS, CRDS, CRONTABS, GROUP, crontab_crd, custom, labels, rule};
 use holdfast_tests::world::access;
-use holdfast_tests::{World, released, until};
+use holdfast_tests::{World, until};
 use serde_json::{Value, json};
 
 const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
@@ -21,13 +20,11 @@ async fn cells(api: &Api, path: &str) -> Value {
 #[tokio::test]
 async fn events_that_expire_in_one_version_all_go_and_go_at_once() {
     const EVENTS: &str = "/api/v1/namespaces/default/events";
-    let old = released::FIRST.program("holdfast-edge");
     let cluster = Cluster::with_flags(&["--event-ttl=20s"]).await;
     let (world, gate) = World::gated_on(cluster, &access(&[rule("", "events", "get list watch")]), &[]).await;
     let drip = Action::Drip(Duration::from_millis(200));
     gate.set(move |head| if head.uri.to_string().contains("watch=true") { drip.clone() } else { Action::Pass });
     let mut edge = world.edge("a").await;
-    let old = world.connect(Setup { program: old, ..world.setup("old").await }).await;
     let create = async |number| {
         let about = json!({ "kind": "Pod", "namespace": "default", "name": "till" });
         world
@@ -39,18 +36,16 @@ async fn events_that_expire_in_one_version_all_go_and_go_at_once() {
     futures::future::join_all((0..5).map(create)).await;
     let scope = format!("{EVENTS}?fieldSelector=involvedObject.name=till");
     let before = edge.api.get(&scope).await.ok();
-    assert_eq!((before["items"].as_array().unwrap().len(), old.api.items(&scope).await.len()), (5, 5));
+    assert_eq!(before["items"].as_array().unwrap().len(), 5);
     let from = |version| format!("{scope}&watch=1&resourceVersion={version}");
     let mut direct = world.admin.watch(&from(version(&before))).await;
 
-    for edge in [&edge, &old] {
-        until("they have expired", async || {
-            let count = edge.api.items(&format!("{scope}&resourceVersion=0")).await.len();
-            assert!(count == 5 || count == 0, "the cluster never had {count}");
-            count == 0
-        })
-        .await;
-    }
+    until("they have expired", async || {
+        let count = edge.api.items(&format!("{scope}&resourceVersion=0")).await.len();
+        assert!(count == 5 || count == 0, "the cluster never had {count}");
+        count == 0
+    })
+    .await;
     let mut versions = Vec::new();
     for _ in 0..5 {
         versions.push(version(&direct.next().await.unwrap()["object"]));

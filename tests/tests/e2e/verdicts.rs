@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use holdfast_tests::edge::{Edge, Setup};
+use holdfast_tests::edge::Edge;
 use holdfast_tests::gate::Action;
 use holdfast_tests::objects::{CONFIGMAPS, labels, rule};
 use holdfast_tests::relay::Mode;
 use holdfast_tests::shim::Shim;
-use holdfast_tests::{World, released, until};
+use holdfast_tests::{World, until};
 use serde_json::json;
 
 const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
@@ -30,14 +30,10 @@ async fn still_serves(edge: &mut Edge) {
 
 #[tokio::test]
 async fn a_cloud_that_has_lost_its_rights_empties_no_edge() {
-    let old = released::FIRST.program("holdfast-edge");
     let mut world = World::start().await;
     world.create(&["one"]).await;
     let mut edge = world.edge("a").await;
-    let mut old = world.connect(Setup { program: old, ..world.setup("old").await }).await;
-    for edge in [&edge, &old] {
-        edge.api.get(CONFIGMAPS).await.ok();
-    }
+    edge.api.get(CONFIGMAPS).await.ok();
 
     // First it may not inform, and then not impersonate either.
     let role = format!("{RBAC}/clusterroles/holdfast-cloud");
@@ -48,25 +44,20 @@ async fn a_cloud_that_has_lost_its_rights_empties_no_edge() {
         world.cluster.stop_apiserver();
         world.cluster.start_apiserver().await;
         says_why(&edge, reason).await;
-        let is_told = async |edge: &Edge| edge.api.get(CONFIGMAPS).await.header("warning").is_some();
-        until("the old one knows that it is stale", async || is_told(&old).await).await;
         if rules == json!([]) {
-            until("today's knows it too", async || is_told(&edge).await).await;
+            until("it knows that it is stale", async || edge.api.get(CONFIGMAPS).await.header("warning").is_some())
+                .await;
         } else {
             world.admin.patch(&format!("{CONFIGMAPS}/one"), &labels(json!({ "changed": "meanwhile" }))).await.ok();
             let newest = world.admin.items(CONFIGMAPS).await;
-            until("today's forwards what it cannot follow", async || edge.api.items(CONFIGMAPS).await == newest).await;
+            until("it forwards what it cannot follow", async || edge.api.items(CONFIGMAPS).await == newest).await;
         }
-        for edge in [&mut edge, &mut old] {
-            still_serves(edge).await;
-        }
+        still_serves(&mut edge).await;
     }
 
     world.admin.patch(&role, &json!({ "rules": all })).await.ok();
     world.create(&["two"]).await;
-    for edge in [&edge, &old] {
-        world.converged(edge, CONFIGMAPS).await;
-    }
+    world.converged(&edge, CONFIGMAPS).await;
     assert_eq!(edge.status().await["subscriptions"][0].get("reason"), None);
 }
 

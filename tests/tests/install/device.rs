@@ -206,9 +206,9 @@ impl Owner<'_> {
         assert!(self.run("holdfast-edge reset").await.contains("nothing to remove"));
     }
 
-    /// As a device from a fleet's image that replaces this one, and has the first release's package.
+    /// As a device from a fleet's image that replaces this one, and has the last release's package.
     pub async fn join_again_and_upgrade(&self, pods: &Workload) {
-        let old = released::FIRST.package(&self.cloud.site.cluster.path("released"));
+        let old = released::LAST.package(&self.cloud.site.cluster.path("released"));
         self.machine.copy_in(&old);
         self.run(&format!("dpkg --install {}", old.file_name().unwrap().display())).await;
         let before = self.state().await;
@@ -229,7 +229,7 @@ impl Owner<'_> {
         until("the till runs again", async || pods.till.starts() > starts).await;
 
         let version = async || self.machine.run("holdfast-edge status -o json | grep '\"version\"'").await.stdout;
-        assert!(version().await.contains("0.1.0"));
+        assert!(version().await.contains("0.2.0"));
         let (starts, kubelet) = (pods.till.starts(), self.run("systemctl show --property=MainPID kubelet").await);
         let tasks = async || {
             self.run("ctr -n k8s.io tasks list | grep RUNNING")

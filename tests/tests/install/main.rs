@@ -30,7 +30,7 @@ fn the_readme_makes_a_device_a_node_and_reset_undoes_it() {
     let [for_release, for_cluster, for_device] = readme();
     let dist = cloud::release(&for_release);
     machine::debian();
-    released::FIRST.program("holdfast-edge");
+    released::LAST.program("holdfast-edge");
     in_private_network(async |network| {
         let (cloud, line) = Installation::start(network, &dist, &for_cluster).await;
         let mut owner = Owner { machine: Machine::start(&cloud.site, "Shop").await, cloud: &cloud, dist };

@@ -13,7 +13,7 @@ use holdfast_cloud::dynamic::feed::Recipient;
 use holdfast_common::mux::{Event, Mux, Side};
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Body, Capabilities, Credential, Data, Failure, Frame, Remnant, Response, Verb};
+use holdfast_proto::wire::{Body, Credential, Data, Failure, Frame, Remnant, Response, Verb};
 
 use crate::informer::Replica;
 use crate::model::{Model, Query};
@@ -73,8 +73,8 @@ pub struct Session {
 impl Session {
     pub fn new(edge: &'static str, remnants: &[Remnant]) -> Self {
         let mut mux = Mux::new(Side::Cloud);
-        mux.agree(Capabilities::ALL, remnants);
-        Self { mux, sent: Vec::new(), edge, recipient: Recipient::new(Capabilities::ALL), tasks: BTreeMap::new() }
+        mux.expect_remnants(remnants);
+        Self { mux, sent: Vec::new(), edge, recipient: Recipient::default(), tasks: BTreeMap::new() }
     }
 
     fn running(&mut self, stream: u64) -> Option<&mut Running> {

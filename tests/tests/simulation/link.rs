@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use holdfast_common::mux::{Mux, Side};
 use holdfast_proto::sync::transfer::{Peer, Reassembler, Received, Remnants};
-use holdfast_proto::wire::{Capabilities, Frame};
+use holdfast_proto::wire::Frame;
 
 use crate::cloud::Session;
 
@@ -22,8 +22,8 @@ pub struct Connection {
 
 impl Connection {
     pub fn new(edge_name: &'static str, replica: usize, remnants: Remnants) -> Self {
-        let (mut edge, mut at_edge) = (Mux::new(Side::Edge), Reassembler::new(Peer::Cloud));
-        edge.agree(Capabilities::ALL, &[]);
+        let edge = Mux::new(Side::Edge);
+        let mut at_edge = Reassembler::new(Peer::Cloud);
         let cloud = Session::new(edge_name, &remnants.describe());
         at_edge.remnants = remnants;
         let at_cloud = Reassembler::new(Peer::Edge);

@@ -1,5 +1,4 @@
-{{- /* Values from before this one was added lack it. */}}
-{{- if or (not .Values.flowControl) .Values.flowControl.enabled }}
+{{- if .Values.flowControl.enabled }}
 {{- $hub := dict "kind" "ServiceAccount" "serviceAccount" (dict "name" "holdfast-cloud" "namespace" .Release.Namespace) }}
 {{- $edges := dict "kind" "Group" "group" (dict "name" "holdfast:edges") }}
 # Without these, edges queue with people, and the hub with all workloads. Kubelets keep Kubernetes' own levels for nodes.

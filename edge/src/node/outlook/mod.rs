@@ -8,7 +8,7 @@ mod survey;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_proto::wire::{self, Body, Capability};
+use holdfast_proto::wire::{self, Body};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
@@ -77,7 +77,7 @@ impl Outlook {
             let seen = fingerprint(&self.upstream.replica.catalog());
             let outlook = self.status().await.map(|node| to_wire(&node));
             if let Some(news) = outlook.clone().filter(|_| outlook != told)
-                && self.upstream.link.tell(Capability::Outlook, Body::Outlook(news))
+                && self.upstream.link.tell(Body::Outlook(news))
             {
                 told = outlook;
             }

@@ -16,7 +16,7 @@ use holdfast_proto::wire::change::What;
 use holdfast_proto::wire::{
     Application, Barrier, Body, Credential, Frame, Held, Inventory, MAX_FRAME_TO_EDGE, Request, Verb,
 };
-use holdfast_tests::raw::{Identity, application};
+use holdfast_tests::raw::{self, Identity, application};
 use tokio::sync::{mpsc, watch};
 
 use crate::enrolment::Role;
@@ -25,7 +25,7 @@ use crate::enrolment::Role;
 const PING_INTERVAL: Duration = Duration::from_secs(45);
 const LEASE_INTERVAL: Duration = Duration::from_secs(20);
 /// Barriers and requests have streams from here on.
-const FIRST_EXCHANGE: u64 = 100;
+const FIRST_EXCHANGE: u64 = 101;
 
 /// What the fleet shares with the benchmark.
 pub struct Board {
@@ -188,7 +188,7 @@ impl Simulated {
         let hub = hubs[self.number % hubs.len()];
         let mut edge = tokio::time::timeout(Duration::from_secs(20), self.identity.connect(hub)).await??;
         ensure!(matches!(edge.receiver.frame().await?.body, Some(Body::Welcome(_))));
-        for (stream, subscription) in (1..).zip(&self.subscriptions) {
+        for (stream, subscription) in raw::streams().zip(&self.subscriptions) {
             let first = application(&subscription.scope, Verb::List);
             let verb = first.verb.filter(|_| subscription.version == 0);
             let (held, credential, granted) =
@@ -198,7 +198,7 @@ impl Simulated {
         let period = if self.role == Role::Node { LEASE_INTERVAL } else { PING_INTERVAL };
         let mut pulse = tokio::time::interval_at(tokio::time::Instant::now() + period.mul_f32(fastrand::f32()), period);
         let (mut listers, mut streams, mut renewed_at) =
-            (self.board.listers.subscribe(), FIRST_EXCHANGE.., Instant::now());
+            (self.board.listers.subscribe(), (FIRST_EXCHANGE..).step_by(2), Instant::now());
         loop {
             let heard = tokio::select! {
                 heard = edge.receiver.hear() => heard?,
@@ -231,7 +231,8 @@ impl Simulated {
                 }
                 Heard::Frame(Frame { stream, body: Some(body) }) => {
                     let was_in_sync = self.is_in_sync();
-                    let subscription = self.subscriptions.get_mut((stream as usize).wrapping_sub(1));
+                    edge.sender.feed_written(body.feed_weight());
+                    let subscription = self.subscriptions.get_mut(stream as usize / 2).filter(|_| stream != 0);
                     if let Some(reply) = subscription.context("refused")?.receive(body, &self.board)? {
                         edge.sender.post(stream, reply);
                     }

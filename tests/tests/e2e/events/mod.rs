@@ -11,7 +11,7 @@ use holdfast_tests::cluster::Cluster;
 use holdfast_tests::edge::Edge;
 use holdfast_tests::gate::Action;
 use holdfast_tests::objects::{CONFIGMAPS, rule};
-use holdfast_tests::raw::Identity;
+use holdfast_tests::raw::{Identity, streams};
 use holdfast_tests::shim::Shim;
 use holdfast_tests::world::access;
 use holdfast_tests::{World, until};
@@ -431,8 +431,9 @@ async fn the_hub_paces_a_backlog_and_gives_one_edge_one_turn() {
     let world = World::start().await;
     let token = holdfast_tests::cloud::join_token(&world.cluster, "eager", &[]).await;
     let mut eager = Identity::joining("eager", &token).welcomed(world.cloud.address).await;
-    for (first, has_waited) in [(1, false), (101, true)] {
-        for stream in first..first + 100 {
+    let mut streams = streams();
+    for has_waited in [false, true] {
+        for stream in streams.by_ref().take(100) {
             let request = Request { method: "GET".into(), target: "/version".into(), has_waited, ..Request::default() };
             eager.sender.post(stream, Body::Request(request));
         }

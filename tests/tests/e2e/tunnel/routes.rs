@@ -3,9 +3,9 @@
 use futures::StreamExt;
 use holdfast_tests::api::{Api, version};
 use holdfast_tests::cloud::Cloud;
-use holdfast_tests::process::{free_address, program};
+use holdfast_tests::process::free_address;
 use holdfast_tests::relay::Mode;
-use holdfast_tests::{released, until};
+use holdfast_tests::until;
 use http::Method;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -114,9 +114,8 @@ async fn any_replica_finds_the_edge_also_just_after_it_has_moved() {
 
 #[tokio::test]
 async fn a_node_that_cannot_be_reached_says_why() {
-    released::FIRST.program("holdfast-edge");
     let bench = Bench::start().await;
-    let mut a = bench.node("a").await;
+    let a = bench.node("a").await;
     let logs = async || bench.world.cluster.run("kubectl", &["logs", "a"]).await.stderr;
     a.edge.link.set(Mode::Silent(None));
     assert!(at_most(8, logs()).await.contains("the node a is offline since 20"));
@@ -128,17 +127,7 @@ async fn a_node_that_cannot_be_reached_says_why() {
     until("it says since when", async || at_most(2, logs()).await.contains(&offline)).await;
     assert!(at_most(2, bench.world.cluster.run("kubectl", &["exec", "a", "--", "ls"])).await.stderr.contains(&offline));
 
-    let port = a.edge.setup.flags.pop().unwrap();
-    a.edge.setup.program = released::FIRST.program("holdfast-edge");
-    a.edge.restart_without_store().await;
-    a.edge.reconnect().await;
-    assert!(logs().await.contains("upgrade it"));
-    let described = async || bench.world.cluster.run("kubectl", &["describe", "edgenode", "a"]).await.success();
-    until("its EdgeNode says so too", async || described().await.contains("too old: upgrade it")).await;
-
-    a.edge.setup.program = program("holdfast-edge");
-    a.edge.setup.flags.push(port);
-    a.edge.restart().await;
+    a.edge.link.set(Mode::Up);
     a.edge.online().await;
     bench.world.admin.get(&format!("{PODS}/a/log")).await.expect(200);
     drop(a.kubelet);
