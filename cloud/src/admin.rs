@@ -28,10 +28,10 @@ impl Admin {
         self.ready.store(ready, Ordering::Relaxed);
     }
 
-    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+    pub async fn serve(self: &Arc<Self>, listener: &TcpListener) {
         let mut connections = JoinSet::new();
         loop {
-            let socket = holdfast_common::process::accept(&listener).await;
+            let socket = holdfast_common::process::accept(listener).await;
             while connections.try_join_next().is_some() {}
             if connections.len() >= MAX_CONNECTIONS {
                 // Whoever holds this many must not keep the kubelet's probes out.

@@ -54,40 +54,36 @@ impl Documents {
 /// `None` until the documents have been read once.
 pub type Discovery = watch::Receiver<Option<Arc<Documents>>>;
 
-pub fn follow(api: ApiServer) -> (Discovery, impl Future<Output = ()>) {
-    let (publish, discovery) = watch::channel(None);
-    let following = async move {
-        let mut changes = stream::select(
-            changes(&api, "apiextensions.k8s.io", "CustomResourceDefinition"),
-            changes(&api, "apiregistration.k8s.io", "APIService"),
-        );
-        let (mut round, mut failing) = (0, false);
-        loop {
-            match read(&api).await {
-                Ok(documents) => {
-                    failing = false;
-                    if publish.borrow().as_deref() != Some(&documents) {
-                        publish.send_replace(Some(Arc::new(documents)));
-                    }
-                }
-                Err(failure) => {
-                    if !std::mem::replace(&mut failing, true) {
-                        tracing::warn!(reason = failure.message(), "cannot read discovery");
-                    }
-                    round = round.min(1);
+pub async fn follow(api: &ApiServer, publish: &watch::Sender<Option<Arc<Documents>>>) {
+    let mut changes = stream::select(
+        changes(api, "apiextensions.k8s.io", "CustomResourceDefinition"),
+        changes(api, "apiregistration.k8s.io", "APIService"),
+    );
+    let (mut round, mut failing) = (0, false);
+    loop {
+        match read(api).await {
+            Ok(documents) => {
+                failing = false;
+                if publish.borrow().as_deref() != Some(&documents) {
+                    publish.send_replace(Some(Arc::new(documents)));
                 }
             }
-            round = match tokio::time::timeout(PAUSES[round], changes.next()).await {
-                Ok(_) => {
-                    tokio::time::sleep(PAUSES[0]).await;
-                    while let Some(Some(())) = changes.next().now_or_never() {}
-                    0
+            Err(failure) => {
+                if !std::mem::replace(&mut failing, true) {
+                    tracing::warn!(reason = failure.message(), "cannot read discovery");
                 }
-                Err(_) => (round + 1).min(PAUSES.len() - 1),
-            };
+                round = round.min(1);
+            }
         }
-    };
-    (discovery, following)
+        round = match tokio::time::timeout(PAUSES[round], changes.next()).await {
+            Ok(_) => {
+                tokio::time::sleep(PAUSES[0]).await;
+                while let Some(Some(())) = changes.next().now_or_never() {}
+                0
+            }
+            Err(_) => (round + 1).min(PAUSES.len() - 1),
+        };
+    }
 }
 
 fn changes(api: &ApiServer, group: &str, kind: &str) -> stream::BoxStream<'static, ()> {

@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -172,7 +171,7 @@ impl Replicas {
         apply(&self.leases, &format!("{}{ROSTER_SUFFIX}", self.lease_name), annotations, json!({})).await.map(drop)
     }
 
-    pub async fn run(self: Arc<Self>) {
+    pub async fn run(&self) {
         tokio::join!(self.follow(), self.keep_up());
     }
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use futures::FutureExt;
+use holdfast_common::tasks::Tasks;
 use holdfast_common::{process, relay, tls};
-use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::admin::Admin;
 use crate::apiserver::ApiServer;
@@ -40,7 +40,8 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     let api = ApiServer::new(config)?;
     let metrics = Arc::new(Metrics::new());
     let admin = Arc::new(Admin::new(metrics.clone()));
-    let _admin = AbortOnDropHandle::new(tokio::spawn(admin.clone().serve(admin_listener)));
+    let mut tasks = Tasks::default();
+    tasks.spawn("admin listener", (admin.clone(), admin_listener), |(admin, listener)| admin.serve(listener).boxed());
 
     let draining = CancellationToken::new();
     tokio::spawn({
@@ -62,34 +63,35 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     let joined = Arc::new(JoinedNodes::default());
     let node_names = Arc::new(NodeNames::new(api.clone(), joined.clone()));
     let limits = if settings.autonomy { Limits::Lifted } else { Limits::PutBack };
-    let mut background = JoinSet::new();
-    background.spawn(node_names.clone().run());
-    background.spawn(NodeLabels::new(api.clone(), &edges_namespace, joined.clone(), node_names.clone()).run());
-    background.spawn(Autonomy::new(client.clone(), limits, joined.clone()).run());
+    tasks.spawn("node names", node_names.clone(), |it| it.run().boxed());
+    let node_labels = NodeLabels::new(api.clone(), &edges_namespace, joined.clone(), node_names.clone());
+    tasks.spawn("node labels", node_labels, |it| it.run().boxed());
+    tasks.spawn("autonomy", Autonomy::new(client.clone(), limits, joined.clone()), |it| it.run().boxed());
     for name in ADDONS {
-        background.spawn(Addon { name, client: client.clone() }.run());
+        tasks.spawn(name, Addon { name, client: client.clone() }, |it| it.run().boxed());
     }
     let observers: Vec<Arc<dyn Observer>> = vec![members.clone(), unready, low_on_disk, joined];
-    background.spawn(watch::follow(client.clone(), observers));
+    tasks.spawn("EdgeNodes", (client.clone(), observers), |(client, all)| watch::follow(client, all).boxed());
+
     let replicas = enlist(&api, &settings).await?;
-    background.spawn(replicas.clone().run());
-    let (reporter, reporting) = Reporter::new(client.clone(), members.clone(), replicas.name.clone());
-    background.spawn(reporting);
+    tasks.spawn("replicas", replicas.clone(), |it| it.run().boxed());
+    let reporter = Reporter::new(client.clone(), members.clone(), replicas.name.clone());
+    tasks.spawn("statuses", reporter.clone(), |it| it.run().boxed());
     let arrivals = Arc::new(Arrivals::new(members.clone(), replicas.clone(), reporter.clone()));
-    background.spawn(arrivals.clone().run());
+    tasks.spawn("arrivals", arrivals.clone(), |it| it.run().boxed());
     let nodes = kube::Api::all(client);
-    background.spawn(
-        Orphans { nodes, members: members.clone(), replicas: replicas.clone(), reporter: reporter.clone() }.run(),
-    );
-    let (discovery, discovering) = discovery::follow(api.clone());
-    background.spawn(discovering);
+    let orphans = Orphans { nodes, members: members.clone(), replicas: replicas.clone(), reporter: reporter.clone() };
+    tasks.spawn("orphans", orphans, |it| it.run().boxed());
+    let (publish, discovery) = tokio::sync::watch::channel(None);
+    tasks.spawn("discovery", (api.clone(), publish), |(api, publish)| discovery::follow(api, publish).boxed());
 
     let mut tunnel = None;
     if let Some(of_tunnel) = settings.tunnel {
         let cluster = (api.clone(), &*settings.namespace);
         let (built, listener) =
             Tunnel::build(of_tunnel, cluster, &ca, (members.clone(), replicas.clone()), metrics.clone()).await?;
-        background.spawn(tunnel.insert(built).clone().run(listener));
+        tunnel = Some(built.clone());
+        tasks.spawn("tunnel", (built, listener), |(tunnel, listener)| tunnel.run(listener).boxed());
     }
 
     let access =

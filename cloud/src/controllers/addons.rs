@@ -26,7 +26,7 @@ pub struct Addon {
 }
 
 impl Addon {
-    pub async fn run(self) {
+    pub async fn run(&self) {
         let queue = WorkQueue::default();
         let manifests = follow_object(self.config_maps(), self.name).map(drop);
         let daemon_sets = Api::<PartialObjectMeta<DaemonSet>>::namespaced(self.client.clone(), NAMESPACE);

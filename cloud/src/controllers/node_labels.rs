@@ -67,7 +67,7 @@ impl NodeLabels {
         Self { api, edges_namespace: edges_namespace.into(), joined, names, queue }
     }
 
-    pub async fn run(self) {
+    pub async fn run(&self) {
         self.joined.known().await;
         self.joined.any().await;
         tokio::join!(self.follow_nodes(), self.queue.run("label an edge's Node", |name| self.reconcile(name)));

@@ -97,7 +97,7 @@ impl NodeNames {
         let _ = tokio::time::timeout(LONGEST_WAIT, Box::pin(settle)).await;
     }
 
-    pub async fn run(self: Arc<Self>) {
+    pub async fn run(&self) {
         let work = async {
             self.joined.known().await;
             self.queue.run("keep the hub's right to act as nodes", |_| self.reconcile()).await;

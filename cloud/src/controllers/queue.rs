@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBuilder};
+use holdfast_common::backoff::Backoff;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
@@ -27,15 +28,14 @@ impl WorkQueue {
     where
         F: Future<Output = anyhow::Result<()>>,
     {
-        let backoff = ExponentialBuilder::new().with_max_delay(LONGEST_PAUSE).without_max_times();
-        let mut pauses = backoff.build();
+        let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
         let mut failing = BTreeSet::new();
         let mut retry = Instant::now();
         loop {
             let mut due = tokio::select! {
                 () = self.has_work.notified() => BTreeSet::new(),
                 () = tokio::time::sleep_until(retry), if !failing.is_empty() => {
-                    retry = Instant::now() + pauses.next().unwrap_or_default();
+                    retry = Instant::now() + backoff.pause();
                     failing.clone()
                 }
             };
@@ -45,7 +45,7 @@ impl WorkQueue {
                     Ok(()) => _ = failing.remove(&name),
                     Err(error) if failing.insert(name.clone()) => {
                         tracing::warn!(name, error = format!("{error:#}"), "cannot {task}; trying again");
-                        pauses = backoff.build();
+                        backoff.reset();
                         retry = Instant::now();
                     }
                     Err(_) => {}

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures::FutureExt;
+use holdfast_common::backoff::Backoff;
 use holdfast_proto::Version;
 use holdfast_proto::wire::Failure;
 use parking_lot::Mutex;
@@ -25,6 +25,8 @@ use crate::metrics::{Counted, Metrics};
 /// For all pages of a first list. Each has its own, shorter limit.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LONGEST_RETRY: Duration = Duration::from_secs(2);
 /// A watch that lasts this long resets the backoff.
 const STABLE: Duration = Duration::from_secs(10);
 
@@ -117,8 +119,14 @@ impl Informer {
         let cache = Arc::new(Mutex::new(Cache::new(listing)));
         self.state.send_replace(State::Synced(cache.clone()));
         tracing::info!(scope = %self.source.scope, "an informer has synced");
-        let driver =
-            Driver { informer: self, cache, definition, watch, pauses: pauses(), listed_at: Some(Instant::now()) };
+        let driver = Driver {
+            informer: self,
+            cache,
+            definition,
+            watch,
+            backoff: Backoff::new(FIRST_RETRY, LONGEST_RETRY).with_jitter(),
+            listed_at: Some(Instant::now()),
+        };
         driver.run().await
     }
 }
@@ -130,19 +138,13 @@ async fn list_and_watch(source: &Source) -> Result<(Listing, Definition, Watch),
     Ok((listing, definition, watch))
 }
 
-fn pauses() -> ExponentialBackoff {
-    let backoff =
-        ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_delay(Duration::from_secs(2));
-    backoff.with_jitter().without_max_times().build()
-}
-
 /// Carries out a [`Follower`]'s steps at the apiserver.
 struct Driver<'a> {
     informer: &'a Informer,
     cache: Arc<Mutex<Cache>>,
     definition: Definition,
     watch: Watch,
-    pauses: ExponentialBackoff,
+    backoff: Backoff,
     /// `None` while it tries to list again.
     listed_at: Option<Instant>,
 }
@@ -223,9 +225,9 @@ impl Driver<'_> {
 
     async fn list_again(&mut self) -> Result<Listing, Failure> {
         if self.listed_at.take().is_some_and(|at| at.elapsed() > STABLE) {
-            self.pauses = pauses();
+            self.backoff.reset();
         }
-        tokio::time::sleep(self.pauses.next().unwrap_or_default()).await;
+        tokio::time::sleep(self.backoff.pause()).await;
         let Informer { source, state, .. } = self.informer;
         match source.api.confirmed(|| list_and_watch(source)).await {
             Ok((listing, definition, watch)) => {

@@ -83,7 +83,7 @@ impl Arrivals {
         }
     }
 
-    pub async fn run(self: Arc<Self>) {
+    pub async fn run(&self) {
         let (mut published, mut published_at, mut trickled_at) = (0, Instant::now(), Instant::now());
         loop {
             tokio::time::sleep(INTERVAL).await;

@@ -41,7 +41,7 @@ fn correction(status: &Status, is_here: bool, replica: Whereabouts) -> Option<(L
 }
 
 impl Orphans {
-    pub async fn run(self) {
+    pub async fn run(&self) {
         let mut were_due = HashSet::new();
         loop {
             tokio::time::sleep(INTERVAL).await;

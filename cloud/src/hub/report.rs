@@ -78,23 +78,24 @@ struct Shared {
 }
 
 impl Reporter {
-    pub fn new(client: Client, members: Arc<Members>, replica: String) -> (Self, impl Future<Output = ()>) {
+    pub fn new(client: Client, members: Arc<Members>, replica: String) -> Self {
         let recorder = Recorder::new(client.clone(), "holdfast-cloud".into());
-        let reporter = Self(Arc::new(Shared {
+        Self(Arc::new(Shared {
             nodes: Api::all(client),
             members,
             recorder,
             replica,
             pending: Mutex::default(),
             work: Notify::new(),
-        }));
-        let writer = reporter.clone();
-        (reporter, async move {
-            loop {
-                writer.0.work.notified().await;
-                writer.write_all().await;
-            }
-        })
+        }))
+    }
+
+    /// Writes what has been reported, for ever.
+    pub async fn run(&self) {
+        loop {
+            self.write_all().await;
+            self.0.work.notified().await;
+        }
     }
 
     /// Gives the status, which is still to be written.

@@ -22,9 +22,9 @@ pub trait Observer: Send + Sync {
     fn listed(&self, names: &HashSet<String>);
 }
 
-pub async fn follow(client: Client, observers: Vec<Arc<dyn Observer>>) {
+pub async fn follow(client: &Client, observers: &[Arc<dyn Observer>]) {
     let note = |name: &str, node: Option<&EdgeNode>| observers.iter().for_each(|observer| observer.note(name, node));
-    let mut events = transport::follow(Api::<EdgeNode>::all(client), Config::default(), RELIST_PAUSE);
+    let mut events = transport::follow(Api::<EdgeNode>::all(client.clone()), Config::default(), RELIST_PAUSE);
     let mut listed = HashSet::new();
     while let Some(event) = events.next().await {
         match event {

@@ -50,10 +50,10 @@ fn refusal(reply: Reply) -> Response {
     response
 }
 
-pub async fn serve(tunnel: Arc<Tunnel>, listener: TcpListener) {
+pub async fn serve(tunnel: Arc<Tunnel>, listener: &TcpListener) {
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
-        let socket = process::accept(&listener).await;
+        let socket = process::accept(listener).await;
         if let Ok(place) = places.clone().try_acquire_owned() {
             tokio::spawn(converse(tunnel.clone(), socket, place));
         }

@@ -81,7 +81,7 @@ impl Tunnel {
         Ok((Arc::new(Self { address, api, metrics, certificates, door, routes }), listener))
     }
 
-    pub async fn run(self: Arc<Self>, listener: TcpListener) {
+    pub async fn run(self: &Arc<Self>, listener: &TcpListener) {
         tracing::info!(address = %self.address, "the tunnel listens");
         tokio::join!(listener::serve(self.clone(), listener), self.door.clone().follow_client_ca(), self.keep_up());
     }

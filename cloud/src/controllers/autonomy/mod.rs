@@ -47,7 +47,7 @@ impl Autonomy {
         Self { client, limits, joined, queue }
     }
 
-    pub async fn run(self) {
+    pub async fn run(&self) {
         self.joined.known().await;
         let find_work = async {
             match self.limits {
