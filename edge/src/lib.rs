@@ -2,6 +2,7 @@
 
 pub mod auth;
 pub mod cli;
+mod controller;
 mod data_dir;
 mod host;
 mod host_api;

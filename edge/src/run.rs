@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures::FutureExt;
+use holdfast_common::tasks::Tasks;
 use holdfast_common::{process, relay};
 use sd_notify::NotifyState;
 
+use crate::controller;
 use crate::data_dir::DataDir;
 use crate::http::{self, Metaserver};
 use crate::link::{Address, Dialer, Link, Membership, TokenSource};
@@ -17,7 +19,7 @@ use crate::local::Local;
 use crate::local::leases::Declared;
 use crate::metrics::Metrics;
 use crate::node::{self, Node};
-use crate::pin::{Pin, Pinned};
+use crate::pin::{Pin, PinController, Pinned};
 use crate::replica::Replica;
 use crate::replica::engine::Engine;
 use crate::replica::input::Command;
@@ -87,15 +89,23 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     }
     let membership = membership?;
 
+    let mut tasks = Tasks::default();
     let (mut extension, mut shortcut, mut tunnels, mut secure) = (None, None, None, None);
     if let Some(listener) = tls_listener {
-        let parts =
-            Node::build(&settings.node_name, listener.local_addr()?, &settings.node, upstream.clone(), &data).await?;
+        let parts = Node::build(
+            &settings.node_name,
+            listener.local_addr()?,
+            &settings.node,
+            upstream.clone(),
+            &data,
+            &mut tasks,
+        )
+        .await?;
         extension = Some(parts.extension);
         shortcut = parts.shortcut;
         tunnels = Some(parts.tunnels);
         erasure.node = Some(parts.records);
-        secure = Some((listener, Arc::new(parts.tls).into(), parts.tasks));
+        secure = Some((listener, Arc::new(parts.tls).into()));
     }
     let eraser = Box::new(move || erasure.clone().run().boxed());
     let mut dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone(), eraser);
@@ -107,17 +117,15 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let metaserver =
         Arc::new(Metaserver::new(Server::new(upstream, extension), local.clone(), shortcut, metrics, pins.clone()));
     tracing::info!(address = %listener.local_addr()?, tls = settings.tls_listen.map(display), "the metaserver listens");
-    tokio::spawn(http::serve(metaserver.clone(), listener, None));
-    if let Some((listener, tls, tasks)) = secure {
-        tokio::spawn(http::serve(metaserver, listener, Some(tls)));
-        for task in tasks {
-            tokio::spawn(task);
-        }
+    tasks.spawn("listener", (metaserver.clone(), listener), |(it, listener)| http::serve(it, listener, None).boxed());
+    if let Some((listener, tls)) = secure {
+        let state = (metaserver, listener, tls);
+        tasks.spawn("TLS listener", state, |(it, listener, tls)| http::serve(it, listener, Some(tls)).boxed());
     }
-    tokio::spawn(notify_systemd(replica.clone()));
-    tokio::spawn(local.run());
+    tasks.spawn("systemd", replica.clone(), |replica| notify_systemd(replica).boxed());
+    local.start(&mut tasks);
     for pin in pins {
-        tokio::spawn(pin.follow(replica.clone(), link.clone()));
+        controller::spawn(&mut tasks, &link, PinController::new(pin, replica.clone(), link.clone()));
     }
     tokio::select! {
         refused = dialer.run() => return Err(refused),
@@ -130,7 +138,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
 }
 
 /// Ready means serving, with or without a link. The watchdog is fed only while the engine answers.
-async fn notify_systemd(replica: Replica) {
+async fn notify_systemd(replica: &Replica) {
     let _ = sd_notify::notify(&[NotifyState::Ready]);
     let Some(limit) = sd_notify::watchdog_enabled() else { return };
     loop {

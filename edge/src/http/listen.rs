@@ -29,15 +29,15 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_HEAD: usize = 64 << 10;
 
-pub async fn serve(metaserver: Arc<Metaserver>, listener: TcpListener, tls: Option<TlsAcceptor>) {
+pub async fn serve(metaserver: &Arc<Metaserver>, listener: &TcpListener, tls: Option<&TlsAcceptor>) {
     let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
-        let socket = process::accept(&listener).await;
+        let socket = process::accept(listener).await;
         match connections.clone().try_acquire_owned() {
             Ok(place) => {
                 // An upgraded socket outlasts its conversation.
                 let socket = relay::holding(socket, place);
-                let conversation = match &tls {
+                let conversation = match tls {
                     None => converse(metaserver.clone(), socket, Door::Plain).boxed(),
                     Some(tls) => converse_securely(metaserver.clone(), tls.accept(socket)).boxed(),
                 };

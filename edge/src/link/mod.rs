@@ -117,21 +117,14 @@ impl Link {
         self.0.terms.subscribe()
     }
 
-    /// Runs `check` on each connection, and then as often as the hub checks grants.
-    pub async fn at_each_recheck<F: Future<Output = ()>>(&self, check: impl Fn() -> F) {
-        let mut terms = self.terms();
-        loop {
-            let current = *terms.borrow_and_update();
-            let round = async {
-                let Some(current) = current else { return std::future::pending().await };
-                check().await;
-                tokio::time::sleep(current.recheck_interval).await;
-            };
-            tokio::select! {
-                () = round => {}
-                changed = terms.changed() => if changed.is_err() { return },
-            }
-        }
+    /// Those of the present connection. `None` while there is none.
+    pub fn current_terms(&self) -> Option<Terms> {
+        *self.0.terms.borrow()
+    }
+
+    /// How many connections there have been. It tells one from the next.
+    pub fn connection_count(&self) -> u64 {
+        self.0.connections.get()
     }
 
     pub fn silent_for(&self) -> Duration {

@@ -12,6 +12,8 @@ pub mod rights;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
+use holdfast_common::tasks::Tasks;
 use holdfast_proto::wire::{Credential, Failure};
 use parking_lot::Mutex;
 
@@ -22,6 +24,7 @@ use self::kept::Kept;
 use self::leases::{Declared, Leases};
 use self::permits::Permit;
 use crate::auth::Caller;
+use crate::controller::{self, Action, Controller, Trigger, on_link};
 use crate::data_dir::DataDir;
 use crate::serve::upstream::Upstream;
 
@@ -98,24 +101,45 @@ impl Local {
         }
     }
 
-    /// Delivers Events, and checks the permits on each connection and then from time to time.
-    pub async fn run(self: Arc<Self>) {
-        let Upstream { replica, link } = &self.authorizer.upstream;
-        let all_checked = Mutex::new(Instant::now());
-        let recheck = link.at_each_recheck(|| async {
-            let is_all_due = all_checked.lock().elapsed() > DAY;
-            let how = |permit: &Permit| if is_all_due { Recheck::Always } else { self.how_to_recheck(permit) };
-            let (losers, catalog) = (self.authorizer.recheck(how).await, replica.catalog());
-            if is_all_due {
-                *all_checked.lock() = Instant::now();
-            }
-            // A right may have been narrowed, and not taken away.
-            self.acquaintances.lock().retain(|caller| catalog.credential(caller).is_some() && !losers.contains(caller));
-            if !self.leases.declared.is_empty() {
-                self.leases.shelf.prepare().await;
-                self.meet(EDGE.clone(), None);
-            }
-        });
-        tokio::join!(recheck, Courier::run(self.events.clone()));
+    /// Starts the delivery of Events, and the checks of permits.
+    pub fn start(self: &Arc<Self>, tasks: &mut Tasks) {
+        tasks.spawn("deliver Events", self.events.clone(), |events| Courier::run(events.clone()).boxed());
+        let link = &self.authorizer.upstream.link;
+        controller::spawn(tasks, link, Rechecker { local: self.clone(), all_checked: Instant::now() });
+    }
+}
+
+/// Checks the permits on each connection, and then as often as the hub checks grants.
+struct Rechecker {
+    local: Arc<Local>,
+    all_checked: Instant,
+}
+
+impl Controller for Rechecker {
+    const NAME: &str = "check permits";
+
+    fn triggers(&self) -> Vec<Trigger> {
+        vec![on_link(&self.local.authorizer.upstream.link)]
+    }
+
+    async fn reconcile(&mut self) -> anyhow::Result<Action> {
+        let local = &self.local;
+        let Upstream { replica, link } = &local.authorizer.upstream;
+        let Some(terms) = link.current_terms() else { return Ok(Action::AwaitChange) };
+        let connection = link.connection_count();
+        let is_all_due = self.all_checked.elapsed() > DAY;
+        let how = |permit: &Permit| if is_all_due { Recheck::Always } else { local.how_to_recheck(permit) };
+        let losers = local.authorizer.recheck(how).await;
+        if is_all_due && link.why_unusable().is_none() && link.connection_count() == connection {
+            self.all_checked = Instant::now();
+        }
+        // A right may have been narrowed, and not taken away.
+        let catalog = replica.catalog();
+        local.acquaintances.lock().retain(|caller| catalog.credential(caller).is_some() && !losers.contains(caller));
+        if !local.leases.declared.is_empty() {
+            local.leases.shelf.prepare().await;
+            local.meet(EDGE.clone(), None);
+        }
+        Ok(Action::Requeue(terms.recheck_interval))
     }
 }

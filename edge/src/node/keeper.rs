@@ -1,12 +1,11 @@
 //! Keeps what this node's pods need to start, for as long as they exist, and forgets their tokens afterwards.
 
 use std::collections::BTreeSet;
-use std::iter::Peekable;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::StreamExt;
+use holdfast_common::backoff::Backoff;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Verb};
 use serde_json::Value;
@@ -14,6 +13,7 @@ use serde_json::Value;
 use super::needs::{self, CLAIMS, VOLUMES};
 use super::stored;
 use crate::auth::Caller;
+use crate::controller::{Action, Controller, Trigger, on_catalog};
 use crate::link::Link;
 use crate::replica::input::{Ask, Command, Need, Outcome};
 use crate::replica::{Catalog, Replica};
@@ -33,53 +33,65 @@ pub struct Keeper {
     seen: BTreeSet<String>,
     /// What could not be followed since the last retry.
     failed: BTreeSet<Scope>,
-}
-
-/// Changes with anything that the keeper goes by.
-fn fingerprint(catalog: &Catalog) -> (u64, usize, usize) {
-    let matters = |scope: &Scope| ["pods", CLAIMS, VOLUMES].iter().any(|plural| scope.resource.is_core(plural));
-    let digests = catalog.subscriptions.values().filter(|it| matters(&it.scope)).map(|it| it.head.digest);
-    let grants = catalog.grants.keys().filter(|(caller, _)| *caller == Caller::Kubelet);
-    (digests.fold(0, u64::wrapping_add), grants.count(), catalog.issued.len())
-}
-
-fn retries() -> Peekable<impl Iterator<Item = Duration>> {
-    let backoff = ExponentialBuilder::new().with_min_delay(FIRST_RETRY).with_max_delay(LAST_RETRY);
-    backoff.without_max_times().build().peekable()
+    backoff: Backoff,
+    /// When `failed` is to be tried again.
+    retry_at: Instant,
 }
 
 fn uid(pod: &Value) -> Option<String> {
     pod["metadata"]["uid"].as_str().map(String::from)
 }
 
-impl Keeper {
-    pub fn new(node_name: &str, replica: Replica, link: Link) -> Self {
-        Self { replica, link, pods: stored::pods_of(node_name).into(), seen: BTreeSet::new(), failed: BTreeSet::new() }
+impl Controller for Keeper {
+    const NAME: &str = "keep what the pods need";
+
+    fn triggers(&self) -> Vec<Trigger> {
+        let rights = |catalog: &Arc<Catalog>| {
+            let grants = catalog.grants.keys().filter(|(caller, _)| *caller == Caller::Kubelet);
+            (grants.count(), catalog.issued.len())
+        };
+        vec![stored::on_change_of(&self.replica, &["pods", CLAIMS, VOLUMES]), on_catalog(&self.replica, rights)]
     }
 
-    pub async fn run(mut self) {
-        let mut changes = self.replica.changes();
-        let mut pauses = retries();
-        loop {
-            self.link.established().await;
-            let before @ (_, grants, issued) = fingerprint(&self.replica.catalog());
-            let failures = self.failed.len();
-            // A device without a kubelet has no right to ask.
-            if grants + issued > 0 {
-                self.look().await;
+    /// It has a backoff of its own, since what fails for one pod must not hold up the next pod.
+    async fn reconcile(&mut self) -> anyhow::Result<Action> {
+        self.link.established().await;
+        let is_retry = !self.failed.is_empty() && Instant::now() >= self.retry_at;
+        if is_retry {
+            self.failed.clear();
+        }
+        let failures = self.failed.len();
+        let catalog = self.replica.catalog();
+        // A device without a kubelet has no right to ask.
+        let has_kubelet = catalog.has_grants(&Caller::Kubelet) || !catalog.issued.is_empty();
+        drop(catalog);
+        if has_kubelet {
+            self.look().await;
+        }
+
+        if self.failed.is_empty() {
+            return Ok(Action::Requeue(LAST_RETRY));
+        }
+        if self.failed.len() > failures {
+            if !is_retry {
+                self.backoff.reset();
             }
-            let wait = pauses.peek().copied().filter(|_| !self.failed.is_empty()).unwrap_or(LAST_RETRY);
-            let changed = changes.wait_for(|catalog| fingerprint(catalog) != before);
-            match tokio::time::timeout(wait, changed).await.map(|changed| changed.is_ok()) {
-                Ok(false) => return,
-                Ok(true) if self.failed.len() > failures => pauses = retries(),
-                Ok(true) => {}
-                Err(_) if self.failed.is_empty() => pauses = retries(),
-                Err(_) => {
-                    pauses.next();
-                    self.failed.clear();
-                }
-            }
+            self.retry_at = Instant::now() + self.backoff.pause();
+        }
+        Ok(Action::Requeue(self.retry_at.saturating_duration_since(Instant::now())))
+    }
+}
+
+impl Keeper {
+    pub fn new(node_name: &str, replica: Replica, link: Link) -> Self {
+        Self {
+            replica,
+            link,
+            pods: stored::pods_of(node_name).into(),
+            seen: BTreeSet::new(),
+            failed: BTreeSet::new(),
+            backoff: Backoff::new(FIRST_RETRY, LAST_RETRY),
+            retry_at: Instant::now(),
         }
     }
 
@@ -115,9 +127,7 @@ impl Keeper {
 
     async fn hold(&mut self, verb: Verb, scopes: BTreeSet<Scope>) {
         let (replica, catalog) = (&self.replica, self.replica.catalog());
-        let is_held = |scope: &Scope| {
-            catalog.allows(&Caller::Kubelet, verb, scope) && catalog.covering(scope).any(|it| it.is_followed())
-        };
+        let is_held = |scope: &Scope| catalog.follows(&Caller::Kubelet, verb, scope);
         let missing: Vec<_> = scopes.into_iter().filter(|it| !is_held(it) && !self.failed.contains(it)).collect();
         let ask = |scope: Scope| async move {
             replica.hold(Caller::Kubelet, verb, scope.clone().into()).await.err().map(|_| scope)

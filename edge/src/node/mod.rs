@@ -22,6 +22,7 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use holdfast_common::tasks::Tasks;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Reply, Request, Verb};
 use rustls::ServerConfig;
@@ -36,9 +37,11 @@ use self::local_view::LocalView;
 use self::outlook::Outlook;
 use self::readmission::Readmission;
 use self::rewrite::{LocalApi, ServicePort};
+use self::standing::{RequiredRead, Standing};
 use self::token_request::TokenRequest;
 use self::tunnel::{OwnAddresses, Registrar};
 use crate::auth::Caller;
+use crate::controller;
 use crate::data_dir::DataDir;
 use crate::host_api::{self, Host};
 use crate::http::Shortcut;
@@ -95,7 +98,7 @@ impl Records {
     }
 }
 
-/// A node that is built, and not yet running.
+/// What the rest of the edge needs of a running node.
 pub struct Parts {
     pub extension: Box<dyn Extension>,
     pub shortcut: Option<Arc<dyn Shortcut>>,
@@ -103,7 +106,6 @@ pub struct Parts {
     pub records: Records,
     /// For the TLS listener.
     pub tls: ServerConfig,
-    pub tasks: Vec<BoxFuture<'static, ()>>,
 }
 
 impl Node {
@@ -115,39 +117,44 @@ impl Node {
         settings: &Settings,
         upstream: Upstream,
         data: &DataDir,
+        tasks: &mut Tasks,
     ) -> anyhow::Result<Parts> {
         let &Settings { ref cluster_domain, has_local_view, has_console, tunnel: consent, kubelet_port } = settings;
         let Certificates { ca, server, certificate } = Certificates::ensure(data, address, cluster_domain)?;
         let itself = stored::core("nodes").named(name);
-        let mut needs = vec![(Caller::Kubelet, Verb::Get, itself.clone())];
-        let mut tasks = vec![Keeper::new(name, upstream.replica.clone(), upstream.link.clone()).run().boxed()];
+        let link = &upstream.link;
+        let itself = Arc::new(itself);
+        let mut needs = vec![RequiredRead { caller: Caller::Kubelet, verb: Verb::Get, scope: itself.clone() }];
+        controller::spawn(tasks, link, Keeper::new(name, upstream.replica.clone(), link.clone()));
 
         let (mut local_view, mut reported) = (None, None);
         if has_local_view {
-            let (view, follow) = LocalView::start(upstream.clone(), data.clone(), name, certificate).await;
-            tasks.push(follow.boxed());
+            let view = LocalView::start(&upstream, data.clone(), name, certificate, tasks).await;
             needs.extend(LocalView::needs());
             reported = Some(view.reported.clone());
             local_view = Some((view.into(), ServicePort(address).into()));
         } else {
             LocalView::forget(data);
         }
-        tasks.extend(needs.into_iter().map(|need| standing::follow(upstream.clone(), need).boxed()));
+        for read in needs {
+            controller::spawn(tasks, link, Standing::new(upstream.clone(), read));
+        }
 
         let kubelet = Arc::new(Kubelet::new(kubelet_port, ca.clone())?);
         let own_addresses = Arc::new(OwnAddresses::of(name));
-        let (node, view) = (itself.into(), own_addresses.clone());
-        tasks.push(Registrar { upstream: upstream.clone(), node, consent, kubelet_port, view }.run().boxed());
+        let view = own_addresses.clone();
+        controller::spawn(
+            tasks,
+            link,
+            Registrar { upstream: upstream.clone(), node: itself, consent, kubelet_port, view },
+        );
         let warden = Arc::new(Warden::new(upstream.clone(), data.clone(), name));
-        tasks.push(warden.clone().recheck().boxed());
+        controller::spawn(tasks, link, warden.clone());
 
         let host = Host::at(&data.path(host_api::SOCKET));
         let replays = broadcast::Sender::new(MAX_REPLAYS);
         if let Some(reported) = reported.clone() {
-            let replica = upstream.replica.clone();
-            tasks.push(
-                Readmission { replica, node_name: name.into(), reported, replays: replays.clone() }.run().boxed(),
-            );
+            controller::spawn(tasks, link, Readmission::new(upstream.replica.clone(), name, reported, replays.clone()));
         }
         let host_sync = HostSync {
             upstream: upstream.clone(),
@@ -156,10 +163,11 @@ impl Node {
             addresses: own_addresses.clone(),
             reported: reported.clone(),
             replays: replays.clone(),
+            state: Default::default(),
         };
-        tasks.push(host_sync.run().boxed());
+        controller::spawn(tasks, link, host_sync);
         let outlook = Arc::new(Outlook { upstream: upstream.clone(), host, node_name: name.into(), reported });
-        tasks.push(outlook.clone().report().boxed());
+        controller::spawn(tasks, link, outlook::Reporter::new(outlook.clone()));
 
         let has_service_port = has_local_view && ServicePort(address).is_possible();
         let local_api = Arc::new(LocalApi { address, ca_pem: ca.certificate_pem.clone(), has_service_port });
@@ -169,7 +177,6 @@ impl Node {
             tunnels: tunnel::acceptor(kubelet.clone(), consent),
             extension: Box::new(Self { upstream, kubelet, local_api, own_addresses, local_view, outlook, replays }),
             tls: server,
-            tasks,
         })
     }
 }

@@ -11,6 +11,7 @@ use tokio::sync::{broadcast, watch};
 
 use super::progress::{Progress, Reported};
 use super::{needs, stored};
+use crate::controller::{Action, Controller, Trigger, on_change};
 use crate::replica::Replica;
 use crate::serve::replay::{EventType, Replay};
 
@@ -81,31 +82,45 @@ impl Tries {
     }
 }
 
+/// Offers failed pods to the kubelet again.
 pub struct Readmission {
-    pub replica: Replica,
-    pub node_name: String,
-    pub reported: watch::Receiver<Reported>,
-    pub replays: broadcast::Sender<Replay>,
+    replica: Replica,
+    node_name: String,
+    reported: watch::Receiver<Reported>,
+    replays: broadcast::Sender<Replay>,
+    /// By the pod's UID.
+    tries: BTreeMap<String, Tries>,
+}
+
+impl Controller for Readmission {
+    const NAME: &str = "start failed pods again";
+
+    fn triggers(&self) -> Vec<Trigger> {
+        vec![on_change(self.reported.clone())]
+    }
+
+    /// It goes by the stored local status alone, so a try that a restart of the edge has cut short is made again.
+    async fn reconcile(&mut self) -> anyhow::Result<Action> {
+        let reported = self.reported.borrow().clone();
+        if !self.tries.is_empty() || reported.values().any(Progress::has_failed) {
+            self.look(&reported).await;
+        }
+        Ok(if self.tries.is_empty() { Action::AwaitChange } else { Action::Requeue(TICK) })
+    }
 }
 
 impl Readmission {
-    /// It goes by the stored local status alone, so a try that a restart of the edge has cut short is made again.
-    pub async fn run(mut self) {
-        let mut tries = BTreeMap::<String, Tries>::new();
-        loop {
-            let reported = self.reported.borrow_and_update().clone();
-            if !tries.is_empty() || reported.values().any(Progress::has_failed) {
-                self.look(&reported, &mut tries).await;
-            }
-            if !tries.is_empty() {
-                tokio::time::sleep(TICK).await;
-            } else if self.reported.changed().await.is_err() {
-                return;
-            }
-        }
+    pub fn new(
+        replica: Replica,
+        node_name: &str,
+        reported: watch::Receiver<Reported>,
+        replays: broadcast::Sender<Replay>,
+    ) -> Self {
+        Self { replica, node_name: node_name.into(), reported, replays, tries: BTreeMap::new() }
     }
 
-    async fn look(&self, reported: &Reported, tries: &mut BTreeMap<String, Tries>) {
+    async fn look(&mut self, reported: &Reported) {
+        let tries = &mut self.tries;
         let is_of_concern = |uid: &str| tries.contains_key(uid) || reported.get(uid).is_some_and(Progress::has_failed);
         let pods = stored::own_pods(&self.replica, &self.node_name).await.unwrap_or_default();
         let pods: Vec<_> = pods.parsed().filter(|pod| is_of_concern(needs::uid(pod))).collect();

@@ -1,34 +1,64 @@
-//! Scopes that a node follows whichever pods it has. Each is apart from the keeper, since its first sync may be long.
+//! Follows a scope that a node needs whichever pods it has. Each has a controller, since its first sync may be long.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBuilder};
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::Verb;
 
 use crate::auth::Caller;
+use crate::controller::{Action, Controller, Trigger, on_catalog};
 use crate::replica::Catalog;
+use crate::replica::catalog::Hold;
 use crate::serve::upstream::Upstream;
 
-const LAST_RETRY: Duration = Duration::from_secs(300);
+/// A read that must work offline.
+#[derive(Clone)]
+pub struct RequiredRead {
+    pub caller: Caller,
+    pub verb: Verb,
+    pub scope: Arc<Scope>,
+}
 
-pub async fn follow(Upstream { replica, link }: Upstream, (caller, verb, scope): (Caller, Verb, Scope)) {
-    let (scope, mut changes) = (Arc::new(scope), replica.changes());
-    let _hold = replica.catalog().holds.add(caller.clone(), scope.clone());
-    let is_due = |catalog: &Arc<Catalog>| {
-        // A device without a kubelet has no use for it, and may have no right to ask.
-        let has_kubelet = catalog.grants.keys().any(|(holder, _)| *holder == Caller::Kubelet);
-        has_kubelet && !(catalog.allows(&caller, verb, &scope) && catalog.covering(&scope).any(|it| it.is_followed()))
-    };
-    let backoff = ExponentialBuilder::new().with_max_delay(LAST_RETRY).without_max_times();
-    let mut pauses = backoff.build();
-    while changes.wait_for(is_due).await.is_ok() {
-        link.established().await;
-        if replica.hold(caller.clone(), verb, scope.clone()).await.is_ok() && !is_due(&replica.catalog()) {
-            pauses = backoff.build();
-        } else {
-            tokio::time::sleep(pauses.next().unwrap_or(LAST_RETRY)).await;
+impl RequiredRead {
+    /// Whether it is still to be asked for. A device without a kubelet has no use for it, and may have no right to ask.
+    fn is_due(&self, catalog: &Catalog) -> bool {
+        catalog.has_grants(&Caller::Kubelet) && !catalog.follows(&self.caller, self.verb, &self.scope)
+    }
+}
+
+/// Has the replica follow one [`RequiredRead`].
+pub struct Standing {
+    upstream: Upstream,
+    read: RequiredRead,
+    _hold: Hold,
+}
+
+impl Standing {
+    pub fn new(upstream: Upstream, read: RequiredRead) -> Self {
+        let _hold = upstream.replica.catalog().holds.add(read.caller.clone(), read.scope.clone());
+        Self { upstream, read, _hold }
+    }
+
+    fn is_due(&self) -> bool {
+        self.read.is_due(&self.upstream.replica.catalog())
+    }
+}
+
+impl Controller for Standing {
+    const NAME: &str = "follow what a node needs";
+
+    fn triggers(&self) -> Vec<Trigger> {
+        let read = self.read.clone();
+        vec![on_catalog(&self.upstream.replica, move |catalog| read.is_due(catalog))]
+    }
+
+    async fn reconcile(&mut self) -> anyhow::Result<Action> {
+        if self.is_due() {
+            self.upstream.link.established().await;
+            let RequiredRead { caller, verb, scope } = self.read.clone();
+            // `status` shows a rejection.
+            let _ = self.upstream.replica.hold(caller, verb, scope).await;
         }
+        Ok(if self.is_due() { Action::BackOff } else { Action::Requeue(Self::LONGEST_RETRY) })
     }
 }

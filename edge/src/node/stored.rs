@@ -9,6 +9,7 @@ use holdfast_proto::wire::Verb;
 use serde_json::Value;
 
 use crate::auth::Caller;
+use crate::controller::{Trigger, on_catalog};
 use crate::replica::reading::cursor::Cursor;
 use crate::replica::reading::read::Read;
 use crate::replica::{Catalog, Replica};
@@ -50,6 +51,11 @@ pub fn fingerprint(catalog: &Catalog, plurals: &[&str]) -> u64 {
     let grants = catalog.grants.keys().filter(|(caller, scope)| *caller == Caller::Kubelet && matters(scope));
     let marks = subscriptions.map(|it| it.head.digest ^ (it.id << 1 | u64::from(it.is_current())));
     marks.fold((grants.count() as u64) << 32, u64::wrapping_add)
+}
+
+/// Fires when the [`fingerprint`] of these core resources changes.
+pub fn on_change_of(replica: &Replica, plurals: &'static [&str]) -> Trigger {
+    on_catalog(replica, |catalog| fingerprint(catalog, plurals))
 }
 
 /// They are kept as JSON, which takes a fraction of the memory.

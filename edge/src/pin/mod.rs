@@ -5,12 +5,13 @@ mod syntax;
 use std::sync::Arc;
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBuilder};
+use holdfast_common::backoff::Backoff;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::Verb;
 use parking_lot::Mutex;
 
 use crate::auth::Caller;
+use crate::controller::{Action, Controller, FIRST_RETRY, Trigger, on_catalog};
 use crate::link::Link;
 use crate::replica::catalog::Hold;
 use crate::replica::reading::cursor::Cursor;
@@ -18,9 +19,6 @@ use crate::replica::{Catalog, Replica, is_never_replicated};
 use crate::status;
 
 pub use self::syntax::{Pin, PinList};
-
-const FIRST_RETRY: Duration = Duration::from_secs(1);
-const LAST_RETRY: Duration = Duration::from_secs(60);
 
 impl Pin {
     fn resolve(&self, catalog: &Catalog) -> Result<(Verb, Arc<Scope>), String> {
@@ -69,30 +67,6 @@ impl Pinned {
         asked
     }
 
-    pub async fn follow(self: Arc<Self>, replica: Replica, link: Link) {
-        let backoff =
-            ExponentialBuilder::new().with_min_delay(FIRST_RETRY).with_max_delay(LAST_RETRY).without_max_times();
-        let (mut last, mut pauses) = (None, backoff.build());
-        let mut changes = replica.changes();
-        loop {
-            link.established().await;
-            let discovery =
-                changes.wait_for(|catalog| catalog.discovery.digest != 0).await.map(|it| it.discovery.digest);
-            let Ok(discovery) = discovery else { return };
-            let held = self.ask(&replica).await;
-            if last.as_ref() != Some(&held) && link.why_unusable().is_none() {
-                let pin = &self.pin.text;
-                match &held {
-                    Ok(()) => tracing::info!(pin, "a pin is followed"),
-                    Err(reason) => tracing::warn!(pin, reason, "a pin is not followed; it will be tried again"),
-                }
-                (last, pauses) = (Some(held), backoff.build());
-            }
-            let has_new_resources = changes.wait_for(|catalog| catalog.discovery.digest != discovery);
-            let _ = tokio::time::timeout(pauses.next().unwrap_or(LAST_RETRY), has_new_resources).await;
-        }
-    }
-
     /// Reads the store.
     pub fn status(&self, replica: &Replica) -> status::Pin {
         let catalog = replica.catalog();
@@ -122,5 +96,49 @@ impl Pinned {
         let advice =
             catalog.discovery.resolve(name).map_or("", |_| "; to follow that resource, give it a pin of its own");
         (scan.room > 0).then(|| format!("no object is called {name:?}{advice}"))
+    }
+}
+
+/// Has the replica follow a pin.
+pub struct PinController {
+    pinned: Arc<Pinned>,
+    replica: Replica,
+    link: Link,
+    /// The last outcome that was logged.
+    logged: Option<Result<(), String>>,
+    backoff: Backoff,
+}
+
+impl PinController {
+    pub fn new(pinned: Arc<Pinned>, replica: Replica, link: Link) -> Self {
+        Self { pinned, replica, link, logged: None, backoff: Backoff::new(FIRST_RETRY, Self::LONGEST_RETRY) }
+    }
+}
+
+impl Controller for PinController {
+    const NAME: &str = "follow a pin";
+    const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+    fn triggers(&self) -> Vec<Trigger> {
+        vec![on_catalog(&self.replica, |catalog| catalog.discovery.digest)]
+    }
+
+    /// It asks again after a success too, since a grant can be withdrawn. A new resource must not wait for the pause.
+    async fn reconcile(&mut self) -> anyhow::Result<Action> {
+        self.link.established().await;
+        if self.replica.catalog().discovery.digest == 0 {
+            return Ok(Action::AwaitChange);
+        }
+        let outcome = self.pinned.ask(&self.replica).await;
+        if self.logged.as_ref() != Some(&outcome) && self.link.why_unusable().is_none() {
+            let pin = &self.pinned.pin.text;
+            match &outcome {
+                Ok(()) => tracing::info!(pin, "a pin is followed"),
+                Err(reason) => tracing::warn!(pin, reason, "a pin is not followed; it will be tried again"),
+            }
+            self.logged = Some(outcome);
+            self.backoff.reset();
+        }
+        Ok(Action::Requeue(self.backoff.pause()))
     }
 }

@@ -153,6 +153,16 @@ impl Catalog {
         allows(&self.grants, caller, verb, scope)
     }
 
+    /// Whether the caller may make this read, and the replica holds its scope and keeps it current.
+    pub fn follows(&self, caller: &Caller, verb: Verb, scope: &Scope) -> bool {
+        self.allows(caller, verb, scope) && self.covering(scope).any(|it| it.is_followed())
+    }
+
+    /// Whether the caller has been granted any read.
+    pub fn has_grants(&self, caller: &Caller) -> bool {
+        self.grants.keys().any(|(holder, _)| holder == caller)
+    }
+
     /// Complete or not.
     pub fn covering<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Arc<Subscription>> {
         self.subscriptions.values().filter(|subscription| subscription.covers(scope))

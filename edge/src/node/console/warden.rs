@@ -9,6 +9,7 @@ use super::admission::{self, Admission};
 use super::call::{Action, Call};
 use super::permits::{Permit, Permits, Session};
 use crate::auth::Caller;
+use crate::controller::{self, Controller, Trigger, on_link};
 use crate::data_dir::DataDir;
 use crate::node::stored;
 use crate::serve::access::{self, Attributes};
@@ -33,6 +34,21 @@ pub struct Warden {
     permits: Mutex<Permits>,
     /// Held by whoever writes the file, so that the last to write has the newest permits.
     writing: Mutex<()>,
+}
+
+/// Checks on each connection, and then as often as the hub checks grants.
+impl Controller for Arc<Warden> {
+    const NAME: &str = "check the console's permits";
+
+    fn triggers(&self) -> Vec<Trigger> {
+        vec![on_link(&self.upstream.link)]
+    }
+
+    async fn reconcile(&mut self) -> anyhow::Result<controller::Action> {
+        let Some(terms) = self.upstream.link.current_terms() else { return Ok(controller::Action::AwaitChange) };
+        self.recheck().await;
+        Ok(controller::Action::Requeue(terms.recheck_interval))
+    }
 }
 
 impl Warden {
@@ -170,23 +186,20 @@ impl Warden {
         let _ = tokio::task::spawn_blocking(erase).await;
     }
 
-    /// On each connection, and then from time to time.
-    pub async fn recheck(self: Arc<Self>) {
-        let check = || async {
-            let permits = self.permits.lock().all().clone();
-            for permit in &permits {
-                if self.still_holds(permit).await == Ok(false) {
-                    self.note([(permit, false)]).await;
-                }
+    /// Asks the apiserver about all that is kept, and withdraws what no longer holds.
+    async fn recheck(self: &Arc<Self>) {
+        let permits = self.permits.lock().all().clone();
+        for permit in &permits {
+            if self.still_holds(permit).await == Ok(false) {
+                self.note([(permit, false)]).await;
             }
-            let sessions = self.permits.lock().admitted().to_vec();
-            for session in &sessions {
-                if self.is_still_admitted(session).await == Ok(false) {
-                    self.change(|permits| permits.withdraw(session)).await;
-                }
+        }
+        let sessions = self.permits.lock().admitted().to_vec();
+        for session in &sessions {
+            if self.is_still_admitted(session).await == Ok(false) {
+                self.change(|permits| permits.withdraw(session)).await;
             }
-        };
-        self.upstream.link.at_each_recheck(check).await;
+        }
     }
 
     async fn is_still_admitted(&self, session: &Session) -> Result<bool, Failure> {

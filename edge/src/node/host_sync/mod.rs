@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 use tokio::sync::{broadcast, watch};
 
 use self::restarts::{KubeletRestarts, PodRestarts};
-use self::stock::{Stock, fingerprint};
+use self::stock::Stock;
 use super::progress::Reported;
 use super::stored;
 use super::tunnel::OwnAddresses;
+use crate::controller::{Action, Controller, Trigger};
 use crate::host_api::{Host, Needs, Polled, Request};
 use crate::serve::replay::{EventType, Replay};
 use crate::serve::upstream::Upstream;
@@ -30,10 +31,12 @@ pub struct HostSync {
     /// `None` without the local view.
     pub reported: Option<watch::Receiver<Reported>>,
     pub replays: broadcast::Sender<Replay>,
+    pub state: State,
 }
 
+/// What is remembered from one step to the next.
 #[derive(Default)]
-struct State {
+pub struct State {
     /// With the fingerprint of the catalog that it was read from.
     stock: Option<(u64, Stock)>,
     /// What the helper has.
@@ -45,25 +48,32 @@ struct State {
     kubelet: KubeletRestarts,
 }
 
-impl HostSync {
-    /// The verdict on a reboot says if the helper does not answer.
-    pub async fn run(self) {
-        let mut state = State::default();
-        loop {
-            if let Err(error) = self.step(&mut state).await {
-                tracing::debug!(%error, "the root helper is not up to date");
-            }
-            tokio::time::sleep(TICK).await;
-        }
+impl Controller for HostSync {
+    const NAME: &str = "keep the root helper up to date";
+
+    /// The helper only answers, so it is polled.
+    fn triggers(&self) -> Vec<Trigger> {
+        Vec::new()
     }
 
-    async fn step(&self, state: &mut State) -> anyhow::Result<()> {
+    /// A failure is no error here: a device may have no helper, and the verdict on a reboot says so.
+    async fn reconcile(&mut self) -> anyhow::Result<Action> {
+        if let Err(error) = self.step().await {
+            tracing::debug!(%error, "the root helper is not up to date");
+        }
+        Ok(Action::Requeue(TICK))
+    }
+}
+
+impl HostSync {
+    async fn step(&mut self) -> anyhow::Result<()> {
+        let state = &mut self.state;
         let Polled { has_needs, addresses } = self.host.call(&Request::Poll).await?;
         let device = self.addresses.device.borrow().clone();
         let device = addresses.map_or(device.clone(), |addresses| device.updated(addresses));
         self.addresses.device.send_if_modified(|old| std::mem::replace(old, device.clone()) != device);
 
-        let seen = fingerprint(&self.upstream.replica.catalog());
+        let seen = stored::fingerprint(&self.upstream.replica.catalog(), Stock::RESOURCES);
         let stock = match &mut state.stock {
             Some((at, stock)) if *at == seen => stock,
             other => &other.insert((seen, Stock::read(&self.upstream.replica, &self.node_name).await)).1,

@@ -14,7 +14,7 @@ use crate::host_api::Needs;
 use crate::node::needs::{self, at};
 use crate::node::progress::Progress;
 use crate::node::{stored, tunnel};
-use crate::replica::{Catalog, Replica};
+use crate::replica::Replica;
 
 #[derive(Default)]
 pub struct Stock {
@@ -24,11 +24,6 @@ pub struct Stock {
     /// The cluster has none, as against one that is not stored.
     pub is_node_gone: bool,
     pub address_users: Vec<AddressUser>,
-}
-
-/// Changes with anything that [`Stock::read`] goes by.
-pub fn fingerprint(catalog: &Catalog) -> u64 {
-    stored::fingerprint(catalog, &["pods", "services", "nodes"])
 }
 
 fn ips<'a>(values: impl IntoIterator<Item = &'a Value>) -> impl Iterator<Item = IpAddr> {
@@ -72,6 +67,9 @@ fn cluster_ips(replica: &Replica) -> Option<BTreeSet<IpAddr>> {
 }
 
 impl Stock {
+    /// What [`Stock::read`] goes by.
+    pub const RESOURCES: &[&str] = &["pods", "services", "nodes"];
+
     pub async fn read(replica: &Replica, node_name: &str) -> Self {
         let pods = stored::own_pods(replica, node_name).await;
         let (for_reader, node) = (replica.clone(), stored::core("nodes").named(node_name));

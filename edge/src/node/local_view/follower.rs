@@ -8,14 +8,16 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::inputs::{Inputs, fingerprint};
+use super::inputs::Inputs;
 use super::plan::Plan;
 use super::pod::Pod;
 use super::service::Surroundings;
 use super::statuses::{Gets, Patch, Statuses};
+use crate::controller::{Action, Controller, Trigger, on_change};
 use crate::data_dir::DataDir;
 use crate::node::certificates::ServerCertificate;
 use crate::node::progress::Reported;
+use crate::node::stored;
 use crate::replica::input::Command;
 use crate::serve::upstream::Upstream;
 
@@ -24,13 +26,19 @@ pub const FILE: &str = "pod-status.json";
 const REVIEW_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_COMPLAINTS: usize = 256;
 
+/// What the follower is told. Each is answered once it has had its effect.
 pub enum News {
-    /// The kubelet has got this pod.
-    Shown(Box<Pod>),
-    /// With whom to tell once readers see what follows from it.
-    Patched(Box<Patch>, oneshot::Sender<()>),
-    /// With whom to tell once local status is erased.
-    Revoked(oneshot::Sender<()>),
+    /// The kubelet has patched a pod's status. `shown` is what its last get gave, and when.
+    Patched { patch: Box<Patch>, shown: Option<Box<(Pod, Instant)>> },
+    /// The edge is revoked, and local status is to be erased.
+    Revoked,
+}
+
+/// The follower's end of the queue of news.
+pub struct Inbox {
+    pub news: mpsc::Receiver<(News, oneshot::Sender<()>)>,
+    /// Changes after each that is sent.
+    pub arrivals: watch::Receiver<()>,
 }
 
 pub struct Follower {
@@ -39,6 +47,7 @@ pub struct Follower {
     node_name: String,
     api: SocketAddr,
     certificate: Arc<ServerCertificate>,
+    inbox: Inbox,
     /// The reader's thread updates them while the follower waits.
     inputs: Arc<Mutex<Inputs>>,
     statuses: Statuses,
@@ -49,42 +58,57 @@ pub struct Follower {
     complaints: BTreeSet<String>,
 }
 
-impl Follower {
-    pub fn new(upstream: Upstream, data: DataDir, node_name: &str, certificate: Arc<ServerCertificate>) -> Self {
-        let inputs = Arc::new(Mutex::new(Inputs::new(node_name)));
-        let statuses = data.load_or_default(FILE, Statuses::from_file, "the kubelet will report its pods again");
-        let (node_name, api) = (node_name.into(), certificate.address());
-        let (reported, complaints) = (watch::Sender::new(statuses.reported()), BTreeSet::new());
-        Self { upstream, data, node_name, api, certificate, inputs, statuses, reported, plan: None, complaints }
+impl Controller for Follower {
+    const NAME: &str = "keep the local view";
+
+    fn triggers(&self) -> Vec<Trigger> {
+        vec![stored::on_change_of(&self.upstream.replica, Inputs::RESOURCES), on_change(self.inbox.arrivals.clone())]
     }
 
-    pub async fn run(mut self, mut news: mpsc::Receiver<News>) {
-        let mut changes = self.upstream.replica.changes();
-        let mut seen = None;
-        loop {
-            let changed = async { changes.wait_for(|catalog| Some(fingerprint(catalog)) != seen).await.is_ok() };
-            let patched = tokio::select! {
-                news = news.recv() => match news {
-                    Some(News::Shown(pod)) => {
-                        self.statuses.note_shown(*pod, Instant::now());
-                        continue;
+    async fn reconcile(&mut self) -> anyhow::Result<Action> {
+        let mut is_refreshed = false;
+        while let Ok((news, done)) = self.inbox.news.try_recv() {
+            match news {
+                News::Patched { patch, shown } => {
+                    if let Some(shown) = shown {
+                        let (pod, at) = *shown;
+                        self.statuses.note_shown(pod, at);
                     }
-                    Some(News::Patched(patch, done)) => Some((patch, done)),
-                    Some(News::Revoked(done)) => {
-                        self.erase().await;
-                        let _ = done.send(());
-                        continue;
-                    }
-                    None => return,
-                },
-                is_alive = changed => if is_alive { None } else { return },
-                () = tokio::time::sleep(REVIEW_INTERVAL), if self.statuses.is_waiting() => None,
-            };
-            seen = Some(fingerprint(&self.upstream.replica.catalog()));
-            self.refresh(patched.as_ref().map(|(patch, _)| &**patch)).await;
-            if let Some((_, done)) = patched {
-                let _ = done.send(());
+                    self.refresh(Some(&patch)).await;
+                    is_refreshed = true;
+                }
+                News::Revoked => self.erase().await,
             }
+            let _ = done.send(());
+        }
+        if !is_refreshed {
+            self.refresh(None).await;
+        }
+        Ok(if self.statuses.is_waiting() { Action::Requeue(REVIEW_INTERVAL) } else { Action::AwaitChange })
+    }
+}
+
+impl Follower {
+    pub fn new(
+        upstream: Upstream,
+        data: DataDir,
+        node_name: &str,
+        certificate: Arc<ServerCertificate>,
+        inbox: Inbox,
+    ) -> Self {
+        let statuses = data.load_or_default(FILE, Statuses::from_file, "the kubelet will report its pods again");
+        Self {
+            upstream,
+            data,
+            node_name: node_name.into(),
+            api: certificate.address(),
+            certificate,
+            inbox,
+            inputs: Arc::new(Mutex::new(Inputs::new(node_name))),
+            reported: watch::Sender::new(statuses.reported()),
+            statuses,
+            plan: None,
+            complaints: BTreeSet::new(),
         }
     }
 

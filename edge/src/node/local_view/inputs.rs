@@ -28,12 +28,10 @@ pub struct Inputs {
     pods_digest: Option<u64>,
 }
 
-/// Changes with anything that [`Inputs::update`] goes by.
-pub fn fingerprint(catalog: &Catalog) -> u64 {
-    stored::fingerprint(catalog, &["pods", "services", "nodes"])
-}
-
 impl Inputs {
+    /// What [`Inputs::update`] goes by.
+    pub const RESOURCES: &[&str] = &["pods", "services", "nodes"];
+
     pub fn new(node_name: &str) -> Self {
         let (pods, are_pods_current, services, zone, cluster_ips, pods_digest) = Default::default();
         Self { pods, are_pods_current, services, zone, cluster_ips, node_name: node_name.into(), pods_digest }

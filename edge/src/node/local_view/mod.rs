@@ -14,21 +14,24 @@ mod status;
 mod statuses;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use holdfast_proto::api::scope::Scope;
+use holdfast_common::tasks::Tasks;
 use holdfast_proto::wire::{Request, Verb};
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use self::follower::{FILE, Follower, News};
+use self::follower::{FILE, Follower, Inbox, News};
 use self::pod::Pod;
 use self::statuses::Patch;
 use super::certificates::ServerCertificate;
 use super::progress::Reported;
+use super::standing::RequiredRead;
 use super::stored;
 use crate::auth::Caller;
+use crate::controller;
 use crate::data_dir::DataDir;
 use crate::serve::extension::View;
 use crate::serve::upstream::Upstream;
@@ -37,23 +40,40 @@ const QUEUE: usize = 64;
 /// A slow disk holds up the kubelet's patch for no longer.
 const PATIENCE: Duration = Duration::from_secs(2);
 
+/// The handle by which the kubelet's requests reach the local view.
 pub struct LocalView {
-    news: mpsc::Sender<News>,
+    news: mpsc::Sender<(News, oneshot::Sender<()>)>,
+    arrivals: watch::Sender<()>,
+    /// What the kubelet's last get of a pod gave, and when. Its next patch is the difference from that.
+    shown: Mutex<Option<Box<(Pod, Instant)>>>,
     pub reported: watch::Receiver<Reported>,
 }
 
 impl LocalView {
-    /// Resolves once the engine has its first plan, which must be before the link is up. The future follows on.
+    /// Starts the view. It resolves once the engine has its first plan, which must be before the link is up.
     pub async fn start(
-        upstream: Upstream,
+        upstream: &Upstream,
         data: DataDir,
         node_name: &str,
         certificate: Arc<ServerCertificate>,
-    ) -> (Self, impl Future<Output = ()> + use<>) {
-        let (mut follower, (news, inbox)) =
-            (Follower::new(upstream, data, node_name, certificate), mpsc::channel(QUEUE));
+        tasks: &mut Tasks,
+    ) -> Self {
+        let (news, received) = mpsc::channel(QUEUE);
+        let arrivals = watch::Sender::new(());
+        let inbox = Inbox { news: received, arrivals: arrivals.subscribe() };
+        let mut follower = Follower::new(upstream.clone(), data, node_name, certificate, inbox);
         follower.refresh(None).await;
-        (Self { news, reported: follower.reported.subscribe() }, follower.run(inbox))
+        let reported = follower.reported.subscribe();
+        controller::spawn(tasks, &upstream.link, follower);
+        Self { news, arrivals, shown: Mutex::default(), reported }
+    }
+
+    /// Resolves once the follower has acted on the news.
+    async fn tell(&self, news: News) {
+        let (done, is_done) = oneshot::channel();
+        let _ = self.news.send((news, done)).await;
+        self.arrivals.send_replace(());
+        let _ = is_done.await;
     }
 
     /// While the view is off, what the kubelet has said goes out of date unseen.
@@ -63,32 +83,30 @@ impl LocalView {
 
     /// For an edge that is revoked. Resolves once local status is gone, from the disk too.
     pub async fn erase(&self) {
-        let (done, is_done) = oneshot::channel();
-        let _ = self.news.send(News::Revoked(done)).await;
-        let _ = is_done.await;
+        *self.shown.lock() = None;
+        self.tell(News::Revoked).await;
     }
 
     /// What must be followed for it, besides the Node and its pods. A kubelet may not list EndpointSlices.
-    pub fn needs() -> [(Caller, Verb, Scope); 2] {
-        [(Caller::Edge, Verb::List, plan::all_slices()), (Caller::Kubelet, Verb::List, stored::core("services"))]
+    pub fn needs() -> [RequiredRead; 2] {
+        [
+            RequiredRead { caller: Caller::Edge, verb: Verb::List, scope: plan::all_slices().into() },
+            RequiredRead { caller: Caller::Kubelet, verb: Verb::List, scope: stored::core("services").into() },
+        ]
     }
 
     /// For a patch of a pod's status: resolves once readers see what follows from it.
-    pub fn take_in(&self, request: &Request) -> Option<BoxFuture<'static, ()>> {
-        let (patch, news) = (Patch::recognize(request)?, self.news.clone());
-        let (done, is_done) = oneshot::channel();
-        let tell = async move {
-            let _ = news.send(News::Patched(patch.into(), done)).await;
-            let _ = is_done.await;
-        };
-        Some(tokio::time::timeout(PATIENCE, tell).map(drop).boxed())
+    pub fn take_in(self: &Arc<Self>, request: &Request) -> Option<BoxFuture<'static, ()>> {
+        let news = News::Patched { patch: Patch::recognize(request)?.into(), shown: self.shown.lock().take() };
+        let view = self.clone();
+        Some(tokio::time::timeout(PATIENCE, async move { view.tell(news).await }).map(drop).boxed())
     }
 }
 
 /// For the kubelet's get of a pod, which it shows as it is.
 impl View for LocalView {
     fn rewrite(&self, _: &str, json: &[u8]) -> Option<Vec<u8>> {
-        let _ = self.news.try_send(News::Shown(Pod::parse(json).ok()?.into()));
+        *self.shown.lock() = Some(Box::new((Pod::parse(json).ok()?, Instant::now())));
         None
     }
 }

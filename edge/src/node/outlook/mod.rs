@@ -10,20 +10,19 @@ use std::time::Duration;
 
 use holdfast_proto::wire::{self, Body};
 use tokio::sync::watch;
-use tokio::time::sleep;
 
 use self::survey::Survey;
 use super::needs::{CLAIMS, VOLUMES};
 use super::progress::Reported;
 use super::stored;
 use crate::auth::Caller;
+use crate::controller::{Action, Controller, Trigger, on_catalog, on_change, on_link};
 use crate::host_api::{Host, Request};
-use crate::replica::Catalog;
 use crate::serve::upstream::Upstream;
 use crate::status;
 
-/// What a new pod needs arrives within moments, and is not worth two writes in the cluster.
-const SETTLE: Duration = Duration::from_secs(3);
+/// What the verdict goes by.
+const RESOURCES: &[&str] = &["pods", "nodes", "services", "secrets", "configmaps", CLAIMS, VOLUMES];
 /// Nothing tells the agent of a change to the images or the disk.
 const LOOK_AGAIN: Duration = Duration::from_secs(30);
 
@@ -35,18 +34,12 @@ pub struct Outlook {
     pub reported: Option<watch::Receiver<Reported>>,
 }
 
-/// Changes with anything in the replica that the outlook goes by.
-fn fingerprint(catalog: &Catalog) -> (u64, usize) {
-    let plurals = ["pods", "nodes", "services", "secrets", "configmaps", CLAIMS, VOLUMES];
-    (stored::fingerprint(catalog, &plurals), catalog.issued.len())
-}
-
 impl Outlook {
     /// `None` on a device that has had no kubelet.
     pub async fn status(&self) -> Option<status::Node> {
         let replica = &self.upstream.replica;
         let reported = self.reported.as_ref().map(|reported| reported.borrow().clone());
-        let has_grants = replica.catalog().grants.keys().any(|(caller, _)| *caller == Caller::Kubelet);
+        let has_grants = replica.catalog().has_grants(&Caller::Kubelet);
         if !has_grants && reported.as_ref().is_none_or(Reported::is_empty) {
             return None;
         }
@@ -55,40 +48,46 @@ impl Outlook {
         let survey = Survey { replica: replica.clone(), node_name: self.node_name.clone(), pods, reported, findings };
         Some(replica.read(move || survey.verdict()).await)
     }
+}
 
-    /// Tells the hub on each connection, and whenever it changes.
-    pub async fn report(self: Arc<Self>) {
-        let mut terms = self.upstream.link.terms();
-        loop {
-            let is_connected = terms.borrow_and_update().is_some();
-            tokio::select! {
-                () = self.report_changes(), if is_connected => return,
-                changed = terms.changed() => if changed.is_err() { return },
-            }
-        }
+/// Tells the hub the verdict on each connection, and whenever it changes.
+pub struct Reporter {
+    outlook: Arc<Outlook>,
+    /// What the hub was last told, and on which connection.
+    told: Option<(wire::Outlook, u64)>,
+}
+
+impl Reporter {
+    pub fn new(outlook: Arc<Outlook>) -> Self {
+        Self { outlook, told: None }
+    }
+}
+
+impl Controller for Reporter {
+    const NAME: &str = "report the verdict on a reboot";
+    /// What a new pod needs arrives within moments, and is not worth two writes in the cluster.
+    const DEBOUNCE: Duration = Duration::from_secs(3);
+
+    fn triggers(&self) -> Vec<Trigger> {
+        let Upstream { replica, link } = &self.outlook.upstream;
+        let tokens = on_catalog(replica, |catalog| catalog.issued.len());
+        let mut triggers = vec![stored::on_change_of(replica, RESOURCES), tokens, on_link(link)];
+        triggers.extend(self.outlook.reported.clone().map(on_change));
+        triggers
     }
 
-    async fn report_changes(&self) {
-        let mut catalogs = self.upstream.replica.changes();
-        let mut told = None;
-        let mut reported = self.reported.clone();
-        loop {
-            sleep(SETTLE).await;
-            let seen = fingerprint(&self.upstream.replica.catalog());
-            let outlook = self.status().await.map(|node| to_wire(&node));
-            if let Some(news) = outlook.clone().filter(|_| outlook != told)
-                && self.upstream.link.tell(Body::Outlook(news))
-            {
-                told = outlook;
-            }
-            let is_reported = async { reported.as_mut()?.changed().await.ok() };
-            let changed = async { catalogs.wait_for(|catalog| fingerprint(catalog) != seen).await.is_ok() };
-            tokio::select! {
-                is_alive = changed => if !is_alive { return },
-                Some(()) = is_reported => {}
-                () = sleep(LOOK_AGAIN) => {}
+    async fn reconcile(&mut self) -> anyhow::Result<Action> {
+        let link = &self.outlook.upstream.link;
+        if link.current_terms().is_none() {
+            return Ok(Action::AwaitChange);
+        }
+        if let Some(node) = self.outlook.status().await {
+            let news = (to_wire(&node), link.connection_count());
+            if self.told.as_ref() != Some(&news) && link.tell(Body::Outlook(news.0.clone())) {
+                self.told = Some(news);
             }
         }
+        Ok(Action::Requeue(LOOK_AGAIN))
     }
 }
 
