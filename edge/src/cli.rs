@@ -10,10 +10,10 @@ use clap::error::ErrorKind;
 use clap::{ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand, ValueEnum};
 use holdfast_common::process::{self, Logging, Shell, name};
 
+use crate::features::leases::DeclaredList;
 use crate::host;
 use crate::host::runtime::{Containerd, DEFAULT_ENDPOINT};
 use crate::link::{Address, TokenSource};
-use crate::local::leases::DeclaredList;
 use crate::node::{self, Consent};
 use crate::pin::PinList;
 use crate::run::{Settings, run};

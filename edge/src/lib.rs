@@ -1,14 +1,15 @@
 //! Holdfast's edge agent: the Kubernetes API from a local replica, connected or not.
 
+mod api;
 pub mod auth;
+mod authz;
 pub mod cli;
 mod controller;
 mod data_dir;
+mod features;
 mod host;
 mod host_api;
-mod http;
 mod link;
-mod local;
 mod metrics;
 mod node;
 mod objects;

@@ -11,12 +11,12 @@ use holdfast_common::tasks::Tasks;
 use holdfast_common::{process, relay};
 use sd_notify::NotifyState;
 
+use crate::api::{self, Metaserver};
 use crate::controller;
 use crate::data_dir::DataDir;
-use crate::http::{self, Metaserver};
+use crate::features::Local;
+use crate::features::leases::Declared;
 use crate::link::{Address, Dialer, Link, Membership, TokenSource};
-use crate::local::Local;
-use crate::local::leases::Declared;
 use crate::metrics::Metrics;
 use crate::node::{self, Node};
 use crate::pin::{Pin, PinController, Pinned};
@@ -117,10 +117,10 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let metaserver =
         Arc::new(Metaserver::new(Server::new(upstream, extension), local.clone(), shortcut, metrics, pins.clone()));
     tracing::info!(address = %listener.local_addr()?, tls = settings.tls_listen.map(display), "the metaserver listens");
-    tasks.spawn("listener", (metaserver.clone(), listener), |(it, listener)| http::serve(it, listener, None).boxed());
+    tasks.spawn("listener", (metaserver.clone(), listener), |(it, listener)| api::serve(it, listener, None).boxed());
     if let Some((listener, tls)) = secure {
         let state = (metaserver, listener, tls);
-        tasks.spawn("TLS listener", state, |(it, listener, tls)| http::serve(it, listener, Some(tls)).boxed());
+        tasks.spawn("TLS listener", state, |(it, listener, tls)| api::serve(it, listener, Some(tls)).boxed());
     }
     tasks.spawn("systemd", replica.clone(), |replica| notify_systemd(replica).boxed());
     local.start(&mut tasks);

@@ -92,8 +92,8 @@ fn only_the_programs_start_and_its_setup_know_of_node() {
 }
 
 #[test]
-fn the_replica_the_store_and_http_name_nothing_of_a_node() {
-    for file in ["replica", "store", "http"].iter().flat_map(|part| files(&repository().join("edge/src").join(part))) {
+fn the_replica_the_store_and_the_api_name_nothing_of_a_node() {
+    for file in ["replica", "store", "api"].iter().flat_map(|part| files(&repository().join("edge/src").join(part))) {
         // hyper's own word for a handler.
         let text =
             fs::read_to_string(&file).unwrap().replace("hyper::service", "").replace("service_fn", "").to_lowercase();

@@ -7,8 +7,8 @@ use holdfast_proto::wire::{Credential, Failure, Reply, Request};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
+use crate::api::accept::{Shape, negotiate};
 use crate::auth::{Account, Issued, Token};
-use crate::http::accept::{Shape, negotiate};
 use crate::replica::input::Command;
 use crate::serve::upstream::{Upstream, warning};
 

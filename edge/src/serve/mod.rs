@@ -4,7 +4,6 @@
 //! [`reading`] takes a read to its answer, and [`watch`] a watch from one catalog to the next. `server` carries out their
 //! steps, at the replica and on the link.
 
-pub(crate) mod access;
 pub mod callers;
 pub(crate) mod documents;
 pub(crate) mod extension;

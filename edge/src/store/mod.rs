@@ -3,6 +3,7 @@
 pub(crate) mod ledger;
 mod markers;
 pub mod migrations;
+pub(crate) mod persisted;
 mod reader;
 mod records;
 pub mod rows;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use holdfast_proto::wire::{Credential, Failure, Reply, Request};
 
-use crate::serve::access;
+use crate::authz::review;
 use crate::serve::upstream::Upstream;
 
 /// The apiserver's words for a request that has passed.
@@ -29,7 +29,7 @@ pub enum Admission {
 pub async fn ask(upstream: &Upstream, credential: &Credential, target: &str) -> Result<Admission, Failure> {
     let give_up = async {
         tokio::time::sleep(PATIENCE).await;
-        access::check_ready(upstream).await?;
+        review::check_ready(upstream).await?;
         tokio::time::sleep(TIMEOUT - PATIENCE).await;
         Err(Failure::unavailable("the cloud's admission does not answer"))
     };

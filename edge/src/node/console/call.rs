@@ -8,7 +8,7 @@ use http::{Method, Uri};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::serve::access::Attributes;
+use crate::authz::review::Attributes;
 
 const LOG_OPTIONS: [&str; 8] =
     ["follow", "limitBytes", "previous", "sinceSeconds", "sinceTime", "stream", "tailLines", "timestamps"];

@@ -23,9 +23,9 @@ use self::call::{Action, Call};
 use self::warden::Verdict;
 use super::kubelet::Kubelet;
 use super::stored;
+use crate::api::{Response, Shortcut};
 use crate::auth::Caller;
-use crate::http::{Response, Shortcut};
-use crate::serve::access::Attributes;
+use crate::authz::review::Attributes;
 use crate::serve::server::Server;
 
 pub use self::warden::{FILE as PERMITS_FILE, Warden};

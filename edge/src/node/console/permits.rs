@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::call::{Action, Call};
 use crate::auth::Caller;
-use crate::serve::access::Attributes;
+use crate::authz::review::Attributes;
 
 const FORMAT: u32 = 1;
 const MAX_PERMITS: usize = 1024;

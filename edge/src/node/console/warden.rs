@@ -9,10 +9,10 @@ use super::admission::{self, Admission};
 use super::call::{Action, Call};
 use super::permits::{Permit, Permits, Session};
 use crate::auth::Caller;
+use crate::authz::review::{self, Attributes};
 use crate::controller::{self, Controller, Trigger, on_link};
 use crate::data_dir::DataDir;
 use crate::node::stored;
-use crate::serve::access::{self, Attributes};
 use crate::serve::upstream::Upstream;
 
 pub const FILE: &str = "permits.json";
@@ -100,7 +100,7 @@ impl Warden {
     async fn ask_admission(&self, credential: &Credential, session: &Session) -> Result<Admission, Failure> {
         let ask = || admission::ask(&self.upstream, credential, &session.target);
         if self.was_admitted(session) {
-            admission::make_sure(ask, access::check_ready(&self.upstream)).await
+            admission::make_sure(ask, review::check_ready(&self.upstream)).await
         } else {
             ask().await
         }
@@ -149,7 +149,7 @@ impl Warden {
 
     /// An error is no verdict.
     async fn review(&self, permit: &Permit, credential: &Credential) -> Result<bool, Failure> {
-        access::review_of(&self.upstream, credential, &permit.attributes(), self.holds(permit)).await
+        review::review_of(&self.upstream, credential, &permit.attributes(), self.holds(permit)).await
     }
 
     async fn note<const N: usize>(self: &Arc<Self>, verdicts: [(&Permit, bool); N]) {
@@ -216,6 +216,6 @@ impl Warden {
         {
             return Ok(false);
         }
-        access::recheck(&self.upstream, &permit.caller(), &permit.attributes()).await
+        review::recheck(&self.upstream, &permit.caller(), &permit.attributes()).await
     }
 }

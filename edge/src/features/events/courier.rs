@@ -14,10 +14,10 @@ use super::hints::Hint;
 use super::queue::{Change, Queue, Serial, Waiting};
 use super::setbacks::{Setbacks, pause};
 use crate::auth::{self, Caller, TokenHash};
-use crate::local::authorizer::Asker;
-use crate::local::kept::Unwritten;
+use crate::authz::authorizer::Asker;
+use crate::authz::review::{self, Attributes};
 use crate::objects::patch::STRATEGIC;
-use crate::serve::access::{self, Attributes};
+use crate::store::persisted::Unwritten;
 
 /// After a connection the replica catches up first. The start is drawn from this.
 const HEAD_START_MS: std::ops::Range<u64> = 1000..4000;
@@ -183,7 +183,7 @@ impl Courier {
         let authorizer = &self.events.authorizer;
         let mut sent = self.send(waiting, asker).await;
         if sent.as_ref().is_err_and(|why| why.code() == 403) {
-            if access::check_ready(&authorizer.upstream).await.is_err() {
+            if review::check_ready(&authorizer.upstream).await.is_err() {
                 return Fate::Later;
             }
             let create = Attributes::new("create", &waiting.group().resource(), &waiting.event.metadata.namespace, "");

@@ -1,12 +1,8 @@
 //! What exists on this device alone, and that the cloud cannot send again. Each part has a ledger of its own, so none
 //! waits for another, or is lost with the replica.
 
-mod acquaintance;
-mod authorizer;
 pub mod events;
-mod kept;
 pub mod leases;
-mod permits;
 pub mod rights;
 
 use std::sync::Arc;
@@ -17,18 +13,18 @@ use holdfast_common::tasks::Tasks;
 use holdfast_proto::wire::{Credential, Failure};
 use parking_lot::Mutex;
 
-use self::acquaintance::Acquaintances;
-use self::authorizer::{Authorizer, Recheck};
 use self::events::{Courier, Events};
-use self::kept::Kept;
 use self::leases::{Declared, Leases};
-use self::permits::Permit;
 use crate::auth::Caller;
+use crate::authz::authorizer::{Authorizer, Recheck};
+use crate::authz::permits::Permit;
+use crate::authz::prefetched::Acquaintances;
 use crate::controller::{self, Action, Controller, Trigger, on_link};
 use crate::data_dir::DataDir;
 use crate::serve::upstream::Upstream;
+use crate::store::persisted::Kept;
 
-pub use self::authorizer::Asker;
+pub use crate::authz::authorizer::Asker;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 static EDGE: Asker = Asker { caller: Caller::Edge, credential: Credential::EDGE };

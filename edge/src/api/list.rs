@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::options::{self, ReadRequest};
 use super::render::{PageEnd, Renderer};
 use super::respond::{self, Response};
-use crate::local::events::Shown;
+use crate::features::events::Shown;
 use crate::replica::Replica;
 use crate::replica::reading::cursor::{Cursor, Scan};
 use crate::serve::unread::Pieces;

@@ -12,7 +12,7 @@ use super::options::{self, ReadRequest};
 use super::read;
 use super::render::Renderer;
 use super::respond::{self, Response};
-use crate::local::events::{self, Events, Group, Shown};
+use crate::features::events::{self, Events, Group, Shown};
 use crate::metrics::Source;
 use crate::replica::handle::unix_time;
 use crate::replica::reading::read::Freshness;

@@ -4,7 +4,7 @@ use holdfast_proto::api::status::{Details, FieldCause, Status};
 use holdfast_proto::wire::Request;
 
 use super::options::Query;
-use crate::local::leases::Options;
+use crate::features::leases::Options;
 use crate::objects::patch::APPLY;
 use crate::objects::{FieldValidation, media_type};
 

@@ -11,11 +11,11 @@ use holdfast_proto::wire::{Credential, Failure, Reply};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::kept::{Kept, Unwritten};
 use super::permits::{Permit, Permits};
+use super::review::{self, Attributes};
 use crate::auth::Caller;
-use crate::serve::access::{self, Attributes};
 use crate::serve::upstream::Upstream;
+use crate::store::persisted::{Kept, Unwritten};
 
 const CALLERS_AT_ONCE: usize = 4;
 const MAX_UNFINISHED: usize = 64;
@@ -102,7 +102,7 @@ impl Authorizer {
         }
         let Attributes { verb, group, version, resource, namespace, name, .. } = attributes;
         let resource = Resource::new(group, version, resource);
-        match access::review(&self.upstream, &asker.credential, attributes).await {
+        match review::review(&self.upstream, &asker.credential, attributes).await {
             Ok(true) => {}
             Ok(false) => {
                 let why = format!("is forbidden: the cluster does not let this caller {verb} it in {namespace:?}");
@@ -179,7 +179,7 @@ impl Authorizer {
 
     async fn review(&self, permit: &Permit, credential: &Credential) -> Result<bool, Failure> {
         let is_held = self.permits.read().all().contains(permit);
-        access::review_of(&self.upstream, credential, &permit.attributes, is_held).await
+        review::review_of(&self.upstream, credential, &permit.attributes, is_held).await
     }
 
     /// Resolves once the verdicts are on disk, or have failed to get there.
@@ -218,7 +218,7 @@ impl Authorizer {
             };
             let has_token = self.upstream.replica.catalog().credential(&caller).is_some();
             if !(is_spared && has_token)
-                && access::recheck(&self.upstream, &caller, &permit.attributes).await == Ok(false)
+                && review::recheck(&self.upstream, &caller, &permit.attributes).await == Ok(false)
             {
                 self.watch_permits().iter().filter(|it| it.permit == permit).for_each(|it| it.withdrawn.cancel());
                 self.note(vec![(permit, false)]).await;

@@ -7,9 +7,9 @@ use super::Local;
 use super::events::Group;
 use super::leases::{self, Declared};
 use crate::auth::Caller;
+use crate::authz::review::Attributes;
 use crate::replica::reading::read::Read;
 use crate::replica::{Catalog, Replica};
-use crate::serve::access::Attributes;
 
 /// A review has no selectors, so a grant with any but a name is no right.
 fn of_grants(catalog: &Catalog, caller: &Caller) -> Vec<Attributes> {

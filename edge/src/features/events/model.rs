@@ -10,10 +10,10 @@ use super::group::Group;
 use super::hints::Hint;
 use super::queue::{Change, Queue, Serial, Waiting};
 use super::write::EventPatch;
-use crate::local::kept::Book;
 use crate::objects::Event;
 use crate::objects::patch::{Patch, STRATEGIC};
 use crate::store::ledger::Entry;
+use crate::store::persisted::Book;
 
 const NAMESPACE: &str = "default";
 const WRITER: &str = "edge";

@@ -13,8 +13,8 @@ use tokio::time::Instant;
 use super::shelf::{Notice, Shelf};
 use super::{Leases, row};
 use crate::auth;
-use crate::local::authorizer::{Allowed, Asker, WatchPermit};
-use crate::serve::access::Attributes;
+use crate::authz::authorizer::{Allowed, Asker, WatchPermit};
+use crate::authz::review::Attributes;
 use crate::serve::watch::{Event, WatchOptions};
 use crate::serve::watching::{BOOKMARK_INTERVAL, Sink, deadline};
 

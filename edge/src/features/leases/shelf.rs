@@ -9,9 +9,9 @@ use holdfast_proto::api::object::Header;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::{Details, FieldCause, Status};
 
-use crate::local::kept::Book;
 use crate::replica::reading::read::Freshness;
 use crate::store::ledger::Entry;
+use crate::store::persisted::Book;
 
 /// The keys of the entries. A lease's is followed by `namespace/name`, and has its JSON. This is a file format.
 const LEASE: &str = "lease/";

@@ -16,9 +16,9 @@ use super::group::{Group, MAX_EVENT};
 use super::hints::{HINT, Hint, Hints};
 use super::validation::validate;
 use super::write::EventPatch;
-use crate::local::kept::Book;
 use crate::objects::{Event, Metadata};
 use crate::store::ledger::Entry;
+use crate::store::persisted::Book;
 
 /// The keys of the entries. The first is followed by a serial number, and the second by a writer. This is a file format.
 const EVENT: &str = "event/";

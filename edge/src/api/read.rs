@@ -12,7 +12,7 @@ use super::list::List;
 use super::options::{self, ReadRequest};
 use super::render::{Renderer, error_event};
 use super::respond::{self, Response};
-use crate::local::events::Shown;
+use crate::features::events::Shown;
 use crate::metrics::Source;
 use crate::replica::reading::cursor::Cursor;
 use crate::serve::server::{Found, Query, Server};

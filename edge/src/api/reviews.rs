@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 
 use super::path::{self, Route};
 use crate::auth::Caller;
-use crate::local::rights::may_get;
+use crate::authz::review::{ACCESS_REVIEWS, Attributes};
+use crate::features::rights::may_get;
 use crate::objects::{self, Field, Kind, Layout};
-use crate::serve::access::{ACCESS_REVIEWS, Attributes};
 use crate::serve::server::Server;
 
 const RULES_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews";

@@ -18,13 +18,13 @@ use serde_json::json;
 
 use self::shelf::Shelf;
 use self::write::{Circumstances, Decision};
-use super::authorizer::{Allowed, Asker, Authorizer, Questions};
-use super::kept::{Kept, Unwritten};
+use crate::authz::authorizer::{Allowed, Asker, Authorizer, Questions};
+use crate::authz::review::{self, Attributes};
 use crate::data_dir::DataDir;
 use crate::objects::{Kind, Lease, Time};
 use crate::replica::handle::unix_time;
-use crate::serve::access::{self, Attributes};
 use crate::status;
+use crate::store::persisted::{Kept, Unwritten};
 
 pub use self::declared::{Declared, DeclaredList, Place};
 pub use self::watch::Watch;
@@ -78,7 +78,7 @@ impl Leases {
         for Declared { namespace, name } in &self.declared {
             let name = name.as_deref().unwrap_or_default();
             let get = Attributes::new("get", &resource(), namespace, name);
-            if access::review(&self.authorizer.upstream, &asker.credential, &get).await? {
+            if review::review(&self.authorizer.upstream, &asker.credential, &get).await? {
                 self.authorizer.learn(asker, &Questions::of_object(resource(), VERBS, namespace, name)).await?;
             }
         }

@@ -9,8 +9,8 @@ use holdfast_proto::api::status::Status;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::{Semaphore, watch};
 
+use super::ledger::{Entry, Ledger};
 use crate::data_dir::DataDir;
-use crate::store::ledger::{Entry, Ledger};
 
 /// The rules' side: what the entries add up to.
 pub trait Book: Default + Send + Sync + 'static {

@@ -348,7 +348,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::local::kept::Book;
+    use crate::store::persisted::Book;
 
     #[test]
     fn a_lease_that_was_stored_with_a_negative_year_can_be_updated_and_deleted() {

@@ -7,8 +7,8 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::upstream::Upstream;
 use crate::auth::Caller;
+use crate::serve::upstream::Upstream;
 
 pub const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 const MAX_REVIEW: usize = 64 << 10;

@@ -93,7 +93,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::local::leases::resource;
+    use crate::features::leases::resource;
 
     #[test]
     fn a_mistake_is_named() {

@@ -5,10 +5,10 @@ use holdfast_proto::wire::Request;
 
 use super::group::{Group, MAX_EVENT};
 use super::validation::validate;
+use crate::authz::review::Attributes;
 use crate::objects::patch::{Patch, PatchType, invalid_result};
 use crate::objects::validation::{MODIFIED, check_name, check_namespace, check_unversioned, parse_version};
 use crate::objects::{Body, Event, FieldValidation, Kind};
-use crate::serve::access::Attributes;
 use crate::serve::source::ObjectsPath;
 
 pub enum Action {

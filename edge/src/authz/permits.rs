@@ -5,10 +5,10 @@ use std::sync::Once;
 
 use serde::{Deserialize, Serialize};
 
-use super::kept::Book;
+use super::review::Attributes;
 use crate::auth::Caller;
-use crate::serve::access::Attributes;
 use crate::store::ledger::Entry;
+use crate::store::persisted::Book;
 
 const MAX_PERMITS: usize = 1024;
 
