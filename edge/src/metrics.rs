@@ -1,16 +1,13 @@
 //! The edge's metrics.
 
 use std::path::PathBuf;
-use std::sync::atomic::Ordering;
 
 use holdfast_common::connection::Traffic;
-use holdfast_common::metrics::{Labelled, add, render, traffic};
+use holdfast_common::metrics::{add, render, traffic};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-
-use crate::status;
 
 /// Where the answer to a read came from.
 #[derive(Clone, Copy)]
@@ -34,10 +31,9 @@ pub struct Metrics {
     replica_age: Gauge,
     store_bytes: Gauge,
     store_writable: Gauge,
-    events_waiting: Gauge,
-    events_dropped: Labelled,
     store: PathBuf,
-    registry: Registry,
+    /// Features add their own to it.
+    pub registry: Registry,
 }
 
 /// What is true at the moment of a scrape.
@@ -64,8 +60,6 @@ impl Metrics {
             ),
             store_bytes: add(&mut registry, "store_bytes", "The size of the store's files"),
             store_writable: add(&mut registry, "store_writable", "Whether the store can be written"),
-            events_waiting: add(&mut registry, "events_waiting", "Events that wait for the link"),
-            events_dropped: add(&mut registry, "events_dropped", "Events that will never arrive, by reason"),
             store,
             registry,
         }
@@ -86,12 +80,7 @@ impl Metrics {
         crate::store::size(&self.store)
     }
 
-    pub fn render(&self, levels: Levels, events: status::Events) -> String {
-        self.events_waiting.set(events.waiting as i64);
-        // They are counted on disk, so they outlast a restart.
-        for (reason, count) in [("overflow", events.overflowed), ("refused", events.refused)] {
-            self.events_dropped.get_or_create(&[("reason", reason)]).inner().store(count, Ordering::Relaxed);
-        }
+    pub fn render(&self, levels: Levels) -> String {
         self.link_up.set(levels.link_up.into());
         self.subscriptions.set(levels.subscriptions as i64);
         self.replica_age.set(levels.replica_age as i64);

@@ -5,17 +5,18 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::Context as _;
 use futures::FutureExt;
 use holdfast_common::tasks::Tasks;
 use holdfast_common::{process, relay};
 use sd_notify::NotifyState;
 
-use crate::api::{self, Metaserver};
+use crate::api::{self, Feature, Metaserver};
+use crate::authz::{Authorizer, PermitRefresher};
 use crate::controller;
 use crate::data_dir::DataDir;
-use crate::features::Local;
 use crate::features::leases::Declared;
+use crate::features::{self, Context};
 use crate::link::{Address, Dialer, Link, Membership, TokenSource};
 use crate::metrics::Metrics;
 use crate::node::{self, Node};
@@ -44,19 +45,18 @@ pub struct Settings {
 #[derive(Clone)]
 struct Erasure {
     data: DataDir,
-    local: Arc<Local>,
     replica: Replica,
-    node: Option<node::Records>,
+    permits: Arc<PermitRefresher>,
+    features: Vec<Arc<dyn Feature>>,
 }
 
 impl Erasure {
     async fn run(self) {
-        self.local.erase().await;
+        self.permits.erase().await;
         self.replica.carry_out(Command::EraseAll).await;
-        // After the replica, from which a node would fill them again.
-        match self.node {
-            Some(records) => records.erase().await,
-            None => node::Records::erase_files(&self.data),
+        // After the replica, from which they might fill their files again.
+        for feature in &self.features {
+            feature.erase().await;
         }
         self.data.erase_unfinished();
     }
@@ -78,44 +78,51 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let engine = Store::open(&path).and_then(Engine::new).with_context(|| format!("cannot use {}", path.display()))?;
     let numbers = engine.numbers();
     let replica = Replica::spawn(engine)?;
-    let metrics = Metrics::new(path);
+    let mut metrics = Metrics::new(path);
     let link = Link::new(numbers, metrics.traffic.clone(), metrics.connections.clone());
     let upstream = Upstream { replica: replica.clone(), link: link.clone() };
-    let local = Local::open(&data, upstream.clone(), settings.local_leases)?;
-    let mut erasure = Erasure { data: data.clone(), local: local.clone(), replica: replica.clone(), node: None };
+
+    let mut tasks = Tasks::default();
+    let authorizer = Authorizer::open(&data, upstream.clone())?;
+    let context = Context { data: &data, authorizer: &authorizer, tasks: &mut tasks, metrics: &mut metrics.registry };
+    let mut features = features::start(context, settings.local_leases)?;
+    let permit_users = features.iter().filter_map(|feature| feature.clone().as_permit_user()).collect();
+    let permits = PermitRefresher::start(authorizer, permit_users, &mut tasks);
+    let erasure_of = |features: &[Arc<dyn Feature>]| Erasure {
+        data: data.clone(),
+        replica: replica.clone(),
+        permits: permits.clone(),
+        features: features.iter().cloned().chain([Arc::new(node::Leftovers(data.clone())) as _]).collect(),
+    };
     if !membership.as_ref().is_ok_and(Membership::has_joined) {
         // The edge may have stopped between being revoked and acting on it.
-        erasure.clone().run().await;
+        erasure_of(&features).run().await;
     }
     let membership = membership?;
 
-    let mut tasks = Tasks::default();
-    let (mut extension, mut shortcut, mut tunnels, mut secure) = (None, None, None, None);
+    let mut extension = None;
+    let mut tunnels = None;
+    let mut secure = None;
     if let Some(listener) = tls_listener {
-        let parts = Node::build(
-            &settings.node_name,
-            listener.local_addr()?,
-            &settings.node,
-            upstream.clone(),
-            &data,
-            &mut tasks,
-        )
-        .await?;
-        extension = Some(parts.extension);
-        shortcut = parts.shortcut;
-        tunnels = Some(parts.tunnels);
-        erasure.node = Some(parts.records);
-        secure = Some((listener, Arc::new(parts.tls).into()));
+        let address = listener.local_addr()?;
+        let node =
+            Node::build(&settings.node_name, address, &settings.node, upstream.clone(), &data, &mut tasks).await?;
+        features.extend(node.features);
+        extension = Some(node.extension);
+        tunnels = Some(node.tunnels);
+        secure = Some((listener, Arc::new(node.tls).into()));
     }
-    let eraser = Box::new(move || erasure.clone().run().boxed());
-    let mut dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone(), eraser);
-    dialer.tunnels = tunnels;
     if extension.is_none() || !settings.node.has_local_view {
         replica.carry_out(Command::Derive(None)).await;
     }
+    let erasure = erasure_of(&features);
+    let eraser = Box::new(move || erasure.clone().run().boxed());
+    let mut dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone(), eraser);
+    dialer.tunnels = tunnels;
+
     let pins: Vec<_> = settings.pins.into_iter().map(|pin| Arc::new(Pinned::new(pin, &replica.catalog()))).collect();
-    let metaserver =
-        Arc::new(Metaserver::new(Server::new(upstream, extension), local.clone(), shortcut, metrics, pins.clone()));
+    let server = Server::new(upstream, extension);
+    let metaserver = Arc::new(Metaserver::new(server, features, permits, metrics, pins.clone()));
     tracing::info!(address = %listener.local_addr()?, tls = settings.tls_listen.map(display), "the metaserver listens");
     tasks.spawn("listener", (metaserver.clone(), listener), |(it, listener)| api::serve(it, listener, None).boxed());
     if let Some((listener, tls)) = secure {
@@ -123,7 +130,6 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         tasks.spawn("TLS listener", state, |(it, listener, tls)| api::serve(it, listener, Some(tls)).boxed());
     }
     tasks.spawn("systemd", replica.clone(), |replica| notify_systemd(replica).boxed());
-    local.start(&mut tasks);
     for pin in pins {
         controller::spawn(&mut tasks, &link, PinController::new(pin, replica.clone(), link.clone()));
     }

@@ -91,17 +91,13 @@ pub fn respond(answer: Answer<Reply>) -> Response {
     }
 }
 
-/// As [`respond`], for a request that may have been upgraded.
-pub fn respond_to(head: &Parts, answer: Answer<Reply>) -> Response {
-    match (answer, head.extensions.get::<OnUpgrade>()) {
-        (Answer::Forwarded(mut reply), Some(client)) if reply.code == 101 => {
-            let mut response = respond::empty(StatusCode::SWITCHING_PROTOCOLS);
-            add_headers(&mut response, std::mem::take(&mut reply.headers));
-            relay::join(client.clone(), reply.into_pipe(), relay::Upgraded::of(response.headers()));
-            response
-        }
-        (answer, _) => respond(answer),
-    }
+/// Passes on the reply to a request that may have been upgraded.
+pub fn respond_to(head: &Parts, mut reply: Forwarded) -> Response {
+    let Some(client) = head.extensions.get::<OnUpgrade>().filter(|_| reply.code == 101) else { return stream(reply) };
+    let mut response = respond::empty(StatusCode::SWITCHING_PROTOCOLS);
+    add_headers(&mut response, std::mem::take(&mut reply.headers));
+    relay::join(client.clone(), reply.into_pipe(), relay::Upgraded::of(response.headers()));
+    response
 }
 
 pub fn stream(mut reply: Forwarded) -> Response {

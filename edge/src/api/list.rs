@@ -3,42 +3,53 @@
 use std::io;
 use std::sync::Arc;
 
+use holdfast_proto::api::object::Record;
+
 use super::options::{self, ReadRequest};
 use super::render::{PageEnd, Renderer};
 use super::respond::{self, Response};
-use crate::features::events::Shown;
 use crate::replica::Replica;
 use crate::replica::reading::cursor::{Cursor, Scan};
 use crate::serve::unread::Pieces;
 use crate::store;
 
+/// Objects that only this device has, and that a read shows with the replica's.
+pub trait Overlay: Send + Sync {
+    /// Gives them in the order in which they are shown.
+    fn records(&self) -> Box<dyn Iterator<Item = Record<'_>> + '_>;
+
+    /// Whether a stored object is an older copy of one of them.
+    fn replaces(&self, stored: Record<'_>) -> bool;
+}
+
 pub struct List {
     cursor: Cursor,
     scan: Scan,
     renderer: Renderer,
-    waiting: Arc<Shown>,
+    overlay: Option<Arc<dyn Overlay>>,
 }
 
 impl List {
-    /// The Events that are `waiting` come first, whatever the limit.
+    /// The objects of `overlay` come first, whatever the limit.
     pub fn new(
         cursor: Cursor,
         mut renderer: Renderer,
         request: &ReadRequest,
-        waiting: Arc<Shown>,
+        overlay: Option<Arc<dyn Overlay>>,
     ) -> store::Result<Self> {
         renderer.begin_list(request.limit.is_none().then_some(cursor.version));
-        if request.start.is_none() {
-            waiting.records().try_for_each(|record| renderer.item(record))?;
+        if let Some(overlay) = overlay.as_ref().filter(|_| request.start.is_none()) {
+            overlay.records().try_for_each(|record| renderer.item(record))?;
         }
         let mut scan = cursor.scan(request.start.clone(), request.limit)?;
         scan.left = scan.left.or(request.left);
-        Ok(Self { scan, cursor, renderer, waiting })
+        Ok(Self { scan, cursor, renderer, overlay })
     }
 
     fn next(&mut self) -> store::Result<Vec<u8>> {
-        let Self { cursor, scan, renderer, waiting } = self;
-        cursor.list(scan, |record| if waiting.replaces(record) { Ok(()) } else { Ok(renderer.item(record)?) })?;
+        let Self { cursor, scan, renderer, overlay } = self;
+        let is_replaced = |record: Record<'_>| overlay.as_ref().is_some_and(|overlay| overlay.replaces(record));
+        cursor.list(scan, |record| if is_replaced(record) { Ok(()) } else { Ok(renderer.item(record)?) })?;
         if scan.done {
             let mut page_end = None;
             if cursor.has_more(scan)? {

@@ -1,23 +1,30 @@
-//! The metaserver's HTTP: listeners, parsing and rendering. It translates; what answers a request is in `serve/`.
+//! The metaserver's HTTP: listeners, parsing, the order of handlers, and rendering.
+//!
+//! A request is parsed once (`request`). `router` offers it to each [`Feature`], then to the replica, and at last
+//! forwards it. The rules of a read are in `serve/`.
 
 pub mod accept;
 mod credential;
-mod events;
-mod forward;
+mod feature;
+pub mod forward;
 mod guard;
-mod leases;
 mod list;
 mod listen;
-mod options;
+pub mod options;
 mod path;
-mod read;
-mod render;
-mod respond;
+pub mod read;
+pub mod render;
+mod request;
+pub mod respond;
 mod reviews;
+mod rights;
 mod router;
 mod websocket;
-mod write_options;
+pub mod write_options;
 
+pub use self::feature::{Feature, Handled};
+pub use self::list::Overlay;
 pub use self::listen::serve;
+pub use self::request::{ApiRequest, RequestInfo, Subresource};
 pub use self::respond::Response;
-pub use self::router::{Metaserver, Shortcut};
+pub use self::router::Metaserver;

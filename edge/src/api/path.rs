@@ -1,4 +1,4 @@
-//! What a GET's path asks for.
+//! What a path asks for.
 
 use holdfast_proto::api::scope::Resource;
 use percent_encoding::percent_decode_str;
@@ -15,19 +15,21 @@ pub enum Route {
     Discovery(Document),
     OpenApi,
     Objects(ObjectsPath),
+    /// Of one object in a namespace.
+    Subresource(ObjectsPath, String),
     /// Only the apiserver can answer it.
     Other,
 }
 
-pub fn route(path: &str) -> Route {
-    let Ok(decoded) = percent_decode_str(path).decode_utf8() else { return Route::Other };
-    route_decoded(decoded.strip_suffix('/').unwrap_or(&decoded))
-}
-
-/// As the apiserver reads a path: it takes any number of slashes at the end.
-pub fn route_leniently(path: &str) -> Route {
-    let Ok(decoded) = percent_decode_str(path).decode_utf8() else { return Route::Other };
-    route_decoded(decoded.trim_end_matches('/'))
+/// Reads a path as the apiserver does. Also gives whether it ends in more than one slash.
+pub fn route(path: &str) -> (Route, bool) {
+    let Ok(decoded) = percent_decode_str(path).decode_utf8() else { return (Route::Other, false) };
+    let trimmed = decoded.trim_end_matches('/');
+    match route_decoded(trimmed) {
+        // Its names go into other paths, so only their plain spelling is taken.
+        Route::Subresource(..) if trimmed != path => (Route::Other, false),
+        route => (route, decoded.ends_with("//")),
+    }
 }
 
 fn route_decoded(path: &str) -> Route {
@@ -61,16 +63,23 @@ fn objects(group: &str, version: &str, segments: &[&str]) -> Route {
         ["watch", rest @ ..] => (true, rest),
         all => (false, all),
     };
-    let (namespace, plural, name) = match *segments {
-        ["namespaces", _, "status" | "finalize", ..] | ["proxy", ..] => return Route::Other,
-        ["namespaces", namespace, plural] => (Some(namespace), plural, None),
-        ["namespaces", namespace, plural, name] => (Some(namespace), plural, Some(name)),
-        [plural] => (None, plural, None),
-        [plural, name] => (None, plural, Some(name)),
-        _ => return Route::Other,
+    let path = |namespace: Option<&str>, plural, name: Option<&str>| ObjectsPath {
+        resource: Resource::new(group, version, plural),
+        namespace: namespace.map(Into::into),
+        name: name.map(Into::into),
+        watch,
     };
-    let resource = Resource::new(group, version, plural);
-    Route::Objects(ObjectsPath { resource, namespace: namespace.map(Into::into), name: name.map(Into::into), watch })
+    match *segments {
+        ["namespaces", _, "status" | "finalize", ..] | ["proxy", ..] => Route::Other,
+        ["namespaces", namespace, plural] => Route::Objects(path(Some(namespace), plural, None)),
+        ["namespaces", namespace, plural, name] => Route::Objects(path(Some(namespace), plural, Some(name))),
+        ["namespaces", namespace, plural, name, subresource] if !watch => {
+            Route::Subresource(path(Some(namespace), plural, Some(name)), subresource.into())
+        }
+        [plural] => Route::Objects(path(None, plural, None)),
+        [plural, name] => Route::Objects(path(None, plural, Some(name))),
+        _ => Route::Other,
+    }
 }
 
 #[cfg(test)]
@@ -91,9 +100,9 @@ mod tests {
             accept in "(application/json|\\*/\\*|\\PC{0,5})(;(as|q|v|g)=\\PC{0,4}){0,3}",
         ) {
             let _ = accept::negotiate(&accept, Default::default());
-            if let Route::Objects(objects) = route(&path) && let Ok(request) = options::parse(&objects, &query, "", 34) {
+            if let Route::Objects(objects) = route(&path).0 && let Ok(request) = options::parse(&objects, &query, "", 34) {
                 let target = request.scope.list_target(&[]);
-                let Route::Objects(again) = route(target.split('?').next().unwrap()) else { panic!("{target}") };
+                let Route::Objects(again) = route(target.split('?').next().unwrap()).0 else { panic!("{target}") };
                 prop_assert_eq!((again.resource, again.namespace), (objects.resource, objects.namespace));
             }
         }

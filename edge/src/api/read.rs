@@ -8,11 +8,10 @@ use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Reply, Request, Verb};
 
 use super::forward;
-use super::list::List;
+use super::list::{List, Overlay};
 use super::options::{self, ReadRequest};
 use super::render::{Renderer, error_event};
 use super::respond::{self, Response};
-use crate::features::events::Shown;
 use crate::metrics::Source;
 use crate::replica::reading::cursor::Cursor;
 use crate::serve::server::{Found, Query, Server};
@@ -20,17 +19,17 @@ use crate::serve::source::{self, Choice, ObjectsPath};
 use crate::serve::upstream::Answer;
 use crate::store;
 
-/// `waiting` are the Events of its scope that wait on this device.
+/// Answers a read from the replica, or else from the cloud. `overlay` is shown only with the replica's answer.
 pub async fn answer(
     server: &Arc<Server>,
     for_apiserver: Request,
-    path: ObjectsPath,
-    waiting: Arc<Shown>,
+    path: &ObjectsPath,
+    overlay: Option<Arc<dyn Overlay>>,
 ) -> Result<Response, Reply> {
     let discovery = server.upstream.replica.catalog().discovery.clone();
     let (options, minor) = (for_apiserver.split_target().1, discovery.minor_version.unwrap_or(u32::MAX));
-    let parsed = options::parse(&path, options, &for_apiserver.accept, minor);
-    let choice = source::choose(&server.upstream.replica.catalog(), &path, parsed);
+    let parsed = options::parse(path, options, &for_apiserver.accept, minor);
+    let choice = source::choose(&server.upstream.replica.catalog(), path, parsed);
     let request = match choice {
         Choice::Replica(request) => request,
         Choice::Apiserver { offline } => {
@@ -40,7 +39,7 @@ pub async fn answer(
     };
     let (verb, writer) = (request.verb, server.clone());
     let query = Query { verb, scope: request.scope.clone().into(), freshness: request.freshness };
-    match server.read(query, for_apiserver, move |found| write(&writer, &request, &waiting, found)).await {
+    match server.read(query, for_apiserver, move |found| write(&writer, &request, overlay.clone(), found)).await {
         Ok(Answer::Own(response)) => Ok(response),
         Ok(Answer::Forwarded(forwarded)) => Ok(forward::stream(forwarded)),
         // A watch that is too old is a 200 with one event.
@@ -54,14 +53,14 @@ pub async fn answer(
 fn write(
     server: &Server,
     request: &ReadRequest,
-    waiting: &Arc<Shown>,
+    overlay: Option<Arc<dyn Overlay>>,
     Found { read, cursor, view, warnings }: Found<'_>,
 ) -> store::Result<Response> {
     let renderer = Renderer::new(request.shape, cursor.subscription.kinds.clone(), view);
     let mut response = match request.verb {
-        Verb::Get => get(&cursor, renderer, waiting)?,
+        Verb::Get => get(&cursor, renderer, overlay.as_deref())?,
         Verb::List => {
-            let list = List::new(cursor, renderer, request, waiting.clone())?;
+            let list = List::new(cursor, renderer, request, overlay)?;
             list.respond(server.upstream.replica.clone(), server.unread.pieces_for(&read.caller))?
         }
         Verb::Watch => match server.watch(read, cursor, request.watch, renderer)? {
@@ -74,9 +73,9 @@ fn write(
     Ok(response)
 }
 
-fn get(cursor: &Cursor, mut renderer: Renderer, waiting: &Shown) -> store::Result<Response> {
-    let waiting = waiting.records().next().map(|record| record.join().into());
-    let Some(record) = waiting.or(cursor.get()?) else {
+fn get(cursor: &Cursor, mut renderer: Renderer, overlay: Option<&dyn Overlay>) -> store::Result<Response> {
+    let local = overlay.and_then(|overlay| overlay.records().next()).map(|record| record.join().into());
+    let Some(record) = local.or(cursor.get()?) else {
         let not_found = Status::not_found(&cursor.scope.resource, cursor.scope.name().unwrap_or_default());
         return Ok(respond::reply(not_found.into()));
     };

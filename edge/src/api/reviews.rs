@@ -5,18 +5,19 @@ use std::sync::Arc;
 
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Reply, Request};
+use http::Method;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::path::{self, Route};
-use crate::auth::Caller;
-use crate::authz::review::{ACCESS_REVIEWS, Attributes};
-use crate::features::rights::may_get;
+use super::feature::Feature;
+use super::path::Route;
+use super::request::{ApiRequest, RequestInfo};
+use super::rights::{ACCESS_REVIEWS, AUTHORIZATION, RULES_REVIEWS, may_get, rights_of};
+use crate::authz::Attributes;
 use crate::objects::{self, Field, Kind, Layout};
 use crate::serve::server::Server;
 
-const RULES_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews";
 const MAX_QUESTION: usize = 16 << 10;
 const MAX_REPLY: usize = 4 << 20;
 
@@ -71,26 +72,27 @@ impl Kind for RulesReview {
     const LAYOUT: Layout = &[(2, Field::Message(&[]))];
 }
 
-pub fn is_review(request: &Request) -> bool {
-    request.method == "POST"
-        && request.body.len() <= MAX_QUESTION
-        && [ACCESS_REVIEWS, RULES_REVIEWS].contains(&request.split_target().0)
+/// Whether it is a question that the edge can answer offline.
+pub fn is_review(ApiRequest { info, wire, .. }: &ApiRequest<'_>) -> bool {
+    let is_of_reviews = [ACCESS_REVIEWS, RULES_REVIEWS].iter().any(|plural| info.is_collection(AUTHORIZATION, plural));
+    wire.method == "POST" && wire.body.len() <= MAX_QUESTION && is_of_reviews
 }
 
 /// A review changes nothing, so it falls back as soon as a read does.
 pub async fn answer(
     server: &Arc<Server>,
-    request: Request,
-    rights_of: impl Fn(&Caller) -> Vec<Attributes>,
+    features: &[Arc<dyn Feature>],
+    request: &ApiRequest<'_>,
 ) -> Result<Reply, Reply> {
-    let why = match server.upstream.fetch(request.clone(), MAX_REPLY).await {
+    let why = match server.upstream.fetch(request.wire.clone(), MAX_REPLY).await {
         Err(why) if why.is_unavailable() => why,
         answered => return answered.map_err(|why| why.into_reply()),
     };
-    let caller = server.identify_promptly(&request.credential.clone().unwrap_or_default()).await?;
-    let (rights, Request { content_type, body, .. }) = (rights_of(&caller), &request);
+    let caller = server.identify_promptly(&request.credential).await?;
+    let rights = rights_of(&server.upstream.replica.catalog(), features, &caller);
+    let Request { content_type, body, .. } = &request.wire;
     let reason = |verdict: &str| format!("holdfast: this edge is offline ({:.300}), and {verdict}", why.message());
-    if request.split_target().0 == RULES_REVIEWS {
+    if request.info.is_collection(AUTHORIZATION, RULES_REVIEWS) {
         let review = objects::decode::<RulesReview>(content_type, body)?.object;
         let error = reason("this is only what it allows meanwhile");
         let rules = rules_in(&rights, &review.spec.namespace);
@@ -104,7 +106,8 @@ pub async fn answer(
             rights.iter().any(|right| right.covers(asked)) || may_get(&server.upstream.replica, &caller, asked).await
         }
         (None, Some(PathAttributes { path, verb })) => {
-            verb == "get" && matches!(path::route(path), Route::Health | Route::Discovery(_))
+            verb == "get"
+                && matches!(RequestInfo::parse(&Method::GET, path, "").route, Route::Health | Route::Discovery(_))
         }
         _ => return Err(Status::new(422, "Invalid", "give resourceAttributes or nonResourceAttributes").into()),
     };

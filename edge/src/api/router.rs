@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::future::BoxFuture;
 use holdfast_proto::wire::{self, Credential, Reply, Verb, aggregated_name};
 use http::header::LOCATION;
 use http::request::Parts;
@@ -11,69 +10,52 @@ use http::{Method, Request};
 use hyper::body::{Body, Incoming};
 
 use super::accept::{DiscoveryShape, negotiate_discovery};
+use super::feature::Feature;
 use super::forward::{self, Bodies};
 use super::options::{self, not_acceptable};
-use super::path::{self, Route};
+use super::path::Route;
+use super::request::{ApiRequest, RequestInfo};
 use super::respond::{self, Response};
-use super::{credential, events, guard, leases, read, reviews, websocket, write_options};
-use crate::auth::{Caller, Door};
-use crate::authz::review::Attributes;
-use crate::features::events::{Group, Write};
-use crate::features::{Asker, Local};
+use super::{credential, guard, read, reviews, websocket};
+use crate::auth::Door;
+use crate::authz::{Asker, PermitRefresher};
 use crate::metrics::{Metrics, Source};
 use crate::pin::Pinned;
 use crate::serve::documents::{self, Document, OpenApi};
 use crate::serve::report;
 use crate::serve::server::Server;
-use crate::serve::source::ObjectsPath;
 
-/// Answers some requests on this device that would otherwise be forwarded.
-pub trait Shortcut: Send + Sync {
-    /// With `None` it is forwarded after all.
-    fn answer<'a>(
-        &'a self,
-        server: &'a Server,
-        head: &'a Parts,
-        credential: &'a Credential,
-    ) -> BoxFuture<'a, Result<Option<Response>, Reply>>;
-
-    /// What it lets a caller do while the link is down.
-    fn rights_of(&self, caller: &Caller) -> Vec<Attributes>;
-}
-
+/// Answers the requests of both listeners.
 pub struct Metaserver {
     server: Arc<Server>,
-    local: Arc<Local>,
-    shortcut: Option<Arc<dyn Shortcut>>,
+    features: Vec<Arc<dyn Feature>>,
+    permits: Arc<PermitRefresher>,
     metrics: Metrics,
     pins: Vec<Arc<Pinned>>,
     bodies: Bodies,
 }
 
 impl Metaserver {
+    /// `features` get each request in their order.
     pub fn new(
         server: Server,
-        local: Arc<Local>,
-        shortcut: Option<Arc<dyn Shortcut>>,
+        features: Vec<Arc<dyn Feature>>,
+        permits: Arc<PermitRefresher>,
         metrics: Metrics,
         pins: Vec<Arc<Pinned>>,
     ) -> Self {
-        Self { server: server.into(), local, shortcut, metrics, pins, bodies: Bodies::default() }
+        Self { server: server.into(), features, permits, metrics, pins, bodies: Bodies::default() }
     }
 
     pub(super) async fn handle(self: Arc<Self>, request: Request<Incoming>, door: Door) -> Response {
         let (head, body) = request.into_parts();
-        let route = match (&head.method, path::route(head.uri.path())) {
-            (&Method::GET, route) | (&Method::HEAD, route @ (Route::Health | Route::Metrics | Route::Status)) => route,
-            _ => Route::Other,
-        };
-        let is_read = matches!(route, Route::Objects(_));
-        let mut response = self.route(route, door, &head, body).await.unwrap_or_else(respond::reply);
+        let info = RequestInfo::parse(&head.method, head.uri.path(), head.uri.query().unwrap_or_default());
+        let mut response = self.route(&info, door, &head, body).await.unwrap_or_else(respond::reply);
         // A write has had its effect by now, and no other client may keep the one with a certificate from its answers.
         if head.method == Method::GET && door != Door::Certified {
             response = self.admit(response);
         }
-        if is_read {
+        if info.read().is_some() {
             self.metrics.count_read(response.extensions().get().copied().unwrap_or(Source::Refused), response.status());
         }
         response
@@ -88,100 +70,84 @@ impl Metaserver {
         }
     }
 
-    async fn route(&self, route: Route, door: Door, head: &Parts, body: Incoming) -> Result<Response, Reply> {
-        let is_websocket = matches!(route, Route::Objects(_) | Route::Other) && websocket::is_asked_for(head);
+    async fn route(&self, info: &RequestInfo, door: Door, head: &Parts, body: Incoming) -> Result<Response, Reply> {
+        let may_upgrade = matches!(info.route, Route::Objects(_) | Route::Subresource(..) | Route::Other);
+        let is_websocket = may_upgrade && websocket::is_asked_for(head);
         if door == Door::Plain {
             guard::check_plain(head, is_websocket)?;
         }
         guard::check(head)?;
         let credential = credential::of(head, door);
-        match route {
-            Route::Health => Ok(respond::reply(Reply::text(200, "ok"))),
-            Route::Metrics if credential == Ok(Credential::EDGE) => Ok(self.metrics()),
-            Route::Status if credential == Ok(Credential::EDGE) => Ok(self.status().await),
-            Route::Discovery(document) => self.discovery(head, credential?, document).await,
-            Route::OpenApi => self.openapi(head, credential?).await,
-            Route::Objects(path) => {
+        match (&info.route, info.read()) {
+            (Route::Health, _) => Ok(respond::reply(Reply::text(200, "ok"))),
+            (Route::Metrics, _) if credential == Ok(Credential::EDGE) => Ok(self.metrics()),
+            (Route::Status, _) if credential == Ok(Credential::EDGE) => Ok(self.status().await),
+            (Route::Discovery(document), _) => self.discovery(head, credential?, document).await,
+            (Route::OpenApi, _) => self.openapi(head, credential?).await,
+            (_, Some(path)) => {
+                let credential = credential?;
+                let wire = forward::request(head, credential.clone(), Bytes::new());
+                let response = self.answer(ApiRequest { head, info, credential, wire }).await?;
                 // As at the apiserver, a get or a list leaves the offer of a WebSocket aside.
-                let upgrades =
-                    is_websocket && options::verb(&path, head.uri.query().unwrap_or_default()) == Verb::Watch;
-                let response = self.read(head, credential?, path).await?;
-                Ok(if upgrades && response.status().is_success() {
-                    websocket::accept(head, response)?
-                } else {
-                    response
-                })
+                let is_watch = || options::verb(path, head.uri.query().unwrap_or_default()) == Verb::Watch;
+                let upgrades = is_websocket && is_watch() && response.status().is_success();
+                Ok(if upgrades { websocket::accept(head, response)? } else { response })
             }
-            _ => self.pass_on(head, credential?, body).await,
+            (_, None) => {
+                let credential = credential?;
+                let (body, _room) = self.bodies.read(body).await?;
+                let upgrade = forward::upgrade(head);
+                let plain = forward::request(head, credential.clone(), body);
+                let wire = wire::Request { streamed: upgrade.is_some(), upgrade, ..plain };
+                self.answer(ApiRequest { head, info, credential, wire }).await
+            }
         }
     }
 
-    async fn read(&self, head: &Parts, credential: Credential, path: ObjectsPath) -> Result<Response, Reply> {
-        let request = forward::request(head, credential.clone(), Bytes::new());
-        let (Self { server, local, .. }, namespace) = (self, path.namespace.clone());
-        let of_leases = leases::answer(server, &local.leases, &path, &request).await.transpose();
-        let answer = match (of_leases, Group::of(&path.resource)) {
-            (Some(answer), _) => answer,
-            (None, Some(group)) => events::answer(server, &local.events, (head, request), path, group).await,
-            (None, None) => read::answer(server, request, path, Arc::default()).await,
-        };
-        self.meet(credential, namespace.as_deref());
-        answer
-    }
-
-    fn meet(&self, credential: Credential, namespace: Option<&str>) {
-        if let Some(caller) = self.server.known(&credential) {
-            self.local.meet(Asker { caller, credential }, namespace);
+    /// Offers the request to each handler: the features, the access reviews, the replica, and at last the cloud.
+    async fn answer(&self, request: ApiRequest<'_>) -> Result<Response, Reply> {
+        for feature in &self.features {
+            if let Some(answer) = feature.handle(&self.server, &request).await.transpose() {
+                self.prefetch_permits(request.info, request.credential.clone());
+                return answer;
+            }
         }
-    }
-
-    async fn pass_on(&self, head: &Parts, credential: Credential, body: Incoming) -> Result<Response, Reply> {
-        let (body, _room) = self.bodies.read(body).await?;
-        if let Some(shortcut) = &self.shortcut
-            && let Some(response) = shortcut.answer(&self.server, head, &credential).await?
-        {
-            return Ok(response);
-        }
-        let upgrade = forward::upgrade(head);
-        let request =
-            wire::Request { streamed: upgrade.is_some(), upgrade, ..forward::request(head, credential, body) };
         if reviews::is_review(&request) {
-            return reviews::answer(&self.server, request, |caller| self.rights_of(caller)).await.map(respond::reply);
+            return reviews::answer(&self.server, &self.features, &request).await.map(respond::reply);
         }
-        // No spelling of its path may take a local lease to the cluster.
-        if let Route::Objects(path) = path::route_leniently(head.uri.path()) {
-            if let Some(response) = leases::answer(&self.server, &self.local.leases, &path, &request).await? {
-                return Ok(response);
-            }
-            let field_validation = write_options::parse(&request, None).map(|options| options.field_validation);
-            if let Some(write) = Write::recognize(&path, &request, field_validation) {
-                let credential = request.credential.clone().unwrap_or_default();
-                let written = self.local.events.write(&self.server, write, request).await;
-                self.meet(credential, path.namespace.as_deref());
-                return written.map(forward::respond);
-            }
+        let ApiRequest { head, info, credential, wire } = request;
+        if let Some(path) = info.read() {
+            let answer = read::answer(&self.server, wire, path, None).await;
+            self.prefetch_permits(info, credential);
+            return answer;
         }
-        Ok(forward::respond_to(head, self.server.pass_on(request).await?))
+        Ok(forward::respond_to(head, self.server.upstream.forward_or(wire, None).await?))
     }
 
-    fn rights_of(&self, caller: &Caller) -> Vec<Attributes> {
-        let of_shortcut = self.shortcut.iter().flat_map(|shortcut| shortcut.rights_of(caller));
-        of_shortcut.chain(self.local.rights_of(caller)).collect()
+    /// A caller that the edge answers for will also want its leases and its Events in an outage.
+    fn prefetch_permits(&self, info: &RequestInfo, credential: Credential) {
+        if let Some(path) = info.objects()
+            && let Some(caller) = self.server.known(&credential)
+        {
+            self.permits.prefetch(Asker { caller, credential }, path.namespace.as_deref());
+        }
     }
 
     fn metrics(&self) -> Response {
-        let text = self.metrics.render(report::levels(&self.server.upstream), self.local.events.status());
+        self.features.iter().for_each(|feature| feature.update_metrics());
+        let text = self.metrics.render(report::levels(&self.server.upstream));
         respond::reply(Reply { content_type: holdfast_common::metrics::CONTENT_TYPE.into(), ..Reply::text(200, text) })
     }
 
     async fn status(&self) -> Response {
         let mut status = report::status(&self.server.upstream, self.pins.clone(), self.metrics.store_bytes()).await;
-        status.node = self.server.node_status().await;
-        (status.local_leases, status.events) = (self.local.leases.status(), self.local.events.status());
+        for feature in &self.features {
+            feature.add_status(&mut status).await;
+        }
         respond::json(serde_json::to_vec(&status).unwrap_or_default())
     }
 
-    async fn discovery(&self, head: &Parts, credential: Credential, document: Document) -> Result<Response, Reply> {
+    async fn discovery(&self, head: &Parts, credential: Credential, document: &Document) -> Result<Response, Reply> {
         self.server.identify(&credential).await?;
         let (request, path) = (forward::request(head, credential, Bytes::new()), &document.path);
         let name = match negotiate_discovery(&request.accept, path == "/api" || path == "/apis") {
@@ -191,7 +157,7 @@ impl Metaserver {
             }
             _ => path.clone(),
         };
-        documents::discovery(&self.server.upstream, document, &name, request).await.map(forward::respond)
+        documents::discovery(&self.server.upstream, document.clone(), &name, request).await.map(forward::respond)
     }
 
     async fn openapi(&self, head: &Parts, credential: Credential) -> Result<Response, Reply> {

@@ -4,14 +4,22 @@ use holdfast_proto::api::status::{Details, FieldCause, Status};
 use holdfast_proto::wire::Request;
 
 use super::options::Query;
-use crate::features::leases::Options;
 use crate::objects::patch::APPLY;
 use crate::objects::{FieldValidation, media_type};
 
 const MAX_MANAGER: usize = 128;
 
-/// `dry_run` is that of a delete's body.
-pub fn parse(request: &Request, dry_run: Option<&str>) -> Result<Options, Status> {
+/// What the query of a write asks for.
+#[derive(Default)]
+pub struct WriteOptions {
+    pub manager: String,
+    pub is_forced: bool,
+    pub is_dry_run: bool,
+    pub field_validation: FieldValidation,
+}
+
+/// Parses the query. `dry_run` is that of a delete's body.
+pub fn parse(request: &Request, dry_run: Option<&str>) -> Result<WriteOptions, Status> {
     let query = Query::new(request.split_target().1);
     let invalid = |reason: &str, field: &str, message: &str| {
         let kind = match request.method.as_str() {
@@ -50,7 +58,7 @@ pub fn parse(request: &Request, dry_run: Option<&str>) -> Result<Options, Status
         _ => return invalid("NotSupported", "fieldValidation", "Unsupported value: use Ignore, Strict or Warn"),
     };
     let program = request.user_agent.split('/').next().filter(|it| !it.is_empty()).unwrap_or("unknown");
-    Ok(Options {
+    Ok(WriteOptions {
         manager: (if manager.is_empty() { program } else { manager }).chars().take(MAX_MANAGER).collect(),
         is_forced: query.flag("force") == Some(true),
         is_dry_run: dry_run.is_some(),

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::permits::{Permit, Permits};
 use super::review::{self, Attributes};
 use crate::auth::Caller;
+use crate::data_dir::DataDir;
 use crate::serve::upstream::Upstream;
 use crate::store::persisted::{Kept, Unwritten};
 
@@ -81,8 +82,15 @@ pub struct Authorizer {
 }
 
 impl Authorizer {
-    pub fn new(upstream: Upstream, permits: Arc<Kept<Permits>>) -> Self {
-        Self { upstream, permits, unfinished: Arc::default(), watch_permits: Arc::default() }
+    /// Opens the ledger of permits.
+    pub fn open(data: &DataDir, upstream: Upstream) -> anyhow::Result<Self> {
+        Ok(Self { upstream, permits: Kept::open(data)?, unfinished: Arc::default(), watch_permits: Arc::default() })
+    }
+
+    /// What a caller's permits allow on a resource, in any group.
+    pub fn rights_of(&self, caller: &Caller, plural: &str) -> Vec<Attributes> {
+        let permits = self.permits.read();
+        permits.of(caller).map(|permit| &permit.attributes).filter(|it| it.resource == plural).cloned().collect()
     }
 
     pub fn allows(&self, caller: &Caller, attributes: &Attributes) -> bool {

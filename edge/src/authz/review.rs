@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::auth::Caller;
 use crate::serve::upstream::Upstream;
 
-pub const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
+const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 const MAX_REVIEW: usize = 64 << 10;
 
 /// What a request asks to do, as a review has it. An empty namespace or name stands for all.

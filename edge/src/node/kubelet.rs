@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::Context;
 use holdfast_common::relay::{self, Socket};
 use holdfast_common::tls::{self, Authority};
-use holdfast_proto::wire::{Credential, Failure, Reply, Request};
+use holdfast_proto::wire::{Credential, Failure, Reply};
 use parking_lot::Mutex;
 use prost::Message;
 use serde::Deserialize;
@@ -20,11 +20,11 @@ use tokio::sync::Semaphore;
 use tokio_rustls::client::TlsStream;
 
 use super::certificates::Client;
+use crate::api::ApiRequest;
 
 /// With a challenge, if one is due. The hub waits for 5 s.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const CHALLENGE_PATH: &str = "/healthz/ping";
-const REVIEWS: &str = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
 const ALLOWED: &str =
     r#"{"kind":"SubjectAccessReview","apiVersion":"authorization.k8s.io/v1","status":{"allowed":true}}"#;
 
@@ -120,11 +120,12 @@ impl Kubelet {
     }
 
     /// The kubelet asks the cluster what its client may do. If that is the edge, the real caller has been checked.
-    pub fn answer_review(&self, request: &Request) -> Option<Reply> {
-        if request.credential != Some(Credential::KUBELET) || request.split_target().0 != REVIEWS {
+    pub fn answer_review(&self, request: &ApiRequest<'_>) -> Option<Reply> {
+        let is_review = request.info.is_collection("authorization.k8s.io", "subjectaccessreviews");
+        if request.credential != Credential::KUBELET || !is_review {
             return None;
         }
-        let Review { spec } = crate::objects::peek(&request.body)?;
+        let Review { spec } = crate::objects::peek(&request.wire.body)?;
         match self.challenge.lock().as_mut() {
             Some(challenge) if challenge.user == spec.user => challenge.is_met = true,
             _ if spec.user == self.client.user => {}

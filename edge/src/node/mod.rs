@@ -24,7 +24,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use holdfast_common::tasks::Tasks;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Credential, Reply, Request, Verb};
+use holdfast_proto::wire::{Credential, Verb};
 use rustls::ServerConfig;
 use tokio::sync::broadcast;
 
@@ -40,7 +40,7 @@ use self::rewrite::{LocalApi, ServicePort};
 use self::standing::{RequiredRead, Standing};
 use self::token_request::TokenRequest;
 use self::tunnel::{OwnAddresses, Registrar};
-use crate::api::Shortcut;
+use crate::api::{ApiRequest, Feature, Handled, respond};
 use crate::auth::Caller;
 use crate::controller;
 use crate::data_dir::DataDir;
@@ -48,6 +48,7 @@ use crate::host_api::{self, Host};
 use crate::link::Tunnels;
 use crate::serve::extension::{Extension, View};
 use crate::serve::replay::{Replay, Replays};
+use crate::serve::server::Server;
 use crate::serve::upstream::Upstream;
 use crate::status;
 
@@ -68,6 +69,7 @@ pub struct Settings {
 pub struct Node {
     upstream: Upstream,
     kubelet: Arc<Kubelet>,
+    warden: Arc<Warden>,
     local_api: Arc<LocalApi>,
     own_addresses: Arc<OwnAddresses>,
     local_view: Option<(Arc<LocalView>, Arc<ServicePort>)>,
@@ -76,34 +78,24 @@ pub struct Node {
     replays: broadcast::Sender<Replay>,
 }
 
-/// What a node keeps of the cluster beside the replica: the console's permits, and its pods' local status.
-#[derive(Clone)]
-pub struct Records {
-    warden: Arc<Warden>,
-    local_view: Option<Arc<LocalView>>,
-}
+/// Stands in while no node runs, and erases the files that one has left.
+pub struct Leftovers(pub DataDir);
 
-impl Records {
-    pub async fn erase(self) {
-        self.warden.erase().await;
-        if let Some(view) = self.local_view {
-            view.erase().await;
+impl Feature for Leftovers {
+    fn erase(&self) -> BoxFuture<'_, ()> {
+        async {
+            self.0.erase(console::PERMITS_FILE);
+            LocalView::forget(&self.0);
         }
-    }
-
-    /// While no node runs.
-    pub fn erase_files(data: &DataDir) {
-        data.erase(console::PERMITS_FILE);
-        LocalView::forget(data);
+        .boxed()
     }
 }
 
 /// What the rest of the edge needs of a running node.
 pub struct Parts {
-    pub extension: Box<dyn Extension>,
-    pub shortcut: Option<Arc<dyn Shortcut>>,
+    pub features: Vec<Arc<dyn Feature>>,
+    pub extension: Arc<dyn Extension>,
     pub tunnels: Tunnels,
-    pub records: Records,
     /// For the TLS listener.
     pub tls: ServerConfig,
 }
@@ -171,13 +163,14 @@ impl Node {
 
         let has_service_port = has_local_view && ServicePort(address).is_possible();
         let local_api = Arc::new(LocalApi { address, ca_pem: ca.certificate_pem.clone(), has_service_port });
-        Ok(Parts {
-            records: Records { warden: warden.clone(), local_view: local_view.clone().map(|(view, _)| view) },
-            shortcut: has_console.then(|| Arc::new(Console::new(name, kubelet.clone(), warden)) as _),
-            tunnels: tunnel::acceptor(kubelet.clone(), consent),
-            extension: Box::new(Self { upstream, kubelet, local_api, own_addresses, local_view, outlook, replays }),
-            tls: server,
-        })
+        let mut features = Vec::<Arc<dyn Feature>>::new();
+        if has_console {
+            features.push(Arc::new(Console::new(name, kubelet.clone(), warden.clone())));
+        }
+        let tunnels = tunnel::acceptor(kubelet.clone(), consent);
+        let node = Arc::new(Self { upstream, kubelet, warden, local_api, own_addresses, local_view, outlook, replays });
+        features.push(node.clone());
+        Ok(Parts { features, extension: node, tunnels, tls: server })
     }
 }
 
@@ -198,19 +191,37 @@ impl Extension for Node {
         let is_replayed = scope.resource.is_core("pods") || scope.resource.is_core("nodes");
         (*credential == Credential::KUBELET && is_replayed).then(|| self.replays.subscribe())
     }
+}
 
-    fn intercept(&self, request: &Request) -> Option<BoxFuture<'static, Reply>> {
-        match self.kubelet.answer_review(request) {
-            Some(reply) => Some(std::future::ready(reply).boxed()),
-            None => Some(TokenRequest::recognize(request)?.answer(self.upstream.clone()).boxed()),
+impl Feature for Node {
+    fn handle<'a>(&'a self, _: &'a Arc<Server>, request: &'a ApiRequest<'a>) -> BoxFuture<'a, Handled> {
+        async {
+            if let Some(reply) = self.kubelet.answer_review(request) {
+                return Ok(Some(respond::reply(reply)));
+            }
+            if let Some(token_request) = TokenRequest::recognize(request) {
+                return Ok(Some(respond::reply(token_request.answer(self.upstream.clone()).await)));
+            }
+            // A patch is forwarded all the same, whether or not that will work.
+            if let Some((view, _)) = &self.local_view {
+                view.take_in(request).await;
+            }
+            Ok(None)
         }
+        .boxed()
     }
 
-    fn overhear(&self, request: &Request) -> Option<BoxFuture<'static, ()>> {
-        self.local_view.as_ref()?.0.take_in(request)
+    fn add_status<'a>(&'a self, status: &'a mut status::Status) -> BoxFuture<'a, ()> {
+        async { status.node = self.outlook.status().await }.boxed()
     }
 
-    fn status(&self) -> BoxFuture<'_, Option<status::Node>> {
-        self.outlook.status().boxed()
+    fn erase(&self) -> BoxFuture<'_, ()> {
+        async {
+            self.warden.clone().erase().await;
+            if let Some((view, _)) = &self.local_view {
+                view.erase().await;
+            }
+        }
+        .boxed()
     }
 }

@@ -7,6 +7,7 @@ use holdfast_proto::wire::{Credential, Failure, Reply, Request};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
+use crate::api::ApiRequest;
 use crate::api::accept::{Shape, negotiate};
 use crate::auth::{Account, Issued, Token};
 use crate::replica::input::Command;
@@ -77,15 +78,10 @@ pub struct TokenRequest {
 
 impl TokenRequest {
     /// Any other request is forwarded as it is.
-    pub fn recognize(request: &Request) -> Option<Self> {
-        if request.credential != Some(Credential::KUBELET) || request.method != "POST" {
-            return None;
-        }
-        let (path, query) = request.split_target();
-        let segments: Vec<_> = path.split('/').collect();
-        let is_for_token = matches!(segments[..], ["", "api", "v1", "namespaces", _, "serviceaccounts", _, "token"]);
+    pub fn recognize(ApiRequest { info, credential, wire: request, .. }: &ApiRequest<'_>) -> Option<Self> {
+        let is_for_token = info.subresource_of("serviceaccounts")?.subresource == "token" && request.method == "POST";
         let takes_json = negotiate(&request.accept, Default::default()) == Some(Shape::Objects);
-        if !is_for_token || !takes_json || query.contains("dryRun") {
+        if *credential != Credential::KUBELET || !is_for_token || !takes_json || info.is_dry_run {
             return None;
         }
         Some(Self {

@@ -12,7 +12,7 @@ use crate::store::rows::EntryKind;
 const MAX_OPENAPI: usize = 64 << 20;
 
 /// One of discovery's.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Document {
     pub path: String,
     /// The group and perhaps the version that it describes.

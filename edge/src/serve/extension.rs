@@ -1,15 +1,12 @@
-//! The one seam at which the edge departs from what the cluster says. `node/` is all that is behind it; without an
-//! extension, a plain replica is left.
+//! The one seam at which a read of the replica departs from what the cluster says. Only `node/` uses it.
 
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
 use holdfast_proto::api::object::Record;
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::{Credential, Reply, Request};
+use holdfast_proto::wire::Credential;
 
 use super::replay::Replays;
-use crate::status;
 
 pub trait Extension: Send + Sync {
     /// How a caller is to see the objects of a scope, if the extension has a hand in it.
@@ -17,15 +14,6 @@ pub trait Extension: Send + Sync {
 
     /// What a caller's watch of a scope is to be told beside the cluster's events.
     fn replays(&self, credential: &Credential, scope: &Scope) -> Option<Replays>;
-
-    /// The answer to a request that would otherwise be forwarded, if the extension has a hand in it.
-    fn intercept(&self, request: &Request) -> Option<BoxFuture<'static, Reply>>;
-
-    /// What is to be done before a request is forwarded, whether or not that will work.
-    fn overhear(&self, request: &Request) -> Option<BoxFuture<'static, ()>>;
-
-    /// Its part of the edge's status.
-    fn status(&self) -> BoxFuture<'_, Option<status::Node>>;
 }
 
 pub trait View: Send + Sync {

@@ -22,7 +22,6 @@ use super::watch::{Watch, WatchOptions};
 use super::watching::{self, Sink};
 use crate::auth::{self, Caller, Token};
 use crate::link::{Forwarded, SILENCE};
-use crate::objects::size::check_values;
 use crate::replica::catalog::Subscription;
 use crate::replica::handle::unix_time;
 use crate::replica::input::{Ask, Need, Outcome};
@@ -38,9 +37,6 @@ const FOLLOW_TIMEOUT: Duration = Duration::from_secs(55);
 const KNOWN_TOKEN_WAIT: Duration = Duration::from_millis(500);
 const MAX_WATCHES: usize = 2048;
 const MAX_REVIEW: usize = 1 << 20;
-/// Of a body that the extension gets to parse. A status of a few hundred containers or images is within both.
-const MAX_OVERHEARD_BYTES: usize = 512 << 10;
-const MAX_OVERHEARD_VALUES: usize = 32 << 10;
 
 /// What a get, list or watch asks for.
 pub struct Query {
@@ -68,13 +64,13 @@ struct Errand<F> {
 pub struct Server {
     pub upstream: Upstream,
     pub unread: Unread,
-    extension: Option<Box<dyn Extension>>,
+    extension: Option<Arc<dyn Extension>>,
     callers: Callers,
     watches: Arc<Semaphore>,
 }
 
 impl Server {
-    pub fn new(upstream: Upstream, extension: Option<Box<dyn Extension>>) -> Self {
+    pub fn new(upstream: Upstream, extension: Option<Arc<dyn Extension>>) -> Self {
         Self {
             upstream,
             unread: Unread::default(),
@@ -117,22 +113,6 @@ impl Server {
         let (server, credential) = (self.clone(), credential.clone());
         let verified = tokio::spawn(async move { server.identify(&credential).await });
         tokio::time::timeout(KNOWN_TOKEN_WAIT, verified).await.ok().and_then(Result::ok).unwrap_or(Ok(known))
-    }
-
-    pub async fn node_status(&self) -> Option<crate::status::Node> {
-        self.extension.as_ref()?.status().await
-    }
-
-    /// For all that is no read of objects or of a document.
-    pub async fn pass_on(&self, request: Request) -> Result<Answer<Reply>, Reply> {
-        let listener = self.extension.as_ref().filter(|_| is_small(&request.body));
-        if let Some(overhear) = listener.and_then(|extension| extension.overhear(&request)) {
-            overhear.await;
-        }
-        match self.extension.as_ref().and_then(|extension| extension.intercept(&request)) {
-            Some(reply) => Ok(Answer::Own(reply.await)),
-            None => self.upstream.forward_or(request, None).await.map(Answer::Forwarded),
-        }
     }
 
     /// `request` is the same read for the apiserver. `write` makes the answer, on a thread that may wait for the disk.
@@ -262,11 +242,6 @@ impl Server {
         let pieces = self.unread.pieces_for(&read.caller);
         Ok(Ok(watching::follow(self.upstream.clone(), watch, replays, sink, pieces, place)))
     }
-}
-
-/// A larger body is only forwarded.
-fn is_small(body: &[u8]) -> bool {
-    body.len() <= MAX_OVERHEARD_BYTES && check_values(body, MAX_OVERHEARD_VALUES).is_ok()
 }
 
 /// A program that watches expects to go on working, so it is told now that it will not offline.

@@ -14,8 +14,8 @@ use super::hints::Hint;
 use super::queue::{Change, Queue, Serial, Waiting};
 use super::setbacks::{Setbacks, pause};
 use crate::auth::{self, Caller, TokenHash};
-use crate::authz::authorizer::Asker;
-use crate::authz::review::{self, Attributes};
+use crate::authz::Asker;
+use crate::authz::{Attributes, review};
 use crate::objects::patch::STRATEGIC;
 use crate::store::persisted::Unwritten;
 

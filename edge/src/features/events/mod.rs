@@ -1,11 +1,13 @@
 //! Events that are written while the cluster cannot be reached. They wait on disk, and arrive afterwards.
 
 mod courier;
+mod feature;
 mod group;
 mod hints;
 #[cfg(test)]
 mod model;
 mod queue;
+mod reads;
 mod recent;
 mod setbacks;
 mod shown;
@@ -14,22 +16,24 @@ mod write;
 
 use std::sync::Arc;
 
+use holdfast_common::metrics::Labelled;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Failure, Reply, Request, Verb};
 use parking_lot::Mutex;
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::Semaphore;
 
-use self::group::MAX_EVENT;
+use self::group::{Group, MAX_EVENT};
 use self::hints::{Hint, Noted};
 use self::queue::{Queue, Waiting};
 use self::recent::Recent;
-use self::write::Action;
+use self::shown::Shown;
+use self::write::{Action, Write};
 use crate::auth::Caller;
-use crate::authz::authorizer::{Asker, Authorizer, Questions};
-use crate::authz::permits::Permit;
-use crate::authz::review::Attributes;
-use crate::data_dir::DataDir;
+use crate::authz::Attributes;
+use crate::authz::Permit;
+use crate::authz::{Asker, Authorizer, Questions};
 use crate::link::Forwarded;
 use crate::objects::{Event, Metadata};
 use crate::replica::handle::unix_time;
@@ -38,10 +42,7 @@ use crate::serve::upstream::{Answer, warning};
 use crate::status;
 use crate::store::persisted::{Kept, Unwritten};
 
-pub use self::courier::Courier;
-pub use self::group::Group;
-pub use self::shown::{Shown, kinds};
-pub use self::write::Write;
+pub use self::feature::start;
 
 /// Admission may add to an Event, and JSON's escapes make it longer.
 const MAX_REPLY: usize = 16 * MAX_EVENT;
@@ -51,32 +52,11 @@ pub struct Events {
     queue: Arc<Kept<Queue>>,
     recent: Mutex<Recent>,
     room_to_show: Arc<Semaphore>,
-}
-
-pub fn is_write(attributes: &Attributes) -> bool {
-    attributes.resource == "events" && attributes.verb != "list"
+    waiting: Gauge,
+    dropped: Labelled,
 }
 
 impl Events {
-    pub fn open(data: &DataDir, authorizer: Authorizer) -> anyhow::Result<Self> {
-        Ok(Self {
-            authorizer,
-            queue: Kept::open(data)?,
-            recent: Mutex::default(),
-            room_to_show: Semaphore::new(shown::ROOM).into(),
-        })
-    }
-
-    /// Whether one of the last Events was written without credentials.
-    pub fn has_edge_written(&self) -> bool {
-        self.recent.lock().has_writer(&Caller::Edge)
-    }
-
-    pub async fn erase(&self) {
-        *self.recent.lock() = Recent::default();
-        self.queue.erase().await;
-    }
-
     /// Finds out whether a caller may write and list Events: in all namespaces, or else in `namespace`.
     pub async fn learn_of(&self, asker: &Asker, namespace: &str) -> Result<(), Failure> {
         let authorizer = &self.authorizer;

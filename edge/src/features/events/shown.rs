@@ -15,6 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::group::Group;
 use super::queue::unpack;
+use crate::api::Overlay;
 use crate::objects::{Event, EventV1, Kind, Time, to_utf8};
 
 /// In one answer, the newest.
@@ -84,13 +85,14 @@ impl Shown {
         self.room = Some(room.try_acquire_many_owned(2 * self.bytes as u32).map_err(busy)?);
         Ok(self)
     }
+}
 
-    pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
-        self.records.iter().map(|(row, json)| Record { row, json })
+impl Overlay for Shown {
+    fn records(&self) -> Box<dyn Iterator<Item = Record<'_>> + '_> {
+        Box::new(self.records.iter().map(|(row, json)| Record { row, json }))
     }
 
-    /// Whether a stored Event is an older copy of one of these.
-    pub fn replaces(&self, stored: Record<'_>) -> bool {
+    fn replaces(&self, stored: Record<'_>) -> bool {
         let part = |path| scalar(stored.json, path).unwrap_or_default();
         !self.keys.is_empty() && self.keys.contains(&key(&part("metadata.namespace"), &part("metadata.name")))
     }

@@ -5,11 +5,11 @@ use holdfast_proto::wire::Request;
 
 use super::group::{Group, MAX_EVENT};
 use super::validation::validate;
-use crate::authz::review::Attributes;
+use crate::api::{ApiRequest, write_options};
+use crate::authz::Attributes;
 use crate::objects::patch::{Patch, PatchType, invalid_result};
 use crate::objects::validation::{MODIFIED, check_name, check_namespace, check_unversioned, parse_version};
 use crate::objects::{Body, Event, FieldValidation, Kind};
-use crate::serve::source::ObjectsPath;
 
 pub enum Action {
     Create(NewEvent),
@@ -29,18 +29,16 @@ pub struct Write {
 }
 
 impl Write {
-    /// `None` for any other request. `field_validation` is that of the query, or what is wrong with the query.
-    pub fn recognize(
-        path: &ObjectsPath,
-        request: &Request,
-        field_validation: Result<FieldValidation, Status>,
-    ) -> Option<Self> {
+    /// Parses a write of an Event that can wait. `None` for any other request.
+    pub fn recognize(ApiRequest { info, wire: request, .. }: &ApiRequest<'_>) -> Option<Self> {
+        let path = info.objects()?;
         let group = Group::of(&path.resource)?;
         let namespace = path.namespace.clone()?;
         let Request { method, content_type, body, .. } = request;
-        if path.watch || body.len() > MAX_EVENT || request.split_target().1.contains("dryRun") {
+        if path.watch || body.len() > MAX_EVENT || info.is_dry_run {
             return None;
         }
+        let field_validation = write_options::parse(request, None).map(|options| options.field_validation);
         let mut name = path.name.clone().unwrap_or_default();
         let mut is_counted_create = false;
         let (verb, action) = match (method.as_str(), &path.name) {

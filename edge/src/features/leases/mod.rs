@@ -1,6 +1,7 @@
 //! Local leases: a true lock among the programs of this device. They are kept here and never in the cluster.
 
 mod declared;
+mod handler;
 mod managers;
 mod shelf;
 mod validation;
@@ -9,6 +10,8 @@ mod write;
 
 use std::sync::Arc;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use holdfast_proto::api::json::scalar;
 use holdfast_proto::api::object::key;
 use holdfast_proto::api::scope::{Resource, Scope};
@@ -16,19 +19,22 @@ use holdfast_proto::api::table::column;
 use holdfast_proto::wire::{Failure, Kinds, Reply};
 use serde_json::json;
 
+use self::declared::Place;
 use self::shelf::Shelf;
-use self::write::{Circumstances, Decision};
-use crate::authz::authorizer::{Allowed, Asker, Authorizer, Questions};
-use crate::authz::review::{self, Attributes};
-use crate::data_dir::DataDir;
+use self::write::{Action, Circumstances, Decision, Outcome, Write};
+use super::Context;
+use crate::api::{ApiRequest, Feature, Handled};
+use crate::auth::Caller;
+use crate::authz::PermitUser;
+use crate::authz::{Allowed, Asker, Authorizer, Questions};
+use crate::authz::{Attributes, review};
 use crate::objects::{Kind, Lease, Time};
 use crate::replica::handle::unix_time;
+use crate::serve::server::Server;
 use crate::status;
 use crate::store::persisted::{Kept, Unwritten};
 
-pub use self::declared::{Declared, DeclaredList, Place};
-pub use self::watch::Watch;
-pub use self::write::{Action, MAX_LEASE, Options, Outcome, Write};
+pub use self::declared::{Declared, DeclaredList};
 
 const VERBS: &[&str] = &["get", "list", "watch", "create", "update", "patch", "delete", "deletecollection"];
 
@@ -54,17 +60,71 @@ pub fn row(json: &[u8]) -> Vec<u8> {
     json!({ "cells": [name, holder, ""] }).to_string().into()
 }
 
+/// The local leases. A clone is a handle to the same ones.
+#[derive(Clone)]
 pub struct Leases {
-    pub declared: Vec<Declared>,
-    pub shelf: Arc<Kept<Shelf>>,
+    declared: Arc<[Declared]>,
+    shelf: Arc<Kept<Shelf>>,
     authorizer: Authorizer,
 }
 
-impl Leases {
-    pub fn open(declared: Vec<Declared>, data: &DataDir, authorizer: Authorizer) -> anyhow::Result<Self> {
-        Ok(Self { declared, shelf: Kept::open(data)?, authorizer })
+/// Opens the ledger of local leases.
+pub fn start(context: &Context<'_>, declared: Vec<Declared>) -> anyhow::Result<Arc<dyn Feature>> {
+    let leases =
+        Leases { declared: declared.into(), shelf: Kept::open(context.data)?, authorizer: context.authorizer.clone() };
+    Ok(Arc::new(leases))
+}
+
+impl Feature for Leases {
+    fn handle<'a>(&'a self, server: &'a Arc<Server>, request: &'a ApiRequest<'a>) -> BoxFuture<'a, Handled> {
+        match request.info.objects() {
+            Some(path) => handler::answer(server, self, path, &request.wire).boxed(),
+            None => futures::future::ok(None).boxed(),
+        }
     }
 
+    fn add_rights(&self, caller: &Caller, rights: &mut Vec<Attributes>) {
+        for permit in self.authorizer.rights_of(caller, &resource().plural) {
+            rights.extend(self.declared.iter().filter_map(|declared| within(&permit, declared)));
+        }
+    }
+
+    fn add_status<'a>(&'a self, status: &'a mut status::Status) -> BoxFuture<'a, ()> {
+        async { status.local_leases = self.status() }.boxed()
+    }
+
+    fn as_permit_user(self: Arc<Self>) -> Option<Arc<dyn PermitUser>> {
+        Some(self)
+    }
+
+    fn erase(&self) -> BoxFuture<'_, ()> {
+        self.shelf.erase().boxed()
+    }
+}
+
+impl PermitUser for Leases {
+    /// The declared leases have their own namespaces, so each caller is asked about once.
+    fn prefetch<'a>(&'a self, asker: &'a Asker, namespace: &'a str) -> BoxFuture<'a, Result<(), Failure>> {
+        async move { if namespace.is_empty() { self.learn_of(asker).await } else { Ok(()) } }.boxed()
+    }
+
+    fn prefetches_on_connection(&self) -> bool {
+        !self.declared.is_empty()
+    }
+}
+
+/// The part of a permit that is for a local lease.
+fn within(permit: &Attributes, Declared { namespace, name }: &Declared) -> Option<Attributes> {
+    let name = match name {
+        // A create is authorised without a name.
+        Some(name) if permit.verb != "create" => name,
+        _ => &permit.name,
+    };
+    let narrowed = Attributes { namespace: namespace.clone(), name: name.clone(), ..permit.clone() };
+    permit.covers(&narrowed).then_some(narrowed)
+}
+
+impl Leases {
     pub fn place(&self, scope: &Scope) -> Place<'_> {
         declared::place(&self.declared, scope)
     }
@@ -75,7 +135,10 @@ impl Leases {
 
     /// Finds out what a caller may do, before the day that it first needs to.
     pub async fn learn_of(&self, asker: &Asker) -> Result<(), Failure> {
-        for Declared { namespace, name } in &self.declared {
+        if !self.declared.is_empty() {
+            self.shelf.prepare().await;
+        }
+        for Declared { namespace, name } in self.declared.iter() {
             let name = name.as_deref().unwrap_or_default();
             let get = Attributes::new("get", &resource(), namespace, name);
             if review::review(&self.authorizer.upstream, &asker.credential, &get).await? {

@@ -1,7 +1,5 @@
 //! Follows the changes of local leases for one client.
 
-use std::sync::Arc;
-
 use futures::Stream;
 use holdfast_proto::Version;
 use holdfast_proto::api::object::Record;
@@ -13,8 +11,8 @@ use tokio::time::Instant;
 use super::shelf::{Notice, Shelf};
 use super::{Leases, row};
 use crate::auth;
-use crate::authz::authorizer::{Allowed, Asker, WatchPermit};
-use crate::authz::review::Attributes;
+use crate::authz::Attributes;
+use crate::authz::{Allowed, Asker, WatchPermit};
 use crate::serve::watch::{Event, WatchOptions};
 use crate::serve::watching::{BOOKMARK_INTERVAL, Sink, deadline};
 
@@ -62,7 +60,7 @@ impl Watch {
     }
 
     /// It ends with its permit, and the client's next watch says why.
-    pub fn follow(mut self, leases: Arc<Leases>, mut sink: impl Sink) -> impl Stream<Item = Vec<u8>> + Send + 'static {
+    pub fn follow(mut self, leases: Leases, mut sink: impl Sink) -> impl Stream<Item = Vec<u8>> + Send + 'static {
         let (mut changes, mut verdicts) = (leases.shelf.changes(), leases.authorizer.permits.changes());
         let own_permit = match self.allowed {
             Allowed::ByPermit => None,

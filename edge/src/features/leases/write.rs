@@ -11,10 +11,11 @@ use super::managers::{Managers, Writer};
 use super::resource;
 use super::shelf::Shelf;
 use super::validation::{validate, version_of_update};
+use crate::api::write_options::WriteOptions;
 use crate::objects::patch::{Patch, PatchType, invalid_result, merge_strategically};
 use crate::objects::size::{MAX_VALUES, check_values};
 use crate::objects::validation::{MODIFIED, check_name, check_namespace, check_unversioned, parse_version};
-use crate::objects::{self, Body, Decoded, FieldValidation, Kind, Lease, MicroTime, Preconditions, Time};
+use crate::objects::{self, Body, Decoded, Kind, Lease, MicroTime, Preconditions, Time};
 use crate::store::ledger::Entry;
 
 /// Of a lease as JSON, and of a request's body.
@@ -30,20 +31,12 @@ pub enum Action {
     DeleteAll(Scope),
 }
 
-#[derive(Default)]
-pub struct Options {
-    pub manager: String,
-    pub is_forced: bool,
-    pub is_dry_run: bool,
-    pub field_validation: FieldValidation,
-}
-
 pub struct Write {
     pub namespace: String,
     /// Empty for [`Action::DeleteAll`].
     pub name: String,
     pub action: Action,
-    pub options: Options,
+    pub options: WriteOptions,
 }
 
 /// What a write takes from outside.
@@ -358,7 +351,7 @@ mod tests {
         let mut shelf = Shelf::default();
         Shelf::entries(2, "a/b", Some(stored.to_string().into())).into_iter().for_each(|entry| shelf.enter(entry));
         let stored_after = |action| {
-            let write = Write { namespace: "a".into(), name: "b".into(), action, options: Options::default() };
+            let write = Write { namespace: "a".into(), name: "b".into(), action, options: WriteOptions::default() };
             let circumstances = Circumstances { now: Time::at(0), uid: String::new(), may_create: false };
             let mut decision = Decision::new(&shelf, &write, circumstances);
             decision.decide().unwrap();

@@ -8,7 +8,8 @@ use http::{Method, Uri};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::authz::review::Attributes;
+use crate::api::{RequestInfo, Subresource};
+use crate::authz::Attributes;
 
 const LOG_OPTIONS: [&str; 8] =
     ["follow", "limitBytes", "previous", "sinceSeconds", "sinceTime", "stream", "tailLines", "timestamps"];
@@ -61,12 +62,9 @@ fn names(containers: &Value) -> impl Iterator<Item = &str> {
 }
 
 impl Call {
-    pub fn recognize(head: &Parts) -> Option<Self> {
-        let ["", "api", "v1", "namespaces", namespace, "pods", pod, subresource] =
-            head.uri.path().split('/').collect::<Vec<_>>()[..]
-        else {
-            return None;
-        };
+    /// Parses a request that the console serves. `None` for any other.
+    pub fn recognize(head: &Parts, info: &RequestInfo) -> Option<Self> {
+        let Subresource { namespace, name: pod, subresource } = info.subresource_of("pods")?;
         let action = Action::ALL.into_iter().find(|action| action.subresource() == subresource)?;
         let is_upgrade = head.headers.get("upgrade").is_some_and(|protocol| protocol != "h2c");
         let fits = match action {
@@ -155,7 +153,8 @@ mod tests {
     fn target(uri: &str, is_upgrade: bool) -> Option<Uri> {
         let request = http::Request::get(uri).header(if is_upgrade { "upgrade" } else { "accept" }, "websocket");
         let spec = json!({ "containers": [{ "name": "main" }], "initContainers": [{ "name": "init" }] });
-        Call::recognize(&request.body(()).ok()?.into_parts().0)?.target(&spec).ok()
+        let head = request.body(()).ok()?.into_parts().0;
+        Call::recognize(&head, &RequestInfo::parse(&head.method, head.uri.path(), ""))?.target(&spec).ok()
     }
 
     #[test]

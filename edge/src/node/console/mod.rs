@@ -13,7 +13,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use holdfast_common::relay;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Credential, Failure, Reply};
+use holdfast_proto::wire::{Credential, Failure};
 use http::request::Parts;
 use http::{StatusCode, Uri};
 use http_body_util::{BodyExt, Limited};
@@ -23,9 +23,9 @@ use self::call::{Action, Call};
 use self::warden::Verdict;
 use super::kubelet::Kubelet;
 use super::stored;
-use crate::api::{Response, Shortcut};
+use crate::api::{ApiRequest, Feature, Handled, Response};
 use crate::auth::Caller;
-use crate::authz::review::Attributes;
+use crate::authz::Attributes;
 use crate::serve::server::Server;
 
 pub use self::warden::{FILE as PERMITS_FILE, Warden};
@@ -44,24 +44,21 @@ pub struct Console {
     sessions_of_others: Arc<Semaphore>,
 }
 
-impl Shortcut for Console {
-    fn answer<'a>(
-        &'a self,
-        server: &'a Server,
-        head: &'a Parts,
-        credential: &'a Credential,
-    ) -> BoxFuture<'a, Result<Option<Response>, Reply>> {
-        async move {
-            match Call::recognize(head) {
-                Some(call) => self.serve(server, head, credential, call).await,
-                None => Ok(None),
-            }
+impl Feature for Console {
+    fn handle<'a>(&'a self, server: &'a Arc<Server>, request: &'a ApiRequest<'a>) -> BoxFuture<'a, Handled> {
+        match Call::recognize(request.head, request.info) {
+            Some(call) => self.serve(server, request.head, &request.credential, call).boxed(),
+            None => futures::future::ok(None).boxed(),
         }
-        .boxed()
     }
 
-    fn rights_of(&self, caller: &Caller) -> Vec<Attributes> {
-        self.warden.rights_of(caller)
+    fn add_rights(&self, caller: &Caller, rights: &mut Vec<Attributes>) {
+        rights.extend(self.warden.rights_of(caller));
+    }
+
+    /// The node erases the permits, since they are kept while the console is off too.
+    fn erase(&self) -> BoxFuture<'_, ()> {
+        futures::future::ready(()).boxed()
     }
 }
 
@@ -71,13 +68,7 @@ impl Console {
         Self { node_name: node_name.into(), kubelet, warden, sessions_of_root, sessions_of_others }
     }
 
-    async fn serve(
-        &self,
-        server: &Server,
-        head: &Parts,
-        credential: &Credential,
-        call: Call,
-    ) -> Result<Option<Response>, Reply> {
+    async fn serve(&self, server: &Server, head: &Parts, credential: &Credential, call: Call) -> Handled {
         let Some(pod) = stored::pod(&server.upstream.replica, &self.node_name, &call.namespace, &call.pod).await else {
             return Ok(None);
         };

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::call::{Action, Call};
 use crate::auth::Caller;
-use crate::authz::review::Attributes;
+use crate::authz::Attributes;
 
 const FORMAT: u32 = 1;
 const MAX_PERMITS: usize = 1024;

@@ -9,7 +9,7 @@ use super::admission::{self, Admission};
 use super::call::{Action, Call};
 use super::permits::{Permit, Permits, Session};
 use crate::auth::Caller;
-use crate::authz::review::{self, Attributes};
+use crate::authz::{Attributes, review};
 use crate::controller::{self, Controller, Trigger, on_link};
 use crate::data_dir::DataDir;
 use crate::node::stored;

@@ -16,10 +16,8 @@ mod statuses;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures::FutureExt;
-use futures::future::BoxFuture;
 use holdfast_common::tasks::Tasks;
-use holdfast_proto::wire::{Request, Verb};
+use holdfast_proto::wire::Verb;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -30,6 +28,7 @@ use super::certificates::ServerCertificate;
 use super::progress::Reported;
 use super::standing::RequiredRead;
 use super::stored;
+use crate::api::ApiRequest;
 use crate::auth::Caller;
 use crate::controller;
 use crate::data_dir::DataDir;
@@ -95,11 +94,11 @@ impl LocalView {
         ]
     }
 
-    /// For a patch of a pod's status: resolves once readers see what follows from it.
-    pub fn take_in(self: &Arc<Self>, request: &Request) -> Option<BoxFuture<'static, ()>> {
-        let news = News::Patched { patch: Patch::recognize(request)?.into(), shown: self.shown.lock().take() };
-        let view = self.clone();
-        Some(tokio::time::timeout(PATIENCE, async move { view.tell(news).await }).map(drop).boxed())
+    /// Takes in the request if it is a patch of a pod's status. Resolves once readers see what follows from it.
+    pub async fn take_in(&self, request: &ApiRequest<'_>) {
+        let Some(patch) = Patch::recognize(&request.wire, request.info) else { return };
+        let news = News::Patched { patch: patch.into(), shown: self.shown.lock().take() };
+        let _ = tokio::time::timeout(PATIENCE, self.tell(news)).await;
     }
 }
 

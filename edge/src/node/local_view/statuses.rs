@@ -9,13 +9,18 @@ use serde_json::Value;
 
 use super::pod::Pod;
 use super::status::{PatchKind, PodStatus};
+use crate::api::{RequestInfo, Subresource};
 use crate::node::progress::Reported;
+use crate::objects::size::check_values;
 
 /// The kubelet's patch follows its get at once.
 const SHOWN_FOR: Duration = Duration::from_secs(10);
 /// A kubelet whose status differs from the cluster's tries every 10 s, but on a slow link it has many pods to get through.
 const SILENCE: Duration = Duration::from_secs(600);
 const FORMAT: u32 = 1;
+/// A larger patch is only forwarded. A status of a few hundred containers is within both.
+const MAX_PATCH_BYTES: usize = 512 << 10;
+const MAX_PATCH_VALUES: usize = 32 << 10;
 
 /// One of the kubelet's, of a pod's status.
 pub struct Patch {
@@ -25,15 +30,13 @@ pub struct Patch {
 }
 
 impl Patch {
-    pub fn recognize(request: &Request) -> Option<Self> {
-        let (path, query) = request.split_target();
-        let ["", "api", "v1", "namespaces", namespace, "pods", name, "status"] =
-            path.split('/').collect::<Vec<_>>()[..]
-        else {
-            return None;
-        };
-        let counts =
-            request.credential == Some(Credential::KUBELET) && request.method == "PATCH" && !query.contains("dryRun");
+    /// Takes a patch of a pod's status that the kubelet means to be stored. `None` for any other request.
+    pub fn recognize(request: &Request, info: &RequestInfo) -> Option<Self> {
+        let Subresource { namespace, name, subresource: "status" } = info.subresource_of("pods")? else { return None };
+        let is_kubelets = request.credential == Some(Credential::KUBELET);
+        let is_small =
+            || request.body.len() <= MAX_PATCH_BYTES && check_values(&request.body, MAX_PATCH_VALUES).is_ok();
+        let counts = is_kubelets && request.method == "PATCH" && !info.is_dry_run && is_small();
         counts.then(|| Self { namespace: namespace.into(), name: name.into(), request: request.clone() })
     }
 }
@@ -169,7 +172,7 @@ mod tests {
             body: json!({ "metadata": { "uid": "1" }, "status": status }).to_string().into(),
             ..Request::default()
         };
-        Patch::recognize(&request).unwrap()
+        Patch::recognize(&request, &RequestInfo::parse(&http::Method::PATCH, &request.target, "")).unwrap()
     }
 
     #[test]

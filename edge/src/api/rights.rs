@@ -1,15 +1,19 @@
 //! What the edge would let a caller do now, without its link. Access reviews are answered from this.
 
+use std::sync::Arc;
+
 use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_proto::wire::Verb;
 
-use super::Local;
-use super::events::Group;
-use super::leases::{self, Declared};
+use super::feature::Feature;
 use crate::auth::Caller;
-use crate::authz::review::Attributes;
+use crate::authz::Attributes;
 use crate::replica::reading::read::Read;
 use crate::replica::{Catalog, Replica};
+
+pub const AUTHORIZATION: &str = "authorization.k8s.io";
+pub const ACCESS_REVIEWS: &str = "selfsubjectaccessreviews";
+pub const RULES_REVIEWS: &str = "selfsubjectrulesreviews";
 
 /// A review has no selectors, so a grant with any but a name is no right.
 fn of_grants(catalog: &Catalog, caller: &Caller) -> Vec<Attributes> {
@@ -24,37 +28,16 @@ fn of_grants(catalog: &Catalog, caller: &Caller) -> Vec<Attributes> {
     rights.collect()
 }
 
-/// The part of a permit that is for a local lease.
-fn within(permit: &Attributes, Declared { namespace, name }: &Declared) -> Option<Attributes> {
-    let name = match name {
-        // A create is authorised without a name.
-        Some(name) if permit.verb != "create" => name,
-        _ => &permit.name,
-    };
-    let narrowed = Attributes { namespace: namespace.clone(), name: name.clone(), ..permit.clone() };
-    permit.covers(&narrowed).then_some(narrowed)
-}
-
-impl Local {
-    pub fn rights_of(&self, caller: &Caller) -> Vec<Attributes> {
-        let mut rights = of_grants(&self.authorizer.upstream.replica.catalog(), caller);
-        for permit in self.authorizer.permits.read().of(caller).map(|permit| &permit.attributes) {
-            if permit.resource == leases::resource().plural {
-                rights.extend(self.leases.declared.iter().filter_map(|declared| within(permit, declared)));
-            } else {
-                rights.push(permit.clone());
-            }
-        }
-        let list_events = |group: Group, namespace: &str| Attributes::new("list", &group.resource(), namespace, "");
-        rights.extend((*caller == Caller::Kubelet).then(|| list_events(Group::Core, "")));
-        // Both groups have the same Events, and those that wait are shown in either.
-        let of_core = rights.iter().filter(|right| **right == list_events(Group::Core, &right.namespace));
-        rights.extend(of_core.map(|right| list_events(Group::Events, &right.namespace)).collect::<Vec<_>>());
-        for reviews in ["selfsubjectaccessreviews", "selfsubjectrulesreviews"] {
-            rights.push(Attributes::new("create", &Resource::new("authorization.k8s.io", "v1", reviews), "", ""));
-        }
-        rights
+/// Lists what a caller's grants allow, and what each feature does.
+pub fn rights_of(catalog: &Catalog, features: &[Arc<dyn Feature>], caller: &Caller) -> Vec<Attributes> {
+    let mut rights = of_grants(catalog, caller);
+    for feature in features {
+        feature.add_rights(caller, &mut rights);
     }
+    for reviews in [ACCESS_REVIEWS, RULES_REVIEWS] {
+        rights.push(Attributes::new("create", &Resource::new(AUTHORIZATION, "v1", reviews), "", ""));
+    }
+    rights
 }
 
 /// A scope with selectors answers a get of an object that it holds.

@@ -12,14 +12,17 @@ use holdfast_proto::api::status::{Details, Status};
 use holdfast_proto::wire::{Reply, Request, Verb};
 use serde_json::json;
 
-use super::accept::{Shape, negotiate};
-use super::options::{self, Query, ReadRequest, not_acceptable};
-use super::render::{PageEnd, Renderer, error_event};
-use super::respond::{self, Response, unwritable};
-use super::write_options;
-use crate::authz::review::Attributes;
-use crate::features::Asker;
-use crate::features::leases::{self, Action, Leases, MAX_LEASE, Outcome, Place, Watch, Write};
+use super::declared::Place;
+use super::watch::Watch;
+use super::write::{Action, MAX_LEASE, Outcome, Write};
+use super::{Leases, kinds, resource, row};
+use crate::api::accept::{Shape, negotiate};
+use crate::api::options::{self, Query, ReadRequest, not_acceptable};
+use crate::api::render::{PageEnd, Renderer, error_event};
+use crate::api::respond::{self, Response, unwritable};
+use crate::api::write_options;
+use crate::authz::Asker;
+use crate::authz::Attributes;
 use crate::metrics::Source;
 use crate::objects::patch::Patch;
 use crate::objects::{self, Body, DeleteOptions, Lease};
@@ -30,14 +33,14 @@ use crate::serve::upstream::warning;
 /// `None` if the request is for the cluster's leases, or for none.
 pub async fn answer(
     server: &Arc<Server>,
-    leases: &Arc<Leases>,
+    leases: &Leases,
     path: &ObjectsPath,
     request: &Request,
 ) -> Result<Option<Response>, Reply> {
     let whole = Scope::all(path.resource.clone(), path.namespace.as_deref());
     let whole = path.name.iter().fold(whole, |scope, name| scope.named(name));
     let is_misplaced = path.namespace.is_none() && (path.name.is_some() || !request.is_read());
-    if path.resource != leases::resource() || is_misplaced || leases.place(&whole) == Place::Cluster {
+    if path.resource != resource() || is_misplaced || leases.place(&whole) == Place::Cluster {
         return Ok(None);
     }
     let asker = async || {
@@ -84,10 +87,10 @@ fn is_local(leases: &Leases, scope: &Scope) -> Result<bool, Status> {
 }
 
 fn renderer(shape: Shape) -> Renderer {
-    Renderer::new(shape, leases::kinds().into(), None)
+    Renderer::new(shape, kinds().into(), None)
 }
 
-async fn read(server: &Server, leases: &Arc<Leases>, asker: Asker, read: ReadRequest) -> Result<Response, Reply> {
+async fn read(server: &Server, leases: &Leases, asker: Asker, read: ReadRequest) -> Result<Response, Reply> {
     let ReadRequest { verb, scope, freshness, shape, limit, start, watch: options, .. } = read;
     let (namespace, name) = (scope.namespace.as_deref().unwrap_or_default(), scope.name().unwrap_or_default());
     let attributes = Attributes::new(verb.name(), &scope.resource, namespace, name);
@@ -123,7 +126,7 @@ async fn read(server: &Server, leases: &Arc<Leases>, asker: Asker, read: ReadReq
 
 fn object(code: u32, json: &[u8], shape: Shape) -> Result<Response, Status> {
     let mut renderer = renderer(shape);
-    renderer.object(Record { row: &leases::row(json), json }).map_err(unwritable)?;
+    renderer.object(Record { row: &row(json), json }).map_err(unwritable)?;
     renderer.out.push(b'\n');
     Ok(respond::reply(Reply::json(code, renderer.out)))
 }
@@ -134,7 +137,7 @@ fn list(items: Vec<Bytes>, version: Version, end: Option<PageEnd>, shape: Shape)
     respond::json_stream(async_stream::try_stream! {
         renderer.begin_list(None);
         for json in items {
-            renderer.item(Record { row: &leases::row(&json), json: &json }).map_err(io::Error::other)?;
+            renderer.item(Record { row: &row(&json), json: &json }).map_err(io::Error::other)?;
             yield std::mem::take(&mut renderer.out).into();
         }
         renderer.end_list(version, end);
@@ -148,7 +151,7 @@ fn written(outcome: Outcome, name: &str, shape: Shape, version: Version) -> Resu
         Outcome::Changed(json) => object(200, &json, shape),
         Outcome::DeletedAll(all) => Ok(list(all, version, None, shape)),
         Outcome::Deleted { uid } => {
-            let resource = leases::resource();
+            let resource = resource();
             let details = json!({ "name": name, "group": resource.group, "kind": resource.plural, "uid": uid });
             let status = json!({ "kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Success", "details": details });
             Ok(respond::json(format!("{status}\n").into()))

@@ -3,16 +3,18 @@
 use std::sync::Arc;
 
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Reply, Request, Verb};
+use holdfast_proto::wire::Verb;
 use http::header::USER_AGENT;
 use http::request::Parts;
 
-use super::accept::Shape;
-use super::options::{self, ReadRequest};
-use super::read;
-use super::render::Renderer;
-use super::respond::{self, Response};
-use crate::features::events::{self, Events, Group, Shown};
+use super::Events;
+use super::group::Group;
+use super::shown::{Shown, kinds};
+use crate::api::accept::Shape;
+use crate::api::options::{self, ReadRequest};
+use crate::api::render::Renderer;
+use crate::api::respond::{self, Response};
+use crate::api::{ApiRequest, Handled, Overlay, read};
 use crate::metrics::Source;
 use crate::replica::handle::unix_time;
 use crate::replica::reading::read::Freshness;
@@ -46,22 +48,22 @@ fn gets_waiting(head: &Parts, read: &ReadRequest) -> bool {
     }
 }
 
+/// Answers a read that is to show waiting Events. Any other is left to the replica.
 pub async fn answer(
     server: &Arc<Server>,
     events: &Events,
-    (head, request): (&Parts, Request),
-    path: ObjectsPath,
+    ApiRequest { head, credential, wire: request, .. }: &ApiRequest<'_>,
+    path: &ObjectsPath,
     group: Group,
-) -> Result<Response, Reply> {
-    let parsed = options::parse(&path, request.split_target().1, &request.accept, u32::MAX).ok();
+) -> Handled {
+    let parsed = options::parse(path, request.split_target().1, &request.accept, u32::MAX).ok();
     let Some(read) = parsed.filter(|read| gets_waiting(head, read)) else {
-        return read::answer(server, request, path, Arc::default()).await;
+        return Ok(None);
     };
-    let credential = request.credential.clone().unwrap_or_default();
-    let may_see = || server.known(&credential).is_some_and(|caller| events.may_see(&caller, read.verb, &read.scope));
+    let may_see = || server.known(credential).is_some_and(|caller| events.may_see(&caller, read.verb, &read.scope));
     let waiting = Arc::new(if may_see() { events.waiting_in(group, &read.scope).await? } else { Shown::default() });
-    let (mut response, text) = match read::answer(server, request, path, waiting.clone()).await {
-        Ok(response) if waiting.count == 0 || !response.status().is_success() => return Ok(response),
+    let (mut response, text) = match read::answer(server, request.clone(), path, Some(waiting.clone())).await {
+        Ok(response) if waiting.count == 0 || !response.status().is_success() => return Ok(Some(response)),
         Ok(response) if matches!(response.extensions().get(), Some(Source::Forwarded)) => {
             (response, format!("{} more Events are still on their way from this device", waiting.count))
         }
@@ -82,7 +84,7 @@ pub async fn answer(
         Err(reply) => (respond::reply(reply), UNKNOWN.into()),
     };
     respond::add_warnings(&mut response, &[warning(&format!("holdfast: {text}"))]);
-    Ok(respond::holding(response, waiting))
+    Ok(Some(respond::holding(response, waiting)))
 }
 
 fn count_of(waiting: &Shown) -> String {
@@ -96,7 +98,7 @@ fn count_of(waiting: &Shown) -> String {
 
 /// Its version is 0, which a watch takes for "from wherever you are".
 fn partial(read: &ReadRequest, group: Group, shown: &Shown) -> Result<Response, Status> {
-    let mut renderer = Renderer::new(read.shape, events::kinds(group).into(), None);
+    let mut renderer = Renderer::new(read.shape, kinds(group).into(), None);
     if read.verb == Verb::Get {
         shown.records().try_for_each(|record| renderer.object(record)).map_err(respond::unwritable)?;
     } else {
