@@ -1,19 +1,19 @@
-//! Holdfast's cloud: the hub that edges connect to, and the dynamic controller behind it.
+//! Holdfast's cloud: the hub that edges connect to, and the informers behind it.
 
 mod admin;
 mod apiserver;
+pub mod authz;
 pub mod cli;
 mod connections;
 mod controllers;
 mod discovery;
-pub mod dynamic;
+pub mod feeds;
 mod hub;
 mod identity;
+pub mod informers;
 mod metrics;
-mod proxy;
-mod replicas;
-mod roster;
+mod presence;
+mod rounds;
 mod run;
-mod switch;
+mod streams;
 mod transport;
-mod tunnel;

@@ -12,15 +12,17 @@ use tokio_util::sync::CancellationToken;
 
 use crate::admin::Admin;
 use crate::apiserver::ApiServer;
+use crate::authz::{Access, Recheck, Sharing};
 use crate::controllers::{ADDONS, Addon, Autonomy, JoinedNodes, Limits, NodeLabels, NodeNames};
 use crate::discovery;
-use crate::dynamic::{Access, Controller, Recheck, Sharing};
-use crate::hub::{Arrivals, ConditionCount, Hub, Members, Orphans, Reporter};
+use crate::feeds::Controller;
+use crate::hub::Hub;
 use crate::identity::ca;
 use crate::identity::watch::{self, Observer};
 use crate::metrics::Metrics;
-use crate::replicas::Replicas;
-use crate::tunnel::{self, Tunnel};
+use crate::presence::replicas::Replicas;
+use crate::presence::{Arrivals, ConditionCount, Members, Orphans, Reporter};
+use crate::streams::tunnel::{self, Tunnel};
 
 pub struct Settings {
     pub namespace: String,

@@ -14,9 +14,9 @@ use holdfast_common::process::{self, Logging, Shell, address, name};
 
 use self::cluster::Cluster;
 use self::token::Token;
-use crate::dynamic::Sharing;
+use crate::authz::Sharing;
 use crate::run::{Settings, run};
-use crate::tunnel;
+use crate::streams::tunnel;
 
 const EXAMPLES: &str = "Examples:
   holdfast-cloud run --namespace holdfast --listen 0.0.0.0:10000

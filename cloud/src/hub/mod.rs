@@ -1,14 +1,8 @@
 //! The hub: accepts edges, decides who they are, and hands each to a session.
 
-mod arrivals;
 mod backlog;
 mod inquiry;
-mod members;
-mod orphans;
-mod outlook;
-mod report;
 mod router;
-mod seats;
 mod session;
 
 use std::collections::BTreeMap;
@@ -26,19 +20,14 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use self::backlog::Backlog;
 use self::session::{Receiver, Session};
 use crate::apiserver::ApiServer;
 use crate::controllers::NodeNames;
 use crate::discovery::Discovery;
-use crate::dynamic::Controller;
+use crate::feeds::Controller;
 use crate::metrics::Metrics;
-
-pub(crate) use self::arrivals::Arrivals;
-pub(crate) use self::backlog::Backlog;
-pub(crate) use self::members::Members;
-pub(crate) use self::orphans::Orphans;
-pub(crate) use self::outlook::ConditionCount;
-pub(crate) use self::report::Reporter;
+use crate::presence::{Arrivals, Members, Reporter};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Past this the oldest is dropped, so that those who never finish cannot keep others out.

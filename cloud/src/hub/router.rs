@@ -17,11 +17,11 @@ use tokio::time::Instant;
 
 use super::Hub;
 use crate::apiserver::{Actor, CANNOT_IMPERSONATE};
-use crate::dynamic::applicant::{Applicant, BarrierQueue, BarrierSender};
-use crate::dynamic::application::Application;
-use crate::dynamic::barrier::{self, Barrier};
-use crate::dynamic::driver::Driver;
-use crate::proxy::Forward;
+use crate::feeds::applicant::{Applicant, BarrierQueue, BarrierSender};
+use crate::feeds::application::Application;
+use crate::feeds::barrier::{self, Barrier};
+use crate::feeds::driver::Driver;
+use crate::streams::apiserver::Forward;
 
 const DISCOVERY_WAIT: Duration = Duration::from_secs(3);
 

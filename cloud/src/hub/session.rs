@@ -11,16 +11,17 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::members::Seat;
+use super::Hub;
 use super::router::Router;
-use super::seats::News;
-use super::{Hub, outlook};
 use crate::apiserver::Identity;
+use crate::authz::Recheck;
 use crate::discovery::{Discovery, Documents};
-use crate::dynamic::Recheck;
-use crate::dynamic::applicant::Applicant;
+use crate::feeds::applicant::Applicant;
 use crate::identity::edge_node::{Condition, Status};
 use crate::metrics::Counted;
+use crate::presence::members::Seat;
+use crate::presence::outlook;
+use crate::presence::seats::News;
 
 pub type Receiver = connection::Receiver<Box<tokio_rustls::server::TlsStream<TcpStream>>>;
 

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use holdfast_cloud::dynamic::cache::{Cache, Doubt, Event};
-use holdfast_cloud::dynamic::follower::{Fault, Follower, Input, Step};
+use holdfast_cloud::informers::cache::{Cache, Doubt, Event};
+use holdfast_cloud::informers::follower::{Fault, Follower, Input, Step};
 use holdfast_proto::Version;
 use parking_lot::Mutex;
 

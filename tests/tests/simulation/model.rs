@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use holdfast_cloud::dynamic::cache::{Event, Listing, Target};
+use holdfast_cloud::informers::cache::{Event, Listing, Target};
 use holdfast_proto::Version;
 use holdfast_proto::api::object::{Object, Record};
 use holdfast_proto::api::scope::{Resource, Scope};

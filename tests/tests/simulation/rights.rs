@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
-use holdfast_cloud::dynamic::grant::Verdicts;
+use holdfast_cloud::authz::grant::Verdicts;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Credential, Failure, Verb};

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::members::Members;
+use super::replicas::{Replicas, Whereabouts};
 use super::report::Reporter;
+use super::roster::{MAX_ENTRIES, Roster};
 use crate::identity::edge_node::{Link, Status};
-use crate::replicas::{Replicas, Whereabouts};
-use crate::roster::{MAX_ENTRIES, Roster};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 /// The fewest in one interval that make a crowd.

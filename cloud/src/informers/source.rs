@@ -21,8 +21,8 @@ use super::identities;
 use super::quota::Quota;
 use super::rows::{ListMeta, RowReader, Table};
 use super::watch::{Pulse, Watch};
-use super::wider::ANY_NAME;
 use crate::apiserver::{Actor, ApiServer};
+use crate::authz::wider::ANY_NAME;
 
 pub const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io,application/json";
 const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";

@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::review::Attributes;
-use super::rounds::Rounds;
 use crate::apiserver::Actor;
+use crate::rounds::Rounds;
 
 /// A review is made once this many would have had a use for it. After each no it takes twice as many.
 const FIRST_QUORUM: u32 = 8;

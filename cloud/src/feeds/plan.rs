@@ -9,7 +9,7 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::sync::digest::Buckets;
 use holdfast_proto::wire::{Body, Commit, Inventory, Objects};
 
-use super::cache::View;
+use crate::informers::cache::View;
 
 pub struct Plan {
     kinds: u64,

@@ -12,13 +12,13 @@ use tokio::time::Instant;
 
 use super::applicant::{Applicant, BarrierQueue, Ticket};
 use super::application::{Application, Input, Step};
-use super::cache::Target;
-use super::informer::Informer;
-use super::informers::Lease;
 use super::probe::{Extent, Seen};
-use super::rounds::{Need, Urgency};
 use super::sighting;
 use crate::apiserver::Actor;
+use crate::informers::cache::Target;
+use crate::informers::informer::Informer;
+use crate::informers::registry::Lease;
+use crate::rounds::{Need, Urgency};
 
 /// What a frame should weigh on the link: little enough to cross a slow one between two cuts.
 const FRAME_ON_LINK: usize = 24 << 10;

@@ -13,9 +13,9 @@ use kube::{Api, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
+use super::roster::Roster;
+use super::switch::SwitchCheck;
 use crate::apiserver::{ApiServer, TIMEOUT};
-use crate::roster::Roster;
-use crate::switch::SwitchCheck;
 use crate::transport::{self, Purpose};
 
 const LABEL: &str = "holdfast.io/replica";

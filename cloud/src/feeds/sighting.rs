@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::Controller;
-use super::access::Asker;
 use super::barrier::Barrier;
-use super::cache::{Cache, Target};
-use super::census::SMALL_SCOPE;
-use super::informer::Informer;
-use super::rounds::Need;
+use crate::authz::access::Asker;
+use crate::informers::cache::{Cache, Target};
+use crate::informers::census::SMALL_SCOPE;
+use crate::informers::informer::Informer;
+use crate::rounds::Need;
 
 /// For a barrier. `scan_turn` is that of its edge.
 pub async fn for_barrier(

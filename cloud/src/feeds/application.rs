@@ -17,10 +17,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::barrier::Barrier;
-use super::cache::{Cache, Doubt, Target};
 use super::feed::{Feed, Output, Recipient};
-use super::grant::{self, Grant, Verdicts};
-use super::source::not_replicable;
+use crate::authz::grant::{self, Grant, Verdicts};
+use crate::informers::cache::{Cache, Doubt, Target};
+use crate::informers::source::not_replicable;
 
 const RECHECK_RETRY: Duration = Duration::from_secs(30);
 

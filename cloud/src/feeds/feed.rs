@@ -14,11 +14,11 @@ use holdfast_proto::wire::{Body, Changes, Commit, Empty, Held, Inventory, Offer,
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::cache::{Cache, Doubt, Sums, Target, View};
-use super::echo::LastWrite;
-use super::letter::Letter;
-use super::mailbox::{Backlog, MailboxId};
 use super::plan::Plan;
+use crate::informers::cache::{Cache, Doubt, Sums, Target, View};
+use crate::informers::echo::LastWrite;
+use crate::informers::letter::Letter;
+use crate::informers::mailbox::{Backlog, MailboxId};
 
 /// What the feeds of one edge have in common.
 #[derive(Clone, Default)]

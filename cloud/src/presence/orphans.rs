@@ -10,10 +10,10 @@ use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 
 use super::members::{Members, Stored};
+use super::replicas::{Listed, Replicas, Whereabouts};
 use super::report::{Reporter, WRITE_PAUSE};
 use crate::apiserver::TIMEOUT;
 use crate::identity::edge_node::{EdgeNode, Link, Status};
-use crate::replicas::{Listed, Replicas, Whereabouts};
 
 const INTERVAL: Duration = Duration::from_secs(15);
 

@@ -25,8 +25,8 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::certificates::REPLICA;
-use crate::hub::Members;
-use crate::replicas::Replicas;
+use crate::presence::Members;
+use crate::presence::replicas::Replicas;
 
 /// After this, the other ways are tried too.
 const HEAD_START: Duration = Duration::from_millis(300);

@@ -9,15 +9,15 @@ use holdfast_proto::wire::{Failure, Passed};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
-use super::access::Asker;
 use super::barrier::{self, Barrier};
-use super::cache::Target;
 use super::feed::Recipient;
-use super::informer::Informer;
-use super::rounds::{Need, Urgency};
-use super::wider::Questions;
 use super::{Controller, sighting};
 use crate::apiserver::{Actor, Identity};
+use crate::authz::access::Asker;
+use crate::authz::wider::Questions;
+use crate::informers::cache::Target;
+use crate::informers::informer::Informer;
+use crate::rounds::{Need, Urgency};
 
 /// How many requests one edge's Applications, and its barriers, may have at the apiserver at once, and how many
 /// frames its syncs may have waiting.

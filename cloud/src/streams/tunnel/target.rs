@@ -7,7 +7,7 @@ use http::uri::PathAndQuery;
 use http::{HeaderValue, Method};
 use percent_encoding::percent_decode_str;
 
-use crate::proxy::checked_target;
+use crate::streams::apiserver::checked_target;
 
 /// The kubelet's paths that go on with a namespace and a pod.
 const OF_PODS: [&str; 6] = ["attach", "checkpoint", "containerLogs", "exec", "portForward", "run"];

@@ -62,7 +62,7 @@ pub struct Doubt {
 
 /// What the objects of a scope add up to.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Sums {
+pub(crate) struct Sums {
     pub count: usize,
     /// Of their content, as an edge has it.
     pub digest: Digest,
@@ -72,7 +72,7 @@ pub(super) struct Sums {
 
 /// The cache at one moment. A copy costs next to nothing, so scans run on one and never under the cache's lock.
 #[derive(Clone)]
-pub(super) struct View {
+pub(crate) struct View {
     pub version: Version,
     pub doubt: Option<Arc<Doubt>>,
     namespaced: bool,
@@ -137,14 +137,14 @@ impl View {
 }
 
 pub struct Cache {
-    pub(super) kinds: Arc<Kinds>,
-    pub(super) kinds_digest: u64,
+    pub(crate) kinds: Arc<Kinds>,
+    pub(crate) kinds_digest: u64,
     /// Of its objects' records.
-    pub(super) bytes: usize,
+    pub(crate) bytes: usize,
     /// How many times a new list has replaced it.
-    pub(super) relists: u64,
+    pub(crate) relists: u64,
     view: View,
-    pub(super) mailboxes: Mailboxes,
+    pub(crate) mailboxes: Mailboxes,
 }
 
 impl Cache {
@@ -165,15 +165,15 @@ impl Cache {
         self.view.version
     }
 
-    pub(super) fn count(&self) -> usize {
+    pub(crate) fn count(&self) -> usize {
         self.view.objects.len()
     }
 
-    pub(super) fn view(&self) -> View {
+    pub(crate) fn view(&self) -> View {
         self.view.clone()
     }
 
-    pub(super) fn doubt(&self) -> Option<Arc<Doubt>> {
+    pub(crate) fn doubt(&self) -> Option<Arc<Doubt>> {
         self.view.doubt.clone()
     }
 

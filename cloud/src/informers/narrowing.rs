@@ -12,8 +12,8 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::Failure;
 use parking_lot::Mutex;
 
-use super::rounds::{Need, Rounds, Urgency};
 use super::source::Source;
+use crate::rounds::{Need, Rounds, Urgency};
 
 /// What an informer is taken to cost with no object in it: its connection here, and its watch at the apiserver.
 const INFORMER_BYTES: usize = 256 << 10;

@@ -12,9 +12,9 @@ use tokio::time::Instant;
 
 use super::grant::Verdicts;
 use super::review::{self, Attributes, Verdict};
-use super::rounds::{Need, Rounds, Urgency};
 use super::wider::{self, ANY_NAME, Questions};
 use crate::apiserver::{Actor, ApiServer, Identity};
+use crate::rounds::{Need, Rounds, Urgency};
 
 /// These keep a fleet that reconnects from flooding the apiserver.
 const CONCURRENT_REVIEWS: usize = 32;

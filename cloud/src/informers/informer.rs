@@ -15,12 +15,12 @@ use super::cache::{Cache, Doubt, Event, Listing};
 use super::census::Census;
 use super::definition::Definition;
 use super::follower::{Fault, Follower, Input, STALL, Step};
-use super::rounds::{Need, Rounds};
 use super::rows::lacks_defaults;
 use super::source::Source;
 use super::watch::{End, Pulse, Watch};
 use crate::apiserver::within;
 use crate::metrics::{Counted, Metrics};
+use crate::rounds::{Need, Rounds};
 
 /// For all pages of a first list. Each has its own, shorter limit.
 const START_TIMEOUT: Duration = Duration::from_secs(300);

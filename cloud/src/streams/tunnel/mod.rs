@@ -27,9 +27,9 @@ use self::certificates::Certificates;
 use self::door::Door;
 use self::route::Routes;
 use crate::apiserver::{Actor, ApiServer, TIMEOUT};
-use crate::hub::Members;
 use crate::metrics::Metrics;
-use crate::replicas::Replicas;
+use crate::presence::Members;
+use crate::presence::replicas::Replicas;
 
 /// The chart's, whose address Nodes name unless another is given.
 const SERVICE: &str = "holdfast-tunnel";

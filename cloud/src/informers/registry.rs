@@ -13,9 +13,9 @@ use super::callers::{self, Callers};
 use super::informer::Informer;
 use super::narrowing::{self, Sizes};
 use super::quota::Quota;
-use super::review::{self, Attributes, Verdict};
 use super::source::Source;
 use crate::apiserver::{Actor, ApiServer};
+use crate::authz::review::{self, Attributes, Verdict};
 use crate::metrics::Metrics;
 
 /// An informer stops once it has been without subscribers at two checks in a row.

@@ -13,12 +13,12 @@ use holdfast_proto::{Malformed, Version};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::cache::Target;
-use super::callers;
-use super::census::SMALL_SCOPE;
-use super::review::{self, Attributes, Verdict};
-use super::source::{METADATA_LIST, PartialList, not_replicable};
 use crate::apiserver::{self, Actor, ApiServer};
+use crate::authz::review::{self, Attributes, Verdict};
+use crate::informers::cache::Target;
+use crate::informers::callers;
+use crate::informers::census::SMALL_SCOPE;
+use crate::informers::source::{METADATA_LIST, PartialList, not_replicable};
 
 const METADATA: &str = "application/json;as=PartialObjectMetadata;v=v1;g=meta.k8s.io,application/json";
 /// For each resource, so that one that hangs holds up no other.

@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::cache::{Cache, Target};
-use super::rounds::{Need, Rounds};
 use super::source::Source;
+use crate::rounds::{Need, Rounds};
 
 /// Up to here one read of the scope costs no more than a review and a version do.
 pub const SMALL_SCOPE: usize = 200;

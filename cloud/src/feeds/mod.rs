@@ -1,0 +1,34 @@
+//! Serves Applications and barriers: authorises each, finds its informer, and sends the edge what it lacks.
+//!
+//! [`application`], [`barrier`] and [`feed`] are the rules, without sockets or clocks. `driver` carries out the steps of
+//! an Application.
+
+pub(crate) mod applicant;
+pub mod application;
+pub mod barrier;
+pub(crate) mod driver;
+pub mod feed;
+mod plan;
+mod probe;
+mod sighting;
+
+use std::sync::Arc;
+
+use crate::apiserver::ApiServer;
+use crate::authz::Access;
+use crate::informers::registry::Informers;
+use crate::metrics::Metrics;
+
+pub(crate) struct Controller {
+    access: Access,
+    probes: probe::Probes,
+    informers: Arc<Informers>,
+    metrics: Arc<Metrics>,
+}
+
+impl Controller {
+    pub fn new(api: ApiServer, access: Access, metrics: Arc<Metrics>) -> Self {
+        let informers = Arc::new(Informers::new(api.clone(), metrics.clone()));
+        Self { access, probes: probe::Probes::new(api), informers, metrics }
+    }
+}

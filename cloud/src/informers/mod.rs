@@ -1,0 +1,22 @@
+//! Shared informers: each lists and watches a scope once, for all edges that follow a part of it.
+//!
+//! [`cache`], [`follower`] and `intake` are the rules, without sockets or clocks. `informer` carries out a follower's
+//! steps at the apiserver, and `registry` starts and stops informers.
+
+pub mod cache;
+pub(crate) mod callers;
+pub(crate) mod census;
+mod definition;
+pub(crate) mod echo;
+pub mod follower;
+mod identities;
+pub(crate) mod informer;
+mod intake;
+pub(crate) mod letter;
+pub(crate) mod mailbox;
+mod narrowing;
+mod quota;
+pub(crate) mod registry;
+mod rows;
+pub(crate) mod source;
+mod watch;

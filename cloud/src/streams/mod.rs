@@ -1,0 +1,4 @@
+//! Streams that the hub passes on without reading them: from an edge to the apiserver, and from the cloud to a kubelet.
+
+pub mod apiserver;
+pub mod tunnel;
