@@ -14,7 +14,7 @@ use super::grant::Verdicts;
 use super::review::{self, Attributes, Verdict};
 use super::wider::{self, ANY_NAME, Questions};
 use crate::apiserver::{Actor, ApiServer, Identity};
-use crate::rounds::{Need, Rounds, Urgency};
+use crate::coalescer::{Coalescer, Need, Urgency};
 
 /// These keep a fleet that reconnects from flooding the apiserver.
 const CONCURRENT_REVIEWS: usize = 32;
@@ -66,7 +66,7 @@ pub struct Access {
     /// An edge that has nothing but what all edges have.
     any_edge: Actor,
     of_any_edge: Questions,
-    has_only_rules: Rounds<bool>,
+    has_only_rules: Coalescer<bool>,
 }
 
 impl Access {
@@ -153,7 +153,7 @@ impl Access {
                         matches!(verdict, Ok(Verdict::Allowed))
                     })
                 };
-                if question.rounds.ask(asker.need, review).await {
+                if question.coalescer.ask(asker.need, review).await {
                     return true;
                 }
             }

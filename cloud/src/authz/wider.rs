@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::review::Attributes;
 use crate::apiserver::Actor;
-use crate::rounds::Rounds;
+use crate::coalescer::Coalescer;
 
 /// A review is made once this many would have had a use for it. After each no it takes twice as many.
 const FIRST_QUORUM: u32 = 8;
@@ -40,7 +40,7 @@ pub fn including(scope: &Scope, verb: Verb) -> impl Iterator<Item = Attributes> 
 
 /// One review of one caller.
 pub struct Question {
-    pub rounds: Rounds<bool>,
+    pub coalescer: Coalescer<bool>,
     demand: Mutex<Demand>,
 }
 
@@ -94,7 +94,7 @@ impl Table {
             (self.questions.len() < MAX_QUESTIONS).then_some(())?;
         }
         let demand = || Demand { askers: 0, quorum: FIRST_QUORUM, last_asked: now }.into();
-        let question = || Question { rounds: Rounds::default(), demand: demand() }.into();
+        let question = || Question { coalescer: Coalescer::default(), demand: demand() }.into();
         Some(self.questions.entry(key).or_insert_with(question).clone())
     }
 

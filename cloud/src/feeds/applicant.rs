@@ -11,13 +11,13 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
 use super::barrier::{self, Barrier};
 use super::feed::Recipient;
-use super::{Controller, sighting};
+use super::{Controller, freshness};
 use crate::apiserver::{Actor, Identity};
 use crate::authz::access::Asker;
 use crate::authz::wider::Questions;
+use crate::coalescer::{Need, Urgency};
 use crate::informers::cache::Target;
 use crate::informers::informer::Informer;
-use crate::rounds::{Need, Urgency};
 
 /// How many requests one edge's Applications, and its barriers, may have at the apiserver at once, and how many
 /// frames its syncs may have waiting.
@@ -161,8 +161,8 @@ impl Applicant {
         let asker = self.asker(actor, Need::now(Urgency::ReadWaits));
         let pass = async {
             let (turn, informer) = (self.barrier_turns.acquire().await, application.informer());
-            let seen =
-                sighting::for_barrier(&self.controller, &asker, &barrier, informer.as_deref(), &self.scan_turn).await?;
+            let seen = freshness::for_barrier(&self.controller, &asker, &barrier, informer.as_deref(), &self.scan_turn)
+                .await?;
             drop(turn);
             let (passed, passing) = oneshot::channel();
             application.send((barrier, seen, Ticket { passed, _room }));

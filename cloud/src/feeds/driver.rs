@@ -12,13 +12,13 @@ use tokio::time::Instant;
 
 use super::applicant::{Applicant, BarrierQueue, Ticket};
 use super::application::{Application, Input, Step};
+use super::freshness;
 use super::probe::{Extent, Seen};
-use super::sighting;
 use crate::apiserver::Actor;
+use crate::coalescer::{Need, Urgency};
 use crate::informers::cache::Target;
 use crate::informers::informer::Informer;
-use crate::informers::registry::Lease;
-use crate::rounds::{Need, Urgency};
+use crate::informers::registry::InformerRef;
 
 /// What a frame should weigh on the link: little enough to cross a slow one between two cuts.
 const FRAME_ON_LINK: usize = 24 << 10;
@@ -32,7 +32,7 @@ pub struct Driver<'a> {
     stream: &'a Stream,
     actor: Actor,
     barriers: BarrierQueue,
-    lease: Option<Lease>,
+    lease: Option<InformerRef>,
     has_started: bool,
     /// Which shared answer will do for what the edge has last asked, or for the last recheck.
     need: Need,
@@ -142,7 +142,7 @@ impl<'a> Driver<'a> {
         // Whatever is wrong with the informer is reported later, once the caller's grant has been reviewed.
         if let (Some(informer), Some(Ok(cache))) = (informer, synced)
             && let Some(target) =
-                sighting::for_first_sync((&informer, &cache), scope, version, self.need, scan_turn).await
+                freshness::for_first_sync((&informer, &cache), scope, version, self.need, scan_turn).await
         {
             return Ok(Some(target));
         }

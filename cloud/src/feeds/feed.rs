@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! Waiting ──► Offered ──► Sending ──► Live ──► Asked ──► Waiting
-//!    └── nothing held, or the same ──┘   (letters were lost)
+//!    └── nothing held, or the same ──┘   (notifications were lost)
 //! ```
 
 use std::sync::Arc;
@@ -15,10 +15,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::plan::Plan;
-use crate::informers::cache::{Cache, Doubt, Sums, Target, View};
+use crate::informers::cache::{Cache, Doubt, Snapshot, Sums, Target};
 use crate::informers::echo::LastWrite;
-use crate::informers::letter::Letter;
 use crate::informers::mailbox::{Backlog, MailboxId};
+use crate::informers::notification::Notification;
 
 /// What the feeds of one edge have in common.
 #[derive(Clone, Default)]
@@ -55,13 +55,13 @@ struct Barrier<T> {
 }
 
 impl<T> Barrier<T> {
-    fn passes(&mut self, view: &View) -> bool {
-        if view.is_past(&self.target) {
+    fn passes(&mut self, snapshot: &Snapshot) -> bool {
+        if snapshot.is_past(&self.target) {
             return true;
         }
-        // An object that the barrier names can change outside the feed's selectors, with no letter to tell of it.
-        if !self.differs || view.has_key_for(&self.target.scope) {
-            self.differs = !view.holds_the_same(&self.target);
+        // An object that the barrier names can change outside the feed's selectors, with no notification to tell of it.
+        if !self.differs || snapshot.has_key_for(&self.target.scope) {
+            self.differs = !snapshot.holds_the_same(&self.target);
         }
         !self.differs
     }
@@ -163,9 +163,9 @@ impl<T> Feed<T> {
     fn start(&mut self, held: Held, budget: usize) -> Vec<Output<T>> {
         let cache = self.cache.clone();
         let mut cache = cache.lock();
-        let (view, kinds, kinds_digest) = (cache.view(), cache.kinds.clone(), cache.kinds_digest);
-        if view.doubt.is_some() {
-            self.note_doubt(view.doubt.clone());
+        let (snapshot, kinds, kinds_digest) = (cache.snapshot(), cache.kinds.clone(), cache.kinds_digest);
+        if snapshot.doubt.is_some() {
+            self.note_doubt(snapshot.doubt.clone());
             return Vec::new();
         }
         // The cluster may have been restored, and then the versions that it would wait for mean nothing.
@@ -181,12 +181,12 @@ impl<T> Feed<T> {
         }
         drop(cache);
 
-        let Sums { digest, count, .. } = view.sums(&self.scope);
+        let Sums { digest, count, .. } = snapshot.sums(&self.scope);
         let reprint = held.kinds == kinds_digest && kinds.outdates(held.printer());
         let same = held.digest == digest.0 && held.kinds == kinds_digest && !reprint;
         // Other content needs a version of its own, or a watch could not tell which of the two it resumes from.
-        let lags = view.version <= held.version && !same;
-        if lags || self.gate.as_ref().is_some_and(|gate| !view.is_past(gate) && !view.holds_the_same(gate)) {
+        let lags = snapshot.version <= held.version && !same;
+        if lags || self.gate.as_ref().is_some_and(|gate| !snapshot.is_past(gate) && !snapshot.holds_the_same(gate)) {
             if let Some(mailbox) = self.cache.lock().mailboxes.get(self.mailbox) {
                 mailbox.close();
             }
@@ -198,7 +198,7 @@ impl<T> Feed<T> {
         let has_other_notes =
             held.printer.is_some_and(|it| it != kinds.printer || held.warnings != kinds.warnings_hash());
         let commit = Commit {
-            version: view.version.max(held.version),
+            version: snapshot.version.max(held.version),
             digest: digest.0,
             dropped: Vec::new(),
             kinds: (held.kinds != kinds_digest || has_other_notes).then(|| (*kinds).clone()),
@@ -212,7 +212,7 @@ impl<T> Feed<T> {
             return self.send(budget);
         }
         let mut buckets = Buckets::for_objects(count);
-        for object in view.select(&self.scope, None) {
+        for object in snapshot.select(&self.scope, None) {
             buckets.add(object.key.as_bytes(), object.hash);
         }
         let offer = Offer { buckets: buckets.sums(), reprint };
@@ -224,14 +224,14 @@ impl<T> Feed<T> {
     fn send(&mut self, budget: usize) -> Vec<Output<T>> {
         let mut cache = self.cache.lock();
         let since = cache.mailboxes.get(self.mailbox).and_then(|mailbox| mailbox.peek());
-        let mut view = cache.view();
+        let mut snapshot = cache.snapshot();
         drop(cache);
         // What the edge has staged so far counts in the next attempt.
         let (Some(since), State::Sending(plan)) = (since, &mut self.state) else {
             return self.give_out(Body::Resync(Empty {}));
         };
-        view.undo(&since);
-        let body = plan.next(&view, &self.scope, budget);
+        snapshot.undo(&since);
+        let body = plan.next(&snapshot, &self.scope, budget);
         self.give_out(body)
     }
 
@@ -259,30 +259,31 @@ impl<T> Feed<T> {
     fn follow(&mut self, level: Version, budget: usize) -> Vec<Output<T>> {
         let mut cache = self.cache.lock();
         let Some(mailbox) = cache.mailboxes.get(self.mailbox) else { return Vec::new() };
-        let letters = mailbox.take(budget);
-        // A letter that the edge has passed shows that a lagging cache only looked the same by chance.
-        let is_passed = letters.first().is_some_and(|letter| letter.version() <= level);
+        let notifications = mailbox.take(budget);
+        // A notification that the edge has passed shows that a lagging cache only looked the same by chance.
+        let is_passed = notifications.first().is_some_and(|notification| notification.version() <= level);
         if mailbox.is_broken() || is_passed {
             mailbox.close();
             drop(cache);
             return self.give_out(Body::Resync(Empty {}));
         }
-        let unsent_after = letters.last().filter(|_| !mailbox.is_empty()).map(Letter::version);
+        let unsent_after = notifications.last().filter(|_| !mailbox.is_empty()).map(Notification::version);
         let version = unsent_after.unwrap_or(cache.version().max(level));
         // A barrier passes only behind all that the cache has had.
-        let view = (unsent_after.is_none() && !self.barriers.is_empty()).then(|| cache.view());
+        let snapshot = (unsent_after.is_none() && !self.barriers.is_empty()).then(|| cache.snapshot());
         let doubt = cache.doubt().filter(|_| unsent_after.is_none());
         cache.mailboxes.set_waiting(self.mailbox, !self.barriers.is_empty());
         drop(cache);
 
         let mut outputs = Vec::new();
-        if !letters.is_empty() || (self.wants_progress && version > level) {
-            let changes = letters.iter().map(|letter| letter.encode_beside(&self.last_write)).collect();
+        if !notifications.is_empty() || (self.wants_progress && version > level) {
+            let changes =
+                notifications.iter().map(|notification| notification.encode_beside(&self.last_write)).collect();
             outputs = self.give_out(Body::Changes(Changes { version, changes }));
         }
         self.note_doubt(doubt);
-        if let Some(view) = view {
-            for Barrier { target, ticket, .. } in self.barriers.extract_if(.., |barrier| barrier.passes(&view)) {
+        if let Some(snapshot) = snapshot {
+            for Barrier { target, ticket, .. } in self.barriers.extract_if(.., |barrier| barrier.passes(&snapshot)) {
                 outputs.push(Output::Passed(ticket, Passed { equal_until: version, cluster: target.version }));
             }
         }

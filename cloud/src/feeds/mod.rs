@@ -8,9 +8,9 @@ pub mod application;
 pub mod barrier;
 pub(crate) mod driver;
 pub mod feed;
+mod freshness;
 mod plan;
 mod probe;
-mod sighting;
 
 use std::sync::Arc;
 

@@ -9,7 +9,7 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::sync::digest::Buckets;
 use holdfast_proto::wire::{Body, Commit, Inventory, Objects};
 
-use crate::informers::cache::View;
+use crate::informers::cache::Snapshot;
 
 pub struct Plan {
     kinds: u64,
@@ -47,10 +47,10 @@ impl Plan {
         });
     }
 
-    /// Objects of about `budget` bytes, and at last the Commit. `view` is the cache as it was when the sync began.
-    pub fn next(&mut self, view: &View, scope: &Scope, budget: usize) -> Body {
+    /// Objects of about `budget` bytes, and at last the Commit. `snapshot` is the cache as it was when the sync began.
+    pub fn next(&mut self, snapshot: &Snapshot, scope: &Scope, budget: usize) -> Body {
         let (mut records, mut size, mut last) = (Vec::new(), 0, None);
-        for object in view.select(scope, self.after.clone()) {
+        for object in snapshot.select(scope, self.after.clone()) {
             // A large object has a frame to itself, which is then the same on any connection.
             if size >= budget || (size > 0 && object.record.len() >= budget) {
                 break;

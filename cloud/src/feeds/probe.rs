@@ -17,7 +17,7 @@ use crate::apiserver::{self, Actor, ApiServer};
 use crate::authz::review::{self, Attributes, Verdict};
 use crate::informers::cache::Target;
 use crate::informers::callers;
-use crate::informers::census::SMALL_SCOPE;
+use crate::informers::consistent_read::SMALL_SCOPE;
 use crate::informers::source::{METADATA_LIST, PartialList, not_replicable};
 
 const METADATA: &str = "application/json;as=PartialObjectMetadata;v=v1;g=meta.k8s.io,application/json";

@@ -13,8 +13,8 @@ use holdfast_proto::wire::Kinds;
 use imbl::OrdMap;
 use parking_lot::Mutex;
 
-use super::letter::{Letter, Update};
 use super::mailbox::Mailboxes;
+use super::notification::{Notification, Update};
 
 /// The sums of so many scopes are kept, if each has at least so many objects.
 const KEPT_SUMS: usize = 64;
@@ -72,7 +72,7 @@ pub(crate) struct Sums {
 
 /// The cache at one moment. A copy costs next to nothing, so scans run on one and never under the cache's lock.
 #[derive(Clone)]
-pub(crate) struct View {
+pub(crate) struct Snapshot {
     pub version: Version,
     pub doubt: Option<Arc<Doubt>>,
     namespaced: bool,
@@ -81,7 +81,7 @@ pub(crate) struct View {
     sums: Arc<Mutex<HashMap<Scope, Sums>>>,
 }
 
-impl View {
+impl Snapshot {
     /// In the order of their keys, and only those after `after` if there is one.
     pub fn select<'a>(&'a self, scope: &'a Scope, after: Option<String>) -> impl Iterator<Item = &'a Arc<Object>> {
         let (start, end) = scope.key_range(self.namespaced);
@@ -90,7 +90,7 @@ impl View {
         range.map(|(_, object)| object).filter(|object| scope.matches(&object.header))
     }
 
-    /// Whether [`View::select`] finds the scope's objects without a scan.
+    /// Whether [`Snapshot::select`] finds the scope's objects without a scan.
     pub fn has_key_for(&self, scope: &Scope) -> bool {
         scope.key(self.namespaced).is_some()
     }
@@ -124,10 +124,10 @@ impl View {
         sums
     }
 
-    /// Takes the letters' scope back to how it was before them.
-    pub fn undo(&mut self, letters: &[Letter]) {
+    /// Takes the notifications' scope back to how it was before them.
+    pub fn undo(&mut self, notifications: &[Notification]) {
         self.sums = Arc::default();
-        for (key, before) in letters.iter().rev().map(Letter::before) {
+        for (key, before) in notifications.iter().rev().map(Notification::before) {
             match before {
                 Some(object) => self.objects.insert(key.into(), object.clone()),
                 None => self.objects.remove(key),
@@ -143,7 +143,7 @@ pub struct Cache {
     pub(crate) bytes: usize,
     /// How many times a new list has replaced it.
     pub(crate) relists: u64,
-    view: View,
+    snapshot: Snapshot,
     pub(crate) mailboxes: Mailboxes,
 }
 
@@ -152,7 +152,7 @@ impl Cache {
         let bytes = objects.iter().map(|object| object.record.len()).sum();
         let objects = objects.into_iter().map(|object| (Arc::<str>::from(&*object.key), Arc::new(object))).collect();
         Self {
-            view: View { version, doubt: None, namespaced: kinds.namespaced, objects, sums: Arc::default() },
+            snapshot: Snapshot { version, doubt: None, namespaced: kinds.namespaced, objects, sums: Arc::default() },
             kinds_digest: kinds.digest(),
             bytes,
             relists: 0,
@@ -162,23 +162,23 @@ impl Cache {
     }
 
     pub fn version(&self) -> Version {
-        self.view.version
+        self.snapshot.version
     }
 
     pub(crate) fn count(&self) -> usize {
-        self.view.objects.len()
+        self.snapshot.objects.len()
     }
 
-    pub(crate) fn view(&self) -> View {
-        self.view.clone()
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        self.snapshot.clone()
     }
 
     pub(crate) fn doubt(&self) -> Option<Arc<Doubt>> {
-        self.view.doubt.clone()
+        self.snapshot.doubt.clone()
     }
 
     pub fn put_in_doubt(&mut self, doubt: Doubt) {
-        self.view.doubt = Some(doubt.into());
+        self.snapshot.doubt = Some(doubt.into());
         self.mailboxes.wake_all();
     }
 
@@ -197,7 +197,7 @@ impl Cache {
     /// Takes in all events of one version, so that nobody sees a part of them.
     pub fn apply_all(&mut self, events: Vec<Event>) {
         let Some(version) = events.first().map(Event::version).filter(|&it| it >= self.version()) else { return };
-        let is_late = std::mem::replace(&mut self.view.version, version) == version;
+        let is_late = std::mem::replace(&mut self.snapshot.version, version) == version;
         let updates: Vec<_> = events.into_iter().filter_map(|event| self.update(event)).collect();
         // An edge's log can tell of a version once, and can resume in the middle of it only among deletions.
         let fits_a_log = !is_late && (updates.len() == 1 || updates.iter().all(Update::is_deletion));
@@ -210,7 +210,7 @@ impl Cache {
 
     /// `None` if the event changes nothing.
     fn update(&mut self, event: Event) -> Option<Update> {
-        let View { version, objects, sums, .. } = &mut self.view;
+        let Snapshot { version, objects, sums, .. } = &mut self.snapshot;
         if !matches!(event, Event::Bookmark(_)) {
             *sums = Arc::default();
         }

@@ -12,15 +12,15 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::cache::{Cache, Doubt, Event, Listing};
-use super::census::Census;
+use super::consistent_read::ConsistentRead;
 use super::definition::Definition;
 use super::follower::{Fault, Follower, Input, STALL, Step};
 use super::rows::lacks_defaults;
 use super::source::Source;
-use super::watch::{End, Pulse, Watch};
+use super::watch::{End, Heartbeat, Watch};
 use crate::apiserver::within;
+use crate::coalescer::{Coalescer, Need};
 use crate::metrics::{Counted, Metrics};
-use crate::rounds::{Need, Rounds};
 
 /// For all pages of a first list. Each has its own, shorter limit.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
@@ -44,19 +44,19 @@ enum State {
 
 pub struct Informer {
     pub source: Arc<Source>,
-    pub census: Arc<Census>,
+    pub consistent_read: Arc<ConsistentRead>,
     state: watch::Sender<State>,
-    cluster_versions: Rounds<Result<Version, Failure>>,
+    cluster_versions: Coalescer<Result<Version, Failure>>,
 }
 
 impl Informer {
     pub fn new(source: Source) -> Self {
         let source = Arc::new(source);
         Self {
-            census: Census::new(source.clone()).into(),
+            consistent_read: ConsistentRead::new(source.clone()).into(),
             source,
             state: watch::Sender::new(State::Starting),
-            cluster_versions: Rounds::default(),
+            cluster_versions: Coalescer::default(),
         }
     }
 
@@ -134,7 +134,7 @@ impl Informer {
 /// The right to list does not imply the right to watch, so a list counts only together with its watch.
 async fn list_and_watch(source: &Source) -> Result<(Listing, Definition, Watch), Failure> {
     let (listing, definition) = source.list().await?;
-    let watch = source.watch(&listing.kinds, definition, listing.version, Pulse::Renewals).await?;
+    let watch = source.watch(&listing.kinds, definition, listing.version, Heartbeat::Renewals).await?;
     Ok((listing, definition, watch))
 }
 
@@ -218,7 +218,7 @@ impl Driver<'_> {
 
     async fn renew(&mut self, version: Version) -> Result<Input, End> {
         let (confirmed, kinds) = (std::time::Instant::now(), self.cache.lock().kinds.clone());
-        let renewed = self.informer.source.watch(&kinds, self.definition, version, self.watch.pulse).await;
+        let renewed = self.informer.source.watch(&kinds, self.definition, version, self.watch.heartbeat).await;
         self.watch = renewed.map_err(|why| End::Broken(Doubt { confirmed, reason: why.message() }))?;
         Ok(Input::Renewed)
     }

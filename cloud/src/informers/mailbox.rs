@@ -9,10 +9,10 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::sync::digest;
 use tokio::sync::Notify;
 
-use super::letter::{Letter, Update};
+use super::notification::{Notification, Update};
 
 /// A subscriber that is further behind than either is resynced.
-const MAX_LETTERS: usize = 4096;
+const MAX_NOTIFICATIONS: usize = 4096;
 const MAX_BYTES: usize = 32 << 20;
 /// For all mailboxes of one edge. The one that would pass it is resynced.
 const MAX_BACKLOG: usize = 64 << 20;
@@ -23,17 +23,17 @@ pub struct Backlog(Arc<AtomicUsize>);
 
 pub struct Mailbox {
     scope: Arc<Scope>,
-    letters: VecDeque<Letter>,
+    notifications: VecDeque<Notification>,
     bytes: usize,
-    /// Of the letters that were taken last, which may still wait for the link.
+    /// Of the notifications that were taken last, which may still wait for the link.
     taken_bytes: usize,
     /// Counts both.
     backlog: Backlog,
     /// Letters were lost, or nobody wants them yet.
     broken: bool,
-    /// Its letters serve to take the cache back to where a sync began. None has been taken yet.
+    /// Its notifications serve to take the cache back to where a sync began. None has been taken yet.
     is_syncing: bool,
-    /// For that the first letter of each key is enough. These are the keys, once it has had to drop the others.
+    /// For that the first notification of each key is enough. These are the keys, once it has had to drop the others.
     condensed: Option<HashSet<String>>,
     wake: Arc<Notify>,
 }
@@ -44,10 +44,10 @@ impl Mailbox {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.letters.is_empty()
+        self.notifications.is_empty()
     }
 
-    /// Collects letters from now on.
+    /// Collects notifications from now on.
     pub fn open(&mut self) {
         self.close();
         (self.broken, self.is_syncing) = (false, true);
@@ -55,56 +55,57 @@ impl Mailbox {
 
     pub fn close(&mut self) {
         self.backlog.0.fetch_sub(self.bytes, Ordering::Relaxed);
-        (self.letters, self.bytes, self.broken, self.condensed) = (VecDeque::new(), 0, true, None);
+        (self.notifications, self.bytes, self.broken, self.condensed) = (VecDeque::new(), 0, true, None);
     }
 
     /// Letters that undo all that has happened since it was opened, if it still has those.
-    pub fn peek(&self) -> Option<Vec<Letter>> {
-        (!self.broken).then(|| self.letters.iter().cloned().collect())
+    pub fn peek(&self) -> Option<Vec<Notification>> {
+        (!self.broken).then(|| self.notifications.iter().cloned().collect())
     }
 
-    /// The letters of at least one version, if there are any, and of more up to `budget` bytes.
-    pub fn take(&mut self, budget: usize) -> Vec<Letter> {
+    /// The notifications of at least one version, if there are any, and of more up to `budget` bytes.
+    pub fn take(&mut self, budget: usize) -> Vec<Notification> {
         self.is_syncing = false;
-        let (mut taken, mut size) = (Vec::<Letter>::new(), 0);
-        while let Some(letter) =
-            self.letters.pop_front_if(|next| size < budget || taken.last().map(Letter::version) == Some(next.version()))
+        let (mut taken, mut size) = (Vec::<Notification>::new(), 0);
+        while let Some(notification) = self
+            .notifications
+            .pop_front_if(|next| size < budget || taken.last().map(Notification::version) == Some(next.version()))
         {
-            size += letter.size();
-            taken.push(letter);
+            size += notification.size();
+            taken.push(notification);
         }
         self.bytes -= size;
         self.backlog.0.fetch_sub(std::mem::replace(&mut self.taken_bytes, size), Ordering::Relaxed);
-        if self.letters.is_empty() {
-            self.letters.shrink_to(4);
+        if self.notifications.is_empty() {
+            self.notifications.shrink_to(4);
         }
         taken
     }
 
-    fn push(&mut self, letter: Letter) {
-        self.keep(letter);
+    fn push(&mut self, notification: Notification) {
+        self.keep(notification);
         // A sync of a busy scope on a slow link must get to its end all the same.
         if self.is_full() && self.is_syncing && self.condensed.is_none() {
-            let letters = std::mem::take(&mut self.letters);
+            let notifications = std::mem::take(&mut self.notifications);
             self.backlog.0.fetch_sub(std::mem::take(&mut self.bytes), Ordering::Relaxed);
             self.condensed = Some(HashSet::new());
-            letters.into_iter().for_each(|letter| self.keep(letter));
+            notifications.into_iter().for_each(|notification| self.keep(notification));
         }
         if self.is_full() {
             self.close();
         }
     }
 
-    fn keep(&mut self, letter: Letter) {
-        if self.condensed.as_mut().is_none_or(|keys| keys.insert(letter.before().0.into())) {
-            self.bytes += letter.size();
-            self.backlog.0.fetch_add(letter.size(), Ordering::Relaxed);
-            self.letters.push_back(letter);
+    fn keep(&mut self, notification: Notification) {
+        if self.condensed.as_mut().is_none_or(|keys| keys.insert(notification.before().0.into())) {
+            self.bytes += notification.size();
+            self.backlog.0.fetch_add(notification.size(), Ordering::Relaxed);
+            self.notifications.push_back(notification);
         }
     }
 
     fn is_full(&self) -> bool {
-        let has_too_many = self.letters.len() > MAX_LETTERS && self.condensed.is_none();
+        let has_too_many = self.notifications.len() > MAX_NOTIFICATIONS && self.condensed.is_none();
         has_too_many || self.bytes > MAX_BYTES || self.backlog.0.load(Ordering::Relaxed) > MAX_BACKLOG
     }
 }
@@ -161,7 +162,7 @@ impl Mailboxes {
             id,
             Mailbox {
                 scope,
-                letters: VecDeque::new(),
+                notifications: VecDeque::new(),
                 bytes: 0,
                 taken_bytes: 0,
                 backlog,
@@ -207,7 +208,7 @@ impl Mailboxes {
         self.for_concerned(update, |mailbox, _| mailbox.close());
     }
 
-    fn for_concerned(&mut self, update: Update, act: impl Fn(&mut Mailbox, Letter)) {
+    fn for_concerned(&mut self, update: Update, act: impl Fn(&mut Mailbox, Notification)) {
         let update = Arc::new(update);
         let values = update.objects().flat_map(|object| {
             let labels = object.header.metadata.labels.iter().map(|(key, value)| (key.as_str(), value.as_str()));
@@ -217,9 +218,9 @@ impl Mailboxes {
             for id in self.index.get(&key).into_iter().flatten() {
                 if let Some(mailbox) = self.by_id.get_mut(id)
                     && !mailbox.broken
-                    && let Some(letter) = Letter::new(&update, &mailbox.scope)
+                    && let Some(notification) = Notification::new(&update, &mailbox.scope)
                 {
-                    act(mailbox, letter);
+                    act(mailbox, notification);
                     mailbox.wake.notify_one();
                 }
             }

@@ -5,16 +5,16 @@
 
 pub mod cache;
 pub(crate) mod callers;
-pub(crate) mod census;
+pub(crate) mod consistent_read;
 mod definition;
 pub(crate) mod echo;
 pub mod follower;
 mod identities;
 pub(crate) mod informer;
 mod intake;
-pub(crate) mod letter;
 pub(crate) mod mailbox;
 mod narrowing;
+pub(crate) mod notification;
 mod quota;
 pub(crate) mod registry;
 mod rows;

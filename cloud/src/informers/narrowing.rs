@@ -13,7 +13,7 @@ use holdfast_proto::wire::Failure;
 use parking_lot::Mutex;
 
 use super::source::Source;
-use crate::rounds::{Need, Rounds, Urgency};
+use crate::coalescer::{Coalescer, Need, Urgency};
 
 /// What an informer is taken to cost with no object in it: its connection here, and its watch at the apiserver.
 const INFORMER_BYTES: usize = 256 << 10;
@@ -38,7 +38,7 @@ pub fn is_one_more_cheaper(running: usize, wide_bytes: usize) -> bool {
     wide_bytes >= LEAST_WIDE_BYTES && running < MAX_NARROW && (running + 1) * INFORMER_BYTES <= wide_bytes
 }
 
-type Size = Arc<Rounds<Result<usize, Failure>>>;
+type Size = Arc<Coalescer<Result<usize, Failure>>>;
 
 /// What wide informers would take.
 #[derive(Default)]

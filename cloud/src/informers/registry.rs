@@ -35,14 +35,14 @@ const WATCHES_PER_CONNECTION: usize = 40;
 type Running = HashMap<Scope, Entry>;
 
 /// Keeps an informer running.
-pub struct Lease {
+pub struct InformerRef {
     pub informer: Arc<Informer>,
     _count: Arc<()>,
     /// The informer may act as this caller meanwhile.
     _caller: Option<Arc<Actor>>,
 }
 
-impl Lease {
+impl InformerRef {
     fn for_caller(self, actor: &Actor) -> Self {
         Self { _caller: self.informer.source.callers.as_ref().map(|callers| callers.add(actor)), ..self }
     }
@@ -56,9 +56,9 @@ struct Entry {
 }
 
 impl Entry {
-    fn lease(&mut self) -> Lease {
+    fn lease(&mut self) -> InformerRef {
         self.used = true;
-        Lease { informer: self.informer.clone(), _count: self.leases.clone(), _caller: None }
+        InformerRef { informer: self.informer.clone(), _count: self.leases.clone(), _caller: None }
     }
 }
 
@@ -75,7 +75,7 @@ impl Limits {
 }
 
 /// The widest one that is running.
-fn covering(running: &mut Running, wide: &Scope, narrow: Option<&Scope>) -> Option<Lease> {
+fn covering(running: &mut Running, wide: &Scope, narrow: Option<&Scope>) -> Option<InformerRef> {
     if let Some(entry) = running.get_mut(&Scope { namespace: None, ..wide.clone() })
         && entry.informer.cache().is_some_and(|cache| cache.lock().kinds.namespaced)
     {
@@ -108,7 +108,12 @@ impl Informers {
     }
 
     /// The informer that covers `scope`, which may still be starting. It acts as `caller` if it must.
-    pub async fn lease(self: &Arc<Self>, scope: &Scope, edge: &str, caller: Option<&Actor>) -> Result<Lease, Failure> {
+    pub async fn lease(
+        self: &Arc<Self>,
+        scope: &Scope,
+        edge: &str,
+        caller: Option<&Actor>,
+    ) -> Result<InformerRef, Failure> {
         if let Some(actor) = caller.filter(|_| callers::is_for_callers(scope)) {
             let scope = callers::informer_scope(scope);
             let is_running = self.as_callers.lock().contains_key(&scope);
@@ -130,7 +135,7 @@ impl Informers {
         Ok(matches!(verdict, Verdict::Allowed))
     }
 
-    fn lease_as_callers(self: &Arc<Self>, scope: Scope, edge: &str, actor: &Actor) -> Result<Lease, Failure> {
+    fn lease_as_callers(self: &Arc<Self>, scope: Scope, edge: &str, actor: &Actor) -> Result<InformerRef, Failure> {
         let mut running = self.as_callers.lock();
         if let Some(entry) = running.get_mut(&scope) {
             return Ok(entry.lease().for_caller(actor));
@@ -140,7 +145,7 @@ impl Informers {
         // Before the informer makes its first request.
         let _caller = Some(callers.add(actor));
         let source = Source { callers: Some(callers), ..Source::new(self.api.clone(), scope) };
-        Ok(Lease { _caller, ..self.start(&mut running, source, edge) })
+        Ok(InformerRef { _caller, ..self.start(&mut running, source, edge) })
     }
 
     fn connection_for_watch(&self) -> Result<ApiServer, Failure> {
@@ -153,7 +158,7 @@ impl Informers {
         Ok(connection.clone())
     }
 
-    async fn lease_as_cloud(self: &Arc<Self>, scope: &Scope, edge: &str) -> Result<Lease, Failure> {
+    async fn lease_as_cloud(self: &Arc<Self>, scope: &Scope, edge: &str) -> Result<InformerRef, Failure> {
         let fields = FieldSelector(scope.opaque().cloned().collect());
         let wide = Scope { fields, ..Scope::all(scope.resource.clone(), scope.namespace.as_deref()) };
         let narrow = narrowing::narrow(scope, &wide);
@@ -181,7 +186,7 @@ impl Informers {
         Ok(self.start(&mut running, Source { quota, ..Source::new(self.api.clone(), own) }, edge))
     }
 
-    fn start(self: &Arc<Self>, running: &mut Running, source: Source, edge: &str) -> Lease {
+    fn start(self: &Arc<Self>, running: &mut Running, source: Source, edge: &str) -> InformerRef {
         let scope = source.scope.clone();
         let informer = Arc::new(Informer::new(source));
         tokio::spawn(self.clone().supervise(informer.clone()));

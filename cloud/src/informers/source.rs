@@ -20,7 +20,7 @@ use super::definition::Definition;
 use super::identities;
 use super::quota::Quota;
 use super::rows::{ListMeta, RowReader, Table};
-use super::watch::{Pulse, Watch};
+use super::watch::{Heartbeat, Watch};
 use crate::apiserver::{Actor, ApiServer};
 use crate::authz::wider::ANY_NAME;
 
@@ -245,15 +245,15 @@ impl Source {
         ))
     }
 
-    /// Goes on from a list that was made under `definition`. `pulse` is that of the last watch.
+    /// Goes on from a list that was made under `definition`. `heartbeat` is that of the last watch.
     pub async fn watch(
         &self,
         kinds: &Kinds,
         definition: Definition,
         from: Version,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
     ) -> Result<Watch, Failure> {
-        let length = pulse.watch_length();
+        let length = heartbeat.watch_length();
         let (from, timeout) = (from.to_string(), length.as_secs().to_string());
         let options = [
             WITH_OBJECTS,

@@ -20,13 +20,13 @@ const LEEWAY: Duration = Duration::from_secs(4);
 
 /// What shows that the connection is alive while nothing changes.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Pulse {
+pub enum Heartbeat {
     Pings,
     /// HTTP/1.1 has none, so there the watch is short, and its end is the sign.
     Renewals,
 }
 
-impl Pulse {
+impl Heartbeat {
     pub fn watch_length(self) -> Duration {
         Duration::from_secs(fastrand::u64(if self == Self::Pings { 300..570 } else { 10..16 }))
     }
@@ -39,7 +39,7 @@ pub enum End {
 }
 
 pub struct Watch {
-    pub pulse: Pulse,
+    pub heartbeat: Heartbeat,
     pub reader: RowReader,
     lines: BoxStream<'static, anyhow::Result<Bytes>>,
     due: Instant,
@@ -48,14 +48,15 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(response: http::Response<kube::client::Body>, reader: RowReader, length: Duration) -> Self {
-        let pulse = if response.version() == http::Version::HTTP_2 { Pulse::Pings } else { Pulse::Renewals };
+        let heartbeat =
+            if response.version() == http::Version::HTTP_2 { Heartbeat::Pings } else { Heartbeat::Renewals };
         let bytes = StreamReader::new(response.into_body().into_data_stream().map_err(std::io::Error::other));
         let codec = AnyDelimiterCodec::new_with_max_length(vec![b'\n'], Vec::new(), MAX_FRAME_TO_EDGE);
         let lines = FramedRead::new(bytes, codec).map_err(|error| match error {
             tokio_util::codec::AnyDelimiterCodecError::Io(error) => error.into(),
             other => anyhow::Error::from(other),
         });
-        Self { pulse, reader, lines: lines.boxed(), due: Instant::now() + length, heard: Instant::now() }
+        Self { heartbeat, reader, lines: lines.boxed(), due: Instant::now() + length, heard: Instant::now() }
     }
 
     /// Safe to cancel.
@@ -70,7 +71,7 @@ impl Watch {
             Ok(None) if Instant::now() + LEEWAY >= self.due => Err(End::OnTime),
             Ok(None) => Err(self.broken("the apiserver has ended it")),
             Ok(Some(Err(_))) | Err(_) => {
-                let unnoticed = (self.pulse == Pulse::Pings).then_some(PING_INTERVAL + PONG_TIMEOUT);
+                let unnoticed = (self.heartbeat == Heartbeat::Pings).then_some(PING_INTERVAL + PONG_TIMEOUT);
                 Err(self.doubt(unnoticed, "it has gone silent"))
             }
         }

@@ -1,6 +1,6 @@
 //! Connections whose `EdgeNode` says `Up` already, as after the restart of a replica.
 //!
-//! A few get their status at once. A crowd goes on the roster, where other replicas see it, and gets its statuses slowly.
+//! A few get their status at once. A crowd goes on the connection list, where other replicas see it, and gets its statuses slowly.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,21 +9,21 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::connection_list::{ConnectionList, MAX_ENTRIES};
 use super::members::Members;
 use super::replicas::{Replicas, Whereabouts};
 use super::report::Reporter;
-use super::roster::{MAX_ENTRIES, Roster};
 use crate::identity::edge_node::{Link, Status};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 /// The fewest in one interval that make a crowd.
 const CROWD: usize = 4;
-/// So many entries of the roster cost the cluster what one status does.
+/// So many entries of the connection list cost the cluster what one status does.
 const ENTRIES_PER_STATUS: usize = 128;
 /// Between two statuses that only name another connection.
 const TRICKLE_PAUSE: Duration = Duration::from_secs(6);
-/// For so long the roster may have connections that have ended, or that have their status by now.
-const ROSTER_LASTS: Duration = Duration::from_secs(600);
+/// For so long the connection list may have connections that have ended, or that have their status by now.
+const CONNECTION_LIST_LASTS: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 struct Unwritten {
@@ -37,8 +37,8 @@ impl Unwritten {
             && self.new.len() + self.listed.len() <= MAX_ENTRIES
     }
 
-    fn roster(&self) -> Roster {
-        Roster::of(self.listed.iter().filter_map(|(name, it)| Some((&**name, it.connected_at.parse().ok()?))))
+    fn connection_list(&self) -> ConnectionList {
+        ConnectionList::of(self.listed.iter().filter_map(|(name, it)| Some((&**name, it.connected_at.parse().ok()?))))
     }
 }
 
@@ -94,11 +94,11 @@ impl Arrivals {
                 self.write_listed(1);
             }
             let (has_crowd, listed) = self.take_in_new();
-            if has_crowd || (listed != published && published_at.elapsed() > ROSTER_LASTS) {
+            if has_crowd || (listed != published && published_at.elapsed() > CONNECTION_LIST_LASTS) {
                 (published, published_at) = (listed, Instant::now());
-                let roster = self.unwritten.lock().roster();
-                if let Err(error) = self.replicas.publish(&roster).await {
-                    tracing::debug!(%error, "cannot write this replica's roster");
+                let connection_list = self.unwritten.lock().connection_list();
+                if let Err(error) = self.replicas.publish(&connection_list).await {
+                    tracing::debug!(%error, "cannot write this replica's list of connections");
                     self.write_listed(usize::MAX);
                 }
             }
@@ -137,9 +137,9 @@ impl Arrivals {
         });
     }
 
-    /// A later connection on another's roster counts as one in the status would.
+    /// A later connection on another's connection list counts as one in the status would.
     fn meet_rivals(&self) {
-        if !self.replicas.has_other_rosters() {
+        if !self.replicas.has_other_connection_lists() {
             return;
         }
         for edge in self.members.connected() {

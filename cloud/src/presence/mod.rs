@@ -1,12 +1,12 @@
 //! Which edge is connected to which replica, and what its `EdgeNode` says of that.
 
 mod arrivals;
+mod connection_list;
 pub mod members;
 mod orphans;
 pub mod outlook;
 pub mod replicas;
 mod report;
-mod roster;
 pub mod seats;
 mod switch;
 

@@ -1,4 +1,4 @@
-//! Which replicas are alive, and where their tunnels listen. Each keeps a Lease, and a second one while it has a roster.
+//! Which replicas are alive, and where their tunnels listen. Each keeps a Lease, and a second one while it has a connection list.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
@@ -13,7 +13,7 @@ use kube::{Api, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::roster::Roster;
+use super::connection_list::ConnectionList;
 use super::switch::SwitchCheck;
 use crate::apiserver::{ApiServer, TIMEOUT};
 use crate::transport::{self, Purpose};
@@ -26,10 +26,10 @@ const RENEWAL_INTERVAL: Duration = Duration::from_secs(15);
 const LASTS: SignedDuration = SignedDuration::from_secs(60);
 const RELIST_PAUSE: Duration = Duration::from_secs(1);
 const MAX_DEPARTED: usize = 1024;
-const MAX_DEPARTED_ROSTERS: usize = 8;
+const MAX_DEPARTED_CONNECTION_LISTS: usize = 8;
 /// Follows the name of its replica's Lease.
-const ROSTER_SUFFIX: &str = "-roster";
-const ROSTER_ANNOTATION: &str = "holdfast.io/roster";
+const CONNECTION_LIST_SUFFIX: &str = "-roster";
+const CONNECTION_LIST_ANNOTATION: &str = "holdfast.io/roster";
 
 struct Replica {
     name: String,
@@ -52,12 +52,12 @@ struct Known {
     /// The last renewals of those whose Lease is gone, by their own name.
     departed: HashMap<String, Timestamp>,
     /// By the name of their replica's Lease.
-    rosters: HashMap<String, Roster>,
+    connection_lists: HashMap<String, ConnectionList>,
     /// Each with the last renewal of its replica, the latest first.
-    departed_rosters: VecDeque<(Roster, Timestamp)>,
+    departed_connection_lists: VecDeque<(ConnectionList, Timestamp)>,
 }
 
-/// A connection on another replica's roster.
+/// A connection on another replica's connection list.
 pub struct Listed {
     pub connected_at: Timestamp,
     pub replica: Whereabouts,
@@ -81,9 +81,9 @@ fn replica(lease: &Lease) -> Option<(String, Replica)> {
     Some((lease.name_any(), Replica { name, address, renewed: spec.renew_time.as_ref()?.0 }))
 }
 
-fn roster(lease: &Lease) -> Option<(String, Roster)> {
-    let owner = lease.metadata.name.as_ref()?.strip_suffix(ROSTER_SUFFIX)?;
-    Some((owner.into(), Roster::parse(lease.annotations().get(ROSTER_ANNOTATION)?)?))
+fn connection_list(lease: &Lease) -> Option<(String, ConnectionList)> {
+    let owner = lease.metadata.name.as_ref()?.strip_suffix(CONNECTION_LIST_SUFFIX)?;
+    Some((owner.into(), ConnectionList::parse(lease.annotations().get(CONNECTION_LIST_ANNOTATION)?)?))
 }
 
 async fn apply(leases: &Api<Lease>, name: &str, annotations: Value, spec: Value) -> anyhow::Result<Lease> {
@@ -96,21 +96,21 @@ async fn apply(leases: &Api<Lease>, name: &str, annotations: Value, spec: Value)
 impl Known {
     fn add(&mut self, lease: &Lease) {
         self.alive.get_or_insert_default().extend(replica(lease));
-        self.rosters.extend(roster(lease));
+        self.connection_lists.extend(connection_list(lease));
     }
 
     fn remove(&mut self, lease_name: &str) {
-        if let Some(owner) = lease_name.strip_suffix(ROSTER_SUFFIX) {
-            self.rosters.remove(owner);
+        if let Some(owner) = lease_name.strip_suffix(CONNECTION_LIST_SUFFIX) {
+            self.connection_lists.remove(owner);
         }
         if let Some(gone) = self.alive.as_mut().and_then(|alive| alive.remove(lease_name)) {
             if self.departed.len() >= MAX_DEPARTED {
                 self.departed.clear();
             }
             self.departed.insert(gone.name, gone.renewed);
-            if let Some(roster) = self.rosters.remove(lease_name) {
-                self.departed_rosters.push_front((roster, gone.renewed));
-                self.departed_rosters.truncate(MAX_DEPARTED_ROSTERS);
+            if let Some(connection_list) = self.connection_lists.remove(lease_name) {
+                self.departed_connection_lists.push_front((connection_list, gone.renewed));
+                self.departed_connection_lists.truncate(MAX_DEPARTED_CONNECTION_LISTS);
             }
         }
     }
@@ -150,25 +150,31 @@ impl Replicas {
         }
     }
 
-    pub fn has_other_rosters(&self) -> bool {
-        self.known.lock().rosters.keys().any(|owner| *owner != self.lease_name)
+    pub fn has_other_connection_lists(&self) -> bool {
+        self.known.lock().connection_lists.keys().any(|owner| *owner != self.lease_name)
     }
 
-    /// The edge's latest connection that the others' rosters have.
+    /// The edge's latest connection that the others' connection lists have.
     pub fn listed(&self, edge: &str) -> Option<Listed> {
         let known = self.known.lock();
         let is_alive = |owner: &String| known.alive.as_ref().is_some_and(|alive| alive.contains_key(owner));
-        let others = known.rosters.iter().filter(|(owner, _)| **owner != self.lease_name && is_alive(owner));
-        let departed = known.departed_rosters.iter().map(|(roster, last)| (roster, Whereabouts::Gone(Some(*last))));
-        let all = departed.chain(others.map(|(_, roster)| (roster, Whereabouts::Alive)));
-        let listed =
-            all.filter_map(|(roster, replica)| Some(Listed { connected_at: roster.connected_at(edge)?, replica }));
+        let others = known.connection_lists.iter().filter(|(owner, _)| **owner != self.lease_name && is_alive(owner));
+        let departed = known
+            .departed_connection_lists
+            .iter()
+            .map(|(connection_list, last)| (connection_list, Whereabouts::Gone(Some(*last))));
+        let all = departed.chain(others.map(|(_, connection_list)| (connection_list, Whereabouts::Alive)));
+        let listed = all.filter_map(|(connection_list, replica)| {
+            Some(Listed { connected_at: connection_list.connected_at(edge)?, replica })
+        });
         listed.max_by_key(|it| it.connected_at)
     }
 
-    pub async fn publish(&self, roster: &Roster) -> anyhow::Result<()> {
-        let annotations = json!({ ROSTER_ANNOTATION: roster.text() });
-        apply(&self.leases, &format!("{}{ROSTER_SUFFIX}", self.lease_name), annotations, json!({})).await.map(drop)
+    pub async fn publish(&self, connection_list: &ConnectionList) -> anyhow::Result<()> {
+        let annotations = json!({ CONNECTION_LIST_ANNOTATION: connection_list.text() });
+        apply(&self.leases, &format!("{}{CONNECTION_LIST_SUFFIX}", self.lease_name), annotations, json!({}))
+            .await
+            .map(drop)
     }
 
     pub async fn run(&self) {
@@ -183,8 +189,9 @@ impl Replicas {
                 Ok(Event::Init) => listed = Known::default(),
                 Ok(Event::InitApply(lease)) => listed.add(&lease),
                 Ok(Event::InitDone) => {
-                    let (Known { alive, rosters, .. }, mut known) = (std::mem::take(&mut listed), self.known.lock());
-                    (known.alive, known.rosters) = (Some(alive.unwrap_or_default()), rosters);
+                    let (Known { alive, connection_lists, .. }, mut known) =
+                        (std::mem::take(&mut listed), self.known.lock());
+                    (known.alive, known.connection_lists) = (Some(alive.unwrap_or_default()), connection_lists);
                 }
                 Ok(Event::Apply(lease)) => self.known.lock().add(&lease),
                 Ok(Event::Delete(lease)) => {
@@ -231,7 +238,7 @@ impl Replicas {
         let is_ownerless = |known: &Known, owner| known.alive.as_ref().is_some_and(|alive| !alive.contains_key(owner));
         let ownerless: Vec<_> = {
             let known = self.known.lock();
-            known.rosters.keys().filter(|owner| is_ownerless(&known, *owner)).cloned().collect()
+            known.connection_lists.keys().filter(|owner| is_ownerless(&known, *owner)).cloned().collect()
         };
         for name in dead.iter().chain(&ownerless) {
             self.delete(name).await;
@@ -242,10 +249,10 @@ impl Replicas {
         self.delete(&self.lease_name).await;
     }
 
-    /// Its roster goes second, so that the others keep it as that of one who has departed. What is left behind is deleted
+    /// Its connection list goes second, so that the others keep it as that of one who has departed. What is left behind is deleted
     /// by another replica.
     async fn delete(&self, name: &str) {
-        for name in [name, &format!("{name}{ROSTER_SUFFIX}")] {
+        for name in [name, &format!("{name}{CONNECTION_LIST_SUFFIX}")] {
             let _ =
                 tokio::time::timeout(Duration::from_secs(1), self.leases.delete(name, &DeleteParams::default())).await;
         }

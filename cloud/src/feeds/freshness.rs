@@ -12,10 +12,10 @@ use tokio::sync::Semaphore;
 use super::Controller;
 use super::barrier::Barrier;
 use crate::authz::access::Asker;
+use crate::coalescer::Need;
 use crate::informers::cache::{Cache, Target};
-use crate::informers::census::SMALL_SCOPE;
+use crate::informers::consistent_read::SMALL_SCOPE;
 use crate::informers::informer::Informer;
-use crate::rounds::Need;
 
 /// For a barrier. `scan_turn` is that of its edge.
 pub async fn for_barrier(
@@ -32,7 +32,7 @@ pub async fn for_barrier(
             .await
             .transpose();
     }
-    let place = informer.census.join(scope);
+    let place = informer.consistent_read.join(scope);
     if place.has_company || count(&cache, scope, scan_turn).await > SMALL_SCOPE {
         let permission = controller.access.allows(asker, scope, *verb);
         match tokio::join!(permission, place.target(asker.need, &cache)) {
@@ -48,11 +48,11 @@ pub async fn for_barrier(
 /// An informer for one node never hears of a pod that was made again on another, and would wait for it in vain.
 async fn within_reach(informer: &Informer, cache: &Mutex<Cache>, seen: Target) -> Result<Target, Failure> {
     let followed = &informer.source.scope;
-    let view = cache.lock().view();
-    if followed.covers(&seen.scope) || view.is_past(&seen) || view.holds_the_same(&seen) {
+    let snapshot = cache.lock().snapshot();
+    if followed.covers(&seen.scope) || snapshot.is_past(&seen) || snapshot.holds_the_same(&seen) {
         return Ok(seen);
     }
-    drop(view);
+    drop(snapshot);
     let mut reachable = seen.scope;
     reachable.fields.0.extend(followed.fields.0.iter().cloned());
     informer.source.identities(&reachable).await.map_err(Failure::into_unavailable)
@@ -67,15 +67,15 @@ pub async fn for_first_sync(
     scan_turn: &Semaphore,
 ) -> Option<Target> {
     count(cache, scope, scan_turn).await;
-    match informer.census.known(cache, scope, version) {
+    match informer.consistent_read.known(cache, scope, version) {
         Some(target) => Some(target),
-        None => informer.census.join(scope).target(need, cache).await.ok(),
+        None => informer.consistent_read.join(scope).target(need, cache).await.ok(),
     }
 }
 
-/// The cache keeps the scope's sums, so the census that follows need not scan it.
+/// The cache keeps the scope's sums, so the consistent read that follows need not scan it.
 async fn count(cache: &Mutex<Cache>, scope: &Scope, scan_turn: &Semaphore) -> usize {
     let _turn = scan_turn.acquire().await;
-    let view = cache.lock().view();
-    view.sums(scope).count
+    let snapshot = cache.lock().snapshot();
+    snapshot.sums(scope).count
 }

@@ -12,9 +12,9 @@ pub const MAX_ENTRIES: usize = 15_000;
 type Entry = [u8; 12];
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Roster(Vec<Entry>);
+pub struct ConnectionList(Vec<Entry>);
 
-impl Roster {
+impl ConnectionList {
     pub fn of<'a>(connections: impl IntoIterator<Item = (&'a str, Timestamp)>) -> Self {
         let entry = |(name, time): (&str, Timestamp)| {
             let mut entry = Entry::default();
@@ -56,12 +56,12 @@ mod tests {
         #[test]
         fn it_has_what_was_put_in_and_no_more(edges in prop::collection::btree_map("[a-z]{1,8}", any::<u32>(), 0..50), other: String) {
             let time = |seconds: u32| Timestamp::from_second(seconds.into()).unwrap();
-            let text = Roster::of(edges.iter().map(|(name, &seconds)| (&**name, time(seconds)))).text();
-            let roster = Roster::parse(&text).unwrap();
+            let text = ConnectionList::of(edges.iter().map(|(name, &seconds)| (&**name, time(seconds)))).text();
+            let connection_list = ConnectionList::parse(&text).unwrap();
             for name in edges.keys().chain([&other]) {
-                prop_assert_eq!(roster.connected_at(name), edges.get(name).copied().map(time));
+                prop_assert_eq!(connection_list.connected_at(name), edges.get(name).copied().map(time));
             }
-            prop_assert!(Roster::parse(&other).is_none_or(|roster| roster.connected_at("a").is_none()));
+            prop_assert!(ConnectionList::parse(&other).is_none_or(|connection_list| connection_list.connected_at("a").is_none()));
         }
     }
 }

@@ -8,9 +8,9 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-/// Between two rounds for which no read waits. It bounds what a fleet that reconnects can ask.
+/// Between two batches for which no read waits. It bounds what a fleet that reconnects can ask.
 const RENEWAL_PAUSE: Duration = Duration::from_millis(400);
-/// After a round that has served this many, more are on their way, and even a read waits for them to gather.
+/// After a batch that has served this many, more are on their way, and even a read waits for them to gather.
 const CROWD: usize = 16;
 const CROWD_PAUSE: Duration = Duration::from_millis(40);
 
@@ -50,8 +50,8 @@ struct Answer<T> {
 struct State<T> {
     latest: Option<Answer<T>>,
     /// It belongs to no asker, so it goes on for as long as any of them waits.
-    round: Option<AbortOnDropHandle<()>>,
-    /// Tells that round from one that was given up, and has not ended yet.
+    batch: Option<AbortOnDropHandle<()>>,
+    /// Tells that batch from one that was given up, and has not ended yet.
     number: u64,
     waiting: usize,
     /// Those who have come since the last request was sent, and whether a read is among them.
@@ -61,17 +61,17 @@ struct State<T> {
 
 struct Shared<T> {
     state: Mutex<State<T>>,
-    /// A round has ended.
+    /// A batch has ended.
     answered: Notify,
     /// A read has come.
     hurry: Notify,
 }
 
-pub struct Rounds<T>(Arc<Shared<T>>);
+pub struct Coalescer<T>(Arc<Shared<T>>);
 
-impl<T> Default for Rounds<T> {
+impl<T> Default for Coalescer<T> {
     fn default() -> Self {
-        let state = State { latest: None, round: None, number: 0, waiting: 0, gathered: 0, urgency: Urgency::Renewal };
+        let state = State { latest: None, batch: None, number: 0, waiting: 0, gathered: 0, urgency: Urgency::Renewal };
         Self(Arc::new(Shared { state: state.into(), answered: Notify::new(), hurry: Notify::new() }))
     }
 }
@@ -111,12 +111,12 @@ impl<T> Drop for Waiting<'_, T> {
         let mut state = self.0.state.lock();
         state.waiting -= 1;
         if state.waiting == 0 {
-            state.round = None;
+            state.batch = None;
         }
     }
 }
 
-impl<T: Clone + Send + 'static> Rounds<T> {
+impl<T: Clone + Send + 'static> Coalescer<T> {
     /// `request` is made only if no other asker's will do.
     pub async fn ask<F>(&self, need: Need, request: impl Fn() -> F) -> T
     where
@@ -134,10 +134,10 @@ impl<T: Clone + Send + 'static> Rounds<T> {
                 if let Some(answer) = state.answer_for(need) {
                     return answer;
                 }
-                if state.round.is_none() {
+                if state.batch.is_none() {
                     state.number += 1;
-                    let round = self.0.clone().round(state.number, request());
-                    state.round = Some(AbortOnDropHandle::new(tokio::spawn(round)));
+                    let batch = self.0.clone().batch(state.number, request());
+                    state.batch = Some(AbortOnDropHandle::new(tokio::spawn(batch)));
                 }
             }
             answered.await;
@@ -145,21 +145,21 @@ impl<T: Clone + Send + 'static> Rounds<T> {
     }
 }
 
-/// Makes way for the next round however this one ends, even by a panic.
+/// Makes way for the next batch however this one ends, even by a panic.
 struct Ending<'a, T>(&'a Shared<T>, u64);
 
 impl<T> Drop for Ending<'_, T> {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
         if state.number == self.1 {
-            state.round = None;
+            state.batch = None;
         }
         self.0.answered.notify_waiters();
     }
 }
 
 impl<T: Clone> Shared<T> {
-    async fn round(self: Arc<Self>, number: u64, request: impl Future<Output = T>) {
+    async fn batch(self: Arc<Self>, number: u64, request: impl Future<Output = T>) {
         let _ending = Ending(&self, number);
         loop {
             let hurry = self.hurry.notified();
@@ -192,7 +192,7 @@ mod tests {
 
     /// Gives how many requests were made, and how many askers got an answer.
     fn run(askers: impl IntoIterator<Item = Asker>) -> (usize, usize) {
-        let (rounds, count) = (Rounds::default(), Arc::new(AtomicUsize::new(0)));
+        let (coalescer, count) = (Coalescer::default(), Arc::new(AtomicUsize::new(0)));
         let request = || {
             let count = count.clone();
             async move {
@@ -205,7 +205,7 @@ mod tests {
         let ask = async |(comes, patience, urgency): Asker| {
             sleep(Duration::from_millis(comes)).await;
             let need = Need::now(urgency);
-            let sent = timeout(Duration::from_millis(patience), rounds.ask(need, request)).await.ok()?;
+            let sent = timeout(Duration::from_millis(patience), coalescer.ask(need, request)).await.ok()?;
             assert!(sent >= need.since, "the answer is older than the question");
             Some(())
         };
@@ -231,12 +231,12 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_request_that_panics_is_made_again() {
-        let (rounds, count) = (Rounds::default(), AtomicUsize::new(0));
+        let (coalescer, count) = (Coalescer::default(), AtomicUsize::new(0));
         let request = || {
             let is_first = count.fetch_add(1, Ordering::Relaxed) == 0;
             async move { assert!(!is_first) }
         };
-        timeout(Duration::from_secs(1), rounds.ask(Need::now(Urgency::ReadWaits), request)).await.unwrap();
+        timeout(Duration::from_secs(1), coalescer.ask(Need::now(Urgency::ReadWaits), request)).await.unwrap();
     }
 
     #[test]

@@ -12,7 +12,7 @@ use holdfast_proto::wire::change::What;
 
 use super::echo::LastWrite;
 
-/// What a letter takes beside its objects.
+/// What a notification takes beside its objects.
 const ENVELOPE: usize = 128;
 
 /// One event, shared by all who get it.
@@ -46,13 +46,13 @@ impl Update {
 
 /// An update as one scope sees it.
 #[derive(Clone)]
-pub struct Letter {
+pub struct Notification {
     update: Arc<Update>,
     was_in: bool,
     is_in: bool,
 }
 
-impl Letter {
+impl Notification {
     /// `None` unless the update concerns the scope.
     pub fn new(update: &Arc<Update>, scope: &Scope) -> Option<Self> {
         let is_in = |object: &Option<Arc<Object>>| object.as_ref().is_some_and(|it| scope.matches(&it.header));
@@ -74,7 +74,7 @@ impl Letter {
         (key, self.update.old.as_ref().filter(|_| self.was_in))
     }
 
-    /// As [`Letter::encode`], for an edge that may have written it.
+    /// As [`Notification::encode`], for an edge that may have written it.
     pub fn encode_beside(&self, write: &LastWrite) -> Change {
         let change = self.encode();
         let echo = match (&change.what, &self.update.new) {

@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 
 use super::cache::{Cache, Target};
 use super::source::Source;
-use crate::rounds::{Need, Rounds};
+use crate::coalescer::{Coalescer, Need};
 
 /// Up to here one read of the scope costs no more than a review and a version do.
 pub const SMALL_SCOPE: usize = 200;
@@ -24,9 +24,9 @@ const MAX_REMEMBERED: usize = 64;
 /// Of different scopes.
 const CONCURRENT: usize = 16;
 
-type Shared = Arc<Rounds<Result<Target, Failure>>>;
+type Shared = Arc<Coalescer<Result<Target, Failure>>>;
 
-pub struct Census {
+pub struct ConsistentRead {
     source: Arc<Source>,
     turns: Semaphore,
     asked_for: Mutex<HashMap<Scope, Shared>>,
@@ -36,14 +36,14 @@ pub struct Census {
 
 /// One barrier's place among those that ask for the same scope.
 pub struct Place<'a> {
-    census: &'a Arc<Census>,
+    consistent_read: &'a Arc<ConsistentRead>,
     scope: &'a Scope,
-    rounds: Option<Shared>,
+    coalescer: Option<Shared>,
     /// Another was under way when it came.
     pub has_company: bool,
 }
 
-impl Census {
+impl ConsistentRead {
     pub fn new(source: Arc<Source>) -> Self {
         Self { source, turns: Semaphore::new(CONCURRENT), asked_for: Mutex::default(), remembered: Mutex::default() }
     }
@@ -51,24 +51,29 @@ impl Census {
     pub fn join<'a>(self: &'a Arc<Self>, scope: &'a Scope) -> Place<'a> {
         let mut asked_for = self.asked_for.lock();
         let has_company = asked_for.contains_key(scope);
-        Place { census: self, scope, rounds: Some(asked_for.entry(scope.clone()).or_default().clone()), has_company }
+        Place {
+            consistent_read: self,
+            scope,
+            coalescer: Some(asked_for.entry(scope.clone()).or_default().clone()),
+            has_company,
+        }
     }
 
     /// The scope as of the cluster's `version` or later, if that is known without a list.
     pub fn known(&self, cache: &Mutex<Cache>, scope: &Scope, version: Version) -> Option<Target> {
-        let (view, relists) = {
+        let (snapshot, relists) = {
             let cache = cache.lock();
-            (cache.view(), cache.relists)
+            (cache.snapshot(), cache.relists)
         };
         // After a break the cluster may be another, with the same versions.
-        if view.doubt.is_some() {
+        if snapshot.doubt.is_some() {
             return None;
         }
-        if view.version >= version {
+        if snapshot.version >= version {
             return Some(Target {
                 scope: scope.clone(),
-                version: view.version,
-                identities: view.sums(scope).identities,
+                version: snapshot.version,
+                identities: snapshot.sums(scope).identities,
             });
         }
         let is_it = |(at, it): &&(u64, Target)| *at == relists && it.version == version && it.scope == *scope;
@@ -77,12 +82,12 @@ impl Census {
 
     async fn take(&self, cache: &Mutex<Cache>, scope: &Scope) -> Result<Target, Failure> {
         let (source, _turn) = (&self.source, self.turns.acquire().await);
-        let (view, relists, namespaced) = {
+        let (snapshot, relists, namespaced) = {
             let cache = cache.lock();
-            (cache.view(), cache.relists, cache.kinds.namespaced)
+            (cache.snapshot(), cache.relists, cache.kinds.namespaced)
         };
-        let count = view.sums(scope).count;
-        drop(view);
+        let count = snapshot.sums(scope).count;
+        drop(snapshot);
         if count <= SMALL_SCOPE {
             return source.identities(scope).await;
         }
@@ -106,20 +111,20 @@ impl Census {
 
 impl Place<'_> {
     pub async fn target(&self, need: Need, cache: &Arc<Mutex<Cache>>) -> Result<Target, Failure> {
-        let rounds = self.rounds.clone().unwrap_or_default();
+        let coalescer = self.coalescer.clone().unwrap_or_default();
         let request = || {
-            let (census, cache, scope) = (self.census.clone(), cache.clone(), self.scope.clone());
-            async move { census.take(&cache, &scope).await }
+            let (consistent_read, cache, scope) = (self.consistent_read.clone(), cache.clone(), self.scope.clone());
+            async move { consistent_read.take(&cache, &scope).await }
         };
-        rounds.ask(need, request).await
+        coalescer.ask(need, request).await
     }
 }
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
-        let mut asked_for = self.census.asked_for.lock();
+        let mut asked_for = self.consistent_read.asked_for.lock();
         // Under the lock, so that the last of them knows that it is.
-        if self.rounds.take().is_some_and(|rounds| Arc::strong_count(&rounds) == 2) {
+        if self.coalescer.take().is_some_and(|coalescer| Arc::strong_count(&coalescer) == 2) {
             asked_for.remove(self.scope);
         }
     }
