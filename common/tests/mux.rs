@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use futures::FutureExt;
-use holdfast_common::mux::{End, Event, Held, Mux, Numbers, Side};
+use holdfast_common::mux::{End, Event, Mux, Numbers, Side, StreamHandle};
 use holdfast_proto::sync::transfer::{Peer, Reassembler};
 use holdfast_proto::wire::{
     self, Body, Data, FEED_WINDOW, Failure, Frame, MAX_DATA, MAX_REQUESTS, REPLY_WINDOW, Request,
@@ -22,7 +22,7 @@ struct Endpoint {
     reassembler: Reassembler,
     /// Messages on their way to the other side.
     wire: VecDeque<Bytes>,
-    opened: Vec<Held>,
+    opened: Vec<StreamHandle>,
     frames: Vec<Frame>,
 }
 
@@ -41,7 +41,7 @@ impl Link {
         &mut self.0[side].mux
     }
 
-    fn open(&mut self, side: usize, first: Body) -> Result<Held, Failure> {
+    fn open(&mut self, side: usize, first: Body) -> Result<StreamHandle, Failure> {
         let Endpoint { mux, numbers, .. } = &mut self.0[side];
         let held = mux.open(numbers, &first)?;
         mux.post(held.stream, first);
@@ -220,7 +220,7 @@ proptest! {
             let body = match kind {
                 0 => two_way(size % 2 == 0),
                 1 => Body::Application(Default::default()),
-                2 => Body::Held(Default::default()),
+                2 => Body::ReplicaState(Default::default()),
                 3 => Body::Response(wire::Response { data: Some(data), ..Default::default() }),
                 4 => Body::Credit(u32::MAX >> size),
                 5 if size == 0 => Body::Cancel(Default::default()),

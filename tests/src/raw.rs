@@ -9,7 +9,7 @@ use holdfast_common::tls;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::sync::transfer::Peer;
 use holdfast_proto::token::JoinToken;
-use holdfast_proto::wire::{Application, Body, Capability, Frame, Held, Hello, Inquiry, Verb};
+use holdfast_proto::wire::{Application, Body, Capability, Frame, Hello, Preflight, ReplicaState, Verb};
 use rcgen::KeyPair;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -59,10 +59,10 @@ impl Identity {
         Ok(RawEdge { sender, receiver, _writer: AbortOnDropHandle::new(tokio::spawn(writer.run())) })
     }
 
-    /// Sends an Inquiry in place of Hello, and gives the answer.
-    pub async fn inquire(&self, hub: SocketAddr, binds: bool) -> Body {
+    /// Sends a Preflight in place of Hello, and gives the answer.
+    pub async fn preflight(&self, hub: SocketAddr, binds: bool) -> Body {
         let Hello { node_name, join_secret, .. } = self.hello.clone();
-        let mut edge = self.open(hub, Body::Inquiry(Inquiry { node_name, join_secret, binds })).await.unwrap();
+        let mut edge = self.open(hub, Body::Preflight(Preflight { node_name, join_secret, binds })).await.unwrap();
         edge.next().await.unwrap().1
     }
 
@@ -101,6 +101,6 @@ pub fn streams() -> impl Iterator<Item = u64> {
 
 /// A first Application, as the edge itself.
 pub fn application(scope: &Scope, verb: Verb) -> Application {
-    let held = Some(Held::default());
+    let held = Some(ReplicaState::default());
     Application { scope: Some(scope.into()), verb: Some(verb.into()), held, ..Application::default() }
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{self, Approved, Body, Empty, Failure, Held, Inventory, Passed, Verb};
+use holdfast_proto::wire::{self, Approved, Body, Empty, Failure, Inventory, Passed, ReplicaState, Verb};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -70,7 +70,7 @@ pub enum Input<T> {
     /// Access is due to be checked again.
     Recheck,
     InformerFailed(Failure),
-    Held(Held),
+    ReplicaState(ReplicaState),
     Inventory(Inventory),
     /// With what its read has seen.
     Barrier(Barrier, Option<Target>, T),
@@ -81,7 +81,7 @@ struct Start {
     /// Of the read that waits for it. `None` if it renews a grant unasked.
     verb: Option<Verb>,
     /// `None` if it asks for access alone.
-    held: Option<Held>,
+    held: Option<ReplicaState>,
     /// What the probe has seen.
     gate: Option<Target>,
     /// A new grant is given only once its scope can be followed.
@@ -98,7 +98,7 @@ pub struct Application<T> {
     start: Option<Box<Start>>,
     following: Option<(Arc<Mutex<Cache>>, Feed<T>)>,
     /// What the edge says that it holds, while that is checked against the cluster's version.
-    unchecked: Option<Held>,
+    unchecked: Option<ReplicaState>,
     due: VecDeque<Step<T>>,
     /// It follows all else that is due.
     is_review_due: bool,
@@ -167,7 +167,7 @@ impl<T> Application<T> {
             Input::Woken => self.tell_feed(|_| {}),
             Input::Recheck => self.recheck(),
             Input::InformerFailed(why) => return Err(self.explain(why)),
-            Input::Held(held) => self.check_held(held),
+            Input::ReplicaState(held) => self.check_held(held),
             Input::Inventory(inventory) => self.tell_feed(|feed| feed.inventory(inventory)),
             Input::Barrier(barrier, seen, ticket) => self.add_barrier(&barrier, seen, ticket),
         }
@@ -252,7 +252,7 @@ impl<T> Application<T> {
 
     /// An edge that is ahead of the cache may only have come from a quicker replica. One that is ahead of the cluster
     /// shows that the cluster was restored from a backup.
-    fn check_held(&mut self, held: Held) {
+    fn check_held(&mut self, held: ReplicaState) {
         let Some((cache, _)) = &self.following else { return };
         if held.version.max(held.floor) <= cache.lock().version() {
             return self.accept_held(held);
@@ -272,7 +272,7 @@ impl<T> Application<T> {
         }
     }
 
-    fn accept_held(&mut self, held: Held) {
+    fn accept_held(&mut self, held: ReplicaState) {
         self.finish_start();
         self.tell_feed(|feed| feed.held(held));
     }

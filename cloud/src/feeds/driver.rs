@@ -229,9 +229,9 @@ impl<'a> Driver<'a> {
     fn read(&mut self, message: Body) -> Result<Input<Ticket>, Failure> {
         let bytes = weight(&message);
         Ok(match message {
-            Body::Held(held) => {
+            Body::ReplicaState(held) => {
                 self.need = Need::now(Urgency::Renewal);
-                Input::Held(held)
+                Input::ReplicaState(held)
             }
             Body::Inventory(inventory) => {
                 self.inventory_room.get_or_insert(self.applicant.room(bytes)?);

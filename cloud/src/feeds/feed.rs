@@ -10,7 +10,7 @@ use std::sync::Arc;
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::sync::digest::Buckets;
-use holdfast_proto::wire::{Body, Changes, Commit, Empty, Held, Inventory, Offer, Passed};
+use holdfast_proto::wire::{Body, Changes, Commit, Empty, Inventory, Offer, Passed, ReplicaState};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -39,7 +39,7 @@ enum State {
     /// The edge was asked what it holds.
     Asked,
     /// The cache is not yet new enough to start from.
-    Waiting(Held),
+    Waiting(ReplicaState),
     /// In these two the mailbox collects the changes since the version that is being sent.
     Offered(Box<Plan>),
     Sending(Box<Plan>),
@@ -90,7 +90,7 @@ impl<T> Feed<T> {
         Recipient { backlog, last_write }: Recipient,
         cache: Arc<Mutex<Cache>>,
         scope: Arc<Scope>,
-        held: Held,
+        held: ReplicaState,
         gate: Option<Target>,
         wake: Arc<Notify>,
     ) -> Self {
@@ -116,7 +116,7 @@ impl<T> Feed<T> {
         matches!(self.state, State::Waiting(_) | State::Sending(_))
     }
 
-    pub fn held(&mut self, held: Held) {
+    pub fn held(&mut self, held: ReplicaState) {
         if matches!(self.state, State::Asked) {
             self.state = State::Waiting(held);
         }
@@ -160,7 +160,7 @@ impl<T> Feed<T> {
         self.doubt.clone().filter(|_| std::mem::take(&mut self.is_doubt_untold))
     }
 
-    fn start(&mut self, held: Held, budget: usize) -> Vec<Output<T>> {
+    fn start(&mut self, held: ReplicaState, budget: usize) -> Vec<Output<T>> {
         let cache = self.cache.clone();
         let mut cache = cache.lock();
         let (snapshot, kinds, kinds_digest) = (cache.snapshot(), cache.kinds.clone(), cache.kinds_digest);

@@ -1,7 +1,7 @@
 //! The hub: accepts edges, decides who they are, and hands each to a session.
 
 mod backlog;
-mod inquiry;
+mod preflight;
 mod router;
 mod session;
 
@@ -14,7 +14,7 @@ use holdfast_common::connection::{self, websocket_config};
 use holdfast_common::{process, tls};
 use holdfast_proto::PROTOCOLS;
 use holdfast_proto::sync::transfer::Peer;
-use holdfast_proto::wire::{Body, Capability, Prospect, Reason, Refusal};
+use holdfast_proto::wire::{Body, Capability, PreflightResult, Reason, Refusal};
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
@@ -81,7 +81,7 @@ impl Drop for Handshake {
 /// What comes of a connection's first frame, if it is not refused.
 enum Opening {
     Session(Box<Session>),
-    Prospect(Prospect),
+    PreflightResult(PreflightResult),
 }
 
 impl Hub {
@@ -124,7 +124,7 @@ impl Hub {
                     receiver.set_peer(Peer::Edge);
                     (Body::Refusal(session.run(&mut receiver).await?), None)
                 }
-                Ok(Opening::Prospect(prospect)) => (Body::Prospect(prospect), Some(handshake)),
+                Ok(Opening::PreflightResult(checked)) => (Body::PreflightResult(checked), Some(handshake)),
                 Err(refusal) => (Body::Refusal(refusal), Some(handshake)),
             };
             if let Body::Refusal(refusal) = &last {
@@ -167,7 +167,9 @@ impl Hub {
     ) -> Result<Opening, Refusal> {
         let hello = match receiver.frame().await.map_err(Refusal::try_later)?.body {
             Some(Body::Hello(hello)) => hello,
-            Some(Body::Inquiry(inquiry)) => return self.answer(&inquiry, &key).await.map(Opening::Prospect),
+            Some(Body::Preflight(preflight)) => {
+                return self.answer(&preflight, &key).await.map(Opening::PreflightResult);
+            }
             _ => return Err(Refusal::try_later("the first frame must be Hello")),
         };
         let protocol = hello.max_protocol.min(*PROTOCOLS.end());

@@ -20,7 +20,7 @@ use crate::feeds::applicant::Applicant;
 use crate::identity::edge_node::{Condition, Status};
 use crate::metrics::Counted;
 use crate::presence::members::Seat;
-use crate::presence::outlook;
+use crate::presence::offline_readiness;
 use crate::presence::seats::News;
 
 pub type Receiver = connection::Receiver<Box<tokio_rustls::server::TlsStream<TcpStream>>>;
@@ -39,7 +39,7 @@ pub struct Session {
     /// As it was reported, once it has been.
     status: OnceLock<Status>,
     /// What a node has last said of itself.
-    outlook: watch::Sender<Vec<Condition>>,
+    readiness: watch::Sender<Vec<Condition>>,
     _counted: Counted,
 }
 
@@ -58,7 +58,7 @@ impl Session {
             discovery_digest: hello.discovery_digest,
             agent_version: hello.agent_version.clone(),
             status: OnceLock::new(),
-            outlook: watch::Sender::default(),
+            readiness: watch::Sender::default(),
             _counted,
         }
     }
@@ -79,7 +79,7 @@ impl Session {
             end = self.converse(receiver, &mut router) => end,
             refusal = self.seat.lost() => Ok(refusal),
             refusal = self.keep_link() => Ok(refusal),
-            never = self.keep_outlook_shown() => match never {},
+            never = self.keep_readiness_shown() => match never {},
             error = self.send_discovery(self.hub.discovery.clone(), fresh) => Err(error),
         };
         self.sender.abandon_streams();
@@ -102,7 +102,7 @@ impl Session {
         let (Seat { name, occupant, .. }, reporter) = (&self.seat, &self.hub.reporter);
         let status = self.status.get_or_init(|| reporter.connected(name, &self.agent_version, &occupant.connection));
         self.hub.arrivals.add(name, status.clone());
-        self.outlook.send_modify(|_| {});
+        self.readiness.send_modify(|_| {});
         loop {
             let _ = rivals.changed().await;
             // An earlier one is this device's own, written late.
@@ -116,18 +116,18 @@ impl Session {
         }
     }
 
-    async fn keep_outlook_shown(&self) -> Infallible {
-        let mut told = self.outlook.subscribe();
+    async fn keep_readiness_shown(&self) -> Infallible {
+        let mut told = self.readiness.subscribe();
         // Most edges never say, and then hold none of this. A copy of a device must not speak for it.
         let _ = told.wait_for(|told| !told.is_empty() && self.status.get().is_some()).await;
-        Box::pin(outlook::keep_shown(&self.seat.name, told, &self.hub.members, &self.hub.reporter)).await
+        Box::pin(offline_readiness::keep_shown(&self.seat.name, told, &self.hub.members, &self.hub.reporter)).await
     }
 
-    fn doubt_outlook(&self) {
-        if self.outlook.borrow().is_empty()
+    fn doubt_readiness(&self) {
+        if self.readiness.borrow().is_empty()
             && let Some(stored) = self.hub.members.stored(&self.seat.name)
         {
-            self.outlook.send_replace(outlook::unknown(&stored.status));
+            self.readiness.send_replace(offline_readiness::unknown(&stored.status));
         }
     }
 
@@ -137,7 +137,7 @@ impl Session {
         let mut recheck =
             tokio::time::interval_at(Instant::now() + interval.mul_f32(0.5 + fastrand::f32() / 2.0), interval);
         recheck.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        let outlook_due = Instant::now() + outlook::PATIENCE;
+        let readiness_due = Instant::now() + offline_readiness::PATIENCE;
         let mut silence = pin!(tokio::time::sleep(SILENCE));
         let mut draining = pin!(self.hub.draining.cancelled());
         loop {
@@ -152,8 +152,8 @@ impl Session {
                     match event? {
                         Event::Opened(stream, first) => router.route(stream, first),
                         Event::Pong => self.seat.occupant.hear_pong(),
-                        Event::Frame(Frame { body: Some(Body::Outlook(told)), .. }) if self.seat.occupant.key.kubelet => {
-                            self.outlook.send_replace(outlook::conditions(&told));
+                        Event::Frame(Frame { body: Some(Body::OfflineReadiness(told)), .. }) if self.seat.occupant.key.kubelet => {
+                            self.readiness.send_replace(offline_readiness::conditions(&told));
                         }
                         Event::Frame(_) | Event::Other => {}
                     }
@@ -163,8 +163,8 @@ impl Session {
                     self.sender.gather();
                     self.applicant.recheck.send_replace(());
                     self.hub.forget_duplicate(&self.seat.name);
-                    if Instant::now() > outlook_due {
-                        self.doubt_outlook();
+                    if Instant::now() > readiness_due {
+                        self.doubt_readiness();
                     }
                 }
                 () = &mut silence => return Err(connection::Error::Closed),

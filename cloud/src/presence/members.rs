@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use holdfast_common::connection::Sender;
 use holdfast_proto::api::labels::check_subdomain;
-use holdfast_proto::wire::{Hello, Inquiry, Prospect, Reason, Refusal};
+use holdfast_proto::wire::{Hello, Preflight, PreflightResult, Reason, Refusal};
 use k8s_openapi::jiff::Timestamp;
 use kube::{Api, Client};
 use parking_lot::Mutex;
@@ -187,8 +187,8 @@ impl Members {
     }
 
     /// What the token or the key gives. A key that has joined needs no token, and uses one only if it is told to bind.
-    pub async fn inquire(&self, inquiry: &Inquiry, key_hash: &str) -> Result<Prospect, Refusal> {
-        let Inquiry { node_name: name, join_secret, binds } = inquiry;
+    pub async fn preflight(&self, preflight: &Preflight, key_hash: &str) -> Result<PreflightResult, Refusal> {
+        let Preflight { node_name: name, join_secret, binds } = preflight;
         check_name(name)?;
         let present = self.look_up(name).await?;
         let spec = present.clone().map(EdgeNode::live_spec).unwrap_or_default();
@@ -205,13 +205,13 @@ impl Members {
             (Err(refusal), Some(key)) if refusal.reason() == Reason::BadToken => (key.clone(), spec.node_labels),
             (Err(refusal), _) => return Err(refusal),
         };
-        Ok(Prospect {
+        Ok(PreflightResult {
             has_joined: *binds || bound.is_some(),
             kubelet: key.kubelet,
             untainted: key.untainted,
             node_labels,
             token_refusal,
-            ..Prospect::default()
+            ..PreflightResult::default()
         })
     }
 

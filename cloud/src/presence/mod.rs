@@ -3,8 +3,8 @@
 mod arrivals;
 mod connection_list;
 pub mod members;
+pub mod offline_readiness;
 mod orphans;
-pub mod outlook;
 pub mod replicas;
 mod report;
 pub mod seats;
@@ -12,6 +12,6 @@ mod switch;
 
 pub use self::arrivals::Arrivals;
 pub use self::members::Members;
+pub use self::offline_readiness::ConditionCount;
 pub use self::orphans::Orphans;
-pub use self::outlook::ConditionCount;
 pub use self::report::Reporter;

@@ -44,7 +44,7 @@ struct Pending {
     order: VecDeque<String>,
     duplicates: BTreeMap<String, Condition>,
     /// They wait for all else.
-    outlooks: BTreeMap<String, Vec<Condition>>,
+    readiness: BTreeMap<String, Vec<Condition>>,
     notes: VecDeque<Note>,
     noted: HashMap<String, Vec<String>>,
     period_start: Option<Instant>,
@@ -52,14 +52,14 @@ struct Pending {
 
 impl Pending {
     fn next_condition(&mut self) -> Option<(String, Condition)> {
-        self.duplicates.pop_first().or_else(|| self.order.is_empty().then(|| self.next_of_outlook())?)
+        self.duplicates.pop_first().or_else(|| self.order.is_empty().then(|| self.next_of_readiness())?)
     }
 
-    fn next_of_outlook(&mut self) -> Option<(String, Condition)> {
-        let (edge, mut conditions) = self.outlooks.pop_first()?;
+    fn next_of_readiness(&mut self) -> Option<(String, Condition)> {
+        let (edge, mut conditions) = self.readiness.pop_first()?;
         let next = conditions.pop()?;
         if !conditions.is_empty() {
-            self.outlooks.insert(edge.clone(), conditions);
+            self.readiness.insert(edge.clone(), conditions);
         }
         Some((edge, next))
     }
@@ -139,13 +139,13 @@ impl Reporter {
     }
 
     /// `conditions` are all that the `EdgeNode` does not show yet, and take the place of those that still wait.
-    pub fn outlook(&self, edge: &str, mut conditions: Vec<Condition>) {
+    pub fn readiness(&self, edge: &str, mut conditions: Vec<Condition>) {
         conditions.iter_mut().for_each(|condition| condition.last_update_time = now());
-        let outlooks = &mut self.0.pending.lock().outlooks;
+        let readiness = &mut self.0.pending.lock().readiness;
         if conditions.is_empty() {
-            outlooks.remove(edge);
+            readiness.remove(edge);
         } else {
-            outlooks.insert(edge.into(), conditions);
+            readiness.insert(edge.into(), conditions);
         }
         self.0.work.notify_one();
     }

@@ -3,16 +3,16 @@
 use holdfast_proto::wire::{Body, Data, Failure};
 
 use super::sender::{Receipt, Sender};
-use crate::mux::{End, Held, Mux, Numbers};
+use crate::mux::{End, Mux, Numbers, StreamHandle};
 
 /// Dropping it ends the stream, and tells the peer unless the stream is over already.
 pub struct Stream {
     sender: Sender,
-    held: Held,
+    held: StreamHandle,
 }
 
 impl Stream {
-    pub(super) fn new(sender: Sender, held: Held) -> Self {
+    pub(super) fn new(sender: Sender, held: StreamHandle) -> Self {
         Self { sender, held }
     }
 

@@ -90,7 +90,7 @@ impl Kind {
     /// Whether its holder reads such a frame as a message. Any other is dropped.
     pub fn takes(self, role: Role, body: &Body) -> bool {
         match self {
-            Self::Application => role == Role::Acceptor && matches!(body, Body::Held(_) | Body::Inventory(_)),
+            Self::Application => role == Role::Acceptor && matches!(body, Body::ReplicaState(_) | Body::Inventory(_)),
             Self::Barrier => false,
             Self::Request | Self::Tunnel => role == Role::Opener && matches!(body, Body::Response(_)),
         }

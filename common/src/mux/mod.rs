@@ -37,7 +37,7 @@ pub use self::stream::End;
 pub const MAX_HELD_BYTES: usize = 16 << 20;
 
 /// What the holder of a stream has. It must end with [`Mux::release`].
-pub struct Held {
+pub struct StreamHandle {
     pub stream: u64,
     /// Wakes all who wait at that moment.
     pub news: Arc<Notify>,
@@ -46,7 +46,7 @@ pub struct Held {
 /// What a frame means to whoever runs the connection.
 pub enum Event {
     /// The peer has opened a stream, within its limits.
-    Opened(Held, Body),
+    Opened(StreamHandle, Body),
     /// A frame of the connection itself, or of a stream without a holder.
     Frame(Frame),
 }
@@ -84,7 +84,7 @@ impl<R> Mux<R> {
     }
 
     /// Makes room for a stream of this side's. The holder then sends `first`.
-    pub fn open(&mut self, numbers: &Numbers, first: &Body) -> Result<Held, Failure> {
+    pub fn open(&mut self, numbers: &Numbers, first: &Body) -> Result<StreamHandle, Failure> {
         let opening = Opening::of(first).ok_or_else(|| Failure::unavailable("this frame opens no stream"))?;
         if self.lanes.is_none() {
             return Err(End::Lost.into());
@@ -92,11 +92,11 @@ impl<R> Mux<R> {
         self.admit(numbers.take(), Role::Opener, opening, 0)
     }
 
-    fn admit(&mut self, stream: u64, role: Role, opening: Opening, bytes: usize) -> Result<Held, Failure> {
+    fn admit(&mut self, stream: u64, role: Role, opening: Opening, bytes: usize) -> Result<StreamHandle, Failure> {
         let state = Stream::new(role, opening, self.usage.admit(role, &opening, bytes)?);
         let news = state.holder();
         self.streams.insert(stream, Box::new(state));
-        Ok(Held { stream, news })
+        Ok(StreamHandle { stream, news })
     }
 
     /// The holder lets go. Unless the stream is over, the peer is told: an acceptor gives it `why`.
@@ -230,7 +230,7 @@ impl<R> Mux<R> {
         }
     }
 
-    fn accept(&mut self, stream: u64, opening: Opening, first: &Body) -> Result<Held, Failure> {
+    fn accept(&mut self, stream: u64, opening: Opening, first: &Body) -> Result<StreamHandle, Failure> {
         if Side::of_stream(stream) == self.side {
             return Err(Failure::answer(Status::bad_request(format!("stream {stream} is the other side's to open"))));
         }

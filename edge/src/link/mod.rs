@@ -4,8 +4,8 @@ mod dial;
 mod dialer;
 mod echoes;
 mod forward;
-mod inquiry;
 mod membership;
+mod preflight;
 mod pulse;
 
 use std::net::SocketAddr;
@@ -27,8 +27,8 @@ use crate::replica::handle::unix_time;
 pub use self::dial::Address;
 pub use self::dialer::{Dialer, Tunnels, reconnect_pauses};
 pub use self::forward::Forwarded;
-pub use self::inquiry::{Inquirer, Refused};
 pub use self::membership::{Enrolment, Membership, TokenSource};
+pub use self::preflight::{PreflightClient, Refused};
 
 /// With nothing received for this long while a read waits, the link counts as down.
 pub const SILENCE: Duration = Duration::from_secs(3);

@@ -8,7 +8,7 @@ mod kubelet;
 mod local_view;
 mod needs;
 mod node_ip;
-mod outlook;
+mod offline_readiness;
 mod progress;
 mod readmission;
 mod rewrite;
@@ -34,7 +34,7 @@ use self::host_sync::HostSync;
 use self::keeper::Keeper;
 use self::kubelet::Kubelet;
 use self::local_view::LocalView;
-use self::outlook::Outlook;
+use self::offline_readiness::OfflineReadiness;
 use self::readmission::Readmission;
 use self::rewrite::{LocalApi, ServicePort};
 use self::standing::{RequiredRead, Standing};
@@ -73,7 +73,7 @@ pub struct Node {
     local_api: Arc<LocalApi>,
     own_addresses: Arc<OwnAddresses>,
     local_view: Option<(Arc<LocalView>, Arc<ServicePort>)>,
-    outlook: Arc<Outlook>,
+    offline_readiness: Arc<OfflineReadiness>,
     /// For the kubelet's watches.
     replays: broadcast::Sender<Replay>,
 }
@@ -158,8 +158,9 @@ impl Node {
             state: Default::default(),
         };
         controller::spawn(tasks, link, host_sync);
-        let outlook = Arc::new(Outlook { upstream: upstream.clone(), host, node_name: name.into(), reported });
-        controller::spawn(tasks, link, outlook::Reporter::new(outlook.clone()));
+        let offline_readiness =
+            Arc::new(OfflineReadiness { upstream: upstream.clone(), host, node_name: name.into(), reported });
+        controller::spawn(tasks, link, offline_readiness::Reporter::new(offline_readiness.clone()));
 
         let has_service_port = has_local_view && ServicePort(address).is_possible();
         let local_api = Arc::new(LocalApi { address, ca_pem: ca.certificate_pem.clone(), has_service_port });
@@ -168,7 +169,16 @@ impl Node {
             features.push(Arc::new(Console::new(name, kubelet.clone(), warden.clone())));
         }
         let tunnels = tunnel::acceptor(kubelet.clone(), consent);
-        let node = Arc::new(Self { upstream, kubelet, warden, local_api, own_addresses, local_view, outlook, replays });
+        let node = Arc::new(Self {
+            upstream,
+            kubelet,
+            warden,
+            local_api,
+            own_addresses,
+            local_view,
+            offline_readiness,
+            replays,
+        });
         features.push(node.clone());
         Ok(Parts { features, extension: node, tunnels, tls: server })
     }
@@ -212,7 +222,7 @@ impl Feature for Node {
     }
 
     fn add_status<'a>(&'a self, status: &'a mut status::Status) -> BoxFuture<'a, ()> {
-        async { status.node = self.outlook.status().await }.boxed()
+        async { status.node = self.offline_readiness.status().await }.boxed()
     }
 
     fn erase(&self) -> BoxFuture<'_, ()> {

@@ -47,14 +47,14 @@ impl Mark {
     }
 }
 
-type Held = (Caller, Arc<Scope>);
+type HoldKey = (Caller, Arc<Scope>);
 
 /// The scopes that pins, open watches and reads under way need, which neither lapse nor make room. Shared like a [`Mark`].
 #[derive(Clone, Default)]
-pub struct Holds(Arc<Mutex<BTreeMap<Held, usize>>>);
+pub struct Holds(Arc<Mutex<BTreeMap<HoldKey, usize>>>);
 
 /// Holds a scope for as long as it lives.
-pub struct Hold(Holds, Held);
+pub struct Hold(Holds, HoldKey);
 
 impl Holds {
     pub fn add(&self, caller: Caller, scope: Arc<Scope>) -> Hold {

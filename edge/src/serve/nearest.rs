@@ -7,13 +7,13 @@ use crate::auth::Caller;
 use crate::replica::Catalog;
 
 /// A read that a caller's grant and a complete subscription cover.
-struct Held<'a> {
+struct CoveredRead<'a> {
     scope: &'a Scope,
     verbs: &'a [Verb],
     is_namespaced: bool,
 }
 
-impl Held<'_> {
+impl CoveredRead<'_> {
     /// The greater, the nearer.
     fn nearness(&self, verb: Verb, wanted: &Scope) -> impl Ord + use<> {
         let scope = self.scope;
@@ -66,7 +66,11 @@ pub fn nearest(catalog: &Catalog, caller: &Caller, verb: Verb, wanted: &Scope) -
     let held = granted.filter_map(|((_, scope), grant)| {
         let is_namespaced = catalog.covering(scope).find(|it| it.is_complete())?.kinds.namespaced;
         let is_get = scope.single().is_some() && grant.verbs.contains(&Verb::Get);
-        (is_get || grant.verbs.contains(&Verb::List)).then_some(Held { scope, verbs: &grant.verbs, is_namespaced })
+        (is_get || grant.verbs.contains(&Verb::List)).then_some(CoveredRead {
+            scope,
+            verbs: &grant.verbs,
+            is_namespaced,
+        })
     });
     held.max_by_key(|it| it.nearness(verb, wanted)).map(|it| it.command(wanted))
 }

@@ -90,16 +90,16 @@ impl Pieces {
 
 /// The same bytes, which keep `guard` until the last copy of them is dropped.
 pub fn holding(bytes: impl Into<Bytes>, guard: impl Send + 'static) -> Bytes {
-    struct Held<G> {
+    struct Guarded<G> {
         bytes: Bytes,
         _guard: G,
     }
-    impl<G> AsRef<[u8]> for Held<G> {
+    impl<G> AsRef<[u8]> for Guarded<G> {
         fn as_ref(&self) -> &[u8] {
             &self.bytes
         }
     }
-    Bytes::from_owner(Held { bytes: bytes.into(), _guard: guard })
+    Bytes::from_owner(Guarded { bytes: bytes.into(), _guard: guard })
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use holdfast_proto::api::labels::check_subdomain;
-use holdfast_proto::wire::Prospect;
+use holdfast_proto::wire::PreflightResult;
 
 use super::containerd_config::{self, PATH as CONTAINERD_CONFIG};
 use super::device::{Device, NodeParts, Runtime};
@@ -41,7 +41,7 @@ pub struct Case<'a> {
     /// The token's, if that parses.
     pub ca_hash: Option<[u8; 32]>,
     /// `None` if the hub has not given one.
-    pub prospect: Option<&'a Prospect>,
+    pub checked: Option<&'a PreflightResult>,
     pub device: &'a Device,
 }
 
@@ -62,7 +62,7 @@ impl Case<'_> {
             check_subdomain(self.name).err().map(bad_name),
             is_edge_masked.then(|| fault("the edge's unit is masked", format!("run `systemctl unmask {EDGE_UNIT}`"))),
             self.earlier_join(),
-            (node.is_set_up && self.prospect.is_some_and(|it| !it.kubelet)).then(|| {
+            (node.is_set_up && self.checked.is_some_and(|it| !it.kubelet)).then(|| {
                 fault("this device is a node, and the token is for none", "make one with --kubelet, or reset")
             }),
             self.clock(),
@@ -73,12 +73,12 @@ impl Case<'_> {
 
     /// Those that count only for a node.
     pub fn of_node(&self) -> Vec<Fault> {
-        let (Device { edge, node, .. }, prospect) = (self.device, self.prospect);
+        let (Device { edge, node, .. }, checked) = (self.device, self.checked);
         // What has these ports on a device that has joined before is its own.
         let has_joined = self.device.enrolment.node_name.is_some();
         let is_running = node.kubelet_unit.active && has_joined;
-        let has_dns = prospect.is_some_and(|it| !it.dns_domain.is_empty());
-        let hindrance = prospect.and_then(|it| it.hindrance.split_once(": "));
+        let has_dns = checked.is_some_and(|it| !it.dns_domain.is_empty());
+        let hindrance = checked.and_then(|it| it.hindrance.split_once(": "));
         let too_long = || fault(format!("a node's name has at most {MAX_NODE_NAME} characters"), "give --node-name");
         let foreign = |(path, tool)| {
             fault(format!("this device is a node of another cluster ({path})"), format!("take it out with {tool}"))
@@ -123,7 +123,7 @@ impl Case<'_> {
     }
 
     fn clock(&self) -> Option<Fault> {
-        let (ours, theirs) = (self.device.unix_time, self.prospect?.unix_time);
+        let (ours, theirs) = (self.device.unix_time, self.checked?.unix_time);
         let error = humantime::format_duration(Duration::from_secs(ours.abs_diff(theirs) / 60 * 60));
         let what = format!("the clock is {error} {} the cluster's", if ours < theirs { "behind" } else { "ahead of" });
         (ours.abs_diff(theirs) > MAX_CLOCK_ERROR).then(|| fault(what, "set it, as with `timedatectl set-ntp true`"))
@@ -135,7 +135,7 @@ impl Case<'_> {
     }
 
     fn kubelet(&self) -> Option<Fault> {
-        let cluster = self.prospect.and_then(|it| minor(&it.kubernetes_version));
+        let cluster = self.checked.and_then(|it| minor(&it.kubernetes_version));
         let release = cluster.map_or("the cluster's version".into(), |minor| format!("Kubernetes 1.{minor}"));
         let install = format!("install the package kubelet of {release}");
         let Some((path, version)) = &self.device.node.kubelet else {
@@ -223,7 +223,7 @@ mod tests {
     use super::*;
     use crate::host::runtime::Settings;
 
-    fn sound() -> (Device, Prospect) {
+    fn sound() -> (Device, PreflightResult) {
         let settings =
             Settings { version: "1.6.20~ds1".into(), plugin_directories: vec!["/cni".into()], ..Settings::default() };
         let node = NodeParts {
@@ -236,8 +236,12 @@ mod tests {
             has_memory_cgroup: true,
             ..NodeParts::default()
         };
-        let prospect = Prospect { kubernetes_version: "v1.34.1-gke.5".into(), unix_time: 1000, ..Prospect::default() };
-        (Device { is_root: true, has_systemd: true, unix_time: 1100, node, ..Device::default() }, prospect)
+        let checked = PreflightResult {
+            kubernetes_version: "v1.34.1-gke.5".into(),
+            unix_time: 1000,
+            ..PreflightResult::default()
+        };
+        (Device { is_root: true, has_systemd: true, unix_time: 1100, node, ..Device::default() }, checked)
     }
 
     fn kubelet(device: &mut Device, version: &str) {
@@ -246,7 +250,7 @@ mod tests {
 
     #[test]
     fn each_fault_is_found_alone() {
-        type Change = fn(&mut Device, &mut Prospect);
+        type Change = fn(&mut Device, &mut PreflightResult);
         let cases: [(Change, Option<&str>); 19] = [
             (|_, _| {}, None),
             (|it, _| kubelet(it, "Kubernetes v1.31.0"), None),
@@ -288,9 +292,9 @@ mod tests {
             ),
         ];
         for (change, expected) in cases {
-            let (mut device, mut prospect) = sound();
-            change(&mut device, &mut prospect);
-            let case = Case { name: "shop", ca_hash: Some([1; 32]), prospect: Some(&prospect), device: &device };
+            let (mut device, mut checked) = sound();
+            change(&mut device, &mut checked);
+            let case = Case { name: "shop", ca_hash: Some([1; 32]), checked: Some(&checked), device: &device };
             let faults: Vec<_> = case.of_edge().into_iter().chain(case.of_node()).collect();
             let is_expected = faults.iter().zip(expected).all(|(fault, part)| fault.what.contains(part));
             assert!(is_expected && faults.len() == expected.iter().len(), "{expected:?}: {faults:?}");

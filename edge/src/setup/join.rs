@@ -7,7 +7,7 @@ use anyhow::{Context, anyhow, ensure};
 use holdfast_common::process::{BadSettings, one_line};
 use holdfast_proto::api::labels::is_subdomain;
 use holdfast_proto::token::JoinToken;
-use holdfast_proto::wire::Prospect;
+use holdfast_proto::wire::PreflightResult;
 
 use super::device::Device;
 use super::faults::{Case, Fault, fault};
@@ -19,7 +19,7 @@ use crate::host::hosts_file;
 use crate::host::places::*;
 use crate::host::runtime::Containerd;
 use crate::host::system::{self, Unit, say};
-use crate::link::{Address, Inquirer, Membership, Refused, TokenSource};
+use crate::link::{Address, Membership, PreflightClient, Refused, TokenSource};
 use crate::status::Status;
 
 /// For each thing that it waits for.
@@ -40,9 +40,9 @@ pub async fn join(wish: Wish) -> anyhow::Result<ExitCode> {
     let token = wish.token.as_ref().ok_or_else(|| BadSettings(advice.into()))?.read();
     say(format_args!("Checking this device, and the hub at {} ...", wish.cloud));
     let device = Device::survey().await?;
-    let Some((token, prospect)) = check(&wish, token, &device).await else { return Ok(ExitCode::FAILURE) };
-    let plan = Plan::new(&wish.cloud, &wish.name, &prospect, &device)?;
-    warn(&prospect, &device);
+    let Some((token, checked)) = check(&wish, token, &device).await else { return Ok(ExitCode::FAILURE) };
+    let plan = Plan::new(&wish.cloud, &wish.name, &checked, &device)?;
+    warn(&checked, &device);
     if wish.dry_run {
         show(&plan);
         return Ok(ExitCode::SUCCESS);
@@ -50,7 +50,7 @@ pub async fn join(wish: Wish) -> anyhow::Result<ExitCode> {
 
     let _lock = system::lock()?;
     let mut journal = Journal::load()?.unwrap_or_default();
-    let is_member = prospect.has_joined && device.enrolment.ca_hash.is_some();
+    let is_member = checked.has_joined && device.enrolment.ca_hash.is_some();
     let is_due = !(journal.is_finished && is_member && is_in_place(&plan));
     let mut started = None;
     if is_due {
@@ -72,10 +72,10 @@ pub async fn join(wish: Wish) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn ask_hub(wish: &Wish, token: &JoinToken, device: &Device) -> anyhow::Result<Prospect> {
+async fn ask_hub(wish: &Wish, token: &JoinToken, device: &Device) -> anyhow::Result<PreflightResult> {
     let stand_in = holdfast_common::tls::generate_key()?;
     let key = device.enrolment.key.as_ref().unwrap_or(&stand_in);
-    Inquirer { cloud: &wish.cloud, node_name: &wish.name, token, key }.ask().await
+    PreflightClient { cloud: &wish.cloud, node_name: &wish.name, token, key }.ask().await
 }
 
 /// The hub's errors and the token's have their remedy after a semicolon, if they know one.
@@ -87,20 +87,20 @@ fn as_fault(error: &anyhow::Error) -> Fault {
 }
 
 /// `None` once it has reported the faults.
-async fn check(wish: &Wish, token: anyhow::Result<JoinToken>, device: &Device) -> Option<(JoinToken, Prospect)> {
+async fn check(wish: &Wish, token: anyhow::Result<JoinToken>, device: &Device) -> Option<(JoinToken, PreflightResult)> {
     let ca_hash = token.as_ref().ok().map(|token| token.ca_hash);
     let answer = match token {
-        Ok(token) => ask_hub(wish, &token, device).await.map(|prospect| (token, prospect)),
+        Ok(token) => ask_hub(wish, &token, device).await.map(|checked| (token, checked)),
         Err(error) => Err(error),
     };
-    let prospect = answer.as_ref().ok().map(|(_, prospect)| prospect);
-    let case = Case { name: &wish.name, ca_hash, prospect, device };
+    let checked = answer.as_ref().ok().map(|(_, checked)| checked);
+    let case = Case { name: &wish.name, ca_hash, checked, device };
     let is_news = |error: &&anyhow::Error| is_subdomain(&wish.name) || !error.is::<Refused>();
     let mut faults: Vec<_> =
         answer.as_ref().err().filter(is_news).map(as_fault).into_iter().chain(case.of_edge()).collect();
     let mut if_for_node = Vec::new();
-    match prospect {
-        Some(prospect) if prospect.kubelet => faults.extend(case.of_node()),
+    match checked {
+        Some(checked) if checked.kubelet => faults.extend(case.of_node()),
         Some(_) => {}
         None => if_for_node = case.of_node(),
     }
@@ -118,20 +118,17 @@ async fn check(wish: &Wish, token: anyhow::Result<JoinToken>, device: &Device) -
     answer.ok().filter(|_| faults.is_empty())
 }
 
-fn warn(prospect: &Prospect, device: &Device) {
-    if !prospect.token_refusal.is_empty() {
-        say(format_args!(
-            "Warning: this device goes on as it has joined, since {}.",
-            one_line(&prospect.token_refusal)
-        ));
+fn warn(checked: &PreflightResult, device: &Device) {
+    if !checked.token_refusal.is_empty() {
+        say(format_args!("Warning: this device goes on as it has joined, since {}.", one_line(&checked.token_refusal)));
     }
-    if prospect.kubelet && prospect.dns_domain.is_empty() {
+    if checked.kubelet && checked.dns_domain.is_empty() {
         say("Warning: pods on this node will have no DNS, since the chart has dns.enabled=false.");
     }
-    for (path, defect) in device.node.broken_networks.iter().filter(|_| prospect.kubelet) {
+    for (path, defect) in device.node.broken_networks.iter().filter(|_| checked.kubelet) {
         say(format_args!("Warning: the pod network {} {defect}, so it is not used.", path.display()));
     }
-    if let Some(path) = device.node.network.as_ref().filter(|_| prospect.kubelet) {
+    if let Some(path) = device.node.network.as_ref().filter(|_| checked.kubelet) {
         say(format_args!(
             "Warning: pods will use the network {}. If that needs the cluster, remove it and join again.",
             path.display()
@@ -194,7 +191,7 @@ async fn enrol(wish: &Wish, token: &JoinToken, is_member: bool) -> anyhow::Resul
     }
     let mut membership = Membership::load(data, wish.name.clone(), Some(TokenSource::Text(token.reveal())))?;
     // For a member too, whose new token may give it more.
-    let ca = Inquirer { cloud: &wish.cloud, node_name: &wish.name, token, key: &membership.key }.bind().await?;
+    let ca = PreflightClient { cloud: &wish.cloud, node_name: &wish.name, token, key: &membership.key }.bind().await?;
     if !is_member {
         membership.join(token, &ca).await?;
         say(format_args!("Joined as {}, with a key in {DATA_DIR}", wish.name));

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use holdfast_proto::api::labels::{is_subdomain, parse_label};
-use holdfast_proto::wire::Prospect;
+use holdfast_proto::wire::PreflightResult;
 use serde_json::Value;
 
 use super::containerd_config;
@@ -99,10 +99,10 @@ fn is_installed(program: &Path) -> bool {
 
 impl Plan {
     /// For a device without faults.
-    pub fn new(cloud: &Address, name: &str, prospect: &Prospect, device: &Device) -> anyhow::Result<Self> {
-        let domain = if prospect.dns_domain.is_empty() { DEFAULT_DOMAIN } else { &prospect.dns_domain };
+    pub fn new(cloud: &Address, name: &str, checked: &PreflightResult, device: &Device) -> anyhow::Result<Self> {
+        let domain = if checked.dns_domain.is_empty() { DEFAULT_DOMAIN } else { &checked.dns_domain };
         // These go into a unit that runs as root.
-        let is_sound = is_subdomain(domain) && prospect.node_labels.iter().all(|label| parse_label(label).is_some());
+        let is_sound = is_subdomain(domain) && checked.node_labels.iter().all(|label| parse_label(label).is_some());
         ensure!(is_sound, "the hub gives a label or a DNS domain that is not valid; make a new token");
 
         let mut plan = Self { program: None, files: Vec::new(), units: vec![EDGE_UNIT], node: None };
@@ -116,12 +116,12 @@ impl Plan {
             ("HOLDFAST_LISTEN", LISTEN.to_string()),
         ];
         let mut service = format!("EnvironmentFile={SETTINGS}\n");
-        if prospect.kubelet {
+        if checked.kubelet {
             settings
                 .extend([("HOLDFAST_TLS_LISTEN", TLS_LISTEN.to_string()), ("HOLDFAST_CLUSTER_DOMAIN", domain.into())]);
             let ip = device.node.ip.as_ref().context("ip is missing")?.display();
             service += &format!("ExecStartPre=+{ip} address replace {ADDRESS}/32 dev lo");
-            plan.add_kubelet(name, domain, prospect, device)?;
+            plan.add_kubelet(name, domain, checked, device)?;
         }
         let settings: String = settings.iter().chain(&device.proxies).map(variable).collect();
         // A proxy's address may have a password.
@@ -139,12 +139,18 @@ impl Plan {
         }
     }
 
-    fn add_kubelet(&mut self, name: &str, domain: &str, prospect: &Prospect, device: &Device) -> anyhow::Result<()> {
-        let (parts, labels) = (&device.node, [&LABELS.map(String::from)[..], &prospect.node_labels].concat());
+    fn add_kubelet(
+        &mut self,
+        name: &str,
+        domain: &str,
+        checked: &PreflightResult,
+        device: &Device,
+    ) -> anyhow::Result<()> {
+        let (parts, labels) = (&device.node, [&LABELS.map(String::from)[..], &checked.node_labels].concat());
         let (kubelet, _) = parts.kubelet.as_ref().context("the kubelet is missing")?;
         let runtime = parts.runtime.settings().context("containerd does not answer")?;
 
-        let taint = if prospect.untainted { Taint::None } else { Taint::Edge };
+        let taint = if checked.untainted { Taint::None } else { Taint::Edge };
         let mut config = kubelet_config(DATA_DIR.as_ref(), TLS_LISTEN, domain, KUBELET.port(), taint)?;
         let runtime_config = if containerd_config::is_due(runtime, parts.has_cgroup_v2) {
             let content = containerd_config::edit(&parts.runtime_config, &runtime.default_runtime)?;

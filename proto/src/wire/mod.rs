@@ -59,7 +59,7 @@ impl Capability {
         Self::Tunnel,
         Self::Bundles,
         Self::Echoes,
-        Self::Outlook,
+        Self::OfflineReadiness,
     ];
 
     /// All capabilities of this release, for Hello and Welcome.

@@ -18,7 +18,7 @@ impl Body {
             Body::Changes(_) => "Changes",
             Body::Objects(_) => "Objects",
             Body::Commit(_) => "Commit",
-            Body::Resync(_) | Body::Held(_) | Body::Offer(_) | Body::Inventory(_) => "Catch-up",
+            Body::Resync(_) | Body::ReplicaState(_) | Body::Offer(_) | Body::Inventory(_) => "Catch-up",
             Body::Passed(_) => "Passed",
             Body::Response(_) => "Response",
             Body::Data(_) => "Data",

@@ -58,8 +58,8 @@ async fn only_pods_that_tolerate_it_come_to_a_new_node_unless_its_token_says_oth
     for (flags, is_untainted) in [(&["--kubelet", "--no-taint"][..], true), (&["--kubelet"], false)] {
         let device = Identity::joining("shop", &join_token(&world.cluster, "shop", flags).await);
         for binds in [false, true, false] {
-            let Body::Prospect(prospect) = device.inquire(world.cloud.address, binds).await else { panic!() };
-            assert_eq!(prospect.untainted, is_untainted);
+            let Body::PreflightResult(checked) = device.preflight(world.cloud.address, binds).await else { panic!() };
+            assert_eq!(checked.untainted, is_untainted);
         }
     }
 

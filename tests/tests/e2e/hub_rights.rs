@@ -243,8 +243,8 @@ async fn a_node_that_exists_becomes_an_edges_only_once_it_has_the_label() {
     let world = start().await;
     world.admin.post(NODES, &named("a")).await.ok();
     let device = Identity::joining("a", &join_token(&world.cluster, "a", &["--kubelet"]).await);
-    let hindrance = async || match device.inquire(world.cloud.address, false).await {
-        Body::Prospect(prospect) => prospect.hindrance,
+    let hindrance = async || match device.preflight(world.cloud.address, false).await {
+        Body::PreflightResult(checked) => checked.hindrance,
         other => panic!("{other:?}"),
     };
     assert!(hindrance().await.ends_with("kubectl label node a holdfast.io/edge=true"));

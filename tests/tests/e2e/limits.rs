@@ -4,7 +4,7 @@ use futures::{SinkExt, StreamExt};
 use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_proto::sync::transfer::encode;
 use holdfast_proto::wire::{
-    Application, Barrier, Body, Cause, Chunk, Frame, Held, MAX_APPLICATIONS, MAX_REQUEST_BODY, Request, Verb,
+    Application, Barrier, Body, Cause, Chunk, Frame, MAX_APPLICATIONS, MAX_REQUEST_BODY, ReplicaState, Request, Verb,
 };
 use holdfast_tests::api::Answer;
 use holdfast_tests::cloud::join_token;
@@ -267,7 +267,7 @@ async fn offers_that_are_never_answered_cost_the_same_whatever_the_scopes_size()
     let before = memory();
 
     // A pointer to each object for each of them would be 65 MB.
-    let held = Some(Held { count: 1, digest: 1, ..Held::default() });
+    let held = Some(ReplicaState { count: 1, digest: 1, ..ReplicaState::default() });
     let renewal = Application { verb: None, held, ..application(&configmaps("default"), Verb::List) };
     streams().take(MAX_APPLICATIONS).for_each(|stream| raw.sender.post(stream, Body::Application(renewal.clone())));
     for _ in 0..MAX_APPLICATIONS {
@@ -321,7 +321,7 @@ async fn selectors_that_each_need_a_copy_of_a_resource_are_bounded_in_bytes() {
     }
     let mut raw =
         Identity::joining("a", &join_token(&world.cluster, "a", &[]).await).welcomed(world.cloud.address).await;
-    let held = Some(Held { count: 1, digest: 1, ..Held::default() });
+    let held = Some(ReplicaState { count: 1, digest: 1, ..ReplicaState::default() });
     for stream in streams().take(16) {
         let fields = format!("spec.of!={stream}").parse().unwrap();
         let scope = Scope { fields, ..Scope::all(Resource::new(GROUP, "v1", "crontabs"), None) };

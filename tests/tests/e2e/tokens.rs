@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use futures::future::join_all;
-use holdfast_proto::wire::{Body, Prospect, Reason};
+use holdfast_proto::wire::{Body, PreflightResult, Reason};
 use holdfast_tests::cloud::{Cloud, join_token, kubeconfig};
 use holdfast_tests::process::{Output, program, run};
 use holdfast_tests::raw::Identity;
@@ -153,15 +153,15 @@ async fn the_line_for_a_device_has_the_address_of_the_service_or_says_what_to_gi
 }
 
 #[tokio::test]
-async fn an_inquiry_says_what_the_chart_lacks_and_uses_no_token() {
+async fn an_preflight_says_what_the_chart_lacks_and_uses_no_token() {
     let world = World::start().await;
     let secret = join_token(&world.cluster, "a", &["--kubelet", "--label", "a=b,c="]).await;
     let device = Identity::joining("a", &secret);
-    let ask = async |binds| match device.inquire(world.cloud.address, binds).await {
-        Body::Prospect(prospect) => prospect,
+    let ask = async |binds| match device.preflight(world.cloud.address, binds).await {
+        Body::PreflightResult(checked) => checked,
         other => panic!("{other:?}"),
     };
-    let Prospect { has_joined, kubelet, node_labels, kubernetes_version, hindrance, .. } = ask(false).await;
+    let PreflightResult { has_joined, kubelet, node_labels, kubernetes_version, hindrance, .. } = ask(false).await;
     assert_eq!((has_joined, kubelet, node_labels), (false, true, vec!["a=b".into(), "c=".into()]));
     assert_eq!(world.admin.get("/version").await.ok()["gitVersion"], kubernetes_version);
     assert!(hindrance.contains("kubelet.enabled=true"));
@@ -173,5 +173,5 @@ async fn an_inquiry_says_what_the_chart_lacks_and_uses_no_token() {
 
     ask(true).await;
     assert!(ask(false).await.has_joined);
-    assert!(matches!(Identity::joining("a", &secret).inquire(world.cloud.address, false).await, Body::Refusal(_)));
+    assert!(matches!(Identity::joining("a", &secret).preflight(world.cloud.address, false).await, Body::Refusal(_)));
 }

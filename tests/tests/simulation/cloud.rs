@@ -293,9 +293,9 @@ impl Session {
     /// A feed gets its turn only when it was woken, as in the real cloud.
     fn next_input(&mut self, stream: u64, running: &mut Running) -> Option<Input<u64>> {
         match self.mux.read_message(stream).unwrap().map(|body| *body) {
-            Some(Body::Held(held)) => {
+            Some(Body::ReplicaState(held)) => {
                 running.held = held.version;
-                Some(Input::Held(held))
+                Some(Input::ReplicaState(held))
             }
             Some(Body::Inventory(inventory)) => Some(Input::Inventory(inventory)),
             Some(other) => panic!("an Application is handed {other:?}"),

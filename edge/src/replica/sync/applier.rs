@@ -7,7 +7,7 @@ use holdfast_proto::api::object::{Object, Record};
 use holdfast_proto::sync::delta;
 use holdfast_proto::sync::digest::{Buckets, Digest};
 use holdfast_proto::wire::change::What;
-use holdfast_proto::wire::{Body, Change, Changes, Commit, Held, Inventory, MAX_FRAME_TO_EDGE, Objects, Offer};
+use holdfast_proto::wire::{Body, Change, Changes, Commit, Inventory, MAX_FRAME_TO_EDGE, Objects, Offer, ReplicaState};
 use holdfast_proto::{Malformed, Version};
 
 use super::floors;
@@ -41,7 +41,7 @@ impl Applier<'_> {
     /// Takes in a frame of the feed, and gives the reply if it calls for one.
     pub fn receive(&mut self, body: Body) -> Result<Option<Body>, Error> {
         let (state, reply) = match body {
-            Body::Resync(_) => (FeedState::NotYet, Some(Body::Held(self.held()?))),
+            Body::Resync(_) => (FeedState::NotYet, Some(Body::ReplicaState(self.held()?))),
             Body::Offer(offer) => (FeedState::NotYet, Some(Body::Inventory(self.inventory(&offer)?))),
             Body::Objects(objects) => {
                 self.stage(objects)?;
@@ -63,7 +63,7 @@ impl Applier<'_> {
     }
 
     /// Staged objects count, so that a sync that was cut goes on where it was.
-    pub fn held(&self) -> store::Result<Held> {
+    pub fn held(&self) -> store::Result<ReplicaState> {
         let Subscription { id, head, kinds, .. } = &*self.subscription;
         let (mut digest, mut count) = (Digest(head.digest), head.count);
         if self.store.has_staged(*id)? {
@@ -75,7 +75,7 @@ impl Applier<'_> {
         }
         let (printer, warnings) = (Some(kinds.printer), kinds.warnings_hash());
         let (version, floor) = (head.version, head.floor);
-        Ok(Held { version, digest: digest.0, count, kinds: kinds.digest(), floor, printer, warnings })
+        Ok(ReplicaState { version, digest: digest.0, count, kinds: kinds.digest(), floor, printer, warnings })
     }
 
     fn inventory(&self, offer: &Offer) -> store::Result<Inventory> {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::{Resource, Scope};
-use holdfast_proto::wire::{Body, Held, Kinds};
+use holdfast_proto::wire::{Body, Kinds, ReplicaState};
 
 use self::applier::Applier;
 use super::catalog::{FeedState, Subscription};
@@ -109,12 +109,12 @@ impl Subscriptions {
     }
 
     /// What an Application for the scope tells the cloud to start from.
-    pub fn held(&mut self, scope: &Scope, store: &Store) -> Result<Held> {
+    pub fn held(&mut self, scope: &Scope, store: &Store) -> Result<ReplicaState> {
         // A view waits for its source to reach every floor. So the cloud must say if one is from before a restore.
         let is_all = scope.namespace.is_none() && !scope.has_selectors();
         let floor = if is_all { self.highest_floor(&scope.resource) } else { 0 };
         let Some(mut applier) = self.exactly(scope).and_then(|id| self.applier(id, store)) else {
-            return Ok(Held { floor: floor.max(self.inherited_floor(scope)), ..Held::default() });
+            return Ok(ReplicaState { floor: floor.max(self.inherited_floor(scope)), ..ReplicaState::default() });
         };
         if applier.subscription.head.state() == State::Closed {
             applier.clear()?;
@@ -123,7 +123,7 @@ impl Subscriptions {
             Err(Error::Damaged(_)) => applier.clear().and_then(|()| applier.held())?,
             held => held?,
         };
-        Ok(Held { floor: floor.max(held.floor), ..held })
+        Ok(ReplicaState { floor: floor.max(held.floor), ..held })
     }
 
     /// An error means that the store cannot be written.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use futures::StreamExt;
 use futures::future::join_all;
 use holdfast_proto::api::scope::{Resource, Scope};
-use holdfast_proto::wire::{Application, Barrier, Body, Held, Verb};
+use holdfast_proto::wire::{Application, Barrier, Body, ReplicaState, Verb};
 use holdfast_tests::api::Api;
 use holdfast_tests::objects::{CONFIGMAPS, configmap};
 use holdfast_tests::raw::{Identity, RawEdge, application};
@@ -51,13 +51,13 @@ async fn cost(world: &World, api: &Api, path: &str, cluster: Cluster) -> [String
 }
 
 /// Follows the scope, and gives what an edge would then hold. It keeps no object.
-async fn follow(world: &World, identity: &Identity, scope: &Scope, held: Held) -> (RawEdge, Held) {
+async fn follow(world: &World, identity: &Identity, scope: &Scope, held: ReplicaState) -> (RawEdge, ReplicaState) {
     let mut edge = identity.welcomed(world.cloud.address).await;
     edge.sender.post(1, Body::Application(Application { held: Some(held), ..application(scope, Verb::List) }));
     loop {
         if let (_, Body::Commit(commit)) = edge.next().await.unwrap() {
             let kinds = commit.kinds.map_or(held.kinds, |kinds| kinds.digest());
-            return (edge, Held { version: commit.version, digest: commit.digest, count: 1, kinds, ..held });
+            return (edge, ReplicaState { version: commit.version, digest: commit.digest, count: 1, kinds, ..held });
         }
     }
 }
@@ -66,7 +66,7 @@ async fn crowd(world: &World) {
     let scope = &Scope::all(Resource::new("", "v1", "configmaps"), Some("default"));
     let names: Vec<_> = (0..CROWD).map(|number| format!("edge-{number}")).collect();
     let identities = enrol(world, &names, Role::Edge).await;
-    let (first, held) = follow(world, &identities[0], scope, Held::default()).await;
+    let (first, held) = follow(world, &identities[0], scope, ReplicaState::default()).await;
     let others = futures::stream::iter(&identities[1..]).map(async |it| follow(world, it, scope, held).await.0);
     let mut edges: Vec<_> = others.buffered(64).collect().await;
     edges.push(first);

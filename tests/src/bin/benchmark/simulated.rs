@@ -14,7 +14,7 @@ use holdfast_proto::sync::delta;
 use holdfast_proto::sync::digest::{Buckets, Digest};
 use holdfast_proto::wire::change::What;
 use holdfast_proto::wire::{
-    Application, Barrier, Body, Credential, Frame, Held, Inventory, MAX_FRAME_TO_EDGE, Request, Verb,
+    Application, Barrier, Body, Credential, Frame, Inventory, MAX_FRAME_TO_EDGE, ReplicaState, Request, Verb,
 };
 use holdfast_tests::raw::{self, Identity, application};
 use tokio::sync::{mpsc, watch};
@@ -61,16 +61,16 @@ struct Subscription {
 }
 
 impl Subscription {
-    fn held(&self) -> Held {
+    fn held(&self) -> ReplicaState {
         let mut digest = Digest::default();
         self.objects.values().for_each(|object| digest.add(object.key.as_bytes(), object.hash));
-        Held {
+        ReplicaState {
             version: self.version,
             digest: digest.0,
             count: self.objects.len() as u64,
             kinds: self.kinds,
             floor: 0,
-            ..Held::default()
+            ..ReplicaState::default()
         }
     }
 
@@ -78,7 +78,7 @@ impl Subscription {
     fn receive(&mut self, body: Body, board: &Board) -> anyhow::Result<Option<Body>> {
         match body {
             Body::Approved(approved) => self.granted = approved.verbs,
-            Body::Resync(_) => return Ok(Some(Body::Held(self.held()))),
+            Body::Resync(_) => return Ok(Some(Body::ReplicaState(self.held()))),
             Body::Offer(offer) => {
                 let mut ours = Buckets::new(offer.buckets.len());
                 self.objects.values().for_each(|object| ours.add(object.key.as_bytes(), object.hash));

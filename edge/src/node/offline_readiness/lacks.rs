@@ -13,7 +13,7 @@ const REMOTE: &str = "is on a server, which may be out of reach";
 const REMOTE_VOLUMES: [&str; 5] = ["nfs", "cephfs", "glusterfs", "rbd", "azureFile"];
 
 /// What the kubelet would get for an object offline.
-pub enum Held {
+pub enum Stored {
     /// Only a claim and a volume are looked into.
     Present(Value),
     Absent,
@@ -22,7 +22,7 @@ pub enum Held {
 
 pub struct Stock<'a> {
     pub findings: &'a Findings,
-    pub look_up: &'a dyn Fn(&Scope) -> Held,
+    pub look_up: &'a dyn Fn(&Scope) -> Stored,
     /// Those of a Secret or a ConfigMap that is stored.
     pub keys: &'a dyn Fn(&Scope) -> Option<BTreeSet<String>>,
     /// The Node's `volumesInUse`, which has only those that must be attached.
@@ -87,14 +87,14 @@ fn add_missing_objects(pod: &Value, stock: &Stock<'_>, lacks: &mut BTreeSet<Stri
         for (scope, necessity) in std::mem::take(&mut wanted).into_iter().filter(|it| it.1 != Necessity::ForPulling) {
             let object = format!("the {} {}", kind_of(&scope), scope.name().unwrap_or_default());
             match (stock.look_up)(&scope) {
-                Held::Present(found) if is_attached(&found["spec"], stock.attached) => {
+                Stored::Present(found) if is_attached(&found["spec"], stock.attached) => {
                     lacks.insert(format!("{object} {ATTACHED}"));
                 }
-                Held::Present(found) if is_remote(&found["spec"]) => _ = lacks.insert(format!("{object} {REMOTE}")),
-                Held::Present(found) => wanted.extend(needs::with_necessity(&found)),
-                Held::Absent if necessity == Necessity::Optional => {}
-                Held::Absent => _ = lacks.insert(format!("{object} does not exist")),
-                Held::Unknown => _ = lacks.insert(format!("{object} is not stored")),
+                Stored::Present(found) if is_remote(&found["spec"]) => _ = lacks.insert(format!("{object} {REMOTE}")),
+                Stored::Present(found) => wanted.extend(needs::with_necessity(&found)),
+                Stored::Absent if necessity == Necessity::Optional => {}
+                Stored::Absent => _ = lacks.insert(format!("{object} does not exist")),
+                Stored::Unknown => _ = lacks.insert(format!("{object} is not stored")),
             }
         }
     }
@@ -126,7 +126,7 @@ mod tests {
 
     use super::*;
 
-    fn found(spec: Value, look_up: &dyn Fn(&Scope) -> Held, attached: &[String]) -> Vec<String> {
+    fn found(spec: Value, look_up: &dyn Fn(&Scope) -> Stored, attached: &[String]) -> Vec<String> {
         let findings = Findings {
             missing_images: ["model:1".into()].into(),
             missing_paths: ["/gone".into()].into(),
@@ -143,9 +143,9 @@ mod tests {
         let claim = json!({ "persistentVolumeClaim": { "claimName": "claim" } });
         let volumes = json!([secret("absent", true), secret("unknown", true), claim]);
         let look_up = |scope: &Scope| match scope.name().unwrap() {
-            "absent" | "volume" => Held::Absent,
-            "claim" => Held::Present(json!({ "spec": { "volumeName": "volume" } })),
-            _ => Held::Unknown,
+            "absent" | "volume" => Stored::Absent,
+            "claim" => Stored::Present(json!({ "spec": { "volumeName": "volume" } })),
+            _ => Stored::Unknown,
         };
         assert_eq!(
             found(json!({ "volumes": volumes, "imagePullSecrets": [{ "name": "pull" }] }), &look_up, &[]),
@@ -169,7 +169,7 @@ mod tests {
             (json!({ "configMap": items("present") }), ""),
             (json!({ "configMap": items("other") }), "the ConfigMap m has no key other"),
         ] {
-            let found = found(json!({ "volumes": [volume] }), &|_| Held::Present(Value::Null), &[]).join("; ");
+            let found = found(json!({ "volumes": [volume] }), &|_| Stored::Present(Value::Null), &[]).join("; ");
             assert!(found.starts_with(expected) && found.is_empty() == expected.is_empty(), "{found}");
         }
     }
@@ -179,8 +179,8 @@ mod tests {
         let image = json!({ "image": { "reference": "model:1", "pullPolicy": "Always" } });
         let spec = json!({ "volumes": [{ "persistentVolumeClaim": { "claimName": "claim" } }, image] });
         let look_up = |scope: &Scope| match scope.name().unwrap() {
-            "claim" => Held::Present(json!({ "spec": { "volumeName": "disk" } })),
-            _ => Held::Present(json!({ "spec": { "csi": { "driver": "d", "volumeHandle": "h" } } })),
+            "claim" => Stored::Present(json!({ "spec": { "volumeName": "disk" } })),
+            _ => Stored::Present(json!({ "spec": { "csi": { "driver": "d", "volumeHandle": "h" } } })),
         };
         let of_image = [
             "an image volume needs the registry: its pull policy is Always",

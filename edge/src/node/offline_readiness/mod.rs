@@ -1,4 +1,4 @@
-//! The outlook: whether this node's pods would all start again if it rebooted now, without its link.
+//! The offline readiness: whether this node's pods would all start again if it rebooted now, without its link.
 
 mod affinity;
 mod health;
@@ -26,7 +26,7 @@ const RESOURCES: &[&str] = &["pods", "nodes", "services", "secrets", "configmaps
 /// Nothing tells the agent of a change to the images or the disk.
 const LOOK_AGAIN: Duration = Duration::from_secs(30);
 
-pub struct Outlook {
+pub struct OfflineReadiness {
     pub upstream: Upstream,
     pub host: Host,
     pub node_name: String,
@@ -34,7 +34,7 @@ pub struct Outlook {
     pub reported: Option<watch::Receiver<Reported>>,
 }
 
-impl Outlook {
+impl OfflineReadiness {
     /// `None` on a device that has had no kubelet.
     pub async fn status(&self) -> Option<status::Node> {
         let replica = &self.upstream.replica;
@@ -52,14 +52,14 @@ impl Outlook {
 
 /// Tells the hub the verdict on each connection, and whenever it changes.
 pub struct Reporter {
-    outlook: Arc<Outlook>,
+    offline_readiness: Arc<OfflineReadiness>,
     /// What the hub was last told, and on which connection.
-    told: Option<(wire::Outlook, u64)>,
+    told: Option<(wire::OfflineReadiness, u64)>,
 }
 
 impl Reporter {
-    pub fn new(outlook: Arc<Outlook>) -> Self {
-        Self { outlook, told: None }
+    pub fn new(offline_readiness: Arc<OfflineReadiness>) -> Self {
+        Self { offline_readiness, told: None }
     }
 }
 
@@ -69,21 +69,21 @@ impl Controller for Reporter {
     const DEBOUNCE: Duration = Duration::from_secs(3);
 
     fn triggers(&self) -> Vec<Trigger> {
-        let Upstream { replica, link } = &self.outlook.upstream;
+        let Upstream { replica, link } = &self.offline_readiness.upstream;
         let tokens = on_catalog(replica, |catalog| catalog.issued.len());
         let mut triggers = vec![stored::on_change_of(replica, RESOURCES), tokens, on_link(link)];
-        triggers.extend(self.outlook.reported.clone().map(on_change));
+        triggers.extend(self.offline_readiness.reported.clone().map(on_change));
         triggers
     }
 
     async fn reconcile(&mut self) -> anyhow::Result<Action> {
-        let link = &self.outlook.upstream.link;
+        let link = &self.offline_readiness.upstream.link;
         if link.current_terms().is_none() {
             return Ok(Action::AwaitChange);
         }
-        if let Some(node) = self.outlook.status().await {
+        if let Some(node) = self.offline_readiness.status().await {
             let news = (to_wire(&node), link.connection_count());
-            if self.told.as_ref() != Some(&news) && link.tell(Body::Outlook(news.0.clone())) {
+            if self.told.as_ref() != Some(&news) && link.tell(Body::OfflineReadiness(news.0.clone())) {
                 self.told = Some(news);
             }
         }
@@ -91,11 +91,11 @@ impl Controller for Reporter {
     }
 }
 
-fn to_wire(node: &status::Node) -> wire::Outlook {
+fn to_wire(node: &status::Node) -> wire::OfflineReadiness {
     const NAMED: usize = 5;
     let mut texts: Vec<_> = node.lacks.iter().take(NAMED).map(|lack| format!("{:.180}", lack.to_string())).collect();
     texts.extend((node.lacks.len() > NAMED).then(|| format!("and {} more", node.lacks.len() - NAMED)));
     // It has no figures, so that a disk which fills costs one write in the cluster.
     let low_disk = node.disk.as_ref().map(|disk| if disk.is_low { disk.path.clone() } else { String::new() });
-    wire::Outlook { is_ready: node.offline_ready, lacks: texts.join("; "), low_disk }
+    wire::OfflineReadiness { is_ready: node.offline_ready, lacks: texts.join("; "), low_disk }
 }

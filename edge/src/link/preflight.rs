@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow, bail};
 use holdfast_common::{connection, tls};
 use holdfast_proto::sync::transfer::Peer;
 use holdfast_proto::token::JoinToken;
-use holdfast_proto::wire::{Body, Inquiry, Prospect, Reason};
+use holdfast_proto::wire::{Body, Preflight, PreflightResult, Reason};
 use rcgen::KeyPair;
 use rustls::pki_types::CertificateDer;
 
@@ -21,15 +21,15 @@ const RETRIES: usize = 6;
 #[error("{0}")]
 pub struct Refused(String);
 
-pub struct Inquirer<'a> {
+pub struct PreflightClient<'a> {
     pub cloud: &'a Address,
     pub node_name: &'a str,
     pub token: &'a JoinToken,
     pub key: &'a KeyPair,
 }
 
-impl Inquirer<'_> {
-    pub async fn ask(&self) -> anyhow::Result<Prospect> {
+impl PreflightClient<'_> {
+    pub async fn ask(&self) -> anyhow::Result<PreflightResult> {
         Ok(self.insist(false).await?.0)
     }
 
@@ -38,13 +38,13 @@ impl Inquirer<'_> {
         Ok(self.insist(true).await?.1)
     }
 
-    async fn insist(&self, binds: bool) -> anyhow::Result<(Prospect, CertificateDer<'static>)> {
+    async fn insist(&self, binds: bool) -> anyhow::Result<(PreflightResult, CertificateDer<'static>)> {
         let mut pauses = reconnect_pauses().take(RETRIES);
         loop {
             let late = |_| Err(anyhow!("{} does not answer; check the network and --cloud", self.cloud));
             let answer = tokio::time::timeout(TIMEOUT, self.exchange(binds)).await.unwrap_or_else(late);
             let refusal = match answer.map_err(|error| anyhow!("{error}{}", self.cloud.port_advice()))? {
-                (Some(Body::Prospect(prospect)), ca) => return Ok((prospect, ca)),
+                (Some(Body::PreflightResult(checked)), ca) => return Ok((checked, ca)),
                 (Some(Body::Refusal(refusal)), _) => refusal,
                 _ => bail!("the hub speaks a protocol that this edge does not"),
             };
@@ -60,7 +60,7 @@ impl Inquirer<'_> {
         let (socket, ca) = dial(self.cloud, tls::edge_config(self.key, self.token.ca_hash)?).await?;
         let (sender, mut receiver, writer) = connection::split(socket, Peer::Cloud, Default::default());
         let join_secret = self.token.secret.to_vec().into();
-        sender.post(0, Body::Inquiry(Inquiry { node_name: self.node_name.into(), join_secret, binds }));
+        sender.post(0, Body::Preflight(Preflight { node_name: self.node_name.into(), join_secret, binds }));
         let frame = tokio::select! {
             biased;
             frame = receiver.frame() => frame,

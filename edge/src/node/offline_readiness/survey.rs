@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::lacks::{Held, Stock, lacks};
+use super::lacks::{Stock, Stored, lacks};
 use super::{affinity, health};
 use crate::auth::Caller;
 use crate::host_api::{Disk, Findings, Inspection};
@@ -80,7 +80,7 @@ impl Survey {
             }),
             ..status::Node::default()
         };
-        let node = if let Held::Present(node) = node { node } else { Value::Null };
+        let node = if let Stored::Present(node) = node { node } else { Value::Null };
         let pods = || self.pods.iter().flat_map(Pods::parsed);
         let workloads: BTreeSet<_> = pods().filter(is_wanted).filter_map(|pod| workload(&pod)).collect();
         for pod in pods() {
@@ -111,14 +111,14 @@ impl Survey {
     }
 
     /// What all pods would lack.
-    fn of_device(&self, node: &Held, catalog: &Catalog) -> Vec<String> {
+    fn of_device(&self, node: &Stored, catalog: &Catalog) -> Vec<String> {
         // The kubelet starts no container before it has listed them.
         let mut services =
             catalog.grants.keys().filter(|(caller, it)| *caller == Caller::Kubelet && it.resource.is_core("services"));
         let has_services = services.any(|(_, scope)| catalog.covering(scope).any(|it| it.is_complete()));
         let checks = [
-            (matches!(node, Held::Unknown), "its Node is not stored"),
-            (matches!(node, Held::Absent), "the cluster has no Node of its name"),
+            (matches!(node, Stored::Unknown), "its Node is not stored"),
+            (matches!(node, Stored::Absent), "the cluster has no Node of its name"),
             (!has_services, "the Services are not stored"),
             (self.pods.is_none(), "its pods are not stored"),
             (catalog.fault.is_some(), "its store cannot be written"),
@@ -162,15 +162,15 @@ impl Survey {
         found
     }
 
-    fn look_up(&self, scope: &Scope) -> Held {
-        let Some(cursor) = stored::open(&self.replica, Verb::Get, scope.clone().into()) else { return Held::Unknown };
+    fn look_up(&self, scope: &Scope) -> Stored {
+        let Some(cursor) = stored::open(&self.replica, Verb::Get, scope.clone().into()) else { return Stored::Unknown };
         match cursor.get() {
             Ok(Some(_)) if [CLAIMS, VOLUMES, "nodes"].contains(&&*scope.resource.plural) => {
-                stored::object(&cursor).map_or(Held::Unknown, Held::Present)
+                stored::object(&cursor).map_or(Stored::Unknown, Stored::Present)
             }
-            Ok(Some(_)) => Held::Present(Value::Null),
-            Ok(None) => Held::Absent,
-            Err(_) => Held::Unknown,
+            Ok(Some(_)) => Stored::Present(Value::Null),
+            Ok(None) => Stored::Absent,
+            Err(_) => Stored::Unknown,
         }
     }
 

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use holdfast_proto::api::json::scalar;
 use holdfast_proto::api::node::EDGE_LABEL;
-use holdfast_proto::wire::{Failure, Inquiry, Prospect, Refusal};
+use holdfast_proto::wire::{Failure, Preflight, PreflightResult, Refusal};
 
 use super::Hub;
 use crate::apiserver::{Actor, NODE_USER_PREFIX};
@@ -12,17 +12,17 @@ use crate::identity::join::is_foreign_node;
 
 impl Hub {
     /// Nothing is told without a valid token or key.
-    pub(super) async fn answer(&self, inquiry: &Inquiry, key_hash: &str) -> Result<Prospect, Refusal> {
-        let mut prospect = self.members.inquire(inquiry, key_hash).await?;
-        if prospect.kubelet {
-            prospect.hindrance = self.hindrance(&inquiry.node_name).await?;
+    pub(super) async fn answer(&self, preflight: &Preflight, key_hash: &str) -> Result<PreflightResult, Refusal> {
+        let mut checked = self.members.preflight(preflight, key_hash).await?;
+        if checked.kubelet {
+            checked.hindrance = self.hindrance(&preflight.node_name).await?;
         }
         let version = self.api.get(&Actor::Cloud, "/version", "application/json").await.map_err(later)?;
-        Ok(Prospect {
+        Ok(PreflightResult {
             kubernetes_version: scalar(&version, "gitVersion").unwrap_or_default(),
             unix_time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             dns_domain: self.dns_domain.clone().unwrap_or_default(),
-            ..prospect
+            ..checked
         })
     }
 

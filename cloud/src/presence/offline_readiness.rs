@@ -1,11 +1,11 @@
-//! Shows a node's outlook, which says whether it would survive a reboot offline, as conditions and in metrics.
+//! Shows a node's offline readiness, which says whether it would survive a reboot offline, as conditions and in metrics.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
 use holdfast_common::process::one_line;
-use holdfast_proto::wire::Outlook;
+use holdfast_proto::wire::OfflineReadiness;
 use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::watch;
@@ -16,7 +16,7 @@ use super::report::Reporter;
 use crate::identity::edge_node::{Condition, EdgeNode, LOW_DISK_SPACE, OFFLINE_READY, Status};
 use crate::identity::watch::Observer;
 
-/// A node that gives its outlook does so within seconds of its Welcome.
+/// A node that gives its offline readiness does so within seconds of its Welcome.
 pub const PATIENCE: Duration = Duration::from_secs(20);
 /// However often an edge changes its mind.
 const PAUSE: Duration = Duration::from_secs(5);
@@ -29,7 +29,7 @@ fn condition(kind: &str, (status, reason): (&str, &str), message: &str) -> Condi
 
 const NOT_REPORTED: (&str, &str) = ("Unknown", "NotReported");
 
-pub fn conditions(Outlook { is_ready, lacks, low_disk }: &Outlook) -> Vec<Condition> {
+pub fn conditions(OfflineReadiness { is_ready, lacks, low_disk }: &OfflineReadiness) -> Vec<Condition> {
     let readiness = if *is_ready { ("True", "NothingMissing") } else { ("False", "PodsWouldNotStart") };
     let disk = match low_disk.as_deref() {
         None => condition(LOW_DISK_SPACE, NOT_REPORTED, ""),
@@ -67,7 +67,7 @@ pub async fn keep_shown(
         let shown = members.stored(edge).map(|stored| stored.status.conditions).unwrap_or_default();
         let mut wanted = told.borrow_and_update().clone();
         wanted.retain(|it| !is_shown(it, &shown));
-        reporter.outlook(edge, wanted);
+        reporter.readiness(edge, wanted);
         sleep(PAUSE).await;
         // The write may fail, or be undone by an older replica.
         check = if timeout(check, told.changed()).await.is_ok() { PAUSE } else { (2 * check).min(LONGEST_CHECK) };
