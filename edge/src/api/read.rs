@@ -54,9 +54,9 @@ fn write(
     server: &Server,
     request: &ReadRequest,
     overlay: Option<Arc<dyn Overlay>>,
-    Found { read, cursor, view, warnings }: Found<'_>,
+    Found { read, cursor, rewriter, warnings }: Found<'_>,
 ) -> store::Result<Response> {
-    let renderer = Renderer::new(request.shape, cursor.subscription.kinds.clone(), view);
+    let renderer = Renderer::new(request.shape, cursor.subscription.kinds.clone(), rewriter);
     let mut response = match request.verb {
         Verb::Get => get(&cursor, renderer, overlay.as_deref())?,
         Verb::List => {

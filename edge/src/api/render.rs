@@ -12,7 +12,7 @@ use holdfast_proto::{Malformed, Version, malformed};
 
 use super::accept::{Include, Shape};
 use crate::replica::handle::unix_time;
-use crate::serve::extension::View;
+use crate::serve::extension::Rewriter;
 use crate::serve::watch::Event;
 use crate::serve::watching::Sink;
 use crate::store;
@@ -33,11 +33,11 @@ pub struct Renderer {
     items: u64,
     wrote_list_meta: bool,
     wrote_columns: bool,
-    view: Option<Arc<dyn View>>,
+    rewriter: Option<Arc<dyn Rewriter>>,
 }
 
 impl Renderer {
-    pub fn new(shape: Shape, kinds: Arc<Kinds>, view: Option<Arc<dyn View>>) -> Self {
+    pub fn new(shape: Shape, kinds: Arc<Kinds>, rewriter: Option<Arc<dyn Rewriter>>) -> Self {
         let age_column = matches!(shape, Shape::Table(..)).then(|| kinds.age_column()).flatten();
         let type_meta = type_meta(&kinds.kind, &kinds.api_version);
         Self {
@@ -49,7 +49,7 @@ impl Renderer {
             items: 0,
             wrote_list_meta: false,
             wrote_columns: false,
-            view,
+            rewriter,
         }
     }
 
@@ -83,9 +83,9 @@ impl Renderer {
 
     /// Its row and its JSON, if the view changes it.
     fn rewrite(&self, record: Record<'_>) -> Option<(Vec<u8>, Vec<u8>)> {
-        let view = self.view.as_ref()?;
-        let json = view.rewrite(&self.kinds.kind, record.json)?;
-        Some((view.rewrite_row(record).unwrap_or_else(|| record.row.into()), json))
+        let rewriter = self.rewriter.as_ref()?;
+        let json = rewriter.rewrite(&self.kinds.kind, record.json)?;
+        Some((rewriter.rewrite_row(record).unwrap_or_else(|| record.row.into()), json))
     }
 
     fn metadata(&mut self, version: &str, metadata: &[u8]) {

@@ -16,7 +16,7 @@ use super::review::{self, Attributes};
 use crate::auth::Caller;
 use crate::data_dir::DataDir;
 use crate::serve::upstream::Upstream;
-use crate::store::persisted::{Kept, Unwritten};
+use crate::store::persisted::{Persisted, Unwritten};
 
 const CALLERS_AT_ONCE: usize = 4;
 const MAX_UNFINISHED: usize = 64;
@@ -74,7 +74,7 @@ pub enum Allowed {
 #[derive(Clone)]
 pub struct Authorizer {
     pub upstream: Upstream,
-    pub permits: Arc<Kept<Permits>>,
+    pub permits: Arc<Persisted<Permits>>,
     /// What the apiserver has answered only in part. It is asked again at the next recheck.
     unfinished: Arc<Mutex<Vec<(Caller, Questions)>>>,
     /// The limit on open watches bounds these.
@@ -84,7 +84,12 @@ pub struct Authorizer {
 impl Authorizer {
     /// Opens the ledger of permits.
     pub fn open(data: &DataDir, upstream: Upstream) -> anyhow::Result<Self> {
-        Ok(Self { upstream, permits: Kept::open(data)?, unfinished: Arc::default(), watch_permits: Arc::default() })
+        Ok(Self {
+            upstream,
+            permits: Persisted::open(data)?,
+            unfinished: Arc::default(),
+            watch_permits: Arc::default(),
+        })
     }
 
     /// What a caller's permits allow on a resource, in any group.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::review::Attributes;
 use crate::auth::Caller;
 use crate::store::ledger::Entry;
-use crate::store::persisted::Book;
+use crate::store::persisted::LedgerState;
 
 const MAX_PERMITS: usize = 1024;
 
@@ -37,7 +37,7 @@ impl Permit {
 #[derive(Default)]
 pub struct Permits(BTreeSet<Permit>);
 
-impl Book for Permits {
+impl LedgerState for Permits {
     const FILE: &str = "local-permits.db";
     const ROOM: usize = 1 << 20;
 

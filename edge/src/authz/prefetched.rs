@@ -14,11 +14,11 @@ const MAX_PAIRS: usize = 1024;
 
 /// Until when each caller counts as met in each namespace. The empty one stands for what holds in all.
 #[derive(Default)]
-pub struct Acquaintances(BTreeMap<(Caller, String), Instant>);
+pub struct Prefetched(BTreeMap<(Caller, String), Instant>);
 
-impl Acquaintances {
+impl Prefetched {
     /// True if the apiserver is to be asked now.
-    pub fn meet(&mut self, caller: &Caller, namespace: &str, now: Instant) -> bool {
+    pub fn start(&mut self, caller: &Caller, namespace: &str, now: Instant) -> bool {
         let key = (caller.clone(), namespace.to_owned());
         if namespace.len() > 63 || self.0.get(&key).is_some_and(|&until| now < until) {
             return false;

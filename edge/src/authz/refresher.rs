@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::authorizer::{Asker, Authorizer, Recheck};
 use super::permits::Permit;
-use super::prefetched::Acquaintances;
+use super::prefetched::Prefetched;
 use crate::auth::Caller;
 use crate::controller::{self, Action, Controller, Trigger, on_link};
 use crate::serve::upstream::Upstream;
@@ -38,13 +38,13 @@ pub trait PermitUser: Send + Sync {
 pub struct PermitRefresher {
     authorizer: Authorizer,
     users: Vec<Arc<dyn PermitUser>>,
-    acquaintances: Mutex<Acquaintances>,
+    prefetched: Mutex<Prefetched>,
 }
 
 impl PermitRefresher {
     /// Starts the periodic checks.
     pub fn start(authorizer: Authorizer, users: Vec<Arc<dyn PermitUser>>, tasks: &mut Tasks) -> Arc<Self> {
-        let refresher = Arc::new(Self { authorizer, users, acquaintances: Mutex::default() });
+        let refresher = Arc::new(Self { authorizer, users, prefetched: Mutex::default() });
         let rechecker = Rechecker { refresher: refresher.clone(), all_checked: Instant::now() };
         controller::spawn(tasks, &refresher.authorizer.upstream.link, rechecker);
         refresher
@@ -53,7 +53,7 @@ impl PermitRefresher {
     /// Erases all permits, for an edge that is revoked.
     pub async fn erase(&self) {
         self.authorizer.permits.erase().await;
-        self.acquaintances.lock().retain(|_| false);
+        self.prefetched.lock().retain(|_| false);
     }
 
     /// A caller has made a request. If it is new to that namespace, its rights are asked for in the background.
@@ -68,7 +68,7 @@ impl PermitRefresher {
         if asker.caller != Caller::Kubelet {
             due.extend([namespace].into_iter().chain(asker.caller.home()).map(|namespace| (&asker, namespace)));
         }
-        due.retain(|(asker, namespace)| self.acquaintances.lock().meet(&asker.caller, namespace, Instant::now()));
+        due.retain(|(asker, namespace)| self.prefetched.lock().start(&asker.caller, namespace, Instant::now()));
         if due.is_empty() {
             return;
         }
@@ -77,7 +77,7 @@ impl PermitRefresher {
         tokio::spawn(async move {
             for (asker, namespace) in due {
                 if refresher.learn_of(&asker, &namespace).await.is_err() {
-                    refresher.acquaintances.lock().put_off(&asker.caller, &namespace, Instant::now());
+                    refresher.prefetched.lock().put_off(&asker.caller, &namespace, Instant::now());
                 }
             }
         });
@@ -118,10 +118,7 @@ impl Controller for Rechecker {
         }
         // A right may have been narrowed, and not taken away.
         let catalog = replica.catalog();
-        refresher
-            .acquaintances
-            .lock()
-            .retain(|caller| catalog.credential(caller).is_some() && !losers.contains(caller));
+        refresher.prefetched.lock().retain(|caller| catalog.credential(caller).is_some() && !losers.contains(caller));
         if refresher.users.iter().any(|user| user.prefetches_on_connection()) {
             refresher.prefetch(EDGE.clone(), None);
         }

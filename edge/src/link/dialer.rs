@@ -15,13 +15,13 @@ use holdfast_proto::wire::{Body, Capability, Failure, Frame, Hello, Reason, Refu
 use tokio::time::{Instant, timeout};
 
 use super::dial::{Address, Stream, WrongCa, dial};
+use super::keepalive::{Due, Keepalive};
 use super::membership::{Membership, Standing};
-use super::pulse::{Due, Pulse};
 use super::{Link, Phase, Terms};
 use crate::replica::Replica;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
-const PULSE_CHECK: Duration = Duration::from_secs(1);
+const KEEPALIVE_CHECK: Duration = Duration::from_secs(1);
 /// A connection that lasts this long resets the backoff.
 const STABLE: Duration = Duration::from_secs(2);
 /// A connection that lasts this long has no use for the remnants that it has not resumed.
@@ -199,13 +199,13 @@ impl Dialer {
         receiver: &mut Receiver<Stream>,
         terms: Terms,
     ) -> Result<std::convert::Infallible, End> {
-        let pulse = &self.link.0.pulse;
-        *pulse.lock() = Pulse::new(Instant::now());
+        let keepalive = &self.link.0.keepalive;
+        *keepalive.lock() = Keepalive::new(Instant::now());
         self.link.0.connections.inc();
         self.link.enter(Phase::Up(sender.clone()));
         self.link.0.terms.send_replace(Some(terms));
         tracing::info!(cloud = %self.cloud, "the link is up");
-        let mut checks = tokio::time::interval(PULSE_CHECK);
+        let mut checks = tokio::time::interval(KEEPALIVE_CHECK);
         checks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             let heard = tokio::select! {
@@ -214,7 +214,7 @@ impl Dialer {
                 _ = checks.tick() => None,
             };
             match heard {
-                Some(_) => pulse.lock().hear(Instant::now()),
+                Some(_) => keepalive.lock().hear(Instant::now()),
                 None => self.link.0.echoes.lock().forget_old(Instant::now()),
             }
             match heard {
@@ -230,9 +230,9 @@ impl Dialer {
                 Some(Event::Opened(stream, _)) => {
                     stream.reject(Failure::unavailable("this holdfast-edge serves no such stream: upgrade it"));
                 }
-                Some(Event::Pong) => pulse.lock().note_pong(Instant::now()),
+                Some(Event::Pong) => keepalive.lock().note_pong(Instant::now()),
                 Some(Event::Other) => {}
-                None => match pulse.lock().due(Instant::now()) {
+                None => match keepalive.lock().due(Instant::now()) {
                     Due::Nothing => {}
                     Due::Ping => sender.ping(),
                     Due::GiveUp => return Err(anyhow!("the hub stopped answering; check the network").into()),

@@ -47,7 +47,7 @@ impl Link {
         };
         match head.map(|body| *body) {
             Ok(Body::Response(mut head)) => {
-                self.0.pulse.lock().note_reply(sent);
+                self.0.keepalive.lock().note_reply(sent);
                 let echo_base = head.headers.pop_if(|last| last.name == ECHO_HEADER).and(body);
                 Ok(Forwarded { code: head.code, headers: head.headers, stream, is_finished: false, echo_base })
             }

@@ -4,9 +4,9 @@ mod dial;
 mod dialer;
 mod echoes;
 mod forward;
+mod keepalive;
 mod membership;
 mod preflight;
-mod pulse;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use self::echoes::Echoes;
-use self::pulse::{PROBE_INTERVAL, Pulse};
+use self::keepalive::{Keepalive, PROBE_INTERVAL};
 use crate::replica::handle::unix_time;
 
 pub use self::dial::Address;
@@ -66,7 +66,7 @@ struct Shared {
     /// `None` while there is no connection.
     terms: watch::Sender<Option<Terms>>,
     state: watch::Sender<State>,
-    pulse: Mutex<Pulse>,
+    keepalive: Mutex<Keepalive>,
     echoes: Mutex<Echoes>,
     numbers: Numbers,
     traffic: Traffic,
@@ -81,15 +81,15 @@ impl Link {
     pub fn new(numbers: Numbers, traffic: Traffic, connections: Counter) -> Self {
         let state =
             watch::Sender::new(State { phase: Phase::Down("it is being connected".into()), since: unix_time() });
-        let pulse = Mutex::new(Pulse::new(Instant::now()));
+        let keepalive = Mutex::new(Keepalive::new(Instant::now()));
         let (terms, echoes) = Default::default();
-        Self(Arc::new(Shared { terms, state, pulse, echoes, numbers, traffic, connections }))
+        Self(Arc::new(Shared { terms, state, keepalive, echoes, numbers, traffic, connections }))
     }
 
     fn connection(&self) -> Result<Sender, String> {
         match &self.0.state.borrow().phase {
             Phase::Down(why) => Err(format!("the link to the cloud is down: {why}")),
-            Phase::Up(connection) if self.0.pulse.lock().is_silent => {
+            Phase::Up(connection) if self.0.keepalive.lock().is_silent => {
                 self.probe(connection);
                 Err("the link to the cloud has gone silent".into())
             }
@@ -128,7 +128,7 @@ impl Link {
     }
 
     pub fn silent_for(&self) -> Duration {
-        self.0.pulse.lock().heard.elapsed()
+        self.0.keepalive.lock().heard.elapsed()
     }
 
     pub async fn established(&self) {
@@ -140,9 +140,9 @@ impl Link {
     pub async fn silence(&self, limit: Duration) -> String {
         let start = Instant::now();
         loop {
-            let quiet = self.0.pulse.lock().heard.max(start).elapsed();
+            let quiet = self.0.keepalive.lock().heard.max(start).elapsed();
             if quiet >= limit {
-                if !std::mem::replace(&mut self.0.pulse.lock().is_silent, true) {
+                if !std::mem::replace(&mut self.0.keepalive.lock().is_silent, true) {
                     tracing::warn!("the link has gone silent");
                 }
                 return "the link to the cloud has gone silent".into();
@@ -157,7 +157,7 @@ impl Link {
     }
 
     fn probe(&self, connection: &Sender) {
-        if self.0.pulse.lock().probe(Instant::now()) {
+        if self.0.keepalive.lock().probe(Instant::now()) {
             connection.ping();
         }
     }

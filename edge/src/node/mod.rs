@@ -3,16 +3,16 @@
 mod certificates;
 mod console;
 mod host_sync;
-mod keeper;
 mod kubelet;
 mod local_view;
 mod needs;
 mod node_ip;
 mod offline_readiness;
+mod pod_dependencies;
 mod progress;
 mod readmission;
+mod required_reads;
 mod rewrite;
-mod standing;
 mod stored;
 mod token_request;
 mod tunnel;
@@ -29,24 +29,24 @@ use rustls::ServerConfig;
 use tokio::sync::broadcast;
 
 use self::certificates::Certificates;
-use self::console::{Console, Warden};
+use self::console::{Console, ConsoleAuthorizer};
 use self::host_sync::HostSync;
-use self::keeper::Keeper;
 use self::kubelet::Kubelet;
 use self::local_view::LocalView;
 use self::offline_readiness::OfflineReadiness;
+use self::pod_dependencies::PodDependencies;
 use self::readmission::Readmission;
+use self::required_reads::{RequiredRead, RequiredReadController};
 use self::rewrite::{LocalApi, ServicePort};
-use self::standing::{RequiredRead, Standing};
 use self::token_request::TokenRequest;
-use self::tunnel::{OwnAddresses, Registrar};
+use self::tunnel::{NodeStatusController, OwnAddresses};
 use crate::api::{ApiRequest, Feature, Handled, respond};
 use crate::auth::Caller;
 use crate::controller;
 use crate::data_dir::DataDir;
 use crate::host_api::{self, Host};
 use crate::link::Tunnels;
-use crate::serve::extension::{Extension, View};
+use crate::serve::extension::{Extension, Rewriter};
 use crate::serve::replay::{Replay, Replays};
 use crate::serve::server::Server;
 use crate::serve::upstream::Upstream;
@@ -69,7 +69,7 @@ pub struct Settings {
 pub struct Node {
     upstream: Upstream,
     kubelet: Arc<Kubelet>,
-    warden: Arc<Warden>,
+    authorizer: Arc<ConsoleAuthorizer>,
     local_api: Arc<LocalApi>,
     own_addresses: Arc<OwnAddresses>,
     local_view: Option<(Arc<LocalView>, Arc<ServicePort>)>,
@@ -117,7 +117,7 @@ impl Node {
         let link = &upstream.link;
         let itself = Arc::new(itself);
         let mut needs = vec![RequiredRead { caller: Caller::Kubelet, verb: Verb::Get, scope: itself.clone() }];
-        controller::spawn(tasks, link, Keeper::new(name, upstream.replica.clone(), link.clone()));
+        controller::spawn(tasks, link, PodDependencies::new(name, upstream.replica.clone(), link.clone()));
 
         let (mut local_view, mut reported) = (None, None);
         if has_local_view {
@@ -129,7 +129,7 @@ impl Node {
             LocalView::forget(data);
         }
         for read in needs {
-            controller::spawn(tasks, link, Standing::new(upstream.clone(), read));
+            controller::spawn(tasks, link, RequiredReadController::new(upstream.clone(), read));
         }
 
         let kubelet = Arc::new(Kubelet::new(kubelet_port, ca.clone())?);
@@ -138,10 +138,10 @@ impl Node {
         controller::spawn(
             tasks,
             link,
-            Registrar { upstream: upstream.clone(), node: itself, consent, kubelet_port, view },
+            NodeStatusController { upstream: upstream.clone(), node: itself, consent, kubelet_port, view },
         );
-        let warden = Arc::new(Warden::new(upstream.clone(), data.clone(), name));
-        controller::spawn(tasks, link, warden.clone());
+        let authorizer = Arc::new(ConsoleAuthorizer::new(upstream.clone(), data.clone(), name));
+        controller::spawn(tasks, link, authorizer.clone());
 
         let host = Host::at(&data.path(host_api::SOCKET));
         let replays = broadcast::Sender::new(MAX_REPLAYS);
@@ -166,13 +166,13 @@ impl Node {
         let local_api = Arc::new(LocalApi { address, ca_pem: ca.certificate_pem.clone(), has_service_port });
         let mut features = Vec::<Arc<dyn Feature>>::new();
         if has_console {
-            features.push(Arc::new(Console::new(name, kubelet.clone(), warden.clone())));
+            features.push(Arc::new(Console::new(name, kubelet.clone(), authorizer.clone())));
         }
         let tunnels = tunnel::acceptor(kubelet.clone(), consent);
         let node = Arc::new(Self {
             upstream,
             kubelet,
-            warden,
+            authorizer,
             local_api,
             own_addresses,
             local_view,
@@ -185,7 +185,7 @@ impl Node {
 }
 
 impl Extension for Node {
-    fn view(&self, credential: &Credential, scope: &Scope) -> Option<Arc<dyn View>> {
+    fn rewriter(&self, credential: &Credential, scope: &Scope) -> Option<Arc<dyn Rewriter>> {
         let is_kubelet = *credential == Credential::KUBELET;
         let is_get_of_pod = || scope.resource.is_core("pods") && scope.single().is_some();
         match &self.local_view {
@@ -227,7 +227,7 @@ impl Feature for Node {
 
     fn erase(&self) -> BoxFuture<'_, ()> {
         async {
-            self.warden.clone().erase().await;
+            self.authorizer.clone().erase().await;
             if let Some((view, _)) = &self.local_view {
                 view.erase().await;
             }

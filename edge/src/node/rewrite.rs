@@ -7,7 +7,7 @@ use holdfast_proto::api::labels::LabelSelector;
 use holdfast_proto::api::scope::Scope;
 use serde_json::{Value, json};
 
-use crate::serve::extension::View;
+use crate::serve::extension::Rewriter;
 
 const ROOT_CA: &str = "kube-root-ca.crt";
 const KUBE_PROXY: &str = "kube-proxy";
@@ -85,7 +85,7 @@ fn with_server(kubeconfig: &str, address: SocketAddr) -> String {
     lines.collect()
 }
 
-impl View for LocalApi {
+impl Rewriter for LocalApi {
     /// The apiserver's answer would send pods past the edge.
     fn why_not_forwarded(&self) -> Option<&'static str> {
         Some("the kubelet gets this from the replica alone")
@@ -117,7 +117,7 @@ impl ServicePort {
     }
 }
 
-impl View for ServicePort {
+impl Rewriter for ServicePort {
     fn rewrite(&self, _: &str, json: &[u8]) -> Option<Vec<u8>> {
         identity(json).filter(|(namespace, name)| namespace == "default" && name == "kubernetes")?;
         edit(json, "spec", |spec| {

@@ -10,13 +10,13 @@ use super::replay::Replays;
 
 pub trait Extension: Send + Sync {
     /// How a caller is to see the objects of a scope, if the extension has a hand in it.
-    fn view(&self, credential: &Credential, scope: &Scope) -> Option<Arc<dyn View>>;
+    fn rewriter(&self, credential: &Credential, scope: &Scope) -> Option<Arc<dyn Rewriter>>;
 
     /// What a caller's watch of a scope is to be told beside the cluster's events.
     fn replays(&self, credential: &Credential, scope: &Scope) -> Option<Replays>;
 }
 
-pub trait View: Send + Sync {
+pub trait Rewriter: Send + Sync {
     /// The object as it is to be shown, if that differs.
     fn rewrite(&self, kind: &str, json: &[u8]) -> Option<Vec<u8>>;
 

@@ -14,7 +14,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use super::callers::{self, Callers, Conclusion, Recognized};
-use super::extension::{Extension, View};
+use super::extension::{Extension, Rewriter};
 use super::reading::{Input, Reading, Step};
 use super::unread::Unread;
 use super::upstream::{Answer, Upstream, warning};
@@ -49,7 +49,7 @@ pub struct Query {
 pub struct Found<'a> {
     pub read: &'a Read,
     pub cursor: Cursor,
-    pub view: Option<Arc<dyn View>>,
+    pub rewriter: Option<Arc<dyn Rewriter>>,
     /// The values of its `Warning` headers.
     pub warnings: Vec<String>,
 }
@@ -57,7 +57,7 @@ pub struct Found<'a> {
 /// What goes to the thread that reads the store, and comes back.
 struct Errand<F> {
     reading: Reading,
-    view: Option<Arc<dyn View>>,
+    rewriter: Option<Arc<dyn Rewriter>>,
     write: F,
 }
 
@@ -124,11 +124,11 @@ impl Server {
         let Upstream { replica, link } = &self.upstream;
         let mut deadline = Instant::now() + BARRIER_TIMEOUT;
         let credential = request.credential.clone().unwrap_or_default();
-        let view = self.extension.as_ref().and_then(|extension| extension.view(&credential, &query.scope));
+        let rewriter = self.extension.as_ref().and_then(|extension| extension.rewriter(&credential, &query.scope));
         let mut read =
             Read::new(self.identify(&credential).await?, credential, query.verb, query.scope, query.freshness);
         read.offline = link.why_unusable();
-        let mut errand = Box::new(Errand { reading: Reading::new(read, &replica.catalog()), view, write });
+        let mut errand = Box::new(Errand { reading: Reading::new(read, &replica.catalog()), rewriter, write });
         let mut input = Input::Begin;
         loop {
             // A refusal does not queue behind other reads, where it would be lost with a client that gives up.
@@ -145,7 +145,7 @@ impl Server {
                     if let Some((id, error)) = unreadable {
                         replica.report(id, &error);
                     }
-                    let forwarded = match errand.view.as_ref().and_then(|view| view.why_not_forwarded()) {
+                    let forwarded = match errand.rewriter.as_ref().and_then(|rewriter| rewriter.why_not_forwarded()) {
                         Some(why) => Err(Failure::unavailable(why)),
                         None => self.upstream.forward(request.clone()).await,
                     };
@@ -165,7 +165,7 @@ impl Server {
     }
 
     /// Takes one step, and writes the answer if the replica has it. It waits for the disk.
-    fn advance<T, F>(&self, Errand { reading, view, write }: &mut Errand<F>, input: Input) -> ControlFlow<T, Step>
+    fn advance<T, F>(&self, Errand { reading, rewriter, write }: &mut Errand<F>, input: Input) -> ControlFlow<T, Step>
     where
         F: Fn(Found<'_>) -> store::Result<T>,
     {
@@ -176,7 +176,7 @@ impl Server {
         };
         let (id, mut warnings) = (cursor.subscription.id, cursor.subscription.kinds.warnings.clone());
         warnings.extend(stale.then(|| self.staleness(&reading.read, &cursor.subscription)));
-        match write(Found { read: &reading.read, cursor, view: view.clone(), warnings }) {
+        match write(Found { read: &reading.read, cursor, rewriter: rewriter.clone(), warnings }) {
             Ok(answer) => ControlFlow::Break(answer),
             Err(error) => ControlFlow::Continue(reading.step(Input::Unreadable(id, error), &catalog, reader)),
         }

@@ -28,7 +28,7 @@ pub struct Status {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<Node>,
     #[serde(default, rename = "localLeases")]
-    pub local_leases: Vec<Lease>,
+    pub local_leases: Vec<LocalLease>,
     #[serde(default)]
     pub events: Events,
     /// The newest first.
@@ -136,7 +136,7 @@ pub struct Pod {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Lease {
+pub struct LocalLease {
     /// As `NAMESPACE/NAME`.
     pub name: String,
     pub exists: bool,

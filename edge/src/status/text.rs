@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use holdfast_common::process::one_line;
 use holdfast_proto::api::table::age;
 
-use super::{Disk, Events, Lease, Link, Node, Pin, Pod, Rejection, Status, Subscription};
+use super::{Disk, Events, Link, LocalLease, Node, Pin, Pod, Rejection, Status, Subscription};
 
 fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
@@ -76,7 +76,7 @@ fn write_pods(f: &mut Formatter<'_>, Node { pods, is_from_kubelet, .. }: &Node) 
     })
 }
 
-fn lease_line(Lease { name, exists, holder, renewed }: &Lease) -> String {
+fn lease_line(LocalLease { name, exists, holder, renewed }: &LocalLease) -> String {
     let renewed = renewed.as_ref().map(|time| format!(", renewed at {time}")).unwrap_or_default();
     let state = match holder.as_deref() {
         _ if !exists => "not in use yet".into(),

@@ -13,7 +13,7 @@ use super::ledger::{Entry, Ledger};
 use crate::data_dir::DataDir;
 
 /// The rules' side: what the entries add up to.
-pub trait Book: Default + Send + Sync + 'static {
+pub trait LedgerState: Default + Send + Sync + 'static {
     const FILE: &str;
     /// What its file takes from the start.
     const ROOM: usize;
@@ -57,29 +57,29 @@ impl Disk {
     }
 }
 
-pub struct Kept<B> {
+pub struct Persisted<S> {
     /// Readers wait neither for the disk, nor for a change to be decided.
-    book: RwLock<B>,
+    state: RwLock<S>,
     disk: Mutex<Disk>,
     /// Changes are made one at a time, in the order of their asking.
     turn: Arc<Semaphore>,
     changes: watch::Sender<()>,
 }
 
-impl<B: Book> Kept<B> {
+impl<S: LedgerState> Persisted<S> {
     pub fn open(data: &DataDir) -> anyhow::Result<Arc<Self>> {
-        let path = data.path(B::FILE);
+        let path = data.path(S::FILE);
         let (ledger, entries) =
-            Ledger::open(&path, B::ROOM).with_context(|| format!("cannot use {}", path.display()))?;
-        let mut book = B::default();
-        entries.into_iter().for_each(|entry| book.enter(entry));
-        book.loaded();
+            Ledger::open(&path, S::ROOM).with_context(|| format!("cannot use {}", path.display()))?;
+        let mut state = S::default();
+        entries.into_iter().for_each(|entry| state.enter(entry));
+        state.loaded();
         let disk = Disk { ledger, unwritten: BTreeMap::new(), is_failing: false }.into();
-        Ok(Arc::new(Self { book: book.into(), disk, turn: Semaphore::new(1).into(), changes: Default::default() }))
+        Ok(Arc::new(Self { state: state.into(), disk, turn: Semaphore::new(1).into(), changes: Default::default() }))
     }
 
-    pub fn read(&self) -> RwLockReadGuard<'_, B> {
-        self.book.read()
+    pub fn read(&self) -> RwLockReadGuard<'_, S> {
+        self.state.read()
     }
 
     pub fn changes(&self) -> watch::Receiver<()> {
@@ -90,21 +90,21 @@ impl<B: Book> Kept<B> {
     pub async fn change<T: Send + 'static>(
         self: &Arc<Self>,
         unwritten: Unwritten,
-        decide: impl FnOnce(&B) -> Result<(Vec<Entry>, T), Status> + Send + 'static,
+        decide: impl FnOnce(&S) -> Result<(Vec<Entry>, T), Status> + Send + 'static,
     ) -> Result<T, Status> {
-        let change = move |kept: &Self, disk: &mut Disk| {
-            let (entries, outcome) = decide(&kept.read())?;
+        let change = move |persisted: &Self, disk: &mut Disk| {
+            let (entries, outcome) = decide(&persisted.read())?;
             if entries.is_empty() && disk.unwritten.is_empty() {
                 return Ok(outcome);
             }
-            match disk.write(&entries, unwritten != Unwritten::HoldsUnsynced, B::FILE) {
+            match disk.write(&entries, unwritten != Unwritten::HoldsUnsynced, S::FILE) {
                 Err(status) if unwritten == Unwritten::Fails => return Err(status),
                 Err(_) => disk.unwritten.extend(entries.iter().cloned().map(|Entry { key, value }| (key, value))),
                 Ok(()) => {}
             }
-            let mut book = kept.book.write();
-            entries.into_iter().for_each(|entry| book.enter(entry));
-            kept.changes.send_replace(());
+            let mut state = persisted.state.write();
+            entries.into_iter().for_each(|entry| state.enter(entry));
+            persisted.changes.send_replace(());
             Ok(outcome)
         };
         self.in_turn(change).await
@@ -113,14 +113,14 @@ impl<B: Book> Kept<B> {
     /// Makes the file before it is needed, which may be when the disk is full.
     pub async fn prepare(self: &Arc<Self>) {
         let _ =
-            self.in_turn(|_, disk| if disk.ledger.exists() { Ok(()) } else { disk.write(&[], true, B::FILE) }).await;
+            self.in_turn(|_, disk| if disk.ledger.exists() { Ok(()) } else { disk.write(&[], true, S::FILE) }).await;
     }
 
     /// If the file has entries whose removal could not be written, it goes. `all` gives what is to be in the next.
-    pub async fn discard_outdated_file(self: &Arc<Self>, all: fn(&B) -> Vec<Entry>) {
-        let discard = move |kept: &Self, disk: &mut Disk| {
+    pub async fn discard_outdated_file(self: &Arc<Self>, all: fn(&S) -> Vec<Entry>) {
+        let discard = move |persisted: &Self, disk: &mut Disk| {
             if disk.unwritten.values().any(Option::is_none) && disk.ledger.erase().is_ok() {
-                disk.unwritten = all(&kept.read()).into_iter().map(|Entry { key, value }| (key, value)).collect();
+                disk.unwritten = all(&persisted.read()).into_iter().map(|Entry { key, value }| (key, value)).collect();
             }
             Ok(())
         };
@@ -128,11 +128,11 @@ impl<B: Book> Kept<B> {
     }
 
     pub async fn erase(self: &Arc<Self>) {
-        let erase = |kept: &Self, disk: &mut Disk| {
-            (*kept.book.write(), disk.unwritten) = Default::default();
-            kept.changes.send_replace(());
+        let erase = |persisted: &Self, disk: &mut Disk| {
+            (*persisted.state.write(), disk.unwritten) = Default::default();
+            persisted.changes.send_replace(());
             if let Err(error) = disk.ledger.erase() {
-                tracing::error!(%error, "cannot erase {}", B::FILE);
+                tracing::error!(%error, "cannot erase {}", S::FILE);
             }
             Ok(())
         };
@@ -143,10 +143,10 @@ impl<B: Book> Kept<B> {
         self: &Arc<Self>,
         work: impl FnOnce(&Self, &mut Disk) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
-        let (kept, turn) = (self.clone(), self.turn.clone().acquire_owned().await);
+        let (persisted, turn) = (self.clone(), self.turn.clone().acquire_owned().await);
         let done = tokio::task::spawn_blocking(move || {
             let _turn = turn;
-            work(&kept, &mut kept.disk.lock())
+            work(&persisted, &mut persisted.disk.lock())
         });
         done.await.unwrap_or_else(|_| Err(Status::outcome_unknown("the edge is stopping")))
     }

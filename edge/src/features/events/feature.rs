@@ -10,9 +10,9 @@ use holdfast_proto::wire::Failure;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::courier::Courier;
 use super::group::Group;
 use super::recent::Recent;
+use super::sender::EventSender;
 use super::write::Write;
 use super::{Events, reads, shown};
 use crate::api::{ApiRequest, Feature, Handled, forward};
@@ -21,7 +21,7 @@ use crate::authz::{Asker, Attributes, Permit, PermitUser, Recheck};
 use crate::features::Context;
 use crate::serve::server::Server;
 use crate::status::Status;
-use crate::store::persisted::Kept;
+use crate::store::persisted::Persisted;
 
 const PLURAL: &str = "events";
 
@@ -29,13 +29,13 @@ const PLURAL: &str = "events";
 pub fn start(context: &mut Context<'_>) -> anyhow::Result<Arc<dyn Feature>> {
     let events = Arc::new(Events {
         authorizer: context.authorizer.clone(),
-        queue: Kept::open(context.data)?,
+        queue: Persisted::open(context.data)?,
         recent: Mutex::default(),
         room_to_show: Semaphore::new(shown::ROOM).into(),
         waiting: add(context.metrics, "events_waiting", "Events that wait for the link"),
         dropped: add(context.metrics, "events_dropped", "Events that will never arrive, by reason"),
     });
-    context.tasks.spawn("deliver Events", events.clone(), |events| Courier::run(events.clone()).boxed());
+    context.tasks.spawn("deliver Events", events.clone(), |events| EventSender::run(events.clone()).boxed());
     Ok(events)
 }
 

@@ -1,6 +1,5 @@
 //! Events that are written while the cluster cannot be reached. They wait on disk, and arrive afterwards.
 
-mod courier;
 mod feature;
 mod group;
 mod hints;
@@ -9,7 +8,8 @@ mod model;
 mod queue;
 mod reads;
 mod recent;
-mod setbacks;
+mod retries;
+mod sender;
 mod shown;
 mod validation;
 mod write;
@@ -40,7 +40,7 @@ use crate::replica::handle::unix_time;
 use crate::serve::server::Server;
 use crate::serve::upstream::{Answer, warning};
 use crate::status;
-use crate::store::persisted::{Kept, Unwritten};
+use crate::store::persisted::{Persisted, Unwritten};
 
 pub use self::feature::start;
 
@@ -49,7 +49,7 @@ const MAX_REPLY: usize = 16 * MAX_EVENT;
 
 pub struct Events {
     authorizer: Authorizer,
-    queue: Arc<Kept<Queue>>,
+    queue: Arc<Persisted<Queue>>,
     recent: Mutex<Recent>,
     room_to_show: Arc<Semaphore>,
     waiting: Gauge,

@@ -13,7 +13,7 @@ use super::write::EventPatch;
 use crate::objects::Event;
 use crate::objects::patch::{Patch, STRATEGIC};
 use crate::store::ledger::Entry;
-use crate::store::persisted::Book;
+use crate::store::persisted::LedgerState;
 
 const NAMESPACE: &str = "default";
 const WRITER: &str = "edge";
@@ -32,7 +32,7 @@ enum Request {
     Patch(String, Value),
 }
 
-/// What the courier is doing.
+/// What the sender is doing.
 enum Delivery {
     Creating(Serial, Waiting),
     Patching(Serial, Waiting, Value),
@@ -159,7 +159,7 @@ impl World {
         code
     }
 
-    /// One step of the courier.
+    /// One step of the sender.
     fn deliver(&mut self) {
         let link = self.link();
         self.delivery = match self.delivery.take() {

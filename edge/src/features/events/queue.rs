@@ -18,7 +18,7 @@ use super::validation::validate;
 use super::write::EventPatch;
 use crate::objects::{Event, Metadata};
 use crate::store::ledger::Entry;
-use crate::store::persisted::Book;
+use crate::store::persisted::LedgerState;
 
 /// The keys of the entries. The first is followed by a serial number, and the second by a writer. This is a file format.
 const EVENT: &str = "event/";
@@ -156,7 +156,7 @@ pub fn unpack(packed: &Bytes) -> Waiting {
     Waiting::decode(packed.clone()).unwrap_or_default()
 }
 
-impl Book for Queue {
+impl LedgerState for Queue {
     const FILE: &str = "local-events.db";
     const ROOM: usize = 5 << 20;
 

@@ -62,7 +62,7 @@ pub async fn answer(
     let shape = shape.ok_or_else(|| not_acceptable("only application/json is served by this edge"))?;
     let name = write.name.clone();
     let (outcome, warnings) = leases.write(&asker().await?, write).await?;
-    let mut response = written(outcome, &name, shape, leases.shelf.read().version())?;
+    let mut response = written(outcome, &name, shape, leases.storage.read().version())?;
     respond::add_warnings(&mut response, &warnings.iter().map(|text| warning(text)).collect::<Vec<_>>());
     Ok(Some(response))
 }
@@ -95,19 +95,19 @@ async fn read(server: &Server, leases: &Leases, asker: Asker, read: ReadRequest)
     let (namespace, name) = (scope.namespace.as_deref().unwrap_or_default(), scope.name().unwrap_or_default());
     let attributes = Attributes::new(verb.name(), &scope.resource, namespace, name);
     let allowed = leases.authorize(&asker, &attributes).await?;
-    let shelf = leases.shelf.read();
-    let version = match shelf.version_for(freshness) {
+    let storage = leases.storage.read();
+    let version = match storage.version_for(freshness) {
         // A watch that cannot begin is a 200 with one event.
         Err(status) if verb == Verb::Watch => return Ok(respond::json(error_event(&status.to_json()))),
         version => version?,
     };
     match verb {
         Verb::Get => {
-            let found = shelf.list(&scope, version)?.pop();
+            let found = storage.list(&scope, version)?.pop();
             Ok(object(200, &found.ok_or_else(|| Status::not_found(&scope.resource, name))?.1, shape)?)
         }
         Verb::List => {
-            let mut page = shelf.list(&scope, version)?;
+            let mut page = storage.list(&scope, version)?;
             page.retain(|(key, _)| start.as_deref().is_none_or(|start| key.as_bytes() >= start));
             let rest = page.split_off(limit.map_or(page.len(), |limit| page.len().min(limit as usize)));
             let end = rest.first().map(|(key, _)| PageEnd {

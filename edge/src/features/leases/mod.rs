@@ -3,7 +3,7 @@
 mod declared;
 mod handler;
 mod managers;
-mod shelf;
+mod storage;
 mod validation;
 mod watch;
 mod write;
@@ -20,7 +20,7 @@ use holdfast_proto::wire::{Failure, Kinds, Reply};
 use serde_json::json;
 
 use self::declared::Place;
-use self::shelf::Shelf;
+use self::storage::LeaseStorage;
 use self::write::{Action, Circumstances, Decision, Outcome, Write};
 use super::Context;
 use crate::api::{ApiRequest, Feature, Handled};
@@ -32,7 +32,7 @@ use crate::objects::{Kind, Lease, Time};
 use crate::replica::handle::unix_time;
 use crate::serve::server::Server;
 use crate::status;
-use crate::store::persisted::{Kept, Unwritten};
+use crate::store::persisted::{Persisted, Unwritten};
 
 pub use self::declared::{Declared, DeclaredList};
 
@@ -64,14 +64,17 @@ pub fn row(json: &[u8]) -> Vec<u8> {
 #[derive(Clone)]
 pub struct Leases {
     declared: Arc<[Declared]>,
-    shelf: Arc<Kept<Shelf>>,
+    storage: Arc<Persisted<LeaseStorage>>,
     authorizer: Authorizer,
 }
 
 /// Opens the ledger of local leases.
 pub fn start(context: &Context<'_>, declared: Vec<Declared>) -> anyhow::Result<Arc<dyn Feature>> {
-    let leases =
-        Leases { declared: declared.into(), shelf: Kept::open(context.data)?, authorizer: context.authorizer.clone() };
+    let leases = Leases {
+        declared: declared.into(),
+        storage: Persisted::open(context.data)?,
+        authorizer: context.authorizer.clone(),
+    };
     Ok(Arc::new(leases))
 }
 
@@ -98,7 +101,7 @@ impl Feature for Leases {
     }
 
     fn erase(&self) -> BoxFuture<'_, ()> {
-        self.shelf.erase().boxed()
+        self.storage.erase().boxed()
     }
 }
 
@@ -136,7 +139,7 @@ impl Leases {
     /// Finds out what a caller may do, before the day that it first needs to.
     pub async fn learn_of(&self, asker: &Asker) -> Result<(), Failure> {
         if !self.declared.is_empty() {
-            self.shelf.prepare().await;
+            self.storage.prepare().await;
         }
         for Declared { namespace, name } in self.declared.iter() {
             let name = name.as_deref().unwrap_or_default();
@@ -155,7 +158,7 @@ impl Leases {
         // The apiserver authorises a create before it reads the name in the body.
         self.authorize(asker, &attributes(write.verb(), if is_create { "" } else { &write.name })).await?;
         let create = attributes("create", &write.name);
-        let is_missing = !self.shelf.read().all().contains_key(&key(&write.namespace, &write.name));
+        let is_missing = !self.storage.read().all().contains_key(&key(&write.namespace, &write.name));
         let must_create = is_missing && write.may_turn_into_create();
         if must_create {
             self.authorize(asker, &create).await?;
@@ -165,25 +168,25 @@ impl Leases {
             uid: uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid().to_string(),
             may_create: is_create || must_create || self.authorizer.allows(&asker.caller, &create),
         };
-        let decide = move |shelf: &Shelf| {
-            let mut decision = Decision::new(shelf, &write, circumstances);
+        let decide = move |storage: &LeaseStorage| {
+            let mut decision = Decision::new(storage, &write, circumstances);
             let outcome = decision.decide()?;
             Ok((decision.entries, (outcome, decision.warnings)))
         };
-        Ok(self.shelf.change(Unwritten::Fails, decide).await?)
+        Ok(self.storage.change(Unwritten::Fails, decide).await?)
     }
 
     /// Those that exist, and each that is declared and does not yet.
-    pub fn status(&self) -> Vec<status::Lease> {
-        let (shelf, mut leases) = (self.shelf.read(), Vec::new());
+    pub fn status(&self) -> Vec<status::LocalLease> {
+        let (storage, mut leases) = (self.storage.read(), Vec::new());
         let is_of =
             |declared: &Declared, key: &str| key.split_once('/').is_some_and(|it| declared.includes(it.0, it.1));
-        for (key, json) in shelf.all().iter().filter(|(key, _)| self.declared.iter().any(|it| is_of(it, key))) {
+        for (key, json) in storage.all().iter().filter(|(key, _)| self.declared.iter().any(|it| is_of(it, key))) {
             let [holder, renewed] = ["spec.holderIdentity", "spec.renewTime"].map(|path| scalar(json, path));
-            leases.push(status::Lease { name: key.clone(), exists: true, holder, renewed });
+            leases.push(status::LocalLease { name: key.clone(), exists: true, holder, renewed });
         }
-        let unused = self.declared.iter().filter(|it| !shelf.all().keys().any(|key| is_of(it, key)));
-        leases.extend(unused.map(|it| status::Lease { name: it.to_string(), ..Default::default() }));
+        let unused = self.declared.iter().filter(|it| !storage.all().keys().any(|key| is_of(it, key)));
+        leases.extend(unused.map(|it| status::LocalLease { name: it.to_string(), ..Default::default() }));
         leases
     }
 }

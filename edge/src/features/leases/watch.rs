@@ -8,7 +8,7 @@ use holdfast_proto::api::status::Status;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
-use super::shelf::{Notice, Shelf};
+use super::storage::{LeaseStorage, Notice};
 use super::{Leases, row};
 use crate::auth;
 use crate::authz::Attributes;
@@ -39,14 +39,14 @@ fn tell(sink: &mut impl Sink, notice: &Notice) {
 }
 
 impl Watch {
-    fn initial_events(&self, shelf: &Shelf) -> Result<Vec<Notice>, Status> {
-        let leases = if self.options.initial_events { shelf.list(&self.scope, self.version)? } else { Vec::new() };
+    fn initial_events(&self, storage: &LeaseStorage) -> Result<Vec<Notice>, Status> {
+        let leases = if self.options.initial_events { storage.list(&self.scope, self.version)? } else { Vec::new() };
         Ok(leases.into_iter().map(|(_, json)| Notice::Added(json)).collect())
     }
 
-    fn step(&mut self, shelf: &Shelf) -> Result<Vec<Notice>, Status> {
-        let notices = shelf.since(&self.scope, self.version)?;
-        self.version = shelf.version();
+    fn step(&mut self, storage: &LeaseStorage) -> Result<Vec<Notice>, Status> {
+        let notices = storage.since(&self.scope, self.version)?;
+        self.version = storage.version();
         Ok(notices)
     }
 
@@ -61,7 +61,7 @@ impl Watch {
 
     /// It ends with its permit, and the client's next watch says why.
     pub fn follow(mut self, leases: Leases, mut sink: impl Sink) -> impl Stream<Item = Vec<u8>> + Send + 'static {
-        let (mut changes, mut verdicts) = (leases.shelf.changes(), leases.authorizer.permits.changes());
+        let (mut changes, mut verdicts) = (leases.storage.changes(), leases.authorizer.permits.changes());
         let own_permit = match self.allowed {
             Allowed::ByPermit => None,
             Allowed::ByReview => leases.authorizer.permit_for_watch(&self.asker.caller, &self.attributes),
@@ -74,8 +74,8 @@ impl Watch {
             let mut is_initial = true;
             while self.is_allowed(&leases, own_permit.as_deref()) {
                 let notices = match is_initial {
-                    true => self.initial_events(&leases.shelf.read()),
-                    false => self.step(&leases.shelf.read()),
+                    true => self.initial_events(&leases.storage.read()),
+                    false => self.step(&leases.storage.read()),
                 };
                 // One at a time, so that a client that does not read holds no copy of them all.
                 for notice in notices.iter().flatten() {

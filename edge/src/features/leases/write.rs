@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::managers::{Managers, Writer};
 use super::resource;
-use super::shelf::Shelf;
+use super::storage::LeaseStorage;
 use super::validation::{validate, version_of_update};
 use crate::api::write_options::WriteOptions;
 use crate::objects::patch::{Patch, PatchType, invalid_result, merge_strategically};
@@ -93,7 +93,7 @@ impl Stored {
 
 /// A write that is being decided.
 pub struct Decision<'a> {
-    shelf: &'a Shelf,
+    storage: &'a LeaseStorage,
     write: &'a Write,
     circumstances: Circumstances,
     pub entries: Vec<Entry>,
@@ -137,13 +137,13 @@ fn naming_the_kind(mut status: Status) -> Status {
 }
 
 impl<'a> Decision<'a> {
-    pub fn new(shelf: &'a Shelf, write: &'a Write, circumstances: Circumstances) -> Self {
-        Self { shelf, write, circumstances, entries: Vec::new(), warnings: Vec::new() }
+    pub fn new(storage: &'a LeaseStorage, write: &'a Write, circumstances: Circumstances) -> Self {
+        Self { storage, write, circumstances, entries: Vec::new(), warnings: Vec::new() }
     }
 
     pub fn decide(&mut self) -> Result<Outcome, Status> {
         let Write { namespace, name, action, .. } = self.write;
-        let old = self.shelf.all().get(&key(namespace, name)).map(|json| Stored::parse(json)).transpose()?;
+        let old = self.storage.all().get(&key(namespace, name)).map(|json| Stored::parse(json)).transpose()?;
         match (action, old) {
             (Action::Create(body), old) => {
                 let mut sent = objects::decode::<Lease>(&body.content_type, &body.bytes)?;
@@ -177,7 +177,8 @@ impl<'a> Decision<'a> {
                 Ok(self.delete(old))
             }
             (Action::DeleteAll(scope), _) => {
-                let all: Vec<_> = self.shelf.list(scope, self.shelf.version())?.into_iter().map(|it| it.1).collect();
+                let all: Vec<_> =
+                    self.storage.list(scope, self.storage.version())?.into_iter().map(|it| it.1).collect();
                 all.iter().try_for_each(|json| Stored::parse(json).map(|old| _ = self.delete(old)))?;
                 Ok(Outcome::DeletedAll(all))
             }
@@ -293,13 +294,13 @@ impl<'a> Decision<'a> {
         Outcome::Changed(self.store(old))
     }
 
-    /// However full the shelf is, a lease of the usual size that is there can be renewed.
+    /// However full the storage is, a lease of the usual size that is there can be renewed.
     fn check_room(&self, new: &Stored) -> Result<(), Status> {
         const USUAL: usize = 2 << 10;
         let json = new.to_json();
         // A client must be able to send back what it has read.
         check_values(&json, MAX_VALUES)?;
-        let (all, size) = (self.shelf.all(), json.len());
+        let (all, size) = (self.storage.all(), json.len());
         let old_size = all.get(&key(&self.write.namespace, &self.write.name)).map(Bytes::len);
         if size > MAX_LEASE {
             return Err(Status::too_large(format!("a local lease may have {MAX_LEASE} bytes")));
@@ -326,13 +327,13 @@ impl<'a> Decision<'a> {
     fn put(&mut self, lease: &Lease, json: Option<Bytes>) {
         if !self.write.options.is_dry_run {
             let key = key(&lease.metadata.namespace, &lease.metadata.name);
-            self.entries.extend(Shelf::entries(self.next_version(), &key, json));
+            self.entries.extend(LeaseStorage::entries(self.next_version(), &key, json));
         }
     }
 
     /// Each change has two entries.
     fn next_version(&self) -> u64 {
-        self.shelf.version() + 1 + self.entries.len() as u64 / 2
+        self.storage.version() + 1 + self.entries.len() as u64 / 2
     }
 }
 
@@ -341,19 +342,21 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::store::persisted::Book;
+    use crate::store::persisted::LedgerState;
 
     #[test]
     fn a_lease_that_was_stored_with_a_negative_year_can_be_updated_and_deleted() {
         let metadata = json!({ "namespace": "a", "name": "b", "uid": "c", "resourceVersion": "2" });
         let time = "-000001-01-02T03:04:05.000006Z";
         let stored = json!({ "metadata": metadata, "spec": { "acquireTime": time, "renewTime": time } });
-        let mut shelf = Shelf::default();
-        Shelf::entries(2, "a/b", Some(stored.to_string().into())).into_iter().for_each(|entry| shelf.enter(entry));
+        let mut storage = LeaseStorage::default();
+        LeaseStorage::entries(2, "a/b", Some(stored.to_string().into()))
+            .into_iter()
+            .for_each(|entry| storage.enter(entry));
         let stored_after = |action| {
             let write = Write { namespace: "a".into(), name: "b".into(), action, options: WriteOptions::default() };
             let circumstances = Circumstances { now: Time::at(0), uid: String::new(), may_create: false };
-            let mut decision = Decision::new(&shelf, &write, circumstances);
+            let mut decision = Decision::new(&storage, &write, circumstances);
             decision.decide().unwrap();
             decision.entries.pop().unwrap().value
         };

@@ -1,9 +1,9 @@
 //! Logs, exec, attach and port-forward for this node's pods. They go straight to the kubelet, online and offline.
 
 mod admission;
+mod authorizer;
 mod call;
 mod permits;
-mod warden;
 
 use std::io;
 use std::sync::Arc;
@@ -19,8 +19,8 @@ use http::{StatusCode, Uri};
 use http_body_util::{BodyExt, Limited};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use self::authorizer::Verdict;
 use self::call::{Action, Call};
-use self::warden::Verdict;
 use super::kubelet::Kubelet;
 use super::stored;
 use crate::api::{ApiRequest, Feature, Handled, Response};
@@ -28,7 +28,7 @@ use crate::auth::Caller;
 use crate::authz::Attributes;
 use crate::serve::server::Server;
 
-pub use self::warden::{FILE as PERMITS_FILE, Warden};
+pub use self::authorizer::{ConsoleAuthorizer, FILE as PERMITS_FILE};
 
 /// For root, and as many for all others together.
 const MAX_SESSIONS: usize = 64;
@@ -39,7 +39,7 @@ const MAX_ERROR: usize = 16 << 10;
 pub struct Console {
     node_name: String,
     kubelet: Arc<Kubelet>,
-    warden: Arc<Warden>,
+    authorizer: Arc<ConsoleAuthorizer>,
     sessions_of_root: Arc<Semaphore>,
     sessions_of_others: Arc<Semaphore>,
 }
@@ -53,7 +53,7 @@ impl Feature for Console {
     }
 
     fn add_rights(&self, caller: &Caller, rights: &mut Vec<Attributes>) {
-        rights.extend(self.warden.rights_of(caller));
+        rights.extend(self.authorizer.rights_of(caller));
     }
 
     /// The node erases the permits, since they are kept while the console is off too.
@@ -63,16 +63,16 @@ impl Feature for Console {
 }
 
 impl Console {
-    pub fn new(node_name: &str, kubelet: Arc<Kubelet>, warden: Arc<Warden>) -> Self {
+    pub fn new(node_name: &str, kubelet: Arc<Kubelet>, authorizer: Arc<ConsoleAuthorizer>) -> Self {
         let [sessions_of_root, sessions_of_others] = [MAX_SESSIONS; 2].map(Semaphore::new).map(Arc::new);
-        Self { node_name: node_name.into(), kubelet, warden, sessions_of_root, sessions_of_others }
+        Self { node_name: node_name.into(), kubelet, authorizer, sessions_of_root, sessions_of_others }
     }
 
     async fn serve(&self, server: &Server, head: &Parts, credential: &Credential, call: Call) -> Handled {
         let Some(pod) = stored::pod(&server.upstream.replica, &self.node_name, &call.namespace, &call.pod).await else {
             return Ok(None);
         };
-        match self.warden.check(&server.identify(credential).await?, credential, &call).await {
+        match self.authorizer.check(&server.identify(credential).await?, credential, &call).await {
             Verdict::Allowed => {}
             // The apiserver has its own words for that.
             Verdict::Denied => return Ok(None),

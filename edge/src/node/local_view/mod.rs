@@ -26,13 +26,13 @@ use self::pod::Pod;
 use self::statuses::Patch;
 use super::certificates::ServerCertificate;
 use super::progress::Reported;
-use super::standing::RequiredRead;
+use super::required_reads::RequiredRead;
 use super::stored;
 use crate::api::ApiRequest;
 use crate::auth::Caller;
 use crate::controller;
 use crate::data_dir::DataDir;
-use crate::serve::extension::View;
+use crate::serve::extension::Rewriter;
 use crate::serve::upstream::Upstream;
 
 const QUEUE: usize = 64;
@@ -103,7 +103,7 @@ impl LocalView {
 }
 
 /// For the kubelet's get of a pod, which it shows as it is.
-impl View for LocalView {
+impl Rewriter for LocalView {
     fn rewrite(&self, _: &str, json: &[u8]) -> Option<Vec<u8>> {
         *self.shown.lock() = Some(Box::new((Pod::parse(json).ok()?, Instant::now())));
         None

@@ -1,4 +1,4 @@
-//! The offline readiness: whether this node's pods would all start again if it rebooted now, without its link.
+//! Offline readiness: whether this node's pods would all start again if it rebooted now, without its link.
 
 mod affinity;
 mod health;

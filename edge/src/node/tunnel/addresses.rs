@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use crate::node::node_ip::DeviceIps;
-use crate::serve::extension::View;
+use crate::serve::extension::Rewriter;
 
 /// What a Node names for the tunnel, and the port that this has taken the place of: `IP:PORT,PORT`.
 const ANNOTATION: &str = "holdfast.io/tunnel";
@@ -179,7 +179,7 @@ impl OwnAddresses {
     }
 }
 
-impl View for OwnAddresses {
+impl Rewriter for OwnAddresses {
     fn rewrite(&self, _: &str, node: &[u8]) -> Option<Vec<u8>> {
         let (_, Reach { addresses, port }) = self.stored_and_shown(node)?;
         let node = replace(node, "status.addresses", Value::from(addresses).to_string().as_bytes())?;

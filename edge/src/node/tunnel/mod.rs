@@ -1,7 +1,7 @@
 //! This node's end of the tunnel: takes the cloud's connections to the kubelet, and has the Node name the hub.
 
 mod addresses;
-mod registrar;
+mod node_status;
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use super::kubelet::Kubelet;
 use crate::link::Tunnels;
 
 pub use self::addresses::{OwnAddresses, internal_ips};
-pub use self::registrar::Registrar;
+pub use self::node_status::NodeStatusController;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Consent {

@@ -13,7 +13,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(150);
 const MAX_FAILURES: u32 = 10;
 
 #[derive(Default)]
-struct Setback {
+struct Retry {
     until: Option<Instant>,
     attempts: u32,
     /// The Event that the apiserver has last failed on, and how often.
@@ -22,7 +22,7 @@ struct Setback {
 
 /// By writer and namespace.
 #[derive(Default)]
-pub struct Setbacks(BTreeMap<(String, String), Setback>);
+pub struct Retries(BTreeMap<(String, String), Retry>);
 
 /// It doubles with each attempt. A random part keeps a fleet from coming back in step.
 pub fn pause(attempts: u32) -> Duration {
@@ -33,14 +33,14 @@ fn key(waiting: &Waiting) -> (String, String) {
     (waiting.writer.clone(), waiting.event.metadata.namespace.clone())
 }
 
-impl Setbacks {
+impl Retries {
     pub fn is_due(&self, writer: &str, namespace: &str, now: Instant) -> bool {
         self.0.get(&(writer.into(), namespace.into())).and_then(|it| it.until).is_none_or(|until| until <= now)
     }
 
     pub fn put_off(&mut self, waiting: &Waiting, now: Instant) {
-        let setback = self.0.entry(key(waiting)).or_default();
-        (setback.until, setback.attempts) = (Some(now + pause(setback.attempts)), setback.attempts.saturating_add(1));
+        let retry = self.0.entry(key(waiting)).or_default();
+        (retry.until, retry.attempts) = (Some(now + pause(retry.attempts)), retry.attempts.saturating_add(1));
     }
 
     /// True if that was once too often.
@@ -65,15 +65,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_setback_is_of_one_writer_and_its_failures_outlast_a_connection() {
-        let (mut setbacks, now, waiting) = (Setbacks::default(), Instant::now(), Waiting::default());
+    fn a_retry_is_of_one_writer_and_its_failures_outlast_a_connection() {
+        let (mut retries, now, waiting) = (Retries::default(), Instant::now(), Waiting::default());
         for attempt in 1..=MAX_FAILURES {
-            assert_eq!(setbacks.note_failure(7, &waiting), attempt == MAX_FAILURES);
-            setbacks.put_off(&waiting, now);
-            assert!(!setbacks.is_due("", "", now) && setbacks.is_due("", "", now + 2 * LONGEST_RETRY));
-            assert!(setbacks.is_due("other", "", now) && setbacks.is_due("", "other", now));
-            setbacks.start_over();
+            assert_eq!(retries.note_failure(7, &waiting), attempt == MAX_FAILURES);
+            retries.put_off(&waiting, now);
+            assert!(!retries.is_due("", "", now) && retries.is_due("", "", now + 2 * LONGEST_RETRY));
+            assert!(retries.is_due("other", "", now) && retries.is_due("", "other", now));
+            retries.start_over();
         }
-        assert!(!setbacks.note_failure(8, &waiting));
+        assert!(!retries.note_failure(8, &waiting));
     }
 }

@@ -17,7 +17,7 @@ use crate::serve::upstream::Upstream;
 
 const MAX_REPLY: usize = 4 << 20;
 
-pub struct Registrar {
+pub struct NodeStatusController {
     pub upstream: Upstream,
     /// The scope of a get of this Node.
     pub node: Arc<Scope>,
@@ -26,7 +26,7 @@ pub struct Registrar {
     pub view: Arc<OwnAddresses>,
 }
 
-impl Controller for Registrar {
+impl Controller for NodeStatusController {
     const NAME: &str = "write the Node's addresses";
 
     fn triggers(&self) -> Vec<Trigger> {
@@ -50,7 +50,7 @@ impl Controller for Registrar {
     }
 }
 
-impl Registrar {
+impl NodeStatusController {
     async fn stored(&self) -> Option<Value> {
         let (replica, node) = (self.upstream.replica.clone(), self.node.clone());
         self.upstream.replica.read(move || stored::object(&stored::open(&replica, Verb::Get, node)?)).await

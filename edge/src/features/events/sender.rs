@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::Events;
 use super::hints::Hint;
 use super::queue::{Change, Queue, Serial, Waiting};
-use super::setbacks::{Setbacks, pause};
+use super::retries::{Retries, pause};
 use crate::auth::{self, Caller, TokenHash};
 use crate::authz::Asker;
 use crate::authz::{Attributes, review};
@@ -68,9 +68,9 @@ impl Fate {
 
 /// What is known of the Events that wait. It lasts until none does.
 #[derive(Default)]
-struct Round {
+struct Progress {
     invalid_tokens: BTreeSet<TokenHash>,
-    setbacks: Setbacks,
+    retries: Retries,
     /// How often in a row there has been no room.
     crowded: u32,
     /// For how long, with the link up, Events have waited for a token.
@@ -78,21 +78,21 @@ struct Round {
     has_logged_refusal: bool,
 }
 
-pub struct Courier {
+pub struct EventSender {
     events: Arc<Events>,
-    round: Round,
+    progress: Progress,
     /// When the Events that have arrived so far will have expired.
     expiry: Instant,
 }
 
-impl Courier {
+impl EventSender {
     pub async fn run(events: Arc<Events>) {
         let mut terms = events.authorizer.upstream.link.terms();
-        let mut courier = Self { events, round: Round::default(), expiry: Instant::now() + EVENT_TTL };
+        let mut sender = Self { events, progress: Progress::default(), expiry: Instant::now() + EVENT_TTL };
         loop {
             let is_connected = terms.borrow_and_update().is_some();
             tokio::select! {
-                () = courier.deliver_all(), if is_connected => {}
+                () = sender.deliver_all(), if is_connected => {}
                 changed = terms.changed() => if changed.is_err() { return },
             }
         }
@@ -100,20 +100,20 @@ impl Courier {
 
     async fn deliver_all(&mut self) {
         let mut written = self.events.queue.changes();
-        self.round.setbacks.start_over();
+        self.progress.retries.start_over();
         // An apiserver that was starting may have refused good ones.
-        self.round.invalid_tokens.clear();
+        self.progress.invalid_tokens.clear();
         sleep(Duration::from_millis(fastrand::u64(HEAD_START_MS))).await;
         loop {
             if self.events.queue.read().len() == 0 {
-                self.round = Round::default();
+                self.progress = Progress::default();
                 if timeout_at(self.expiry, written.changed()).await.is_err() {
                     self.expiry = Instant::now() + EVENT_TTL;
                     self.settle(Queue::forget_arrived).await;
                 }
             } else if let Some((serial, waiting, credential)) = self.next() {
                 self.deliver(serial, waiting, credential).await;
-                sleep(self.round.crowded.checked_sub(1).map_or(PAUSE, pause)).await;
+                sleep(self.progress.crowded.checked_sub(1).map_or(PAUSE, pause)).await;
             } else {
                 self.wait_for_a_token().await;
             }
@@ -123,7 +123,7 @@ impl Courier {
     /// The newest that the edge knows of, or else the one that the writer has used.
     fn credential_of(&self, writer: &str, queue: &Queue) -> Option<Credential> {
         let newest = self.events.authorizer.upstream.replica.catalog().credential(&Caller::from_stored_name(writer));
-        let is_invalid = |token: &str| self.round.invalid_tokens.contains(&auth::hash_of(token));
+        let is_invalid = |token: &str| self.progress.invalid_tokens.contains(&auth::hash_of(token));
         let mut credentials = newest.into_iter().chain(queue.token_of(writer).map(Credential::bearer));
         credentials.find(|credential| !credential.token().is_some_and(is_invalid))
     }
@@ -132,7 +132,7 @@ impl Courier {
     fn next(&self) -> Option<(Serial, Waiting, Credential)> {
         let (queue, now) = (self.events.queue.read(), Instant::now());
         let (serial, waiting) = queue.first(|writer, namespace| {
-            self.round.setbacks.is_due(writer, namespace, now) && self.credential_of(writer, &queue).is_some()
+            self.progress.retries.is_due(writer, namespace, now) && self.credential_of(writer, &queue).is_some()
         })?;
         self.credential_of(&waiting.writer, &queue).map(|credential| (serial, waiting, credential))
     }
@@ -143,11 +143,11 @@ impl Courier {
             queue.first(|writer, _| self.credential_of(writer, &queue).is_none())
         };
         match stranded {
-            Some((serial, _)) if self.round.stranded >= TOKEN_WAIT => {
+            Some((serial, _)) if self.progress.stranded >= TOKEN_WAIT => {
                 return self.drop(serial, "its writer has no valid token").await;
             }
-            Some(_) => self.round.stranded += LOOK_AGAIN,
-            None => self.round.stranded = Duration::ZERO,
+            Some(_) => self.progress.stranded += LOOK_AGAIN,
+            None => self.progress.stranded = Duration::ZERO,
         }
         sleep(LOOK_AGAIN).await;
     }
@@ -160,21 +160,21 @@ impl Courier {
         }
         let asker = Asker { caller: Caller::from_stored_name(&waiting.writer), credential };
         let fate = self.attempt(&waiting, &asker).await;
-        let Round { setbacks, invalid_tokens, crowded, .. } = &mut self.round;
+        let Progress { retries, invalid_tokens, crowded, .. } = &mut self.progress;
         *crowded = if fate == Fate::Crowded { crowded.saturating_add(1) } else { 0 };
         match (fate, asker.credential.token()) {
             (Fate::Arrived { uid, version }, _) => {
                 waiting.event.metadata.uid = uid;
                 waiting.event.metadata.resource_version = version;
-                setbacks.end(&waiting);
+                retries.end(&waiting);
                 self.events.recent.lock().remember(&asker.caller, &waiting.event);
                 self.expiry = Instant::now() + EVENT_TTL;
                 self.settle(move |queue| queue.arrive(serial, waiting)).await;
             }
             (Fate::Refused(why), _) => self.drop(serial, &why).await,
-            (Fate::Failed(why), _) if setbacks.note_failure(serial, &waiting) => self.drop(serial, &why).await,
+            (Fate::Failed(why), _) if retries.note_failure(serial, &waiting) => self.drop(serial, &why).await,
             (Fate::Unauthorized, Some(token)) => _ = invalid_tokens.insert(auth::hash_of(token)),
-            (Fate::Unauthorized | Fate::Failed(_) | Fate::Later, _) => setbacks.put_off(&waiting, Instant::now()),
+            (Fate::Unauthorized | Fate::Failed(_) | Fate::Later, _) => retries.put_off(&waiting, Instant::now()),
             (Fate::Crowded, _) => {}
         }
     }
@@ -222,7 +222,7 @@ impl Courier {
     }
 
     async fn drop(&mut self, serial: Serial, why: &str) {
-        if !std::mem::replace(&mut self.round.has_logged_refusal, true) {
+        if !std::mem::replace(&mut self.progress.has_logged_refusal, true) {
             let reason = holdfast_common::process::one_line(&format!("{why:.300}"));
             tracing::warn!(reason, "an Event that has waited is dropped; further ones are only counted");
         }

@@ -27,7 +27,7 @@ pub enum Verdict {
     Unknown(Failure),
 }
 
-pub struct Warden {
+pub struct ConsoleAuthorizer {
     upstream: Upstream,
     data: DataDir,
     node_name: String,
@@ -37,7 +37,7 @@ pub struct Warden {
 }
 
 /// Checks on each connection, and then as often as the hub checks grants.
-impl Controller for Arc<Warden> {
+impl Controller for Arc<ConsoleAuthorizer> {
     const NAME: &str = "check the console's permits";
 
     fn triggers(&self) -> Vec<Trigger> {
@@ -51,7 +51,7 @@ impl Controller for Arc<Warden> {
     }
 }
 
-impl Warden {
+impl ConsoleAuthorizer {
     pub fn new(upstream: Upstream, data: DataDir, node_name: &str) -> Self {
         let permits = data.load_or_default(FILE, Permits::from_file, "callers will be checked again").into();
         Self { upstream, data, node_name: node_name.into(), permits, writing: Mutex::default() }
@@ -161,8 +161,8 @@ impl Warden {
     async fn change(self: &Arc<Self>, change: impl FnOnce(&mut Permits) -> bool) {
         let has_changed = change(&mut self.permits.lock());
         if has_changed {
-            let warden = self.clone();
-            let _ = tokio::task::spawn_blocking(move || warden.save()).await;
+            let authorizer = self.clone();
+            let _ = tokio::task::spawn_blocking(move || authorizer.save()).await;
         }
     }
 

@@ -11,7 +11,7 @@ use holdfast_proto::api::status::{Details, FieldCause, Status};
 
 use crate::replica::reading::read::Freshness;
 use crate::store::ledger::Entry;
-use crate::store::persisted::Book;
+use crate::store::persisted::LedgerState;
 
 /// The keys of the entries. A lease's is followed by `namespace/name`, and has its JSON. This is a file format.
 const LEASE: &str = "lease/";
@@ -41,7 +41,7 @@ pub enum Notice {
     Deleted(Bytes),
 }
 
-pub struct Shelf {
+pub struct LeaseStorage {
     /// By `namespace/name`.
     leases: BTreeMap<String, Bytes>,
     version: Version,
@@ -51,14 +51,14 @@ pub struct Shelf {
     change_bytes: usize,
 }
 
-impl Default for Shelf {
+impl Default for LeaseStorage {
     fn default() -> Self {
         // To a client, the version 0 means any.
         Self { leases: BTreeMap::new(), version: 1, changes: VecDeque::new(), change_bytes: 0 }
     }
 }
 
-impl Book for Shelf {
+impl LedgerState for LeaseStorage {
     const FILE: &str = "local-leases.db";
     const ROOM: usize = 2 << 20;
 
@@ -91,7 +91,7 @@ fn is_in(scope: &Scope, json: &[u8]) -> bool {
     Header::parse(&scope.resource, json).is_ok_and(|header| scope.matches(&header))
 }
 
-impl Shelf {
+impl LeaseStorage {
     pub fn version(&self) -> Version {
         self.version
     }

@@ -25,7 +25,7 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(600);
 const AT_ONCE: usize = 8;
 
-pub struct Keeper {
+pub struct PodDependencies {
     replica: Replica,
     link: Link,
     pods: Arc<Scope>,
@@ -42,7 +42,7 @@ fn uid(pod: &Value) -> Option<String> {
     pod["metadata"]["uid"].as_str().map(String::from)
 }
 
-impl Controller for Keeper {
+impl Controller for PodDependencies {
     const NAME: &str = "keep what the pods need";
 
     fn triggers(&self) -> Vec<Trigger> {
@@ -82,7 +82,7 @@ impl Controller for Keeper {
     }
 }
 
-impl Keeper {
+impl PodDependencies {
     pub fn new(node_name: &str, replica: Replica, link: Link) -> Self {
         Self {
             replica,

@@ -19,7 +19,7 @@ pub enum Due {
     GiveUp,
 }
 
-pub struct Pulse {
+pub struct Keepalive {
     /// When anything last arrived.
     pub heard: Instant,
     /// A read has waited in vain since.
@@ -33,7 +33,7 @@ pub struct Pulse {
     awaits_proof: Option<Instant>,
 }
 
-impl Pulse {
+impl Keepalive {
     pub fn new(now: Instant) -> Self {
         Self { heard: now, is_silent: false, proven: now, pinged: now, unanswered: None, awaits_proof: None }
     }
@@ -78,13 +78,13 @@ mod tests {
     use super::*;
 
     /// The seconds at which something is due, up to the end of the connection. `each_second` has its turn first.
-    fn run(mut each_second: impl FnMut(&mut Pulse, u64, Instant)) -> Vec<(u64, Due)> {
+    fn run(mut each_second: impl FnMut(&mut Keepalive, u64, Instant)) -> Vec<(u64, Due)> {
         let start = Instant::now();
-        let (mut pulse, mut all) = (Pulse::new(start), Vec::new());
+        let (mut keepalive, mut all) = (Keepalive::new(start), Vec::new());
         for second in 1..200 {
             let now = start + Duration::from_secs(second);
-            each_second(&mut pulse, second, now);
-            match pulse.due(now) {
+            each_second(&mut keepalive, second, now);
+            match keepalive.due(now) {
                 Due::Nothing => {}
                 Due::Ping => all.push((second, Due::Ping)),
                 Due::GiveUp => return all.into_iter().chain([(second, Due::GiveUp)]).collect(),
@@ -95,16 +95,16 @@ mod tests {
 
     #[test]
     fn what_only_arrives_does_not_keep_a_connection() {
-        assert_eq!(run(|pulse, _, now| pulse.hear(now)), [(45, Due::Ping), (57, Due::GiveUp)]);
+        assert_eq!(run(|keepalive, _, now| keepalive.hear(now)), [(45, Due::Ping), (57, Due::GiveUp)]);
     }
 
     #[test]
     fn a_probe_that_is_stuck_in_a_queue_ends_no_connection_that_carries_frames() {
-        let busy = |pulse: &mut Pulse, second, now| {
-            pulse.hear(now);
-            pulse.probe(now);
+        let busy = |keepalive: &mut Keepalive, second, now| {
+            keepalive.hear(now);
+            keepalive.probe(now);
             if second % 30 == 0 {
-                pulse.note_pong(now);
+                keepalive.note_pong(now);
             }
         };
         assert_eq!(run(busy), []);
@@ -112,9 +112,9 @@ mod tests {
 
     #[test]
     fn leases_stand_in_for_pings_and_one_that_is_lost_ends_the_connection_soon() {
-        let renew = |pulse: &mut Pulse, second, now| match second {
-            20 | 40 | 60 | 80 => pulse.note_reply(now),
-            101.. => _ = pulse.probe(now),
+        let renew = |keepalive: &mut Keepalive, second, now| match second {
+            20 | 40 | 60 | 80 => keepalive.note_reply(now),
+            101.. => _ = keepalive.probe(now),
             _ => {}
         };
         assert_eq!(run(renew), [(113, Due::GiveUp)]);

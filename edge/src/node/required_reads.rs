@@ -27,13 +27,13 @@ impl RequiredRead {
 }
 
 /// Has the replica follow one [`RequiredRead`].
-pub struct Standing {
+pub struct RequiredReadController {
     upstream: Upstream,
     read: RequiredRead,
     _hold: Hold,
 }
 
-impl Standing {
+impl RequiredReadController {
     pub fn new(upstream: Upstream, read: RequiredRead) -> Self {
         let _hold = upstream.replica.catalog().holds.add(read.caller.clone(), read.scope.clone());
         Self { upstream, read, _hold }
@@ -44,7 +44,7 @@ impl Standing {
     }
 }
 
-impl Controller for Standing {
+impl Controller for RequiredReadController {
     const NAME: &str = "follow what a node needs";
 
     fn triggers(&self) -> Vec<Trigger> {
