@@ -149,7 +149,16 @@ impl Edge {
 
     /// Waits until the edge has written down that its own caller may do `verb` in all namespaces.
     pub async fn wait_for_permit(&self, verb: &str) {
-        let permit = format!(r#""edge","attributes":{{"namespace":"","verb":"{verb}""#);
+        self.wait_for_attributes(verb, "").await;
+    }
+
+    /// The same, for one resource of the core group.
+    pub async fn wait_for_permit_on(&self, verb: &str, plural: &str) {
+        self.wait_for_attributes(verb, &format!(r#","group":"","version":"v1","resource":"{plural}""#)).await;
+    }
+
+    async fn wait_for_attributes(&self, verb: &str, rest: &str) {
+        let permit = format!(r#""edge","attributes":{{"namespace":"","verb":"{verb}"{rest}"#);
         until(&format!("the edge knows that it may {verb}"), async || {
             let permits = std::fs::read(self.setup.data.join("local-permits.db-wal")).unwrap_or_default();
             String::from_utf8_lossy(&permits).contains(&permit)

@@ -238,5 +238,8 @@ async fn the_hub_makes_the_charts_kube_proxy_and_no_other() {
 
     let thief = world.admin.with_token(&world.cluster.token(NAMESPACE, "holdfast-cloud").await);
     let on_any_node = json!({ "spec": { "template": { "spec": { "nodeSelector": null } } } });
+    // A new policy takes a moment to count.
+    let trial = format!("{path}?dryRun=All");
+    until("the policy counts", async || thief.patch(&trial, &on_any_node).await.code == 403).await;
     assert!(thief.patch(&path, &on_any_node).await.expect(403).contains("ValidatingAdmissionPolicy"));
 }

@@ -349,6 +349,7 @@ async fn no_body_makes_a_large_error_or_a_large_tree() {
     for path in [LEASES, EVENTS] {
         edge.api.post(path, &named("a")).await.ok();
     }
+    edge.wait_for_permit_on("patch", "events").await;
     edge.cut().await;
     let is_refused = |answer: Answer, code| {
         answer.expect(code);
