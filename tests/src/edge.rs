@@ -169,7 +169,7 @@ impl Edge {
     /// The manual's, for the plain listener.
     pub fn write_kubeconfig(&self) -> PathBuf {
         let (path, address) = (self.setup.home.join("edge.kubeconfig"), self.setup.listen.to_string());
-        std::fs::write(&path, crate::yaml_in("controllers.md")[0].replace("127.0.0.1:10550", &address)).unwrap();
+        std::fs::write(&path, crate::yaml_in("guides/controller.md")[0].replace("127.0.0.1:10550", &address)).unwrap();
         path
     }
 

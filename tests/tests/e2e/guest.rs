@@ -72,7 +72,7 @@ async fn only_pods_that_tolerate_it_come_to_a_new_node_unless_its_token_says_oth
     let mut ordinary = deployment("ordinary");
     ordinary["spec"]["replicas"] = 4.into();
     world.admin.post("/apis/apps/v1/namespaces/default/deployments", &ordinary).await.ok();
-    let mut spec: Value = serde_saphyr::from_str(&holdfast_tests::yaml_in("nodes.md")[0]).unwrap();
+    let mut spec: Value = serde_saphyr::from_str(&holdfast_tests::yaml_in("guides/workloads.md")[0]).unwrap();
     spec["containers"] = pod_spec()["containers"].take();
     world.admin.post(PODS, &json!({ "metadata": { "name": "till" }, "spec": spec })).await.ok();
     let on = async |node: &str| world.admin.items(&format!("{PODS}?fieldSelector=spec.nodeName={node}")).await.len();

@@ -20,7 +20,6 @@ mod limits;
 mod link_faults;
 mod local_leases;
 mod local_view;
-mod manual;
 mod migrations;
 mod networks;
 mod offline;

@@ -75,7 +75,7 @@ async fn status_and_metrics_say_what_is_held_and_what_is_wrong() {
     };
     let file = |path: &str| names(&std::fs::read_to_string(repository().join(path)).unwrap());
     assert!(file("deploy/helm/holdfast/alerts.yaml").is_subset(&names(&exposed)));
-    assert_eq!(file("docs/operating.md"), names(&exposed));
+    assert_eq!(file("docs/reference/status.md"), names(&exposed));
 
     edge.process.kill();
     assert_shows(&status(&edge, &[]).await, 2, &["not running"]);

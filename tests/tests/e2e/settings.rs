@@ -9,7 +9,7 @@ use crate::programs::assert_one_line;
 
 /// Every variable that the manual has, with a value that is blank.
 fn blank_variables() -> Vec<(String, String)> {
-    let manual = std::fs::read_to_string(repository().join("docs/configuration.md")).unwrap();
+    let manual = std::fs::read_to_string(repository().join("docs/reference/configuration.md")).unwrap();
     let names = manual.split('`').filter(|word| word.starts_with("HOLDFAST_"));
     names.zip(["", " ", "\r"].into_iter().cycle()).map(|(name, blank)| (name.into(), blank.into())).collect()
 }
@@ -52,7 +52,7 @@ async fn the_token_can_be_a_credential_of_the_unit() {
     setup.environment = vec![("CREDENTIALS_DIRECTORY".into(), setup.home.display().to_string())];
     world.connect(setup).await;
     // systemd has had that variable since 247, and the specifier only since 251.
-    for path in ["docs/install.md", "deploy/systemd/holdfast-edge.service"] {
+    for path in ["docs/guides/by-hand.md", "deploy/systemd/holdfast-edge.service"] {
         assert!(!std::fs::read_to_string(repository().join(path)).unwrap().contains("%d"), "{path}");
     }
 }

@@ -158,7 +158,7 @@ async fn scrapers_tell_the_nodes_apart(site: &Site) {
     fs::write(site.cluster.path("token"), &token).unwrap();
     let kubeconfig = site.cluster.write_kubeconfig("prometheus", &site.admin.base, &token);
     // The manual's, with the files that a pod has in its place.
-    let config = yaml_in("tunnel.md").remove(0);
+    let config = yaml_in("guides/monitoring.md").remove(0);
     let config =
         config.replace("/var/run/secrets/kubernetes.io/serviceaccount/", "").replace("/etc/prometheus/tunnel-", "");
     let config =

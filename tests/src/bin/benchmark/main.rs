@@ -1,4 +1,4 @@
-//! Measures the release binaries against a real apiserver. `docs/performance.md` has the method and the results.
+//! Measures the release binaries against a real apiserver. `docs/reference/performance.md` has the method and the results.
 
 mod crew;
 mod enrolment;

@@ -292,7 +292,7 @@ async fn reads_are_those_of_the_apiserver() {
         failures[..failures.len().min(40)].join("\n")
     );
 
-    let manual = std::fs::read_to_string(repository().join("docs/api.md")).unwrap();
+    let manual = std::fs::read_to_string(repository().join("docs/reference/api.md")).unwrap();
     let rows = manual
         .split("## Differences")
         .nth(1)

@@ -83,7 +83,7 @@ async fn a_local_lease_is_never_in_the_cluster_and_no_list_mixes_the_two() {
 async fn the_manuals_role_gives_one_lease_and_events() {
     let world = World::start().await;
     world.cluster.create_namespace("shop").await;
-    std::fs::write(world.cluster.path("role.yaml"), &yaml_in("controllers.md")[2]).unwrap();
+    std::fs::write(world.cluster.path("role.yaml"), &yaml_in("guides/controller.md")[2]).unwrap();
     world.cluster.run("kubectl", &["apply", "-f", "role.yaml"]).await.success();
     let edge = world.connect(setup(&world, "shop/till-controller").await).await;
     let leases = LEASES.replace("default", "shop");

@@ -18,7 +18,7 @@ const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases
 const WON: &str = "cquired lease";
 
 async fn scheduler(world: &World, edge: &Edge, token: &str, number: usize) -> Process {
-    let config = yaml_in("controllers.md")[1].replace("169.254.20.1:10443", &edge.setup.flags[1]);
+    let config = yaml_in("guides/controller.md")[1].replace("169.254.20.1:10443", &edge.setup.flags[1]);
     std::fs::write(world.cluster.path("scheduler.kubeconfig"), config).unwrap();
     std::fs::write(world.cluster.path("token"), token).unwrap();
     std::fs::copy(edge.setup.data.join("local-ca.crt"), world.cluster.path("local-ca.crt")).unwrap();

@@ -14,7 +14,7 @@ fn read(path: &str) -> String {
 
 /// The first `width` cells of each row under a heading of the configuration page.
 fn rows(heading: &str, width: usize) -> BTreeSet<Vec<String>> {
-    let page = read("docs/configuration.md");
+    let page = read("docs/reference/configuration.md");
     let section = page.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
     let cells = |line: &str| line.split('|').skip(1).take(width).map(|cell| cell.trim().replace('`', "")).collect();
     section.lines().filter(|line| line.starts_with("| `")).map(cells).collect()
@@ -73,4 +73,30 @@ async fn each_program_has_examples_a_version_and_completions() {
             assert!(run(command).await.success().contains(part));
         }
     }
+}
+
+/// The anchors of a page's headings, as GitHub makes them.
+fn anchors(page: &str) -> BTreeSet<String> {
+    let is_kept = |c: &char| c.is_alphanumeric() || " -_".contains(*c);
+    let anchor = |heading: &str| heading.to_lowercase().chars().filter(is_kept).collect::<String>().replace(' ', "-");
+    page.lines().filter(|line| line.starts_with('#')).map(|line| anchor(line.trim_start_matches(['#', ' ']))).collect()
+}
+
+#[test]
+fn every_link_of_the_manual_leads_somewhere() {
+    let folders = ["", "docs/guides", "docs/reference", "docs/design"].map(|folder| repository().join(folder));
+    let files = folders.iter().flat_map(|folder| folder.read_dir().unwrap()).map(|entry| entry.unwrap().path());
+    let mut broken = Vec::new();
+    for page in files.filter(|path| path.extension().is_some_and(|it| it == "md")) {
+        let text = std::fs::read_to_string(&page).unwrap();
+        for link in text.split("](").skip(1).map(|rest| rest.split_once(')').unwrap().0) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let is_found = |text: String| anchor.is_empty() || anchors(&text).contains(anchor);
+            if !std::fs::read_to_string(target).is_ok_and(is_found) {
+                broken.push(format!("{}: {link}", page.display()));
+            }
+        }
+    }
+    assert_eq!(broken, [""; 0]);
 }
