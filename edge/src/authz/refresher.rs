@@ -23,9 +23,10 @@ pub trait PermitUser: Send + Sync {
     /// Finds out what a caller may do in a namespace. The empty one stands for what holds in all.
     fn prefetch<'a>(&'a self, asker: &'a Asker, namespace: &'a str) -> BoxFuture<'a, Result<(), Failure>>;
 
-    /// Whether the edge's own permits are to be asked for on each connection, without waiting for a request.
-    fn prefetches_on_connection(&self) -> bool {
-        false
+    /// Gets ready for an outage, after each check of the permits. True if the edge's own permits are to be asked for
+    /// now, without waiting for a request.
+    fn prepare(&self) -> BoxFuture<'_, bool> {
+        Box::pin(async { false })
     }
 
     /// Says how one of its permits is to be checked again, if not each time.
@@ -119,7 +120,7 @@ impl Controller for Rechecker {
         // A right may have been narrowed, and not taken away.
         let catalog = replica.catalog();
         refresher.prefetched.lock().retain(|caller| catalog.credential(caller).is_some() && !losers.contains(caller));
-        if refresher.users.iter().any(|user| user.prefetches_on_connection()) {
+        if join_all(refresher.users.iter().map(|user| user.prepare())).await.contains(&true) {
             refresher.prefetch(EDGE.clone(), None);
         }
         Ok(Action::Requeue(terms.recheck_interval))

@@ -138,7 +138,14 @@ impl Node {
         controller::spawn(
             tasks,
             link,
-            NodeStatusController { upstream: upstream.clone(), node: itself, consent, kubelet_port, view },
+            NodeStatusController {
+                upstream: upstream.clone(),
+                node: itself,
+                consent,
+                kubelet_port,
+                view,
+                answered: None,
+            },
         );
         let authorizer = Arc::new(ConsoleAuthorizer::new(upstream.clone(), data.clone(), name));
         controller::spawn(tasks, link, authorizer.clone());

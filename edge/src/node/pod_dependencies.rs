@@ -56,11 +56,11 @@ impl Controller for PodDependencies {
     /// It has a backoff of its own, since what fails for one pod must not hold up the next pod.
     async fn reconcile(&mut self) -> anyhow::Result<Action> {
         self.link.established().await;
-        let is_retry = !self.failed.is_empty() && Instant::now() >= self.retry_at;
+        let failed_before = self.failed.clone();
+        let is_retry = Instant::now() >= self.retry_at;
         if is_retry {
             self.failed.clear();
         }
-        let failures = self.failed.len();
         let catalog = self.replica.catalog();
         // A device without a kubelet has no right to ask.
         let has_kubelet = catalog.has_grants(&Caller::Kubelet) || !catalog.issued.is_empty();
@@ -72,10 +72,11 @@ impl Controller for PodDependencies {
         if self.failed.is_empty() {
             return Ok(Action::Requeue(LAST_RETRY));
         }
-        if self.failed.len() > failures {
-            if !is_retry {
-                self.backoff.reset();
-            }
+        let has_new_failure = !self.failed.is_subset(&failed_before);
+        if has_new_failure {
+            self.backoff.reset();
+        }
+        if has_new_failure || is_retry {
             self.retry_at = Instant::now() + self.backoff.pause();
         }
         Ok(Action::Requeue(self.retry_at.saturating_duration_since(Instant::now())))

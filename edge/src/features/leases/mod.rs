@@ -111,8 +111,15 @@ impl PermitUser for Leases {
         async move { if namespace.is_empty() { self.learn_of(asker).await } else { Ok(()) } }.boxed()
     }
 
-    fn prefetches_on_connection(&self) -> bool {
-        !self.declared.is_empty()
+    fn prepare(&self) -> BoxFuture<'_, bool> {
+        async {
+            let is_in_use = !self.declared.is_empty();
+            if is_in_use {
+                self.storage.prepare().await;
+            }
+            is_in_use
+        }
+        .boxed()
     }
 }
 
@@ -138,9 +145,6 @@ impl Leases {
 
     /// Finds out what a caller may do, before the day that it first needs to.
     pub async fn learn_of(&self, asker: &Asker) -> Result<(), Failure> {
-        if !self.declared.is_empty() {
-            self.storage.prepare().await;
-        }
         for Declared { namespace, name } in self.declared.iter() {
             let name = name.as_deref().unwrap_or_default();
             let get = Attributes::new("get", &resource(), namespace, name);

@@ -24,6 +24,8 @@ pub struct NodeStatusController {
     pub consent: Consent,
     pub kubelet_port: u16,
     pub view: Arc<OwnAddresses>,
+    /// The last patch that the apiserver has answered, and the number of that connection.
+    pub answered: Option<(Value, u64)>,
 }
 
 impl Controller for NodeStatusController {
@@ -44,7 +46,13 @@ impl Controller for NodeStatusController {
         let device = self.view.device.borrow().clone();
         let patch = terms.and_then(|_| addresses::patch(&node, hub, self.kubelet_port, &device));
         let Some(patch) = patch else { return Ok(Action::AwaitChange) };
+        let sent = (patch.clone(), self.upstream.link.connection_count());
+        // A patch names the Node's version, so the same one again means that the newer Node is still on its way.
+        if self.answered.as_ref() == Some(&sent) {
+            return Ok(Action::AwaitChange);
+        }
         self.send(patch).await.map_err(|why| anyhow!(why.message()))?;
+        self.answered = Some(sent);
         // Also after a success, in case someone else writes the Node back each time.
         Ok(Action::BackOff)
     }
