@@ -42,7 +42,7 @@ service() {
 await() { until "$@" >/dev/null 2>&1; do sleep 0.02; done; }
 
 service containerd containerd --config containerd.toml
-# The steps of docs/nodes.md.
+# The steps of docs/guides/by-hand.md.
 ip address add 169.254.20.1/32 dev lo
 bin/holdfast-edge kubelet-config --tls-listen 169.254.20.1:10443 $([ -f token ] || echo --no-taint) >kubelet.json
 if [ -f token ]; then
