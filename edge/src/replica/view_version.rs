@@ -1,5 +1,5 @@
 //! The versions that [the view](super::view) makes. They lie in a range that no cluster reaches, so neither the edge nor
-//! the apiserver can take one for the cluster's. `docs/local-view.md` has what follows from that for clients.
+//! the apiserver can take one for the cluster's. `docs/reference/local-view.md` has what follows from that for clients.
 
 use std::ops::Range;
 

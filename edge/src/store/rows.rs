@@ -67,7 +67,7 @@ pub enum State {
 pub struct Head {
     #[prost(enumeration = "State", tag = "1")]
     pub state: i32,
-    /// While it is complete, its objects are what the cluster had at this version. `docs/sync.md` has the others.
+    /// While it is complete, its objects are what the cluster had at this version. `docs/design/sync.md` has the others.
     #[prost(uint64, tag = "2")]
     pub version: Version,
     /// Nothing in the scope may be served at an older version, even after the objects are gone. For the view it is the

@@ -1,4 +1,4 @@
-//! The subscriptions, and how the cloud's frames change them. `docs/sync.md` follows one from its start.
+//! The subscriptions, and how the cloud's frames change them. `docs/design/sync.md` follows one from its start.
 
 mod applier;
 mod floors;

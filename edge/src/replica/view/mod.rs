@@ -1,4 +1,4 @@
-//! The view: a subscription that is derived from another, its source, and answers in its place. `docs/sync.md` has
+//! The view: a subscription that is derived from another, its source, and answers in its place. `docs/design/sync.md` has
 //! an example.
 //!
 //! It is stored like any other, so cursors read it like any other. Where it agrees with its source the two share one
