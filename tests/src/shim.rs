@@ -12,14 +12,24 @@ use crate::process::{arm_agent, run};
 pub struct Shim(PathBuf);
 
 impl Shim {
+    /// For today's agent, which may be the one for Arm.
     pub async fn install(setup: &mut Setup) -> Self {
+        Self::build(setup, arm_agent().is_some()).await
+    }
+
+    /// For another program, which runs on the host's own processor in any case.
+    pub async fn install_for_host(setup: &mut Setup) -> Self {
+        Self::build(setup, false).await
+    }
+
+    async fn build(setup: &mut Setup, is_for_arm: bool) -> Self {
         let (source, library) = (crate::repository().join("tests/src/shim.c"), setup.home.join("shim.so"));
-        let mut compiler = Command::new(if arm_agent().is_some() { "aarch64-linux-gnu-gcc" } else { "cc" });
+        let mut compiler = Command::new(if is_for_arm { "aarch64-linux-gnu-gcc" } else { "cc" });
         compiler.args(["-shared", "-fPIC", "-o"]).args([&library, &source]);
         run(compiler).await.success();
-        let preload = match arm_agent() {
-            Some(_) => ("QEMU_SET_ENV".into(), format!("LD_PRELOAD={}", library.display())),
-            None => ("LD_PRELOAD".into(), library.display().to_string()),
+        let preload = match is_for_arm {
+            true => ("QEMU_SET_ENV".into(), format!("LD_PRELOAD={}", library.display())),
+            false => ("LD_PRELOAD".into(), library.display().to_string()),
         };
         setup.environment.extend([preload, ("SHIM_DIR".into(), setup.home.display().to_string())]);
         Self(setup.home.clone())

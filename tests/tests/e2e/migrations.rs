@@ -92,7 +92,7 @@ async fn a_released_store_is_migrated_whole_wherever_the_power_fails() {
     };
     let at_schema = [0, 1, 2, 3].map(migrated_by);
 
-    let shim = Shim::install(&mut edge.setup).await;
+    let shim = Shim::install_for_host(&mut edge.setup).await;
     shim.track_syncs();
     let mut schemas_seen = [false; 4];
     'cuts: for operation in 1.. {
