@@ -77,7 +77,7 @@ impl Case {
         let mut selector = json!({});
         for &need in &self.needs {
             let name = self.name_for(need);
-            let object = json!({ "metadata": { "name": name }, "data": { "key": "AAAA" } });
+            let object = json!({ "metadata": { "name": name }, "data": { "key": "eWVz" } });
             for plural in ["configmaps", "secrets"] {
                 site.admin.post(&format!("{DEFAULT}/{plural}"), &object).await.ok();
             }
