@@ -22,9 +22,9 @@ async fn power_on(device: &mut Device, pods: &[Pod]) -> Duration {
 
 /// The bytes of all IP packets that the device has sent or got since the first call, whatever they were for.
 async fn all_packets(device: &Device) -> u64 {
-    let count = "nft list table ip meter 2>/dev/null || nft 'add table ip meter
-        add chain ip meter in { type filter hook prerouting priority 0; }; add rule ip meter in iifname eth0 counter
-        add chain ip meter out { type filter hook postrouting priority 0; }; add rule ip meter out oifname eth0 counter'";
+    let count = "nft list table ip traffic 2>/dev/null || nft 'add table ip traffic
+        add chain ip traffic inbound { type filter hook prerouting priority 0; }; add rule ip traffic inbound iifname eth0 counter
+        add chain ip traffic outbound { type filter hook postrouting priority 0; }; add rule ip traffic outbound oifname eth0 counter'";
     let listing = device.run(count).await.success();
     listing.lines().filter_map(|line| line.split_once(" bytes ")?.1.parse::<u64>().ok()).sum()
 }
