@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use holdfast_common::backoff::Backoff;
 
 use crate::node::node_ip::DeviceIps;
 use crate::node::progress::{Progress, Reported};
@@ -13,21 +13,21 @@ use crate::node::progress::{Progress, Reported};
 const FIRST_PAUSE: Duration = Duration::from_secs(45);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1800);
 
-struct Backoff {
-    pauses: ExponentialBackoff,
+/// When the next restart may come.
+struct Turns {
+    backoff: Backoff,
     next: Instant,
 }
 
-impl Backoff {
+impl Turns {
     fn new(first: Instant) -> Self {
-        let pauses = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_delay(LONGEST_PAUSE);
-        Self { pauses: pauses.without_max_times().build(), next: first }
+        Self { backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE), next: first }
     }
 
     fn take_turn(&mut self, now: Instant) -> bool {
         let is_due = now >= self.next;
         if is_due {
-            self.next = now + self.pauses.next().unwrap_or(LONGEST_PAUSE);
+            self.next = now + self.backoff.pause();
         }
         is_due
     }
@@ -35,12 +35,12 @@ impl Backoff {
 
 /// A kubelet registers its Node only when it starts.
 #[derive(Default)]
-pub struct KubeletRestarts(Option<Backoff>);
+pub struct KubeletRestarts(Option<Turns>);
 
 impl KubeletRestarts {
     pub fn is_due(&mut self, is_node_gone: bool, now: Instant) -> bool {
         self.0.take_if(|_| !is_node_gone);
-        is_node_gone && self.0.get_or_insert_with(|| Backoff::new(now + FIRST_PAUSE)).take_turn(now)
+        is_node_gone && self.0.get_or_insert_with(|| Turns::new(now + FIRST_PAUSE)).take_turn(now)
     }
 }
 
@@ -58,7 +58,7 @@ pub struct AddressUser {
 pub struct PodRestarts {
     /// No status shows a variable, so it counts as what the Node had when the pod was first seen or last restarted.
     variables: BTreeMap<String, IpAddr>,
-    backoffs: BTreeMap<String, Backoff>,
+    backoffs: BTreeMap<String, Turns>,
 }
 
 impl PodRestarts {
@@ -83,7 +83,7 @@ impl PodRestarts {
             if node.contains(&address) || device.has(address) {
                 continue;
             }
-            let backoff = earlier.remove(uid).unwrap_or_else(|| Backoff::new(now));
+            let backoff = earlier.remove(uid).unwrap_or_else(|| Turns::new(now));
             if self.backoffs.entry(uid.clone()).or_insert(backoff).take_turn(now) {
                 *variable = first;
                 due.push(uid.clone());
