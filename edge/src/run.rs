@@ -88,15 +88,12 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let mut features = features::start(context, settings.local_leases)?;
     let permit_users = features.iter().filter_map(|feature| feature.clone().as_permit_user()).collect();
     let permits = PermitRefresher::start(authorizer, permit_users, &mut tasks);
-    let erasure_of = |features: &[Arc<dyn Feature>]| Erasure {
-        data: data.clone(),
-        replica: replica.clone(),
-        permits: permits.clone(),
-        features: features.iter().cloned().chain([Arc::new(node::Leftovers(data.clone())) as _]).collect(),
-    };
+    let leftovers: Arc<dyn Feature> = Arc::new(node::Leftovers(data.clone()));
+    let erasure_of =
+        |features| Erasure { data: data.clone(), replica: replica.clone(), permits: permits.clone(), features };
     if !membership.as_ref().is_ok_and(Membership::has_joined) {
         // The edge may have stopped between being revoked and acting on it.
-        erasure_of(&features).run().await;
+        erasure_of(features.iter().chain([&leftovers]).cloned().collect()).run().await;
     }
     let membership = membership?;
 
@@ -111,11 +108,13 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         extension = Some(node.extension);
         tunnels = Some(node.tunnels);
         secure = Some((listener, Arc::new(node.tls).into()));
+    } else {
+        features.push(leftovers);
     }
     if extension.is_none() || !settings.node.has_local_view {
         replica.carry_out(Command::Derive(None)).await;
     }
-    let erasure = erasure_of(&features);
+    let erasure = erasure_of(features.clone());
     let eraser = Box::new(move || erasure.clone().run().boxed());
     let mut dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone(), eraser);
     dialer.tunnels = tunnels;
