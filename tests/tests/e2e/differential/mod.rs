@@ -16,6 +16,9 @@ use serde_json::{Value, json};
 use self::fixtures::RESOURCES;
 use self::requests::Request;
 
+/// How often a request whose answer depends on the time is sent again, until both sides answer within one second.
+const TRIES_WITH_TIME: usize = 20;
+
 /// A reply, or all pages of one.
 #[derive(Debug, Clone, PartialEq)]
 struct Seen {
@@ -201,27 +204,19 @@ async fn compare(
 ) -> Result<Vec<&'static str>, String> {
     // Where the edge answers in JSON although the client prefers protobuf, the apiserver's JSON is the reference.
     let json_only = request.accept.strip_prefix("application/vnd.kubernetes.protobuf, ");
-    // Ages move on between two requests, and a Table is then asked for again.
-    let mut tries = if request.accept.contains("as=Table") { 6 } else { 1 };
-    loop {
-        let (expected, actual) = tokio::join!(
-            observe(direct, request, json_only.unwrap_or(&request.accept)),
-            observe(edge, request, &request.accept)
-        );
-        let (expected, allowed) = match json_only {
-            Some(_) if actual.content_type.contains("protobuf") => {
-                (observe(direct, request, &request.accept).await, Vec::new())
-            }
-            Some(_) => (expected, vec!["json-only"]),
-            None => (expected, Vec::new()),
-        };
-        let (offline, has_history) = (condition == Condition::Offline, condition != Condition::Cold);
-        let verdict = Comparison { request, offline, has_history, expected, actual, allowed }.judge();
-        tries -= 1;
-        if verdict.is_ok() || tries == 0 {
-            return verdict;
+    let (expected, actual) = tokio::join!(
+        observe(direct, request, json_only.unwrap_or(&request.accept)),
+        observe(edge, request, &request.accept)
+    );
+    let (expected, allowed) = match json_only {
+        Some(_) if actual.content_type.contains("protobuf") => {
+            (observe(direct, request, &request.accept).await, Vec::new())
         }
-    }
+        Some(_) => (expected, vec!["json-only"]),
+        None => (expected, Vec::new()),
+    };
+    let (offline, has_history) = (condition == Condition::Offline, condition != Condition::Cold);
+    Comparison { request, offline, has_history, expected, actual, allowed }.judge()
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -275,10 +270,21 @@ async fn reads_are_those_of_the_apiserver() {
         let resumes = request.target.contains("watch=") && request.target.contains(&format!("resourceVersion={from}"));
         let edges = [(&online, Condition::Cold), (&offline, Condition::Offline), (&warm, Condition::Warm)];
         let (edges, direct) = (edges.into_iter().take(if resumes { 3 } else { 2 }), &direct);
-        edges.map(move |(edge, condition)| compare(direct, &edge.api, request, condition))
+        edges.map(move |(edge, condition)| async move {
+            let compare = move || compare(direct, &edge.api, request, condition);
+            (request, compare().await, compare)
+        })
     });
     let (mut allowed, mut failures) = (BTreeSet::new(), Vec::new());
-    for verdict in futures::stream::iter(comparisons).buffer_unordered(12).collect::<Vec<_>>().await {
+    let verdicts: Vec<_> = futures::stream::iter(comparisons).buffer_unordered(12).collect().await;
+    for (request, mut verdict, compare) in verdicts {
+        // Time may have passed between the two answers. With no other request under way, they come closer together.
+        for _ in 0..TRIES_WITH_TIME {
+            if verdict.is_ok() || !request.depends_on_time() || !failures.is_empty() {
+                break;
+            }
+            verdict = compare().await;
+        }
         match verdict {
             Ok(names) => allowed.extend(names),
             Err(difference) => failures.push(difference),

@@ -45,6 +45,13 @@ pub struct Request {
     pub needs_link: bool,
 }
 
+impl Request {
+    /// Whether its answer moves on by itself: a Table has ages, and a version that is too large is told the current one.
+    pub fn depends_on_time(&self) -> bool {
+        self.accept.contains("as=Table") || self.target.ends_with("resourceVersion=9999999")
+    }
+}
+
 fn request(target: impl Into<String>, accept: &str) -> Request {
     Request { target: target.into(), accept: accept.into(), needs_link: false }
 }
