@@ -8,17 +8,15 @@ use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand, ValueEnum};
+use holdfast_agent::features::leases::DeclaredList;
+use holdfast_agent::link::{Address, TokenSource};
+use holdfast_agent::node::{self, Consent};
+use holdfast_agent::pin::PinList;
+use holdfast_agent::run::{Settings, run};
+use holdfast_agent::status::Status;
 use holdfast_common::process::{self, Logging, Shell, name};
-
-use crate::features::leases::DeclaredList;
-use crate::host;
-use crate::host::runtime::{Containerd, DEFAULT_ENDPOINT};
-use crate::link::{Address, TokenSource};
-use crate::node::{self, Consent};
-use crate::pin::PinList;
-use crate::run::{Settings, run};
-use crate::setup;
-use crate::status::Status;
+use holdfast_host::runtime::{Containerd, DEFAULT_ENDPOINT};
+use holdfast_host::setup;
 
 const EXAMPLES: &str = "Examples:
   holdfast-edge join --cloud wss://hub.example.com:10000 --token-file token.txt
@@ -298,7 +296,7 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
         }
         Command::Host { data, runtime_endpoint, logging } => {
             logging.init();
-            let ended = runtime.block_on(host::run(data.data_dir, runtime_endpoint));
+            let ended = runtime.block_on(holdfast_host::run(data.data_dir, runtime_endpoint));
             runtime.shutdown_background();
             ended?;
         }

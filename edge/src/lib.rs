@@ -1,24 +1,7 @@
-//! Holdfast's edge agent: the Kubernetes API from a local replica, connected or not.
+//! The program `holdfast-edge`. It has the command line, and three crates have the rest:
+//!
+//! - `holdfast_replica` holds the cluster's objects, of any kind, and decides who may read them.
+//! - `holdfast_agent` is `holdfast-edge run`: the link, the metaserver and its features. It needs no privileges.
+//! - `holdfast_host` is all that needs root: `join`, `reset` and the root helper.
 
-mod api;
-pub mod auth;
-mod authz;
 pub mod cli;
-mod controller;
-mod data_dir;
-mod features;
-mod host;
-mod host_api;
-mod link;
-mod metrics;
-mod node;
-mod objects;
-mod pin;
-pub mod replica;
-mod run;
-pub mod serve;
-mod setup;
-mod status;
-pub mod store;
-
-pub use self::link::reconnect_pauses;

@@ -1,6 +1,6 @@
 //! Migrations of the kinds that a release might bring, to try the runner with.
 
-use holdfast_edge::store::migrations::{MIGRATIONS, Migration};
+use holdfast_replica::store::migrations::{MIGRATIONS, Migration};
 
 /// Today's, and two more. Half of either, or either of them twice, would leave the objects unreadable.
 pub const TRIAL: &[Migration] = &[

@@ -66,7 +66,7 @@ fn imports(root: &Path) -> BTreeMap<Module, BTreeSet<Module>> {
 
 #[test]
 fn no_imports_go_in_a_circle() {
-    for name in ["proto", "common", "cloud", "edge"] {
+    for name in ["proto", "common", "cloud", "edge/agent", "edge/host", "edge/replica"] {
         let mut imports = imports(&repository().join(name).join("src"));
         assert!(!imports.is_empty());
         // Takes away each module that uses none of those that are left.
@@ -78,27 +78,10 @@ fn no_imports_go_in_a_circle() {
 }
 
 #[test]
-fn only_the_programs_start_and_its_setup_know_of_node() {
-    let imports = imports(&repository().join("edge/src"));
-    let users_of = |name: &str| -> Vec<_> {
-        imports
-            .iter()
-            .filter(|(_, used)| used.contains(&vec![name.to_owned()]))
-            .map(|(module, _)| module.join("::"))
-            .collect()
-    };
-    assert_eq!(users_of("node"), ["cli", "run", "setup"]);
-    assert_eq!(users_of("setup"), ["cli"]);
-}
-
-#[test]
-fn the_replica_the_store_and_the_api_name_nothing_of_a_node() {
-    for file in ["replica", "store", "api"].iter().flat_map(|part| files(&repository().join("edge/src").join(part))) {
-        // hyper's own word for a handler.
-        let text =
-            fs::read_to_string(&file).unwrap().replace("hyper::service", "").replace("service_fn", "").to_lowercase();
-        for word in ["pod", "kubelet", "service"] {
-            assert!(!text.contains(word), "{} names a {word}", file.display());
-        }
+fn only_the_agents_start_knows_of_node_and_of_the_features() {
+    let imports = imports(&repository().join("edge/agent/src"));
+    for part in ["node", "features"] {
+        let users = imports.iter().filter(|(_, used)| used.contains(&vec![part.to_owned()]));
+        assert_eq!(users.map(|(module, _)| module.join("::")).collect::<Vec<_>>(), ["run"]);
     }
 }

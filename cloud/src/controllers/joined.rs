@@ -1,7 +1,6 @@
 //! The edges that have joined as nodes.
 
-use std::collections::BTreeSet;
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use tokio::sync::{SetOnce, watch};
 

@@ -13,7 +13,6 @@ use holdfast_proto::api::node::EDGE_LABEL;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::rbac::v1::{ClusterRole, PolicyRule};
 use kube::api::{ListParams, Patch, PatchParams};
-
 use kube::{Api, ResourceExt};
 use serde_json::json;
 use tokio::sync::watch;

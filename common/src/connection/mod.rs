@@ -18,11 +18,10 @@ use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::tungstenite::{self, Message};
 
-use crate::mux::{self, Side};
-
 pub use self::pipe::Pipe;
 pub use self::sender::Sender;
 pub use self::stream::Stream;
+use crate::mux::{self, Side};
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How many bytes of messages are taken at once, to be bundled. Nothing can overtake those any more.

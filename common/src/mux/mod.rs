@@ -26,12 +26,11 @@ use tokio::sync::Notify;
 use self::flow::FeedWindow;
 use self::kind::{Opening, Priority, Role};
 use self::lanes::Lanes;
-use self::stream::Stream;
-use self::usage::Usage;
-
 pub use self::lanes::{Label, Message, Packing, Parcel};
 pub use self::numbers::{Numbers, Side};
 pub use self::stream::End;
+use self::stream::Stream;
+use self::usage::Usage;
 
 /// How many bytes of the peer's frames the open streams may hold, apart from Data.
 pub const MAX_HELD_BYTES: usize = 16 << 20;

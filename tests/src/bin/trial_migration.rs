@@ -1,7 +1,7 @@
 //! Opens a store as a release with the trial migrations would. It is a program, so that a test can cut its power.
 
 use anyhow::Context;
-use holdfast_edge::store::Store;
+use holdfast_replica::store::Store;
 use holdfast_tests::migrations::TRIAL;
 
 fn main() -> anyhow::Result<()> {

@@ -4,13 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use holdfast_edge::auth::Caller;
-use holdfast_edge::replica::engine::Engine;
-use holdfast_edge::replica::reading::read::{Freshness, Read, Step};
-use holdfast_edge::store::migrations::Migration;
-use holdfast_edge::store::{FILE_NAME, Store};
 use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_proto::wire::{Credential, Verb};
+use holdfast_replica::auth::Caller;
+use holdfast_replica::engine::Engine;
+use holdfast_replica::reading::read::{Freshness, Read, Step};
+use holdfast_replica::store::migrations::Migration;
+use holdfast_replica::store::{FILE_NAME, Store};
 use holdfast_tests::migrations::TRIAL;
 use holdfast_tests::objects::CONFIGMAPS;
 use holdfast_tests::released::FIRST;

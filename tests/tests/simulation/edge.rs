@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use holdfast_edge::auth::Caller;
-use holdfast_edge::replica::catalog::GrantKey;
-use holdfast_edge::replica::engine::Engine;
-use holdfast_edge::replica::{Catalog, LogLimits};
-use holdfast_edge::serve::callers::Callers;
-use holdfast_edge::store::{FILE_NAME, Store};
+use holdfast_agent::serve::callers::Callers;
 use holdfast_proto::Version;
 use holdfast_proto::sync::transfer::Remnants;
 use holdfast_proto::wire::Verb;
+use holdfast_replica::auth::Caller;
+use holdfast_replica::catalog::GrantKey;
+use holdfast_replica::engine::Engine;
+use holdfast_replica::store::{FILE_NAME, Store};
+use holdfast_replica::{Catalog, LogLimits};
 use tempfile::TempDir;
 
 use crate::cloud::Gap;

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::time::Duration;
 
-use holdfast_edge::replica::LogLimits;
-use holdfast_edge::replica::input::{Command, Input};
-use holdfast_edge::replica::reading::read::Freshness;
-use holdfast_edge::store::FILE_NAME;
 use holdfast_proto::wire::Verb;
+use holdfast_replica::LogLimits;
+use holdfast_replica::input::{Command, Input};
+use holdfast_replica::reading::read::Freshness;
+use holdfast_replica::store::FILE_NAME;
 
 use crate::model::Query;
 use crate::readers::Ending;

@@ -1,14 +1,14 @@
 //! Gets and lists, through the real steps of a read, and the checks of what they are given.
 
+use holdfast_agent::serve::callers::{self, Conclusion, Recognized};
+use holdfast_agent::serve::reading::{Input, Reading, Step};
 use holdfast_common::mux::End;
-use holdfast_edge::auth::Caller;
-use holdfast_edge::replica::input::{self, Command, Outcome};
-use holdfast_edge::replica::reading::read::{Freshness, Read, Served};
-use holdfast_edge::serve::callers::{self, Conclusion, Recognized};
-use holdfast_edge::serve::reading::{Input, Reading, Step};
 use holdfast_proto::Version;
 use holdfast_proto::api::object::Record;
 use holdfast_proto::wire::{Body, Credential, Failure, Reply, Verb};
+use holdfast_replica::auth::Caller;
+use holdfast_replica::input::{self, Command, Outcome};
+use holdfast_replica::reading::read::{Freshness, Read, Served};
 use holdfast_tests::api::name;
 use serde_json::Value;
 use tokio::sync::oneshot;

@@ -1,10 +1,10 @@
 //! Clients of an edge with a view. They list, watch and resume as client-go's reflector does, wherever the edge sends them.
 
-use holdfast_edge::replica::reading::read::{Freshness, Served};
-use holdfast_edge::serve::watch::{Event, Progress, Watch, WatchOptions};
-use holdfast_edge::store::Error;
+use holdfast_agent::serve::watch::{Event, Progress, Watch, WatchOptions};
 use holdfast_proto::Version;
 use holdfast_proto::wire::Verb;
+use holdfast_replica::reading::read::{Freshness, Served};
+use holdfast_replica::store::Error;
 use holdfast_tests::api::{name, version};
 use serde_json::Value;
 

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use holdfast_edge::auth::Caller;
-use holdfast_edge::replica::input::{Command, Input};
-use holdfast_edge::replica::reading::read::Freshness;
-use holdfast_edge::store::FILE_NAME;
-use holdfast_edge::store::rows::EntryKind;
 use holdfast_proto::api::object::Record;
 use holdfast_proto::wire::{Body, Reply, Verb};
+use holdfast_replica::auth::Caller;
+use holdfast_replica::input::{Command, Input};
+use holdfast_replica::reading::read::Freshness;
+use holdfast_replica::store::FILE_NAME;
+use holdfast_replica::store::rows::EntryKind;
 use tokio::sync::oneshot;
 
 use crate::informer::Replica;

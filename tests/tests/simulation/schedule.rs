@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use holdfast_edge::replica::LogLimits;
-use holdfast_edge::replica::input::Input;
-use holdfast_edge::replica::reading::read::Freshness;
 use holdfast_proto::wire::{Credential, Verb};
+use holdfast_replica::LogLimits;
+use holdfast_replica::input::Input;
+use holdfast_replica::reading::read::Freshness;
 
 use crate::informer::Replica;
 use crate::model::{Query, State};

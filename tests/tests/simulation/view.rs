@@ -5,13 +5,13 @@ use std::fs;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use holdfast_edge::replica::input::Command;
-use holdfast_edge::replica::reading::read::Freshness;
-use holdfast_edge::replica::view::{Derivation, Derived, Group, Object};
-use holdfast_edge::store::FILE_NAME;
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::Verb;
+use holdfast_replica::input::Command;
+use holdfast_replica::reading::read::Freshness;
+use holdfast_replica::store::FILE_NAME;
+use holdfast_replica::view::{Derivation, Derived, Group, Object};
 use holdfast_tests::api::{name, version};
 use serde_json::Value;
 

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use holdfast_edge::replica::reading::read::Freshness;
-use holdfast_edge::serve::watch::{Event, Progress, Watch, WatchOptions};
-use holdfast_edge::store::Error;
+use holdfast_agent::serve::watch::{Event, Progress, Watch, WatchOptions};
 use holdfast_proto::Version;
 use holdfast_proto::wire::{Credential, Verb};
+use holdfast_replica::reading::read::Freshness;
+use holdfast_replica::store::Error;
 use holdfast_tests::api::{name, version};
 
 use crate::model::{Query, State};

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use holdfast_common::mux::Event;
-use holdfast_edge::replica::Catalog;
-use holdfast_edge::replica::engine::Engine;
-use holdfast_edge::replica::input::Input;
-use holdfast_edge::replica::reading::read::Freshness;
 use holdfast_proto::wire::{Body, Credential, Frame, Verb};
+use holdfast_replica::Catalog;
+use holdfast_replica::engine::Engine;
+use holdfast_replica::input::Input;
+use holdfast_replica::reading::read::Freshness;
 
 use crate::cloud::Surroundings;
 use crate::edge::Edge;

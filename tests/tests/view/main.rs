@@ -7,17 +7,17 @@ mod marks;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use holdfast_edge::auth::Caller;
-use holdfast_edge::replica::LogLimits;
-use holdfast_edge::replica::catalog::Catalog;
-use holdfast_edge::replica::engine::Engine;
-use holdfast_edge::replica::input::{Ask, Command, Input, Need};
-use holdfast_edge::replica::reading::read::{Freshness, Read, Served, Step};
-use holdfast_edge::serve::watch::{Event, Progress, Watch, WatchOptions};
-use holdfast_edge::store::{FILE_NAME, Store};
+use holdfast_agent::serve::watch::{Event, Progress, Watch, WatchOptions};
 use holdfast_proto::Version;
 use holdfast_proto::api::object::Record;
 use holdfast_proto::wire::{Approved, Body, Credential, Frame, Verb};
+use holdfast_replica::LogLimits;
+use holdfast_replica::auth::Caller;
+use holdfast_replica::catalog::Catalog;
+use holdfast_replica::engine::Engine;
+use holdfast_replica::input::{Ask, Command, Input, Need};
+use holdfast_replica::reading::read::{Freshness, Read, Served, Step};
+use holdfast_replica::store::{FILE_NAME, Store};
 use holdfast_tests::api::{name, version};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -210,7 +210,7 @@ impl Trial {
         match progress {
             Ok(Progress::More | Progress::UpToDate) if left > 0 => informer.watch = Some(watch),
             Ok(_) => {}
-            Err(holdfast_edge::store::Error::Expired) => (informer.objects, informer.version) = self.list(),
+            Err(holdfast_replica::store::Error::Expired) => (informer.objects, informer.version) = self.list(),
             Err(error) => panic!("{error}"),
         }
         informer.watch.is_some() && matches!(progress, Ok(Progress::UpToDate))

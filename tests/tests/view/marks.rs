@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use holdfast_edge::replica::view::{Derivation, Derived, Group, Object};
 use holdfast_proto::api::scope::Scope;
+use holdfast_replica::view::{Derivation, Derived, Group, Object};
 use holdfast_tests::api::name;
 use serde_json::{Value, json};
 

@@ -10,12 +10,11 @@ mod window;
 use bytes::Bytes;
 use prost::Message;
 
-use crate::sync::delta;
-use crate::wire::{Body, Frame};
-
 pub use self::bundle::bundle;
 pub use self::outbox::{Outbox, Overflow};
 pub use self::reassembler::{Peer, Reassembler, Received, Remnants};
+use crate::sync::delta;
+use crate::wire::{Body, Frame};
 
 /// Half a second at 64 kbit/s.
 const CHUNK: usize = 4096;

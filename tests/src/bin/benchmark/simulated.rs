@@ -171,12 +171,12 @@ impl Simulated {
 
     /// Reconnects with the real edge's pauses.
     pub async fn run(mut self) {
-        let mut pauses = holdfast_edge::reconnect_pauses();
+        let mut pauses = holdfast_agent::reconnect_pauses();
         loop {
             let _ = self.converse().await;
             if self.is_in_sync() {
                 self.board.in_sync.fetch_sub(1, Ordering::SeqCst);
-                pauses = holdfast_edge::reconnect_pauses();
+                pauses = holdfast_agent::reconnect_pauses();
             }
             self.subscriptions.iter_mut().for_each(|subscription| subscription.live = false);
             tokio::time::sleep(pauses.next().unwrap()).await;

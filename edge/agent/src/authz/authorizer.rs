@@ -1,0 +1,256 @@
+//! Asks the apiserver for permits, keeps them, and asks again as often as the hub checks grants.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Weak};
+
+use futures::StreamExt;
+use futures::future::join_all;
+use holdfast_proto::api::scope::Resource;
+use holdfast_proto::api::status::Status;
+use holdfast_proto::wire::{Credential, Failure, Reply};
+use holdfast_replica::auth::Caller;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::permits::{Permit, Permits};
+use super::review::{self, Attributes};
+use crate::data_dir::DataDir;
+use crate::ledger::{Persisted, Unwritten};
+use crate::serve::upstream::Upstream;
+
+const CALLERS_AT_ONCE: usize = 4;
+const MAX_UNFINISHED: usize = 64;
+
+/// How a permit is to be checked again.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Recheck {
+    Always,
+    /// One yes stands for all such permits of its caller in its namespace. Another is asked about each time.
+    BySample,
+    NotNow,
+}
+
+/// What to find out: for each verb, the first of the places where it is allowed.
+#[derive(Clone, PartialEq)]
+pub struct Questions {
+    pub resource: Resource,
+    pub verbs: Vec<&'static str>,
+    /// Each is a namespace and a name, the widest first.
+    pub places: Vec<(String, String)>,
+}
+
+impl Questions {
+    pub fn in_namespaces(resource: Resource, verbs: &[&'static str], namespaces: &[&str]) -> Self {
+        let places = namespaces.iter().map(|&it| (it.into(), String::new())).collect();
+        Self { resource, verbs: verbs.into(), places }
+    }
+
+    pub fn of_object(resource: Resource, verbs: &[&'static str], namespace: &str, name: &str) -> Self {
+        Self { resource, verbs: verbs.into(), places: ["", name].map(|name| (namespace.into(), name.into())).into() }
+    }
+}
+
+/// A caller, with what it has shown.
+#[derive(Clone)]
+pub struct Asker {
+    pub caller: Caller,
+    pub credential: Credential,
+}
+
+/// A permit that the ledger does not have, as when that is full. It is checked like the others while its watch is open,
+/// and allows no other request.
+pub struct WatchPermit {
+    permit: Permit,
+    pub withdrawn: CancellationToken,
+}
+
+/// Why a request is allowed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Allowed {
+    ByPermit,
+    ByReview,
+}
+
+#[derive(Clone)]
+pub struct Authorizer {
+    pub upstream: Upstream,
+    pub permits: Arc<Persisted<Permits>>,
+    /// What the apiserver has answered only in part. It is asked again at the next recheck.
+    unfinished: Arc<Mutex<Vec<(Caller, Questions)>>>,
+    /// The limit on open watches bounds these.
+    watch_permits: Arc<Mutex<Vec<Weak<WatchPermit>>>>,
+}
+
+impl Authorizer {
+    /// Opens the ledger of permits.
+    pub fn open(data: &DataDir, upstream: Upstream) -> anyhow::Result<Self> {
+        Ok(Self {
+            upstream,
+            permits: Persisted::open(data)?,
+            unfinished: Arc::default(),
+            watch_permits: Arc::default(),
+        })
+    }
+
+    /// What a caller's permits allow on a resource, in any group.
+    pub fn rights_of(&self, caller: &Caller, plural: &str) -> Vec<Attributes> {
+        let permits = self.permits.read();
+        permits.of(caller).map(|permit| &permit.attributes).filter(|it| it.resource == plural).cloned().collect()
+    }
+
+    pub fn allows(&self, caller: &Caller, attributes: &Attributes) -> bool {
+        self.permits.read().allows(caller, attributes)
+    }
+
+    /// A permit spares the link. On a first yes it learns of the other `verbs` too: a program that has only ever
+    /// stood by must be able to take over offline.
+    pub async fn authorize(
+        &self,
+        asker: &Asker,
+        attributes: &Attributes,
+        verbs: &'static [&str],
+    ) -> Result<Allowed, Reply> {
+        if self.allows(&asker.caller, attributes) {
+            return Ok(Allowed::ByPermit);
+        }
+        let Attributes { verb, group, version, resource, namespace, name, .. } = attributes;
+        let resource = Resource::new(group, version, resource);
+        match review::review(&self.upstream, &asker.credential, attributes).await {
+            Ok(true) => {}
+            Ok(false) => {
+                let why = format!("is forbidden: the cluster does not let this caller {verb} it in {namespace:?}");
+                return Err(Status::about(&resource, name, 403, "Forbidden", &why).into());
+            }
+            Err(why) if why.is_answer() => return Err(why.into_reply()),
+            Err(why) => {
+                let lack = format!(
+                    "this caller was not allowed to {verb} {resource} in {namespace:?} through this edge before"
+                );
+                return Err(why.explain(lack));
+            }
+        }
+        let questions = Questions::of_object(resource, verbs, namespace, name);
+        let (authorizer, asker) = (self.clone(), asker.clone());
+        // On a slow link the client may give up first, and its next try should not start anew.
+        let _ = tokio::spawn(async move { authorizer.learn(&asker, &questions).await }).await;
+        Ok(Allowed::ByReview)
+    }
+
+    /// For a watch that a review has allowed. `None` if the ledger has a permit for it by now.
+    pub fn permit_for_watch(&self, caller: &Caller, attributes: &Attributes) -> Option<Arc<WatchPermit>> {
+        if self.allows(caller, attributes) {
+            return None;
+        }
+        let permit = Permit::new(caller, attributes.clone());
+        let held = Arc::new(WatchPermit { permit, withdrawn: CancellationToken::new() });
+        let mut all = self.watch_permits.lock();
+        all.retain(|it| it.strong_count() > 0);
+        all.push(Arc::downgrade(&held));
+        Some(held)
+    }
+
+    fn watch_permits(&self) -> Vec<Arc<WatchPermit>> {
+        self.watch_permits.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Asks the apiserver, and keeps each yes. With no room for one it asks nothing, since a request may be waiting.
+    pub async fn learn(&self, asker: &Asker, questions: &Questions) -> Result<(), Failure> {
+        if self.permits.read().is_full() {
+            return Ok(());
+        }
+        let Questions { resource, verbs, places } = questions;
+        let widest = async |verb: &&str| {
+            let mut verdicts: Vec<(Permit, bool)> = Vec::new();
+            for (namespace, name) in places {
+                let permit = Permit::new(&asker.caller, Attributes::new(verb, resource, namespace, name));
+                if verdicts.last().is_none_or(|(last, is_allowed)| !is_allowed && *last != permit) {
+                    verdicts.push((permit.clone(), self.review(&permit, &asker.credential).await?));
+                }
+            }
+            Ok(verdicts)
+        };
+        let found: Vec<Result<_, Failure>> = join_all(verbs.iter().map(widest)).await;
+        self.note(found.iter().flatten().flatten().cloned().collect()).await;
+        found.into_iter().try_for_each(|verdicts| verdicts.map(drop)).inspect_err(|_| {
+            let (mut unfinished, this) = (self.unfinished.lock(), (asker.caller.clone(), questions.clone()));
+            if unfinished.len() < MAX_UNFINISHED && !unfinished.contains(&this) {
+                unfinished.push(this);
+            }
+        })
+    }
+
+    /// The apiserver has refused what the permits allow. That may have been for another reason than RBAC.
+    pub async fn doubt(&self, asker: &Asker, attributes: &Attributes) {
+        let covers = |permit: &&Permit| permit.attributes.covers(attributes);
+        let doubted: Vec<_> = self.permits.read().of(&asker.caller).filter(covers).cloned().collect();
+        for permit in doubted {
+            if self.review(&permit, &asker.credential).await == Ok(false) {
+                self.note(vec![(permit, false)]).await;
+            }
+        }
+    }
+
+    async fn review(&self, permit: &Permit, credential: &Credential) -> Result<bool, Failure> {
+        let is_held = self.permits.read().all().contains(permit);
+        review::review_of(&self.upstream, credential, &permit.attributes, is_held).await
+    }
+
+    /// Resolves once the verdicts are on disk, or have failed to get there.
+    pub async fn note(&self, verdicts: Vec<(Permit, bool)>) {
+        let _ = self.permits.change(Unwritten::Holds, |permits| Ok((permits.note(verdicts), ()))).await;
+        // The file may allow what has been withdrawn, and removing it takes no room.
+        self.permits.discard_outdated_file(Permits::entries).await;
+    }
+
+    /// Gives the callers that have lost a permit. They come in a random order, so that short connections reach all.
+    pub async fn recheck(&self, how: impl Fn(&Permit) -> Recheck) -> Vec<Caller> {
+        let mut by_caller = BTreeMap::<_, Vec<_>>::new();
+        let mut all = self.permits.read().all().clone();
+        all.extend(self.watch_permits().iter().map(|it| it.permit.clone()));
+        for permit in all {
+            by_caller.entry(permit.caller()).or_default().push((permit.clone(), how(&permit)));
+        }
+        let mut by_caller = Vec::from_iter(by_caller);
+        fastrand::shuffle(&mut by_caller);
+        let checks = futures::stream::iter(by_caller).map(|(caller, permits)| self.recheck_caller(caller, permits));
+        let losers: Vec<_> = checks.buffer_unordered(CALLERS_AT_ONCE).collect().await;
+        // What could not be written gets another try.
+        self.note(Vec::new()).await;
+        self.finish_questions().await;
+        losers.into_iter().flatten().collect()
+    }
+
+    async fn recheck_caller(&self, caller: Caller, mut permits: Vec<(Permit, Recheck)>) -> Option<Caller> {
+        fastrand::shuffle(&mut permits);
+        let (mut sampled, mut has_lost) = (BTreeSet::new(), false);
+        for (permit, how) in permits {
+            let is_spared = match how {
+                Recheck::Always => false,
+                Recheck::BySample => !sampled.insert(permit.attributes.namespace.clone()) && !has_lost,
+                Recheck::NotNow => true,
+            };
+            let has_token = self.upstream.replica.catalog().credential(&caller).is_some();
+            if !(is_spared && has_token)
+                && review::recheck(&self.upstream, &caller, &permit.attributes).await == Ok(false)
+            {
+                self.watch_permits().iter().filter(|it| it.permit == permit).for_each(|it| it.withdrawn.cancel());
+                self.note(vec![(permit, false)]).await;
+                has_lost = true;
+            }
+        }
+        has_lost.then_some(caller)
+    }
+
+    /// Each stays on the list until it has been tried, since the connection may end first.
+    async fn finish_questions(&self) {
+        let unfinished = self.unfinished.lock().clone();
+        for this @ (caller, questions) in &unfinished {
+            if let Some(credential) = self.upstream.replica.catalog().credential(caller)
+                && self.learn(&Asker { caller: caller.clone(), credential }, questions).await.is_err()
+            {
+                continue;
+            }
+            self.unfinished.lock().retain(|other| other != this);
+        }
+    }
+}

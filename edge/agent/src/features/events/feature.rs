@@ -1,0 +1,102 @@
+//! What waiting Events hand the agent.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use holdfast_common::metrics::add;
+use holdfast_proto::wire::Failure;
+use holdfast_replica::auth::Caller;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use super::group::Group;
+use super::recent::Recent;
+use super::sender::EventSender;
+use super::write::Write;
+use super::{Events, reads, shown};
+use crate::api::{ApiRequest, Feature, Handled, forward};
+use crate::authz::{Asker, Attributes, Permit, PermitUser, Recheck};
+use crate::features::Context;
+use crate::ledger::Persisted;
+use crate::serve::server::Server;
+use crate::status::Status;
+
+const PLURAL: &str = "events";
+
+/// Opens the ledger of waiting Events, and starts their delivery.
+pub fn start(context: &mut Context<'_>) -> anyhow::Result<Arc<dyn Feature>> {
+    let events = Arc::new(Events {
+        authorizer: context.authorizer.clone(),
+        queue: Persisted::open(context.data)?,
+        recent: Mutex::default(),
+        room_to_show: Semaphore::new(shown::ROOM).into(),
+        waiting: add(context.metrics, "events_waiting", "Events that wait for the link"),
+        dropped: add(context.metrics, "events_dropped", "Events that will never arrive, by reason"),
+    });
+    context.tasks.spawn("deliver Events", events.clone(), |events| EventSender::run(events.clone()).boxed());
+    Ok(events)
+}
+
+impl Feature for Events {
+    fn handle<'a>(&'a self, server: &'a Arc<Server>, request: &'a ApiRequest<'a>) -> BoxFuture<'a, Handled> {
+        if let Some(path) = request.info.read()
+            && let Some(group) = Group::of(&path.resource)
+        {
+            return reads::answer(server, self, request, path, group).boxed();
+        }
+        let Some(write) = Write::recognize(request) else { return futures::future::ok(None).boxed() };
+        self.write(server, write, request.wire.clone()).map(|answer| Ok(Some(forward::respond(answer?)))).boxed()
+    }
+
+    fn add_rights(&self, caller: &Caller, rights: &mut Vec<Attributes>) {
+        let list = |group: Group, namespace: &str| Attributes::new("list", &group.resource(), namespace, "");
+        rights.extend(self.authorizer.rights_of(caller, PLURAL));
+        rights.extend((*caller == Caller::Kubelet).then(|| list(Group::Core, "")));
+        // Both groups have the same Events, and those that wait are shown in either.
+        let of_core = rights.iter().filter(|right| **right == list(Group::Core, &right.namespace));
+        let of_other_group: Vec<_> = of_core.map(|right| list(Group::Events, &right.namespace)).collect();
+        rights.extend(of_other_group);
+    }
+
+    fn add_status<'a>(&'a self, status: &'a mut Status) -> BoxFuture<'a, ()> {
+        async { status.events = self.status() }.boxed()
+    }
+
+    fn update_metrics(&self) {
+        let status = self.status();
+        self.waiting.set(status.waiting as i64);
+        // They are counted on disk, so they outlast a restart.
+        for (reason, count) in [("overflow", status.overflowed), ("refused", status.refused)] {
+            self.dropped.get_or_create(&[("reason", reason)]).inner().store(count, Ordering::Relaxed);
+        }
+    }
+
+    fn as_permit_user(self: Arc<Self>) -> Option<Arc<dyn PermitUser>> {
+        Some(self)
+    }
+
+    fn erase(&self) -> BoxFuture<'_, ()> {
+        *self.recent.lock() = Recent::default();
+        self.queue.erase().boxed()
+    }
+}
+
+impl PermitUser for Events {
+    fn prefetch<'a>(&'a self, asker: &'a Asker, namespace: &'a str) -> BoxFuture<'a, Result<(), Failure>> {
+        self.learn_of(asker, namespace).boxed()
+    }
+
+    /// A review crosses the link and is shared with no other edge, so the many permits to write Events are spared. The
+    /// cluster judges each Event anyway.
+    fn how_to_recheck(&self, permit: &Permit) -> Option<Recheck> {
+        let is_write = permit.attributes.resource == PLURAL && permit.attributes.verb != "list";
+        is_write.then(|| match permit.caller() {
+            // The Node authorizer never changes its mind, and most edges write no Event themselves.
+            Caller::Kubelet => Recheck::NotNow,
+            Caller::Edge if !self.recent.lock().has_writer(&Caller::Edge) => Recheck::NotNow,
+            _ => Recheck::BySample,
+        })
+    }
+}

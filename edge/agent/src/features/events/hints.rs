@@ -1,0 +1,81 @@
+//! What the edge has last done with Events that are not in its queue. A writer may send such an Event again, and a hint
+//! then keeps it from being counted twice or not at all. Hints are on disk, since a writer outlives a restart of the edge.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use prost::Message;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::ledger::Entry;
+
+/// The key of an entry, which is followed by its place. This is a file format.
+pub const HINT: &str = "hint/";
+/// A writer tries again within seconds, and at most 256 requests are under way.
+const PLACES: u64 = 1024;
+
+#[derive(Clone, Copy)]
+pub enum Hint {
+    /// It was sent, so the cluster may have it. It takes no part in folding.
+    Sent = 0,
+    /// A patch of it got 404 from the edge. The cluster may have it, and would refuse the create that follows.
+    AskedFor = 1,
+}
+
+/// This is a file format.
+#[derive(Clone, Copy, Message)]
+pub struct Noted {
+    /// Higher for a later hint.
+    #[prost(uint64, tag = "3")]
+    number: u64,
+    #[prost(fixed64, tag = "4")]
+    hash: u64,
+}
+
+impl Noted {
+    fn key(self) -> String {
+        format!("{HINT}{}", self.number % PLACES)
+    }
+
+    pub fn entry(self) -> Entry {
+        Entry::set(self.key(), self.encode_to_vec())
+    }
+
+    pub fn removal(self) -> Entry {
+        Entry::remove(self.key())
+    }
+}
+
+/// A new hint takes the place of the oldest.
+#[derive(Default)]
+pub struct Hints {
+    hashes: BTreeMap<u64, u64>,
+    next: u64,
+}
+
+fn hash(hint: Hint, namespace: &str, name: &str) -> u64 {
+    xxh3_64(format!("{}/{namespace}/{name}", hint as u8).as_bytes())
+}
+
+impl Hints {
+    pub fn enter(&mut self, place: &str, value: Option<Bytes>) {
+        let Ok(place) = place.parse() else { return };
+        match value.and_then(|value| Noted::decode(value).ok()) {
+            Some(Noted { number, hash }) => {
+                self.hashes.insert(place, hash);
+                self.next = self.next.max(number + 1);
+            }
+            None => _ = self.hashes.remove(&place),
+        }
+    }
+
+    pub fn has(&self, hint: Hint, namespace: &str, name: &str) -> bool {
+        let wanted = hash(hint, namespace, name);
+        self.hashes.values().any(|&it| it == wanted)
+    }
+
+    /// It counts once its entry is made.
+    pub fn note(&self, hint: Hint, namespace: &str, name: &str) -> Noted {
+        Noted { number: self.next, hash: hash(hint, namespace, name) }
+    }
+}

@@ -1,0 +1,19 @@
+//! Holdfast's edge agent: the Kubernetes API from a local replica, connected or not.
+
+mod api;
+mod authz;
+mod controller;
+pub mod data_dir;
+pub mod features;
+pub mod host_api;
+mod ledger;
+pub mod link;
+mod metrics;
+pub mod node;
+mod objects;
+pub mod pin;
+pub mod run;
+pub mod serve;
+pub mod status;
+
+pub use self::link::reconnect_pauses;

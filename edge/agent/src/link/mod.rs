@@ -1,0 +1,175 @@
+//! The link: all networking to the cloud. [`Dialer`] keeps a connection up, and [`Link`] is how others use it.
+
+mod dial;
+mod dialer;
+mod echoes;
+mod forward;
+mod keepalive;
+mod membership;
+mod preflight;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_common::connection::{Sender, Traffic};
+use holdfast_common::mux::Numbers;
+use holdfast_proto::wire::{Body, Welcome};
+use holdfast_replica::handle::unix_time;
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+pub use self::dial::Address;
+pub use self::dialer::{Dialer, Tunnels, reconnect_pauses};
+use self::echoes::Echoes;
+pub use self::forward::Forwarded;
+use self::keepalive::{Keepalive, PROBE_INTERVAL};
+pub use self::membership::{Enrolment, Membership, TokenSource};
+pub use self::preflight::{PreflightClient, Refused};
+
+/// With nothing received for this long while a read waits, the link counts as down.
+pub const SILENCE: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+enum Phase {
+    Down(Arc<str>),
+    Up(Sender),
+}
+
+#[derive(Clone)]
+struct State {
+    phase: Phase,
+    /// Unix time.
+    since: u64,
+}
+
+/// What the hub has said in its Welcome.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Terms {
+    /// Where its tunnel is, if it has one.
+    pub tunnel: Option<SocketAddr>,
+    /// How often what a caller was allowed is to be checked again.
+    pub recheck_interval: Duration,
+}
+
+impl Terms {
+    fn of(welcome: &Welcome) -> Self {
+        let seconds = welcome.recheck_seconds.clamp(1, 600);
+        Self { tunnel: welcome.tunnel_address.parse().ok(), recheck_interval: Duration::from_secs(seconds.into()) }
+    }
+}
+
+struct Shared {
+    /// `None` while there is no connection.
+    terms: watch::Sender<Option<Terms>>,
+    state: watch::Sender<State>,
+    keepalive: Mutex<Keepalive>,
+    echoes: Mutex<Echoes>,
+    numbers: Numbers,
+    traffic: Traffic,
+    connections: Counter,
+}
+
+#[derive(Clone)]
+pub struct Link(Arc<Shared>);
+
+impl Link {
+    /// `numbers` are shared with all else that opens streams on it.
+    pub fn new(numbers: Numbers, traffic: Traffic, connections: Counter) -> Self {
+        let state =
+            watch::Sender::new(State { phase: Phase::Down("it is being connected".into()), since: unix_time() });
+        let keepalive = Mutex::new(Keepalive::new(Instant::now()));
+        let (terms, echoes) = Default::default();
+        Self(Arc::new(Shared { terms, state, keepalive, echoes, numbers, traffic, connections }))
+    }
+
+    fn connection(&self) -> Result<Sender, String> {
+        match &self.0.state.borrow().phase {
+            Phase::Down(why) => Err(format!("the link to the cloud is down: {why}")),
+            Phase::Up(connection) if self.0.keepalive.lock().is_silent => {
+                self.probe(connection);
+                Err("the link to the cloud has gone silent".into())
+            }
+            Phase::Up(connection) => Ok(connection.clone()),
+        }
+    }
+
+    /// Sends a frame that needs no answer. False if the link is down.
+    pub fn tell(&self, body: Body) -> bool {
+        self.connection().map(|connection| connection.post(0, body)).is_ok()
+    }
+
+    pub fn why_unusable(&self) -> Option<String> {
+        self.connection().err()
+    }
+
+    /// Whether there is a connection, and since which Unix time that has been so.
+    pub fn state(&self) -> (bool, u64) {
+        let state = self.0.state.borrow();
+        (matches!(state.phase, Phase::Up(_)), state.since)
+    }
+
+    /// Those of each connection, and `None` in between.
+    pub fn terms(&self) -> watch::Receiver<Option<Terms>> {
+        self.0.terms.subscribe()
+    }
+
+    /// Those of the present connection. `None` while there is none.
+    pub fn current_terms(&self) -> Option<Terms> {
+        *self.0.terms.borrow()
+    }
+
+    /// How many connections there have been. It tells one from the next.
+    pub fn connection_count(&self) -> u64 {
+        self.0.connections.get()
+    }
+
+    pub fn silent_for(&self) -> Duration {
+        self.0.keepalive.lock().heard.elapsed()
+    }
+
+    pub async fn established(&self) {
+        let _ = self.0.state.subscribe().wait_for(|state| matches!(state.phase, Phase::Up(_))).await;
+    }
+
+    /// Resolves, with the reason, once nothing has been received for `limit`. Meanwhile it pings, to tell a silent
+    /// link from a slow answer.
+    pub async fn silence(&self, limit: Duration) -> String {
+        let start = Instant::now();
+        loop {
+            let quiet = self.0.keepalive.lock().heard.max(start).elapsed();
+            if quiet >= limit {
+                if !std::mem::replace(&mut self.0.keepalive.lock().is_silent, true) {
+                    tracing::warn!("the link has gone silent");
+                }
+                return "the link to the cloud has gone silent".into();
+            }
+            if quiet >= PROBE_INTERVAL / 2
+                && let Ok(connection) = self.connection()
+            {
+                self.probe(&connection);
+            }
+            tokio::time::sleep((PROBE_INTERVAL / 2).min(limit - quiet)).await;
+        }
+    }
+
+    fn probe(&self, connection: &Sender) {
+        if self.0.keepalive.lock().probe(Instant::now()) {
+            connection.ping();
+        }
+    }
+
+    fn enter(&self, phase: Phase) {
+        if matches!(phase, Phase::Down(_)) {
+            self.0.terms.send_if_modified(|terms| terms.take().is_some());
+        }
+        self.0.state.send_modify(|state| {
+            if matches!(phase, Phase::Up(_)) != matches!(state.phase, Phase::Up(_)) {
+                state.since = unix_time();
+            }
+            state.phase = phase;
+        });
+    }
+}

@@ -1,0 +1,91 @@
+//! The edge's metrics.
+
+use std::path::PathBuf;
+
+use holdfast_common::connection::Traffic;
+use holdfast_common::metrics::{add, render, traffic};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+/// Where the answer to a read came from.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Replica,
+    /// The replica, without the cloud.
+    Offline,
+    Forwarded,
+    /// What this device alone has: local leases, and Events that wait.
+    Local,
+    /// Nowhere: it is an error of the edge's, or a rejection.
+    Refused,
+}
+
+pub struct Metrics {
+    pub traffic: Traffic,
+    pub connections: Counter,
+    reads: Family<[(&'static str, String); 2], Counter>,
+    link_up: Gauge,
+    subscriptions: Gauge,
+    replica_age: Gauge,
+    store_bytes: Gauge,
+    store_writable: Gauge,
+    store: PathBuf,
+    /// Features add their own to it.
+    pub registry: Registry,
+}
+
+/// What is true at the moment of a scrape.
+pub struct Levels {
+    pub link_up: bool,
+    pub subscriptions: usize,
+    pub replica_age: u64,
+    pub store_writable: bool,
+}
+
+impl Metrics {
+    pub fn new(store: PathBuf) -> Self {
+        let mut registry = Registry::with_prefix("holdfast_edge");
+        Self {
+            traffic: traffic(&mut registry),
+            connections: add(&mut registry, "connections", "Connections that the hub has accepted"),
+            reads: add(&mut registry, "reads", "Gets, lists and watches, by source and code"),
+            link_up: add(&mut registry, "link_up", "Whether the link is up"),
+            subscriptions: add(&mut registry, "subscriptions", "Subscriptions that can be served"),
+            replica_age: add(
+                &mut registry,
+                "replica_age_seconds",
+                "Since the oldest subscription was known to be current",
+            ),
+            store_bytes: add(&mut registry, "store_bytes", "The size of the store's files"),
+            store_writable: add(&mut registry, "store_writable", "Whether the store can be written"),
+            store,
+            registry,
+        }
+    }
+
+    pub fn count_read(&self, source: Source, code: http::StatusCode) {
+        let source = match source {
+            Source::Replica => "replica",
+            Source::Offline => "offline",
+            Source::Forwarded => "forwarded",
+            Source::Local => "local",
+            Source::Refused => "refused",
+        };
+        self.reads.get_or_create(&[("source", source.into()), ("code", code.as_str().into())]).inc();
+    }
+
+    pub fn store_bytes(&self) -> u64 {
+        holdfast_replica::store::size(&self.store)
+    }
+
+    pub fn render(&self, levels: Levels) -> String {
+        self.link_up.set(levels.link_up.into());
+        self.subscriptions.set(levels.subscriptions as i64);
+        self.replica_age.set(levels.replica_age as i64);
+        self.store_bytes.set(self.store_bytes() as i64);
+        self.store_writable.set(levels.store_writable.into());
+        render(&self.registry)
+    }
+}

@@ -1,0 +1,199 @@
+//! Makes a new plan whenever the kubelet or the replica has news, and gives it to the engine.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use holdfast_replica::input::Command;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::inputs::Inputs;
+use super::plan::Plan;
+use super::pod::Pod;
+use super::service::Surroundings;
+use super::statuses::{Gets, Patch, Statuses};
+use crate::controller::{Action, Controller, Trigger, on_change};
+use crate::data_dir::DataDir;
+use crate::node::certificates::ServerCertificate;
+use crate::node::progress::Reported;
+use crate::node::stored;
+use crate::serve::upstream::Upstream;
+
+/// It is apart from the replica, since the cloud cannot send it again.
+pub const FILE: &str = "pod-status.json";
+const REVIEW_INTERVAL: Duration = Duration::from_secs(10);
+const MAX_COMPLAINTS: usize = 256;
+
+/// What the follower is told. Each is answered once it has had its effect.
+pub enum News {
+    /// The kubelet has patched a pod's status. `shown` is what its last get gave, and when.
+    Patched { patch: Box<Patch>, shown: Option<Box<(Pod, Instant)>> },
+    /// The edge is revoked, and local status is to be erased.
+    Revoked,
+}
+
+/// The follower's end of the queue of news.
+pub struct Inbox {
+    pub news: mpsc::Receiver<(News, oneshot::Sender<()>)>,
+    /// Changes after each that is sent.
+    pub arrivals: watch::Receiver<()>,
+}
+
+pub struct Follower {
+    upstream: Upstream,
+    data: DataDir,
+    node_name: String,
+    api: SocketAddr,
+    certificate: Arc<ServerCertificate>,
+    inbox: Inbox,
+    /// The reader's thread updates them while the follower waits.
+    inputs: Arc<Mutex<Inputs>>,
+    statuses: Statuses,
+    pub reported: watch::Sender<Reported>,
+    /// What the engine has.
+    plan: Option<Arc<Plan>>,
+    /// What has been logged. The kubelet repeats a patch for as long as the link is down.
+    complaints: BTreeSet<String>,
+}
+
+impl Controller for Follower {
+    const NAME: &str = "keep the local view";
+
+    fn triggers(&self) -> Vec<Trigger> {
+        vec![stored::on_change_of(&self.upstream.replica, Inputs::RESOURCES), on_change(self.inbox.arrivals.clone())]
+    }
+
+    async fn reconcile(&mut self) -> anyhow::Result<Action> {
+        let mut is_refreshed = false;
+        while let Ok((news, done)) = self.inbox.news.try_recv() {
+            match news {
+                News::Patched { patch, shown } => {
+                    if let Some(shown) = shown {
+                        let (pod, at) = *shown;
+                        self.statuses.note_shown(pod, at);
+                    }
+                    self.refresh(Some(&patch)).await;
+                    is_refreshed = true;
+                }
+                News::Revoked => self.erase().await,
+            }
+            let _ = done.send(());
+        }
+        if !is_refreshed {
+            self.refresh(None).await;
+        }
+        Ok(if self.statuses.is_waiting() { Action::Requeue(REVIEW_INTERVAL) } else { Action::AwaitChange })
+    }
+}
+
+impl Follower {
+    pub fn new(
+        upstream: Upstream,
+        data: DataDir,
+        node_name: &str,
+        certificate: Arc<ServerCertificate>,
+        inbox: Inbox,
+    ) -> Self {
+        let statuses = data.load_or_default(FILE, Statuses::from_file, "the kubelet will report its pods again");
+        Self {
+            upstream,
+            data,
+            node_name: node_name.into(),
+            api: certificate.address(),
+            certificate,
+            inbox,
+            inputs: Arc::new(Mutex::new(Inputs::new(node_name))),
+            reported: watch::Sender::new(statuses.reported()),
+            statuses,
+            plan: None,
+            complaints: BTreeSet::new(),
+        }
+    }
+
+    /// Resolves once readers see the result.
+    pub async fn refresh(&mut self, patch: Option<&Patch>) {
+        let (replica, inputs) = (self.upstream.replica.clone(), self.inputs.clone());
+        let is_stored = self.upstream.replica.read(move || inputs.lock().update(&replica).is_some()).await;
+        if let Some(patch) = patch {
+            self.apply(patch);
+        }
+        let plan = is_stored.then(|| Arc::new(self.make_plan()));
+        if let Some(file) = self.statuses.take_file() {
+            self.reported.send_replace(self.statuses.reported());
+            self.save(file).await;
+        }
+        // What is damaged is fetched again. Until then the last word on this node's pods is better than the cluster's.
+        let is_awaited = !is_stored && self.inputs.lock().are_granted(&self.upstream.replica.catalog());
+        if !is_awaited && (plan.is_none() || plan != self.plan) {
+            self.plan = plan.clone();
+            self.upstream.replica.carry_out(Command::Derive(plan.map(|plan| plan as _))).await;
+        }
+    }
+
+    fn apply(&mut self, patch: &Patch) {
+        let Upstream { replica, link } = &self.upstream;
+        let gets = if replica.catalog().fault.is_some() && link.why_unusable().is_none() {
+            Gets::Forwarded
+        } else {
+            Gets::Stored
+        };
+        let applied = self.statuses.apply(patch, &self.inputs.lock().pods, gets, Instant::now());
+        if let Err(why) = applied {
+            let Patch { namespace, name, .. } = patch;
+            self.complain(format!(
+                "the kubelet's patch of the pod {namespace}/{name} is left out of the local view: {why}"
+            ));
+        }
+    }
+
+    fn make_plan(&mut self) -> Plan {
+        let inputs = self.inputs.lock();
+        let is_current = inputs.are_pods_current && self.upstream.link.why_unusable().is_none();
+        self.statuses.review(&inputs.pods, is_current, Instant::now());
+        // Before any slice leads there.
+        self.certificate.cover(&inputs.cluster_ips);
+
+        let minor_version = self.upstream.replica.catalog().discovery.minor_version.unwrap_or(u32::MAX);
+        let around = Surroundings { node_name: &self.node_name, zone: inputs.zone.as_deref(), minor_version };
+        let pods: Vec<_> = inputs.pods.iter().map(|pod| (pod, self.statuses.of(pod))).collect();
+        let endpoints = inputs.services.selecting.iter().map(|(group, service)| {
+            let selected = pods.iter().filter(|(pod, _)| service.selects(pod));
+            (group.clone(), selected.flat_map(|(pod, status)| service.endpoints(pod, status, &around)).collect())
+        });
+        let running = pods.iter().filter(|(_, status)| !status.has_ended).map(|(pod, _)| pod.uid.clone());
+        Plan {
+            node_name: self.node_name.clone(),
+            api: self.api,
+            endpoints: endpoints.collect(),
+            running: running.collect(),
+        }
+    }
+
+    async fn save(&mut self, file: Vec<u8>) {
+        let data = self.data.clone();
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || data.write(FILE, &file)).await {
+            self.statuses.note_unsaved();
+            self.complain(format!("the pods' local status will not outlast a restart: {}", error.root_cause()));
+        }
+    }
+
+    async fn erase(&mut self) {
+        *self.inputs.lock() = Inputs::new(&self.node_name);
+        self.statuses = Statuses::default();
+        self.reported.send_replace(self.statuses.reported());
+        let data = self.data.clone();
+        let _ = tokio::task::spawn_blocking(move || data.erase(FILE)).await;
+    }
+
+    fn complain(&mut self, text: String) {
+        if self.complaints.len() >= MAX_COMPLAINTS {
+            self.complaints.clear();
+        }
+        let text = holdfast_common::process::one_line(&format!("{text:.600}"));
+        if self.complaints.insert(text.clone()) {
+            tracing::warn!("{text}");
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! What the replica holds of the things that a plan is made of.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::wire::Verb;
+use holdfast_replica::auth::Caller;
+use holdfast_replica::reading::cursor::Cursor;
+use holdfast_replica::{Catalog, Replica};
+
+use super::pod::{Pod, items};
+use super::services::Services;
+use crate::node::stored;
+
+const ZONE: &str = "topology.kubernetes.io/zone";
+
+pub struct Inputs {
+    pub pods: Vec<Pod>,
+    /// Whether `pods` follow the cluster, given a link that works.
+    pub are_pods_current: bool,
+    pub services: Services,
+    pub zone: Option<String>,
+    /// Those of `default/kubernetes`.
+    pub cluster_ips: Vec<IpAddr>,
+    node_name: String,
+    /// Of the subscription that `pods` were read from.
+    pods_digest: Option<u64>,
+}
+
+impl Inputs {
+    /// What [`Inputs::update`] goes by.
+    pub const RESOURCES: &[&str] = &["pods", "services", "nodes"];
+
+    pub fn new(node_name: &str) -> Self {
+        let (pods, are_pods_current, services, zone, cluster_ips, pods_digest) = Default::default();
+        Self { pods, are_pods_current, services, zone, cluster_ips, node_name: node_name.into(), pods_digest }
+    }
+
+    /// Whether the kubelet may read its pods, whatever is stored of them.
+    pub fn are_granted(&self, catalog: &Catalog) -> bool {
+        catalog.allows(&Caller::Kubelet, Verb::List, &stored::pods_of(&self.node_name))
+    }
+
+    /// `None` if the pods or the Services are not stored. It waits for the disk.
+    pub fn update(&mut self, replica: &Replica) -> Option<()> {
+        let pods = stored::open(replica, Verb::List, stored::pods_of(&self.node_name).into())?;
+        self.are_pods_current = pods.subscription.is_current();
+        if self.pods_digest != Some(pods.subscription.head.digest) {
+            let mut parsed = Vec::new();
+            let read = stored::each(&pods, |json| Pod::parse(json).map(|pod| parsed.push(pod)));
+            read.inspect_err(|error| replica.report(pods.subscription.id, error)).ok()?;
+            (self.pods, self.pods_digest) = (parsed, Some(pods.subscription.head.digest));
+        }
+
+        let services = stored::open(replica, Verb::List, stored::core("services").into());
+        let node = stored::open(replica, Verb::Get, stored::core("nodes").named(&self.node_name).into());
+        let node = node.as_ref().and_then(stored::object).unwrap_or_default();
+        self.zone = node["metadata"]["labels"][ZONE].as_str().filter(|zone| !zone.is_empty()).map(Into::into);
+
+        let (services, reader) = (services?, &replica.reader);
+        let api = Arc::new(Scope::all(services.scope.resource.clone(), Some("default")).named("kubernetes"));
+        let api =
+            stored::object(&Cursor::at_head(services.subscription.clone(), api, reader.clone())).unwrap_or_default();
+        self.cluster_ips = items(&api["spec"]["clusterIPs"]).filter_map(|it| it.as_str()?.parse().ok()).collect();
+        let id = services.subscription.id;
+        self.services.update(services, &self.pods, reader).inspect_err(|error| replica.report(id, error)).ok()
+    }
+}

@@ -1,0 +1,111 @@
+//! The local view: EndpointSlices that follow what the kubelet says of this node's pods.
+//!
+//! The kubelet's patches give local status (`statuses`). With the stored pods and Services (`inputs`) that gives this
+//! node's endpoints (`service`), and so a `plan`, by which the replica derives its view. `follower` drives it.
+
+mod follower;
+mod inputs;
+mod plan;
+mod pod;
+mod service;
+mod services;
+mod slice;
+mod status;
+mod statuses;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use holdfast_common::tasks::Tasks;
+use holdfast_proto::wire::Verb;
+use holdfast_replica::auth::Caller;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use self::follower::{FILE, Follower, Inbox, News};
+use self::pod::Pod;
+use self::statuses::Patch;
+use super::certificates::ServerCertificate;
+use super::progress::Reported;
+use super::required_reads::RequiredRead;
+use super::stored;
+use crate::api::ApiRequest;
+use crate::controller;
+use crate::data_dir::DataDir;
+use crate::serve::extension::Rewriter;
+use crate::serve::upstream::Upstream;
+
+const QUEUE: usize = 64;
+/// A slow disk holds up the kubelet's patch for no longer.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// The handle by which the kubelet's requests reach the local view.
+pub struct LocalView {
+    news: mpsc::Sender<(News, oneshot::Sender<()>)>,
+    arrivals: watch::Sender<()>,
+    /// What the kubelet's last get of a pod gave, and when. Its next patch is the difference from that.
+    shown: Mutex<Option<Box<(Pod, Instant)>>>,
+    pub reported: watch::Receiver<Reported>,
+}
+
+impl LocalView {
+    /// Starts the view. It resolves once the engine has its first plan, which must be before the link is up.
+    pub async fn start(
+        upstream: &Upstream,
+        data: DataDir,
+        node_name: &str,
+        certificate: Arc<ServerCertificate>,
+        tasks: &mut Tasks,
+    ) -> Self {
+        let (news, received) = mpsc::channel(QUEUE);
+        let arrivals = watch::Sender::new(());
+        let inbox = Inbox { news: received, arrivals: arrivals.subscribe() };
+        let mut follower = Follower::new(upstream.clone(), data, node_name, certificate, inbox);
+        follower.refresh(None).await;
+        let reported = follower.reported.subscribe();
+        controller::spawn(tasks, &upstream.link, follower);
+        Self { news, arrivals, shown: Mutex::default(), reported }
+    }
+
+    /// Resolves once the follower has acted on the news.
+    async fn tell(&self, news: News) {
+        let (done, is_done) = oneshot::channel();
+        let _ = self.news.send((news, done)).await;
+        self.arrivals.send_replace(());
+        let _ = is_done.await;
+    }
+
+    /// While the view is off, what the kubelet has said goes out of date unseen.
+    pub fn forget(data: &DataDir) {
+        data.erase(FILE);
+    }
+
+    /// For an edge that is revoked. Resolves once local status is gone, from the disk too.
+    pub async fn erase(&self) {
+        *self.shown.lock() = None;
+        self.tell(News::Revoked).await;
+    }
+
+    /// What must be followed for it, besides the Node and its pods. A kubelet may not list EndpointSlices.
+    pub fn needs() -> [RequiredRead; 2] {
+        [
+            RequiredRead { caller: Caller::Edge, verb: Verb::List, scope: plan::all_slices().into() },
+            RequiredRead { caller: Caller::Kubelet, verb: Verb::List, scope: stored::core("services").into() },
+        ]
+    }
+
+    /// Takes in the request if it is a patch of a pod's status. Resolves once readers see what follows from it.
+    pub async fn take_in(&self, request: &ApiRequest<'_>) {
+        let Some(patch) = Patch::recognize(&request.wire, request.info) else { return };
+        let news = News::Patched { patch: patch.into(), shown: self.shown.lock().take() };
+        let _ = tokio::time::timeout(PATIENCE, self.tell(news)).await;
+    }
+}
+
+/// For the kubelet's get of a pod, which it shows as it is.
+impl Rewriter for LocalView {
+    fn rewrite(&self, _: &str, json: &[u8]) -> Option<Vec<u8>> {
+        *self.shown.lock() = Some(Box::new((Pod::parse(json).ok()?, Instant::now())));
+        None
+    }
+}

@@ -1,0 +1,162 @@
+//! The local view as a pure function: the endpoints that this node is to have, put into the cluster's slices.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use holdfast_proto::api::object::Metadata;
+use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_replica::view::{Derivation, Derived, Group, Object};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::pod::{items, text};
+use super::service::Endpoint;
+use super::slice::Slice;
+
+const SERVICE_NAME: &str = "kubernetes.io/service-name";
+const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
+const CONTROLLER: &str = "endpointslice-controller.k8s.io";
+
+#[derive(PartialEq)]
+pub struct Plan {
+    pub node_name: String,
+    /// Of the TLS listener.
+    pub api: SocketAddr,
+    /// For each Service that selects a pod of this node, all of this node's.
+    pub endpoints: BTreeMap<Group, Vec<Endpoint>>,
+    /// The UIDs of this node's pods that have not ended.
+    pub running: BTreeSet<String>,
+}
+
+pub fn all_slices() -> Scope {
+    Scope::all(Resource::new("discovery.k8s.io", "v1", "endpointslices"), None)
+}
+
+fn api_service() -> Group {
+    Group { namespace: "default".into(), name: "kubernetes".into() }
+}
+
+/// All that says which group a slice is in.
+#[derive(Deserialize)]
+struct Outline {
+    metadata: Metadata,
+    endpoints: Option<Vec<Placed>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Placed {
+    node_name: Option<String>,
+}
+
+impl Derivation for Plan {
+    fn scope(&self) -> Arc<Scope> {
+        all_slices().into()
+    }
+
+    fn sought(&self) -> BTreeSet<Group> {
+        self.endpoints.keys().cloned().collect()
+    }
+
+    fn group_of(&self, json: &[u8]) -> Option<Group> {
+        let Outline { metadata: Metadata { namespace, mut labels, .. }, endpoints } =
+            serde_json::from_slice(json).ok()?;
+        let group = Group { namespace, name: labels.remove(SERVICE_NAME)? };
+        let is_managed = labels.get(MANAGED_BY).is_some_and(|manager| manager == CONTROLLER);
+        let names_node = endpoints.iter().flatten().any(|it| it.node_name.as_ref() == Some(&self.node_name));
+        (group == api_service() || (is_managed && (names_node || self.endpoints.contains_key(&group)))).then_some(group)
+    }
+
+    fn derive(&self, group: &Group, objects: &[Object<'_>]) -> Vec<Derived> {
+        let mut slices: Vec<_> = objects.iter().map(Slice::parse).collect();
+        match self.endpoints.get(group) {
+            _ if *group == api_service() => slices.iter_mut().for_each(|slice| self.point_at_edge(slice)),
+            Some(wanted) => self.place(wanted, &group.name, &mut slices),
+            // The Service may only be late, so its pods stay for as long as they run.
+            None => {
+                let stays = |it: &Value| !self.is_local(it) || self.running.contains(&text(&it["targetRef"]["uid"]));
+                slices.iter_mut().for_each(|slice| slice.endpoints.retain(stays));
+            }
+        }
+        slices.into_iter().map(Slice::finish).collect()
+    }
+
+    /// A pod that moves is in its new slice before it leaves the old one.
+    fn rank(&self, before: &[u8], after: &[u8]) -> i8 {
+        let [before, after] = [before, after].map(|json| {
+            let slice: Value = serde_json::from_slice(json).unwrap_or_default();
+            let local = items(&slice["endpoints"]).filter(|it| self.is_local(it));
+            local.map(|it| text(&it["targetRef"]["name"])).collect::<BTreeSet<_>>()
+        });
+        let (loses, gains) = (!before.is_subset(&after), !after.is_subset(&before));
+        i8::from(loses) - i8::from(gains)
+    }
+}
+
+impl Plan {
+    fn is_local(&self, endpoint: &Value) -> bool {
+        endpoint["nodeName"] == self.node_name
+    }
+
+    fn point_at_edge(&self, slice: &mut Slice) {
+        if slice.shape.address_type != if self.api.is_ipv4() { "IPv4" } else { "IPv6" } {
+            return;
+        }
+        slice.endpoints = vec![json!({ "addresses": [self.api.ip()], "conditions": { "ready": true } })];
+        for port in &mut slice.shape.ports {
+            port["port"] = self.api.port().into();
+        }
+    }
+
+    /// Makes `wanted` this node's endpoints. One that a slice has already stays where it is.
+    fn place(&self, wanted: &[Endpoint], service: &str, slices: &mut Vec<Slice>) {
+        let mut is_placed = vec![false; wanted.len()];
+        for Slice { shape, endpoints, .. } in slices.iter_mut() {
+            endpoints.retain_mut(|stored| {
+                if !self.is_local(stored) {
+                    return true;
+                }
+                let is_same = |it: &Endpoint| {
+                    it.json["targetRef"]["name"] == stored["targetRef"]["name"] && it.shape.is_like(shape)
+                };
+                let Some(index) = wanted.iter().position(is_same) else { return false };
+                is_placed[index] = true;
+                bring_up_to_date(stored, &wanted[index].json);
+                true
+            });
+        }
+        for (Endpoint { shape, json }, _) in wanted.iter().zip(is_placed).filter(|(_, is_placed)| !is_placed) {
+            let can_take = |it: &Slice| it.is_placeholder() && it.shape.address_type == shape.address_type;
+            let alike = slices.iter().position(|it| it.shape.is_like(shape));
+            let index = match (alike, slices.iter().position(can_take)) {
+                (Some(index), _) => index,
+                (None, Some(index)) => {
+                    slices[index].shape = shape.clone();
+                    index
+                }
+                (None, None) => {
+                    let Some(sibling) = slices.first().map(|it| it.sibling(service, shape, &self.node_name)) else {
+                        return;
+                    };
+                    slices.push(sibling);
+                    slices.len() - 1
+                }
+            };
+            slices[index].endpoints.push(json.clone());
+        }
+    }
+}
+
+/// Zones and hints are the cluster's business, and alone are no reason to differ from it.
+fn bring_up_to_date(stored: &mut Value, wanted: &Value) {
+    let agrees = |path: &&str| stored.pointer(path) == wanted.pointer(path);
+    if ["/addresses", "/conditions", "/hostname", "/targetRef/uid"].iter().all(agrees) {
+        return;
+    }
+    let hints = stored.get("hints").cloned().filter(|_| wanted["conditions"]["ready"] == true);
+    *stored = wanted.clone();
+    if let Some(hints) = hints {
+        stored["hints"] = hints;
+    }
+}

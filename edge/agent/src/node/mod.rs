@@ -1,0 +1,242 @@
+//! All that exists only for a kubelet. [`Node::build`] is the one way in: the rest of the edge knows its [`Parts`].
+
+mod certificates;
+mod console;
+mod host_sync;
+mod kubelet;
+mod local_view;
+mod needs;
+mod node_ip;
+mod offline_readiness;
+mod pod_dependencies;
+mod progress;
+mod readmission;
+mod required_reads;
+mod rewrite;
+mod stored;
+mod token_request;
+mod tunnel;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use holdfast_common::tasks::Tasks;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::wire::{Credential, Verb};
+use holdfast_replica::auth::Caller;
+use rustls::ServerConfig;
+use tokio::sync::broadcast;
+
+use self::certificates::Certificates;
+pub use self::certificates::{CA, as_kubelet, kubeconfig};
+use self::console::{Console, ConsoleAuthorizer};
+use self::host_sync::HostSync;
+use self::kubelet::Kubelet;
+use self::local_view::LocalView;
+use self::offline_readiness::OfflineReadiness;
+use self::pod_dependencies::PodDependencies;
+use self::readmission::Readmission;
+use self::required_reads::{RequiredRead, RequiredReadController};
+use self::rewrite::{LocalApi, ServicePort};
+use self::token_request::TokenRequest;
+pub use self::tunnel::Consent;
+use self::tunnel::{NodeStatusController, OwnAddresses};
+use crate::api::{ApiRequest, Feature, Handled, respond};
+use crate::data_dir::DataDir;
+use crate::host_api::{self, Host};
+use crate::link::Tunnels;
+use crate::serve::extension::{Extension, Rewriter};
+use crate::serve::replay::{Replay, Replays};
+use crate::serve::server::Server;
+use crate::serve::upstream::Upstream;
+use crate::{controller, status};
+
+/// All pods of a node can fail at once.
+const MAX_REPLAYS: usize = 256;
+
+pub struct Settings {
+    pub cluster_domain: String,
+    pub has_local_view: bool,
+    pub has_console: bool,
+    pub tunnel: Consent,
+    pub kubelet_port: u16,
+}
+
+pub struct Node {
+    upstream: Upstream,
+    kubelet: Arc<Kubelet>,
+    authorizer: Arc<ConsoleAuthorizer>,
+    local_api: Arc<LocalApi>,
+    own_addresses: Arc<OwnAddresses>,
+    local_view: Option<(Arc<LocalView>, Arc<ServicePort>)>,
+    offline_readiness: Arc<OfflineReadiness>,
+    /// For the kubelet's watches.
+    replays: broadcast::Sender<Replay>,
+}
+
+/// Stands in while no node runs, and erases the files that one has left.
+pub struct Leftovers(pub DataDir);
+
+impl Feature for Leftovers {
+    fn erase(&self) -> BoxFuture<'_, ()> {
+        async {
+            self.0.erase(console::PERMITS_FILE);
+            LocalView::forget(&self.0);
+        }
+        .boxed()
+    }
+}
+
+/// What the rest of the edge needs of a running node.
+pub struct Parts {
+    pub features: Vec<Arc<dyn Feature>>,
+    pub extension: Arc<dyn Extension>,
+    pub tunnels: Tunnels,
+    /// For the TLS listener.
+    pub tls: ServerConfig,
+}
+
+impl Node {
+    /// `address` is that of the TLS listener. It comes before the link is up, since the view must know of local status
+    /// when the cluster's news comes.
+    pub async fn build(
+        name: &str,
+        address: SocketAddr,
+        settings: &Settings,
+        upstream: Upstream,
+        data: &DataDir,
+        tasks: &mut Tasks,
+    ) -> anyhow::Result<Parts> {
+        let &Settings { ref cluster_domain, has_local_view, has_console, tunnel: consent, kubelet_port } = settings;
+        let Certificates { ca, server, certificate } = Certificates::ensure(data, address, cluster_domain)?;
+        let itself = stored::core("nodes").named(name);
+        let link = &upstream.link;
+        let itself = Arc::new(itself);
+        let mut needs = vec![RequiredRead { caller: Caller::Kubelet, verb: Verb::Get, scope: itself.clone() }];
+        controller::spawn(tasks, link, PodDependencies::new(name, upstream.replica.clone(), link.clone()));
+
+        let (mut local_view, mut reported) = (None, None);
+        if has_local_view {
+            let view = LocalView::start(&upstream, data.clone(), name, certificate, tasks).await;
+            needs.extend(LocalView::needs());
+            reported = Some(view.reported.clone());
+            local_view = Some((view.into(), ServicePort(address).into()));
+        } else {
+            LocalView::forget(data);
+        }
+        for read in needs {
+            controller::spawn(tasks, link, RequiredReadController::new(upstream.clone(), read));
+        }
+
+        let kubelet = Arc::new(Kubelet::new(kubelet_port, ca.clone())?);
+        let own_addresses = Arc::new(OwnAddresses::of(name));
+        let view = own_addresses.clone();
+        controller::spawn(
+            tasks,
+            link,
+            NodeStatusController {
+                upstream: upstream.clone(),
+                node: itself,
+                consent,
+                kubelet_port,
+                view,
+                answered: None,
+            },
+        );
+        let authorizer = Arc::new(ConsoleAuthorizer::new(upstream.clone(), data.clone(), name));
+        controller::spawn(tasks, link, authorizer.clone());
+
+        let host = Host::at(&data.path(host_api::SOCKET));
+        let replays = broadcast::Sender::new(MAX_REPLAYS);
+        if let Some(reported) = reported.clone() {
+            controller::spawn(tasks, link, Readmission::new(upstream.replica.clone(), name, reported, replays.clone()));
+        }
+        let host_sync = HostSync {
+            upstream: upstream.clone(),
+            host: host.clone(),
+            node_name: name.into(),
+            addresses: own_addresses.clone(),
+            reported: reported.clone(),
+            replays: replays.clone(),
+            state: Default::default(),
+        };
+        controller::spawn(tasks, link, host_sync);
+        let offline_readiness =
+            Arc::new(OfflineReadiness { upstream: upstream.clone(), host, node_name: name.into(), reported });
+        controller::spawn(tasks, link, offline_readiness::Reporter::new(offline_readiness.clone()));
+
+        let has_service_port = has_local_view && ServicePort(address).is_possible();
+        let local_api = Arc::new(LocalApi { address, ca_pem: ca.certificate_pem.clone(), has_service_port });
+        let mut features = Vec::<Arc<dyn Feature>>::new();
+        if has_console {
+            features.push(Arc::new(Console::new(name, kubelet.clone(), authorizer.clone())));
+        }
+        let tunnels = tunnel::acceptor(kubelet.clone(), consent);
+        let node = Arc::new(Self {
+            upstream,
+            kubelet,
+            authorizer,
+            local_api,
+            own_addresses,
+            local_view,
+            offline_readiness,
+            replays,
+        });
+        features.push(node.clone());
+        Ok(Parts { features, extension: node, tunnels, tls: server })
+    }
+}
+
+impl Extension for Node {
+    fn rewriter(&self, credential: &Credential, scope: &Scope) -> Option<Arc<dyn Rewriter>> {
+        let is_kubelet = *credential == Credential::KUBELET;
+        let is_get_of_pod = || scope.resource.is_core("pods") && scope.single().is_some();
+        match &self.local_view {
+            _ if scope.resource.is_core("nodes") => Some(self.own_addresses.clone()),
+            _ if is_kubelet && LocalApi::concerns(scope) => Some(self.local_api.clone()),
+            Some((view, _)) if is_kubelet && is_get_of_pod() => Some(view.clone()),
+            Some((_, port)) if port.concerns(scope) => Some(port.clone()),
+            _ => None,
+        }
+    }
+
+    fn replays(&self, credential: &Credential, scope: &Scope) -> Option<Replays> {
+        let is_replayed = scope.resource.is_core("pods") || scope.resource.is_core("nodes");
+        (*credential == Credential::KUBELET && is_replayed).then(|| self.replays.subscribe())
+    }
+}
+
+impl Feature for Node {
+    fn handle<'a>(&'a self, _: &'a Arc<Server>, request: &'a ApiRequest<'a>) -> BoxFuture<'a, Handled> {
+        async {
+            if let Some(reply) = self.kubelet.answer_review(request) {
+                return Ok(Some(respond::reply(reply)));
+            }
+            if let Some(token_request) = TokenRequest::recognize(request) {
+                return Ok(Some(respond::reply(token_request.answer(self.upstream.clone()).await)));
+            }
+            // A patch is forwarded all the same, whether or not that will work.
+            if let Some((view, _)) = &self.local_view {
+                view.take_in(request).await;
+            }
+            Ok(None)
+        }
+        .boxed()
+    }
+
+    fn add_status<'a>(&'a self, status: &'a mut status::Status) -> BoxFuture<'a, ()> {
+        async { status.node = self.offline_readiness.status().await }.boxed()
+    }
+
+    fn erase(&self) -> BoxFuture<'_, ()> {
+        async {
+            self.authorizer.clone().erase().await;
+            if let Some((view, _)) = &self.local_view {
+                view.erase().await;
+            }
+        }
+        .boxed()
+    }
+}

@@ -1,0 +1,101 @@
+//! Offline readiness: whether this node's pods would all start again if it rebooted now, without its link.
+
+mod affinity;
+mod health;
+mod lacks;
+mod survey;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_proto::wire::{self, Body};
+use holdfast_replica::auth::Caller;
+use tokio::sync::watch;
+
+use self::survey::Survey;
+use super::needs::{CLAIMS, VOLUMES};
+use super::progress::Reported;
+use super::stored;
+use crate::controller::{Action, Controller, Trigger, on_catalog, on_change, on_link};
+use crate::host_api::{Host, Request};
+use crate::serve::upstream::Upstream;
+use crate::status;
+
+/// What the verdict goes by.
+const RESOURCES: &[&str] = &["pods", "nodes", "services", "secrets", "configmaps", CLAIMS, VOLUMES];
+/// Nothing tells the agent of a change to the images or the disk.
+const LOOK_AGAIN: Duration = Duration::from_secs(30);
+
+pub struct OfflineReadiness {
+    pub upstream: Upstream,
+    pub host: Host,
+    pub node_name: String,
+    /// `None` without the local view, which keeps that.
+    pub reported: Option<watch::Receiver<Reported>>,
+}
+
+impl OfflineReadiness {
+    /// `None` on a device that has had no kubelet.
+    pub async fn status(&self) -> Option<status::Node> {
+        let replica = &self.upstream.replica;
+        let reported = self.reported.as_ref().map(|reported| reported.borrow().clone());
+        let has_grants = replica.catalog().has_grants(&Caller::Kubelet);
+        if !has_grants && reported.as_ref().is_none_or(Reported::is_empty) {
+            return None;
+        }
+        let pods = stored::own_pods(replica, &self.node_name).await;
+        let findings = self.host.call(&Request::Inspect(survey::inspection(pods.as_ref()))).await;
+        let survey = Survey { replica: replica.clone(), node_name: self.node_name.clone(), pods, reported, findings };
+        Some(replica.read(move || survey.verdict()).await)
+    }
+}
+
+/// Tells the hub the verdict on each connection, and whenever it changes.
+pub struct Reporter {
+    offline_readiness: Arc<OfflineReadiness>,
+    /// What the hub was last told, and on which connection.
+    told: Option<(wire::OfflineReadiness, u64)>,
+}
+
+impl Reporter {
+    pub fn new(offline_readiness: Arc<OfflineReadiness>) -> Self {
+        Self { offline_readiness, told: None }
+    }
+}
+
+impl Controller for Reporter {
+    const NAME: &str = "report the verdict on a reboot";
+    /// What a new pod needs arrives within moments, and is not worth two writes in the cluster.
+    const DEBOUNCE: Duration = Duration::from_secs(3);
+
+    fn triggers(&self) -> Vec<Trigger> {
+        let Upstream { replica, link } = &self.offline_readiness.upstream;
+        let tokens = on_catalog(replica, |catalog| catalog.issued.len());
+        let mut triggers = vec![stored::on_change_of(replica, RESOURCES), tokens, on_link(link)];
+        triggers.extend(self.offline_readiness.reported.clone().map(on_change));
+        triggers
+    }
+
+    async fn reconcile(&mut self) -> anyhow::Result<Action> {
+        let link = &self.offline_readiness.upstream.link;
+        if link.current_terms().is_none() {
+            return Ok(Action::AwaitChange);
+        }
+        if let Some(node) = self.offline_readiness.status().await {
+            let news = (to_wire(&node), link.connection_count());
+            if self.told.as_ref() != Some(&news) && link.tell(Body::OfflineReadiness(news.0.clone())) {
+                self.told = Some(news);
+            }
+        }
+        Ok(Action::Requeue(LOOK_AGAIN))
+    }
+}
+
+fn to_wire(node: &status::Node) -> wire::OfflineReadiness {
+    const NAMED: usize = 5;
+    let mut texts: Vec<_> = node.lacks.iter().take(NAMED).map(|lack| format!("{:.180}", lack.to_string())).collect();
+    texts.extend((node.lacks.len() > NAMED).then(|| format!("and {} more", node.lacks.len() - NAMED)));
+    // It has no figures, so that a disk which fills costs one write in the cluster.
+    let low_disk = node.disk.as_ref().map(|disk| if disk.is_low { disk.path.clone() } else { String::new() });
+    wire::OfflineReadiness { is_ready: node.offline_ready, lacks: texts.join("; "), low_disk }
+}

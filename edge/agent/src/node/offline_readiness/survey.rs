@@ -1,0 +1,184 @@
+//! Puts the verdict together, from the replica and from what the root helper has found. It waits for the disk.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use holdfast_proto::api::json;
+use holdfast_proto::api::object::Record;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::wire::Verb;
+use holdfast_replica::auth::Caller;
+use holdfast_replica::handle::unix_time;
+use holdfast_replica::{Catalog, Replica};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+use super::lacks::{Stock, Stored, lacks};
+use super::{affinity, health};
+use crate::host_api::{Disk, Findings, Inspection};
+use crate::node::needs::{self, CLAIMS, VOLUMES};
+use crate::node::progress::{Progress, Reported};
+use crate::node::rewrite::is_of_service_proxy;
+use crate::node::stored::{self, Pods};
+use crate::status::{self, Lack};
+
+/// From here on room is low. The helper has begun to remove unused images before.
+const LOW_PERCENT: u8 = 85;
+/// A boot writes a few megabytes before any pod runs.
+const MIN_FREE_BYTES: u64 = 32 << 20;
+
+pub struct Survey {
+    pub replica: Replica,
+    pub node_name: String,
+    /// `None` unless all are stored.
+    pub pods: Option<Pods>,
+    /// `None` without the local view, which keeps that.
+    pub reported: Option<Reported>,
+    pub findings: anyhow::Result<Findings>,
+}
+
+/// What the root helper must look for.
+pub fn inspection(pods: Option<&Pods>) -> Inspection {
+    let mut inspection = Inspection::default();
+    for pod in pods.into_iter().flat_map(Pods::parsed) {
+        inspection.images.extend(needs::images(&pod).map(|image| image.name.to_owned()));
+        inspection.paths.extend(needs::host_paths(&pod).map(Into::into));
+    }
+    inspection
+}
+
+/// Whether kube-proxy, or what takes its place, watches through this edge. One that goes past it fails offline.
+pub fn has_service_proxy(catalog: &Catalog) -> bool {
+    catalog.holds.any(is_of_service_proxy)
+}
+
+fn is_wanted(pod: &Value) -> bool {
+    pod["metadata"]["deletionTimestamp"].is_null() && !Progress::of(pod).has_ended()
+}
+
+/// Its controller, or for a ReplicaSet the Deployment, whose pods of all versions stand in for each other.
+fn workload(pod: &Value) -> Option<String> {
+    let owner = needs::controller(pod)?["name"].as_str()?;
+    let version = pod["metadata"]["labels"]["pod-template-hash"].as_str().unwrap_or_default();
+    Some(format!("{}/{}", pod["metadata"]["namespace"], owner.strip_suffix(version).unwrap_or(owner)))
+}
+
+impl Survey {
+    pub fn verdict(self) -> status::Node {
+        let catalog = self.replica.catalog();
+        let node = self.look_up(&stored::core("nodes").named(&self.node_name));
+        let disk = self.findings.as_ref().ok().and_then(|findings| findings.disk.as_ref());
+        let mut verdict = status::Node {
+            lacks: self.of_device(&node, &catalog).into_iter().map(|what| Lack { pod: None, what }).collect(),
+            is_from_kubelet: self.reported.is_some(),
+            has_service_proxy: has_service_proxy(&catalog),
+            disk: disk.map(|Disk { path, used_percent, free_bytes }| status::Disk {
+                path: path.display().to_string(),
+                used_percent: *used_percent,
+                free_bytes: *free_bytes,
+                is_low: *used_percent >= LOW_PERCENT,
+            }),
+            ..status::Node::default()
+        };
+        let node = if let Stored::Present(node) = node { node } else { Value::Null };
+        let pods = || self.pods.iter().flat_map(Pods::parsed);
+        let workloads: BTreeSet<_> = pods().filter(is_wanted).filter_map(|pod| workload(&pod)).collect();
+        for pod in pods() {
+            let [namespace, name] = ["namespace", "name"].map(|it| pod["metadata"][it].as_str().unwrap_or_default());
+            let name = format!("{namespace}/{name}");
+            let reported = self.reported.as_ref().and_then(|reported| reported.get(needs::uid(&pod)));
+            let progress = reported.cloned().unwrap_or_else(|| Progress::of(&pod));
+            let is_deleted = pod["metadata"]["deletionTimestamp"].is_string();
+
+            let is_replaced = workload(&pod).is_none_or(|workload| workloads.contains(&workload));
+            let found = if is_wanted(&pod) {
+                self.of_pod(&pod, &progress, &node, &catalog)
+            } else if !is_replaced && !is_deleted && progress.has_failed() && needs::always_restarts(&pod) {
+                ["it has failed, and none has come here in its place; delete it if none is to".into()].into()
+            } else {
+                BTreeSet::new()
+            };
+            verdict.lacks.extend(found.into_iter().map(|what| Lack { pod: Some(name.clone()), what }));
+            verdict.pods.push(status::Pod {
+                name,
+                ready: progress.ready(),
+                containers: needs::at(&pod, "spec.containers").len(),
+                restarts: progress.restarts(),
+                reason: if is_deleted { "Terminating".into() } else { progress.summary() },
+            });
+        }
+        status::Node { offline_ready: verdict.lacks.is_empty(), ..verdict }
+    }
+
+    /// What all pods would lack.
+    fn of_device(&self, node: &Stored, catalog: &Catalog) -> Vec<String> {
+        // The kubelet starts no container before it has listed them.
+        let mut services =
+            catalog.grants.keys().filter(|(caller, it)| *caller == Caller::Kubelet && it.resource.is_core("services"));
+        let has_services = services.any(|(_, scope)| catalog.covering(scope).any(|it| it.is_complete()));
+        let checks = [
+            (matches!(node, Stored::Unknown), "its Node is not stored"),
+            (matches!(node, Stored::Absent), "the cluster has no Node of its name"),
+            (!has_services, "the Services are not stored"),
+            (self.pods.is_none(), "its pods are not stored"),
+            (catalog.fault.is_some(), "its store cannot be written"),
+            (self.reported.is_none(), "the local view is off, so Services would lead to the pods' old addresses"),
+            (
+                !has_service_proxy(catalog),
+                "no kube-proxy watches through this edge; the chart has one, with kubeProxy.enabled",
+            ),
+        ];
+        let mut lacks: Vec<_> = checks.into_iter().filter(|(fails, _)| *fails).map(|(_, what)| what.into()).collect();
+        match &self.findings {
+            Ok(Findings { faults, disk, .. }) => {
+                let full = disk.iter().filter(|disk| disk.used_percent >= 100 || disk.free_bytes < MIN_FREE_BYTES);
+                lacks.extend(full.map(|disk| format!("the disk of {} is full", disk.path.display())));
+                lacks.extend(faults.iter().cloned());
+            }
+            Err(why) => lacks.push(format!("the edge cannot tell, since {why}")),
+        }
+        lacks
+    }
+
+    fn of_pod(&self, pod: &Value, progress: &Progress, node: &Value, catalog: &Catalog) -> BTreeSet<String> {
+        let (uid, unknown) = (needs::uid(pod), Findings::default());
+        let stock = Stock {
+            findings: self.findings.as_ref().unwrap_or(&unknown),
+            look_up: &|scope| self.look_up(scope),
+            keys: &|scope| self.keys(scope),
+            attached: &Vec::deserialize(&node["status"]["volumesInUse"]).unwrap_or_default(),
+            tokens: catalog.issued.values().filter(|issued| issued.pod == uid).count(),
+        };
+        let mut found =
+            if progress.has_ended() && !needs::always_restarts(pod) { BTreeSet::new() } else { lacks(pod, &stock) };
+        if !node.is_null() && !affinity::matches(pod, node) {
+            found.insert("its node selector or affinity no longer matches the Node".into());
+        }
+        if let Ok(findings) = &self.findings {
+            // The runtime knows a static pod by another UID than its mirror has.
+            let uid = pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].as_str().unwrap_or(uid);
+            found.extend(health::complaint(pod, progress, findings.running.get(uid), unix_time() as i64));
+        }
+        found
+    }
+
+    fn look_up(&self, scope: &Scope) -> Stored {
+        let Some(cursor) = stored::open(&self.replica, Verb::Get, scope.clone().into()) else { return Stored::Unknown };
+        match cursor.get() {
+            Ok(Some(_)) if [CLAIMS, VOLUMES, "nodes"].contains(&&*scope.resource.plural) => {
+                stored::object(&cursor).map_or(Stored::Unknown, Stored::Present)
+            }
+            Ok(Some(_)) => Stored::Present(Value::Null),
+            Ok(None) => Stored::Absent,
+            Err(_) => Stored::Unknown,
+        }
+    }
+
+    /// Those of a Secret or a ConfigMap, if it is stored.
+    fn keys(&self, scope: &Scope) -> Option<BTreeSet<String>> {
+        let record = stored::open(&self.replica, Verb::Get, scope.clone().into())?.find().ok()??;
+        let object = Record::split(&record).ok()?.json;
+        let members = |name| serde_json::from_slice::<BTreeMap<String, IgnoredAny>>(json::find(object, name)?).ok();
+        Some(["data", "binaryData"].into_iter().filter_map(members).flat_map(BTreeMap::into_keys).collect())
+    }
+}

@@ -1,0 +1,178 @@
+//! Keeps what this node's pods need to start, for as long as they exist, and forgets their tokens afterwards.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use holdfast_common::backoff::Backoff;
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::wire::{Credential, Verb};
+use holdfast_replica::auth::Caller;
+use holdfast_replica::input::{Ask, Command, Need, Outcome};
+use holdfast_replica::store::rows::SubscriptionId;
+use holdfast_replica::{Catalog, Replica};
+use serde_json::Value;
+
+use super::needs::{self, CLAIMS, VOLUMES};
+use super::stored;
+use crate::controller::{Action, Controller, Trigger, on_catalog};
+use crate::link::Link;
+
+/// The Node authorizer learns of a pod a moment after the edge does, so the first retry comes soon.
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+/// Also how often all is asked for again, so that none of it lapses.
+const LAST_RETRY: Duration = Duration::from_secs(600);
+const AT_ONCE: usize = 8;
+
+pub struct PodDependencies {
+    replica: Replica,
+    link: Link,
+    pods: Arc<Scope>,
+    /// The UIDs of the pods at the last look.
+    seen: BTreeSet<String>,
+    /// What could not be followed since the last retry.
+    failed: BTreeSet<Scope>,
+    backoff: Backoff,
+    /// When `failed` is to be tried again.
+    retry_at: Instant,
+}
+
+fn uid(pod: &Value) -> Option<String> {
+    pod["metadata"]["uid"].as_str().map(String::from)
+}
+
+impl Controller for PodDependencies {
+    const NAME: &str = "keep what the pods need";
+
+    fn triggers(&self) -> Vec<Trigger> {
+        let rights = |catalog: &Arc<Catalog>| {
+            let grants = catalog.grants.keys().filter(|(caller, _)| *caller == Caller::Kubelet);
+            (grants.count(), catalog.issued.len())
+        };
+        vec![stored::on_change_of(&self.replica, &["pods", CLAIMS, VOLUMES]), on_catalog(&self.replica, rights)]
+    }
+
+    /// It has a backoff of its own, since what fails for one pod must not hold up the next pod.
+    async fn reconcile(&mut self) -> anyhow::Result<Action> {
+        self.link.established().await;
+        let failed_before = self.failed.clone();
+        let is_retry = Instant::now() >= self.retry_at;
+        if is_retry {
+            self.failed.clear();
+        }
+        let catalog = self.replica.catalog();
+        // A device without a kubelet has no right to ask.
+        let has_kubelet = catalog.has_grants(&Caller::Kubelet) || !catalog.issued.is_empty();
+        drop(catalog);
+        if has_kubelet {
+            self.look().await;
+        }
+
+        if self.failed.is_empty() {
+            return Ok(Action::Requeue(LAST_RETRY));
+        }
+        let has_new_failure = !self.failed.is_subset(&failed_before);
+        if has_new_failure {
+            self.backoff.reset();
+        }
+        if has_new_failure || is_retry {
+            self.retry_at = Instant::now() + self.backoff.pause();
+        }
+        Ok(Action::Requeue(self.retry_at.saturating_duration_since(Instant::now())))
+    }
+}
+
+impl PodDependencies {
+    pub fn new(node_name: &str, replica: Replica, link: Link) -> Self {
+        Self {
+            replica,
+            link,
+            pods: stored::pods_of(node_name).into(),
+            seen: BTreeSet::new(),
+            failed: BTreeSet::new(),
+            backoff: Backoff::new(FIRST_RETRY, LAST_RETRY),
+            retry_at: Instant::now(),
+        }
+    }
+
+    async fn look(&mut self) {
+        self.hold(Verb::List, [(*self.pods).clone()].into()).await;
+        let (mut pods, mut wanted, mut themselves) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+        let summary = |pod: Value| (uid(&pod), needs::of(&pod), needs::itself(&pod));
+        let Some((listed, subscription)) = self.stored(Verb::List, self.pods.clone(), summary).await else { return };
+        for (uid, needs, itself) in listed {
+            themselves.extend(itself);
+            pods.extend(uid);
+            wanted.extend(needs);
+        }
+        if !pods.is_empty() {
+            // The kubelet reads some things, such as its CSINode, only when it starts.
+            let grants = self.replica.catalog().grants.clone();
+            grants.iter().filter(|((caller, _), _)| *caller == Caller::Kubelet).for_each(|(_, grant)| grant.read.set());
+        }
+        self.forget_tokens(pods, subscription).await;
+        // Pods name claims, claims name volumes, and volumes name Secrets.
+        for _ in 0..3 {
+            self.hold(Verb::Get, wanted.clone()).await;
+            for scope in std::mem::take(&mut wanted) {
+                if scope.resource.is_core(CLAIMS) || scope.resource.is_core(VOLUMES) {
+                    let found = self.stored(Verb::Get, scope.into(), |object| needs::of(&object)).await;
+                    wanted.extend(found.into_iter().flat_map(|(needs, _)| needs).flatten());
+                }
+            }
+        }
+        // The kubelet gets a pod before it patches its status, and patches nothing if that fails.
+        self.hold(Verb::Get, themselves).await;
+    }
+
+    async fn hold(&mut self, verb: Verb, scopes: BTreeSet<Scope>) {
+        let (replica, catalog) = (&self.replica, self.replica.catalog());
+        let is_held = |scope: &Scope| catalog.follows(&Caller::Kubelet, verb, scope);
+        let missing: Vec<_> = scopes.into_iter().filter(|it| !is_held(it) && !self.failed.contains(it)).collect();
+        let ask = |scope: Scope| async move {
+            replica.hold(Caller::Kubelet, verb, scope.clone().into()).await.err().map(|_| scope)
+        };
+        let failed: Vec<_> = futures::stream::iter(missing).map(ask).buffer_unordered(AT_ONCE).collect().await;
+        self.failed.extend(failed.into_iter().flatten());
+    }
+
+    /// The `summary` of each object that is stored of a scope, and their subscription. `None` if that is not all of it.
+    async fn stored<T: Send + 'static>(
+        &self,
+        verb: Verb,
+        scope: Arc<Scope>,
+        summary: fn(Value) -> T,
+    ) -> Option<(Vec<T>, SubscriptionId)> {
+        let replica = self.replica.clone();
+        let read_all = move || {
+            let (cursor, mut summaries) = (stored::open(&replica, verb, scope)?, Vec::new());
+            stored::each(&cursor, |json| serde_json::from_slice(json).map(|it| summaries.push(summary(it)))).ok()?;
+            Some((summaries, cursor.subscription.id))
+        };
+        self.replica.read(read_all).await
+    }
+
+    async fn forget_tokens(&mut self, pods: BTreeSet<String>, subscription: SubscriptionId) {
+        let mut gone = &self.seen - &pods;
+        // A token's pod that the replica has never shown may be on its way to it.
+        let owners: BTreeSet<_> = self.replica.catalog().issued.values().map(|reply| reply.pod.clone()).collect();
+        let unknown = &(&owners - &pods) - &gone;
+        self.seen = pods;
+        if !unknown.is_empty() {
+            let need = Need::Barrier { subscription, version: 0 };
+            let scope = self.pods.clone();
+            let ask = Ask { need, caller: Caller::Kubelet, credential: Credential::KUBELET, verb: Verb::List, scope };
+            let is_current = matches!(self.replica.ask(ask).await, Outcome::Passed(..));
+            if is_current && let Some((present, _)) = self.stored(Verb::List, self.pods.clone(), |pod| uid(&pod)).await
+            {
+                gone.extend(&unknown - &present.into_iter().flatten().collect());
+            } else {
+                self.failed.insert((*self.pods).clone());
+            }
+        }
+        if !gone.is_empty() {
+            self.replica.carry_out(Command::ForgetBoundTo(gone)).await;
+        }
+    }
+}

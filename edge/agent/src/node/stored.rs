@@ -1,0 +1,92 @@
+//! What the replica holds for the kubelet, read without the cloud.
+
+use std::sync::Arc;
+
+use holdfast_proto::api::fields::Term;
+use holdfast_proto::api::object::Record;
+use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_proto::wire::Verb;
+use holdfast_replica::auth::Caller;
+use holdfast_replica::reading::cursor::Cursor;
+use holdfast_replica::reading::read::Read;
+use holdfast_replica::{Catalog, Replica, store};
+use serde_json::Value;
+
+use crate::controller::{Trigger, on_catalog};
+
+pub fn core(plural: &str) -> Scope {
+    Scope::all(Resource::new("", "v1", plural), None)
+}
+
+pub fn pods_of(node_name: &str) -> Scope {
+    let mut pods = core("pods");
+    pods.fields.0.insert(Term::is("spec.nodeName", node_name));
+    pods
+}
+
+/// `None` unless all of the scope is stored. It may wait for the disk.
+pub fn open(replica: &Replica, verb: Verb, scope: Arc<Scope>) -> Option<Cursor> {
+    Read::stored(Caller::Kubelet, verb, scope, &replica.catalog(), &replica.reader)
+}
+
+/// The one object of a scope that has a name. It waits for the disk.
+pub fn object(cursor: &Cursor) -> Option<Value> {
+    serde_json::from_slice(Record::split(&cursor.find().ok()??).ok()?.json).ok()
+}
+
+/// Visits the JSON of each object. It waits for the disk.
+pub fn each(cursor: &Cursor, mut visit: impl FnMut(&[u8]) -> serde_json::Result<()>) -> store::Result<()> {
+    let mut scan = cursor.scan(None, None)?;
+    while !scan.done {
+        cursor.list(&mut scan, |record| Ok(visit(record.json).map_err(holdfast_proto::Malformed::from)?))?;
+    }
+    Ok(())
+}
+
+/// Changes with anything that the kubelet can read of these core resources.
+pub fn fingerprint(catalog: &Catalog, plurals: &[&str]) -> u64 {
+    let matters = |scope: &Scope| plurals.iter().any(|plural| scope.resource.is_core(plural));
+    let subscriptions = catalog.subscriptions.values().filter(|it| matters(&it.scope) && it.is_complete());
+    let grants = catalog.grants.keys().filter(|(caller, scope)| *caller == Caller::Kubelet && matters(scope));
+    let marks = subscriptions.map(|it| it.head.digest ^ (it.id << 1 | u64::from(it.is_current())));
+    marks.fold((grants.count() as u64) << 32, u64::wrapping_add)
+}
+
+/// Fires when the [`fingerprint`] of these core resources changes.
+pub fn on_change_of(replica: &Replica, plurals: &'static [&str]) -> Trigger {
+    on_catalog(replica, |catalog| fingerprint(catalog, plurals))
+}
+
+/// They are kept as JSON, which takes a fraction of the memory.
+#[derive(Default)]
+pub struct Pods(Vec<Vec<u8>>);
+
+impl Pods {
+    pub fn parsed(&self) -> impl Iterator<Item = Value> {
+        self.0.iter().filter_map(|json| serde_json::from_slice(json).ok())
+    }
+}
+
+/// `None` unless all of the node's are stored.
+pub async fn own_pods(replica: &Replica, node_name: &str) -> Option<Pods> {
+    let (scope, for_reader) = (pods_of(node_name), replica.clone());
+    let copy_all = move || {
+        let mut pods = Vec::new();
+        let copy = |json: &[u8]| {
+            pods.push(json.to_vec());
+            Ok(())
+        };
+        each(&open(&for_reader, Verb::List, scope.into())?, copy).ok()?;
+        Some(Pods(pods))
+    };
+    replica.read(copy_all).await
+}
+
+/// `None` unless it is stored as one of this node's.
+pub async fn pod(replica: &Replica, node_name: &str, namespace: &str, name: &str) -> Option<Value> {
+    let (scope, for_reader) =
+        (Scope { namespace: Some(namespace.into()), ..pods_of(node_name).named(name) }, replica.clone());
+    let pod = replica.read(move || object(&open(&for_reader, Verb::List, scope.into())?)).await;
+    // A wider subscription has the pods of other nodes too.
+    pod.filter(|pod| pod["spec"]["nodeName"] == node_name)
+}

@@ -1,0 +1,47 @@
+//! This node's end of the tunnel: takes the cloud's connections to the kubelet, and has the Node name the hub.
+
+mod addresses;
+mod node_status;
+
+use std::sync::Arc;
+
+use holdfast_common::connection::{Pipe, Stream};
+use holdfast_common::relay;
+use holdfast_proto::api::status::Status;
+use holdfast_proto::wire::{Body, Failure, Response};
+
+pub use self::addresses::{OwnAddresses, internal_ips};
+pub use self::node_status::NodeStatusController;
+use super::kubelet::Kubelet;
+use crate::link::Tunnels;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Consent {
+    Given,
+    Refused,
+}
+
+/// The limit of streams bounds its tasks.
+pub fn acceptor(kubelet: Arc<Kubelet>, consent: Consent) -> Tunnels {
+    Box::new(move |stream| match consent {
+        Consent::Given => _ = tokio::spawn(carry(kubelet.clone(), stream.into())),
+        Consent::Refused => {
+            stream.reject(Failure::answer(Status::forbidden("its edge refuses the tunnel (--tunnel=false)")))
+        }
+    })
+}
+
+async fn carry(kubelet: Arc<Kubelet>, stream: Arc<Stream>) {
+    let carry = async {
+        let socket = kubelet.connect().await?;
+        stream.send(Body::Response(Response::default())).await?;
+        relay::splice(Pipe::new(stream.clone()), socket, relay::Upgraded::default()).await;
+        Ok(())
+    };
+    tokio::select! {
+        _ = stream.broken() => {}
+        end = carry => if let Err(why) = end {
+            stream.reject(why);
+        },
+    }
+}

@@ -1,0 +1,154 @@
+//! Builds the parts of `holdfast-edge run` and runs them until SIGTERM.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context as _;
+use futures::FutureExt;
+use holdfast_common::tasks::Tasks;
+use holdfast_common::{process, relay};
+use holdfast_replica::Replica;
+use holdfast_replica::engine::Engine;
+use holdfast_replica::input::Command;
+use holdfast_replica::store::{self, Store};
+use sd_notify::NotifyState;
+
+use crate::api::{self, Feature, Metaserver};
+use crate::authz::{Authorizer, PermitRefresher};
+use crate::controller;
+use crate::data_dir::DataDir;
+use crate::features::leases::Declared;
+use crate::features::{self, Context};
+use crate::link::{Address, Dialer, Link, Membership, TokenSource};
+use crate::metrics::Metrics;
+use crate::node::{self, Node};
+use crate::pin::{Pin, PinController, Pinned};
+use crate::serve::server::Server;
+use crate::serve::upstream::Upstream;
+
+pub struct Settings {
+    pub cloud: Address,
+    pub node_name: String,
+    pub token: Option<TokenSource>,
+    pub data_dir: PathBuf,
+    pub listen: SocketAddr,
+    pub tls_listen: Option<SocketAddr>,
+    /// They count only with `tls_listen`.
+    pub node: node::Settings,
+    pub pins: Vec<Pin>,
+    pub local_leases: Vec<Declared>,
+}
+
+/// All that an edge has from the cluster, and erases when it is revoked.
+#[derive(Clone)]
+struct Erasure {
+    data: DataDir,
+    replica: Replica,
+    permits: Arc<PermitRefresher>,
+    features: Vec<Arc<dyn Feature>>,
+}
+
+impl Erasure {
+    async fn run(self) {
+        self.permits.erase().await;
+        self.replica.carry_out(Command::EraseAll).await;
+        // After the replica, from which they might fill their files again.
+        for feature in &self.features {
+            feature.erase().await;
+        }
+        self.data.erase_unfinished();
+    }
+}
+
+pub async fn run(settings: Settings) -> anyhow::Result<()> {
+    let terminated = process::termination()?;
+    let data = DataDir::create(&settings.data_dir)?;
+    let _lock = data.lock()?;
+    let listener = process::listen(settings.listen, "--listen")?;
+    let tls_listener = settings.tls_listen.map(|address| process::listen(address, "--tls-listen")).transpose()?;
+    data.erase_unfinished();
+    let membership = match Membership::load(data.clone(), settings.node_name.clone(), settings.token) {
+        Err(error) if !Membership::was_revoked(&data) => return Err(error),
+        // One that is revoked erases what it has first, even if it then cannot start.
+        loaded => loaded,
+    };
+    let path = data.path(store::FILE_NAME);
+    let engine = Store::open(&path).and_then(Engine::new).with_context(|| format!("cannot use {}", path.display()))?;
+    let numbers = engine.numbers();
+    let replica = Replica::spawn(engine)?;
+    let mut metrics = Metrics::new(path);
+    let link = Link::new(numbers, metrics.traffic.clone(), metrics.connections.clone());
+    let upstream = Upstream { replica: replica.clone(), link: link.clone() };
+
+    let mut tasks = Tasks::default();
+    let authorizer = Authorizer::open(&data, upstream.clone())?;
+    let context = Context { data: &data, authorizer: &authorizer, tasks: &mut tasks, metrics: &mut metrics.registry };
+    let mut features = features::start(context, settings.local_leases)?;
+    let permit_users = features.iter().filter_map(|feature| feature.clone().as_permit_user()).collect();
+    let permits = PermitRefresher::start(authorizer, permit_users, &mut tasks);
+    let leftovers: Arc<dyn Feature> = Arc::new(node::Leftovers(data.clone()));
+    let erasure_of =
+        |features| Erasure { data: data.clone(), replica: replica.clone(), permits: permits.clone(), features };
+    if !membership.as_ref().is_ok_and(Membership::has_joined) {
+        // The edge may have stopped between being revoked and acting on it.
+        erasure_of(features.iter().chain([&leftovers]).cloned().collect()).run().await;
+    }
+    let membership = membership?;
+
+    let mut extension = None;
+    let mut tunnels = None;
+    let mut secure = None;
+    if let Some(listener) = tls_listener {
+        let address = listener.local_addr()?;
+        let node =
+            Node::build(&settings.node_name, address, &settings.node, upstream.clone(), &data, &mut tasks).await?;
+        features.extend(node.features);
+        extension = Some(node.extension);
+        tunnels = Some(node.tunnels);
+        secure = Some((listener, Arc::new(node.tls).into()));
+    } else {
+        features.push(leftovers);
+    }
+    if extension.is_none() || !settings.node.has_local_view {
+        replica.carry_out(Command::Derive(None)).await;
+    }
+    let erasure = erasure_of(features.clone());
+    let eraser = Box::new(move || erasure.clone().run().boxed());
+    let mut dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone(), eraser);
+    dialer.tunnels = tunnels;
+
+    let pins: Vec<_> = settings.pins.into_iter().map(|pin| Arc::new(Pinned::new(pin, &replica.catalog()))).collect();
+    let server = Server::new(upstream, extension);
+    let metaserver = Arc::new(Metaserver::new(server, features, permits, metrics, pins.clone()));
+    tracing::info!(address = %listener.local_addr()?, tls = settings.tls_listen.map(display), "the metaserver listens");
+    tasks.spawn("listener", (metaserver.clone(), listener), |(it, listener)| api::serve(it, listener, None).boxed());
+    if let Some((listener, tls)) = secure {
+        let state = (metaserver, listener, tls);
+        tasks.spawn("TLS listener", state, |(it, listener, tls)| api::serve(it, listener, Some(tls)).boxed());
+    }
+    tasks.spawn("systemd", replica.clone(), |replica| notify_systemd(replica).boxed());
+    for pin in pins {
+        controller::spawn(&mut tasks, &link, PinController::new(pin, replica.clone(), link.clone()));
+    }
+    tokio::select! {
+        refused = dialer.run() => return Err(refused),
+        () = replica.keep_time() => anyhow::bail!("the replica has stopped"),
+        () = terminated => tracing::info!("stopping"),
+    }
+    let stop_replica = tokio::time::timeout(Duration::from_secs(2), replica.stop(link.silent_for()));
+    let _ = tokio::join!(stop_replica, relay::end_sessions());
+    Ok(())
+}
+
+/// Ready means serving, with or without a link. The watchdog is fed only while the engine answers.
+async fn notify_systemd(replica: &Replica) {
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    let Some(limit) = sd_notify::watchdog_enabled() else { return };
+    loop {
+        tokio::time::sleep(limit / 3).await;
+        replica.carry_out(Command::AllSoFar).await;
+        let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+    }
+}

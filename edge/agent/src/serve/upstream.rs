@@ -1,0 +1,63 @@
+//! Requests that only the apiserver can answer.
+
+use std::time::Duration;
+
+use holdfast_proto::wire::{Credential, Failure, Reply, Request};
+use holdfast_replica::input::Command;
+use holdfast_replica::{Replica, auth};
+
+use crate::link::{Forwarded, Link, SILENCE};
+
+const FETCH_TIMEOUT: Duration = Duration::from_millis(4500);
+
+pub enum Answer<T> {
+    Own(T),
+    Forwarded(Forwarded),
+}
+
+/// The link, and the replica that must hear of what comes over it.
+#[derive(Clone)]
+pub struct Upstream {
+    pub replica: Replica,
+    pub link: Link,
+}
+
+impl Upstream {
+    /// A token that the apiserver refuses is no longer accepted offline either.
+    pub async fn forward(&self, request: Request) -> Result<Forwarded, Failure> {
+        let token = request.credential.as_ref().and_then(Credential::token).map(auth::hash_of);
+        let forwarded = self.link.forward(request).await;
+        if let (Err(why), Some(token)) = (&forwarded, token)
+            && why.code() == 401
+        {
+            self.replica.carry_out(Command::RetireToken(token)).await;
+        }
+        forwarded
+    }
+
+    /// `offline` is the answer if the apiserver cannot be reached.
+    pub async fn forward_or(&self, request: Request, offline: Option<Reply>) -> Result<Forwarded, Reply> {
+        let forwarded = self.forward(request).await;
+        forwarded.map_err(|why| offline.filter(|_| why.is_unavailable()).unwrap_or_else(|| why.into_reply()))
+    }
+
+    /// For a request that is safe to give up on, and whose reply the edge itself must read.
+    pub async fn fetch(&self, request: Request, limit: usize) -> Result<Reply, Failure> {
+        let fetch = async { self.forward(request).await?.collect(&self.link, limit).await };
+        let late = |_| Err(Failure::unavailable("the cloud does not answer"));
+        let reply = tokio::select! {
+            reply = tokio::time::timeout(FETCH_TIMEOUT, fetch) => reply.unwrap_or_else(late)?,
+            why = self.link.silence(SILENCE) => return Err(Failure::unavailable(why)),
+        };
+        match reply.code {
+            429 | 500.. => Err(Failure::apiserver_failed(reply)),
+            _ => Ok(reply),
+        }
+    }
+}
+
+/// The value of a `Warning` header, which kubectl and client-go show to their user.
+pub fn warning(text: &str) -> String {
+    let quoted = holdfast_common::process::one_line(text).replace('\\', "\\\\").replace('"', "\\\"");
+    format!("299 - \"{quoted}\"")
+}

@@ -1,0 +1,24 @@
+//! What only root can do on a device: `holdfast-edge host`, and in [`setup`] `join` and `reset`.
+//!
+//! The agent tells the helper what the node's pods need (`server`). A loop for each concern then keeps the device so.
+
+mod clock;
+mod disk;
+mod firewall;
+mod hosts_file;
+mod images;
+mod inspection;
+mod joined;
+mod kubelet_settings;
+mod network;
+mod places;
+mod pod_network;
+mod resolvers;
+mod run;
+pub mod runtime;
+mod server;
+pub mod setup;
+mod system;
+
+use self::kubelet_settings::disk_settings;
+pub use self::run::run;

@@ -1,0 +1,77 @@
+//! This device's Node, as its kubelet reads it through the edge.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, ensure};
+use holdfast_agent::node;
+use holdfast_common::relay;
+use holdfast_proto::api::json::scalar;
+use holdfast_proto::api::labels::parse_label;
+use http::Method;
+use http_body_util::{BodyExt, Limited};
+use serde_json::{Value, json};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use crate::places::{DATA_DIR, TLS_LISTEN};
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_NODE: usize = 4 << 20;
+
+pub struct OwnNode {
+    path: String,
+    tls: TlsConnector,
+}
+
+impl OwnNode {
+    pub fn new(name: &str) -> anyhow::Result<Self> {
+        let tls = node::as_kubelet(DATA_DIR.as_ref()).context("cannot read the kubelet's certificate")?;
+        Ok(Self { path: format!("/api/v1/nodes/{name}"), tls: Arc::new(tls).into() })
+    }
+
+    async fn request(&self, method: Method, body: String) -> anyhow::Result<Value> {
+        let request = http::Request::builder().method(method).uri(&self.path).header("host", TLS_LISTEN.to_string());
+        let request = request.header("content-type", "application/merge-patch+json").body(body)?;
+        let exchange = async {
+            let socket = self.tls.connect(TLS_LISTEN.ip().into(), TcpStream::connect(TLS_LISTEN).await?).await?;
+            let (head, body) = relay::send(request, socket).await?.into_parts();
+            let body = Limited::new(body, MAX_NODE).collect().await.map_err(anyhow::Error::from_boxed)?.to_bytes();
+            ensure!(head.status.is_success(), "{}", scalar(&body, "message").unwrap_or_default());
+            Ok(serde_json::from_slice(&body)?)
+        };
+        tokio::time::timeout(TIMEOUT, exchange).await.context("the edge does not answer")?
+    }
+
+    pub async fn get(&self) -> anyhow::Result<Value> {
+        self.request(Method::GET, String::new()).await
+    }
+
+    /// A kubelet sets its labels only on a Node that it makes.
+    pub async fn label(&self, node: &Value, labels: &[String]) -> anyhow::Result<()> {
+        let wanted = labels.iter().filter_map(|label| parse_label(label));
+        let missing: Value = wanted.filter(|(key, value)| node["metadata"]["labels"][key] != *value).collect();
+        if missing != json!({}) {
+            let patch = json!({ "metadata": { "labels": missing } }).to_string();
+            self.request(Method::PATCH, patch).await.context("cannot label the Node")?;
+        }
+        Ok(())
+    }
+
+    pub async fn pod_cidrs(&self) -> anyhow::Result<Vec<String>> {
+        let cidrs = serde_json::from_value(self.get().await?["spec"]["podCIDRs"].clone()).ok();
+        cidrs.context("the cluster gives it none; run kube-controller-manager with --allocate-node-cidrs, or add a CNI configuration")
+    }
+
+    /// Only a report from `since` on counts: the Node may still show that of a device which this one replaces.
+    pub async fn check_ready(&self, since: SystemTime) -> anyhow::Result<()> {
+        let node = self.get().await?;
+        let ready = node["status"]["conditions"].as_array().into_iter().flatten().find(|it| it["type"] == "Ready");
+        let reported = |it: &Value| humantime::parse_rfc3339(it["lastHeartbeatTime"].as_str()?).ok();
+        // Those times are cut to the second.
+        let is_new = |it: &&Value| reported(it).is_some_and(|time| time + Duration::from_secs(1) > since);
+        let ready = ready.filter(is_new).context("the kubelet has not reported")?;
+        ensure!(ready["status"] == "True", "{}", ready["message"].as_str().unwrap_or_default());
+        Ok(())
+    }
+}

@@ -1,0 +1,230 @@
+//! What the replica holds, and who may read it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use holdfast_proto::Version;
+use holdfast_proto::api::fields::{NAMESPACE, Term};
+use holdfast_proto::api::scope::Scope;
+use holdfast_proto::wire::{Credential, Kinds, Verb};
+
+use super::discovery::Discovery;
+pub use super::usage::{Hold, Holds, Mark};
+use super::view_version::is_view_version;
+use crate::auth::{Caller, Issued, Token, TokenHash};
+use crate::store::rows::{Head, State, SubscriptionId, VIEW};
+
+/// Whether the cloud sends a subscription's changes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FeedState {
+    /// The link is down, or a sync is under way.
+    NotYet,
+    /// Changes arrive as they happen, and a barrier can pass.
+    Live,
+    /// No caller with a grant for it has a usable token.
+    Orphaned,
+}
+
+#[derive(Debug, Clone)]
+pub struct Subscription {
+    pub id: SubscriptionId,
+    pub scope: Arc<Scope>,
+    pub kinds: Arc<Kinds>,
+    pub head: Head,
+    pub following: FeedState,
+    /// Why the cloud does not keep it current, if it has said so. `head.confirmed` then stands still.
+    pub trouble: Option<Arc<str>>,
+    pub read: Mark,
+    /// Its rows were found to add up to its digest.
+    pub audited: Mark,
+}
+
+impl Subscription {
+    pub fn new(id: SubscriptionId, scope: Scope, kinds: Kinds, head: Head) -> Self {
+        let (read, audited) = Default::default();
+        Self {
+            id,
+            scope: scope.into(),
+            kinds: kinds.into(),
+            head,
+            following: FeedState::NotYet,
+            trouble: None,
+            read,
+            audited,
+        }
+    }
+
+    /// Whether changes in the cluster reach it, given a link that works.
+    pub fn is_current(&self) -> bool {
+        self.following == FeedState::Live && self.trouble.is_none()
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.head.state() == State::Complete
+    }
+
+    /// Whether it is complete, and will stay current while the link is up.
+    pub fn is_followed(&self) -> bool {
+        self.is_complete() && self.following != FeedState::Orphaned
+    }
+
+    /// Whether it has stopped following, and another subscription has gone further with `scope`.
+    pub fn is_superseded(&self, catalog: &Catalog, scope: &Scope) -> bool {
+        self.following == FeedState::Orphaned
+            && catalog.covering(scope).any(|it| it.is_followed() && it.head.version > self.head.version)
+    }
+
+    /// The newest of the cluster's versions that it may have served.
+    pub fn floor(&self) -> Version {
+        let Head { version, floor, .. } = self.head;
+        if is_view_version(version) { floor } else { version.max(floor) }
+    }
+
+    /// Whether it is [the view](super::view), and not a copy of what the cluster has.
+    pub fn is_view(&self) -> bool {
+        self.id == VIEW
+    }
+
+    pub fn covers(&self, scope: &Scope) -> bool {
+        !self.is_view() && self.scope.covers(scope) && self.fits(scope)
+    }
+
+    pub(super) fn follows_exactly(&self, scope: &Scope) -> bool {
+        !self.is_view() && *self.scope == *scope
+    }
+
+    /// For a resource without namespaces, only the apiserver can say what a request that names one means.
+    pub fn fits(&self, scope: &Scope) -> bool {
+        let is_new_namespace_term = |term: &Term| term.field == NAMESPACE && !self.scope.fields.0.contains(term);
+        self.kinds.namespaced
+            || !self.is_complete()
+            || (scope.namespace.is_none() && !scope.fields.0.iter().any(is_new_namespace_term))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Grant {
+    /// Empty while the grant is suspended: it then only keeps its objects.
+    pub verbs: Vec<Verb>,
+    /// Connected time without a reader.
+    pub idle_hours: u32,
+    pub read: Mark,
+}
+
+pub type GrantKey = (Caller, Arc<Scope>);
+
+#[derive(Debug, Clone)]
+pub struct Rejection {
+    pub at: u64,
+    pub scope: Arc<Scope>,
+    pub code: u32,
+    pub message: String,
+}
+
+#[derive(Clone, Default)]
+pub struct Catalog {
+    pub subscriptions: BTreeMap<SubscriptionId, Arc<Subscription>>,
+    pub grants: Arc<BTreeMap<GrantKey, Grant>>,
+    pub tokens: Arc<BTreeMap<TokenHash, Token>>,
+    /// By the hash of their request.
+    pub issued: Arc<BTreeMap<[u8; 32], Issued>>,
+    pub discovery: Arc<Discovery>,
+    /// Why the store cannot be written, if it cannot.
+    pub fault: Option<Arc<str>>,
+    /// The newest first.
+    pub rejections: Arc<VecDeque<Rejection>>,
+    pub holds: Holds,
+}
+
+impl Catalog {
+    /// The caller's grants that allow a read.
+    pub fn grants_for<'a>(
+        &'a self,
+        caller: &'a Caller,
+        verb: Verb,
+        scope: &'a Scope,
+    ) -> impl Iterator<Item = (&'a GrantKey, &'a Grant)> {
+        grants_for(&self.grants, caller, verb, scope)
+    }
+
+    /// Also notes that the grants are in use.
+    pub fn allows(&self, caller: &Caller, verb: Verb, scope: &Scope) -> bool {
+        allows(&self.grants, caller, verb, scope)
+    }
+
+    /// Whether the caller may make this read, and the replica holds its scope and keeps it current.
+    pub fn follows(&self, caller: &Caller, verb: Verb, scope: &Scope) -> bool {
+        self.allows(caller, verb, scope) && self.covering(scope).any(|it| it.is_followed())
+    }
+
+    /// Whether the caller has been granted any read.
+    pub fn has_grants(&self, caller: &Caller) -> bool {
+        self.grants.keys().any(|(holder, _)| holder == caller)
+    }
+
+    /// Complete or not.
+    pub fn covering<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Arc<Subscription>> {
+        self.subscriptions.values().filter(|subscription| subscription.covers(scope))
+    }
+
+    pub fn exactly(&self, scope: &Scope) -> Option<&Arc<Subscription>> {
+        self.subscriptions.values().find(|subscription| subscription.follows_exactly(scope))
+    }
+
+    /// The view and its source, if that answers the reads of `scope`. No other subscription then does.
+    pub fn view_of(&self, scope: &Scope) -> Option<(&Arc<Subscription>, &Arc<Subscription>)> {
+        let view = self.subscriptions.get(&VIEW).filter(|view| view.is_complete() && view.scope.covers(scope))?;
+        Some((view, self.exactly(&view.scope)?))
+    }
+
+    /// Whether a watcher at `version` may hold objects that a view has made. Its last event may have been one of the
+    /// cluster's objects, so that goes for all of the cluster's versions that the view has come through.
+    pub(super) fn may_be_of_view(&self, scope: &Scope, version: Version) -> bool {
+        let view = self.subscriptions.get(&VIEW).filter(|view| view.scope.covers(scope));
+        is_view_version(version) || view.is_some_and(|view| version <= view.floor())
+    }
+
+    /// What to act as the caller with while it has no request open.
+    pub fn credential(&self, caller: &Caller) -> Option<Credential> {
+        credential(&self.tokens, caller)
+    }
+
+    /// By identity, which is cheap and errs only towards "no".
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        self.subscriptions.len() == other.subscriptions.len()
+            && self
+                .subscriptions
+                .values()
+                .zip(other.subscriptions.values())
+                .all(|(ours, theirs)| Arc::ptr_eq(ours, theirs))
+            && Arc::ptr_eq(&self.grants, &other.grants)
+            && Arc::ptr_eq(&self.tokens, &other.tokens)
+            && Arc::ptr_eq(&self.issued, &other.issued)
+            && Arc::ptr_eq(&self.discovery, &other.discovery)
+            && Arc::ptr_eq(&self.rejections, &other.rejections)
+            && self.fault == other.fault
+    }
+}
+
+pub(super) fn grants_for<'a>(
+    grants: &'a BTreeMap<GrantKey, Grant>,
+    caller: &'a Caller,
+    verb: Verb,
+    scope: &'a Scope,
+) -> impl Iterator<Item = (&'a GrantKey, &'a Grant)> {
+    grants.iter().filter(move |((holder, granted), grant)| {
+        // A get is authorised without selectors.
+        let covers = if verb == Verb::Get { granted.may_hold(scope) } else { granted.covers(scope) };
+        covers && holder == caller && grant.verbs.contains(&verb)
+    })
+}
+
+pub(super) fn allows(grants: &BTreeMap<GrantKey, Grant>, caller: &Caller, verb: Verb, scope: &Scope) -> bool {
+    grants_for(grants, caller, verb, scope).inspect(|(_, grant)| grant.read.set()).count() > 0
+}
+
+pub(super) fn credential(tokens: &BTreeMap<TokenHash, Token>, caller: &Caller) -> Option<Credential> {
+    let Caller::Account(account) = caller else { return caller.own_credential() };
+    let its_own = tokens.values().filter(|token| token.account == account.as_str());
+    its_own.max_by_key(|token| token.serial).map(|newest| Credential::bearer(&*newest.token))
+}

@@ -1,0 +1,94 @@
+//! The bearer tokens that the edge accepts offline, and those that it has seen issued.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use holdfast_proto::wire::Credential;
+
+use crate::auth::{self, Caller, Issued, Token, TokenHash};
+use crate::catalog::{self, Catalog};
+
+/// Of those that are bound to one object. Its previous token stays in use for a while after a renewal, and it may have two.
+const PER_BINDING: usize = 4;
+const PER_ACCOUNT: usize = 1024;
+const MAX_TOKENS: usize = 2048;
+
+#[derive(Default)]
+pub struct Tokens {
+    accepted: Arc<BTreeMap<TokenHash, Token>>,
+    /// By the hash of their request.
+    issued: Arc<BTreeMap<[u8; 32], Issued>>,
+    has_changed: bool,
+}
+
+impl Tokens {
+    pub(super) fn new(stored: &Catalog) -> Self {
+        Self { accepted: stored.tokens.clone(), issued: stored.issued.clone(), has_changed: false }
+    }
+
+    pub fn accepted(&self) -> Arc<BTreeMap<TokenHash, Token>> {
+        self.accepted.clone()
+    }
+
+    pub fn issued(&self) -> Arc<BTreeMap<[u8; 32], Issued>> {
+        self.issued.clone()
+    }
+
+    /// What to act as the caller with while it has no request open.
+    pub fn credential(&self, caller: &Caller) -> Option<Credential> {
+        catalog::credential(&self.accepted, caller)
+    }
+
+    pub(super) fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.has_changed)
+    }
+
+    fn edit(&mut self) -> &mut BTreeMap<TokenHash, Token> {
+        self.has_changed = true;
+        Arc::make_mut(&mut self.accepted)
+    }
+
+    pub(super) fn add(&mut self, mut token: Token) {
+        let hash = auth::hash_of(&token.token);
+        if self.accepted.get(&hash).is_some_and(|known| known.account == token.account) {
+            return;
+        }
+        token.serial = self.accepted.values().map(|it| it.serial + 1).max().unwrap_or_default();
+        self.edit().insert(hash, token.clone());
+        if token.bound_to().is_some() {
+            self.keep_newest(PER_BINDING, |it| it.account == token.account && it.bound_to() == token.bound_to());
+        }
+        self.keep_newest(PER_ACCOUNT, |it| it.account == token.account);
+        self.keep_newest(MAX_TOKENS, |_| true);
+    }
+
+    fn keep_newest(&mut self, count: usize, among: impl Fn(&Token) -> bool) {
+        let mut serials: Vec<_> = self.accepted.values().filter(|it| among(it)).map(|it| it.serial).collect();
+        serials.sort_unstable();
+        if let Some(&oldest_kept) = serials.iter().rev().nth(count - 1) {
+            self.edit().retain(|_, it| it.serial >= oldest_kept || !among(it));
+        }
+    }
+
+    pub fn retire(&mut self, hash: &TokenHash) {
+        if self.accepted.contains_key(hash) {
+            self.edit().remove(hash);
+        }
+    }
+
+    /// `None` if the request is now refused.
+    pub fn set_issued(&mut self, request: [u8; 32], reply: Option<Issued>) {
+        let has_room = self.issued.len() < MAX_TOKENS || self.issued.contains_key(&request);
+        let issued = Arc::make_mut(&mut self.issued);
+        match reply {
+            Some(reply) if has_room => _ = issued.insert(request, reply),
+            Some(_) => tracing::warn!("{MAX_TOKENS} tokens are stored, the limit; {}", Issued::IF_MISSING),
+            None => _ = issued.remove(&request),
+        }
+    }
+
+    pub fn forget_bound_to(&mut self, uids: &BTreeSet<String>) {
+        Arc::make_mut(&mut self.issued).retain(|_, reply| !uids.contains(reply.bound_to()));
+        self.edit().retain(|_, token| token.bound_to().is_none_or(|uid| !uids.contains(uid)));
+    }
+}

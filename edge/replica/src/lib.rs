@@ -1,0 +1,47 @@
+//! The replica: the rules for what the edge holds and who may read it. Only [`handle`] has a thread and a clock.
+//!
+//! [`engine`] is the one writer. It publishes a [`Catalog`] after each commit, and readers go by that alone, so
+//! they never see what is not on disk. It is made of parts, of which each uses only those below it:
+//!
+//! | Part | Owns |
+//! |---|---|
+//! | `reading` | The reads that wait for the cloud. Its other files are the readers' own side. |
+//! | `applications` | The open Applications, and the frames for the cloud |
+//! | `grants` | Grants and tokens. Every withdrawal is in its `mod.rs`. |
+//! | `view` | The one subscription that is derived from another, and not sent by the cloud |
+//! | `sync` | Subscriptions, and how the cloud's frames change them |
+//! | `disk` | The store, what is durable, and what to do when it cannot be written |
+
+mod applications;
+pub mod auth;
+mod burst;
+pub mod catalog;
+pub mod discovery;
+mod disk;
+pub mod engine;
+mod grants;
+pub mod handle;
+mod holdings;
+pub mod input;
+pub mod reading;
+mod rejections;
+pub mod store;
+mod sync;
+mod upkeep;
+mod usage;
+pub mod view;
+mod view_version;
+
+pub use self::catalog::Catalog;
+pub use self::handle::Replica;
+pub use self::sync::LogLimits;
+
+/// Leases and events change too often to be worth their traffic, so reading them does not have them followed. The
+/// events of one object are the exception, as `kubectl describe` fails without them.
+pub fn is_never_replicated(scope: &holdfast_proto::api::scope::Scope) -> bool {
+    match (scope.resource.group.as_str(), scope.resource.plural.as_str()) {
+        ("", "events") => scope.fields.required("involvedObject.name").is_none(),
+        ("events.k8s.io", "events") | ("coordination.k8s.io", "leases") => true,
+        _ => false,
+    }
+}
