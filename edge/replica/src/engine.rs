@@ -137,7 +137,7 @@ impl Engine {
             Command::Token(token) => grants.add_token(token),
             Command::RetireToken(hash) => grants.tokens.retire(&hash),
             Command::Issued(request, reply) => grants.tokens.set_issued(request, reply),
-            Command::ForgetBoundTo(uids) => grants.tokens.forget_bound_to(&uids),
+            Command::ForgetTokensOfPods(uids) => grants.tokens.forget_of_pods(&uids),
             Command::EraseAll => {
                 self.set_connected(false);
                 self.holdings.erase()?;

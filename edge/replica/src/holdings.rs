@@ -5,6 +5,7 @@ use super::disk::Disk;
 use super::grants::{Grants, Refusal};
 use super::rejections::Rejections;
 use super::sync::Subscriptions;
+use crate::auth::Caller;
 use crate::store::{Result, Store};
 
 pub struct Holdings {
@@ -42,7 +43,8 @@ impl Holdings {
 
     /// The apiserver has refused a caller.
     pub fn heed(&mut self, refusal: &Refusal<'_>, now: u64) {
-        if refusal.verb.is_some() || !refusal.caller.loses_rights_routinely() {
+        // A node loses rights with each pod that ends, which is no news.
+        if refusal.verb.is_some() || *refusal.caller != Caller::Kubelet {
             self.rejections.note(refusal.scope, refusal.why, now);
         }
         self.grants.heed(refusal);

@@ -41,7 +41,7 @@ pub enum Command {
     /// The reply to the TokenRequest with this hash, or that it is now refused.
     Issued([u8; 32], Option<Issued>),
     /// The objects with these UIDs are gone, and the tokens that were bound to them go too.
-    ForgetBoundTo(BTreeSet<String>),
+    ForgetTokensOfPods(BTreeSet<String>),
     /// The apiserver has refused a read that was forwarded.
     Denied(Ask, Failure),
     /// The view goes by this from now on. Without one, it comes to equal its source and then ends.

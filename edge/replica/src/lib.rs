@@ -35,13 +35,3 @@ mod view_version;
 pub use self::catalog::Catalog;
 pub use self::handle::Replica;
 pub use self::sync::LogLimits;
-
-/// Leases and events change too often to be worth their traffic, so reading them does not have them followed. The
-/// events of one object are the exception, as `kubectl describe` fails without them.
-pub fn is_never_replicated(scope: &holdfast_proto::api::scope::Scope) -> bool {
-    match (scope.resource.group.as_str(), scope.resource.plural.as_str()) {
-        ("", "events") => scope.fields.required("involvedObject.name").is_none(),
-        ("events.k8s.io", "events") | ("coordination.k8s.io", "leases") => true,
-        _ => false,
-    }
-}

@@ -172,7 +172,7 @@ impl PodDependencies {
             }
         }
         if !gone.is_empty() {
-            self.replica.carry_out(Command::ForgetBoundTo(gone)).await;
+            self.replica.carry_out(Command::ForgetTokensOfPods(gone)).await;
         }
     }
 }

@@ -11,13 +11,23 @@ use holdfast_proto::wire::Verb;
 use holdfast_replica::auth::Caller;
 use holdfast_replica::catalog::Hold;
 use holdfast_replica::reading::cursor::Cursor;
-use holdfast_replica::{Catalog, Replica, is_never_replicated};
+use holdfast_replica::{Catalog, Replica};
 use parking_lot::Mutex;
 
 pub use self::syntax::{Pin, PinList};
 use crate::controller::{Action, Controller, FIRST_RETRY, Trigger, on_catalog};
 use crate::link::Link;
 use crate::status;
+
+/// Whether a read of the scope is always forwarded. Leases and Events change too often to be worth their traffic. The
+/// Events of one object are the exception, as `kubectl describe` fails without them.
+pub(crate) fn is_never_replicated(scope: &Scope) -> bool {
+    match (scope.resource.group.as_str(), scope.resource.plural.as_str()) {
+        ("", "events") => scope.fields.required("involvedObject.name").is_none(),
+        ("events.k8s.io", "events") | ("coordination.k8s.io", "leases") => true,
+        _ => false,
+    }
+}
 
 impl Pin {
     fn resolve(&self, catalog: &Catalog) -> Result<(Verb, Arc<Scope>), String> {

@@ -3,8 +3,10 @@
 use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::Reply;
+use holdfast_replica::Catalog;
 use holdfast_replica::discovery::{Discovery, Lookup};
-use holdfast_replica::{Catalog, is_never_replicated};
+
+use crate::pin::is_never_replicated;
 
 /// What the path of a read names.
 #[derive(Debug, PartialEq)]

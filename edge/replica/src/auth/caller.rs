@@ -64,9 +64,6 @@ pub enum Caller {
 }
 
 impl Caller {
-    #[cfg(test)]
-    pub(crate) const ESSENTIAL: Self = Self::Kubelet;
-
     /// What it acts with, unless that is a token.
     pub(crate) fn own_credential(&self) -> Option<Credential> {
         match self {
@@ -74,16 +71,6 @@ impl Caller {
             Self::Kubelet => Some(Credential::KUBELET),
             Self::Account(_) => None,
         }
-    }
-
-    /// Whether its scopes never make room for others. A pod may need any of the kubelet's to start offline.
-    pub(crate) fn is_essential(&self) -> bool {
-        *self == Self::Kubelet
-    }
-
-    /// Whether the end of a grant is no news. A node loses rights with each pod that ends.
-    pub(crate) fn loses_rights_routinely(&self) -> bool {
-        *self == Self::Kubelet
     }
 
     /// The namespace of a service account.

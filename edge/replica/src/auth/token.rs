@@ -32,11 +32,6 @@ impl Token {
     pub fn caller(&self) -> Caller {
         Caller::Account(AccountKey(self.account.clone()))
     }
-
-    /// The UID of the object with which it ends.
-    pub(crate) fn bound_to(&self) -> Option<&str> {
-        Some(self.pod.as_str()).filter(|uid| !uid.is_empty())
-    }
 }
 
 impl std::fmt::Debug for Token {
@@ -54,14 +49,6 @@ pub struct Issued {
     pub pod: String,
     #[prost(bytes = "bytes", tag = "2")]
     pub json: bytes::Bytes,
-}
-
-impl Issued {
-    /// What comes of one that is not stored.
-    pub(crate) const IF_MISSING: &str = "a pod will not start offline";
-    pub(crate) fn bound_to(&self) -> &str {
-        &self.pod
-    }
 }
 
 impl std::fmt::Debug for Issued {

@@ -39,7 +39,8 @@ pub fn find(catalog: &Catalog, caller: &Caller) -> Room {
         return Room::Free;
     }
     let subscriptions: BTreeMap<_, _> = catalog.subscriptions.values().map(|it| (&it.scope, it)).collect();
-    let may_go = |(holder, _): &GrantKey| !holder.is_essential() && (holder == caller || !is_at_own_limit);
+    // A pod may need any of the kubelet's scopes to start offline.
+    let may_go = |(holder, _): &GrantKey| *holder != Caller::Kubelet && (holder == caller || !is_at_own_limit);
     let mut by_worth: Vec<_> = catalog.grants.iter().filter(|(key, _)| may_go(key)).collect();
     by_worth.sort_by_cached_key(|((_, scope), grant)| {
         let subscription = subscriptions.get(scope);
@@ -54,7 +55,7 @@ pub fn find(catalog: &Catalog, caller: &Caller) -> Room {
     // A caller may be served from another's subscription.
     let lacks_own = |scope: &Arc<Scope>| subscriptions.get(scope).is_none_or(|it| !it.is_complete());
     let borrowed: Vec<_> =
-        catalog.grants.keys().filter(|(holder, scope)| holder.is_essential() && lacks_own(scope)).collect();
+        catalog.grants.keys().filter(|(holder, scope)| *holder == Caller::Kubelet && lacks_own(scope)).collect();
     let is_needed = |scope: &Scope| {
         catalog.holds.any_within(scope, |_| true) || borrowed.iter().any(|(_, narrow)| scope.covers(narrow))
     };
@@ -94,7 +95,7 @@ mod tests {
             let filler = all("roles").named(&number.to_string());
             let room = if catalog.grants.len() < MAX_GRANTS { Room::Free } else { find(&catalog, &Caller::Edge) };
             match room {
-                Room::Free => follow(&mut catalog, Caller::ESSENTIAL, &filler, Some(0)),
+                Room::Free => follow(&mut catalog, Caller::Kubelet, &filler, Some(0)),
                 Room::Instead(key) => {
                     gone.extend(Arc::make_mut(&mut catalog.grants).remove(&key).map(|_| (*key.1).clone()))
                 }
@@ -116,7 +117,7 @@ mod tests {
         }
         let _pin = catalog.holds.add(Caller::Edge, pinned.into());
         follow(&mut catalog, Caller::Edge, &all("secrets"), Some(1));
-        follow(&mut catalog, Caller::ESSENTIAL, &all("secrets").named("mounted"), None);
+        follow(&mut catalog, Caller::Kubelet, &all("secrets").named("mounted"), None);
         assert_eq!(going(catalog), [selected, covered, old, new]);
     }
 }

@@ -8,7 +8,7 @@ use holdfast_proto::wire::Credential;
 use crate::auth::{self, Caller, Issued, Token, TokenHash};
 use crate::catalog::{self, Catalog};
 
-/// Of those that are bound to one object. Its previous token stays in use for a while after a renewal, and it may have two.
+/// Of those that are bound to one pod. Its previous token stays in use for a while after a renewal, and it may have two.
 const PER_BINDING: usize = 4;
 const PER_ACCOUNT: usize = 1024;
 const MAX_TOKENS: usize = 2048;
@@ -55,8 +55,8 @@ impl Tokens {
         }
         token.serial = self.accepted.values().map(|it| it.serial + 1).max().unwrap_or_default();
         self.edit().insert(hash, token.clone());
-        if token.bound_to().is_some() {
-            self.keep_newest(PER_BINDING, |it| it.account == token.account && it.bound_to() == token.bound_to());
+        if !token.pod.is_empty() {
+            self.keep_newest(PER_BINDING, |it| it.account == token.account && it.pod == token.pod);
         }
         self.keep_newest(PER_ACCOUNT, |it| it.account == token.account);
         self.keep_newest(MAX_TOKENS, |_| true);
@@ -82,13 +82,13 @@ impl Tokens {
         let issued = Arc::make_mut(&mut self.issued);
         match reply {
             Some(reply) if has_room => _ = issued.insert(request, reply),
-            Some(_) => tracing::warn!("{MAX_TOKENS} tokens are stored, the limit; {}", Issued::IF_MISSING),
+            Some(_) => tracing::warn!("{MAX_TOKENS} tokens are stored, the limit; a pod will not start offline"),
             None => _ = issued.remove(&request),
         }
     }
 
-    pub fn forget_bound_to(&mut self, uids: &BTreeSet<String>) {
-        Arc::make_mut(&mut self.issued).retain(|_, reply| !uids.contains(reply.bound_to()));
-        self.edit().retain(|_, token| token.bound_to().is_none_or(|uid| !uids.contains(uid)));
+    pub fn forget_of_pods(&mut self, uids: &BTreeSet<String>) {
+        Arc::make_mut(&mut self.issued).retain(|_, reply| !uids.contains(&reply.pod));
+        self.edit().retain(|_, token| token.pod.is_empty() || !uids.contains(&token.pod));
     }
 }
