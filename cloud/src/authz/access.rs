@@ -134,12 +134,30 @@ impl Access {
         Ok(verdicts)
     }
 
+    /// Reviews one permit of an edge's caller. A no may come from an apiserver that is starting, so the edge confirms it.
+    pub async fn check_permit(&self, actor: &Actor, need: Need, attributes: Attributes) -> Result<Verdict, Failure> {
+        if self.is_allowed_to_many(&Asker { actor, need, own_questions: None }, || [attributes.clone()]).await {
+            return Ok(Verdict::Allowed);
+        }
+        let _turn = self.reviews.acquire().await;
+        review::ask(&self.api, actor, &attributes).await
+    }
+
     /// Whether a review that answers for many allows the read.
     async fn is_included(&self, asker: &Asker<'_>, scope: &Scope, verb: Verb) -> bool {
+        self.is_allowed_to_many(asker, || wider::including(scope, verb)).await
+    }
+
+    /// Whether one of the `candidates` is worth a shared review, and is allowed.
+    async fn is_allowed_to_many<I: IntoIterator<Item = Attributes>>(
+        &self,
+        asker: &Asker<'_>,
+        candidates: impl Fn() -> I,
+    ) -> bool {
         let group = matches!(asker.actor, Actor::Edge(_)).then_some((&self.any_edge, &self.of_any_edge));
         let own = asker.own_questions.map(|questions| (asker.actor, questions));
         for (actor, questions) in [group, own].into_iter().flatten() {
-            for attributes in wider::including(scope, verb) {
+            for attributes in candidates() {
                 let Some(question) = questions.worth_asking(actor, &attributes, Instant::now()) else { continue };
                 if !self.may_share().await {
                     return false;

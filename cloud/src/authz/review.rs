@@ -1,5 +1,7 @@
 //! One access review.
 
+use std::fmt::Display;
+
 use holdfast_proto::api::fields::Operator;
 use holdfast_proto::api::json;
 use holdfast_proto::api::scope::{Scope, is_segment};
@@ -35,16 +37,17 @@ impl Attributes {
         if verb != Verb::Get && !scope.labels.is_empty() {
             attributes["labelSelector"] = json!({ "rawSelector": scope.labels.to_string() });
         }
-        Self::new(&attributes)
+        Self::from_json(attributes)
     }
 
     /// For the scope's resource, in another place and without selectors.
     pub fn elsewhere(scope: &Scope, verb: Verb, namespace: &str, name: &str) -> Self {
-        Self::new(&without_selectors(scope, verb, namespace, name))
+        Self::from_json(without_selectors(scope, verb, namespace, name))
     }
 
-    fn new(attributes: &Value) -> Self {
-        Self(json!({ "spec": { "resourceAttributes": attributes } }).to_string())
+    /// Takes the `resourceAttributes` as they are. The apiserver refuses what is no such JSON.
+    pub fn from_json(attributes: impl Display) -> Self {
+        Self(format!(r#"{{"spec":{{"resourceAttributes":{attributes}}}}}"#))
     }
 }
 

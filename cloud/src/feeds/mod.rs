@@ -20,7 +20,7 @@ use crate::informers::registry::Informers;
 use crate::metrics::Metrics;
 
 pub(crate) struct Controller {
-    access: Access,
+    pub access: Access,
     probes: probe::Probes,
     informers: Arc<Informers>,
     metrics: Arc<Metrics>,

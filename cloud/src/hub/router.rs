@@ -22,6 +22,7 @@ use crate::feeds::application::Application;
 use crate::feeds::barrier::{self, Barrier};
 use crate::feeds::driver::Driver;
 use crate::streams::apiserver::Forward;
+use crate::streams::permits;
 
 const DISCOVERY_WAIT: Duration = Duration::from_secs(3);
 
@@ -81,6 +82,7 @@ impl Router {
         let work = match first {
             Body::Application(application) => self.apply(stream.clone(), application),
             Body::Barrier(barrier) => self.barrier(stream.clone(), barrier, weight),
+            Body::Permits(permits) => self.check_permits(permits),
             Body::Request(request) => self.forward(stream.clone(), request),
             _ => Err(Failure::unavailable("the cloud serves no such stream")),
         };
@@ -122,6 +124,11 @@ impl Router {
             Ok(())
         };
         Ok(work.boxed())
+    }
+
+    fn check_permits(&self, wire::Permits { credential, attributes }: wire::Permits) -> Result<Work, Failure> {
+        let (actor, applicant) = (Actor::of(&self.applicant.identity, credential)?, self.applicant.clone());
+        Ok(async move { permits::check(&applicant, &actor, &attributes).await }.boxed())
     }
 
     /// An edge has one turn at a time, so that it cannot take those of the others.

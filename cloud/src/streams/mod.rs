@@ -1,4 +1,5 @@
 //! Streams that the hub passes on without reading them: from an edge to the apiserver, and from the cloud to a kubelet.
 
 pub mod apiserver;
+pub mod permits;
 pub mod tunnel;

@@ -1,7 +1,7 @@
 //! The kinds of stream. A new one is a variant of [`Kind`], and an arm in each match of this file. It also needs a
 //! `Capability` that its opener checks: an older peer ignores a frame that it does not know, and never answers.
 
-use holdfast_proto::wire::{Body, MAX_APPLICATIONS, MAX_BARRIERS, MAX_REQUESTS, MAX_TUNNELS, Purpose};
+use holdfast_proto::wire::{Body, MAX_APPLICATIONS, MAX_BARRIERS, MAX_PERMITS, MAX_REQUESTS, MAX_TUNNELS, Purpose};
 
 /// Watches and logs can stay open for hours, and must not keep a lease from being renewed.
 const KEPT_FREE: usize = 32;
@@ -13,6 +13,7 @@ const HEADER_BYTES: usize = 64;
 pub enum Kind {
     Application,
     Barrier,
+    Permits,
     Request,
     Tunnel,
 }
@@ -61,6 +62,7 @@ impl Opening {
         match body {
             Body::Application(_) => Some(plain(Kind::Application, Directions::Neither)),
             Body::Barrier(_) => Some(plain(Kind::Barrier, Directions::Neither)),
+            Body::Permits(_) => Some(plain(Kind::Permits, Directions::Neither)),
             Body::Request(request) => {
                 let plain =
                     plain(Kind::Request, if request.streamed { Directions::Both } else { Directions::Acceptor });
@@ -82,6 +84,7 @@ impl Kind {
         match self {
             Self::Application => (MAX_APPLICATIONS, "Applications"),
             Self::Barrier => (MAX_BARRIERS, "barriers"),
+            Self::Permits => (MAX_PERMITS, "checks of permits"),
             Self::Request => (MAX_REQUESTS, "forwarded requests"),
             Self::Tunnel => (MAX_TUNNELS, "tunnels"),
         }
@@ -91,7 +94,7 @@ impl Kind {
     pub fn takes(self, role: Role, body: &Body) -> bool {
         match self {
             Self::Application => role == Role::Acceptor && matches!(body, Body::ReplicaState(_) | Body::Inventory(_)),
-            Self::Barrier => false,
+            Self::Barrier | Self::Permits => false,
             Self::Request | Self::Tunnel => role == Role::Opener && matches!(body, Body::Response(_)),
         }
     }
@@ -101,7 +104,7 @@ impl Kind {
         match self {
             Self::Application => matches!(body, Body::Restored(_)),
             Self::Barrier => matches!(body, Body::Passed(_)),
-            Self::Request | Self::Tunnel => false,
+            Self::Permits | Self::Request | Self::Tunnel => false,
         }
     }
 }

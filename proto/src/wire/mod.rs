@@ -35,6 +35,8 @@ pub const MAX_APPLICATIONS: usize = 2048;
 pub const MAX_BARRIERS: usize = 64;
 /// How many forwarded requests one edge may have open.
 pub const MAX_REQUESTS: usize = 256;
+/// How many permits an edge keeps. It may have as many streams of them open, since each can be another caller's.
+pub const MAX_PERMITS: usize = 2048;
 /// How many tunnels the cloud may have open to one edge.
 pub const MAX_TUNNELS: usize = 64;
 

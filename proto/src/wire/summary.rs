@@ -19,6 +19,7 @@ impl Body {
             Body::Objects(_) => "Objects",
             Body::Commit(_) => "Commit",
             Body::Resync(_) | Body::ReplicaState(_) | Body::Offer(_) | Body::Inventory(_) => "Catch-up",
+            Body::Permits(_) => "Permits",
             Body::Passed(_) => "Passed",
             Body::Response(_) => "Response",
             Body::Data(_) => "Data",
