@@ -10,6 +10,11 @@ use crate::relay::{Mode, Relay};
 use crate::tools::tool;
 use crate::until;
 
+/// The ledger of permits.
+pub const PERMITS: &str = "local-permits.db";
+/// The ledger of local status.
+pub const POD_STATUS: &str = "pod-status.db";
+
 /// How to start an edge.
 #[derive(Clone)]
 pub struct Setup {
@@ -160,10 +165,33 @@ impl Edge {
     async fn wait_for_attributes(&self, verb: &str, rest: &str) {
         let permit = format!(r#""edge","attributes":{{"namespace":"","verb":"{verb}"{rest}"#);
         until(&format!("the edge knows that it may {verb}"), async || {
-            let permits = std::fs::read(self.setup.data.join("local-permits.db-wal")).unwrap_or_default();
-            String::from_utf8_lossy(&permits).contains(&permit)
+            self.ledger(PERMITS).is_some_and(|permits| permits.contains(&permit))
         })
         .await;
+    }
+
+    /// A line with the key and the value of each entry of a ledger. The agent locks the file, so a copy is read. `None` if
+    /// there is no such ledger, or it was copied in the middle of a write.
+    pub fn ledger(&self, file: &str) -> Option<String> {
+        let copy = tempfile::tempdir().unwrap();
+        for name in [format!("{file}-wal"), file.into()] {
+            std::fs::copy(self.setup.data.join(&name), copy.path().join(&name)).ok()?;
+        }
+        let lines = "SELECT coalesce(group_concat(key || ' ' || CAST(value AS TEXT), char(10)), '') FROM entries";
+        rusqlite::Connection::open(copy.path().join(file)).ok()?.query_row(lines, [], |row| row.get(0)).ok()
+    }
+
+    /// Waits until no entry of a ledger has `text`.
+    pub async fn wait_until_gone(&self, file: &str, text: &str) {
+        let is_gone = async || self.ledger(file).is_some_and(|entries| !entries.contains(text));
+        until(&format!("{file} has nothing of {text}"), is_gone).await;
+    }
+
+    /// Kills the edge, and puts garbage in the place of a ledger.
+    pub fn damage_ledger(&mut self, file: &str) {
+        self.process.kill();
+        std::fs::write(self.setup.data.join(file), "no database".repeat(100)).unwrap();
+        let _ = std::fs::remove_file(self.setup.data.join(format!("{file}-wal")));
     }
 
     /// The manual's, for the plain listener.

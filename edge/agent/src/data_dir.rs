@@ -47,18 +47,6 @@ impl DataDir {
         }
     }
 
-    /// For a file that the edge can do without. If it is damaged, that is logged with the `consequence`.
-    pub fn load_or_default<T: Default>(
-        &self,
-        name: &str,
-        parse: fn(&[u8]) -> anyhow::Result<T>,
-        consequence: &str,
-    ) -> T {
-        let loaded = self.read(name).and_then(|file| file.as_deref().map(parse).transpose());
-        let report = |error: &anyhow::Error| tracing::warn!(%error, "{name} is ignored; {consequence}");
-        loaded.inspect_err(report).ok().flatten().unwrap_or_default()
-    }
-
     /// After a power cut the file is whole, old or new.
     pub fn write(&self, name: &str, content: &[u8]) -> anyhow::Result<()> {
         let write = || {

@@ -46,13 +46,13 @@ pub struct Settings {
 struct Erasure {
     data: DataDir,
     replica: Replica,
-    permits: Arc<PermitRefresher>,
+    authorizer: Authorizer,
     features: Vec<Arc<dyn Feature>>,
 }
 
 impl Erasure {
     async fn run(self) {
-        self.permits.erase().await;
+        self.authorizer.erase().await;
         self.replica.carry_out(Command::EraseAll).await;
         // After the replica, from which they might fill their files again.
         for feature in &self.features {
@@ -86,11 +86,9 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let authorizer = Authorizer::open(&data, upstream.clone())?;
     let context = Context { data: &data, authorizer: &authorizer, tasks: &mut tasks, metrics: &mut metrics.registry };
     let mut features = features::start(context, settings.local_leases)?;
-    let permit_users = features.iter().filter_map(|feature| feature.clone().as_permit_user()).collect();
-    let permits = PermitRefresher::start(authorizer, permit_users, &mut tasks);
     let leftovers: Arc<dyn Feature> = Arc::new(node::Leftovers(data.clone()));
     let erasure_of =
-        |features| Erasure { data: data.clone(), replica: replica.clone(), permits: permits.clone(), features };
+        |features| Erasure { data: data.clone(), replica: replica.clone(), authorizer: authorizer.clone(), features };
     if !membership.as_ref().is_ok_and(Membership::has_joined) {
         // The edge may have stopped between being revoked and acting on it.
         erasure_of(features.iter().chain([&leftovers]).cloned().collect()).run().await;
@@ -102,8 +100,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let mut secure = None;
     if let Some(listener) = tls_listener {
         let address = listener.local_addr()?;
-        let node =
-            Node::build(&settings.node_name, address, &settings.node, upstream.clone(), &data, &mut tasks).await?;
+        let node = Node::build(&settings.node_name, address, &settings.node, &authorizer, &data, &mut tasks).await?;
         features.extend(node.features);
         extension = Some(node.extension);
         tunnels = Some(node.tunnels);
@@ -120,6 +117,8 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     dialer.tunnels = tunnels;
 
     let pins: Vec<_> = settings.pins.into_iter().map(|pin| Arc::new(Pinned::new(pin, &replica.catalog()))).collect();
+    let permit_users = features.iter().filter_map(|feature| feature.clone().as_permit_user()).collect();
+    let permits = PermitRefresher::start(authorizer, permit_users, &mut tasks);
     let server = Server::new(upstream, extension);
     let metaserver = Arc::new(Metaserver::new(server, features, permits, metrics, pins.clone()));
     tracing::info!(address = %listener.local_addr()?, tls = settings.tls_listen.map(display), "the metaserver listens");

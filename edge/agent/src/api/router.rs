@@ -29,7 +29,7 @@ use crate::serve::server::Server;
 pub struct Metaserver {
     server: Arc<Server>,
     features: Vec<Arc<dyn Feature>>,
-    permits: Arc<PermitRefresher>,
+    permits: PermitRefresher,
     metrics: Metrics,
     pins: Vec<Arc<Pinned>>,
     bodies: Bodies,
@@ -40,7 +40,7 @@ impl Metaserver {
     pub fn new(
         server: Server,
         features: Vec<Arc<dyn Feature>>,
-        permits: Arc<PermitRefresher>,
+        permits: PermitRefresher,
         metrics: Metrics,
         pins: Vec<Arc<Pinned>>,
     ) -> Self {

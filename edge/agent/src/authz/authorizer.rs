@@ -1,34 +1,25 @@
-//! Asks the apiserver for permits, keeps them, and asks again as often as the hub checks grants.
+//! Asks the apiserver for permits, keeps them, and withdraws them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
-use futures::StreamExt;
 use futures::future::join_all;
 use holdfast_proto::api::scope::Resource;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Credential, Failure, Reply};
 use holdfast_replica::auth::Caller;
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::permits::{Permit, Permits};
+use super::prefetched::Prefetched;
 use super::review::{self, Attributes};
 use crate::data_dir::DataDir;
 use crate::ledger::{Persisted, Unwritten};
 use crate::serve::upstream::Upstream;
 
-const CALLERS_AT_ONCE: usize = 4;
 const MAX_UNFINISHED: usize = 64;
-
-/// How a permit is to be checked again.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Recheck {
-    Always,
-    /// One yes stands for all such permits of its caller in its namespace. Another is asked about each time.
-    BySample,
-    NotNow,
-}
 
 /// What to find out: for each verb, the first of the places where it is allowed.
 #[derive(Clone, PartialEq)]
@@ -78,7 +69,8 @@ pub struct Authorizer {
     /// What the apiserver has answered only in part. It is asked again at the next recheck.
     unfinished: Arc<Mutex<Vec<(Caller, Questions)>>>,
     /// The limit on open watches bounds these.
-    watch_permits: Arc<Mutex<Vec<Weak<WatchPermit>>>>,
+    pub(super) watch_permits: watch::Sender<Vec<Weak<WatchPermit>>>,
+    pub(super) prefetched: Arc<Mutex<Prefetched>>,
 }
 
 impl Authorizer {
@@ -88,7 +80,8 @@ impl Authorizer {
             upstream,
             permits: Persisted::open(data)?,
             unfinished: Arc::default(),
-            watch_permits: Arc::default(),
+            watch_permits: watch::Sender::default(),
+            prefetched: Arc::default(),
         })
     }
 
@@ -99,7 +92,7 @@ impl Authorizer {
     }
 
     pub fn allows(&self, caller: &Caller, attributes: &Attributes) -> bool {
-        self.permits.read().allows(caller, attributes)
+        self.permits.read().of(caller).any(|permit| permit.attributes.covers(attributes))
     }
 
     /// A permit spares the link. On a first yes it learns of the other `verbs` too: a program that has only ever
@@ -143,14 +136,15 @@ impl Authorizer {
         }
         let permit = Permit::new(caller, attributes.clone());
         let held = Arc::new(WatchPermit { permit, withdrawn: CancellationToken::new() });
-        let mut all = self.watch_permits.lock();
-        all.retain(|it| it.strong_count() > 0);
-        all.push(Arc::downgrade(&held));
+        self.watch_permits.send_modify(|all| {
+            all.retain(|it| it.strong_count() > 0);
+            all.push(Arc::downgrade(&held));
+        });
         Some(held)
     }
 
     fn watch_permits(&self) -> Vec<Arc<WatchPermit>> {
-        self.watch_permits.lock().iter().filter_map(Weak::upgrade).collect()
+        self.watch_permits.borrow().iter().filter_map(Weak::upgrade).collect()
     }
 
     /// Asks the apiserver, and keeps each yes. With no room for one it asks nothing, since a request may be waiting.
@@ -190,8 +184,9 @@ impl Authorizer {
         }
     }
 
-    async fn review(&self, permit: &Permit, credential: &Credential) -> Result<bool, Failure> {
-        let is_held = self.permits.read().all().contains(permit);
+    /// Asks the apiserver whether a permit is due. An error is no verdict.
+    pub async fn review(&self, permit: &Permit, credential: &Credential) -> Result<bool, Failure> {
+        let is_held = self.permits.read().contains(permit);
         review::review_of(&self.upstream, credential, &permit.attributes, is_held).await
     }
 
@@ -202,47 +197,45 @@ impl Authorizer {
         self.permits.discard_outdated_file(Permits::entries).await;
     }
 
-    /// Gives the callers that have lost a permit. They come in a random order, so that short connections reach all.
-    pub async fn recheck(&self, how: impl Fn(&Permit) -> Recheck) -> Vec<Caller> {
-        let mut by_caller = BTreeMap::<_, Vec<_>>::new();
-        let mut all = self.permits.read().all().clone();
-        all.extend(self.watch_permits().iter().map(|it| it.permit.clone()));
-        for permit in all {
-            by_caller.entry(permit.caller()).or_default().push((permit.clone(), how(&permit)));
-        }
-        let mut by_caller = Vec::from_iter(by_caller);
-        fastrand::shuffle(&mut by_caller);
-        let checks = futures::stream::iter(by_caller).map(|(caller, permits)| self.recheck_caller(caller, permits));
-        let losers: Vec<_> = checks.buffer_unordered(CALLERS_AT_ONCE).collect().await;
-        // What could not be written gets another try.
-        self.note(Vec::new()).await;
-        self.finish_questions().await;
-        losers.into_iter().flatten().collect()
-    }
-
-    async fn recheck_caller(&self, caller: Caller, mut permits: Vec<(Permit, Recheck)>) -> Option<Caller> {
-        fastrand::shuffle(&mut permits);
-        let (mut sampled, mut has_lost) = (BTreeSet::new(), false);
-        for (permit, how) in permits {
-            let is_spared = match how {
-                Recheck::Always => false,
-                Recheck::BySample => !sampled.insert(permit.attributes.namespace.clone()) && !has_lost,
-                Recheck::NotNow => true,
-            };
-            let has_token = self.upstream.replica.catalog().credential(&caller).is_some();
-            if !(is_spared && has_token)
-                && review::recheck(&self.upstream, &caller, &permit.attributes).await == Ok(false)
-            {
-                self.watch_permits().iter().filter(|it| it.permit == permit).for_each(|it| it.withdrawn.cancel());
-                self.note(vec![(permit, false)]).await;
-                has_lost = true;
+    /// Gives the permits that are to be checked again, for each caller.
+    pub(super) fn by_caller(&self) -> BTreeMap<Caller, BTreeSet<Attributes>> {
+        let (permits, of_watches) = (self.permits.read(), self.watch_permits());
+        let mut by_caller = BTreeMap::<_, BTreeSet<_>>::new();
+        for permit in permits.all().chain(of_watches.iter().map(|it| &it.permit)) {
+            // The Node authorizer never changes its mind about Events, and each node would cost four reviews.
+            let is_settled = permit.caller() == Caller::Kubelet && permit.attributes.resource == "events";
+            if permit.session.is_none() && !is_settled {
+                by_caller.entry(permit.caller()).or_default().insert(permit.attributes.clone());
             }
         }
-        has_lost.then_some(caller)
+        by_caller
     }
 
-    /// Each stays on the list until it has been tried, since the connection may end first.
-    async fn finish_questions(&self) {
+    /// Asks about each of a caller's permits, and withdraws those that no longer hold. They come in a random order, so
+    /// that short connections reach all.
+    pub(super) async fn recheck(&self, caller: &Caller, permits: &BTreeSet<Attributes>) {
+        let mut permits = Vec::from_iter(permits);
+        fastrand::shuffle(&mut permits);
+        for attributes in permits {
+            if review::recheck(&self.upstream, caller, attributes).await == Ok(false) {
+                let permit = Permit::new(caller, attributes.clone());
+                self.watch_permits().iter().filter(|it| it.permit == permit).for_each(|it| it.withdrawn.cancel());
+                // The right may have been narrowed, and not taken away.
+                self.prefetched.lock().retain(|other| other != caller);
+                self.note(vec![(permit, false)]).await;
+            }
+        }
+    }
+
+    /// Erases all permits, for an edge that is revoked.
+    pub async fn erase(&self) {
+        self.permits.erase().await;
+        self.prefetched.lock().retain(|_| false);
+    }
+
+    /// Asks again what the apiserver has answered only in part. Each stays on the list until it has been tried, since
+    /// the connection may end first.
+    pub(super) async fn finish_questions(&self) {
         let unfinished = self.unfinished.lock().clone();
         for this @ (caller, questions) in &unfinished {
             if let Some(credential) = self.upstream.replica.catalog().credential(caller)

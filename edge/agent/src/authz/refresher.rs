@@ -1,64 +1,51 @@
-//! Asks for permits before they are needed, and checks them again as often as the hub checks grants.
+//! Asks for permits before they are needed, and tidies them up from time to time.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures::future::{BoxFuture, join_all};
 use holdfast_common::tasks::Tasks;
 use holdfast_proto::wire::{Credential, Failure};
 use holdfast_replica::auth::Caller;
-use parking_lot::Mutex;
 
-use super::authorizer::{Asker, Authorizer, Recheck};
-use super::permits::Permit;
-use super::prefetched::Prefetched;
+use super::authorizer::{Asker, Authorizer};
+use super::hub_checks::HubChecks;
 use crate::controller::{self, Action, Controller, Trigger, on_link};
-use crate::serve::upstream::Upstream;
 
-const DAY: Duration = Duration::from_secs(24 * 3600);
 static EDGE: Asker = Asker { caller: Caller::Edge, credential: Credential::EDGE };
 
 /// A feature that a caller may first use in an outage, when the apiserver cannot be asked.
 pub trait PermitUser: Send + Sync {
     /// Finds out what a caller may do in a namespace. The empty one stands for what holds in all.
-    fn prefetch<'a>(&'a self, asker: &'a Asker, namespace: &'a str) -> BoxFuture<'a, Result<(), Failure>>;
+    fn prefetch<'a>(&'a self, _asker: &'a Asker, _namespace: &'a str) -> BoxFuture<'a, Result<(), Failure>> {
+        Box::pin(async { Ok(()) })
+    }
 
-    /// Gets ready for an outage, after each check of the permits. True if the edge's own permits are to be asked for
-    /// now, without waiting for a request.
+    /// Gets ready for an outage, on each connection and at each recheck. True if the edge's own permits are to be asked
+    /// for now, without waiting for a request.
     fn prepare(&self) -> BoxFuture<'_, bool> {
         Box::pin(async { false })
     }
-
-    /// Says how one of its permits is to be checked again, if not each time.
-    fn how_to_recheck(&self, _permit: &Permit) -> Option<Recheck> {
-        None
-    }
 }
 
-/// Keeps the permits of all features up to date.
+/// Keeps the permits of all features up to date. A clone is a handle to the same one.
+#[derive(Clone)]
 pub struct PermitRefresher {
     authorizer: Authorizer,
-    users: Vec<Arc<dyn PermitUser>>,
-    prefetched: Mutex<Prefetched>,
+    users: Arc<[Arc<dyn PermitUser>]>,
 }
 
 impl PermitRefresher {
-    /// Starts the periodic checks.
-    pub fn start(authorizer: Authorizer, users: Vec<Arc<dyn PermitUser>>, tasks: &mut Tasks) -> Arc<Self> {
-        let refresher = Arc::new(Self { authorizer, users, prefetched: Mutex::default() });
-        let rechecker = Rechecker { refresher: refresher.clone(), all_checked: Instant::now() };
-        controller::spawn(tasks, &refresher.authorizer.upstream.link, rechecker);
+    /// Starts the checks.
+    pub fn start(authorizer: Authorizer, users: Arc<[Arc<dyn PermitUser>]>, tasks: &mut Tasks) -> Self {
+        let refresher = Self { authorizer: authorizer.clone(), users };
+        controller::spawn(tasks, &authorizer.upstream.link, refresher.clone());
+        controller::spawn(tasks, &authorizer.upstream.link, HubChecks::new(authorizer.clone()));
         refresher
     }
 
-    /// Erases all permits, for an edge that is revoked.
-    pub async fn erase(&self) {
-        self.authorizer.permits.erase().await;
-        self.prefetched.lock().retain(|_| false);
-    }
-
     /// A caller has made a request. If it is new to that namespace, its rights are asked for in the background.
-    pub fn prefetch(self: &Arc<Self>, asker: Asker, namespace: Option<&str>) {
+    pub fn prefetch(&self, asker: Asker, namespace: Option<&str>) {
         if self.authorizer.upstream.link.why_unusable().is_some() {
             return;
         }
@@ -69,7 +56,8 @@ impl PermitRefresher {
         if asker.caller != Caller::Kubelet {
             due.extend([namespace].into_iter().chain(asker.caller.home()).map(|namespace| (&asker, namespace)));
         }
-        due.retain(|(asker, namespace)| self.prefetched.lock().start(&asker.caller, namespace, Instant::now()));
+        let prefetched = &self.authorizer.prefetched;
+        due.retain(|(asker, namespace)| prefetched.lock().start(&asker.caller, namespace, Instant::now()));
         if due.is_empty() {
             return;
         }
@@ -78,7 +66,7 @@ impl PermitRefresher {
         tokio::spawn(async move {
             for (asker, namespace) in due {
                 if refresher.learn_of(&asker, &namespace).await.is_err() {
-                    refresher.prefetched.lock().put_off(&asker.caller, &namespace, Instant::now());
+                    refresher.authorizer.prefetched.lock().put_off(&asker.caller, &namespace, Instant::now());
                 }
             }
         });
@@ -87,41 +75,32 @@ impl PermitRefresher {
     async fn learn_of(&self, asker: &Asker, namespace: &str) -> Result<(), Failure> {
         join_all(self.users.iter().map(|user| user.prefetch(asker, namespace))).await.into_iter().collect()
     }
-
-    fn how_to_recheck(&self, permit: &Permit) -> Recheck {
-        self.users.iter().find_map(|user| user.how_to_recheck(permit)).unwrap_or(Recheck::Always)
-    }
 }
 
-/// Checks the permits on each connection, and then as often as the hub checks grants.
-struct Rechecker {
-    refresher: Arc<PermitRefresher>,
-    all_checked: Instant,
-}
-
-impl Controller for Rechecker {
-    const NAME: &str = "check permits";
+/// Does what the hub's checks leave, on each connection and then as often as those are made.
+impl Controller for PermitRefresher {
+    const NAME: &str = "refresh permits";
 
     fn triggers(&self) -> Vec<Trigger> {
-        vec![on_link(&self.refresher.authorizer.upstream.link)]
+        vec![on_link(&self.authorizer.upstream.link)]
     }
 
     async fn reconcile(&mut self) -> anyhow::Result<Action> {
-        let refresher = &self.refresher;
-        let Upstream { replica, link } = &refresher.authorizer.upstream;
-        let Some(terms) = link.current_terms() else { return Ok(Action::AwaitChange) };
-        let connection = link.connection_count();
-        let is_all_due = self.all_checked.elapsed() > DAY;
-        let how = |permit: &Permit| if is_all_due { Recheck::Always } else { refresher.how_to_recheck(permit) };
-        let losers = refresher.authorizer.recheck(how).await;
-        if is_all_due && link.why_unusable().is_none() && link.connection_count() == connection {
-            self.all_checked = Instant::now();
+        let authorizer = &self.authorizer;
+        let Some(terms) = authorizer.upstream.link.current_terms() else { return Ok(Action::AwaitChange) };
+        let has_credential = |caller: &Caller| authorizer.upstream.replica.catalog().credential(caller).is_some();
+        // Without a token, a caller loses its permits here. Until now a new pod could have taken them over.
+        for (caller, permits) in authorizer.by_caller() {
+            if !terms.checks_permits || !has_credential(&caller) {
+                authorizer.recheck(&caller, &permits).await;
+            }
         }
-        // A right may have been narrowed, and not taken away.
-        let catalog = replica.catalog();
-        refresher.prefetched.lock().retain(|caller| catalog.credential(caller).is_some() && !losers.contains(caller));
-        if join_all(refresher.users.iter().map(|user| user.prepare())).await.contains(&true) {
-            refresher.prefetch(EDGE.clone(), None);
+        authorizer.prefetched.lock().retain(has_credential);
+        // What could not be written gets another try.
+        authorizer.note(Vec::new()).await;
+        authorizer.finish_questions().await;
+        if join_all(self.users.iter().map(|user| user.prepare())).await.contains(&true) {
+            self.prefetch(EDGE.clone(), None);
         }
         Ok(Action::Requeue(terms.recheck_interval))
     }

@@ -50,7 +50,7 @@ fn checksum(key: &str, value: &[u8]) -> i64 {
 }
 
 impl Ledger {
-    fn new(path: PathBuf, room: usize) -> Self {
+    pub fn new(path: PathBuf, room: usize) -> Self {
         Self { path, room, connection: None, recovered: None }
     }
 

@@ -5,4 +5,4 @@ mod database;
 mod persisted;
 
 pub use self::database::Entry;
-pub use self::persisted::{LedgerState, Persisted, Unwritten};
+pub use self::persisted::{LedgerState, Persisted, Unwritten, erase};

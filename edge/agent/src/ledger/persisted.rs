@@ -38,9 +38,24 @@ struct Disk {
     ledger: Ledger,
     unwritten: BTreeMap<String, Option<Bytes>>,
     is_failing: bool,
+    /// An earlier release's file, whose content is among `unwritten`.
+    imported: Option<(DataDir, &'static str)>,
+}
+
+/// Removes a ledger that is not open.
+pub fn erase<S: LedgerState>(data: &DataDir) {
+    if let Err(error) = Ledger::new(data.path(S::FILE), 0).erase() {
+        tracing::error!(%error, "cannot erase {}", S::FILE);
+    }
 }
 
 impl Disk {
+    fn erase_imported(&mut self) {
+        if let Some((data, name)) = self.imported.take() {
+            data.erase(name);
+        }
+    }
+
     fn write(&mut self, entries: &[Entry], is_synced: bool, file: &str) -> Result<(), Status> {
         let earlier = self.unwritten.iter().map(|(key, value)| Entry { key: key.clone(), value: value.clone() });
         let all: Vec<_> = earlier.chain(entries.iter().cloned()).collect();
@@ -53,6 +68,7 @@ impl Disk {
         written
             .map_err(|error| Status::new(500, "InternalError", format!("this edge cannot write {file}: {error}")))?;
         self.unwritten.clear();
+        self.erase_imported();
         Ok(())
     }
 }
@@ -74,7 +90,7 @@ impl<S: LedgerState> Persisted<S> {
         let mut state = S::default();
         entries.into_iter().for_each(|entry| state.enter(entry));
         state.loaded();
-        let disk = Disk { ledger, unwritten: BTreeMap::new(), is_failing: false }.into();
+        let disk = Disk { ledger, unwritten: BTreeMap::new(), is_failing: false, imported: None }.into();
         Ok(Arc::new(Self { state: state.into(), disk, turn: Semaphore::new(1).into(), changes: Default::default() }))
     }
 
@@ -110,6 +126,27 @@ impl<S: LedgerState> Persisted<S> {
         self.in_turn(change).await
     }
 
+    /// Moves what an earlier release has kept in the file `name` into the ledger. On a full disk it counts all the same,
+    /// and the file stays until the ledger can be written.
+    pub async fn import(
+        self: &Arc<Self>,
+        data: &DataDir,
+        name: &'static str,
+        parse: fn(&[u8]) -> serde_json::Result<Vec<Entry>>,
+    ) {
+        match data.read(name).and_then(|file| Ok(file.as_deref().map(parse).transpose()?)) {
+            Ok(None) => {}
+            Ok(Some(entries)) if !entries.is_empty() => {
+                self.disk.lock().imported = Some((data.clone(), name));
+                let _ = self.change(Unwritten::Holds, |_| Ok((entries, ()))).await;
+            }
+            empty_or_damaged => {
+                let _ = empty_or_damaged.inspect_err(|error| tracing::warn!(%error, "{name} is ignored"));
+                data.erase(name);
+            }
+        }
+    }
+
     /// Makes the file before it is needed, which may be when the disk is full.
     pub async fn prepare(self: &Arc<Self>) {
         let _ =
@@ -120,6 +157,7 @@ impl<S: LedgerState> Persisted<S> {
     pub async fn discard_outdated_file(self: &Arc<Self>, all: fn(&S) -> Vec<Entry>) {
         let discard = move |persisted: &Self, disk: &mut Disk| {
             if disk.unwritten.values().any(Option::is_none) && disk.ledger.erase().is_ok() {
+                disk.erase_imported();
                 disk.unwritten = all(&persisted.read()).into_iter().map(|Entry { key, value }| (key, value)).collect();
             }
             Ok(())
@@ -131,6 +169,7 @@ impl<S: LedgerState> Persisted<S> {
         let erase = |persisted: &Self, disk: &mut Disk| {
             (*persisted.state.write(), disk.unwritten) = Default::default();
             persisted.changes.send_replace(());
+            disk.erase_imported();
             if let Err(error) = disk.ledger.erase() {
                 tracing::error!(%error, "cannot erase {}", S::FILE);
             }

@@ -12,9 +12,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_common::connection::{Sender, Traffic};
+use holdfast_common::connection::{Sender, Stream, Traffic};
 use holdfast_common::mux::Numbers;
-use holdfast_proto::wire::{Body, Welcome};
+use holdfast_proto::wire::{Body, Capability, Failure, Permits, Welcome};
 use holdfast_replica::handle::unix_time;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
@@ -52,12 +52,18 @@ pub struct Terms {
     pub tunnel: Option<SocketAddr>,
     /// How often what a caller was allowed is to be checked again.
     pub recheck_interval: Duration,
+    /// Whether it does that for permits too. A hub of 0.2 leaves it to the edge.
+    pub checks_permits: bool,
 }
 
 impl Terms {
     fn of(welcome: &Welcome) -> Self {
         let seconds = welcome.recheck_seconds.clamp(1, 600);
-        Self { tunnel: welcome.tunnel_address.parse().ok(), recheck_interval: Duration::from_secs(seconds.into()) }
+        Self {
+            tunnel: welcome.tunnel_address.parse().ok(),
+            recheck_interval: Duration::from_secs(seconds.into()),
+            checks_permits: welcome.capabilities.contains(&Capability::Permits.into()),
+        }
     }
 }
 
@@ -99,6 +105,15 @@ impl Link {
     /// Sends a frame that needs no answer. False if the link is down.
     pub fn tell(&self, body: Body) -> bool {
         self.connection().map(|connection| connection.post(0, body)).is_ok()
+    }
+
+    /// Has the hub check a caller's permits, now and at each recheck. It resolves only when the hub ends the stream, which
+    /// it does with a [`Failure::Answer`] once one of them is denied.
+    pub async fn check_permits(&self, permits: Permits) -> Result<(), Failure> {
+        let (sender, request) = (self.connection().map_err(Failure::unavailable)?, Body::Permits(permits));
+        let stream = Stream::open(&sender, &self.0.numbers, &request)?;
+        stream.send(request).await?;
+        Err(stream.broken().await.into())
     }
 
     pub fn why_unusable(&self) -> Option<String> {

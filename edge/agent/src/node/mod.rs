@@ -34,7 +34,7 @@ pub use self::certificates::{CA, as_kubelet, kubeconfig};
 use self::console::{Console, ConsoleAuthorizer};
 use self::host_sync::HostSync;
 use self::kubelet::Kubelet;
-use self::local_view::LocalView;
+use self::local_view::{LocalView, SavedStatuses};
 use self::offline_readiness::OfflineReadiness;
 use self::pod_dependencies::PodDependencies;
 use self::readmission::Readmission;
@@ -44,6 +44,7 @@ use self::token_request::TokenRequest;
 pub use self::tunnel::Consent;
 use self::tunnel::{NodeStatusController, OwnAddresses};
 use crate::api::{ApiRequest, Feature, Handled, respond};
+use crate::authz::{Authorizer, PermitUser};
 use crate::data_dir::DataDir;
 use crate::host_api::{self, Host};
 use crate::link::Tunnels;
@@ -82,8 +83,8 @@ pub struct Leftovers(pub DataDir);
 impl Feature for Leftovers {
     fn erase(&self) -> BoxFuture<'_, ()> {
         async {
-            self.0.erase(console::PERMITS_FILE);
-            LocalView::forget(&self.0);
+            self.0.erase(console::OLD_FILE);
+            SavedStatuses::erase(&self.0);
         }
         .boxed()
     }
@@ -101,17 +102,18 @@ pub struct Parts {
 impl Node {
     /// `address` is that of the TLS listener. It comes before the link is up, since the view must know of local status
     /// when the cluster's news comes.
-    pub async fn build(
+    pub(crate) async fn build(
         name: &str,
         address: SocketAddr,
         settings: &Settings,
-        upstream: Upstream,
+        authorizer: &Authorizer,
         data: &DataDir,
         tasks: &mut Tasks,
     ) -> anyhow::Result<Parts> {
         let &Settings { ref cluster_domain, has_local_view, has_console, tunnel: consent, kubelet_port } = settings;
         let Certificates { ca, server, certificate } = Certificates::ensure(data, address, cluster_domain)?;
         let itself = stored::core("nodes").named(name);
+        let upstream = authorizer.upstream.clone();
         let link = &upstream.link;
         let itself = Arc::new(itself);
         let mut needs = vec![RequiredRead { caller: Caller::Kubelet, verb: Verb::Get, scope: itself.clone() }];
@@ -119,12 +121,13 @@ impl Node {
 
         let (mut local_view, mut reported) = (None, None);
         if has_local_view {
-            let view = LocalView::start(&upstream, data.clone(), name, certificate, tasks).await;
+            let view = LocalView::start(&upstream, data, name, certificate, tasks).await?;
             needs.extend(LocalView::needs());
             reported = Some(view.reported.clone());
             local_view = Some((view.into(), ServicePort(address).into()));
         } else {
-            LocalView::forget(data);
+            // While the view is off, what the kubelet has said goes out of date unseen.
+            SavedStatuses::erase(data);
         }
         for read in needs {
             controller::spawn(tasks, link, RequiredReadController::new(upstream.clone(), read));
@@ -145,8 +148,7 @@ impl Node {
                 answered: None,
             },
         );
-        let authorizer = Arc::new(ConsoleAuthorizer::new(upstream.clone(), data.clone(), name));
-        controller::spawn(tasks, link, authorizer.clone());
+        let authorizer = Arc::new(ConsoleAuthorizer::new(authorizer.clone(), data, name).await);
 
         let host = Host::at(&data.path(host_api::SOCKET));
         let replays = broadcast::Sender::new(MAX_REPLAYS);
@@ -230,9 +232,13 @@ impl Feature for Node {
         async { status.node = self.offline_readiness.status().await }.boxed()
     }
 
+    /// The console's permits are checked while it is off too.
+    fn as_permit_user(self: Arc<Self>) -> Option<Arc<dyn PermitUser>> {
+        Some(self.authorizer.clone())
+    }
+
     fn erase(&self) -> BoxFuture<'_, ()> {
         async {
-            self.authorizer.clone().erase().await;
             if let Some((view, _)) = &self.local_view {
                 view.erase().await;
             }

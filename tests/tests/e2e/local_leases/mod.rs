@@ -2,13 +2,15 @@
 
 mod differential;
 mod histories;
+mod rechecks;
 mod schedulers;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use holdfast_proto::wire::MAX_PERMITS;
 use holdfast_tests::api::{Answer, Api, version};
 use holdfast_tests::cluster::Cluster;
-use holdfast_tests::edge::{Edge, Setup};
+use holdfast_tests::edge::{Edge, PERMITS, Setup};
 use holdfast_tests::gate::Action;
 use holdfast_tests::objects::rule;
 use holdfast_tests::process::run;
@@ -160,20 +162,10 @@ async fn neither_a_failed_review_nor_the_end_of_another_token_keeps_a_standby_fr
     let mut by_name = rule(GROUP, "leases", "get update");
     by_name["resourceNames"] = json!(["lock"]);
     let standby = edge.api.with_token(&world.cluster.account("standby", &[by_name]).await);
-    let reviews = || gate.count("selfsubjectaccessreviews");
-    let settle = async || {
-        let mut quiet = (0, 0);
-        until("the edge asks no more", async || {
-            edge.is_online().await;
-            quiet = (reviews(), if quiet.0 == reviews() { quiet.1 + 1 } else { 0 });
-            quiet.1 == 20
-        })
-        .await;
-    };
-    settle().await;
     let answered = AtomicUsize::new(0);
     gate.set(move |head| {
-        match head.uri.path().ends_with("accessreviews") && answered.fetch_add(1, Ordering::SeqCst) > 0 {
+        let is_standbys = head.uri.path().ends_with("accessreviews") && !head.headers.contains_key("impersonate-user");
+        match is_standbys && answered.fetch_add(1, Ordering::SeqCst) > 0 {
             true => Action::Throttle,
             false => Action::Pass,
         }
@@ -184,13 +176,14 @@ async fn neither_a_failed_review_nor_the_end_of_another_token_keeps_a_standby_fr
     edge.api.with_token(&mortal).get("/version").await.ok();
     edge.cut().await;
     edge.reconnect().await;
-    settle().await;
+    let may_update = |line: &str| line.contains("standby") && line.contains("update");
+    until("it has asked again", async || edge.ledger(PERMITS).is_some_and(|it| it.lines().any(may_update))).await;
 
     edge.cut().await;
     let taken = take(&standby, &created, "standby").await.ok();
     world.cluster.end_token(&mortal).await;
     edge.reconnect().await;
-    settle().await;
+    until("the token has ended", async || edge.api.with_token(&mortal).get("/version").await.code == 401).await;
     edge.cut().await;
     take(&standby, &taken, "still the standby").await.ok();
     edge.api.with_token(&mortal).get(LOCK).await.expect(503);
@@ -211,7 +204,7 @@ async fn neither_a_failed_review_nor_the_end_of_another_token_keeps_a_standby_fr
 fn take_all_permits(edge: &Edge) {
     let ledger = rusqlite::Connection::open(edge.setup.data.join("local-permits.db")).unwrap();
     ledger.execute_batch("PRAGMA synchronous = OFF").unwrap();
-    for number in 0..1024 {
+    for number in 0..MAX_PERMITS {
         let attributes = json!({ "namespace": number.to_string(), "verb": "create", "resource": "events" });
         let key = json!({ "caller": "kubelet", "attributes": attributes }).to_string();
         let checksum = xxh3_64_with_seed(b"", xxh3_64(key.as_bytes())) as i64;

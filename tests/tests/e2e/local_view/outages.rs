@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use holdfast_tests::api::{Watch, name, version};
+use holdfast_tests::edge::POD_STATUS;
 use holdfast_tests::objects::pod_spec;
 use holdfast_tests::shim::Shim;
 use holdfast_tests::until;
@@ -132,8 +133,7 @@ async fn a_ready_pod_is_never_missing_from_an_offline_reboot_until_the_cluster_a
 
     bench.world.admin.delete(&format!("{POD}?gracePeriodSeconds=0")).await.ok();
     bench.agrees(|slices| ready(slices).is_empty()).await;
-    let file = bench.edge.setup.data.join("pod-status.json");
-    until("its status is forgotten", async || !std::fs::read_to_string(&file).unwrap().contains("10.244")).await;
+    bench.edge.wait_until_gone(POD_STATUS, "10.244").await;
 }
 
 #[tokio::test]
@@ -286,6 +286,7 @@ async fn damage_does_not_bring_the_clusters_old_addresses_back() {
     };
 
     damage("default/idle-%");
+    bench.edge.damage_ledger(POD_STATUS);
     std::fs::write(data.join("pod-status.json"), "\u{feff}{\"format\":").unwrap();
     bench.edge.restart_offline().await;
     assert!(bench.edge.process.log().contains("pod-status.json is ignored"));

@@ -1,6 +1,9 @@
 //! Who may look into a pod on the device, online and offline.
 
+use holdfast_tests::edge::{PERMITS, POD_STATUS};
 use holdfast_tests::objects::rule;
+use holdfast_tests::process::program;
+use holdfast_tests::released::LAST;
 use holdfast_tests::until;
 use serde_json::json;
 
@@ -42,8 +45,7 @@ async fn offline_a_caller_may_do_what_it_was_last_allowed_and_root_may_always() 
 
     // It does not try again before the link falls.
     bench.world.cluster.withdraw("leaver").await;
-    let file = a.edge.setup.data.join("permits.json");
-    until("its permit is gone", async || !std::fs::read_to_string(&file).unwrap().contains("leaver")).await;
+    a.edge.wait_until_gone(PERMITS, "leaver").await;
     a.edge.restart_offline().await;
     for (api, pod, is_allowed) in [
         (&a.root, "second", true),
@@ -86,10 +88,36 @@ async fn offline_a_caller_may_do_what_it_was_last_allowed_and_root_may_always() 
     assert_eq!(passed().await, 2.0);
     a.edge.setup.flags.pop();
 
-    std::fs::write(&file, "\u{feff}{").unwrap();
+    a.edge.damage_ledger(PERMITS);
+    std::fs::write(a.edge.setup.data.join("permits.json"), "\u{feff}{").unwrap();
     a.edge.restart_offline().await;
     reader.get(&log).await.expect(503);
     assert!(a.edge.process.log().contains("permits.json is ignored"));
+}
+
+#[tokio::test]
+async fn the_last_releases_permits_and_local_status_move_into_ledgers() {
+    let released = LAST.program("holdfast-edge");
+    let bench = Bench::start().await;
+    let (mut a, log) = (bench.node("a").await, format!("{PODS}/a/log"));
+    let reader = a.edge.api.with_token(&bench.world.cluster.account("reader", &[rule("", "pods/log", "get")]).await);
+    a.edge.setup.program = released;
+    a.edge.restart().await;
+    a.edge.online().await;
+    reader.get(&log).await.expect(200);
+    let status = json!({ "status": { "podIP": "10.244.9.9", "podIPs": [{ "ip": "10.244.9.9" }] } });
+    a.root.patch(&format!("{PODS}/a/status"), &status).await.ok();
+    let old_files = ["permits.json", "pod-status.json"].map(|name| a.edge.setup.data.join(name));
+    until("it has written its files", async || old_files.iter().all(|file| file.exists())).await;
+
+    a.edge.setup.program = program("holdfast-edge");
+    for _ in 0..2 {
+        a.edge.restart_offline().await;
+        reader.get(&log).await.expect(200);
+        until("the status is kept", async || a.edge.ledger(POD_STATUS).is_some_and(|it| it.contains("10.244.9.9")))
+            .await;
+        assert!(!old_files.iter().any(|file| file.exists()));
+    }
 }
 
 /// Has admission refuse what fails `expression`, and waits until that counts for `example`.
@@ -135,8 +163,7 @@ async fn admission_holds_on_the_device_for_all_but_root_and_cutting_the_link_wid
 
     // It does not try again before the link falls.
     forbid(&bench, "no-date", "pods/exec", "object.command[0] != 'date'", &run("date")).await;
-    let file = a.edge.setup.data.join("permits.json");
-    until("its permit is gone", async || !std::fs::read_to_string(&file).unwrap().contains("date")).await;
+    a.edge.wait_until_gone(PERMITS, "date").await;
 
     // An apiserver without its etcd still authorises, but is an outage all the same.
     bench.world.cluster.stop_etcd();
@@ -195,7 +222,7 @@ async fn a_revocation_leaves_nothing_of_the_cluster_in_the_data_directory() {
         let uid = report("10.244.9.9").await.ok()["metadata"]["uid"].as_str().unwrap().to_owned();
         node.edge.api.get("/openapi/v3").await.expect(200);
         // As a power cut during a write leaves it.
-        std::fs::copy(data.join("permits.json"), data.join(".tmpAbC123")).unwrap();
+        std::fs::copy(data.join(format!("{PERMITS}-wal")), data.join(".tmpAbC123")).unwrap();
         let telling = || {
             let tells = |text: &str| ["technician", &uid, "10.244.9.", "/openapi"].iter().any(|it| text.contains(it));
             let files = std::fs::read_dir(&data).unwrap().flatten();
@@ -203,7 +230,7 @@ async fn a_revocation_leaves_nothing_of_the_cluster_in_the_data_directory() {
                 files.filter(|it| tells(&String::from_utf8_lossy(&std::fs::read(it.path()).unwrap_or_default())));
             files.map(|it| it.file_name().into_string().unwrap()).collect::<Vec<_>>()
         };
-        until("the pod's status is kept", async || telling().contains(&"pod-status.json".into())).await;
+        until("the pod's status is kept", async || telling().contains(&format!("{POD_STATUS}-wal"))).await;
 
         if is_interrupted {
             // It has noted the revocation and no more. `join` leaves it no token to start with.

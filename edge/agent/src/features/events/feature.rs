@@ -17,7 +17,7 @@ use super::sender::EventSender;
 use super::write::Write;
 use super::{Events, reads, shown};
 use crate::api::{ApiRequest, Feature, Handled, forward};
-use crate::authz::{Asker, Attributes, Permit, PermitUser, Recheck};
+use crate::authz::{Asker, Attributes, PermitUser};
 use crate::features::Context;
 use crate::ledger::Persisted;
 use crate::serve::server::Server;
@@ -86,17 +86,5 @@ impl Feature for Events {
 impl PermitUser for Events {
     fn prefetch<'a>(&'a self, asker: &'a Asker, namespace: &'a str) -> BoxFuture<'a, Result<(), Failure>> {
         self.learn_of(asker, namespace).boxed()
-    }
-
-    /// A review crosses the link and is shared with no other edge, so the many permits to write Events are spared. The
-    /// cluster judges each Event anyway.
-    fn how_to_recheck(&self, permit: &Permit) -> Option<Recheck> {
-        let is_write = permit.attributes.resource == PLURAL && permit.attributes.verb != "list";
-        is_write.then(|| match permit.caller() {
-            // The Node authorizer never changes its mind, and most edges write no Event themselves.
-            Caller::Kubelet => Recheck::NotNow,
-            Caller::Edge if !self.recent.lock().has_writer(&Caller::Edge) => Recheck::NotNow,
-            _ => Recheck::BySample,
-        })
     }
 }

@@ -27,10 +27,6 @@ impl Recent {
         }
     }
 
-    pub fn has_writer(&self, writer: &Caller) -> bool {
-        self.0.iter().any(|(caller, _)| caller == writer)
-    }
-
     pub fn find(&self, writer: &Caller, namespace: &str, name: &str) -> Option<Event> {
         self.0.iter().find(|(caller, it)| caller == writer && is_called(it, namespace, name)).map(|it| it.1.clone())
     }

@@ -5,7 +5,7 @@ use holdfast_proto::api::scope::Resource;
 use holdfast_proto::api::status::Status;
 use http::request::Parts;
 use http::{Method, Uri};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::api::{RequestInfo, Subresource};
@@ -16,8 +16,8 @@ const LOG_OPTIONS: [&str; 8] =
 /// The apiserver's name for each switch, and the kubelet's.
 const SWITCHES: [(&str, &str); 4] = [("stdin", "input"), ("stdout", "output"), ("stderr", "error"), ("tty", "tty")];
 
-/// This is a file format.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// What a call does with its pod.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Action {
     Log,

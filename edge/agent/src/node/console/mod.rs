@@ -3,7 +3,7 @@
 mod admission;
 mod authorizer;
 mod call;
-mod permits;
+mod migration;
 
 use std::io;
 use std::sync::Arc;
@@ -20,13 +20,14 @@ use http::{StatusCode, Uri};
 use http_body_util::{BodyExt, Limited};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+pub use self::authorizer::ConsoleAuthorizer;
 use self::authorizer::Verdict;
-pub use self::authorizer::{ConsoleAuthorizer, FILE as PERMITS_FILE};
 use self::call::{Action, Call};
+pub use self::migration::OLD_FILE;
 use super::kubelet::Kubelet;
 use super::stored;
 use crate::api::{ApiRequest, Feature, Handled, Response};
-use crate::authz::Attributes;
+use crate::authz::{Asker, Attributes};
 use crate::serve::server::Server;
 
 /// For root, and as many for all others together.
@@ -54,11 +55,6 @@ impl Feature for Console {
     fn add_rights(&self, caller: &Caller, rights: &mut Vec<Attributes>) {
         rights.extend(self.authorizer.rights_of(caller));
     }
-
-    /// The node erases the permits, since they are kept while the console is off too.
-    fn erase(&self) -> BoxFuture<'_, ()> {
-        futures::future::ready(()).boxed()
-    }
 }
 
 impl Console {
@@ -71,7 +67,8 @@ impl Console {
         let Some(pod) = stored::pod(&server.upstream.replica, &self.node_name, &call.namespace, &call.pod).await else {
             return Ok(None);
         };
-        match self.authorizer.check(&server.identify(credential).await?, credential, &call).await {
+        let asker = Asker { caller: server.identify(credential).await?, credential: credential.clone() };
+        match self.authorizer.check(&asker, &call).await {
             Verdict::Allowed => {}
             // The apiserver has its own words for that.
             Verdict::Denied => return Ok(None),

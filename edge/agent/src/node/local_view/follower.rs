@@ -12,17 +12,16 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::inputs::Inputs;
 use super::plan::Plan;
 use super::pod::Pod;
+use super::saved::SavedStatuses;
 use super::service::Surroundings;
 use super::statuses::{Gets, Patch, Statuses};
 use crate::controller::{Action, Controller, Trigger, on_change};
-use crate::data_dir::DataDir;
+use crate::ledger::{Persisted, Unwritten};
 use crate::node::certificates::ServerCertificate;
 use crate::node::progress::Reported;
 use crate::node::stored;
 use crate::serve::upstream::Upstream;
 
-/// It is apart from the replica, since the cloud cannot send it again.
-pub const FILE: &str = "pod-status.json";
 const REVIEW_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_COMPLAINTS: usize = 256;
 
@@ -43,7 +42,7 @@ pub struct Inbox {
 
 pub struct Follower {
     upstream: Upstream,
-    data: DataDir,
+    saved: Arc<Persisted<SavedStatuses>>,
     node_name: String,
     api: SocketAddr,
     certificate: Arc<ServerCertificate>,
@@ -91,15 +90,15 @@ impl Controller for Follower {
 impl Follower {
     pub fn new(
         upstream: Upstream,
-        data: DataDir,
+        saved: Arc<Persisted<SavedStatuses>>,
         node_name: &str,
         certificate: Arc<ServerCertificate>,
         inbox: Inbox,
     ) -> Self {
-        let statuses = data.load_or_default(FILE, Statuses::from_file, "the kubelet will report its pods again");
+        let statuses = Statuses::new(saved.read().pods.clone());
         Self {
             upstream,
-            data,
+            saved,
             node_name: node_name.into(),
             api: certificate.address(),
             certificate,
@@ -120,9 +119,11 @@ impl Follower {
             self.apply(patch);
         }
         let plan = is_stored.then(|| Arc::new(self.make_plan()));
-        if let Some(file) = self.statuses.take_file() {
+        if let Some(said) = self.statuses.take_changed() {
             self.reported.send_replace(self.statuses.reported());
-            self.save(file).await;
+            if self.saved.change(Unwritten::Fails, move |saved| Ok((saved.changes_to(&said), ()))).await.is_err() {
+                self.statuses.note_unsaved();
+            }
         }
         // What is damaged is fetched again. Until then the last word on this node's pods is better than the cluster's.
         let is_awaited = !is_stored && self.inputs.lock().are_granted(&self.upstream.replica.catalog());
@@ -171,20 +172,11 @@ impl Follower {
         }
     }
 
-    async fn save(&mut self, file: Vec<u8>) {
-        let data = self.data.clone();
-        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || data.write(FILE, &file)).await {
-            self.statuses.note_unsaved();
-            self.complain(format!("the pods' local status will not outlast a restart: {}", error.root_cause()));
-        }
-    }
-
     async fn erase(&mut self) {
         *self.inputs.lock() = Inputs::new(&self.node_name);
         self.statuses = Statuses::default();
         self.reported.send_replace(self.statuses.reported());
-        let data = self.data.clone();
-        let _ = tokio::task::spawn_blocking(move || data.erase(FILE)).await;
+        self.saved.erase().await;
     }
 
     fn complain(&mut self, text: String) {

@@ -7,6 +7,7 @@ mod follower;
 mod inputs;
 mod plan;
 mod pod;
+mod saved;
 mod service;
 mod services;
 mod slice;
@@ -22,8 +23,9 @@ use holdfast_replica::auth::Caller;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use self::follower::{FILE, Follower, Inbox, News};
+use self::follower::{Follower, Inbox, News};
 use self::pod::Pod;
+pub use self::saved::SavedStatuses;
 use self::statuses::Patch;
 use super::certificates::ServerCertificate;
 use super::progress::Reported;
@@ -52,19 +54,20 @@ impl LocalView {
     /// Starts the view. It resolves once the engine has its first plan, which must be before the link is up.
     pub async fn start(
         upstream: &Upstream,
-        data: DataDir,
+        data: &DataDir,
         node_name: &str,
         certificate: Arc<ServerCertificate>,
         tasks: &mut Tasks,
-    ) -> Self {
+    ) -> anyhow::Result<Self> {
         let (news, received) = mpsc::channel(QUEUE);
         let arrivals = watch::Sender::new(());
         let inbox = Inbox { news: received, arrivals: arrivals.subscribe() };
-        let mut follower = Follower::new(upstream.clone(), data, node_name, certificate, inbox);
+        let mut follower =
+            Follower::new(upstream.clone(), SavedStatuses::open(data).await?, node_name, certificate, inbox);
         follower.refresh(None).await;
         let reported = follower.reported.subscribe();
         controller::spawn(tasks, &upstream.link, follower);
-        Self { news, arrivals, shown: Mutex::default(), reported }
+        Ok(Self { news, arrivals, shown: Mutex::default(), reported })
     }
 
     /// Resolves once the follower has acted on the news.
@@ -73,11 +76,6 @@ impl LocalView {
         let _ = self.news.send((news, done)).await;
         self.arrivals.send_replace(());
         let _ = is_done.await;
-    }
-
-    /// While the view is off, what the kubelet has said goes out of date unseen.
-    pub fn forget(data: &DataDir) {
-        data.erase(FILE);
     }
 
     /// For an edge that is revoked. Resolves once local status is gone, from the disk too.

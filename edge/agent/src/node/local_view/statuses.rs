@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use holdfast_proto::wire::{Credential, Request};
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::pod::Pod;
@@ -17,7 +16,6 @@ use crate::objects::size::check_values;
 const SHOWN_FOR: Duration = Duration::from_secs(10);
 /// A kubelet whose status differs from the cluster's tries every 10 s, but on a slow link it has many pods to get through.
 const SILENCE: Duration = Duration::from_secs(600);
-const FORMAT: u32 = 1;
 /// A larger patch is only forwarded. A status of a few hundred containers is within both.
 const MAX_PATCH_BYTES: usize = 512 << 10;
 const MAX_PATCH_VALUES: usize = 32 << 10;
@@ -48,12 +46,6 @@ pub enum Gets {
     Forwarded,
 }
 
-#[derive(Serialize, Deserialize)]
-struct File {
-    format: u32,
-    pods: BTreeMap<String, PodStatus>,
-}
-
 #[derive(Default)]
 pub struct Statuses {
     /// By the pod's UID.
@@ -66,19 +58,17 @@ pub struct Statuses {
 }
 
 impl Statuses {
-    pub fn from_file(bytes: &[u8]) -> anyhow::Result<Self> {
-        let File { format, pods } = serde_json::from_slice(bytes)?;
-        anyhow::ensure!(format == FORMAT, "it has format {format}, and this release knows {FORMAT}");
-        Ok(Self { said: pods, ..Self::default() })
+    /// Starts from what was saved.
+    pub fn new(said: BTreeMap<String, PodStatus>) -> Self {
+        Self { said, ..Self::default() }
     }
 
-    /// The file's content, if that has changed since the last call.
-    pub fn take_file(&mut self) -> Option<Vec<u8>> {
-        let file = std::mem::take(&mut self.has_changed).then(|| File { format: FORMAT, pods: self.said.clone() })?;
-        serde_json::to_vec(&file).ok()
+    /// Gives all that the kubelet has said, if that has changed since the last call.
+    pub fn take_changed(&mut self) -> Option<BTreeMap<String, PodStatus>> {
+        std::mem::take(&mut self.has_changed).then(|| self.said.clone())
     }
 
-    /// The last file could not be written.
+    /// Notes that what was last taken could not be written.
     pub fn note_unsaved(&mut self) {
         self.has_changed = true;
     }
@@ -136,7 +126,7 @@ impl Statuses {
         self.has_changed |= self.said.len() < count;
     }
 
-    /// Whether a review, or another try at the file, is due from time to time.
+    /// Whether a review, or another try at the disk, is due from time to time.
     pub fn is_waiting(&self) -> bool {
         self.has_changed || !self.silent_since.is_empty()
     }
@@ -212,16 +202,16 @@ mod tests {
             statuses.review(&[unready()], is_current, now);
             assert_eq!(statuses.of(&unready()).is_ready, is_ready);
         }
-        assert!(statuses.take_file().is_some() && !statuses.is_waiting());
+        assert!(statuses.take_changed().is_some() && !statuses.is_waiting());
     }
 
     #[test]
-    fn the_file_of_format_1_opens_and_a_pod_that_is_gone_leaves_it() {
-        let file = r#"{"format":1,"pods":{"1":{"isReady":true,"hasEnded":false,"addresses":["10.0.0.1"]}}}"#;
-        let mut statuses = Statuses::from_file(file.as_bytes()).unwrap();
+    fn a_pod_that_is_gone_leaves_what_is_saved() {
+        let status = PodStatus { addresses: vec!["10.0.0.1".parse().unwrap()], ..PodStatus::default() };
+        let mut statuses = Statuses::new([("1".into(), status)].into());
         assert_eq!(statuses.of(&unready()).addresses[0].to_string(), "10.0.0.1");
-        assert_eq!(statuses.take_file(), None);
+        assert_eq!(statuses.take_changed(), None);
         statuses.review(&[], false, Instant::now());
-        assert_eq!(statuses.take_file().unwrap(), br#"{"format":1,"pods":{}}"#);
+        assert_eq!(statuses.take_changed(), Some(BTreeMap::new()));
     }
 }
