@@ -35,7 +35,6 @@ mod settings;
 mod sharing;
 mod store_faults;
 mod tokens;
-mod tools;
 mod tunnel;
 mod unannounced;
 mod verdicts;
