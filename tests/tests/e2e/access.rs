@@ -15,7 +15,7 @@ use http::Method;
 use serde_json::json;
 
 use crate::at_most;
-use crate::programs::assert_one_line;
+use crate::common::assert_one_line;
 
 const EDGE_NODES: &str = "/apis/holdfast.io/v1alpha1/edgenodes";
 

@@ -45,15 +45,9 @@ async fn start_controllers(world: &World, flags: &[&str]) -> Process {
 #[tokio::test]
 async fn only_pods_that_tolerate_it_come_to_a_new_node_unless_its_token_says_otherwise() {
     let world = start().await;
-    let config = async |flags: &[&str]| {
-        let mut print = world.cluster.command(program("holdfast-edge"));
-        print.args(["kubelet-config", "--tls-listen=169.254.20.1:10443", "--node-name=shop"]).args(flags);
-        serde_json::from_str::<Value>(&run(print).await.success()).unwrap()
-    };
-    let usual = config(&[]).await;
-    assert_eq!(usual["registerWithTaints"], json!([{ "key": "holdfast.io/edge", "effect": "NoSchedule" }]));
-    assert_eq!(usual["providerID"], Value::Null, "AWS's controller stops at one that it does not know");
-    assert_eq!(config(&["--no-taint"]).await["registerWithTaints"], json!([]));
+    let mut print = world.cluster.command(program("holdfast-edge"));
+    print.args(["kubelet-config", "--tls-listen=169.254.20.1:10443", "--node-name=shop"]);
+    let usual: Value = serde_json::from_str(&run(print).await.success()).unwrap();
 
     for (flags, is_untainted) in [(&["--kubelet", "--no-taint"][..], true), (&["--kubelet"], false)] {
         let device = Identity::joining("shop", &join_token(&world.cluster, "shop", flags).await);

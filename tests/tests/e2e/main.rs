@@ -7,6 +7,8 @@ mod chart;
 mod clients;
 mod clones;
 mod cluster_faults;
+#[path = "../common/mod.rs"]
+mod common;
 mod compatibility;
 mod differential;
 mod events;

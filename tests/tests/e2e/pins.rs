@@ -64,7 +64,4 @@ async fn every_pin_is_in_the_status_working_or_with_its_cause() {
     assert!(run(status).await.success().contains("not held servics -A: the cluster has no such resource"));
     edge.restart_offline().await;
     assert!(shows(&edge, &expected[..5]).await);
-
-    let mistyped = edge.setup.clone().with_flags(&["--pin", "pods \u{2013}A"]);
-    crate::programs::assert_one_line(&run(mistyped.command(world.cloud.address)).await, "typographic dash");
 }

@@ -3,46 +3,20 @@
 use std::os::unix::fs::PermissionsExt;
 
 use holdfast_tests::World;
-use holdfast_tests::process::{Output, free_address, program, run};
+use holdfast_tests::process::{free_address, program, run};
 
-#[track_caller]
-pub fn assert_one_line(output: &Output, part: &str) {
-    assert!(matches!(output.code, Some(1 | 2)), "{output:?}");
-    let lines: Vec<_> = output.stderr.lines().filter(|line| !line.contains(" INFO ")).collect();
-    assert!(lines.len() == 1 && lines[0].starts_with("error: ") && lines[0].contains(part), "{part}: {output:?}");
-}
+use crate::common::assert_one_line;
 
 #[tokio::test]
-async fn mistakes_end_the_process_with_one_clear_line() {
+async fn mistakes_beside_a_running_hub_end_the_process_with_one_clear_line() {
     let world = World::start().await;
     let (edge, taken) = (world.edge("a").await, world.cloud.address.to_string());
     let kubeconfig = world.cluster.kubeconfig.display();
     let start = format!("run --cloud wss://{taken} --data-dir new --listen {} --node-name", free_address());
     let token = edge.setup.token.as_ref().unwrap();
     let cases = [
-        ("edge", "run --frobnicate".into(), "--frobnicate"),
-        ("edge", "run --node-name a".into(), "--cloud"),
-        ("edge", "run --node-name a --cloud http://localhost".into(), "wss://HOST:PORT"),
-        ("edge", format!("run --node-name a --cloud wss://{taken} --listen 0.0.0.0:1"), "loopback"),
-        ("edge", format!("{start} Not_A_Name"), "lower-case"),
-        ("edge", format!("{start} {}", "a".repeat(254)), "at most 253 characters"),
-        ("edge", format!("{start} shop-"), "at each end"),
-        ("edge", format!("{start} b"), "has not joined"),
-        ("edge", format!("{start} b --token nonsense"), "bad --token"),
-        ("edge", format!("{start} b --token-file missing"), "bad --token-file missing"),
         ("edge", format!("{start} b --token {token}"), "refused the join"),
-        ("edge", format!("{start} b --pin=--all"), "--pin"),
-        (
-            "edge",
-            format!("run --cloud wss://{taken} --data-dir new --node-name b --token {token} --listen {taken}"),
-            "in use",
-        ),
-        ("cloud", "run --listen nowhere".into(), "--listen"),
-        ("cloud", "run --kubeconfig missing".into(), "--kubeconfig missing"),
-        ("cloud", "run".into(), "give --kubeconfig"),
         ("cloud", format!("run --kubeconfig {kubeconfig} --listen {taken}"), "in use"),
-        ("cloud", "token create".into(), "--node"),
-        ("cloud", format!("token create --node {}", "a".repeat(254)), "at most 253 characters"),
     ];
     for (name, arguments, part) in cases {
         let mut command = world.cluster.command(program(&format!("holdfast-{name}")));

@@ -14,7 +14,7 @@ use rusqlite::Connection;
 use serde_json::json;
 
 use crate::at_most;
-use crate::programs::assert_one_line;
+use crate::common::assert_one_line;
 
 fn open(edge: &Edge) -> Connection {
     Connection::open(edge.setup.data.join("edge.db")).unwrap()

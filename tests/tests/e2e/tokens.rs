@@ -140,16 +140,6 @@ async fn the_line_for_a_device_has_the_address_of_the_service_or_says_what_to_gi
     let status = json!({ "status": { "loadBalancer": { "ingress": [{ "hostname": "hub.example.com" }] } } });
     world.admin.patch(&format!("{SERVICE}/status"), &status).await.ok();
     assert_eq!(hub("").await, "wss://hub.example.com:10000");
-
-    for (flags, why) in [
-        ("--cloud wss://a;b:1", "must look like"),
-        ("--label a=b", "needs --kubelet"),
-        ("--kubelet --label a=$b", "KEY=VALUE"),
-        ("--kubelet --label node-role.kubernetes.io/edge=", "kubectl label"),
-        ("--prefix a --uses 1", "cannot be used with"),
-    ] {
-        assert!(create(flags).await.stderr.contains(why), "{flags}");
-    }
 }
 
 #[tokio::test]

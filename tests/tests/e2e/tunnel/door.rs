@@ -12,7 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_rustls::rustls::ClientConfig;
 
 use super::{Bench, PODS, upgrade};
-use crate::programs::assert_one_line;
+use crate::common::assert_one_line;
 
 #[tokio::test]
 async fn only_a_caller_with_the_right_for_that_node_and_subresource_reaches_the_device() {
