@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use holdfast_proto::sync::digest::sha256_hex;
+use holdfast_tests::process::free_address;
 use holdfast_tests::tools::{Finder, release};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
@@ -25,15 +27,19 @@ fn script(path: &Path, text: &str) {
     fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
 }
 
+/// It looks only in `home`, and downloads only from `server`.
+fn finder_in(home: &Path, server: SocketAddr) -> Finder {
+    let [assets, bin, cache] = ["assets", "bin", "cache"].map(|name| home.join(name));
+    let download_prefix = format!("http://{server}/");
+    Finder { assets: Some(assets), path: bin.into(), cache, download_prefix, any_release: true }
+}
+
 #[tokio::test]
-async fn tools_are_found_in_order_and_downloads_are_checked() {
+async fn a_download_is_kept_only_if_its_checksum_matches() {
     let files = Arc::new(Mutex::new(HashMap::<String, Vec<u8>>::new()));
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let home = tempfile::tempdir().unwrap();
-    let [assets, bin, cache] = ["assets", "bin", "cache"].map(|name| home.path().join(name));
-    let download_prefix = format!("http://{}/", listener.local_addr().unwrap());
-    let finder =
-        Finder { assets: Some(assets.clone()), path: bin.clone().into(), cache, download_prefix, any_release: true };
+    let finder = finder_in(home.path(), listener.local_addr().unwrap());
     let served = files.clone();
     tokio::spawn(async move {
         while let Ok((socket, _)) = listener.accept().await {
@@ -78,7 +84,13 @@ async fn tools_are_found_in_order_and_downloads_are_checked() {
         files.lock().clear();
         assert_eq!(finder.find(name).await.unwrap(), found, "it is cached");
     }
+}
 
+#[tokio::test]
+async fn tools_are_found_in_order() {
+    let home = tempfile::tempdir().unwrap();
+    let finder = finder_in(home.path(), free_address());
+    let [assets, bin] = ["assets", "bin"].map(|name| home.path().join(name));
     script(&bin.join("mamba"), r#"/bin/mkdir -p "$7/bin" && : > "$7/bin/kube-apiserver""#);
     assert!(finder.find("kube-apiserver").await.unwrap().ends_with("conda/bin/kube-apiserver"));
     for directory in [bin, assets] {

@@ -7,8 +7,9 @@ use holdfast_tests::cloud::{Cloud, join_token, kubeconfig};
 use holdfast_tests::cluster::{Cluster, NAMESPACE};
 use holdfast_tests::edge::Setup;
 use holdfast_tests::objects::{CONFIGMAPS, crd, rule};
-use holdfast_tests::process::{Process, program, run};
+use holdfast_tests::process::{Process, command, program, run};
 use holdfast_tests::relay::Relay;
+use holdfast_tests::tools::tool;
 use holdfast_tests::world::access;
 use holdfast_tests::{World, repository, until};
 use serde_json::{Value, json};
@@ -119,7 +120,7 @@ async fn the_cloud_runs_as_the_deployment_says() {
 }
 
 #[tokio::test]
-async fn each_option_installs_and_a_mistake_is_named() {
+async fn each_option_installs() {
     let cluster = Cluster::start().await;
     for (plural, kind) in [("servicemonitors", "ServiceMonitor"), ("prometheusrules", "PrometheusRule")] {
         let mut crd = crd(plural, kind, &format!("{kind}List"));
@@ -175,16 +176,24 @@ async fn each_option_installs_and_a_mistake_is_named() {
         let object = cluster.admin.get(path).await.text();
         assert!(parts.iter().all(|part| object.contains(part)), "{object}");
     }
+}
 
-    let chart = repository().join("deploy/helm/holdfast");
+#[tokio::test]
+async fn a_mistake_in_the_values_is_named() {
+    let (home, chart) = (tempfile::tempdir().unwrap(), repository().join("deploy/helm/holdfast"));
+    let template = async |setting: &str| {
+        let mut helm = command(tool("helm").await, home.path());
+        helm.args(["template", chart.to_str().unwrap(), "--set", setting]);
+        run(helm).await
+    };
     for setting in ["dns.enabled=true", "kubeProxy.enabled=true", "tunnel.enabled=true"] {
-        let output = cluster.run("helm", &["template", chart.to_str().unwrap(), "--set", setting]).await;
+        let output = template(setting).await;
         assert!(output.stderr.contains("needs kubelet.enabled"), "{output:?}");
     }
     for (setting, named) in
         [("replica=3", "replica"), ("service.type=Public", "type"), ("edgeAccess.rules[0].verb=get", "verb")]
     {
-        let output = cluster.run("helm", &["template", chart.to_str().unwrap(), "--set", setting]).await;
+        let output = template(setting).await;
         assert!(
             output.code == Some(1) && output.stderr.contains("schema") && output.stderr.contains(named),
             "{output:?}"

@@ -19,7 +19,7 @@ fn move_token_to_file(setup: &mut Setup) -> String {
 }
 
 #[tokio::test]
-async fn a_blank_variable_is_not_set_and_a_flag_wins() {
+async fn a_blank_variable_is_not_set() {
     let world = World::start().await;
     let mut cloud = world.cluster.command(program("holdfast-cloud"));
     cloud.envs(blank_variables());
@@ -28,7 +28,11 @@ async fn a_blank_variable_is_not_set_and_a_flag_wins() {
     let mut status = command(program("holdfast-edge"), &edge.setup.home);
     status.envs(blank_variables()).args(["status", "--listen", &format!("localhost:{}", edge.setup.listen.port())]);
     assert!(run(status).await.success().contains("up since"));
+}
 
+#[tokio::test]
+async fn either_flag_for_the_token_wins_over_the_others_variable() {
+    let world = World::start().await;
     let mut setup = world.setup("file").await;
     let file = move_token_to_file(&mut setup);
     setup.environment = vec![("HOLDFAST_TOKEN".into(), "an old one".into())];
