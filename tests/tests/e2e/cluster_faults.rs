@@ -15,7 +15,7 @@ use crate::at_most;
 const CA: &str = "/api/v1/namespaces/holdfast/secrets/holdfast-ca";
 
 #[tokio::test]
-async fn replicas_agree_on_one_ca_and_take_over_from_each_other() {
+async fn replicas_agree_on_one_ca_so_that_each_can_take_over() {
     let cluster = Cluster::start().await;
     cluster.install(&holdfast_tests::world::access(&[holdfast_tests::objects::rule("", "configmaps", "*")])).await;
     let mut clouds = futures::future::join_all((0..3).map(|_| Cloud::start(&cluster, &cluster.admin.base, &[]))).await;
@@ -32,7 +32,12 @@ async fn replicas_agree_on_one_ca_and_take_over_from_each_other() {
         assert_eq!(watch.next_line().await, format!("ADDED {name}"));
     }
     assert!(edge.process.log().contains("shutting down"));
+}
 
+#[tokio::test]
+async fn a_missing_ca_is_not_replaced_while_edge_nodes_exist() {
+    let world = World::start().await;
+    let _edge = world.edge("a").await;
     world.admin.delete(CA).await.ok();
     let mut orphan = Cloud::spawn(&world.cluster, &world.admin.base, &[]).await;
     assert!(!orphan.process.exit().await.success());

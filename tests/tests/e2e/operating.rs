@@ -158,14 +158,14 @@ async fn a_replica_that_writes_late_does_not_undo_a_newer_status() {
 }
 
 #[tokio::test]
-async fn the_processes_are_quiet_report_to_systemd_and_end_on_sigterm() {
-    let mut world = World::start().await;
+async fn an_edge_reports_to_systemd_without_flooding_its_log() {
+    let world = World::start().await;
     let mut setup = world.setup("a").await.with_flags(&["--log-format=json"]);
     let path = setup.home.join("notify");
     let systemd = UnixDatagram::bind(&path).unwrap();
     setup.environment =
         vec![("NOTIFY_SOCKET".into(), path.display().to_string()), ("WATCHDOG_USEC".into(), "600000".into())];
-    let mut edge = world.connect(setup).await;
+    let edge = world.connect(setup).await;
     for expected in ["READY=1", "WATCHDOG=1", "WATCHDOG=1"] {
         let mut message = [0; 64];
         let size = tokio::time::timeout(Duration::from_secs(30), systemd.recv(&mut message)).await.unwrap().unwrap();
@@ -181,8 +181,13 @@ async fn the_processes_are_quiet_report_to_systemd_and_end_on_sigterm() {
     let log = edge.process.log();
     assert!(log.lines().count() <= lines + 3, "{log}");
     assert!(log.lines().all(|line| serde_json::from_str::<Value>(line).unwrap()["message"].is_string()));
-
     edge.reconnect().await;
+}
+
+#[tokio::test]
+async fn the_processes_end_on_sigterm_with_a_watch_open() {
+    let mut world = World::start().await;
+    let mut edge = world.edge("a").await;
     let _watch = edge.api.watch(&format!("{CONFIGMAPS}?watch=1")).await;
     for process in [&mut world.cloud.process, &mut edge.process] {
         process.signal(Signal::SIGTERM);
