@@ -207,10 +207,9 @@ async fn a_bearer_token_is_never_ignored() {
 }
 
 #[tokio::test]
-async fn no_header_and_no_frame_acts_as_someone_else() {
+async fn no_header_acts_as_someone_else() {
     const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
     let world = World::with(&cloud_only(), &[]).await;
-    world.create(&["one"]).await;
     let edge = world.edge("a").await;
     let who = async |name, value| {
         Answer::of(edge.api.request(Method::POST, WHO_AM_I).header(name, value).json(&json!({}))).await
@@ -240,7 +239,14 @@ async fn no_header_and_no_frame_acts_as_someone_else() {
     ] {
         cloud_as(user, group).post(WHO_AM_I, &json!({})).await.expect(403);
     }
+    assert!(edge.is_online().await && edge.link.connections() == 1);
+}
 
+#[tokio::test]
+async fn no_frame_acts_as_someone_else() {
+    let world = World::with(&cloud_only(), &[]).await;
+    world.create(&["one"]).await;
+    let edge = world.edge("a").await;
     let mut identity = Identity::joining("b", &join_token(&world.cluster, "b", &[]).await);
     let mut raw = identity.welcomed(world.cloud.address).await;
     world.cluster.grant("get-only", "system:serviceaccount:holdfast-edges:b", &[rule("", "configmaps", "get")]).await;

@@ -6,6 +6,7 @@ use holdfast_proto::wire::Body;
 use holdfast_tests::api::{Answer, Api, version};
 use holdfast_tests::cloud::{ACCOUNT, join_token};
 use holdfast_tests::cluster::NAMESPACE;
+use holdfast_tests::edge::Edge;
 use holdfast_tests::objects::{labels, pod_spec, rule};
 use holdfast_tests::raw::Identity;
 use holdfast_tests::{World, until};
@@ -79,6 +80,17 @@ async fn create_pod(world: &World, name: &str, node: &str, secret: &str) {
     spec["nodeName"] = node.into();
     spec["volumes"] = json!([{ "name": "secret", "secret": { "secretName": secret } }]);
     world.admin.post(&format!("{DEFAULT}/pods"), &json!({ "metadata": { "name": name }, "spec": spec })).await.ok();
+}
+
+/// The nodes `a` and `cloud` each have a pod and a Secret of their name. The pod `pending` has no node.
+async fn edge_beside_a_cloud_node(world: &World) -> Edge {
+    world.admin.post(NODES, &named("cloud")).await.ok();
+    for node in ["a", "cloud"] {
+        world.admin.post(&format!("{DEFAULT}/secrets"), &named(node)).await.ok();
+        create_pod(world, node, node, node).await;
+    }
+    create_pod(world, "pending", "", "cloud").await;
+    world.node_edge("a", &["--kubelet"]).await.0
 }
 
 /// The path of a watch that begins now.
@@ -181,17 +193,10 @@ async fn a_stolen_hub_acts_as_edges_and_their_nodes_and_as_nobody_else() {
 }
 
 #[tokio::test]
-async fn a_stolen_hub_reads_no_other_secret_and_changes_nothing_but_tolerations() {
+async fn a_stolen_hub_reads_no_other_secret() {
     let world = start().await;
     let thief = thief(&world).await;
-    world.admin.post(NODES, &named("cloud")).await.ok();
-    for node in ["a", "cloud"] {
-        world.admin.post(&format!("{DEFAULT}/secrets"), &named(node)).await.ok();
-        create_pod(&world, node, node, node).await;
-    }
-    create_pod(&world, "pending", "", "cloud").await;
-    let _edge = world.node_edge("a", &["--kubelet"]).await;
-
+    let _edge = edge_beside_a_cloud_node(&world).await;
     as_node(&thief, "a").get(&format!("{DEFAULT}/secrets/a")).await.ok();
     let as_edge = acting_as(&thief, "system:serviceaccount:holdfast-edges:a", "holdfast:edges");
     for api in [&thief, &as_node(&thief, "a"), &as_edge] {
@@ -199,7 +204,13 @@ async fn a_stolen_hub_reads_no_other_secret_and_changes_nothing_but_tolerations(
             api.get(&format!("{DEFAULT}/{path}")).await.expect(403);
         }
     }
+}
 
+#[tokio::test]
+async fn a_stolen_hub_changes_nothing_but_tolerations() {
+    let world = start().await;
+    let thief = thief(&world).await;
+    let _edge = edge_beside_a_cloud_node(&world).await;
     let patch = async |pod: &str, patch: &Value| thief.patch(&format!("{DEFAULT}/pods/{pod}"), patch).await;
     let tolerating = async |pod: &str| {
         let mut all = world.admin.get(&format!("{DEFAULT}/pods/{pod}")).await.ok()["spec"]["tolerations"].take();

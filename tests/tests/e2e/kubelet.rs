@@ -31,12 +31,18 @@ async fn create_pod(world: &World, name: &str, node: &str) -> Value {
     create(world, "pods", name, json!({ "spec": spec })).await
 }
 
-#[tokio::test]
-async fn a_node_needs_both_opt_ins_and_reads_only_what_is_its_own() {
+/// The chart allows the nodes `a` and `plain`. The pod `mine` is on `a`, and `theirs` on `b`.
+async fn world_with_two_pods() -> World {
     let world = World::with(&json!({ "kubelet": { "enabled": true, "nodeNames": ["a", "plain"] } }), &[]).await;
     for (pod, node) in [("mine", "a"), ("theirs", "b")] {
         create_pod(&world, pod, node).await;
     }
+    world
+}
+
+#[tokio::test]
+async fn a_node_needs_both_opt_ins() {
+    let world = world_with_two_pods().await;
     for (name, flags, code, advice) in
         [("plain", &[][..], 403, "--kubelet"), ("b", &["--kubelet"], 503, "kubelet.nodeNames")]
     {
@@ -46,7 +52,11 @@ async fn a_node_needs_both_opt_ins_and_reads_only_what_is_its_own() {
 
     until("the admin is told", async || world.admin.get("/api/v1/events").await.text().contains("kubelet.nodeNames"))
         .await;
+}
 
+#[tokio::test]
+async fn a_node_reads_only_what_is_its_own() {
+    let world = world_with_two_pods().await;
     let (edge, address) = world.node_edge("a", &["--kubelet"]).await;
     let node = edge.as_kubelet(address);
     node.get(&format!("{DEFAULT}/secrets/mine")).await.ok();
