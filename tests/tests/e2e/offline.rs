@@ -126,7 +126,7 @@ async fn objects_enter_and_leave_a_selector() {
 }
 
 #[tokio::test]
-async fn a_write_is_seen_by_the_next_read_and_refused_offline() {
+async fn a_write_is_seen_by_the_next_read() {
     let world = World::start().await;
     let edge = world.edge("a").await;
     let one = format!("{CONFIGMAPS}/one");
@@ -139,6 +139,12 @@ async fn a_write_is_seen_by_the_next_read_and_refused_offline() {
         assert!(edge.api.items(CONFIGMAPS).await.is_empty());
         edge.api.get(&one).await.expect(404);
     }
+}
+
+#[tokio::test]
+async fn a_write_is_refused_offline() {
+    let world = World::start().await;
+    let edge = world.edge("a").await;
     edge.cut().await;
     let refusal = at_most(1, edge.api.post(CONFIGMAPS, &configmap("two", json!({})))).await;
     assert_eq!((refusal.code, refusal.header("retry-after")), (503, None));

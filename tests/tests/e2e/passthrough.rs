@@ -12,11 +12,14 @@ use serde_json::json;
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
 
+async fn permissive_world() -> World {
+    World::with(&access(&["", "apps", "coordination.k8s.io"].map(|group| rule(group, "*", "*"))), &[]).await
+}
+
 #[tokio::test]
-async fn writes_subresources_and_streams_pass_through() {
+async fn writes_of_every_kind_pass_through() {
     const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/default/deployments";
-    let world =
-        World::with(&access(&["", "apps", "coordination.k8s.io"].map(|group| rule(group, "*", "*"))), &[]).await;
+    let world = permissive_world().await;
     let edge = world.edge("a").await;
     let web = format!("{DEPLOYMENTS}/web");
     let patch = async |path: &str, kind: &str, body: String| {
@@ -56,7 +59,12 @@ async fn writes_subresources_and_streams_pass_through() {
     edge.api.post(CONFIGMAPS, &unknown_field).await.expect(409);
     edge.api.delete(CONFIGMAPS).await.ok();
     assert!(world.admin.items(CONFIGMAPS).await.is_empty());
+}
 
+#[tokio::test]
+async fn streams_pass_through() {
+    let world = permissive_world().await;
+    let edge = world.edge("a").await;
     // A watch of leases is forwarded, so like `logs -f` it is a reply that never ends.
     let mut stream = Watch::open(edge.api.request(Method::GET, &format!("{LEASES}?watch=1&resourceVersion=0"))).await;
     for number in 0..40 {

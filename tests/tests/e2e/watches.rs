@@ -1,7 +1,7 @@
 //! Watches and pages: what the differential test cannot reach.
 
 use futures::StreamExt;
-use holdfast_tests::api::{name, version};
+use holdfast_tests::api::{Api, name, version};
 use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, configmap, crontab_crd, labels, random_hex};
 use holdfast_tests::{World, until};
 use serde_json::json;
@@ -86,8 +86,19 @@ async fn pages_and_watches_go_back_as_far_as_the_log() {
     assert_eq!(recent.iter().map(|event| version(&event["object"])).collect::<Vec<_>>(), versions[200..]);
 }
 
+/// Together they are more than a socket's buffers hold.
+async fn create_large(api: &Api) {
+    let mut random = fastrand::Rng::with_seed(1);
+    for number in 0..12 {
+        let mut large = configmap(&format!("large-{number}"), json!({}));
+        // JSON's escapes make the first one six times as long.
+        large["data"]["of"] = if number == 0 { "<".repeat(1_000_000) } else { random_hex(&mut random, 500_000) }.into();
+        assert_eq!(name(&api.post(CONFIGMAPS, &large).await.ok()), name(&large));
+    }
+}
+
 #[tokio::test]
-async fn large_and_deep_objects_survive_and_a_client_that_stops_reading_is_closed() {
+async fn large_and_deep_objects_survive() {
     let world = World::start().await;
     let mut edge = world.edge("a").await;
     world.cluster.create_crd(&crontab_crd()).await;
@@ -98,13 +109,7 @@ async fn large_and_deep_objects_survive_and_a_client_that_stops_reading_is_close
     );
     edge.api.get(CRONTABS).await.ok();
     edge.api.send(http::Method::POST, CRONTABS, "application/json", deep).await.expect(201);
-    let mut random = fastrand::Rng::with_seed(1);
-    for number in 0..12 {
-        let mut large = configmap(&format!("large-{number}"), json!({}));
-        // JSON's escapes make the first one six times as long.
-        large["data"]["of"] = if number == 0 { "<".repeat(1_000_000) } else { random_hex(&mut random, 500_000) }.into();
-        assert_eq!(name(&edge.api.post(CONFIGMAPS, &large).await.ok()), name(&large));
-    }
+    create_large(&edge.api).await;
     let paths = [format!("{CRONTABS}/deep"), format!("{CONFIGMAPS}/large-0"), format!("{CONFIGMAPS}/large-1")];
     for path in [CONFIGMAPS, CRONTABS] {
         edge.api.get(path).await.expect(200);
@@ -113,6 +118,17 @@ async fn large_and_deep_objects_survive_and_a_client_that_stops_reading_is_close
     for path in &paths {
         assert!(edge.api.get(path).await.expect(200) == world.admin.get(path).await.expect(200), "{path}");
     }
+}
+
+#[tokio::test]
+async fn a_client_that_stops_reading_is_closed() {
+    let world = World::start().await;
+    let mut edge = world.edge("a").await;
+    create_large(&edge.api).await;
+    edge.api.get(CONFIGMAPS).await.expect(200);
+    edge.restart_offline().await;
+    // Whatever files a first read opens must be open before they are counted.
+    edge.api.get(&format!("{CONFIGMAPS}/large-1")).await.expect(200);
 
     let sockets = || {
         std::fs::read_dir(format!("/proc/{}/fd", edge.process.id()))

@@ -34,15 +34,20 @@ impl Bench {
             json!({ "metadata": metadata, "subjects": subjects, "roleRef": { "kind": "Role", "name": "slices" } });
         self.world.admin.post(&format!("{rbac}/rolebindings"), &binding).await.ok();
     }
+
+    /// The edge is online again, may update slices, and has a view that is ahead of the cluster.
+    async fn after_flapping() -> Self {
+        let bench = Self::with_database().await;
+        bench.may_update_slices().await;
+        bench.flap_offline().await;
+        bench.edge.reconnect().await;
+        bench
+    }
 }
 
 #[tokio::test]
-async fn the_clusters_slices_keep_their_versions_and_those_of_the_view_cannot_be_written() {
-    let bench = Bench::with_database().await;
-    bench.may_update_slices().await;
-    bench.flap_offline().await;
-    bench.edge.reconnect().await;
-
+async fn the_clusters_slices_keep_their_versions() {
+    let bench = Bench::after_flapping().await;
     let own = format!("{SLICES}?fieldSelector=metadata.name=own");
     let mut watches = Vec::new();
     for api in [&bench.edge.api, &bench.world.admin] {
@@ -63,11 +68,15 @@ async fn the_clusters_slices_keep_their_versions_and_those_of_the_view_cannot_be
     bench.world.admin.delete(&format!("{SLICES}/own")).await.ok();
     assert_eq!(next_event().await["type"], "DELETED");
 
-    bench.put(&bench.slices_of_db().await[0]).await.expect(409);
-
     let newest = version(&bench.edge.api.get(SLICES).await.ok());
     bench.edge.api.get(&format!("{SLICES}?resourceVersion={newest}")).await.ok();
     bench.edge.api.get(&format!("{SLICES}?resourceVersion=9000000000000000000")).await.expect(410);
+}
+
+#[tokio::test]
+async fn a_slice_of_the_view_cannot_be_written() {
+    let bench = Bench::after_flapping().await;
+    bench.put(&bench.slices_of_db().await[0]).await.expect(409);
 }
 
 #[tokio::test]
