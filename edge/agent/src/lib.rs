@@ -11,6 +11,7 @@ pub mod link;
 mod metrics;
 pub mod node;
 mod objects;
+mod outbox;
 pub mod pin;
 pub mod run;
 pub mod serve;

@@ -13,13 +13,13 @@ use tokio::sync::Semaphore;
 
 use super::group::Group;
 use super::recent::Recent;
-use super::sender::EventSender;
 use super::write::Write;
 use super::{Events, reads, shown};
 use crate::api::{ApiRequest, Feature, Handled, forward};
 use crate::authz::{Asker, Attributes, PermitUser};
 use crate::features::Context;
 use crate::ledger::Persisted;
+use crate::outbox;
 use crate::serve::server::Server;
 use crate::status::Status;
 
@@ -35,7 +35,7 @@ pub fn start(context: &mut Context<'_>) -> anyhow::Result<Arc<dyn Feature>> {
         waiting: add(context.metrics, "events_waiting", "Events that wait for the link"),
         dropped: add(context.metrics, "events_dropped", "Events that will never arrive, by reason"),
     });
-    context.tasks.spawn("deliver Events", events.clone(), |events| EventSender::run(events.clone()).boxed());
+    outbox::start(context.tasks, events.authorizer.clone(), events.queue.clone(), events.clone());
     Ok(events)
 }
 

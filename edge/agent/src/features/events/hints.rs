@@ -3,14 +3,13 @@
 
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
 use prost::Message;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::ledger::Entry;
 
 /// The key of an entry, which is followed by its place. This is a file format.
-pub const HINT: &str = "hint/";
+const HINT: &str = "hint/";
 /// A writer tries again within seconds, and at most 256 requests are under way.
 const PLACES: u64 = 1024;
 
@@ -58,8 +57,9 @@ fn hash(hint: Hint, namespace: &str, name: &str) -> u64 {
 }
 
 impl Hints {
-    pub fn enter(&mut self, place: &str, value: Option<Bytes>) {
-        let Ok(place) = place.parse() else { return };
+    /// Takes in an entry of the ledger, if it is a hint's.
+    pub fn enter(&mut self, Entry { key, value }: Entry) {
+        let Some(place) = key.strip_prefix(HINT).and_then(|place| place.parse().ok()) else { return };
         match value.and_then(|value| Noted::decode(value).ok()) {
             Some(Noted { number, hash }) => {
                 self.hashes.insert(place, hash);

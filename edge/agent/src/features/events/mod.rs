@@ -1,5 +1,6 @@
 //! Events that are written while the cluster cannot be reached. They wait on disk, and arrive afterwards.
 
+mod delivery;
 mod feature;
 mod group;
 mod hints;
@@ -8,8 +9,6 @@ mod model;
 mod queue;
 mod reads;
 mod recent;
-mod retries;
-mod sender;
 mod shown;
 mod validation;
 mod write;
@@ -161,7 +160,7 @@ impl Events {
     async fn hint(&self, hint: Hint, namespace: &str, name: &str) -> Option<Noted> {
         let (namespace, name) = (namespace.to_owned(), name.to_owned());
         let note = move |queue: &Queue| {
-            let noted = queue.hints.note(hint, &namespace, &name);
+            let noted = queue.extra.note(hint, &namespace, &name);
             Ok((vec![noted.entry()], noted))
         };
         self.queue.change(Unwritten::HoldsUnsynced, note).await.ok()

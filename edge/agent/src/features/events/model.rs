@@ -8,11 +8,12 @@ use serde_json::{Value, json};
 
 use super::group::Group;
 use super::hints::Hint;
-use super::queue::{Change, Queue, Serial, Waiting};
+use super::queue::{Change, Queue, Waiting};
 use super::write::EventPatch;
 use crate::ledger::{Entry, LedgerState};
 use crate::objects::Event;
 use crate::objects::patch::{Patch, STRATEGIC};
+use crate::outbox::Serial;
 
 const NAMESPACE: &str = "default";
 const WRITER: &str = "edge";
@@ -92,7 +93,7 @@ impl World {
     }
 
     fn hint(&mut self, hint: Hint, name: &str) {
-        self.enter(self.queue.hints.note(hint, NAMESPACE, name).entry());
+        self.enter(self.queue.extra.note(hint, NAMESPACE, name).entry());
     }
 
     /// The code of the reply, if one comes.
@@ -179,7 +180,7 @@ impl World {
             }
             Some(Delivery::Settling(serial, waiting)) => {
                 self.recent.insert(waiting.event.metadata.name.clone(), waiting.event.clone());
-                self.make(self.queue.arrive(serial, waiting));
+                self.make(self.queue.arrive(serial, waiting.into_record()));
                 None
             }
         };

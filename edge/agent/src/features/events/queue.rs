@@ -1,10 +1,8 @@
-//! The Events that wait for the link, the oldest first: how repeats fold, and what makes room. It has no disk and no clock.
+//! Events in the outbox: how one is stored, and how repeats fold. It has no disk and no clock.
 //!
 //! A delivery sets an Event's count, and never adds to it, so it can be repeated. Each occurrence must therefore be in
 //! the count of exactly one name: only an Event that was never sent is folded, and what was folded is remembered after
 //! it has arrived, in case its writer patches it.
-
-use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use holdfast_proto::api::status::Status;
@@ -13,19 +11,13 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::group::{Group, MAX_EVENT};
-use super::hints::{HINT, Hint, Hints};
+use super::hints::{Hint, Hints};
 use super::validation::validate;
 use super::write::EventPatch;
-use crate::ledger::{Entry, LedgerState};
+use crate::ledger::Entry;
 use crate::objects::{Event, Metadata};
+use crate::outbox::{self, Header, Item, Serial};
 
-/// The keys of the entries. The first is followed by a serial number, and the second by a writer. This is a file format.
-const EVENT: &str = "event/";
-const TOKEN: &str = "token/";
-const LOSSES: &str = "losses";
-
-const MAX_EVENTS: usize = 4096;
-const MAX_BYTES: usize = 2 << 20;
 /// A recorder repeats only its newest like Event, so this is how many recorders one writer may have for the same news.
 const MAX_ALIASES: usize = 32;
 
@@ -76,6 +68,11 @@ impl Waiting {
         (self.is_patched || event.occurrences() > 1).then(|| self.group().patch_to(&event))
     }
 
+    /// Gives what is to be kept of it once it has arrived, which is nothing unless others are folded into it.
+    pub fn into_record(self) -> Option<Self> {
+        (self.folded > 0).then_some(Self { has_arrived: true, ..self })
+    }
+
     /// With one more occurrence, which is `like`.
     fn fold(mut self, like: &Event) -> Self {
         self.folded = self.folded.saturating_add(1);
@@ -117,130 +114,62 @@ impl Waiting {
     }
 }
 
-/// How many Events will never arrive. This is a file format.
-#[derive(Clone, Copy, PartialEq, Message)]
-pub struct Losses {
-    /// They have made room for newer ones.
-    #[prost(uint64, tag = "1")]
-    pub overflowed: u64,
-    #[prost(uint64, tag = "2")]
-    pub refused: u64,
-}
-
-/// An Event stays packed, beside what it is looked up by.
-struct Slot {
-    writer: String,
-    namespace: String,
+/// What an Event is looked up by.
+pub struct Index {
     /// Its own, and then its aliases.
     names: Vec<String>,
     likeness: u128,
-    has_arrived: bool,
-    packed: Bytes,
 }
 
-/// Higher for an Event that was written later. An Event gets a new one with each repeat.
-pub type Serial = u64;
+impl Item for Waiting {
+    const NOUN: &str = "an Event";
+    const FILE: &str = "local-events.db";
+    const KEY: &str = "event/";
+    const ROOM: usize = 5 << 20;
+    const MAX_COUNT: usize = 4096;
+    const MAX_BYTES: usize = 2 << 20;
+    const MAX_SIZE: usize = MAX_EVENT;
 
-#[derive(Default)]
-pub struct Queue {
-    slots: BTreeMap<Serial, Slot>,
-    next: Serial,
-    /// The last token of each writer that has one. The replica's may be lost before the link returns.
-    tokens: BTreeMap<String, Bytes>,
-    pub hints: Hints,
-    pub losses: Losses,
+    type Index = Index;
+    type Extra = Hints;
+
+    fn header(&self) -> Header {
+        let namespace = self.event.metadata.namespace.clone();
+        Header { writer: self.writer.clone(), namespace, has_arrived: self.has_arrived }
+    }
+
+    fn index(&self) -> Index {
+        let names = [&self.event.metadata.name].into_iter().chain(&self.aliases).cloned().collect();
+        Index { names, likeness: self.likeness() }
+    }
+
+    fn enter_extra(hints: &mut Hints, entry: Entry) {
+        hints.enter(entry);
+    }
 }
 
+/// The outbox's queue of Events.
+pub type Queue = outbox::Queue<Waiting>;
+/// What a write or a delivery does to it.
+pub type Change = outbox::Change<Waiting>;
+
+/// Decodes one of [`Queue::packed_in`].
 pub fn unpack(packed: &Bytes) -> Waiting {
     Waiting::decode(packed.clone()).unwrap_or_default()
 }
 
-impl LedgerState for Queue {
-    const FILE: &str = "local-events.db";
-    const ROOM: usize = 5 << 20;
-
-    fn enter(&mut self, Entry { key, value }: Entry) {
-        if let Some(place) = key.strip_prefix(HINT) {
-            return self.hints.enter(place, value);
-        }
-        let serial = key.strip_prefix(EVENT).and_then(|number| number.parse().ok());
-        match (serial, key.strip_prefix(TOKEN), value) {
-            (Some(serial), _, Some(packed)) => {
-                let waiting = unpack(&packed);
-                let (likeness, Waiting { writer, event, aliases, has_arrived, .. }) = (waiting.likeness(), waiting);
-                let Metadata { namespace, name, .. } = event.metadata;
-                let names = [name].into_iter().chain(aliases).collect();
-                self.slots.insert(serial, Slot { writer, namespace, names, likeness, has_arrived, packed });
-                self.next = self.next.max(serial + 1);
-            }
-            (Some(serial), _, None) => _ = self.slots.remove(&serial),
-            (_, Some(writer), Some(token)) => _ = self.tokens.insert(writer.into(), token),
-            (_, Some(writer), None) => _ = self.tokens.remove(writer),
-            (_, _, losses) => self.losses = Losses::decode(losses.unwrap_or_default()).unwrap_or_default(),
-        }
-    }
-}
-
-/// What a write or a delivery does to the queue.
-#[derive(Default)]
-pub struct Change {
-    removed: BTreeSet<Serial>,
-    added: Vec<Waiting>,
-    refused: u64,
-}
-
-impl Change {
-    fn remove(serial: Serial) -> Self {
-        Self { removed: [serial].into(), ..Self::default() }
-    }
-
-    pub fn refused(serial: Serial) -> Self {
-        Self { refused: 1, ..Self::remove(serial) }
-    }
-}
-
 impl Queue {
-    fn waiting(&self) -> impl DoubleEndedIterator<Item = (&Serial, &Slot)> {
-        self.slots.iter().filter(|(_, slot)| !slot.has_arrived)
-    }
-
-    pub fn len(&self) -> usize {
-        self.waiting().count()
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.waiting().map(|(_, slot)| slot.packed.len()).sum()
-    }
-
-    /// False once the Event has been repeated, or has made room.
-    pub fn has(&self, serial: Serial) -> bool {
-        self.slots.contains_key(&serial)
-    }
-
-    pub fn token_of(&self, writer: &str) -> Option<&str> {
-        str::from_utf8(self.tokens.get(writer)?).ok()
-    }
-
-    /// The oldest whose writer, in its namespace, `is_ready`.
-    pub fn first(&self, mut is_ready: impl FnMut(&str, &str) -> bool) -> Option<(Serial, Waiting)> {
-        let mut verdicts = BTreeMap::new();
-        let first = self.waiting().find(|(_, Slot { writer, namespace, .. })| {
-            *verdicts.entry((writer, namespace)).or_insert_with(|| is_ready(writer, namespace))
-        });
-        first.map(|(&serial, slot)| (serial, unpack(&slot.packed)))
-    }
-
-    /// For [`unpack`], the newest first.
+    /// Gives the Events that wait in a namespace or in all, the newest first.
     pub fn packed_in(&self, namespace: Option<&str>) -> Vec<Bytes> {
-        let slots =
-            self.waiting().rev().map(|(_, slot)| slot).filter(|slot| namespace.is_none_or(|it| it == slot.namespace));
-        slots.map(|slot| slot.packed.clone()).collect()
+        let slots = self.waiting().rev().filter(|(_, slot)| namespace.is_none_or(|it| it == slot.header.namespace));
+        slots.map(|(_, slot)| slot.packed.clone()).collect()
     }
 
     /// The one that has this name, or has had an Event of this name folded into it.
     fn find(&self, namespace: &str, name: &str) -> Option<(Serial, Waiting)> {
-        let has_it = |slot: &Slot| slot.namespace == namespace && slot.names.iter().any(|it| it == name);
-        self.slots.iter().find(|(_, slot)| has_it(slot)).map(|(&serial, slot)| (serial, unpack(&slot.packed)))
+        let mut in_namespace = self.all().filter(|(_, slot)| slot.header.namespace == namespace);
+        let (serial, slot) = in_namespace.find(|(_, slot)| slot.index.names.iter().any(|it| it == name))?;
+        Some((serial, slot.unpack()))
     }
 
     /// If so, [`Queue::must_take`] needs to know the writer.
@@ -253,7 +182,7 @@ impl Queue {
     pub fn must_take(&self, writer: Option<&str>, namespace: &str, name: &str, is_counted_create: bool) -> bool {
         match self.find(namespace, name) {
             Some((_, found)) => !found.has_arrived || Some(found.writer.as_str()) == writer,
-            None => is_counted_create && self.hints.has(Hint::AskedFor, namespace, name),
+            None => is_counted_create && self.extra.has(Hint::AskedFor, namespace, name),
         }
     }
 
@@ -262,35 +191,20 @@ impl Queue {
         if self.find(namespace, name).is_some() {
             return Err(Status::already_exists(&new.group().resource(), name));
         }
-        Ok(self.fold(&new).unwrap_or_else(|| Change { added: vec![new], ..Change::default() }))
+        Ok(self.fold(&new).unwrap_or_else(|| Change::new(None, vec![new])))
     }
 
     /// The Event that takes `new` in must be unsent too, since its writer may lack the right to patch it.
     fn fold(&self, new: &Waiting) -> Option<Change> {
-        let was_sent = |name: &str| self.hints.has(Hint::Sent, &new.event.metadata.namespace, name);
+        let was_sent = |name: &str| self.extra.has(Hint::Sent, &new.event.metadata.namespace, name);
         if new.event.occurrences() > 1 || was_sent(&new.event.metadata.name) {
             return None;
         }
         let likeness = new.likeness();
-        let (&serial, slot) = self.waiting().rfind(|(_, slot)| slot.likeness == likeness)?;
-        let folded = unpack(&slot.packed).fold(&new.event);
+        let (serial, slot) = self.waiting().rfind(|(_, slot)| slot.index.likeness == likeness)?;
+        let folded = slot.unpack().fold(&new.event);
         let can_fold = !was_sent(&folded.event.metadata.name) && folded.encoded_len() <= MAX_EVENT;
-        can_fold.then(|| Change { added: vec![folded], ..Change::remove(serial) })
-    }
-
-    /// The cluster has taken `waiting`, which had this serial number. Its record takes no room from those that wait.
-    pub fn arrive(&self, serial: Serial, waiting: Waiting) -> Change {
-        let is_kept = self.has(serial) && waiting.folded > 0;
-        let kept = is_kept.then_some(Waiting { has_arrived: true, ..waiting });
-        let others = self.waiting().filter(|(other, _)| **other != serial);
-        let room = MAX_BYTES.saturating_sub(others.map(|(_, slot)| slot.packed.len()).sum()).min(MAX_EVENT);
-        Change { added: kept.into_iter().filter(|it| it.encoded_len() <= room).collect(), ..Change::remove(serial) }
-    }
-
-    /// For when the cluster has let them expire.
-    pub fn forget_arrived(&self) -> Change {
-        let arrived = self.slots.iter().filter(|(_, slot)| slot.has_arrived);
-        Change { removed: arrived.map(|(&serial, _)| serial).collect(), ..Change::default() }
+        can_fold.then(|| Change::new(Some(serial), vec![folded]))
     }
 
     /// `base` is the Event with its name and namespace, and whole if it `is_known` without the queue. The change comes
@@ -302,11 +216,11 @@ impl Queue {
             Some((_, other)) if other.writer != base.writer => {
                 return Err(Status::unavailable("that Event waits on this device, and only its writer can change it"));
             }
-            Some((serial, own)) if own.event.metadata.name == name => (Change::remove(serial), own),
+            Some((serial, own)) if own.event.metadata.name == name => (Change::new(Some(serial), Vec::new()), own),
             Some((serial, mut host)) => {
                 // Its writer counts for itself, so it becomes an Event of its own again.
                 let event = host.unfold(&name);
-                (Change { added: vec![host], ..Change::remove(serial) }, Waiting { event, ..base })
+                (Change::new(Some(serial), vec![host]), Waiting { event, ..base })
             }
             None if is_known => (Change::default(), base),
             None => {
@@ -315,7 +229,7 @@ impl Queue {
                     || Status::about(&group.resource(), &name, 404, "NotFound", "is not on this device; create it");
                 let event = patch.to_whole(group, &base.event).ok_or_else(unknown)??;
                 let whole = Waiting { event: event.clone(), is_patched: true, ..base };
-                return Ok((Change { added: vec![whole], ..Change::default() }, event));
+                return Ok((Change::new(None, vec![whole]), event));
             }
         };
         (patched.event, patched.is_patched) = (patch.apply(group, &patched.event)?, true);
@@ -327,58 +241,21 @@ impl Queue {
         change.added.push(patched);
         Ok((change, event))
     }
-
-    /// The entries that make a change, and room for it. `token` is that of the writer of what it adds.
-    pub fn entries(
-        &self,
-        Change { mut removed, added, refused }: Change,
-        token: Option<&str>,
-    ) -> Result<Vec<Entry>, Status> {
-        // One that was repeated while it was on its way has a new serial number, and goes again.
-        removed.retain(|serial| self.slots.contains_key(serial));
-        let packed: Vec<_> = added.iter().map(Message::encode_to_vec).collect();
-        if packed.iter().any(|it| it.len() > MAX_EVENT) {
-            return Err(Status::too_large(format!("an Event that waits may have {MAX_EVENT} bytes")));
-        }
-        let mut losses = Losses { refused: self.losses.refused + refused.min(removed.len() as u64), ..self.losses };
-        let mut bytes = packed.iter().map(Vec::len).sum::<usize>();
-        let mut writers: BTreeSet<_> = added.iter().filter(|it| !it.has_arrived).map(|it| &it.writer).collect();
-        let mut others: Vec<_> = self.slots.iter().rev().filter(|(serial, _)| !removed.contains(serial)).collect();
-        // Those that have arrived get only the room that is left.
-        others.sort_by_key(|(_, slot)| slot.has_arrived);
-        for (count, (&serial, slot)) in (packed.len() + 1..).zip(others) {
-            bytes += slot.packed.len();
-            if count > MAX_EVENTS || bytes > MAX_BYTES {
-                removed.insert(serial);
-                losses.overflowed += u64::from(!slot.has_arrived);
-            } else if !slot.has_arrived {
-                writers.insert(&slot.writer);
-            }
-        }
-
-        let key = |serial: Serial| format!("{EVENT}{serial:012}");
-        let mut entries: Vec<_> = removed.into_iter().map(|serial| Entry::remove(key(serial))).collect();
-        entries.extend((self.next..).zip(packed).map(|(serial, packed)| Entry::set(key(serial), packed)));
-        let unused = self.tokens.keys().filter(|writer| !writers.contains(writer));
-        entries.extend(unused.map(|writer| Entry::remove(format!("{TOKEN}{writer}"))));
-        if let (Some(token), Some(Waiting { writer, .. })) = (token, added.first())
-            && self.token_of(writer) != Some(token)
-        {
-            entries.push(Entry::set(format!("{TOKEN}{writer}"), token.to_owned()));
-        }
-        entries.extend((losses != self.losses).then(|| Entry::set(LOSSES, losses.encode_to_vec())));
-        Ok(entries)
-    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
     use serde_json::json;
 
     use super::*;
+    use crate::ledger::LedgerState;
     use crate::objects::patch::{Patch, STRATEGIC};
+
+    const MAX_BYTES: usize = Waiting::MAX_BYTES;
 
     fn waiting(name: usize, message: &str) -> Waiting {
         let metadata = Metadata { namespace: "default".into(), name: name.to_string(), ..Metadata::default() };
@@ -429,7 +306,7 @@ mod tests {
 
             let others = queue.len() - 1;
             let (serial, first) = queue.first(|_, _| true).unwrap();
-            let change = queue.arrive(serial, first);
+            let change = queue.arrive(serial, first.into_record());
             make(&mut queue, change);
             assert_eq!((queue.len(), queue.losses.overflowed), (others, 0));
             assert_eq!(queue.has_name("default", "1"), is_kept);
