@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use crate::admin::Admin;
 use crate::apiserver::ApiServer;
 use crate::authz::{Access, Recheck, Sharing};
-use crate::controllers::{ADDONS, Addon, Autonomy, JoinedNodes, Limits, NodeLabels, NodeNames};
+use crate::controllers::{self, ADDONS, Addon, Autonomy, JoinedNodes, Limits, NodeLabels, NodeNames};
 use crate::discovery;
 use crate::feeds::Controller;
 use crate::hub::Hub;
@@ -65,12 +65,14 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     let joined = Arc::new(JoinedNodes::default());
     let node_names = Arc::new(NodeNames::new(api.clone(), joined.clone()));
     let limits = if settings.autonomy { Limits::Lifted } else { Limits::PutBack };
-    tasks.spawn("node names", node_names.clone(), |it| it.run().boxed());
-    let node_labels = NodeLabels::new(api.clone(), &edges_namespace, joined.clone(), node_names.clone());
-    tasks.spawn("node labels", node_labels, |it| it.run().boxed());
-    tasks.spawn("autonomy", Autonomy::new(client.clone(), limits, joined.clone()), |it| it.run().boxed());
+    controllers::spawn(&mut tasks, node_names.clone());
+    let names = node_names.clone();
+    let labels =
+        NodeLabels { api: api.clone(), edges_namespace: edges_namespace.clone(), joined: joined.clone(), names };
+    controllers::spawn(&mut tasks, Arc::new(labels));
+    controllers::spawn(&mut tasks, Arc::new(Autonomy { client: client.clone(), limits, joined: joined.clone() }));
     for name in ADDONS {
-        tasks.spawn(name, Addon { name, client: client.clone() }, |it| it.run().boxed());
+        controllers::spawn(&mut tasks, Arc::new(Addon { name, client: client.clone() }));
     }
     let observers: Vec<Arc<dyn Observer>> = vec![members.clone(), unready, low_on_disk, joined];
     tasks.spawn("EdgeNodes", (client.clone(), observers), |(client, all)| watch::follow(client, all).boxed());

@@ -2,29 +2,31 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use futures::{Stream, StreamExt, stream};
 use tokio::sync::{SetOnce, watch};
 
 use crate::identity::edge_node::EdgeNode;
 use crate::identity::watch::Observer;
 
-type Listener = Box<dyn Fn(&str) + Send + Sync>;
-
 #[derive(Default)]
 pub struct JoinedNodes {
     names: watch::Sender<BTreeSet<String>>,
     is_listed: SetOnce<()>,
-    listeners: parking_lot::Mutex<Vec<Listener>>,
 }
 
 impl JoinedNodes {
-    /// Calls `listener` with each name that comes or goes after the first list.
-    pub fn on_change(&self, listener: impl Fn(&str) + Send + Sync + 'static) {
-        self.listeners.lock().push(Box::new(listener));
-    }
-
-    /// Resolves once the names are whole. Before that, a node would be taken for one that has left.
-    pub async fn known(&self) {
+    /// Waits until the names are whole, since a node would otherwise be taken for one that has left. Then it gives each
+    /// name that comes or goes.
+    pub async fn changes(&self) -> impl Stream<Item = String> + use<> {
         self.is_listed.wait().await;
+        let mut names = self.names.subscribe();
+        let seen = names.borrow_and_update().clone();
+        let differences = stream::unfold((names, seen), async |(mut names, seen)| {
+            names.changed().await.ok()?;
+            let current = names.borrow_and_update().clone();
+            Some((stream::iter(&seen ^ &current), (names, current)))
+        });
+        differences.flatten()
     }
 
     /// Resolves once there is at least one.
@@ -44,11 +46,7 @@ impl JoinedNodes {
 impl Observer for JoinedNodes {
     fn note(&self, name: &str, edge: Option<&EdgeNode>) {
         let is_node = edge.is_some_and(EdgeNode::is_node);
-        let has_changed =
-            self.names.send_if_modified(|names| if is_node { names.insert(name.into()) } else { names.remove(name) });
-        if has_changed && self.is_listed.initialized() {
-            self.listeners.lock().iter().for_each(|listener| listener(name));
-        }
+        self.names.send_if_modified(|names| if is_node { names.insert(name.into()) } else { names.remove(name) });
     }
 
     fn listed(&self, names: &HashSet<String>) {

@@ -7,10 +7,11 @@ mod autonomy;
 mod joined;
 mod node_labels;
 mod node_names;
-mod queue;
+mod runner;
 
 pub use self::addons::{ADDONS, Addon};
 pub use self::autonomy::{Autonomy, Limits};
 pub use self::joined::JoinedNodes;
 pub use self::node_labels::NodeLabels;
 pub use self::node_names::NodeNames;
+pub use self::runner::spawn;

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
-use futures::StreamExt;
+use futures::stream::BoxStream;
+use futures::{StreamExt, future, stream};
 use holdfast_proto::api::node::EDGE_LABEL;
 use http::{Request, header};
 use k8s_openapi::api::core::v1::Node;
@@ -19,7 +20,7 @@ use serde_json::{Value, json};
 
 use super::joined::JoinedNodes;
 use super::node_names::NodeNames;
-use super::queue::WorkQueue;
+use super::runner::Reconciler;
 use crate::apiserver::{Actor, ApiServer, Identity};
 use crate::transport::follow;
 
@@ -35,11 +36,10 @@ const DEFAULTS: [(&str, &str); 3] = [
 ];
 
 pub struct NodeLabels {
-    api: ApiServer,
-    edges_namespace: String,
-    joined: Arc<JoinedNodes>,
-    names: Arc<NodeNames>,
-    queue: Arc<WorkQueue>,
+    pub api: ApiServer,
+    pub edges_namespace: String,
+    pub joined: Arc<JoinedNodes>,
+    pub names: Arc<NodeNames>,
 }
 
 /// A merge patch, unless the Node is as it should be.
@@ -58,45 +58,33 @@ fn patch_for(node: &PartialObjectMeta<Node>) -> Option<Value> {
 }
 
 impl NodeLabels {
-    pub fn new(api: ApiServer, edges_namespace: &str, joined: Arc<JoinedNodes>, names: Arc<NodeNames>) -> Self {
-        let queue = Arc::new(WorkQueue::default());
-        joined.on_change({
-            let queue = queue.clone();
-            move |name| queue.add(name)
-        });
-        Self { api, edges_namespace: edges_namespace.into(), joined, names, queue }
-    }
-
-    pub async fn run(&self) {
-        self.joined.known().await;
-        self.joined.any().await;
-        tokio::join!(self.follow_nodes(), self.queue.run("label an edge's Node", |name| self.reconcile(name)));
-    }
-
     fn nodes(&self) -> Api<PartialObjectMeta<Node>> {
         Api::all(self.api.client())
     }
+}
 
-    async fn follow_nodes(&self) {
-        let mut nodes = follow(self.nodes(), Config::default(), RELIST_PAUSE).applied_objects().boxed();
-        while let Some(node) = nodes.next().await {
-            match node {
-                Ok(node) if self.joined.contains(&node.name_any()) && patch_for(&node).is_some() => {
-                    self.queue.add(&node.name_any());
-                }
-                Ok(_) => {}
-                Err(error) => tracing::debug!(%error, "cannot watch Nodes"),
-            }
-        }
+impl Reconciler for NodeLabels {
+    const TASK: &str = "label an edge's Node";
+
+    async fn triggers(self: Arc<Self>) -> BoxStream<'static, String> {
+        let joins = self.joined.changes().await;
+        self.joined.any().await;
+        let nodes = follow(self.nodes(), Config::default(), RELIST_PAUSE).applied_objects();
+        let unlabelled = nodes.filter_map(move |node| {
+            let node = node.inspect_err(|error| tracing::debug!(%error, "cannot watch Nodes")).ok();
+            let name = node.filter(|node| patch_for(node).is_some()).map(|node| node.name_any());
+            future::ready(name.filter(|name| self.joined.contains(name)))
+        });
+        stream::select(joins, unlabelled).boxed()
     }
 
-    async fn reconcile(&self, name: String) -> anyhow::Result<()> {
-        if !self.joined.contains(&name) {
+    async fn reconcile(&self, name: &str) -> anyhow::Result<()> {
+        if !self.joined.contains(name) {
             return Ok(());
         }
-        let Some(patch) = self.nodes().get_opt(&name).await?.as_ref().and_then(patch_for) else { return Ok(()) };
-        self.names.settle(&name).await;
-        let node = Actor::Kubelet(Identity::new(&self.edges_namespace, &name, true).into());
+        let Some(patch) = self.nodes().get_opt(name).await?.as_ref().and_then(patch_for) else { return Ok(()) };
+        self.names.settle(name).await;
+        let node = Actor::Kubelet(Identity::new(&self.edges_namespace, name, true).into());
         let request = Request::patch(format!("/api/v1/nodes/{name}"))
             .header(header::CONTENT_TYPE, "application/merge-patch+json");
         let reply = self.api.fetch(&node, request, patch.to_string().into()).await?;

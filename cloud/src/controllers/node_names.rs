@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
-use futures::StreamExt;
+use futures::stream::BoxStream;
+use futures::{StreamExt, stream};
 use holdfast_proto::api::node::EDGE_LABEL;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::rbac::v1::{ClusterRole, PolicyRule};
@@ -18,7 +19,7 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use super::joined::JoinedNodes;
-use super::queue::WorkQueue;
+use super::runner::Reconciler;
 use crate::apiserver::{ApiServer, NODE_USER_PREFIX};
 use crate::identity::edge_node::EdgeNode;
 use crate::transport::follow_object;
@@ -39,7 +40,6 @@ pub struct NodeNames {
     api: ApiServer,
     joined: Arc<JoinedNodes>,
     role: watch::Sender<Role>,
-    queue: Arc<WorkQueue>,
 }
 
 fn names_in(role: &ClusterRole) -> BTreeSet<String> {
@@ -61,12 +61,7 @@ fn rules_for(names: &BTreeSet<String>) -> Vec<PolicyRule> {
 
 impl NodeNames {
     pub fn new(api: ApiServer, joined: Arc<JoinedNodes>) -> Self {
-        let queue = Arc::new(WorkQueue::default());
-        joined.on_change({
-            let queue = queue.clone();
-            move |_| queue.add(ROLE)
-        });
-        Self { api, joined, role: watch::Sender::new(Role::Unknown), queue }
+        Self { api, joined, role: watch::Sender::new(Role::Unknown) }
     }
 
     /// Whether the hub adds the name of a node that joins.
@@ -96,23 +91,29 @@ impl NodeNames {
         let _ = tokio::time::timeout(LONGEST_WAIT, Box::pin(settle)).await;
     }
 
-    pub async fn run(&self) {
-        let work = async {
-            self.joined.known().await;
-            self.queue.run("keep the hub's right to act as nodes", |_| self.reconcile()).await;
-        };
-        tokio::join!(self.follow_role(), work);
-    }
-
-    async fn follow_role(&self) {
-        let mut roles = follow_object(Api::<ClusterRole>::all(self.api.client()), ROLE);
-        while let Some(role) = roles.next().await {
-            self.role.send_replace(role.as_ref().map_or(Role::Absent, |role| Role::Has(names_in(role))));
-            self.queue.add(ROLE);
+    /// Those of `names` that a Node has which is not an edge's.
+    async fn foreign_nodes(&self, names: &BTreeSet<String>) -> anyhow::Result<BTreeSet<String>> {
+        if names.is_empty() {
+            return Ok(BTreeSet::new());
         }
+        let others = ListParams::default().labels(&format!("{EDGE_LABEL}!=true"));
+        let others = Api::<Node>::all(self.api.client()).list_metadata(&others).await?;
+        Ok(others.iter().map(ResourceExt::name_any).filter(|name| names.contains(name)).collect())
+    }
+}
+
+impl Reconciler for NodeNames {
+    const TASK: &str = "keep the hub's right to act as nodes";
+
+    async fn triggers(self: Arc<Self>) -> BoxStream<'static, String> {
+        let joins = self.joined.changes().await.map(drop);
+        let roles = follow_object(Api::<ClusterRole>::all(self.api.client()), ROLE).map(move |role| {
+            self.role.send_replace(role.as_ref().map_or(Role::Absent, |role| Role::Has(names_in(role))));
+        });
+        stream::select(joins, roles).map(|()| ROLE.into()).boxed()
     }
 
-    async fn reconcile(&self) -> anyhow::Result<()> {
+    async fn reconcile(&self, _: &str) -> anyhow::Result<()> {
         let joined = self.joined.names();
         if !matches!(&*self.role.borrow(), Role::Has(names) if *names != joined) {
             return Ok(());
@@ -138,15 +139,5 @@ impl NodeNames {
         }
         ensure!(refused.is_empty(), "the Nodes {refused:?} lack the label {EDGE_LABEL}=true, so they are no edges'");
         Ok(())
-    }
-
-    /// Those of `names` that a Node has which is not an edge's.
-    async fn foreign_nodes(&self, names: &BTreeSet<String>) -> anyhow::Result<BTreeSet<String>> {
-        if names.is_empty() {
-            return Ok(BTreeSet::new());
-        }
-        let others = ListParams::default().labels(&format!("{EDGE_LABEL}!=true"));
-        let others = Api::<Node>::all(self.api.client()).list_metadata(&others).await?;
-        Ok(others.iter().map(ResourceExt::name_any).filter(|name| names.contains(name)).collect())
     }
 }

@@ -3,11 +3,12 @@
 
 mod tolerations;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use futures::stream::BoxStream;
+use futures::{Stream, StreamExt, future, stream};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::runtime::WatchStreamExt;
@@ -15,7 +16,7 @@ use kube::runtime::watcher::{self, Config, Event};
 use kube::{Api, Client, ResourceExt};
 
 use super::joined::JoinedNodes;
-use super::queue::WorkQueue;
+use super::runner::Reconciler;
 use crate::apiserver::TIMEOUT;
 use crate::transport::follow;
 
@@ -29,90 +30,77 @@ pub enum Limits {
     PutBack,
 }
 
+/// Patches the tolerations of the pods of one node at a time.
 pub struct Autonomy {
-    client: Client,
-    limits: Limits,
-    joined: Arc<JoinedNodes>,
-    /// Nodes whose pods need a look.
-    queue: Arc<WorkQueue>,
+    pub client: Client,
+    pub limits: Limits,
+    pub joined: Arc<JoinedNodes>,
 }
 
 impl Autonomy {
-    pub fn new(client: Client, limits: Limits, joined: Arc<JoinedNodes>) -> Self {
-        let queue = Arc::new(WorkQueue::default());
-        if limits == Limits::Lifted {
-            let queue = queue.clone();
-            joined.on_change(move |name| queue.add(name));
-        }
-        Self { client, limits, joined, queue }
-    }
-
-    pub async fn run(&self) {
-        self.joined.known().await;
-        let find_work = async {
-            match self.limits {
-                Limits::Lifted => self.follow_pods().await,
-                Limits::PutBack => self.sweep_pods().await,
-            }
-        };
-        tokio::join!(find_work, self.queue.run("patch the tolerations of a node's pods", |node| self.reconcile(node)));
-    }
-
     fn patch_for(&self, pod: &Pod) -> Option<serde_json::Value> {
         let node = pod.spec.as_ref()?.node_name.as_ref()?;
         tolerations::patch(pod, self.limits == Limits::Lifted && self.joined.contains(node))
     }
 
-    /// Queues the pod's node if the pod needs a patch, and says whether it does.
-    fn consider(&self, pod: &Pod) -> bool {
-        let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
-        let node = node.filter(|_| self.patch_for(pod).is_some());
-        node.inspect(|node| self.queue.add(node)).is_some()
+    /// Gives the pod's node if the pod needs a patch.
+    fn node_to_patch(&self, pod: Pod) -> Option<String> {
+        self.patch_for(&pod).and(pod.spec?.node_name)
     }
 
     fn scheduled_pods(&self) -> BoxStream<'static, watcher::Result<Event<Pod>>> {
         follow(Api::all(self.client.clone()), Config::default().fields("spec.nodeName!="), RELIST_PAUSE)
     }
 
-    async fn follow_pods(&self) {
-        let mut pods = self.scheduled_pods().applied_objects().boxed();
+    fn follow_pods(self: Arc<Self>) -> impl Stream<Item = String> {
         let mut is_failing = false;
-        while let Some(pod) = pods.next().await {
-            let was_failing = std::mem::replace(&mut is_failing, pod.is_err());
-            match pod {
-                Ok(pod) => _ = self.consider(&pod),
-                Err(error) if !was_failing => {
-                    tracing::warn!(%error, "cannot watch pods; is the chart's kubelet.enabled set?")
-                }
-                Err(_) => {}
+        self.scheduled_pods().applied_objects().filter_map(move |pod| {
+            if let (false, Err(error)) = (std::mem::replace(&mut is_failing, pod.is_err()), &pod) {
+                tracing::warn!(%error, "cannot watch pods; is the chart's kubelet.enabled set?");
             }
-        }
+            future::ready(pod.ok().and_then(|pod| self.node_to_patch(pod)))
+        })
     }
 
     /// Lists the pods until none has a lifted limit. It does not watch them, or it would undo the work of the replicas
     /// that take its place when autonomy is turned on.
-    async fn sweep_pods(&self) {
-        while self.has_lifted_limits().await {
-            tokio::time::sleep(RELIST_PAUSE).await;
-        }
+    fn sweep_pods(self: Arc<Self>) -> impl Stream<Item = String> {
+        let sweeps = stream::unfold((self, Duration::ZERO), async |(autonomy, pause)| {
+            tokio::time::sleep(pause).await;
+            let nodes = autonomy.nodes_with_lifted_limits().await;
+            (!nodes.is_empty()).then_some((stream::iter(nodes), (autonomy, RELIST_PAUSE)))
+        });
+        sweeps.flatten()
     }
 
-    async fn has_lifted_limits(&self) -> bool {
+    async fn nodes_with_lifted_limits(&self) -> BTreeSet<String> {
         let mut events = self.scheduled_pods();
-        let mut has_found = false;
+        let mut nodes = BTreeSet::new();
         while let Some(event) = events.next().await {
             match event {
-                Ok(Event::InitApply(pod)) => has_found |= self.consider(&pod),
+                Ok(Event::InitApply(pod)) => nodes.extend(self.node_to_patch(pod)),
                 Ok(Event::InitDone) => break,
                 // Without kubelet.enabled the hub has no right to pods.
                 Err(watcher::Error::InitialListFailed(kube::Error::Api(status))) if status.code == 403 => break,
                 _ => {}
             }
         }
-        has_found
+        nodes
+    }
+}
+
+impl Reconciler for Autonomy {
+    const TASK: &str = "patch the tolerations of a node's pods";
+
+    async fn triggers(self: Arc<Self>) -> BoxStream<'static, String> {
+        let joins = self.joined.changes().await;
+        match self.limits {
+            Limits::Lifted => stream::select(joins, self.follow_pods()).boxed(),
+            Limits::PutBack => self.sweep_pods().boxed(),
+        }
     }
 
-    async fn reconcile(&self, node: String) -> anyhow::Result<()> {
+    async fn reconcile(&self, node: &str) -> anyhow::Result<()> {
         let all = Api::<Pod>::all(self.client.clone());
         let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
         let mut outcome = Ok(());
