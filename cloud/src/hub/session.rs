@@ -44,6 +44,11 @@ pub struct Session {
 }
 
 impl Session {
+    /// Makes the span for all that is logged of it.
+    pub fn span(&self) -> tracing::Span {
+        tracing::info_span!("edge", name = self.seat.name)
+    }
+
     pub fn new(hub: Arc<Hub>, seat: Seat, sender: Sender, hello: &Hello, protocol: u32) -> Self {
         let identity = Identity::new(&hub.edges_namespace, &seat.name, seat.occupant.key.kubelet);
         sender.expect_remnants(&hello.remnants);
@@ -199,8 +204,7 @@ impl Drop for Session {
         self.hub.arrivals.remove(&self.seat.name, &status);
         if !self.seat.is_replaced() && (!self.hub.draining.is_cancelled() || self.hub.reporter.has_room_for_farewell())
         {
-            let silent_since = Some(self.seat.occupant.silent_since());
-            self.hub.reporter.disconnected(&self.seat.name, Status { silent_since, ..status });
+            self.hub.reporter.disconnected(&self.seat.name, status, self.seat.occupant.silent_since());
         }
     }
 }

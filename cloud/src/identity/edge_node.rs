@@ -6,46 +6,103 @@ use anyhow::Context;
 use holdfast_common::tls::Authority;
 use holdfast_proto::sync::digest::sha256_hex;
 use holdfast_proto::token::JoinToken;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
-use kube::{Api, Client};
+use kube::api::{Patch, PatchParams, PostParams};
+use kube::{Api, Client, CustomResource};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
-pub const API_VERSION: &str = "holdfast.io/v1alpha1";
+/// The key is here and not in the status, which backups leave out.
+#[derive(Debug, Clone, Default, CustomResource, JsonSchema, Serialize, Deserialize)]
+#[kube(group = "holdfast.io", version = "v1alpha1", kind = "EdgeNode", status = "Status")]
+#[kube(
+    doc = "A device that may connect to Holdfast. `holdfast-cloud token create` makes it, and deleting it revokes the device."
+)]
+#[kube(printcolumn(name = "Connected", type_ = "date", json_path = ".status.connectedAt"))]
+#[kube(printcolumn(name = "Disconnected", type_ = "date", json_path = ".status.disconnectedAt"))]
+#[kube(printcolumn(name = "Replica", type_ = "string", json_path = ".status.replica"))]
+#[kube(printcolumn(name = "Version", type_ = "string", json_path = ".status.agentVersion"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(name = "Link", type_ = "string", json_path = ".status.link"))]
+#[kube(printcolumn(name = "Last-Seen", type_ = "string", json_path = ".status.lastSeen"))]
+#[kube(
+    printcolumn = r#"{"name":"Offline-Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"OfflineReady\")].status"}"#
+)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(description = "Who may join under this name, and who has.")]
+pub struct Spec {
+    /// The newest join token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token: Option<Token>,
+    /// The key that has joined.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<Key>,
+    /// What `holdfast-edge join` gives its Node, each as KEY=VALUE.
+    // A patch without any keeps them, so a device that replaces another gets that one's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub node_labels: Vec<String>,
+}
 
-#[derive(Debug, Clone, Deserialize)]
-pub struct EdgeNode {
-    pub metadata: ObjectMeta,
-    #[serde(default)]
-    pub spec: Spec,
-    pub status: Option<Status>,
+/// What the cluster keeps of a join token.
+#[derive(Debug, Clone, Default, JsonSchema, Serialize, Deserialize)]
+#[serde(default)]
+#[schemars(extend("required" = ["sha256", "expires"]))]
+pub struct Token {
+    pub sha256: String,
+    #[schemars(extend("format" = "date-time"))]
+    pub expires: String,
+    /// The device may act as the node of the same name.
+    pub kubelet: bool,
+    /// The Node registers without the taint holdfast.io/edge.
+    pub untainted: bool,
+}
+
+/// A device's key, and what it may do.
+#[derive(Debug, Clone, Default, PartialEq, JsonSchema, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("required" = ["sha256"]))]
+pub struct Key {
+    pub sha256: String,
+    /// The hash of the token that it joined with.
+    pub token_sha256: String,
+    /// The device may act as the node of the same name.
+    pub kubelet: bool,
+    /// The Node registers without the taint holdfast.io/edge.
+    pub untainted: bool,
 }
 
 /// The latest connection.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, JsonSchema, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
-    /// RFC 3339 in UTC, so these compare as text.
-    pub connected_at: String,
+    /// When it began.
+    pub connected_at: Option<Time>,
+    /// When the last connection ended.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub disconnected_at: Option<String>,
-    /// When the edge was last heard, once the connection has ended. It is stored with the link's state.
-    #[serde(skip)]
-    pub silent_since: Option<String>,
-    /// For people. It is worked out when the status is written.
-    #[serde(skip_serializing)]
+    pub disconnected_at: Option<Time>,
+    /// Up or Down. Unknown if its replica died, and it has not come back.
+    #[schemars(with = "String")]
     pub link: Option<Link>,
+    /// When it was last known to be there, or `now`.
+    pub last_seen: String,
+    /// The cloud replica that it last connected to.
     pub replica: String,
     pub agent_version: String,
+    /// Tells this connection from any other.
     pub connection: String,
-    /// When this connection was found alive beside a later one, which must then go.
-    pub claimed_at: Option<String>,
+    /// When this connection was found alive beside a later one with the same key.
+    pub claimed_at: Option<Time>,
     /// The connection that a claim is against. It is not stored.
     #[serde(skip)]
     pub rival: String,
-    /// Written apart from the rest.
+    /// Duplicate is True while a second device tries to connect with this edge's key. OfflineReady says whether a node's
+    /// pods would all start again after a reboot without its link. LowDiskSpace is True while a disk that its pods need
+    /// is 85% full or more.
+    // Each is written apart from the rest.
     #[serde(skip_serializing)]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
 }
 
@@ -58,95 +115,46 @@ pub enum Link {
     Unknown,
 }
 
+/// The `lastSeen` of an edge that is connected.
+pub const SEEN_NOW: &str = "now";
 pub const DUPLICATE: &str = "Duplicate";
 pub const LOW_DISK_SPACE: &str = "LowDiskSpace";
 pub const OFFLINE_READY: &str = "OfflineReady";
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, JsonSchema, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[schemars(extend("required" = ["type", "status"]))]
 pub struct Condition {
     pub r#type: String,
     pub status: String,
     pub reason: String,
     pub message: String,
-    pub last_update_time: String,
+    /// When it was written.
+    pub last_update_time: Option<Time>,
 }
 
-/// `None` if the time does not parse. One in the future has no age.
-fn age(time: &str, now: Timestamp) -> Option<Duration> {
-    Some(now.duration_since(time.parse().ok()?).try_into().unwrap_or_default())
+/// Gives the time of `ago` before now. It is cut to the second, as it will be stored, so that it compares the same then.
+pub fn time_ago(ago: Duration) -> Time {
+    Time(Timestamp::from_second((Timestamp::now() - ago).as_second()).unwrap_or_default())
+}
+
+/// A time in the future has no age.
+fn age(time: &Option<Time>, now: Timestamp) -> Option<Duration> {
+    Some(now.duration_since(time.as_ref()?.0).try_into().unwrap_or_default())
 }
 
 impl Status {
     pub fn is_connected(&self) -> bool {
-        !self.connected_at.is_empty() && self.disconnected_at.as_ref().is_none_or(|it| *it <= self.connected_at)
-    }
-
-    /// The fields `link` and `lastSeen`, as the replica that has or had the connection writes them.
-    pub(crate) fn link_and_last_seen(&self) -> (Link, &str) {
-        self.silent_since.as_ref().map_or((Link::Up, "now"), |time| (Link::Down, time))
+        self.connected_at.is_some() && self.disconnected_at <= self.connected_at
     }
 
     pub fn claim_age(&self, now: Timestamp) -> Option<Duration> {
-        age(self.claimed_at.as_ref()?, now)
+        age(&self.claimed_at, now)
     }
 
     /// Since the condition `Duplicate` was last written, if it is true.
     pub fn duplicate_age(&self, now: Timestamp) -> Option<Duration> {
         age(&self.conditions.iter().find(|it| it.r#type == DUPLICATE && it.status == "True")?.last_update_time, now)
-    }
-}
-
-/// The key is here and not in the status, which backups leave out.
-#[derive(Debug, Clone, Default, Deserialize)]
-pub struct Spec {
-    pub token: Option<Token>,
-    pub key: Option<Key>,
-    /// For its Node, each as `KEY=VALUE`.
-    #[serde(default, rename = "nodeLabels")]
-    pub node_labels: Vec<String>,
-}
-
-/// The newest join token.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Token {
-    pub sha256: String,
-    pub expires: String,
-    pub kubelet: bool,
-    /// The Node is to register without the taint of edges.
-    pub untainted: bool,
-}
-
-/// The key that has joined.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Key {
-    pub sha256: String,
-    /// Of the token that it joined with.
-    pub token_sha256: String,
-    pub kubelet: bool,
-    pub untainted: bool,
-}
-
-impl k8s_openapi::Resource for EdgeNode {
-    const API_VERSION: &str = API_VERSION;
-    const GROUP: &str = "holdfast.io";
-    const KIND: &str = "EdgeNode";
-    const VERSION: &str = "v1alpha1";
-    const URL_PATH_SEGMENT: &str = "edgenodes";
-    type Scope = k8s_openapi::ClusterResourceScope;
-}
-
-impl k8s_openapi::Metadata for EdgeNode {
-    type Ty = ObjectMeta;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
-    fn metadata_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
     }
 }
 
@@ -221,13 +229,6 @@ impl Spec {
     }
 }
 
-pub(crate) async fn create(client: &Client, name: &str, spec: &Value) -> kube::Result<EdgeNode> {
-    let object = json!({ "apiVersion": API_VERSION, "kind": "EdgeNode", "metadata": { "name": name }, "spec": spec });
-    let nodes = kube::core::Request::new(Api::<EdgeNode>::all(client.clone()).resource_url());
-    let request = nodes.create(&PostParams::default(), object.to_string().into());
-    client.request(request.map_err(kube::Error::BuildRequest)?).await
-}
-
 /// Makes a join token for one name. A key that has joined stays valid until the new token is used.
 pub(crate) async fn create_token(
     client: &Client,
@@ -236,15 +237,11 @@ pub(crate) async fn create_token(
     terms: &Terms,
 ) -> anyhow::Result<JoinToken> {
     let (token, stored) = terms.issue(ca)?;
-    let mut spec = json!({ "token": stored });
-    // Without any, a device that replaces another gets that one's.
-    if !terms.node_labels.is_empty() {
-        spec["nodeLabels"] = json!(terms.node_labels);
-    }
-    let stored = match create(client, name, &spec).await {
+    let edges = Api::<EdgeNode>::all(client.clone());
+    let spec = Spec { token: Some(stored), key: None, node_labels: terms.node_labels.clone() };
+    let stored = match edges.create(&PostParams::default(), &EdgeNode::new(name, spec.clone())).await {
         Err(kube::Error::Api(status)) if status.code == 409 => {
-            let patch = Patch::Merge(json!({ "spec": spec }));
-            Api::all(client.clone()).patch(name, &PatchParams::default(), &patch).await
+            edges.patch(name, &PatchParams::default(), &Patch::Merge(json!({ "spec": spec }))).await
         }
         created => created,
     };

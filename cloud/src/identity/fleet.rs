@@ -6,62 +6,48 @@ use anyhow::Context;
 use holdfast_common::tls::Authority;
 use holdfast_proto::token::JoinToken;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{ObjectMeta, PostParams};
-use kube::{Api, Client};
+use kube::api::PostParams;
+use kube::{Api, Client, CustomResource};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::edge_node::{self, API_VERSION, Terms, Token};
+use super::edge_node::{self, Terms, Token};
 
 /// All its names must fit into one object. Kubernetes itself is made for no more nodes.
 pub const MAX_USES: u32 = 5000;
+const WITHIN_USES: &str = "!has(self.admitted) || size(self.admitted) <= self.uses";
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct FleetToken {
-    #[serde(default)]
-    api_version: String,
-    #[serde(default)]
-    kind: String,
-    pub metadata: ObjectMeta,
-    pub spec: Spec,
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+/// The token, and whom it has admitted.
+#[derive(Debug, Clone, Default, CustomResource, JsonSchema, Serialize, Deserialize)]
+#[kube(group = "holdfast.io", version = "v1alpha1", kind = "FleetToken")]
+#[kube(doc = "One join token for many devices. `holdfast-cloud token create --prefix` makes it.")]
+#[kube(printcolumn(name = "Prefix", type_ = "string", json_path = ".spec.prefix"))]
+#[kube(printcolumn(name = "Uses", type_ = "integer", json_path = ".spec.uses"))]
+#[kube(printcolumn(name = "Expires", type_ = "string", json_path = ".spec.token.expires"))]
 #[serde(default, rename_all = "camelCase")]
+#[schemars(extend("required" = ["token", "prefix", "uses"]))]
+// Replicas add names at the same time, so the apiserver does the counting.
+#[schemars(extend("x-kubernetes-validations" = [{ "rule": WITHIN_USES, "message": "it has admitted as many names as it may" }]))]
 pub struct Spec {
     pub token: Token,
+    /// What `holdfast-edge join` gives each Node, each as KEY=VALUE.
     pub node_labels: Vec<String>,
+    /// What each name begins with.
+    #[schemars(length(min = 1))]
     pub prefix: String,
+    /// How many names it may admit.
+    #[schemars(with = "i32", range(min = 0, max = MAX_USES))]
     pub uses: u32,
-    /// The CRD refuses more of these than `uses`, so the apiserver does the counting for all replicas.
+    /// The names that it has admitted.
+    #[schemars(extend("x-kubernetes-map-type" = "atomic"))]
     pub admitted: BTreeMap<String, Admitted>,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+/// One name that a token has admitted.
+#[derive(Debug, Clone, Default, JsonSchema, Serialize, Deserialize)]
 pub struct Admitted {
-    /// The [`id`] of its key, once that is bound.
+    /// The start of its key's hash, once that is bound.
     pub key: Option<String>,
-}
-
-impl k8s_openapi::Resource for FleetToken {
-    const API_VERSION: &str = API_VERSION;
-    const GROUP: &str = "holdfast.io";
-    const KIND: &str = "FleetToken";
-    const VERSION: &str = "v1alpha1";
-    const URL_PATH_SEGMENT: &str = "fleettokens";
-    type Scope = k8s_openapi::ClusterResourceScope;
-}
-
-impl k8s_openapi::Metadata for FleetToken {
-    type Ty = ObjectMeta;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
-    fn metadata_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
-    }
 }
 
 /// The start of a hash. That of its secret is a token's name.
@@ -107,13 +93,9 @@ pub async fn create(
     terms: &Terms,
 ) -> anyhow::Result<JoinToken> {
     let (token, stored) = terms.issue(ca)?;
-    let object = FleetToken {
-        api_version: API_VERSION.into(),
-        kind: "FleetToken".into(),
-        metadata: ObjectMeta { name: Some(id(&stored.sha256)), ..ObjectMeta::default() },
-        spec: Spec { token: stored, node_labels: terms.node_labels.clone(), prefix, uses, admitted: BTreeMap::new() },
-    };
-    let created = Api::all(client.clone()).create(&PostParams::default(), &object).await;
+    let name = id(&stored.sha256);
+    let spec = Spec { token: stored, node_labels: terms.node_labels.clone(), prefix, uses, admitted: BTreeMap::new() };
+    let created = Api::all(client.clone()).create(&PostParams::default(), &FleetToken::new(&name, spec)).await;
     created.context("cannot store the FleetToken; is the chart up to date?")?;
     Ok(token)
 }

@@ -5,7 +5,7 @@ use holdfast_proto::sync::digest::sha256_hex;
 use holdfast_proto::wire::{Reason, Refusal};
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{Patch, PatchParams};
+use kube::api::{Patch, PatchParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
@@ -96,12 +96,15 @@ impl Join {
     }
 
     async fn bind(&self, client: &Client) -> Result<(), Refusal> {
-        let spec = json!({ "key": self.key, "nodeLabels": self.node_labels });
+        let edges = Api::<EdgeNode>::all(client.clone());
+        let spec = edge_node::Spec { token: None, key: Some(self.key.clone()), node_labels: self.node_labels.clone() };
         let bound = match &self.version {
-            None => edge_node::create(client, &self.name, &spec).await,
+            None => edges.create(&PostParams::default(), &EdgeNode::new(&self.name, spec)).await,
             Some(version) => {
+                // It names the labels even if there are none, since those of an earlier device are to go.
+                let spec = json!({ "key": spec.key, "nodeLabels": spec.node_labels });
                 let patch = Patch::Merge(json!({ "metadata": { "resourceVersion": version }, "spec": spec }));
-                Api::all(client.clone()).patch(&self.name, &PatchParams::default(), &patch).await
+                edges.patch(&self.name, &PatchParams::default(), &patch).await
             }
         };
         bound.map_err(unwritable)?;

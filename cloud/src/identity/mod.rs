@@ -1,6 +1,8 @@
 //! Who is who: the hub's CA, and the `EdgeNode`s with their join tokens and keys.
 
 pub mod ca;
+#[cfg(test)]
+mod crds;
 pub mod edge_node;
 pub(crate) mod fleet;
 pub(crate) mod join;

@@ -38,7 +38,7 @@ impl Unwritten {
     }
 
     fn connection_list(&self) -> ConnectionList {
-        ConnectionList::of(self.listed.iter().filter_map(|(name, it)| Some((&**name, it.connected_at.parse().ok()?))))
+        ConnectionList::of(self.listed.iter().filter_map(|(name, it)| Some((&**name, it.connected_at.as_ref()?.0))))
     }
 }
 
@@ -144,7 +144,7 @@ impl Arrivals {
         }
         for edge in self.members.connected() {
             if let Some(listed) = self.replicas.listed(&edge).filter(|it| matches!(it.replica, Whereabouts::Alive)) {
-                self.members.note_rival(&edge, &format!("{:.0}", listed.connected_at));
+                self.members.note_rival(&edge, listed.connected_at);
             }
         }
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use holdfast_common::connection::Sender;
 use holdfast_proto::api::labels::check_subdomain;
 use holdfast_proto::wire::{Hello, Preflight, PreflightResult, Reason, Refusal};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::{Api, Client};
 use parking_lot::Mutex;
@@ -91,13 +92,14 @@ impl Members {
     }
 
     /// The edge has connected to another replica at that time, although its status does not say so.
-    pub fn note_rival(&self, name: &str, connected_at: &str) {
+    pub fn note_rival(&self, name: &str, connected_at: Timestamp) {
+        let connected_at = Some(Time(connected_at));
         let Some(Stored { status, .. }) = self.stored(name) else { return };
         for occupant in self.seats.occupants(name) {
             occupant.rival.send_if_modified(|known| {
-                let is_news = known.as_ref().is_none_or(|known| *known.connected_at < *connected_at);
+                let is_news = known.as_ref().is_none_or(|known| known.connected_at < connected_at);
                 if is_news {
-                    *known = Some(Status { connected_at: connected_at.into(), ..status.clone() }.into());
+                    *known = Some(Status { connected_at: connected_at.clone(), ..status.clone() }.into());
                 }
                 is_news
             });
@@ -218,7 +220,7 @@ impl Members {
     /// The edges that have ever connected.
     pub fn names(&self) -> Vec<String> {
         let cached = self.cached.lock();
-        cached.iter().filter(|(_, it)| !it.status.connected_at.is_empty()).map(|(name, _)| name.clone()).collect()
+        cached.iter().filter(|(_, it)| it.status.connected_at.is_some()).map(|(name, _)| name.clone()).collect()
     }
 
     /// The connections of the edge at this replica, as a status names them.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::Api;
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
@@ -13,7 +13,7 @@ use super::members::{Members, Stored};
 use super::replicas::{Listed, Replicas, Whereabouts};
 use super::report::{Reporter, WRITE_PAUSE};
 use crate::apiserver::TIMEOUT;
-use crate::identity::edge_node::{EdgeNode, Link, Status};
+use crate::identity::edge_node::{EdgeNode, Link, SEEN_NOW, Status};
 
 const INTERVAL: Duration = Duration::from_secs(15);
 
@@ -28,13 +28,13 @@ pub struct Orphans {
 fn correction(status: &Status, is_here: bool, replica: Whereabouts) -> Option<(Link, String)> {
     match (status.link, replica) {
         // Another replica has taken this one for dead.
-        (Some(Link::Unknown), _) if is_here => Some((Link::Up, "now".into())),
+        (Some(Link::Unknown), _) if is_here => Some((Link::Up, SEEN_NOW.into())),
         _ if is_here => None,
         // A hub from before these fields has written it.
-        (None, _) if !status.is_connected() => Some((Link::Down, status.disconnected_at.clone()?)),
+        (None, _) if !status.is_connected() => Some((Link::Down, status.disconnected_at.as_ref()?.0.to_string())),
         (None | Some(Link::Up), Whereabouts::Gone(since)) => {
-            let since = since.map(|time: Timestamp| format!("{time:.0}")).unwrap_or_default();
-            Some((Link::Unknown, since.max(status.connected_at.clone())))
+            let last_seen = since.map(Time).max(status.connected_at.clone())?;
+            Some((Link::Unknown, format!("{:.0}", last_seen.0)))
         }
         _ => None,
     }
@@ -65,7 +65,7 @@ impl Orphans {
             return None;
         }
         // With the same time it is the status's own connection, whose replica may have been taken for dead and be back.
-        let is_later = |listed: &Listed| format!("{:.0}", listed.connected_at) > status.connected_at;
+        let is_later = |listed: &Listed| Some(Time(listed.connected_at)) > status.connected_at;
         let listed = self.replicas.listed(name).filter(is_later).map(|listed| listed.replica);
         let replica = listed.unwrap_or_else(|| self.replicas.whereabouts(&status.replica));
         let (link, last_seen) = correction(&status, is_here, replica)?;

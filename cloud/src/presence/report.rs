@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use holdfast_common::process::one_line;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Failure, Refusal};
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::events::{Event, EventType, Recorder};
 use kube::{Api, Client, Resource};
@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use super::members::{Members, Stored};
 use crate::apiserver::TIMEOUT;
-use crate::identity::edge_node::{API_VERSION, Condition, DUPLICATE, EdgeNode, Status};
+use crate::identity::edge_node::{Condition, DUPLICATE, EdgeNode, Link, SEEN_NOW, Status, time_ago};
 
 /// At most 40 writes a second.
 pub const WRITE_PAUSE: Duration = Duration::from_millis(25);
@@ -102,14 +102,15 @@ impl Reporter {
     pub fn connected(&self, edge: &str, agent_version: &str, connection: &str) -> Status {
         let agent_version: String = one_line(agent_version).chars().take(64).collect();
         tracing::info!(edge, version = agent_version, "an edge has connected");
-        let (replica, connection) = (self.0.replica.clone(), connection.into());
-        Status { connected_at: now(), replica, agent_version, connection, ..Status::default() }
+        let up = Status { connected_at: now(), link: Some(Link::Up), last_seen: SEEN_NOW.into(), ..Status::default() };
+        Status { replica: self.0.replica.clone(), agent_version, connection: connection.into(), ..up }
     }
 
-    /// `connection` is what [`Reporter::connected`] gave.
-    pub fn disconnected(&self, edge: &str, connection: Status) {
+    /// Reports the end of a `connection` that [`Reporter::connected`] gave, on which the edge was `last_heard` then.
+    pub fn disconnected(&self, edge: &str, connection: Status, last_heard: Time) {
         tracing::info!(edge, "an edge has disconnected");
-        self.set(edge, Status { disconnected_at: Some(now()), ..connection });
+        let last_seen = last_heard.0.to_string();
+        self.set(edge, Status { disconnected_at: now(), link: Some(Link::Down), last_seen, ..connection });
     }
 
     pub fn has_room_for_farewell(&self) -> bool {
@@ -118,7 +119,7 @@ impl Reporter {
 
     /// The connection is alive although the status shows a later one.
     pub fn claim(&self, edge: &str, connection: Status, rival: String) {
-        self.set(edge, Status { claimed_at: Some(now()), rival, ..connection });
+        self.set(edge, Status { claimed_at: now(), rival, ..connection });
     }
 
     /// With what the second device is told, or `None` once there is none any more.
@@ -239,7 +240,8 @@ impl Reporter {
     /// Each type has a field manager of its own, and so leaves the other as it is.
     async fn write_condition(&self, edge: &str, condition: Condition) -> kube::Result<EdgeNode> {
         let params = PatchParams::apply(&format!("holdfast-cloud-{}", condition.r#type)).force();
-        let node = json!({ "apiVersion": API_VERSION, "kind": "EdgeNode", "status": { "conditions": [condition] } });
+        let status = json!({ "conditions": [condition] });
+        let node = json!({ "apiVersion": EdgeNode::api_version(&()), "kind": EdgeNode::kind(&()), "status": status });
         self.0.nodes.patch_status(edge, &params, &Patch::Apply(node)).await
     }
 
@@ -272,9 +274,7 @@ impl Reporter {
             return Ok(());
         }
         let mut patch = json!({ "metadata": { "resourceVersion": version }, "status": status });
-        let (link, last_seen) = status.link_and_last_seen();
-        (patch["status"]["link"], patch["status"]["lastSeen"]) = (json!(link), json!(last_seen));
-        let ended_since = stored.disconnected_at.is_some_and(|it| it > status.connected_at);
+        let ended_since = stored.disconnected_at > status.connected_at;
         if status.claimed_at.is_some() || (ended_since && status.disconnected_at.is_none()) {
             // That is of another connection.
             patch["status"]["disconnectedAt"] = json!(null);
@@ -295,6 +295,6 @@ impl Reporter {
     }
 }
 
-fn now() -> String {
-    format!("{:.0}", Timestamp::now())
+fn now() -> Option<Time> {
+    Some(time_ago(Duration::ZERO))
 }

@@ -7,14 +7,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use holdfast_common::connection::Sender;
 use holdfast_proto::wire::{Reason, Refusal};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::identity::edge_node::{Key, Status};
+use crate::identity::edge_node::{Key, Status, time_ago};
 
 /// Longer than a ping takes on the slowest link, and shorter than a handshake may.
 const PONG_TIMEOUT: Duration = Duration::from_secs(10);
@@ -79,9 +80,9 @@ impl Occupant {
         self.heard.lock().elapsed() > OVERDUE
     }
 
-    /// In RFC 3339.
-    pub fn silent_since(&self) -> String {
-        humantime::format_rfc3339_seconds(SystemTime::now() - self.heard.lock().elapsed()).to_string()
+    /// Gives the time at which the edge was last heard.
+    pub fn silent_since(&self) -> Time {
+        time_ago(self.heard.lock().elapsed())
     }
 
     pub fn hear_pong(&self) {

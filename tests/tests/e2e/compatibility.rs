@@ -50,6 +50,9 @@ async fn what_the_last_release_stored_opens_after_an_upgrade_offline_too() {
 async fn upgrade_from(release: Release) {
     let mut world = released_world(release).await;
     world.create(&["one", "two"]).await;
+    // The hub must be able to list this one too.
+    let bare = json!({ "apiVersion": "holdfast.io/v1alpha1", "kind": "EdgeNode", "metadata": { "name": "no-spec" } });
+    world.admin.post("/apis/holdfast.io/v1alpha1/edgenodes", &bare).await.ok();
     let account = json!({ "metadata": { "name": "reader" } });
     world.admin.post("/api/v1/namespaces/default/serviceaccounts", &account).await.ok();
     world.cluster.grant("reader", "system:serviceaccount:default:reader", &[rule("", "configmaps", "list")]).await;

@@ -18,6 +18,7 @@ use holdfast_proto::wire::{Body, Empty, Failure, Reply};
 use http::{Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use parking_lot::Mutex;
 use rustls::ClientConfig;
 use socket2::{SockRef, TcpKeepalive};
@@ -43,7 +44,7 @@ pub enum Miss {
     /// The replica has no connection of that edge.
     Absent,
     /// It has one, on which the edge does not answer.
-    Silent(String),
+    Silent(Time),
     /// It may come from what the hub knows of a connection that is dead, so it does not end the search.
     Refused(Reply),
     /// The replica cannot be asked.
@@ -55,7 +56,7 @@ impl Miss {
     pub fn into_reply(self) -> Reply {
         match self {
             Self::Absent | Self::Unreachable(_) => Reply::text(ABSENT, ""),
-            Self::Silent(since) => Reply::text(SILENT, since),
+            Self::Silent(since) => Reply::text(SILENT, since.0.to_string()),
             Self::Refused(reply) => reply,
         }
     }
@@ -135,18 +136,18 @@ impl Routes {
             return Err(refusal);
         }
         // A connection that fell silent before the latest began says nothing of that one.
-        let may_be_elsewhere =
-            status.is_connected() && silent_since.as_ref().is_none_or(|it| *it <= status.connected_at);
+        let may_be_elsewhere = status.is_connected() && silent_since <= status.connected_at;
         if let Some(replica) = unreachable.filter(|_| may_be_elsewhere) {
             return Err(Reply::text(
                 502,
                 format!("the node {node} may be at the hub's replica {replica}, which does not answer"),
             ));
         }
-        let since = match silent_since.or(status.disconnected_at.clone().filter(|_| !status.is_connected())) {
-            Some(time) => format!("since {time}"),
-            None if status.connected_at.is_empty() => "and has not connected yet".into(),
-            None => format!("since some time after {}", status.connected_at),
+        let ended = status.disconnected_at.clone().filter(|_| !status.is_connected());
+        let since = match (silent_since.or(ended), status.connected_at) {
+            (Some(Time(time)), _) => format!("since {time}"),
+            (None, Some(Time(time))) => format!("since some time after {time}"),
+            (None, None) => "and has not connected yet".into(),
         };
         Err(Reply::text(502, format!("the node {node} is offline {since}")))
     }
@@ -219,7 +220,7 @@ impl Routes {
             let text = String::from_utf8_lossy(&body.to_bytes()).into_owned();
             anyhow::Ok(Err(match code {
                 ABSENT => Miss::Absent,
-                SILENT => Miss::Silent(text),
+                SILENT => Miss::Silent(Time(text.parse()?)),
                 _ => refused(code, text),
             }))
         };

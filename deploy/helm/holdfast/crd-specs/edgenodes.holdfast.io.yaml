@@ -1,0 +1,148 @@
+# Made from cloud/src/identity by `HOLDFAST_GENERATE=1 cargo test --lib crds`. Do not edit it.
+group: holdfast.io
+names:
+  kind: EdgeNode
+  plural: edgenodes
+  singular: edgenode
+scope: Cluster
+versions:
+- additionalPrinterColumns:
+  - jsonPath: .status.connectedAt
+    name: Connected
+    type: date
+  - jsonPath: .status.disconnectedAt
+    name: Disconnected
+    type: date
+  - jsonPath: .status.replica
+    name: Replica
+    type: string
+  - jsonPath: .status.agentVersion
+    name: Version
+    type: string
+  - jsonPath: .metadata.creationTimestamp
+    name: Age
+    type: date
+  - jsonPath: .status.link
+    name: Link
+    type: string
+  - jsonPath: .status.lastSeen
+    name: Last-Seen
+    type: string
+  - jsonPath: .status.conditions[?(@.type=="OfflineReady")].status
+    name: Offline-Ready
+    type: string
+  name: v1alpha1
+  schema:
+    openAPIV3Schema:
+      description: >-
+        A device that may connect to Holdfast. `holdfast-cloud token create` makes it,
+        and deleting it revokes the device.
+      properties:
+        spec:
+          default: {}
+          description: Who may join under this name, and who has.
+          properties:
+            key:
+              description: The key that has joined.
+              properties:
+                kubelet:
+                  description: The device may act as the node of the same name.
+                  type: boolean
+                sha256:
+                  type: string
+                tokenSha256:
+                  description: The hash of the token that it joined with.
+                  type: string
+                untainted:
+                  description: The Node registers without the taint holdfast.io/edge.
+                  type: boolean
+              required:
+              - sha256
+              type: object
+            nodeLabels:
+              description: What `holdfast-edge join` gives its Node, each as KEY=VALUE.
+              items:
+                type: string
+              type: array
+            token:
+              description: The newest join token.
+              properties:
+                expires:
+                  format: date-time
+                  type: string
+                kubelet:
+                  description: The device may act as the node of the same name.
+                  type: boolean
+                sha256:
+                  type: string
+                untainted:
+                  description: The Node registers without the taint holdfast.io/edge.
+                  type: boolean
+              required:
+              - expires
+              - sha256
+              type: object
+          type: object
+        status:
+          description: The latest connection.
+          properties:
+            agentVersion:
+              type: string
+            claimedAt:
+              description: When this connection was found alive beside a later one with the same key.
+              format: date-time
+              type: string
+            conditions:
+              description: |-
+                Duplicate is True while a second device tries to connect with this edge's key. OfflineReady says whether a node's
+                pods would all start again after a reboot without its link. LowDiskSpace is True while a disk that its pods need
+                is 85% full or more.
+              items:
+                properties:
+                  lastUpdateTime:
+                    description: When it was written.
+                    format: date-time
+                    type: string
+                  message:
+                    type: string
+                  reason:
+                    type: string
+                  status:
+                    type: string
+                  type:
+                    type: string
+                required:
+                - status
+                - type
+                type: object
+              type: array
+              x-kubernetes-list-map-keys:
+              - type
+              x-kubernetes-list-type: map
+            connectedAt:
+              description: When it began.
+              format: date-time
+              type: string
+            connection:
+              description: Tells this connection from any other.
+              type: string
+            disconnectedAt:
+              description: When the last connection ended.
+              format: date-time
+              type: string
+            lastSeen:
+              description: When it was last known to be there, or `now`.
+              type: string
+            link:
+              description: Up or Down. Unknown if its replica died, and it has not come back.
+              type: string
+            replica:
+              description: The cloud replica that it last connected to.
+              type: string
+          type: object
+      title: EdgeNode
+      type: object
+  served: true
+  storage: true
+  subresources:
+    status: {}
