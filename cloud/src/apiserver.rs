@@ -22,7 +22,7 @@ pub const TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_REPLY: usize = 1 << 30;
 
 /// How the apiserver's 403 shows that it is the cloud that was refused.
-pub const CANNOT_IMPERSONATE: &str = "cannot impersonate";
+const CANNOT_IMPERSONATE: &str = "cannot impersonate";
 
 /// Comes before a node's name in that of its user.
 pub const NODE_USER_PREFIX: &str = "system:node:";
@@ -268,14 +268,13 @@ fn judge(actor: &Actor, reply: Reply) -> Result<Reply, Failure> {
 pub fn reject(actor: &Actor, reply: Reply) -> Failure {
     match reply.code {
         _ if actor.is_blameless(&reply) => {
-            let is_node = matches!(actor, Actor::Kubelet(_)) && reply.code == 403;
-            let hint = match is_node {
-                true => format!(
-                    "; check the chart's kubelet.enabled and kubelet.nodeNames, and the Node's label {EDGE_LABEL}"
-                ),
-                false => String::new(),
-            };
-            Failure::unavailable(format!("the apiserver refuses the cloud's own account: {}{hint}", reply.message()))
+            let refusal = format!("the apiserver refuses the cloud's own account: {}", reply.message());
+            if !matches!(actor, Actor::Kubelet(_)) || reply.code != 403 {
+                return Failure::unavailable(refusal);
+            }
+            let hint =
+                format!("check the chart's kubelet.enabled and kubelet.nodeNames, and the Node's label {EDGE_LABEL}");
+            Failure::CannotImpersonateNode(Status::unavailable(format!("{refusal}; {hint}")).into())
         }
         400..=407 | 422 => Failure::answer(reply),
         _ => Failure::apiserver_failed(reply),

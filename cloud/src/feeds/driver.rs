@@ -248,7 +248,7 @@ impl<'a> Driver<'a> {
             Some(Failure::Answer(_)) => "denied",
             Some(Failure::NotReplicable(_)) => "not_replicable",
             Some(Failure::Limit(_)) => "limited",
-            Some(Failure::Unavailable(_)) => "unavailable",
+            Some(Failure::Unavailable(_) | Failure::CannotImpersonateNode(_)) => "unavailable",
         };
         if !std::mem::replace(&mut self.has_started, true) {
             self.applicant.controller.metrics.applications.get_or_create(&[("outcome", outcome)]).inc();

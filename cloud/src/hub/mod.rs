@@ -19,6 +19,7 @@ use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
 use self::backlog::Backlog;
 use self::session::{Receiver, Session};
@@ -122,7 +123,8 @@ impl Hub {
                 Ok(Opening::Session(session)) => {
                     drop(handshake);
                     receiver.set_peer(Peer::Edge);
-                    (Body::Refusal(session.run(&mut receiver).await?), None)
+                    let span = session.span();
+                    (Body::Refusal(session.run(&mut receiver).instrument(span).await?), None)
                 }
                 Ok(Opening::PreflightResult(checked)) => (Body::PreflightResult(checked), Some(handshake)),
                 Err(refusal) => (Body::Refusal(refusal), Some(handshake)),

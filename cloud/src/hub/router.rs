@@ -14,9 +14,10 @@ use holdfast_proto::wire::{self, Body, Failure};
 use tokio::sync::watch;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::Instant;
+use tracing::Instrument;
 
 use super::Hub;
-use crate::apiserver::{Actor, CANNOT_IMPERSONATE};
+use crate::apiserver::Actor;
 use crate::feeds::applicant::{Applicant, BarrierQueue, BarrierSender};
 use crate::feeds::application::Application;
 use crate::feeds::barrier::{self, Barrier};
@@ -86,8 +87,9 @@ impl Router {
             Body::Request(request) => self.forward(stream.clone(), request),
             _ => Err(Failure::unavailable("the cloud serves no such stream")),
         };
+        let span = tracing::info_span!("stream", number = stream.number());
         match work {
-            Ok(work) => _ = self.tasks.spawn(serve(stream, work)),
+            Ok(work) => _ = self.tasks.spawn(serve(stream, work).instrument(span)),
             Err(why) => stream.reject(why),
         }
     }
@@ -174,6 +176,7 @@ async fn serve(stream: Arc<Stream>, work: Work) -> u64 {
         biased;
         _ = stream.broken() => {}
         end = work => if let Err(why) = end {
+            tracing::debug!(code = why.code(), "a stream is rejected");
             stream.reject(why);
         },
     }
@@ -195,7 +198,7 @@ fn is_news(why: &Failure, is_kubelet: bool) -> bool {
     match why {
         // A node loses its rights with each pod that ends.
         Failure::Answer(_) => !is_kubelet,
-        Failure::Unavailable(_) => is_kubelet && why.message().contains(CANNOT_IMPERSONATE),
-        Failure::NotReplicable(_) | Failure::Limit(_) => true,
+        Failure::Unavailable(_) => false,
+        Failure::CannotImpersonateNode(_) | Failure::NotReplicable(_) | Failure::Limit(_) => true,
     }
 }

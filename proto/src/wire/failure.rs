@@ -10,6 +10,8 @@ use crate::api::status::Status;
 pub enum Failure {
     /// Something on the way is down. It says nothing of the caller or the resource, so what is stored still holds.
     Unavailable(Reply),
+    /// The hub may not act as that node. It is for the cluster's admin to mend, and crosses the link as `Unavailable`.
+    CannotImpersonateNode(Reply),
     /// The apiserver's verdict on the caller or its request. Nothing else withdraws a grant.
     Answer(Reply),
     /// The caller may read it, but no informer can follow it.
@@ -46,7 +48,7 @@ impl Failure {
     }
 
     pub fn is_unavailable(&self) -> bool {
-        matches!(self, Self::Unavailable(_))
+        matches!(self, Self::Unavailable(_) | Self::CannotImpersonateNode(_))
     }
 
     pub fn is_answer(&self) -> bool {
@@ -82,14 +84,17 @@ impl Failure {
         self.retry().map_or_else(|| self.reply().message(), apiserver_answers)
     }
 
+    /// Gives the reply for a client.
     pub fn reply(&self) -> &Reply {
-        let (Self::Unavailable(reply) | Self::Answer(reply) | Self::NotReplicable(reply) | Self::Limit(reply)) = self;
+        use Failure::*;
+        let (Unavailable(reply) | CannotImpersonateNode(reply) | Answer(reply) | NotReplicable(reply) | Limit(reply)) =
+            self;
         reply
     }
 
+    /// The same, to keep.
     pub fn into_reply(self) -> Reply {
-        let (Self::Unavailable(reply) | Self::Answer(reply) | Self::NotReplicable(reply) | Self::Limit(reply)) = self;
-        reply
+        self.reply().clone()
     }
 }
 
@@ -112,7 +117,7 @@ impl Rejected {
 impl From<Failure> for Rejected {
     fn from(failure: Failure) -> Self {
         let cause = match failure {
-            Failure::Unavailable(_) => Cause::Unavailable,
+            Failure::Unavailable(_) | Failure::CannotImpersonateNode(_) => Cause::Unavailable,
             Failure::Answer(_) => Cause::Answer,
             Failure::NotReplicable(_) => Cause::NotReplicable,
             Failure::Limit(_) => Cause::Limit,

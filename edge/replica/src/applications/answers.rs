@@ -57,7 +57,9 @@ impl Answer<'_> {
             }
             (Failure::Answer(_), _) => self.give_up_scope(&application, &why)?,
             // None of these is a verdict on the caller, so the grant stays.
-            (Failure::Unavailable(_) | Failure::Limit(_), _) => self.applications.pause([application.key()]),
+            (Failure::Unavailable(_) | Failure::CannotImpersonateNode(_) | Failure::Limit(_), _) => {
+                self.applications.pause([application.key()])
+            }
             (Failure::NotReplicable(_), _) => {
                 self.holdings.rejections.note(scope, &why, self.now);
                 self.applications.pause([application.key()]);
