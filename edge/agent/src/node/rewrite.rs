@@ -72,17 +72,18 @@ impl LocalApi {
         // The first is kubeadm's key, and the second that of EKS.
         let key = ["kubeconfig.conf", "kubeconfig"].into_iter().find(|key| data.get(key).is_some())?;
         let kubeconfig = data.get_mut(key)?;
-        *kubeconfig = with_server(kubeconfig.as_str()?, self.address).into();
+        *kubeconfig = with_server(kubeconfig.as_str()?, self.address)?.into();
         Some(())
     }
 }
 
-fn with_server(kubeconfig: &str, address: SocketAddr) -> String {
-    let lines = kubeconfig.split_inclusive('\n').map(|line| match line.split_once("server:") {
-        Some((indent, _)) if indent.trim().is_empty() => format!("{indent}server: https://{address}\n"),
-        _ => line.into(),
-    });
-    lines.collect()
+/// Gives the kubeconfig with `address` as the server of each cluster. `None` if it is no kubeconfig.
+fn with_server(kubeconfig: &str, address: SocketAddr) -> Option<String> {
+    let mut parsed: Value = serde_saphyr::from_str(kubeconfig).ok()?;
+    for entry in parsed.get_mut("clusters")?.as_array_mut()? {
+        *entry.pointer_mut("/cluster/server")? = format!("https://{address}").into();
+    }
+    serde_saphyr::to_string(&parsed).ok()
 }
 
 impl Rewriter for LocalApi {
@@ -146,12 +147,14 @@ mod tests {
     fn kube_proxy_is_sent_to_the_edge_under_either_key() {
         let api =
             LocalApi { address: "169.254.20.1:10443".parse().unwrap(), ca_pem: String::new(), has_service_port: false };
-        for key in ["kubeconfig.conf", "kubeconfig"] {
+        let in_yaml = "clusters:\r\n- cluster:\r\n    server: https://cluster # the apiserver\r\n";
+        let in_json = r#"{"clusters": [{"cluster": {"server": "https://cluster"}}]}"#;
+        for (key, kubeconfig) in [("kubeconfig.conf", in_yaml), ("kubeconfig", in_json)] {
             let metadata = json!({ "namespace": "kube-system", "name": KUBE_PROXY });
-            let map = json!({ "metadata": metadata, "data": { key: "    server: https://cluster\n" } });
+            let map = json!({ "metadata": metadata, "data": { key: kubeconfig } });
             let shown: Value =
                 serde_json::from_slice(&api.rewrite("ConfigMap", map.to_string().as_bytes()).unwrap()).unwrap();
-            assert_eq!(shown["data"][key], "    server: https://169.254.20.1:10443\n");
+            assert_eq!(shown["data"][key], "clusters:\n- cluster:\n    server: https://169.254.20.1:10443\n");
         }
     }
 

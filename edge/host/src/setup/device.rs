@@ -108,10 +108,9 @@ fn swap(active: &str, fstab: &str) -> Vec<String> {
     now.chain(at_boot).map(String::from).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-/// In YAML or in JSON.
+/// Whether a drop-in of the kubelet's, in YAML or in JSON, lets it run with swap.
 fn allows_swap(drop_in: &str) -> bool {
-    let settings = drop_in.lines().filter(|line| !line.trim_start().starts_with('#'));
-    settings.map(|line| line.replace(['"', ' '], "")).any(|line| line.contains("failSwapOn:false"))
+    serde_saphyr::from_str::<serde_json::Value>(drop_in).is_ok_and(|settings| settings["failSwapOn"] == false)
 }
 
 /// Takes the controllers of cgroup v2, and the table of those of v1.
