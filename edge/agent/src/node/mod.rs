@@ -3,6 +3,7 @@
 mod certificates;
 mod console;
 mod host_sync;
+pub mod kinds;
 mod kubelet;
 mod local_view;
 mod needs;

@@ -3,28 +3,15 @@
 use std::path::Path;
 
 use holdfast_proto::api::scope::{Resource, Scope, is_segment};
-use serde_json::Value;
+use serde::Deserialize;
+
+use super::kinds::pod::Pod;
+use super::kinds::volume::{Reference, Source, Volume};
 
 const SECRETS: &str = "secrets";
 const CONFIGMAPS: &str = "configmaps";
 pub const CLAIMS: &str = "persistentvolumeclaims";
 pub const VOLUMES: &str = "persistentvolumes";
-
-/// Where a pod's volume names another object.
-const IN_VOLUME: [(&str, &str); 6] = [
-    (CONFIGMAPS, "configMap.name"),
-    (CONFIGMAPS, "projected.sources.configMap.name"),
-    (SECRETS, "secret.secretName"),
-    (SECRETS, "projected.sources.secret.name"),
-    (SECRETS, "csi.nodePublishSecretRef.name"),
-    (CLAIMS, "persistentVolumeClaim.claimName"),
-];
-const IN_CONTAINER: [(&str, &str); 4] = [
-    (CONFIGMAPS, "env.valueFrom.configMapKeyRef.name"),
-    (CONFIGMAPS, "envFrom.configMapRef.name"),
-    (SECRETS, "env.valueFrom.secretKeyRef.name"),
-    (SECRETS, "envFrom.secretRef.name"),
-];
 
 /// What becomes of a pod without an object that it names.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -36,40 +23,34 @@ pub enum Necessity {
     ForPulling,
 }
 
-/// The values at a dotted path, through any arrays on the way.
-pub fn at<'a>(root: &'a Value, path: &str) -> Vec<&'a Value> {
-    let each = |value: &'a Value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-    path.split('.')
-        .fold(vec![root], |values, key| values.into_iter().filter_map(|it| it.get(key)).flat_map(each).collect())
+/// An object that the kubelet reads for a pod.
+pub struct Need {
+    pub scope: Scope,
+    pub necessity: Necessity,
+    /// Those of a Secret or a ConfigMap that the pod names.
+    pub keys: Vec<String>,
 }
 
 fn scope(plural: &str, namespace: Option<&str>, name: &str) -> Option<Scope> {
     is_segment(name).then(|| Scope::all(Resource::new("", "v1", plural), namespace).named(name))
 }
 
-/// The scope of a get of the pod.
-pub fn itself(pod: &Value) -> Option<Scope> {
-    scope("pods", pod["metadata"]["namespace"].as_str(), pod["metadata"]["name"].as_str()?)
+fn need(plural: &str, namespace: Option<&str>, reference: &Reference) -> Option<Need> {
+    let necessity = if reference.optional { Necessity::Optional } else { Necessity::Required };
+    let keys = [reference].into_iter().chain(&reference.items).filter_map(|it| it.key.clone()).collect();
+    Some(Need { scope: scope(plural, namespace, &reference.name)?, necessity, keys })
 }
 
-pub fn uid(object: &Value) -> &str {
-    object["metadata"]["uid"].as_str().unwrap_or_default()
+fn by_name(name: String) -> Reference {
+    Reference { name, ..Reference::default() }
 }
 
-/// The reference to the owner that would replace it.
-pub fn controller(pod: &Value) -> Option<&Value> {
-    at(pod, "metadata.ownerReferences").into_iter().find(|owner| owner["controller"] == true)
+/// Gives the scope of a get of the pod.
+pub fn itself(pod: &Pod) -> Option<Scope> {
+    scope("pods", Some(&pod.metadata.namespace), &pod.metadata.name)
 }
 
-pub fn always_restarts(pod: &Value) -> bool {
-    pod["spec"]["restartPolicy"] == "Always"
-}
-
-/// With its init containers.
-pub fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
-    ["spec.initContainers", "spec.containers"].into_iter().flat_map(|path| at(pod, path))
-}
-
+/// An image, and what in the pod names it.
 pub struct ImageUse<'a> {
     pub name: &'a str,
     pub is_always_pulled: bool,
@@ -77,84 +58,49 @@ pub struct ImageUse<'a> {
     pub user: String,
 }
 
-pub fn images(pod: &Value) -> impl Iterator<Item = ImageUse<'_>> {
-    let of_containers = containers(pod).map(|container| ImageUse {
-        name: container["image"].as_str().unwrap_or_default(),
-        is_always_pulled: container["imagePullPolicy"] == "Always",
-        user: format!("the container {}", container["name"].as_str().unwrap_or_default()),
+/// Gives the images of its containers and of its volumes.
+pub fn images(pod: &Pod) -> impl Iterator<Item = ImageUse<'_>> {
+    let of_containers = pod.all_containers().map(|container| ImageUse {
+        name: &container.image,
+        is_always_pulled: container.image_pull_policy == "Always",
+        user: format!("the container {}", container.name),
     });
-    of_containers.chain(at(pod, "spec.volumes.image").into_iter().map(|volume| ImageUse {
-        name: volume["reference"].as_str().unwrap_or_default(),
-        is_always_pulled: volume["pullPolicy"] == "Always",
+    of_containers.chain(pod.spec.volumes.iter().flat_map(|volume| &volume.image).map(|image| ImageUse {
+        name: &image.reference,
+        is_always_pulled: image.pull_policy == "Always",
         user: "an image volume".into(),
     }))
 }
 
-/// Those that must be there already.
-pub fn host_paths(pod: &Value) -> impl Iterator<Item = &Path> {
-    let must_exist =
-        |volume: &&Value| volume["type"].as_str().is_some_and(|it| !it.is_empty() && !it.ends_with("OrCreate"));
-    at(pod, "spec.volumes.hostPath").into_iter().filter(must_exist).filter_map(|it| it["path"].as_str().map(Path::new))
+/// Gives the paths of the host that must be there already.
+pub fn host_paths(pod: &Pod) -> impl Iterator<Item = &Path> {
+    let all = pod.spec.volumes.iter().flat_map(|volume| &volume.host_path);
+    all.filter(|it| !it.r#type.is_empty() && !it.r#type.ends_with("OrCreate")).map(|it| &*it.path)
 }
 
-/// The keys of Secrets and ConfigMaps that it does not start without.
-pub fn keys(pod: &Value) -> Vec<(Scope, &str)> {
-    let volumes = at(pod, "spec.volumes").into_iter().flat_map(|volume| IN_VOLUME.map(|place| (volume, place)));
-    let variables = containers(pod).flat_map(|container| IN_CONTAINER.map(|place| (container, place)));
-    let mut keys = Vec::new();
-    for (root, (plural, path)) in volumes.chain(variables) {
-        let (to_reference, member) = path.rsplit_once('.').unwrap_or_default();
-        for reference in at(root, to_reference).into_iter().filter(|it| it["optional"] != true) {
-            let name = reference[member].as_str().unwrap_or_default();
-            let Some(object) = scope(plural, pod["metadata"]["namespace"].as_str(), name) else { continue };
-            let named = at(reference, "key").into_iter().chain(at(reference, "items.key"));
-            keys.extend(named.filter_map(Value::as_str).map(|key| (object.clone(), key)));
-        }
-    }
-    keys
-}
-
-/// What a pod, a claim or a volume names directly.
-pub fn of(object: &Value) -> Vec<Scope> {
-    with_necessity(object).into_iter().map(|(scope, _)| scope).collect()
-}
-
-pub fn with_necessity(object: &Value) -> Vec<(Scope, Necessity)> {
-    let namespace = object["metadata"]["namespace"].as_str();
-    let named = |root: &Value, (plural, path): (&str, &str)| -> Vec<_> {
-        let (to_reference, member) = path.rsplit_once('.').unwrap_or_default();
-        let need = |reference: &Value| {
-            let necessity = if reference["optional"] == true { Necessity::Optional } else { Necessity::Required };
-            Some((scope(plural, namespace, reference[member].as_str()?)?, necessity))
-        };
-        at(root, to_reference).into_iter().filter_map(need).collect()
-    };
-    let required = |scope: Option<Scope>| scope.map(|scope| (scope, Necessity::Required));
-    let mut needs = named(object, (SECRETS, "spec.imagePullSecrets.name"));
-    needs.iter_mut().for_each(|(_, necessity)| *necessity = Necessity::ForPulling);
-    for volume in at(object, "spec.volumes") {
-        needs.extend(IN_VOLUME.into_iter().flat_map(|place| named(volume, place)));
+/// Gives the objects that a pod names itself.
+pub fn of_pod(pod: &Pod) -> Vec<Need> {
+    let named = |plural, reference: Option<&Reference>| need(plural, Some(&pod.metadata.namespace), reference?);
+    let of_source = |it: &Source| [named(CONFIGMAPS, it.config_map.as_ref()), named(SECRETS, it.secret.as_ref())];
+    let for_pulling = |secret| Some(Need { necessity: Necessity::ForPulling, ..named(SECRETS, Some(secret))? });
+    let mut needs: Vec<_> = pod.spec.image_pull_secrets.iter().map(for_pulling).collect();
+    for volume in &pod.spec.volumes {
+        let own_claim = volume.ephemeral.map(|_| by_name(format!("{}-{}", pod.metadata.name, volume.name)));
         // Such as an iSCSI volume's.
-        needs.extend(
-            volume.as_object().into_iter().flatten().flat_map(|(_, it)| named(it, (SECRETS, "secretRef.name"))),
-        );
-        if let (Some(_), Some(pod), Some(name)) =
-            (volume.get("ephemeral"), object["metadata"]["name"].as_str(), volume["name"].as_str())
-        {
-            needs.extend(required(scope(CLAIMS, namespace, &format!("{pod}-{name}"))));
-        }
+        let other_secret = volume.others.values().find_map(|it| Reference::deserialize(it.get("secretRef")?).ok());
+        let secret = volume.secret.as_ref().or(volume.csi.node_publish_secret_ref.as_ref()).or(other_secret.as_ref());
+        let claim = volume.persistent_volume_claim.as_ref().or(own_claim.as_ref());
+        needs.extend([named(CONFIGMAPS, volume.config_map.as_ref()), named(SECRETS, secret), named(CLAIMS, claim)]);
+        needs.extend(volume.projections().flat_map(of_source));
     }
-    for container in containers(object) {
-        needs.extend(IN_CONTAINER.into_iter().flat_map(|place| named(container, place)));
-    }
-    needs.extend(object["spec"]["volumeName"].as_str().and_then(|name| required(scope(VOLUMES, None, name))));
-    for secret in
-        ["spec.csi.nodeStageSecretRef", "spec.csi.nodePublishSecretRef"].into_iter().flat_map(|it| at(object, it))
-    {
-        let namespace = secret["namespace"].as_str();
-        needs.extend(secret["name"].as_str().and_then(|name| required(scope(SECRETS, namespace, name))));
-    }
-    needs
+    needs.into_iter().chain(pod.variable_sources().flat_map(of_source)).flatten().collect()
+}
+
+/// Gives the volume that a claim names, or the Secrets that a volume names.
+pub fn of_storage(spec: &Volume) -> Vec<Need> {
+    let secrets = spec.csi.node_stage_secret_ref.iter().chain(&spec.csi.node_publish_secret_ref);
+    let secrets = secrets.filter_map(|secret| need(SECRETS, secret.namespace.as_deref(), secret));
+    need(VOLUMES, None, &by_name(spec.volume_name.clone())).into_iter().chain(secrets).collect()
 }
 
 #[cfg(test)]
@@ -165,7 +111,9 @@ mod tests {
         let words = |scope: &holdfast_proto::api::scope::Scope| {
             format!("{} {}/{}", scope.resource, scope.namespace.as_deref().unwrap_or_default(), scope.name().unwrap())
         };
-        super::of(&object).iter().map(words).collect()
+        let pod = serde_json::from_value(object.clone()).unwrap();
+        let storage: crate::node::kinds::volume::Dependency = serde_json::from_value(object).unwrap();
+        super::of_pod(&pod).iter().chain(&super::of_storage(&storage.spec)).map(|need| words(&need.scope)).collect()
     }
 
     #[test]

@@ -12,8 +12,10 @@ use holdfast_replica::auth::Caller;
 use holdfast_replica::input::{Ask, Command, Need, Outcome};
 use holdfast_replica::store::rows::SubscriptionId;
 use holdfast_replica::{Catalog, Replica};
-use serde_json::Value;
+use serde::de::DeserializeOwned;
 
+use super::kinds::pod::Pod;
+use super::kinds::volume::Dependency;
 use super::needs::{self, CLAIMS, VOLUMES};
 use super::stored;
 use crate::controller::{Action, Controller, Trigger, on_catalog};
@@ -36,10 +38,6 @@ pub struct PodDependencies {
     backoff: Backoff,
     /// When `failed` is to be tried again.
     retry_at: Instant,
-}
-
-fn uid(pod: &Value) -> Option<String> {
-    pod["metadata"]["uid"].as_str().map(String::from)
 }
 
 impl Controller for PodDependencies {
@@ -99,12 +97,12 @@ impl PodDependencies {
     async fn look(&mut self) {
         self.hold(Verb::List, [(*self.pods).clone()].into()).await;
         let (mut pods, mut wanted, mut themselves) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
-        let summary = |pod: Value| (uid(&pod), needs::of(&pod), needs::itself(&pod));
+        let summary = |pod: Pod| (needs::of_pod(&pod), needs::itself(&pod), pod.metadata.uid);
         let Some((listed, subscription)) = self.stored(Verb::List, self.pods.clone(), summary).await else { return };
-        for (uid, needs, itself) in listed {
+        for (needs, itself, uid) in listed {
             themselves.extend(itself);
-            pods.extend(uid);
-            wanted.extend(needs);
+            pods.insert(uid);
+            wanted.extend(needs.into_iter().map(|need| need.scope));
         }
         if !pods.is_empty() {
             // The kubelet reads some things, such as its CSINode, only when it starts.
@@ -117,8 +115,9 @@ impl PodDependencies {
             self.hold(Verb::Get, wanted.clone()).await;
             for scope in std::mem::take(&mut wanted) {
                 if scope.resource.is_core(CLAIMS) || scope.resource.is_core(VOLUMES) {
-                    let found = self.stored(Verb::Get, scope.into(), |object| needs::of(&object)).await;
-                    wanted.extend(found.into_iter().flat_map(|(needs, _)| needs).flatten());
+                    let found =
+                        self.stored(Verb::Get, scope.into(), |it: Dependency| needs::of_storage(&it.spec)).await;
+                    wanted.extend(found.into_iter().flat_map(|(needs, _)| needs).flatten().map(|need| need.scope));
                 }
             }
         }
@@ -138,11 +137,11 @@ impl PodDependencies {
     }
 
     /// The `summary` of each object that is stored of a scope, and their subscription. `None` if that is not all of it.
-    async fn stored<T: Send + 'static>(
+    async fn stored<K: DeserializeOwned + 'static, T: Send + 'static>(
         &self,
         verb: Verb,
         scope: Arc<Scope>,
-        summary: fn(Value) -> T,
+        summary: fn(K) -> T,
     ) -> Option<(Vec<T>, SubscriptionId)> {
         let replica = self.replica.clone();
         let read_all = move || {
@@ -164,9 +163,9 @@ impl PodDependencies {
             let scope = self.pods.clone();
             let ask = Ask { need, caller: Caller::Kubelet, credential: Credential::KUBELET, verb: Verb::List, scope };
             let is_current = matches!(self.replica.ask(ask).await, Outcome::Passed(..));
-            if is_current && let Some((present, _)) = self.stored(Verb::List, self.pods.clone(), |pod| uid(&pod)).await
-            {
-                gone.extend(&unknown - &present.into_iter().flatten().collect());
+            let uid = |pod: Pod| pod.metadata.uid;
+            if is_current && let Some((present, _)) = self.stored(Verb::List, self.pods.clone(), uid).await {
+                gone.extend(&unknown - &present.into_iter().collect());
             } else {
                 self.failed.insert((*self.pods).clone());
             }

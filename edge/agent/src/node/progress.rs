@@ -6,6 +6,8 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::kinds::pod::Pod;
+
 /// Of each kind in one pod. It bounds what a patch can make the edge store.
 const MAX_CONTAINERS: usize = 256;
 
@@ -70,8 +72,8 @@ impl Container {
 
 impl Progress {
     /// As the cluster has it.
-    pub fn of(pod: &Value) -> Self {
-        Self::default().patched(&pod["status"])
+    pub fn of(pod: &Pod) -> Self {
+        Self::default().patched(&pod.status)
     }
 
     /// `status` is a pod's, or a patch of it. Any patch replaces these lists as a whole.

@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use holdfast_replica::Replica;
-use serde_json::Value;
 use tokio::sync::{broadcast, watch};
 
+use super::kinds::pod::{Pod, RestartPolicy};
 use super::progress::{Progress, Reported};
 use super::{needs, stored};
 use crate::controller::{Action, Controller, Trigger, on_change};
@@ -31,14 +31,14 @@ const TICK: Duration = Duration::from_secs(1);
 const DEVICE_MISSING: &str = "UnexpectedAdmissionError";
 
 /// The longest pause between its tries, if the pod is to be started again. `pod` is the cluster's copy.
-fn longest_pause(pod: &Value, progress: &Progress) -> Option<Duration> {
-    let is_wanted = !Progress::of(pod).has_ended() && pod["metadata"]["deletionTimestamp"].is_null();
-    if !(is_wanted && progress.has_failed()) || pod["spec"]["restartPolicy"] == "Never" {
+fn longest_pause(pod: &Pod, progress: &Progress) -> Option<Duration> {
+    let is_wanted = !Progress::of(pod).has_ended() && !pod.is_terminating();
+    if !(is_wanted && progress.has_failed()) || pod.restarts(RestartPolicy::Never) {
         None
     } else if progress.reason() == DEVICE_MISSING {
         Some(LONGEST_PAUSE_FOR_DEVICE)
     } else {
-        needs::controller(pod).filter(|_| needs::always_restarts(pod)).map(|_| LONGEST_PAUSE)
+        pod.controller().filter(|_| pod.restarts(RestartPolicy::Always)).map(|_| LONGEST_PAUSE)
     }
 }
 
@@ -123,11 +123,11 @@ impl Readmission {
         let tries = &mut self.tries;
         let is_of_concern = |uid: &str| tries.contains_key(uid) || reported.get(uid).is_some_and(Progress::has_failed);
         let pods = stored::own_pods(&self.replica, &self.node_name).await.unwrap_or_default();
-        let pods: Vec<_> = pods.parsed().filter(|pod| is_of_concern(needs::uid(pod))).collect();
+        let pods: Vec<_> = pods.parsed().filter(|pod| is_of_concern(&pod.metadata.uid)).collect();
         let now = Instant::now();
-        tries.retain(|uid, tries| !tries.is_over(now) && pods.iter().any(|pod| needs::uid(pod) == uid));
+        tries.retain(|uid, tries| !tries.is_over(now) && pods.iter().any(|pod| pod.metadata.uid == *uid));
         for pod in pods {
-            let uid = needs::uid(&pod);
+            let uid = pod.metadata.uid.as_str();
             let longest_pause = reported.get(uid).and_then(|progress| longest_pause(&pod, progress));
             if longest_pause.is_some() {
                 tries.entry(uid.into()).or_insert(Tries { phase: Phase::Failed { since: now }, pause: FIRST_PAUSE });
@@ -145,9 +145,13 @@ impl Readmission {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
+
+    fn longest_pause(pod: &Value, progress: &Progress) -> Option<Duration> {
+        super::longest_pause(&serde_json::from_value(pod.clone()).unwrap(), progress)
+    }
 
     #[test]
     fn only_a_pod_that_the_cluster_still_wants_is_started_again() {
@@ -165,7 +169,7 @@ mod tests {
         assert_eq!(longest_pause(&bare, &evicted), None);
         let of_job = with(&owned, json!({ "spec": { "restartPolicy": "OnFailure" } }));
         assert_eq!([&refused, &evicted].map(|it| longest_pause(&of_job, it)), [Some(LONGEST_PAUSE_FOR_DEVICE), None]);
-        assert_eq!(longest_pause(&owned, &Progress::of(&owned)), None);
+        assert_eq!(longest_pause(&owned, &Progress::default().patched(&owned["status"])), None);
         for patch in [
             json!({ "status": { "phase": "Failed" } }),
             json!({ "metadata": { "deletionTimestamp": "2026-01-01T00:00:00Z" } }),

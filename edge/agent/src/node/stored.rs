@@ -10,8 +10,9 @@ use holdfast_replica::auth::Caller;
 use holdfast_replica::reading::cursor::Cursor;
 use holdfast_replica::reading::read::Read;
 use holdfast_replica::{Catalog, Replica, store};
-use serde_json::Value;
+use serde::de::DeserializeOwned;
 
+use super::kinds::pod::Pod;
 use crate::controller::{Trigger, on_catalog};
 
 pub fn core(plural: &str) -> Scope {
@@ -30,7 +31,7 @@ pub fn open(replica: &Replica, verb: Verb, scope: Arc<Scope>) -> Option<Cursor> 
 }
 
 /// The one object of a scope that has a name. It waits for the disk.
-pub fn object(cursor: &Cursor) -> Option<Value> {
+pub fn object<T: DeserializeOwned>(cursor: &Cursor) -> Option<T> {
     serde_json::from_slice(Record::split(&cursor.find().ok()??).ok()?.json).ok()
 }
 
@@ -62,7 +63,7 @@ pub fn on_change_of(replica: &Replica, plurals: &'static [&str]) -> Trigger {
 pub struct Pods(Vec<Vec<u8>>);
 
 impl Pods {
-    pub fn parsed(&self) -> impl Iterator<Item = Value> {
+    pub fn parsed(&self) -> impl Iterator<Item = Pod> {
         self.0.iter().filter_map(|json| serde_json::from_slice(json).ok())
     }
 }
@@ -83,10 +84,10 @@ pub async fn own_pods(replica: &Replica, node_name: &str) -> Option<Pods> {
 }
 
 /// `None` unless it is stored as one of this node's.
-pub async fn pod(replica: &Replica, node_name: &str, namespace: &str, name: &str) -> Option<Value> {
+pub async fn pod(replica: &Replica, node_name: &str, namespace: &str, name: &str) -> Option<Pod> {
     let (scope, for_reader) =
         (Scope { namespace: Some(namespace.into()), ..pods_of(node_name).named(name) }, replica.clone());
     let pod = replica.read(move || object(&open(&for_reader, Verb::List, scope.into())?)).await;
     // A wider subscription has the pods of other nodes too.
-    pod.filter(|pod| pod["spec"]["nodeName"] == node_name)
+    pod.filter(|pod: &Pod| pod.spec.node_name == node_name)
 }

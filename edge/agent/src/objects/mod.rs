@@ -20,7 +20,7 @@ use serde_json::{Map, Value};
 
 pub use self::event::{Event, EventV1};
 pub use self::lease::Lease;
-pub use self::meta::{DeleteOptions, Metadata, Preconditions};
+pub use self::meta::{DeleteOptions, Metadata, Owner, Preconditions};
 use self::protobuf::{Envelope, TypeMeta};
 pub use self::protobuf::{Field, Layout, MEDIA_TYPE as PROTOBUF};
 use self::size::{MAX_VALUES, check_values};

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
 use holdfast_agent::node;
+use holdfast_agent::node::kinds::node::Node;
 use holdfast_common::relay;
 use holdfast_proto::api::json::scalar;
 use holdfast_proto::api::labels::parse_label;
@@ -30,7 +31,7 @@ impl OwnNode {
         Ok(Self { path: format!("/api/v1/nodes/{name}"), tls: Arc::new(tls).into() })
     }
 
-    async fn request(&self, method: Method, body: String) -> anyhow::Result<Value> {
+    async fn request(&self, method: Method, body: String) -> anyhow::Result<Node> {
         let request = http::Request::builder().method(method).uri(&self.path).header("host", TLS_LISTEN.to_string());
         let request = request.header("content-type", "application/merge-patch+json").body(body)?;
         let exchange = async {
@@ -43,14 +44,15 @@ impl OwnNode {
         tokio::time::timeout(TIMEOUT, exchange).await.context("the edge does not answer")?
     }
 
-    pub async fn get(&self) -> anyhow::Result<Value> {
+    pub async fn get(&self) -> anyhow::Result<Node> {
         self.request(Method::GET, String::new()).await
     }
 
     /// A kubelet sets its labels only on a Node that it makes.
-    pub async fn label(&self, node: &Value, labels: &[String]) -> anyhow::Result<()> {
+    pub async fn label(&self, node: &Node, labels: &[String]) -> anyhow::Result<()> {
         let wanted = labels.iter().filter_map(|label| parse_label(label));
-        let missing: Value = wanted.filter(|(key, value)| node["metadata"]["labels"][key] != *value).collect();
+        let missing: Value =
+            wanted.filter(|(key, value)| node.metadata.labels.get(*key).is_none_or(|it| it != value)).collect();
         if missing != json!({}) {
             let patch = json!({ "metadata": { "labels": missing } }).to_string();
             self.request(Method::PATCH, patch).await.context("cannot label the Node")?;
@@ -59,19 +61,18 @@ impl OwnNode {
     }
 
     pub async fn pod_cidrs(&self) -> anyhow::Result<Vec<String>> {
-        let cidrs = serde_json::from_value(self.get().await?["spec"]["podCIDRs"].clone()).ok();
-        cidrs.context("the cluster gives it none; run kube-controller-manager with --allocate-node-cidrs, or add a CNI configuration")
+        let cidrs: Vec<_> = self.get().await?.spec.pod_cidrs.iter().map(ToString::to_string).collect();
+        Some(cidrs).filter(|it| !it.is_empty()).context("the cluster gives it none; run kube-controller-manager with --allocate-node-cidrs, or add a CNI configuration")
     }
 
     /// Only a report from `since` on counts: the Node may still show that of a device which this one replaces.
     pub async fn check_ready(&self, since: SystemTime) -> anyhow::Result<()> {
         let node = self.get().await?;
-        let ready = node["status"]["conditions"].as_array().into_iter().flatten().find(|it| it["type"] == "Ready");
-        let reported = |it: &Value| humantime::parse_rfc3339(it["lastHeartbeatTime"].as_str()?).ok();
-        // Those times are cut to the second.
-        let is_new = |it: &&Value| reported(it).is_some_and(|time| time + Duration::from_secs(1) > since);
-        let ready = ready.filter(is_new).context("the kubelet has not reported")?;
-        ensure!(ready["status"] == "True", "{}", ready["message"].as_str().unwrap_or_default());
+        let ready = node.status.conditions.iter().find(|it| it.r#type == "Ready");
+        let since = since.duration_since(SystemTime::UNIX_EPOCH)?.as_secs() as i64;
+        let ready = ready.filter(|it| it.last_heartbeat_time.and_then(|time| time.seconds) >= Some(since));
+        let ready = ready.context("the kubelet has not reported")?;
+        ensure!(ready.status == "True", "{}", ready.message);
         Ok(())
     }
 }

@@ -6,10 +6,10 @@ use holdfast_proto::api::status::Status;
 use http::request::Parts;
 use http::{Method, Uri};
 use serde::Deserialize;
-use serde_json::Value;
 
 use crate::api::{RequestInfo, Subresource};
 use crate::authz::Attributes;
+use crate::node::kinds::pod::PodSpec;
 
 const LOG_OPTIONS: [&str; 8] =
     ["follow", "limitBytes", "previous", "sinceSeconds", "sinceTime", "stream", "tailLines", "timestamps"];
@@ -57,10 +57,6 @@ fn is_on(value: &str) -> bool {
     value != "0" && !value.eq_ignore_ascii_case("false")
 }
 
-fn names(containers: &Value) -> impl Iterator<Item = &str> {
-    containers.as_array().into_iter().flatten().filter_map(|container| container["name"].as_str())
-}
-
 impl Call {
     /// Parses a request that the console serves. `None` for any other.
     pub fn recognize(head: &Parts, info: &RequestInfo) -> Option<Self> {
@@ -81,17 +77,14 @@ impl Call {
         self.options.iter().filter(move |(given, _)| given == name).map(|(_, value)| &**value)
     }
 
-    fn container<'a>(&'a self, spec: &'a Value) -> Result<&'a str, Status> {
-        let all =
-            || ["containers", "initContainers", "ephemeralContainers"].into_iter().flat_map(|kind| names(&spec[kind]));
+    fn container<'a>(&'a self, spec: &'a PodSpec) -> Result<&'a str, Status> {
+        let lists = [&spec.containers, &spec.init_containers, &spec.ephemeral_containers];
+        let all = || lists.into_iter().flatten().map(|container| container.name.as_str());
         let pod = &self.pod;
-        match (
-            self.values("container").next().filter(|it| !it.is_empty()),
-            &names(&spec["containers"]).collect::<Vec<_>>()[..],
-        ) {
+        match (self.values("container").next().filter(|it| !it.is_empty()), &spec.containers[..]) {
             (Some(name), _) if all().any(|it| it == name) && check_subdomain(name).is_ok() => Ok(name),
             (Some(name), _) => Err(Status::bad_request(format!("container {name:.300} is not valid for pod {pod}"))),
-            (None, &[only]) if check_subdomain(only).is_ok() => Ok(only),
+            (None, [only]) if check_subdomain(&only.name).is_ok() => Ok(&only.name),
             (None, _) => {
                 let choice = all().collect::<Vec<_>>().join(" ");
                 Err(Status::bad_request(format!(
@@ -118,7 +111,7 @@ impl Call {
     }
 
     /// The kubelet's path and query. `spec` is the pod's.
-    pub fn target(&self, spec: &Value) -> Result<Uri, Status> {
+    pub fn target(&self, spec: &PodSpec) -> Result<Uri, Status> {
         let mut query = form_urlencoded::Serializer::new(String::new());
         let (root, container) = match self.action {
             Action::Log => {
@@ -153,6 +146,7 @@ mod tests {
     fn target(uri: &str, is_upgrade: bool) -> Option<Uri> {
         let request = http::Request::get(uri).header(if is_upgrade { "upgrade" } else { "accept" }, "websocket");
         let spec = json!({ "containers": [{ "name": "main" }], "initContainers": [{ "name": "init" }] });
+        let spec = serde_json::from_value(spec).unwrap();
         let head = request.body(()).ok()?.into_parts().0;
         Call::recognize(&head, &RequestInfo::parse(&head.method, head.uri.path(), ""))?.target(&spec).ok()
     }

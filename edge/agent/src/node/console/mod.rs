@@ -90,7 +90,7 @@ impl Console {
                 Failure::limit(format!("this edge has {MAX_SESSIONS} connections to its kubelet open, its limit"));
             return if may_use_cloud() { Ok(None) } else { Err(full.into_reply()) };
         };
-        match self.ask_kubelet(head, call.target(&pod["spec"])?, call.action, place).await {
+        match self.ask_kubelet(head, call.target(&pod.spec)?, call.action, place).await {
             // A kubelet that does not trust the edge may still be one that the apiserver reaches.
             Err(why) if why.is_unavailable() && may_use_cloud() => Ok(None),
             asked => asked.map(Some).map_err(Failure::into_reply),

@@ -3,18 +3,18 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use holdfast_proto::api::json;
 use holdfast_proto::api::node::is_dns_pod;
 use holdfast_proto::wire::Verb;
 use holdfast_replica::Replica;
-use serde::Deserialize;
-use serde_json::Value;
 
 use super::restarts::AddressUser;
 use crate::host_api::Needs;
-use crate::node::needs::{self, at};
+use crate::node::kinds::node::Node;
+use crate::node::kinds::pod::{Pod, RestartPolicy};
+use crate::node::kinds::service;
+use crate::node::kinds::volume::Source;
 use crate::node::progress::Progress;
-use crate::node::{stored, tunnel};
+use crate::node::{needs, stored, tunnel};
 
 #[derive(Default)]
 pub struct Stock {
@@ -26,40 +26,28 @@ pub struct Stock {
     pub address_users: Vec<AddressUser>,
 }
 
-fn ips<'a>(values: impl IntoIterator<Item = &'a Value>) -> impl Iterator<Item = IpAddr> {
-    values.into_iter().filter_map(|it| it.as_str()?.parse().ok())
-}
-
 /// As the kubelet decides. `ClusterFirst` does not count for a pod on the host's network.
-fn uses_name_servers_of_device(pod: &Value) -> bool {
-    let policy = &pod["spec"]["dnsPolicy"];
-    policy == "Default" || (policy == "ClusterFirst" && pod["spec"]["hostNetwork"] == true)
+fn uses_name_servers_of_device(Pod { spec, .. }: &Pod) -> bool {
+    spec.dns_policy == "Default" || (spec.dns_policy == "ClusterFirst" && spec.host_network)
 }
 
 /// `None` unless it gets the Node's address when it starts, and may be restarted.
-fn address_user(pod: &Value) -> Option<AddressUser> {
-    let [namespace, name] = ["namespace", "name"].map(|it| pod["metadata"][it].as_str().unwrap_or_default());
+fn address_user(pod: &Pod) -> Option<AddressUser> {
     // CoreDNS listens on the edge's address alone.
-    if !needs::always_restarts(pod) || is_dns_pod(namespace, name) {
+    if !pod.restarts(RestartPolicy::Always) || is_dns_pod(&pod.metadata.namespace, &pod.metadata.name) {
         return None;
     }
-    let mut fields = needs::containers(pod).flat_map(|it| at(it, "env.valueFrom.fieldRef.fieldPath"));
-    let has_variable = fields.any(|path| path == "status.hostIP" || path == "status.hostIPs");
-    let is_on_host_network = pod["spec"]["hostNetwork"] == true;
-    let pod_ip = Progress::of(pod).pod_ip();
-    (is_on_host_network || has_variable).then(|| AddressUser {
-        uid: needs::uid(pod).into(),
-        is_on_host_network,
-        pod_ip,
-    })
+    let is_address = |it: &Source| ["status.hostIP", "status.hostIPs"].contains(&&*it.field_ref.field_path);
+    let is_on_host_network = pod.spec.host_network;
+    let user = AddressUser { uid: pod.metadata.uid.clone(), is_on_host_network, pod_ip: Progress::of(pod).pod_ip() };
+    (is_on_host_network || pod.variable_sources().any(is_address)).then_some(user)
 }
 
 /// It waits for the disk.
 fn cluster_ips(replica: &Replica) -> Option<BTreeSet<IpAddr>> {
     let mut all = BTreeSet::new();
-    let add = |service: &[u8]| {
-        let listed = json::find(service, "spec.clusterIPs").map(serde_json::from_slice::<Vec<Value>>).transpose()?;
-        all.extend(ips(listed.iter().flatten()));
+    let add = |json: &[u8]| {
+        all.extend(service::cluster_ips(json));
         Ok(())
     };
     stored::each(&stored::open(replica, Verb::List, stored::core("services").into())?, add).ok()?;
@@ -80,8 +68,8 @@ impl Stock {
             images.extend(needs::images(&pod).map(|image| image.name.to_owned()));
             stock.address_users.extend(address_user(&pod));
             if uses_name_servers_of_device(&pod) {
-                let added = ips(at(&pod, "spec.dnsConfig.nameservers")).collect();
-                stock.needs.name_servers.insert(needs::uid(&pod).into(), added);
+                let added = pod.spec.dns_config.nameservers.iter().filter_map(|it| it.parse().ok()).collect();
+                stock.needs.name_servers.insert(pod.metadata.uid, added);
             }
         }
         // Without its Node a device has no pods, and they come back with it.
@@ -92,14 +80,14 @@ impl Stock {
     /// It waits for the disk.
     fn of_node(replica: &Replica, scope: holdfast_proto::api::scope::Scope) -> Self {
         let cursor = stored::open(replica, Verb::Get, scope.into());
-        let node = cursor.as_ref().and_then(stored::object).unwrap_or_default();
+        let node: Node = cursor.as_ref().and_then(stored::object).unwrap_or_default();
         let needs = Needs {
             node_addresses: tunnel::internal_ips(&node),
-            pod_cidrs: Vec::deserialize(&node["spec"]["podCIDRs"]).unwrap_or_default(),
+            pod_cidrs: node.spec.pod_cidrs,
             cluster_ips: cluster_ips(replica).unwrap_or_default(),
             ..Needs::default()
         };
         let is_node_gone = cursor.is_some_and(|cursor| matches!(cursor.get(), Ok(None)));
-        Self { needs, node_uid: needs::uid(&node).into(), is_node_gone, address_users: Vec::new() }
+        Self { needs, node_uid: node.metadata.uid, is_node_gone, address_users: Vec::new() }
     }
 }

@@ -3,14 +3,17 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use holdfast_proto::api::object::Record;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::Verb;
 use holdfast_replica::auth::Caller;
 use holdfast_replica::reading::cursor::Cursor;
 use holdfast_replica::{Catalog, Replica};
 
-use super::pod::{Pod, items};
+use super::pod::Pod;
 use super::services::Services;
+use crate::node::kinds::node::Node;
+use crate::node::kinds::service;
 use crate::node::stored;
 
 const ZONE: &str = "topology.kubernetes.io/zone";
@@ -55,14 +58,14 @@ impl Inputs {
 
         let services = stored::open(replica, Verb::List, stored::core("services").into());
         let node = stored::open(replica, Verb::Get, stored::core("nodes").named(&self.node_name).into());
-        let node = node.as_ref().and_then(stored::object).unwrap_or_default();
-        self.zone = node["metadata"]["labels"][ZONE].as_str().filter(|zone| !zone.is_empty()).map(Into::into);
+        let mut node: Node = node.as_ref().and_then(stored::object).unwrap_or_default();
+        self.zone = node.metadata.labels.remove(ZONE).filter(|zone| !zone.is_empty());
 
         let (services, reader) = (services?, &replica.reader);
         let api = Arc::new(Scope::all(services.scope.resource.clone(), Some("default")).named("kubernetes"));
-        let api =
-            stored::object(&Cursor::at_head(services.subscription.clone(), api, reader.clone())).unwrap_or_default();
-        self.cluster_ips = items(&api["spec"]["clusterIPs"]).filter_map(|it| it.as_str()?.parse().ok()).collect();
+        let api = Cursor::at_head(services.subscription.clone(), api, reader.clone()).find().ok().flatten();
+        self.cluster_ips =
+            api.and_then(|it| Some(service::cluster_ips(Record::split(&it).ok()?.json))).unwrap_or_default();
         let id = services.subscription.id;
         self.services.update(services, &self.pods, reader).inspect_err(|error| replica.report(id, error)).ok()
     }

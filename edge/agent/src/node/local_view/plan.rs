@@ -10,9 +10,8 @@ use holdfast_replica::view::{Derivation, Derived, Group, Object};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::pod::{items, text};
 use super::service::Endpoint;
-use super::slice::Slice;
+use super::slice::{Slice, items, text};
 
 const SERVICE_NAME: &str = "kubernetes.io/service-name";
 const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";

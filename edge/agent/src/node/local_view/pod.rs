@@ -1,15 +1,15 @@
 //! What the EndpointSlice controller needs to know of a pod.
 
 use holdfast_proto::api::labels::Labels;
-use serde_json::Value;
+use serde::Deserialize;
 
 use super::status::PodStatus;
+use crate::node::kinds;
+use crate::node::kinds::pod::{Condition, Container, ContainerPort};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct NamedPort {
-    pub name: String,
-    pub protocol: String,
-    pub number: u64,
+    pub port: ContainerPort,
     pub is_of_sidecar: bool,
 }
 
@@ -30,53 +30,37 @@ pub struct Pod {
     pub is_overruled: bool,
 }
 
-pub fn text(value: &Value) -> String {
-    value.as_str().unwrap_or_default().into()
-}
-
-pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-pub fn labels(map: &Value) -> Labels {
-    map.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), text(value))).collect()
-}
-
-fn named_ports(container: &Value, is_of_sidecar: bool) -> impl Iterator<Item = NamedPort> {
-    items(&container["ports"]).filter_map(move |port| {
-        let (name, number) = (port["name"].as_str()?.into(), port["containerPort"].as_u64()?);
-        Some(NamedPort { name, protocol: text(&port["protocol"]), number, is_of_sidecar })
-    })
+fn named_ports(container: &Container, is_of_sidecar: bool) -> impl Iterator<Item = NamedPort> {
+    let named = container.ports.iter().filter(|port| !port.name.is_empty());
+    named.map(move |port| NamedPort { port: port.clone(), is_of_sidecar })
 }
 
 /// The node controller sets `Ready` to false and touches nothing else. The kubelet gives a reason, in a condition too.
-fn is_overruled(pod: &Value) -> bool {
-    let condition = |kind: &str| items(&pod["status"]["conditions"]).find(|it| it["type"] == kind);
-    let holds = |kind: &str| condition(kind).is_some_and(|it| it["status"] == "True");
-    let is_marked =
-        |ready: &Value| ready["status"] == "False" && ["", "NodeNotReady"].contains(&&*text(&ready["reason"]));
-    condition("Ready").is_some_and(is_marked)
+fn is_overruled(pod: &kinds::pod::Pod) -> bool {
+    let conditions = Vec::<Condition>::deserialize(&pod.status["conditions"]).unwrap_or_default();
+    let condition = |kind: &str| conditions.iter().find(|it| it.r#type == kind);
+    let holds = |kind: &str| condition(kind).is_some_and(|it| it.status == "True");
+    condition("Ready").is_some_and(|it| it.status == "False" && ["", "NodeNotReady"].contains(&&*it.reason))
         && holds("ContainersReady")
-        && items(&pod["spec"]["readinessGates"]).all(|gate| holds(&text(&gate["conditionType"])))
+        && pod.spec.readiness_gates.iter().all(|gate| holds(&gate.r#type))
 }
 
 impl Pod {
+    /// Reads a pod's JSON, and keeps what its endpoints go by.
     pub fn parse(json: &[u8]) -> serde_json::Result<Self> {
-        let pod: Value = serde_json::from_slice(json)?;
-        let (metadata, spec) = (&pod["metadata"], &pod["spec"]);
-        let sidecars = items(&spec["initContainers"]).filter(|it| it["restartPolicy"] == "Always");
-        let ports = items(&spec["containers"]).flat_map(|it| named_ports(it, false));
+        let pod: kinds::pod::Pod = serde_json::from_slice(json)?;
+        let ports = pod.spec.containers.iter().flat_map(|it| named_ports(it, false));
         Ok(Self {
-            namespace: text(&metadata["namespace"]),
-            name: text(&metadata["name"]),
-            uid: text(&metadata["uid"]),
-            labels: labels(&metadata["labels"]),
-            is_terminating: metadata["deletionTimestamp"].is_string(),
-            hostname: text(&spec["hostname"]),
-            subdomain: text(&spec["subdomain"]),
-            ports: ports.chain(sidecars.flat_map(|it| named_ports(it, true))).collect(),
-            status: PodStatus::of(&pod["status"]),
+            ports: ports.chain(pod.sidecars().flat_map(|it| named_ports(it, true))).collect(),
+            is_terminating: pod.is_terminating(),
             is_overruled: is_overruled(&pod),
+            status: PodStatus::of(&pod.status),
+            namespace: pod.metadata.namespace,
+            name: pod.metadata.name,
+            uid: pod.metadata.uid,
+            labels: pod.metadata.labels,
+            hostname: pod.spec.hostname,
+            subdomain: pod.spec.subdomain,
         })
     }
 

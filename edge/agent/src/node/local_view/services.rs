@@ -10,7 +10,7 @@ use holdfast_replica::store::{self, Reader};
 use holdfast_replica::view::Group;
 
 use super::pod::Pod;
-use super::service::Service;
+use crate::node::kinds::service::Service;
 use crate::node::stored;
 
 #[derive(Default)]
@@ -22,7 +22,7 @@ pub struct Services {
 }
 
 fn group_of(service: &Service) -> Group {
-    Group { namespace: service.namespace.clone(), name: service.name.clone() }
+    Group { namespace: service.metadata.namespace.clone(), name: service.metadata.name.clone() }
 }
 
 impl Services {

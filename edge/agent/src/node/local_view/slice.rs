@@ -5,7 +5,6 @@ use holdfast_proto::sync::digest::sha256_hex;
 use holdfast_replica::view::{Derived, Object};
 use serde_json::{Value, json};
 
-use super::pod::{items, text};
 use super::service::Shape;
 
 /// On each slice that differs from the cluster's.
@@ -19,6 +18,16 @@ pub struct Slice {
     pub endpoints: Vec<Value>,
     /// The cluster's object. For a slice that only the view has, its `endpoints` are null.
     object: Value,
+}
+
+/// Gives a JSON string's text, and nothing for any other value.
+pub fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().into()
+}
+
+/// Gives a JSON list's items, and none for any other value.
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
 }
 
 impl Slice {

@@ -1,35 +1,32 @@
 //! Whether a pod's selector and required affinity hold for its Node. The kubelet checks that again at each of its starts.
 
-use serde_json::Value;
+use crate::node::kinds::node::Node;
+use crate::node::kinds::pod::{NodeSelectorTerm, Pod, Requirement};
 
-use crate::node::needs::at;
-
-fn holds(requirement: &Value, actual: &Value) -> bool {
-    let values = at(requirement, "values");
-    let number = |value: &Value| value.as_str()?.parse::<i64>().ok();
-    let numbers = number(actual).zip(number(&requirement["values"][0]));
-    match requirement["operator"].as_str().unwrap_or_default() {
-        "In" => values.contains(&actual),
-        "NotIn" => !values.contains(&actual),
-        "Exists" => !actual.is_null(),
-        "DoesNotExist" => actual.is_null(),
+fn holds(Requirement { operator, values, .. }: &Requirement, actual: Option<&String>) -> bool {
+    let number = |value: Option<&String>| value?.parse::<i64>().ok();
+    let numbers = number(actual).zip(number(values.first()));
+    let is_among = actual.is_some_and(|actual| values.contains(actual));
+    match operator.as_str() {
+        "In" => is_among,
+        "NotIn" => !is_among,
+        "Exists" => actual.is_some(),
+        "DoesNotExist" => actual.is_none(),
         "Gt" => numbers.is_some_and(|(actual, limit)| actual > limit),
         "Lt" => numbers.is_some_and(|(actual, limit)| actual < limit),
         _ => false,
     }
 }
 
-pub fn matches(pod: &Value, node: &Value) -> bool {
-    let metadata = &node["metadata"];
-    let label = |key: &str| &metadata["labels"][key];
-    let is_met = |term: &&Value| {
-        let mut of_labels = at(term, "matchExpressions").into_iter();
-        of_labels.all(|it| holds(it, label(it["key"].as_str().unwrap_or_default())))
-            && at(term, "matchFields").into_iter().all(|it| holds(it, &metadata["name"]))
+/// Whether the kubelet would admit the pod to this Node.
+pub fn matches(Pod { spec, .. }: &Pod, Node { metadata, .. }: &Node) -> bool {
+    let is_met = |term: &NodeSelectorTerm| {
+        term.match_expressions.iter().all(|it| holds(it, metadata.labels.get(&it.key)))
+            && term.match_fields.iter().all(|it| holds(it, Some(&metadata.name)))
     };
-    let terms = at(pod, "spec.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms");
-    let mut selector = pod["spec"]["nodeSelector"].as_object().into_iter().flatten();
-    selector.all(|(key, value)| label(key) == value) && (terms.is_empty() || terms.iter().any(is_met))
+    let terms = &spec.affinity.node_affinity.required.node_selector_terms;
+    spec.node_selector.iter().all(|(key, value)| metadata.labels.get(key) == Some(value))
+        && (terms.is_empty() || terms.iter().any(is_met))
 }
 
 #[cfg(test)]
@@ -41,6 +38,7 @@ mod tests {
     #[test]
     fn the_selector_and_one_of_the_terms_must_hold() {
         let node = json!({ "metadata": { "name": "shop", "labels": { "tills": "3" } } });
+        let node = serde_json::from_value(node).unwrap();
         let term = |operator, value| json!({ "matchExpressions": [{ "key": "tills", "operator": operator, "values": [value] }] });
         let by_name = json!({ "matchFields": [{ "key": "metadata.name", "operator": "In", "values": ["shop"] }] });
         for (selector, terms, expected) in [
@@ -52,7 +50,7 @@ mod tests {
         ] {
             let required = json!({ "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": terms } });
             let pod = json!({ "spec": { "nodeSelector": selector, "affinity": { "nodeAffinity": required } } });
-            assert_eq!(matches(&pod, &node), expected, "{pod}");
+            assert_eq!(matches(&serde_json::from_value(pod.clone()).unwrap(), &node), expected, "{pod}");
         }
     }
 }

@@ -2,31 +2,24 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::Value;
-
-use crate::node::needs::{self, at};
+use crate::node::kinds::pod::{Pod, RestartPolicy};
 use crate::node::progress::Progress;
 
-/// Its pods come and go, and the cluster makes up for one that a reboot ends.
-pub fn is_of_job(pod: &Value) -> bool {
-    needs::controller(pod).is_some_and(|owner| owner["kind"] == "Job")
-}
-
 /// `pod` has not ended for the cluster. `running` are its containers that the runtime runs, and `now` is Unix time.
-pub fn complaint(pod: &Value, progress: &Progress, running: Option<&BTreeSet<String>>, now: i64) -> Option<String> {
-    let needs_to_run = needs::always_restarts(pod);
+pub fn complaint(pod: &Pod, progress: &Progress, running: Option<&BTreeSet<String>>, now: i64) -> Option<String> {
+    let needs_to_run = pod.restarts(RestartPolicy::Always);
     if progress.has_failed() && !progress.reason().is_empty() {
         return Some(format!("it is not running ({})", progress.reason()));
     }
-    if is_of_job(pod) || (progress.has_ended() && !needs_to_run) {
+    // A Job's pods come and go, and the cluster makes up for one that a reboot ends.
+    if pod.controller().is_some_and(|owner| owner.kind == "Job") || (progress.has_ended() && !needs_to_run) {
         return None;
     }
-    if pod["spec"]["restartPolicy"] == "Never" {
+    if pod.restarts(RestartPolicy::Never) {
         return Some("its restart policy is Never".into());
     }
-    let sidecars = at(pod, "spec.initContainers").into_iter().filter(|it| it["restartPolicy"] == "Always");
-    at(pod, "spec.containers").into_iter().chain(sidecars).find_map(|container| {
-        let name = container["name"].as_str().unwrap_or_default();
+    pod.spec.containers.iter().chain(pod.sidecars()).find_map(|container| {
+        let name = &container.name;
         let status = progress.container(name).cloned().unwrap_or_default();
         let is_done = !needs_to_run && status.reason == "Completed";
         if is_done {
@@ -66,7 +59,12 @@ mod tests {
             ("Never", json!({ "phase": "Running" }), Some(&running), 0, "its restart policy is Never"),
             ("OnFailure", json!({ "phase": "Succeeded" }), None, 0, ""),
         ] {
-            let found = complaint(&pod(policy), &Progress::default().patched(&status), running, now);
+            let found = complaint(
+                &serde_json::from_value(pod(policy)).unwrap(),
+                &Progress::default().patched(&status),
+                running,
+                now,
+            );
             assert_eq!(found.unwrap_or_default(), expected);
         }
     }

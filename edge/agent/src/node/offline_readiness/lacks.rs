@@ -3,35 +3,34 @@
 use std::collections::BTreeSet;
 
 use holdfast_proto::api::scope::Scope;
-use serde_json::Value;
 
 use crate::host_api::Findings;
-use crate::node::needs::{self, CLAIMS, Necessity, VOLUMES, at};
+use crate::node::kinds::pod::Pod;
+use crate::node::kinds::volume::{Dependency, Volume};
+use crate::node::needs::{self, CLAIMS, Necessity, Need, VOLUMES};
 
 const ATTACHED: &str = "must be attached, and the kubelet mounts it only after telling the cluster";
 const REMOTE: &str = "is on a server, which may be out of reach";
-const REMOTE_VOLUMES: [&str; 5] = ["nfs", "cephfs", "glusterfs", "rbd", "azureFile"];
+const REMOTE_VOLUMES: &[&str] = &["nfs", "cephfs", "glusterfs", "rbd", "azureFile"];
 
 /// What the kubelet would get for an object offline.
-pub enum Stored {
-    /// Only a claim and a volume are looked into.
-    Present(Value),
+pub enum Stored<T> {
+    Present(T),
     Absent,
     Unknown,
 }
 
 pub struct Stock<'a> {
     pub findings: &'a Findings,
-    pub look_up: &'a dyn Fn(&Scope) -> Stored,
-    /// Those of a Secret or a ConfigMap that is stored.
-    pub keys: &'a dyn Fn(&Scope) -> Option<BTreeSet<String>>,
+    pub look_up: &'a dyn Fn(&Scope) -> Stored<Dependency>,
     /// The Node's `volumesInUse`, which has only those that must be attached.
     pub attached: &'a [String],
     /// How many tokens are stored for the pod.
     pub tokens: usize,
 }
 
-pub fn lacks(pod: &Value, stock: &Stock<'_>) -> BTreeSet<String> {
+/// Gives all that the pod lacks, for people.
+pub fn lacks(pod: &Pod, stock: &Stock<'_>) -> BTreeSet<String> {
     let mut lacks = BTreeSet::new();
     for image in needs::images(pod) {
         if image.is_always_pulled {
@@ -41,26 +40,19 @@ pub fn lacks(pod: &Value, stock: &Stock<'_>) -> BTreeSet<String> {
             lacks.insert(format!("the image {} is not on this device", image.name));
         }
     }
-    for volume in at(pod, "spec.volumes") {
-        let name = volume["name"].as_str().unwrap_or_default();
-        lacks.extend(volume_needs(volume).map(|what| format!("the volume {name} {what}")));
+    for volume in &pod.spec.volumes {
+        lacks.extend(volume_needs(volume).map(|what| format!("the volume {} {what}", volume.name)));
     }
     for path in needs::host_paths(pod).filter(|path| stock.findings.missing_paths.contains(*path)) {
         lacks.insert(format!("the host has no {}", path.display()));
     }
-    if !at(pod, "spec.resourceClaims").is_empty() {
+    if !pod.spec.resource_claims.is_empty() {
         lacks.insert("it has a ResourceClaim, whose driver may need the cluster".into());
     }
     add_missing_objects(pod, stock, &mut lacks);
-    for (scope, key) in needs::keys(pod) {
-        if (stock.keys)(&scope).is_some_and(|keys| !keys.contains(key)) {
-            lacks.insert(format!("the {} {} has no key {key}", kind_of(&scope), scope.name().unwrap_or_default()));
-        }
-    }
     // The kubelet asks for one token of each audience and lifetime.
-    let tokens = at(pod, "spec.volumes.projected.sources.serviceAccountToken");
-    let tokens: BTreeSet<_> =
-        tokens.iter().map(|it| (it["audience"].as_str(), it["expirationSeconds"].as_u64())).collect();
+    let sources = pod.spec.volumes.iter().flat_map(Volume::projections);
+    let tokens: BTreeSet<_> = sources.flat_map(|it| &it.service_account_token).collect();
     if stock.tokens < tokens.len() {
         lacks.insert("a token of its service account is not stored".into());
     }
@@ -68,30 +60,37 @@ pub fn lacks(pod: &Value, stock: &Stock<'_>) -> BTreeSet<String> {
 }
 
 /// What one of a pod's own volumes needs that a device alone does not have.
-fn volume_needs(volume: &Value) -> Option<&'static str> {
+fn volume_needs(volume: &Volume) -> Option<&'static str> {
     if is_attached(volume, &[]) {
         Some(ATTACHED)
-    } else if is_remote(volume) {
+    } else if volume.is_any_of(REMOTE_VOLUMES) {
         Some(REMOTE)
-    } else if !at(volume, "projected.sources.podCertificate").is_empty() {
+    } else if volume.projections().any(|it| it.pod_certificate.is_some()) {
         Some("has a pod certificate, which the kubelet asks the cluster for at each start")
     } else {
         None
     }
 }
 
-fn add_missing_objects(pod: &Value, stock: &Stock<'_>, lacks: &mut BTreeSet<String>) {
-    let mut wanted = needs::with_necessity(pod);
+fn add_missing_objects(pod: &Pod, stock: &Stock<'_>, lacks: &mut BTreeSet<String>) {
+    let mut wanted = needs::of_pod(pod);
+    wanted.retain(|need| need.necessity != Necessity::ForPulling);
     // Pods name claims, claims name volumes, and volumes name Secrets.
     for _ in 0..3 {
-        for (scope, necessity) in std::mem::take(&mut wanted).into_iter().filter(|it| it.1 != Necessity::ForPulling) {
+        for Need { scope, necessity, keys } in std::mem::take(&mut wanted) {
             let object = format!("the {} {}", kind_of(&scope), scope.name().unwrap_or_default());
             match (stock.look_up)(&scope) {
-                Stored::Present(found) if is_attached(&found["spec"], stock.attached) => {
+                Stored::Present(found) if is_attached(&found.spec, stock.attached) => {
                     lacks.insert(format!("{object} {ATTACHED}"));
                 }
-                Stored::Present(found) if is_remote(&found["spec"]) => _ = lacks.insert(format!("{object} {REMOTE}")),
-                Stored::Present(found) => wanted.extend(needs::with_necessity(&found)),
+                Stored::Present(found) if found.spec.is_any_of(REMOTE_VOLUMES) => {
+                    lacks.insert(format!("{object} {REMOTE}"));
+                }
+                Stored::Present(found) => {
+                    let missing = keys.iter().filter(|key| necessity == Necessity::Required && !found.has_key(key));
+                    lacks.extend(missing.map(|key| format!("{object} has no key {key}")));
+                    wanted.extend(needs::of_storage(&found.spec));
+                }
                 Stored::Absent if necessity == Necessity::Optional => {}
                 Stored::Absent => _ = lacks.insert(format!("{object} does not exist")),
                 Stored::Unknown => _ = lacks.insert(format!("{object} is not stored")),
@@ -100,15 +99,9 @@ fn add_missing_objects(pod: &Value, stock: &Stock<'_>, lacks: &mut BTreeSet<Stri
     }
 }
 
-fn is_attached(volume: &Value, attached: &[String]) -> bool {
-    let [driver, handle] = ["driver", "volumeHandle"].map(|it| volume["csi"][it].as_str().unwrap_or_default());
-    volume["iscsi"].is_object()
-        || volume["fc"].is_object()
-        || attached.contains(&format!("kubernetes.io/csi/{driver}^{handle}"))
-}
-
-fn is_remote(volume: &Value) -> bool {
-    REMOTE_VOLUMES.iter().any(|kind| volume[kind].is_object())
+fn is_attached(volume: &Volume, attached: &[String]) -> bool {
+    let in_use = format!("kubernetes.io/csi/{}^{}", volume.csi.driver, volume.csi.volume_handle);
+    volume.is_any_of(&["iscsi", "fc"]) || attached.contains(&in_use)
 }
 
 fn kind_of(scope: &Scope) -> &'static str {
@@ -122,19 +115,22 @@ fn kind_of(scope: &Scope) -> &'static str {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
 
-    fn found(spec: Value, look_up: &dyn Fn(&Scope) -> Stored, attached: &[String]) -> Vec<String> {
+    fn present(object: Value) -> Stored<Dependency> {
+        Stored::Present(serde_json::from_value(object).unwrap())
+    }
+
+    fn found(spec: Value, look_up: &dyn Fn(&Scope) -> Stored<Dependency>, attached: &[String]) -> Vec<String> {
         let findings = Findings {
             missing_images: ["model:1".into()].into(),
             missing_paths: ["/gone".into()].into(),
             ..Findings::default()
         };
-        let keys = |_: &Scope| Some(["present".into()].into());
-        let stock = Stock { findings: &findings, look_up, keys: &keys, attached, tokens: 0 };
-        lacks(&json!({ "spec": spec }), &stock).into_iter().collect()
+        let stock = Stock { findings: &findings, look_up, attached, tokens: 0 };
+        lacks(&serde_json::from_value(json!({ "spec": spec })).unwrap(), &stock).into_iter().collect()
     }
 
     #[test]
@@ -144,7 +140,7 @@ mod tests {
         let volumes = json!([secret("absent", true), secret("unknown", true), claim]);
         let look_up = |scope: &Scope| match scope.name().unwrap() {
             "absent" | "volume" => Stored::Absent,
-            "claim" => Stored::Present(json!({ "spec": { "volumeName": "volume" } })),
+            "claim" => present(json!({ "spec": { "volumeName": "volume" } })),
             _ => Stored::Unknown,
         };
         assert_eq!(
@@ -169,7 +165,8 @@ mod tests {
             (json!({ "configMap": items("present") }), ""),
             (json!({ "configMap": items("other") }), "the ConfigMap m has no key other"),
         ] {
-            let found = found(json!({ "volumes": [volume] }), &|_| Stored::Present(Value::Null), &[]).join("; ");
+            let found = found(json!({ "volumes": [volume] }), &|_| present(json!({ "data": { "present": "" } })), &[])
+                .join("; ");
             assert!(found.starts_with(expected) && found.is_empty() == expected.is_empty(), "{found}");
         }
     }
@@ -179,8 +176,8 @@ mod tests {
         let image = json!({ "image": { "reference": "model:1", "pullPolicy": "Always" } });
         let spec = json!({ "volumes": [{ "persistentVolumeClaim": { "claimName": "claim" } }, image] });
         let look_up = |scope: &Scope| match scope.name().unwrap() {
-            "claim" => Stored::Present(json!({ "spec": { "volumeName": "disk" } })),
-            _ => Stored::Present(json!({ "spec": { "csi": { "driver": "d", "volumeHandle": "h" } } })),
+            "claim" => present(json!({ "spec": { "volumeName": "disk" } })),
+            _ => present(json!({ "spec": { "csi": { "driver": "d", "volumeHandle": "h" } } })),
         };
         let of_image = [
             "an image volume needs the registry: its pull policy is Always",

@@ -1,22 +1,20 @@
 //! Puts the verdict together, from the replica and from what the root helper has found. It waits for the disk.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use holdfast_proto::api::json;
-use holdfast_proto::api::object::Record;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::Verb;
 use holdfast_replica::auth::Caller;
 use holdfast_replica::handle::unix_time;
 use holdfast_replica::{Catalog, Replica};
-use serde::Deserialize;
-use serde::de::IgnoredAny;
-use serde_json::Value;
+use serde::de::DeserializeOwned;
 
 use super::lacks::{Stock, Stored, lacks};
 use super::{affinity, health};
 use crate::host_api::{Disk, Findings, Inspection};
-use crate::node::needs::{self, CLAIMS, VOLUMES};
+use crate::node::kinds::node::Node;
+use crate::node::kinds::pod::{Pod, RestartPolicy};
+use crate::node::needs;
 use crate::node::progress::{Progress, Reported};
 use crate::node::rewrite::is_of_service_proxy;
 use crate::node::stored::{self, Pods};
@@ -52,15 +50,15 @@ pub fn has_service_proxy(catalog: &Catalog) -> bool {
     catalog.holds.any(is_of_service_proxy)
 }
 
-fn is_wanted(pod: &Value) -> bool {
-    pod["metadata"]["deletionTimestamp"].is_null() && !Progress::of(pod).has_ended()
+fn is_wanted(pod: &Pod) -> bool {
+    !pod.is_terminating() && !Progress::of(pod).has_ended()
 }
 
 /// Its controller, or for a ReplicaSet the Deployment, whose pods of all versions stand in for each other.
-fn workload(pod: &Value) -> Option<String> {
-    let owner = needs::controller(pod)?["name"].as_str()?;
-    let version = pod["metadata"]["labels"]["pod-template-hash"].as_str().unwrap_or_default();
-    Some(format!("{}/{}", pod["metadata"]["namespace"], owner.strip_suffix(version).unwrap_or(owner)))
+fn workload(pod: &Pod) -> Option<String> {
+    let owner = &pod.controller()?.name;
+    let version = pod.metadata.labels.get("pod-template-hash").map_or("", String::as_str);
+    Some(format!("{}/{}", pod.metadata.namespace, owner.strip_suffix(version).unwrap_or(owner)))
 }
 
 impl Survey {
@@ -80,20 +78,19 @@ impl Survey {
             }),
             ..status::Node::default()
         };
-        let node = if let Stored::Present(node) = node { node } else { Value::Null };
+        let node = if let Stored::Present(node) = node { Some(node) } else { None };
         let pods = || self.pods.iter().flat_map(Pods::parsed);
         let workloads: BTreeSet<_> = pods().filter(is_wanted).filter_map(|pod| workload(&pod)).collect();
         for pod in pods() {
-            let [namespace, name] = ["namespace", "name"].map(|it| pod["metadata"][it].as_str().unwrap_or_default());
-            let name = format!("{namespace}/{name}");
-            let reported = self.reported.as_ref().and_then(|reported| reported.get(needs::uid(&pod)));
+            let name = format!("{}/{}", pod.metadata.namespace, pod.metadata.name);
+            let reported = self.reported.as_ref().and_then(|reported| reported.get(&pod.metadata.uid));
             let progress = reported.cloned().unwrap_or_else(|| Progress::of(&pod));
-            let is_deleted = pod["metadata"]["deletionTimestamp"].is_string();
+            let is_deleted = pod.is_terminating();
 
             let is_replaced = workload(&pod).is_none_or(|workload| workloads.contains(&workload));
             let found = if is_wanted(&pod) {
-                self.of_pod(&pod, &progress, &node, &catalog)
-            } else if !is_replaced && !is_deleted && progress.has_failed() && needs::always_restarts(&pod) {
+                self.of_pod(&pod, &progress, node.as_ref(), &catalog)
+            } else if !is_replaced && !is_deleted && progress.has_failed() && pod.restarts(RestartPolicy::Always) {
                 ["it has failed, and none has come here in its place; delete it if none is to".into()].into()
             } else {
                 BTreeSet::new()
@@ -102,7 +99,7 @@ impl Survey {
             verdict.pods.push(status::Pod {
                 name,
                 ready: progress.ready(),
-                containers: needs::at(&pod, "spec.containers").len(),
+                containers: pod.spec.containers.len(),
                 restarts: progress.restarts(),
                 reason: if is_deleted { "Terminating".into() } else { progress.summary() },
             });
@@ -111,7 +108,7 @@ impl Survey {
     }
 
     /// What all pods would lack.
-    fn of_device(&self, node: &Stored, catalog: &Catalog) -> Vec<String> {
+    fn of_device(&self, node: &Stored<Node>, catalog: &Catalog) -> Vec<String> {
         // The kubelet starts no container before it has listed them.
         let mut services =
             catalog.grants.keys().filter(|(caller, it)| *caller == Caller::Kubelet && it.resource.is_core("services"));
@@ -140,45 +137,33 @@ impl Survey {
         lacks
     }
 
-    fn of_pod(&self, pod: &Value, progress: &Progress, node: &Value, catalog: &Catalog) -> BTreeSet<String> {
-        let (uid, unknown) = (needs::uid(pod), Findings::default());
+    fn of_pod(&self, pod: &Pod, progress: &Progress, node: Option<&Node>, catalog: &Catalog) -> BTreeSet<String> {
+        let (uid, unknown) = (&pod.metadata.uid, Findings::default());
         let stock = Stock {
             findings: self.findings.as_ref().unwrap_or(&unknown),
             look_up: &|scope| self.look_up(scope),
-            keys: &|scope| self.keys(scope),
-            attached: &Vec::deserialize(&node["status"]["volumesInUse"]).unwrap_or_default(),
-            tokens: catalog.issued.values().filter(|issued| issued.pod == uid).count(),
+            attached: node.map_or(&[], |node| &node.status.volumes_in_use),
+            tokens: catalog.issued.values().filter(|issued| issued.pod == *uid).count(),
         };
-        let mut found =
-            if progress.has_ended() && !needs::always_restarts(pod) { BTreeSet::new() } else { lacks(pod, &stock) };
-        if !node.is_null() && !affinity::matches(pod, node) {
+        let is_done = progress.has_ended() && !pod.restarts(RestartPolicy::Always);
+        let mut found = if is_done { BTreeSet::new() } else { lacks(pod, &stock) };
+        if node.is_some_and(|node| !affinity::matches(pod, node)) {
             found.insert("its node selector or affinity no longer matches the Node".into());
         }
         if let Ok(findings) = &self.findings {
             // The runtime knows a static pod by another UID than its mirror has.
-            let uid = pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].as_str().unwrap_or(uid);
+            let uid = pod.metadata.annotations.get("kubernetes.io/config.mirror").unwrap_or(uid);
             found.extend(health::complaint(pod, progress, findings.running.get(uid), unix_time() as i64));
         }
         found
     }
 
-    fn look_up(&self, scope: &Scope) -> Stored {
+    fn look_up<T: DeserializeOwned>(&self, scope: &Scope) -> Stored<T> {
         let Some(cursor) = stored::open(&self.replica, Verb::Get, scope.clone().into()) else { return Stored::Unknown };
         match cursor.get() {
-            Ok(Some(_)) if [CLAIMS, VOLUMES, "nodes"].contains(&&*scope.resource.plural) => {
-                stored::object(&cursor).map_or(Stored::Unknown, Stored::Present)
-            }
-            Ok(Some(_)) => Stored::Present(Value::Null),
+            Ok(Some(_)) => stored::object(&cursor).map_or(Stored::Unknown, Stored::Present),
             Ok(None) => Stored::Absent,
             Err(_) => Stored::Unknown,
         }
-    }
-
-    /// Those of a Secret or a ConfigMap, if it is stored.
-    fn keys(&self, scope: &Scope) -> Option<BTreeSet<String>> {
-        let record = stored::open(&self.replica, Verb::Get, scope.clone().into())?.find().ok()??;
-        let object = Record::split(&record).ok()?.json;
-        let members = |name| serde_json::from_slice::<BTreeMap<String, IgnoredAny>>(json::find(object, name)?).ok();
-        Some(["data", "binaryData"].into_iter().filter_map(members).flat_map(BTreeMap::into_keys).collect())
     }
 }

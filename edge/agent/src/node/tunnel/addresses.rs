@@ -4,11 +4,13 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use holdfast_proto::api::json::{find, quote, replace, scalar};
+use holdfast_proto::api::json::{quote, replace, scalar};
+use holdfast_proto::api::labels::Labels;
 use holdfast_proto::api::object::Record;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
+use crate::node::kinds::node::{Address, Node, NodeStatus};
 use crate::node::node_ip::DeviceIps;
 use crate::serve::extension::Rewriter;
 
@@ -23,15 +25,15 @@ const TYPES: [&str; 2] = ["InternalIP", "Hostname"];
 /// How a Node says that its kubelet is reached.
 #[derive(Debug, Clone, PartialEq)]
 struct Reach {
-    addresses: Vec<Value>,
+    addresses: Vec<Address>,
     port: u16,
 }
 
-fn entry(kind: &str, hub: SocketAddr) -> Value {
-    json!({ "type": kind, "address": hub.ip() })
+fn entry(kind: &str, hub: SocketAddr) -> Address {
+    Address { r#type: kind.into(), address: hub.ip().to_string() }
 }
 
-fn is_entry_of(hub: SocketAddr, address: &Value) -> bool {
+fn is_entry_of(hub: SocketAddr, address: &Address) -> bool {
     TYPES.iter().any(|kind| *address == entry(kind, hub))
 }
 
@@ -40,23 +42,23 @@ struct Note {
     hub: SocketAddr,
     own_port: u16,
     /// Only if the hub's is among them.
-    own_addresses: Option<Vec<Value>>,
+    own_addresses: Option<Vec<Address>>,
 }
 
 impl Note {
-    fn of(annotations: &Value) -> Option<Self> {
-        let (hub, port) = annotations[ANNOTATION].as_str()?.split_once(',')?;
-        let own_addresses = annotations[OWN_ADDRESSES].as_str().and_then(|json| serde_json::from_str(json).ok());
+    fn of(annotations: &Labels) -> Option<Self> {
+        let (hub, port) = annotations.get(ANNOTATION)?.split_once(',')?;
+        let own_addresses = annotations.get(OWN_ADDRESSES).and_then(|json| serde_json::from_str(json).ok());
         Some(Self { hub: hub.parse().ok()?, own_port: port.parse().ok()?, own_addresses })
     }
 }
 
 /// The addresses with the hub's as the first of each of [`TYPES`]. A Node may have no entry twice.
-fn behind(own: &[Value], hub: SocketAddr) -> Vec<Value> {
+fn behind(own: &[Address], hub: SocketAddr) -> Vec<Address> {
     let [first, second] = TYPES;
     let mut addresses = vec![entry(first, hub)];
     for address in own {
-        if address["type"] == second && !addresses.contains(&entry(second, hub)) {
+        if address.r#type == second && !addresses.contains(&entry(second, hub)) {
             addresses.push(entry(second, hub));
         }
         if !is_entry_of(hub, address) {
@@ -67,21 +69,21 @@ fn behind(own: &[Value], hub: SocketAddr) -> Vec<Value> {
 }
 
 /// Undoes [`behind`], unless the kubelet has written the addresses anew since.
-fn own_addresses(stored: &[Value], note: &Note) -> Vec<Value> {
+fn own_addresses(stored: &[Address], note: &Note) -> Vec<Address> {
     if let Some(own) = note.own_addresses.as_ref().filter(|own| behind(own, note.hub) == stored) {
         return own.clone();
     }
     let others: Vec<_> = stored.iter().filter(|address| !is_entry_of(note.hub, address)).cloned().collect();
     // Had the edge written them, the hub would be a `Hostname` too.
-    let has_hostname = stored.iter().any(|address| address["type"] == TYPES[1]);
+    let has_hostname = stored.iter().any(|address| address.r#type == TYPES[1]);
     let are_the_kubelets = has_hostname && !stored.contains(&entry(TYPES[1], note.hub));
     if are_the_kubelets || others.is_empty() { stored.into() } else { others }
 }
 
 impl Reach {
-    fn of(status: &Value) -> Option<Self> {
-        let port = status["daemonEndpoints"]["kubeletEndpoint"]["Port"].as_u64()?.try_into().ok()?;
-        Some(Self { addresses: status["addresses"].as_array()?.clone(), port })
+    fn of(status: &NodeStatus) -> Option<Self> {
+        let port = status.daemon_endpoints.kubelet_endpoint.port.filter(|_| !status.addresses.is_empty())?;
+        Some(Self { addresses: status.addresses.clone(), port })
     }
 
     /// The kubelet may have written either part anew, and then that part is its own already.
@@ -94,7 +96,7 @@ impl Reach {
     fn on(mut self, device: &DeviceIps) -> Self {
         for address in &mut self.addresses {
             if let Some(stored) = internal_ip(address).filter(|&ip| device.current(ip) != ip) {
-                address["address"] = json!(device.current(stored));
+                address.address = device.current(stored).to_string();
             }
         }
         self.addresses.dedup();
@@ -106,29 +108,29 @@ impl Reach {
     }
 }
 
-fn internal_ip(address: &Value) -> Option<IpAddr> {
-    address["address"].as_str().filter(|_| address["type"] == TYPES[0])?.parse().ok()
+fn internal_ip(address: &Address) -> Option<IpAddr> {
+    address.address.parse().ok().filter(|_| address.r#type == TYPES[0])
 }
 
 /// Those that the kubelet has written into a Node.
-pub fn internal_ips(node: &Value) -> Vec<IpAddr> {
-    let stored = node["status"]["addresses"].as_array().cloned().unwrap_or_default();
-    let own = Note::of(&node["metadata"]["annotations"]).map_or(stored.clone(), |note| own_addresses(&stored, &note));
+pub fn internal_ips(node: &Node) -> Vec<IpAddr> {
+    let stored = &node.status.addresses;
+    let own = Note::of(&node.metadata.annotations).map_or(stored.clone(), |note| own_addresses(stored, &note));
     own.iter().filter_map(internal_ip).collect()
 }
 
-pub fn names_hub(node: &Value) -> bool {
-    Note::of(&node["metadata"]["annotations"]).is_some()
+pub fn names_hub(node: &Node) -> bool {
+    Note::of(&node.metadata.annotations).is_some()
 }
 
 /// The merge patch of its status after which the Node names `hub`, or none, and has the device's address. `None` if it
 /// does so already. The kubelet is shown that address, and so would not write it.
-pub fn patch(node: &Value, hub: Option<SocketAddr>, kubelet_port: u16, device: &DeviceIps) -> Option<Value> {
-    let metadata = &node["metadata"];
-    let stored = Reach::of(&node["status"])?;
+pub fn patch(node: &Node, hub: Option<SocketAddr>, kubelet_port: u16, device: &DeviceIps) -> Option<Value> {
+    let metadata = &node.metadata;
+    let stored = Reach::of(&node.status)?;
     // If someone has removed the annotation, the hub's entries are still known by their address.
     let assumed = hub.map(|hub| Note { hub, own_port: kubelet_port, own_addresses: None });
-    let note = Note::of(&metadata["annotations"]).or(assumed);
+    let note = Note::of(&metadata.annotations).or(assumed);
     let own = note.as_ref().map_or(stored.clone(), |note| stored.own(note)).on(device);
     if note.is_none() && own == stored {
         return None;
@@ -137,14 +139,14 @@ pub fn patch(node: &Value, hub: Option<SocketAddr>, kubelet_port: u16, device: &
     let annotations = json!({
         ANNOTATION: hub.map(|hub| format!("{hub},{}", own.port)),
         OWN_ADDRESSES: is_shared.then(|| json!(own.addresses).to_string()),
-        METRICS_PATH: hub.and(metadata["name"].as_str()).map(|name| format!("/nodes/{name}/metrics/resource")),
+        METRICS_PATH: hub.map(|_| format!("/nodes/{}/metrics/resource", metadata.name)),
     });
     let wanted = hub.map_or(own.clone(), |hub| own.behind(hub));
-    let has_annotations =
-        [ANNOTATION, OWN_ADDRESSES, METRICS_PATH].iter().all(|name| metadata["annotations"][name] == annotations[name]);
+    let is_in_place = |name: &&str| json!(metadata.annotations.get(*name)) == annotations[name];
+    let has_annotations = [ANNOTATION, OWN_ADDRESSES, METRICS_PATH].iter().all(is_in_place);
     (wanted != stored || !has_annotations).then(|| {
         let status = json!({ "addresses": wanted.addresses, "daemonEndpoints": { "kubeletEndpoint": { "Port": wanted.port } } });
-        json!({ "metadata": { "resourceVersion": metadata["resourceVersion"], "annotations": annotations }, "status": status })
+        json!({ "metadata": { "resourceVersion": metadata.resource_version, "annotations": annotations }, "status": status })
     })
 }
 
@@ -169,10 +171,9 @@ impl OwnAddresses {
         if !is_own && !text.contains(ANNOTATION) {
             return None;
         }
-        let parse = |path| serde_json::from_slice::<Value>(find(node, path)?).ok();
-        let stored = Reach::of(&parse("status")?)?;
-        let note = parse("metadata.annotations").as_ref().and_then(Note::of);
-        let own = note.map_or(stored.clone(), |note| stored.own(&note));
+        let Node { metadata, status, .. } = serde_json::from_slice(node).ok()?;
+        let stored = Reach::of(&status)?;
+        let own = Note::of(&metadata.annotations).map_or(stored.clone(), |note| stored.own(&note));
         let shown = if is_own { own.on(&self.device.borrow()) } else { own };
         (shown != stored).then_some((stored, shown))
     }
@@ -181,15 +182,15 @@ impl OwnAddresses {
 impl Rewriter for OwnAddresses {
     fn rewrite(&self, _: &str, node: &[u8]) -> Option<Vec<u8>> {
         let (_, Reach { addresses, port }) = self.stored_and_shown(node)?;
-        let node = replace(node, "status.addresses", Value::from(addresses).to_string().as_bytes())?;
+        let node = replace(node, "status.addresses", json!(addresses).to_string().as_bytes())?;
         replace(&node, "status.daemonEndpoints.kubeletEndpoint.Port", port.to_string().as_bytes())
     }
 
     fn rewrite_row(&self, Record { row, json }: Record<'_>) -> Option<Vec<u8>> {
         let (stored, shown) = self.stored_and_shown(json)?;
         let cell = |reach: &Reach| {
-            let internal = reach.addresses.iter().find(|address| address["type"] == TYPES[0]);
-            quote(internal.and_then(|address| address["address"].as_str()).unwrap_or("<none>"))
+            let internal = reach.addresses.iter().find(|address| address.r#type == TYPES[0]);
+            quote(internal.map_or("<none>", |it| &it.address))
         };
         Some(str::from_utf8(row).ok()?.replacen(&cell(&stored), &cell(&shown), 1).into())
     }
@@ -209,6 +210,14 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    fn parse<T: serde::de::DeserializeOwned>(json: &Value) -> T {
+        T::deserialize(json).unwrap()
+    }
+
+    fn patch(node: &Value, hub: Option<SocketAddr>, kubelet_port: u16, device: &DeviceIps) -> Option<Value> {
+        super::patch(&parse(node), hub, kubelet_port, device)
+    }
 
     /// As the apiserver applies a merge patch.
     fn merge(object: &mut Value, patch: &Value) {
@@ -268,7 +277,7 @@ mod tests {
             assert_eq!([shown_on("a"), shown_on("b")], [Some(status("10.0.0.2")), None]);
             let change = patch(&node, hub, 10250, &device).unwrap();
             merge(&mut node, &change);
-            assert_eq!((internal_ips(&node), patch(&node, hub, 10250, &device)), (vec![new], None));
+            assert_eq!((internal_ips(&parse(&node)), patch(&node, hub, 10250, &device)), (vec![new], None));
         }
     }
 
@@ -288,16 +297,16 @@ mod tests {
                 }
                 prop_assert_eq!(&shown(&node), &own);
                 let hub: Option<SocketAddr> = hub.map(|it| it.parse().unwrap());
-                let port = Reach::of(&own).unwrap().port;
+                let port = Reach::of(&parse(&own)).unwrap().port;
                 if let Some(patch) = patch(&node, hub, port, &DeviceIps::default()) {
                     merge(&mut node, &patch);
                 }
                 prop_assert_eq!((&shown(&node), patch(&node, hub, port, &DeviceIps::default())), (&own, None));
-                let in_cluster = Reach::of(&node["status"]).unwrap();
-                prop_assert_eq!(BTreeSet::from_iter(in_cluster.addresses.iter().map(Value::to_string)).len(), in_cluster.addresses.len());
+                let in_cluster = Reach::of(&parse(&node["status"])).unwrap();
+                prop_assert_eq!(BTreeSet::from_iter(in_cluster.addresses.iter().map(|it| (&it.r#type, &it.address))).len(), in_cluster.addresses.len());
                 match hub {
                     Some(hub) => prop_assert_eq!((&in_cluster.addresses[0], in_cluster.port), (&entry("InternalIP", hub), hub.port())),
-                    None => prop_assert!(node["status"] == own && !names_hub(&node)),
+                    None => prop_assert!(node["status"] == own && !names_hub(&parse(&node))),
                 }
             }
         }

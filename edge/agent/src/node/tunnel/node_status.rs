@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::Consent;
 use super::addresses::{self, OwnAddresses};
 use crate::controller::{Action, Controller, Trigger, on_change, on_link};
+use crate::node::kinds::node::Node;
 use crate::node::stored;
 use crate::serve::upstream::Upstream;
 
@@ -40,7 +41,7 @@ impl Controller for NodeStatusController {
         let terms = self.upstream.link.current_terms();
         let node = self.stored().await.unwrap_or_default();
         let hub = terms.and_then(|terms| terms.tunnel).filter(|_| self.consent == Consent::Given);
-        let is_in_use = (hub.is_some() && !node.is_null()) || addresses::names_hub(&node);
+        let is_in_use = (hub.is_some() && !node.metadata.name.is_empty()) || addresses::names_hub(&node);
         self.view.is_in_use.store(is_in_use, Ordering::Relaxed);
 
         let device = self.view.device.borrow().clone();
@@ -59,7 +60,7 @@ impl Controller for NodeStatusController {
 }
 
 impl NodeStatusController {
-    async fn stored(&self) -> Option<Value> {
+    async fn stored(&self) -> Option<Node> {
         let (replica, node) = (self.upstream.replica.clone(), self.node.clone());
         self.upstream.replica.read(move || stored::object(&stored::open(&replica, Verb::Get, node)?)).await
     }

@@ -1,0 +1,137 @@
+//! A Pod.
+
+use holdfast_proto::api::labels::Labels;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+use super::volume::{Reference, Source, Volume};
+use crate::objects::{Metadata, Owner, Time};
+
+/// What the kubelet does when a container ends.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+pub enum RestartPolicy {
+    Always,
+    OnFailure,
+    #[serde(other)]
+    Never,
+}
+
+from_json! {
+    /// A Pod as the cluster has it.
+    pub struct Pod {
+        pub metadata: Metadata,
+        pub spec: PodSpec,
+        /// It stays JSON, since the same code reads a status and applies the kubelet's patch of one.
+        pub status: Value,
+    }
+
+    pub struct PodSpec {
+        pub node_name: String,
+        pub restart_policy: Option<RestartPolicy>,
+        pub init_containers: Vec<Container>,
+        pub containers: Vec<Container>,
+        pub ephemeral_containers: Vec<Container>,
+        pub volumes: Vec<Volume>,
+        pub image_pull_secrets: Vec<Reference>,
+        pub resource_claims: Vec<IgnoredAny>,
+        pub readiness_gates: Vec<Condition>,
+        pub node_selector: Labels,
+        pub affinity: Affinity,
+        pub host_network: bool,
+        pub hostname: String,
+        pub subdomain: String,
+        pub dns_policy: String,
+        pub dns_config: DnsConfig,
+    }
+
+    pub struct Container {
+        pub name: String,
+        pub image: String,
+        pub image_pull_policy: String,
+        pub restart_policy: Option<RestartPolicy>,
+        pub ports: Vec<ContainerPort>,
+        pub env: Vec<Variable>,
+        pub env_from: Vec<Source>,
+    }
+
+    pub struct ContainerPort {
+        pub name: String,
+        pub protocol: String,
+        pub container_port: u64,
+    }
+
+    pub struct Variable {
+        pub value_from: Source,
+    }
+
+    pub struct DnsConfig {
+        pub nameservers: Vec<String>,
+    }
+
+    /// A condition of a pod or a Node, or the readiness gate that waits for one.
+    pub struct Condition {
+        #[serde(alias = "conditionType")]
+        pub r#type: String,
+        pub status: String,
+        pub reason: String,
+        pub message: String,
+        pub last_heartbeat_time: Option<Time>,
+    }
+
+    pub struct Affinity {
+        pub node_affinity: NodeAffinity,
+    }
+
+    pub struct NodeAffinity {
+        #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
+        pub required: NodeSelector,
+    }
+
+    pub struct NodeSelector {
+        pub node_selector_terms: Vec<NodeSelectorTerm>,
+    }
+
+    pub struct NodeSelectorTerm {
+        pub match_expressions: Vec<Requirement>,
+        pub match_fields: Vec<Requirement>,
+    }
+
+    pub struct Requirement {
+        pub key: String,
+        pub operator: String,
+        pub values: Vec<String>,
+    }
+}
+
+impl Pod {
+    /// Gives the owner that would replace it.
+    pub fn controller(&self) -> Option<&Owner> {
+        self.metadata.owner_references.iter().find(|owner| owner.controller == Some(true))
+    }
+
+    /// Whether its own restart policy is this one.
+    pub fn restarts(&self, policy: RestartPolicy) -> bool {
+        self.spec.restart_policy == Some(policy)
+    }
+
+    /// Whether it has been deleted, and is only waiting to stop.
+    pub fn is_terminating(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+
+    /// Gives its init containers, and then its containers.
+    pub fn all_containers(&self) -> impl Iterator<Item = &Container> {
+        self.spec.init_containers.iter().chain(&self.spec.containers)
+    }
+
+    /// Gives the init containers that go on running.
+    pub fn sidecars(&self) -> impl Iterator<Item = &Container> {
+        self.spec.init_containers.iter().filter(|it| it.restart_policy == Some(RestartPolicy::Always))
+    }
+
+    /// Gives where the variables of all its containers come from.
+    pub fn variable_sources(&self) -> impl Iterator<Item = &Source> {
+        self.all_containers().flat_map(|it| it.env.iter().map(|variable| &variable.value_from).chain(&it.env_from))
+    }
+}
