@@ -1,5 +1,7 @@
 //! Who is who: the hub's CA, and the `EdgeNode`s with their join tokens and keys.
 
+#![allow(clippy::duplicated_attributes, reason = "it takes the types of two printer columns for one attribute")]
+
 pub mod ca;
 #[cfg(test)]
 mod crds;
