@@ -42,8 +42,13 @@ impl Request {
         ]
     }
 
+    /// Gives whom it acts as.
+    pub fn acts_as(&self) -> &Credential {
+        self.credential.as_ref().unwrap_or(&Credential::EDGE)
+    }
+
     pub fn purpose(&self) -> Purpose {
-        let has_token = self.credential.as_ref().and_then(Credential::token).is_some();
+        let has_token = self.acts_as().token().is_some();
         match self.method.as_str() {
             _ if self.upgrade.is_some() => Purpose::Lasting,
             "PUT" if self.target.starts_with("/apis/coordination.k8s.io/") && !has_token => Purpose::Renewal,

@@ -1,6 +1,5 @@
 //! The query of a get, list or watch, checked as kube-apiserver checks it.
 
-use std::borrow::Cow;
 use std::time::Duration;
 
 use base64::prelude::*;
@@ -61,15 +60,16 @@ pub fn continue_token(scope: &Scope, version: Version, start: &[u8], left: Optio
     BASE64_URL_SAFE_NO_PAD.encode(serde_json::to_vec(&token).unwrap_or_default())
 }
 
-pub struct Query<'a>(Vec<(Cow<'a, str>, Cow<'a, str>)>);
+/// The parameters of a request, in their order.
+pub struct Query(Vec<(String, String)>);
 
-impl<'a> Query<'a> {
-    pub fn new(query: &'a str) -> Self {
+impl Query {
+    pub fn new(query: &str) -> Self {
         // Go drops these pairs.
         let is_escape =
             |rest: &str| rest.as_bytes().get(..2).is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit));
         let pairs = query.split('&').filter(|pair| !pair.contains(';') && pair.split('%').skip(1).all(is_escape));
-        Self(pairs.flat_map(|pair| form_urlencoded::parse(pair.as_bytes())).collect())
+        Self(pairs.flat_map(|pair| form_urlencoded::parse(pair.as_bytes()).into_owned()).collect())
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -102,17 +102,17 @@ impl<'a> Query<'a> {
     }
 }
 
-pub fn verb(path: &ObjectsPath, query: &str) -> Verb {
+pub fn verb(path: &ObjectsPath, query: &Query) -> Verb {
     match &path.name {
         Some(_) if !path.watch => Verb::Get,
-        _ if path.watch || Query::new(query).flag("watch") == Some(true) => Verb::Watch,
+        _ if path.watch || query.flag("watch") == Some(true) => Verb::Watch,
         _ => Verb::List,
     }
 }
 
 /// `minor` is that of the cluster's release.
-pub fn parse(path: &ObjectsPath, query: &str, accept: &str, minor: u32) -> Result<ReadRequest, Status> {
-    let (verb, query) = (verb(path, query), Query::new(query));
+pub fn parse(path: &ObjectsPath, query: &Query, accept: &str, minor: u32) -> Result<ReadRequest, Status> {
+    let verb = verb(path, query);
     let include = match query.text("includeObject") {
         "None" => Ok(Include::Nothing),
         "" | "Metadata" => Ok(Include::Metadata),
@@ -122,7 +122,7 @@ pub fn parse(path: &ObjectsPath, query: &str, accept: &str, minor: u32) -> Resul
     let shape = accept::negotiate(accept, include.clone().unwrap_or_default());
     let shape = shape.ok_or_else(|| not_acceptable("only application/json is served by this edge"))?;
 
-    let scope = scope(path, &query, verb)?;
+    let scope = scope(path, query, verb)?;
     if let Some(term) = scope.fields.0.iter().find(|term| is_too_new(&scope.resource, &term.field, minor)) {
         return Err(Status::bad_request(format!("field label not supported: {}", term.field)));
     }
@@ -138,8 +138,8 @@ pub fn parse(path: &ObjectsPath, query: &str, accept: &str, minor: u32) -> Resul
     };
     match verb {
         Verb::Get => request.freshness = query.version()?.map_or(Freshness::Newest, Freshness::AtLeast),
-        Verb::List => list(&query, &mut request, minor)?,
-        Verb::Watch => watch(&query, &mut request)?,
+        Verb::List => list(query, &mut request, minor)?,
+        Verb::Watch => watch(query, &mut request)?,
     }
     match (shape, verb) {
         (Shape::Table(..), _) => include.map(|_| request),
@@ -159,7 +159,7 @@ pub fn not_acceptable(message: &str) -> Status {
 
 pub fn scope(
     ObjectsPath { resource, namespace, name, .. }: &ObjectsPath,
-    query: &Query<'_>,
+    query: &Query,
     verb: Verb,
 ) -> Result<Scope, Status> {
     let mut scope = wire::Scope::from(&Scope::all(resource.clone(), namespace.as_deref()));
@@ -211,7 +211,7 @@ impl Causes {
     }
 }
 
-fn list(query: &Query<'_>, request: &mut ReadRequest, minor: u32) -> Result<(), Status> {
+fn list(query: &Query, request: &mut ReadRequest, minor: u32) -> Result<(), Status> {
     request.limit = query.count("limit")?;
     query.count("timeoutSeconds")?;
     let (matching, token, version) = (query.text(Causes::MATCH), query.text("continue"), query.text("resourceVersion"));
@@ -270,7 +270,7 @@ fn list(query: &Query<'_>, request: &mut ReadRequest, minor: u32) -> Result<(), 
     Ok(())
 }
 
-fn watch(query: &Query<'_>, request: &mut ReadRequest) -> Result<(), Status> {
+fn watch(query: &Query, request: &mut ReadRequest) -> Result<(), Status> {
     query.count("limit")?;
     let timeout = query.count("timeoutSeconds")?.map(Duration::from_secs);
     let (matching, streaming) = (query.text(Causes::MATCH), query.flag("sendInitialEvents"));

@@ -100,7 +100,7 @@ mod tests {
             accept in "(application/json|\\*/\\*|\\PC{0,5})(;(as|q|v|g)=\\PC{0,4}){0,3}",
         ) {
             let _ = accept::negotiate(&accept, Default::default());
-            if let Route::Objects(objects) = route(&path).0 && let Ok(request) = options::parse(&objects, &query, "", 34) {
+            if let Route::Objects(objects) = route(&path).0 && let Ok(request) = options::parse(&objects, &options::Query::new(&query), "", 34) {
                 let target = request.scope.list_target(&[]);
                 let Route::Objects(again) = route(target.split('?').next().unwrap()).0 else { panic!("{target}") };
                 prop_assert_eq!((again.resource, again.namespace), (objects.resource, objects.namespace));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::StreamExt;
 use holdfast_proto::api::object::Record;
 use holdfast_proto::api::status::Status;
-use holdfast_proto::wire::{Reply, Request, Verb};
+use holdfast_proto::wire::{Reply, Verb};
 use holdfast_replica::reading::cursor::Cursor;
 use holdfast_replica::store;
 
@@ -13,6 +13,7 @@ use super::forward;
 use super::list::{List, Overlay};
 use super::options::{self, ReadRequest};
 use super::render::{Renderer, error_event};
+use super::request::ApiRequest;
 use super::respond::{self, Response};
 use crate::metrics::Source;
 use crate::serve::server::{Found, Query, Server};
@@ -22,24 +23,23 @@ use crate::serve::upstream::Answer;
 /// Answers a read from the replica, or else from the cloud. `overlay` is shown only with the replica's answer.
 pub async fn answer(
     server: &Arc<Server>,
-    for_apiserver: Request,
+    ApiRequest { info, wire, .. }: &ApiRequest<'_>,
     path: &ObjectsPath,
     overlay: Option<Arc<dyn Overlay>>,
 ) -> Result<Response, Reply> {
-    let discovery = server.upstream.replica.catalog().discovery.clone();
-    let (options, minor) = (for_apiserver.split_target().1, discovery.minor_version.unwrap_or(u32::MAX));
-    let parsed = options::parse(path, options, &for_apiserver.accept, minor);
+    let minor = server.upstream.replica.catalog().discovery.minor_version.unwrap_or(u32::MAX);
+    let parsed = options::parse(path, &info.query, &wire.accept, minor);
     let choice = source::choose(&server.upstream.replica.catalog(), path, parsed);
     let request = match choice {
         Choice::Replica(request) => request,
         Choice::Apiserver { offline } => {
-            return server.upstream.forward_or(for_apiserver, offline).await.map(forward::stream);
+            return server.upstream.forward_or(wire.clone(), offline).await.map(forward::stream);
         }
         Choice::Refuse(status) => return Err(status.into()),
     };
     let (verb, writer) = (request.verb, server.clone());
     let query = Query { verb, scope: request.scope.clone().into(), freshness: request.freshness };
-    match server.read(query, for_apiserver, move |found| write(&writer, &request, overlay.clone(), found)).await {
+    match server.read(query, wire.clone(), move |found| write(&writer, &request, overlay.clone(), found)).await {
         Ok(Answer::Own(response)) => Ok(response),
         Ok(Answer::Forwarded(forwarded)) => Ok(forward::stream(forwarded)),
         // A watch that is too old is a 200 with one event.

@@ -1,6 +1,6 @@
 //! A request as the handlers get it. Its path and its query are parsed here, once.
 
-use holdfast_proto::wire::{self, Credential};
+use holdfast_proto::wire;
 use http::Method;
 use http::request::Parts;
 
@@ -11,6 +11,7 @@ use crate::serve::source::ObjectsPath;
 /// What a request is about, as the apiserver's type of this name has it.
 pub struct RequestInfo {
     pub route: Route,
+    pub query: Query,
     pub is_dry_run: bool,
     is_read: bool,
 }
@@ -36,7 +37,8 @@ impl RequestInfo {
             _ if is_get => route,
             _ => Route::Other,
         };
-        Self { route, is_dry_run: Query::new(query).get("dryRun").is_some(), is_read: is_get }
+        let query = Query::new(query);
+        Self { route, is_dry_run: query.get("dryRun").is_some(), query, is_read: is_get }
     }
 
     /// The object or the collection that the request is for, whatever its method.
@@ -76,8 +78,7 @@ impl RequestInfo {
 pub struct ApiRequest<'a> {
     pub head: &'a Parts,
     pub info: &'a RequestInfo,
-    pub credential: Credential,
-    /// The request as it would be forwarded.
+    /// The request as it would be forwarded, with its credential.
     pub wire: wire::Request,
 }
 

@@ -88,7 +88,7 @@ pub async fn answer(
         Err(why) if why.is_unavailable() => why,
         answered => return answered.map_err(|why| why.into_reply()),
     };
-    let caller = server.identify_promptly(&request.credential).await?;
+    let caller = server.identify_promptly(request.wire.acts_as()).await?;
     let rights = rights_of(&server.upstream.replica.catalog(), features, &caller);
     let Request { content_type, body, .. } = &request.wire;
     let reason = |verdict: &str| format!("holdfast: this edge is offline ({:.300}), and {verdict}", why.message());

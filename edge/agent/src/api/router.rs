@@ -85,51 +85,49 @@ impl Metaserver {
             (Route::Discovery(document), _) => self.discovery(head, credential?, document).await,
             (Route::OpenApi, _) => self.openapi(head, credential?).await,
             (_, Some(path)) => {
-                let credential = credential?;
-                let wire = forward::request(head, credential.clone(), Bytes::new());
-                let response = self.answer(ApiRequest { head, info, credential, wire }).await?;
+                let wire = forward::request(head, credential?, Bytes::new());
+                let response = self.answer(&ApiRequest { head, info, wire }).await?;
                 // As at the apiserver, a get or a list leaves the offer of a WebSocket aside.
-                let is_watch = || options::verb(path, head.uri.query().unwrap_or_default()) == Verb::Watch;
-                let upgrades = is_websocket && is_watch() && response.status().is_success();
+                let is_watch = options::verb(path, &info.query) == Verb::Watch;
+                let upgrades = is_websocket && is_watch && response.status().is_success();
                 Ok(if upgrades { websocket::accept(head, response)? } else { response })
             }
             (_, None) => {
                 let credential = credential?;
                 let (body, _room) = self.bodies.read(body).await?;
                 let upgrade = forward::upgrade(head);
-                let plain = forward::request(head, credential.clone(), body);
+                let plain = forward::request(head, credential, body);
                 let wire = wire::Request { streamed: upgrade.is_some(), upgrade, ..plain };
-                self.answer(ApiRequest { head, info, credential, wire }).await
+                self.answer(&ApiRequest { head, info, wire }).await
             }
         }
     }
 
     /// Offers the request to each handler: the features, the access reviews, the replica, and at last the cloud.
-    async fn answer(&self, request: ApiRequest<'_>) -> Result<Response, Reply> {
+    async fn answer(&self, request: &ApiRequest<'_>) -> Result<Response, Reply> {
         for feature in &self.features {
-            if let Some(answer) = feature.handle(&self.server, &request).await.transpose() {
-                self.prefetch_permits(request.info, request.credential.clone());
+            if let Some(answer) = feature.handle(&self.server, request).await.transpose() {
+                self.prefetch_permits(request);
                 return answer;
             }
         }
-        if reviews::is_review(&request) {
-            return reviews::answer(&self.server, &self.features, &request).await.map(respond::reply);
+        if reviews::is_review(request) {
+            return reviews::answer(&self.server, &self.features, request).await.map(respond::reply);
         }
-        let ApiRequest { head, info, credential, wire } = request;
-        if let Some(path) = info.read() {
-            let answer = read::answer(&self.server, wire, path, None).await;
-            self.prefetch_permits(info, credential);
+        if let Some(path) = request.info.read() {
+            let answer = read::answer(&self.server, request, path, None).await;
+            self.prefetch_permits(request);
             return answer;
         }
-        Ok(forward::respond_to(head, self.server.upstream.forward_or(wire, None).await?))
+        Ok(forward::respond_to(request.head, self.server.upstream.forward_or(request.wire.clone(), None).await?))
     }
 
     /// A caller that the edge answers for will also want its leases and its Events in an outage.
-    fn prefetch_permits(&self, info: &RequestInfo, credential: Credential) {
+    fn prefetch_permits(&self, ApiRequest { info, wire, .. }: &ApiRequest<'_>) {
         if let Some(path) = info.objects()
-            && let Some(caller) = self.server.known(&credential)
+            && let Some(caller) = self.server.known(wire.acts_as())
         {
-            self.permits.prefetch(Asker { caller, credential }, path.namespace.as_deref());
+            self.permits.prefetch(Asker { caller, credential: wire.acts_as().clone() }, path.namespace.as_deref());
         }
     }
 

@@ -1,9 +1,8 @@
 //! The query of a write, checked as kube-apiserver checks it.
 
 use holdfast_proto::api::status::{Details, FieldCause, Status};
-use holdfast_proto::wire::Request;
 
-use super::options::Query;
+use super::request::ApiRequest;
 use crate::objects::patch::APPLY;
 use crate::objects::{FieldValidation, media_type};
 
@@ -19,8 +18,11 @@ pub struct WriteOptions {
 }
 
 /// Parses the query. `dry_run` is that of a delete's body.
-pub fn parse(request: &Request, dry_run: Option<&str>) -> Result<WriteOptions, Status> {
-    let query = Query::new(request.split_target().1);
+pub fn parse(
+    ApiRequest { info, wire: request, .. }: &ApiRequest<'_>,
+    dry_run: Option<&str>,
+) -> Result<WriteOptions, Status> {
+    let query = &info.query;
     let invalid = |reason: &str, field: &str, message: &str| {
         let kind = match request.method.as_str() {
             "POST" => "CreateOptions",

@@ -122,7 +122,7 @@ impl Kubelet {
     /// The kubelet asks the cluster what its client may do. If that is the edge, the real caller has been checked.
     pub fn answer_review(&self, request: &ApiRequest<'_>) -> Option<Reply> {
         let is_review = request.info.is_collection("authorization.k8s.io", "subjectaccessreviews");
-        if request.credential != Credential::KUBELET || !is_review {
+        if *request.wire.acts_as() != Credential::KUBELET || !is_review {
             return None;
         }
         let Review { spec } = crate::objects::peek(&request.wire.body)?;

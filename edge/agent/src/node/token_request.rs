@@ -78,10 +78,10 @@ pub struct TokenRequest {
 
 impl TokenRequest {
     /// Any other request is forwarded as it is.
-    pub fn recognize(ApiRequest { info, credential, wire: request, .. }: &ApiRequest<'_>) -> Option<Self> {
+    pub fn recognize(ApiRequest { info, wire: request, .. }: &ApiRequest<'_>) -> Option<Self> {
         let is_for_token = info.subresource_of("serviceaccounts")?.subresource == "token" && request.method == "POST";
         let takes_json = negotiate(&request.accept, Default::default()) == Some(Shape::Objects);
-        if *credential != Credential::KUBELET || !is_for_token || !takes_json || info.is_dry_run {
+        if *request.acts_as() != Credential::KUBELET || !is_for_token || !takes_json || info.is_dry_run {
             return None;
         }
         Some(Self {

@@ -123,7 +123,7 @@ impl Server {
     {
         let Upstream { replica, link } = &self.upstream;
         let mut deadline = Instant::now() + BARRIER_TIMEOUT;
-        let credential = request.credential.clone().unwrap_or_default();
+        let credential = request.acts_as().clone();
         let rewriter = self.extension.as_ref().and_then(|extension| extension.rewriter(&credential, &query.scope));
         let mut read =
             Read::new(self.identify(&credential).await?, credential, query.verb, query.scope, query.freshness);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use holdfast_proto::wire::{Credential, Failure, Reply, Request};
+use holdfast_proto::wire::{Failure, Reply, Request};
 use holdfast_replica::input::Command;
 use holdfast_replica::{Replica, auth};
 
@@ -25,7 +25,7 @@ pub struct Upstream {
 impl Upstream {
     /// A token that the apiserver refuses is no longer accepted offline either.
     pub async fn forward(&self, request: Request) -> Result<Forwarded, Failure> {
-        let token = request.credential.as_ref().and_then(Credential::token).map(auth::hash_of);
+        let token = request.acts_as().token().map(auth::hash_of);
         let forwarded = self.link.forward(request).await;
         if let (Err(why), Some(token)) = (&forwarded, token)
             && why.code() == 401

@@ -79,7 +79,7 @@ impl Events {
 
     /// Forwards a write if it can, and else keeps it.
     pub async fn write(&self, server: &Server, write: Write, request: Request) -> Result<Answer<Reply>, Reply> {
-        let (credential, user_agent) = (request.credential.clone().unwrap_or_default(), request.user_agent.clone());
+        let (credential, user_agent) = (request.acts_as().clone(), request.user_agent.clone());
         let asker = async || {
             Ok::<_, Reply>(Asker { caller: server.identify(&credential).await?, credential: credential.clone() })
         };

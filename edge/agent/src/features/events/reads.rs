@@ -52,17 +52,17 @@ fn gets_waiting(head: &Parts, read: &ReadRequest) -> bool {
 pub async fn answer(
     server: &Arc<Server>,
     events: &Events,
-    ApiRequest { head, credential, wire: request, .. }: &ApiRequest<'_>,
+    request @ ApiRequest { head, info, wire }: &ApiRequest<'_>,
     path: &ObjectsPath,
     group: Group,
 ) -> Handled {
-    let parsed = options::parse(path, request.split_target().1, &request.accept, u32::MAX).ok();
+    let parsed = options::parse(path, &info.query, &wire.accept, u32::MAX).ok();
     let Some(read) = parsed.filter(|read| gets_waiting(head, read)) else {
         return Ok(None);
     };
-    let may_see = || server.known(credential).is_some_and(|caller| events.may_see(&caller, read.verb, &read.scope));
+    let may_see = || server.known(wire.acts_as()).is_some_and(|caller| events.may_see(&caller, read.verb, &read.scope));
     let waiting = Arc::new(if may_see() { events.waiting_in(group, &read.scope).await? } else { Shown::default() });
-    let (mut response, text) = match read::answer(server, request.clone(), path, Some(waiting.clone())).await {
+    let (mut response, text) = match read::answer(server, request, path, Some(waiting.clone())).await {
         Ok(response) if waiting.count == 0 || !response.status().is_success() => return Ok(Some(response)),
         Ok(response) if matches!(response.extensions().get(), Some(Source::Forwarded)) => {
             (response, format!("{} more Events are still on their way from this device", waiting.count))

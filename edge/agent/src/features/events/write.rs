@@ -30,11 +30,11 @@ pub struct Write {
 
 impl Write {
     /// Parses a write of an Event that can wait. `None` for any other request.
-    pub fn recognize(ApiRequest { info, wire: request, .. }: &ApiRequest<'_>) -> Option<Self> {
+    pub fn recognize(request @ ApiRequest { info, wire, .. }: &ApiRequest<'_>) -> Option<Self> {
         let path = info.objects()?;
         let group = Group::of(&path.resource)?;
         let namespace = path.namespace.clone()?;
-        let Request { method, content_type, body, .. } = request;
+        let Request { method, content_type, body, .. } = wire;
         if path.watch || body.len() > MAX_EVENT || info.is_dry_run {
             return None;
         }

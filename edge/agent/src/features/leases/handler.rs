@@ -17,10 +17,10 @@ use super::watch::Watch;
 use super::write::{Action, MAX_LEASE, Outcome, Write};
 use super::{Leases, kinds, resource, row};
 use crate::api::accept::{Shape, negotiate};
-use crate::api::options::{self, Query, ReadRequest, not_acceptable};
+use crate::api::options::{self, ReadRequest, not_acceptable};
 use crate::api::render::{PageEnd, Renderer, error_event};
 use crate::api::respond::{self, Response, unwritable};
-use crate::api::write_options;
+use crate::api::{ApiRequest, write_options};
 use crate::authz::{Asker, Attributes};
 use crate::metrics::Source;
 use crate::objects::patch::Patch;
@@ -34,30 +34,30 @@ pub async fn answer(
     server: &Arc<Server>,
     leases: &Leases,
     path: &ObjectsPath,
-    request: &Request,
+    request @ ApiRequest { info, wire, .. }: &ApiRequest<'_>,
 ) -> Result<Option<Response>, Reply> {
     let whole = Scope::all(path.resource.clone(), path.namespace.as_deref());
     let whole = path.name.iter().fold(whole, |scope, name| scope.named(name));
-    let is_misplaced = path.namespace.is_none() && (path.name.is_some() || !request.is_read());
+    let is_misplaced = path.namespace.is_none() && (path.name.is_some() || !wire.is_read());
     if path.resource != resource() || is_misplaced || leases.place(&whole) == Place::Cluster {
         return Ok(None);
     }
     let asker = async || {
-        let credential = request.credential.clone().unwrap_or_default();
+        let credential = wire.acts_as().clone();
         Ok::<_, Reply>(Asker { caller: server.identify_promptly(&credential).await?, credential })
     };
-    if request.is_read() {
-        let query = request.split_target().1;
-        if !is_local(leases, &options::scope(path, &Query::new(query), options::verb(path, query))?)? {
+    if wire.is_read() {
+        let query = &info.query;
+        if !is_local(leases, &options::scope(path, query, options::verb(path, query))?)? {
             return Ok(None);
         }
-        let read = options::parse(path, query, &request.accept, u32::MAX)?;
+        let read = options::parse(path, query, &wire.accept, u32::MAX)?;
         let mut response = self::read(server, leases, asker().await?, read).await?;
         response.extensions_mut().insert(Source::Local);
         return Ok(Some(response));
     }
     let Some(write) = parse_write(leases, path, request)? else { return Ok(None) };
-    let shape = negotiate(&request.accept, Default::default());
+    let shape = negotiate(&wire.accept, Default::default());
     let shape = shape.ok_or_else(|| not_acceptable("only application/json is served by this edge"))?;
     let name = write.name.clone();
     let (outcome, warnings) = leases.write(&asker().await?, write).await?;
@@ -159,8 +159,8 @@ fn written(outcome: Outcome, name: &str, shape: Shape, version: Version) -> Resu
 }
 
 /// A create that cannot be read is refused: it may name a local lease, which must not get into the cluster.
-fn parse_write(leases: &Leases, path: &ObjectsPath, request: &Request) -> Result<Option<Write>, Status> {
-    let (Request { content_type, body, .. }, query) = (request, Query::new(request.split_target().1));
+fn parse_write(leases: &Leases, path: &ObjectsPath, request: &ApiRequest<'_>) -> Result<Option<Write>, Status> {
+    let Request { method, content_type, body, .. } = &request.wire;
     let (namespace, mut name) = (path.namespace.clone().unwrap_or_default(), path.name.clone().unwrap_or_default());
     let mut dry_run = None;
     let sent = || Body { content_type: content_type.clone(), bytes: body.clone() };
@@ -173,7 +173,7 @@ fn parse_write(leases: &Leases, path: &ObjectsPath, request: &Request) -> Result
     if body.len() > MAX_LEASE {
         return Err(Status::too_large(format!("a request for what may be a local lease may have {MAX_LEASE} bytes")));
     }
-    let action = match (request.method.as_str(), path.name.is_some(), path.watch) {
+    let action = match (method.as_str(), path.name.is_some(), path.watch) {
         ("POST", false, false) => {
             let mut metadata = objects::decode::<Lease>(content_type, body)?.object.metadata;
             metadata.make_name();
@@ -187,7 +187,7 @@ fn parse_write(leases: &Leases, path: &ObjectsPath, request: &Request) -> Result
         ("PATCH", true, false) => Action::Patch(Patch::parse(content_type, body.clone())?),
         ("DELETE", true, false) => Action::Delete(delete_options()?),
         ("DELETE", false, false) => {
-            let scope = options::scope(path, &query, Verb::List)?;
+            let scope = options::scope(path, &request.info.query, Verb::List)?;
             if !is_local(leases, &scope)? {
                 return Ok(None);
             }

@@ -78,7 +78,7 @@ pub fn start(context: &Context<'_>, declared: Vec<Declared>) -> anyhow::Result<A
 impl Feature for Leases {
     fn handle<'a>(&'a self, server: &'a Arc<Server>, request: &'a ApiRequest<'a>) -> BoxFuture<'a, Handled> {
         match request.info.objects() {
-            Some(path) => handler::answer(server, self, path, &request.wire).boxed(),
+            Some(path) => handler::answer(server, self, path, request).boxed(),
             None => futures::future::ok(None).boxed(),
         }
     }

@@ -47,7 +47,7 @@ pub struct Console {
 impl Feature for Console {
     fn handle<'a>(&'a self, server: &'a Arc<Server>, request: &'a ApiRequest<'a>) -> BoxFuture<'a, Handled> {
         match Call::recognize(request.head, request.info) {
-            Some(call) => self.serve(server, request.head, &request.credential, call).boxed(),
+            Some(call) => self.serve(server, request.head, request.wire.acts_as(), call).boxed(),
             None => futures::future::ok(None).boxed(),
         }
     }
