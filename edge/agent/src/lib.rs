@@ -10,7 +10,7 @@ mod ledger;
 pub mod link;
 mod metrics;
 pub mod node;
-mod objects;
+pub mod objects;
 mod outbox;
 pub mod pin;
 pub mod run;
