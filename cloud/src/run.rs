@@ -1,8 +1,6 @@
 //! Builds the parts of `holdfast-cloud run` and runs them until SIGTERM.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use futures::FutureExt;
@@ -12,7 +10,8 @@ use tokio_util::sync::CancellationToken;
 
 use crate::admin::Admin;
 use crate::apiserver::ApiServer;
-use crate::authz::{Access, Recheck, Sharing};
+use crate::authz::{Access, Recheck};
+use crate::cli::Run;
 use crate::controllers::{self, ADDONS, Addon, Autonomy, JoinedNodes, Limits, NodeLabels, NodeNames};
 use crate::discovery;
 use crate::feeds::Controller;
@@ -24,21 +23,12 @@ use crate::presence::replicas::Replicas;
 use crate::presence::{Arrivals, ConditionCount, Members, Orphans, Reporter};
 use crate::streams::tunnel::{self, Tunnel};
 
-pub struct Settings {
-    pub namespace: String,
-    pub listen: SocketAddr,
-    pub admin_listen: SocketAddr,
-    pub recheck_interval: Duration,
-    pub shared_reviews: Sharing,
-    pub autonomy: bool,
-    pub dns_domain: Option<String>,
-    pub tunnel: Option<tunnel::Settings>,
-}
-
-pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()> {
+pub async fn run(config: kube::Config, flags: Run) -> anyhow::Result<()> {
+    let namespace = flags.cluster.namespace;
+    let tunnel_settings = flags.tunnel.settings();
     let terminated = process::termination()?;
-    let listener = process::listen(settings.listen, "--listen")?;
-    let admin_listener = process::listen(settings.admin_listen, "--admin-listen")?;
+    let listener = process::listen(flags.listen, "--listen")?;
+    let admin_listener = process::listen(flags.admin_listen, "--admin-listen")?;
     let api = ApiServer::new(config)?;
     let metrics = Arc::new(Metrics::new());
     let admin = Arc::new(Admin::new(metrics.clone()));
@@ -57,14 +47,14 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     });
 
     let client = api.client();
-    let Some(ca) = draining.run_until_cancelled(ca::wait(&client, &settings.namespace)).await else { return Ok(()) };
+    let Some(ca) = draining.run_until_cancelled(ca::wait(&client, &namespace)).await else { return Ok(()) };
     let (ca, members) = (ca?, Arc::new(Members::new(client.clone())));
     let unready = Arc::new(ConditionCount::not_offline_ready(metrics.nodes_not_offline_ready.clone()));
     let low_on_disk = Arc::new(ConditionCount::low_on_disk(metrics.nodes_low_on_disk.clone()));
-    let edges_namespace = format!("{}-edges", settings.namespace);
+    let edges_namespace = format!("{namespace}-edges");
     let joined = Arc::new(JoinedNodes::default());
     let node_names = Arc::new(NodeNames::new(api.clone(), joined.clone()));
-    let limits = if settings.autonomy { Limits::Lifted } else { Limits::PutBack };
+    let limits = if flags.autonomy { Limits::Lifted } else { Limits::PutBack };
     controllers::spawn(&mut tasks, node_names.clone());
     let names = node_names.clone();
     let labels =
@@ -77,9 +67,9 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     let observers: Vec<Arc<dyn Observer>> = vec![members.clone(), unready, low_on_disk, joined];
     tasks.spawn("EdgeNodes", (client.clone(), observers), |(client, all)| watch::follow(client, all).boxed());
 
-    let replicas = enlist(&api, &settings).await?;
+    let replicas = enlist(&api, &namespace, tunnel_settings.as_ref()).await?;
     tasks.spawn("replicas", replicas.clone(), |it| it.run().boxed());
-    let reporter = Reporter::new(client.clone(), members.clone(), replicas.name.clone());
+    let reporter = Arc::new(Reporter::new(client.clone(), members.clone(), replicas.name.clone()));
     tasks.spawn("statuses", reporter.clone(), |it| it.run().boxed());
     let arrivals = Arc::new(Arrivals::new(members.clone(), replicas.clone(), reporter.clone()));
     tasks.spawn("arrivals", arrivals.clone(), |it| it.run().boxed());
@@ -90,23 +80,22 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
     tasks.spawn("discovery", (api.clone(), publish), |(api, publish)| discovery::follow(api, publish).boxed());
 
     let mut tunnel = None;
-    if let Some(of_tunnel) = settings.tunnel {
-        let cluster = (api.clone(), &*settings.namespace);
+    if let Some(of_tunnel) = tunnel_settings {
+        let cluster = (api.clone(), &*namespace);
         let (built, listener) =
             Tunnel::build(of_tunnel, cluster, &ca, (members.clone(), replicas.clone()), metrics.clone()).await?;
         tunnel = Some(built.clone());
         tasks.spawn("tunnel", (built, listener), |(tunnel, listener)| tunnel.run(listener).boxed());
     }
 
-    let access =
-        Access::new(api.clone(), &edges_namespace, settings.shared_reviews, Recheck(settings.recheck_interval));
+    let access = Access::new(api.clone(), &edges_namespace, flags.shared_reviews, Recheck(flags.recheck_interval));
     let hub = Hub {
         tls: Arc::new(tls::hub_config(&ca)?).into(),
         tunnel_address: tunnel.as_ref().map(|tunnel| tunnel.address),
         edges_namespace,
         controller: Arc::new(Controller::new(api.clone(), access, metrics.clone())),
-        recheck_interval: settings.recheck_interval,
-        dns_domain: settings.dns_domain,
+        recheck_interval: flags.recheck_interval,
+        dns_domain: flags.dns_domain,
         api,
         members,
         node_names,
@@ -126,9 +115,9 @@ pub async fn run(config: kube::Config, settings: Settings) -> anyhow::Result<()>
 }
 
 /// Once it resolves, the other replicas can find this one. So it comes before any edge is let in.
-async fn enlist(api: &ApiServer, settings: &Settings) -> anyhow::Result<Arc<Replicas>> {
-    let address = settings.tunnel.as_ref().map(|tunnel| tunnel.replica_address);
-    let replicas = Replicas::new(api, &settings.namespace, address)?;
+async fn enlist(api: &ApiServer, namespace: &str, tunnel: Option<&tunnel::Settings>) -> anyhow::Result<Arc<Replicas>> {
+    let address = tunnel.map(|tunnel| tunnel.replica_address);
+    let replicas = Replicas::new(api, namespace, address)?;
     let renewed = replicas.renew().await.context("cannot write this replica's Lease; is the chart up to date?");
     // Without a tunnel, only the link that statuses show depends on it.
     if address.is_some() {

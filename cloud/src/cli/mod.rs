@@ -3,6 +3,7 @@
 mod cluster;
 mod hub_address;
 mod token;
+
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -15,7 +16,7 @@ use holdfast_common::process::{self, Logging, Shell, address, name};
 use self::cluster::Cluster;
 use self::token::Token;
 use crate::authz::Sharing;
-use crate::run::{Settings, run};
+use crate::run::run;
 use crate::streams::tunnel;
 
 const EXAMPLES: &str = "Examples:
@@ -43,35 +44,35 @@ enum Command {
 }
 
 #[derive(Args)]
-struct Run {
+pub(crate) struct Run {
     #[command(flatten)]
-    cluster: Cluster,
+    pub cluster: Cluster,
     /// Where edges connect
     #[arg(long, env = "HOLDFAST_LISTEN", default_value = "0.0.0.0:10000", value_parser = address, value_name = "ADDR")]
-    listen: SocketAddr,
+    pub listen: SocketAddr,
     /// Where /healthz, /readyz and /metrics are served
     #[arg(long, env = "HOLDFAST_ADMIN_LISTEN", default_value = "127.0.0.1:10001", value_parser = address, value_name = "ADDR")]
-    admin_listen: SocketAddr,
+    pub admin_listen: SocketAddr,
     /// How often the access of connected edges is checked again; from 1s to 10m
     #[arg(long, env = "HOLDFAST_RECHECK_INTERVAL", default_value = "9m", value_parser = recheck_interval, value_name = "TIME")]
-    recheck_interval: Duration,
+    pub recheck_interval: Duration,
     /// When one access review may answer for many edges or scopes
     #[arg(long, env = "HOLDFAST_SHARED_REVIEWS", default_value = "auto", value_name = "WHEN")]
-    shared_reviews: Sharing,
+    pub shared_reviews: Sharing,
     /// Keep the pods of edges' nodes from being evicted while their link is down
     #[arg(long, env = "HOLDFAST_AUTONOMY")]
-    autonomy: bool,
+    pub autonomy: bool,
     /// The domain that CoreDNS serves on edges' nodes, for `holdfast-edge join`; without it they have no DNS
     #[arg(long, env = "HOLDFAST_DNS_DOMAIN", value_parser = name, value_name = "NAME")]
-    dns_domain: Option<String>,
+    pub dns_domain: Option<String>,
     #[command(flatten)]
-    tunnel: Tunnel,
+    pub tunnel: Tunnel,
     #[command(flatten)]
     logging: Logging,
 }
 
 #[derive(Args)]
-struct Tunnel {
+pub(crate) struct Tunnel {
     /// Where the apiserver and scrapers reach the kubelets of edges. Without it there is no tunnel
     #[arg(long, env = "HOLDFAST_TUNNEL_LISTEN", value_parser = address, value_name = "ADDR")]
     tunnel_listen: Option<SocketAddr>,
@@ -86,23 +87,8 @@ struct Tunnel {
     replica_ip: Option<IpAddr>,
 }
 
-impl Run {
-    fn settings(self) -> Settings {
-        Settings {
-            namespace: self.cluster.namespace,
-            listen: self.listen,
-            admin_listen: self.admin_listen,
-            recheck_interval: self.recheck_interval,
-            shared_reviews: self.shared_reviews,
-            autonomy: self.autonomy,
-            dns_domain: self.dns_domain,
-            tunnel: self.tunnel.settings(),
-        }
-    }
-}
-
 impl Tunnel {
-    fn settings(self) -> Option<tunnel::Settings> {
+    pub fn settings(self) -> Option<tunnel::Settings> {
         let listen = self.tunnel_listen?;
         let replica_address = SocketAddr::new(self.replica_ip.unwrap_or(listen.ip()), listen.port());
         Some(tunnel::Settings {
@@ -134,7 +120,7 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
         match cli.command {
             Command::Run(flags) => {
                 flags.logging.init();
-                run(flags.cluster.config().await?, flags.settings()).await?;
+                run(flags.cluster.config().await?, flags).await?;
             }
             Command::Token(command) => {
                 let done = tokio::time::timeout(Duration::from_secs(30), command.execute());

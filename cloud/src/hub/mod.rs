@@ -45,7 +45,7 @@ pub(crate) struct Hub {
     pub api: ApiServer,
     pub members: Arc<Members>,
     pub node_names: Arc<NodeNames>,
-    pub reporter: Reporter,
+    pub reporter: Arc<Reporter>,
     pub arrivals: Arc<Arrivals>,
     pub backlog: Backlog,
     pub controller: Arc<Controller>,
@@ -196,6 +196,6 @@ impl Hub {
         if seat.occupant.key.kubelet {
             self.node_names.settle(&seat.name).await;
         }
-        Ok(Opening::Session(Box::new(Session::new(self.clone(), seat, sender.clone(), &hello, protocol))))
+        Ok(Opening::Session(Box::new(Session::new(self.clone(), seat, &hello, protocol))))
     }
 }

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use holdfast_common::connection::{self, Event, Sender};
+use holdfast_common::connection::{self, Event};
 use holdfast_proto::wire::{Body, Capability, Frame, Hello, Reason, Refusal, Welcome};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
@@ -30,7 +30,6 @@ const SILENCE: Duration = Duration::from_secs(75);
 
 pub struct Session {
     hub: Arc<Hub>,
-    sender: Sender,
     seat: Seat,
     applicant: Arc<Applicant>,
     protocol: u32,
@@ -49,14 +48,13 @@ impl Session {
         tracing::info_span!("edge", name = self.seat.name)
     }
 
-    pub fn new(hub: Arc<Hub>, seat: Seat, sender: Sender, hello: &Hello, protocol: u32) -> Self {
+    pub fn new(hub: Arc<Hub>, seat: Seat, hello: &Hello, protocol: u32) -> Self {
         let identity = Identity::new(&hub.edges_namespace, &seat.name, seat.occupant.key.kubelet);
-        sender.expect_remnants(&hello.remnants);
+        seat.occupant.sender.expect_remnants(&hello.remnants);
         let applicant = Applicant::new(hub.controller.clone(), identity, !hello.remnants.is_empty());
         let _counted = Counted::new(hub.metrics.connections.clone());
         Self {
             hub,
-            sender,
             seat,
             applicant: Arc::new(applicant),
             protocol,
@@ -76,7 +74,7 @@ impl Session {
             tunnel_address: self.hub.tunnel_address.map(|it| it.to_string()).unwrap_or_default(),
             recheck_seconds: self.hub.recheck_interval.as_secs() as u32,
         };
-        self.sender.post(0, Body::Welcome(welcome));
+        self.seat.occupant.sender.post(0, Body::Welcome(welcome));
         self.seat.occupant.note_welcome();
         let (fresh, is_fresh) = watch::channel(false);
         let mut router = Router::new(self.hub.clone(), self.applicant.clone(), is_fresh);
@@ -87,7 +85,7 @@ impl Session {
             never = self.keep_readiness_shown() => match never {},
             error = self.send_discovery(self.hub.discovery.clone(), fresh) => Err(error),
         };
-        self.sender.abandon_streams();
+        self.seat.occupant.sender.abandon_streams();
         if let Some(refusal) = end.as_ref().ok().filter(|refusal| refusal.reason() == Reason::Duplicate) {
             self.hub.report_duplicate(&self.seat.name, refusal);
         }
@@ -165,7 +163,7 @@ impl Session {
                 }
                 () = router.reap() => {}
                 _ = recheck.tick() => {
-                    self.sender.gather();
+                    self.seat.occupant.sender.gather();
                     self.applicant.recheck.send_replace(());
                     self.hub.forget_duplicate(&self.seat.name);
                     if Instant::now() > readiness_due {
@@ -185,7 +183,7 @@ impl Session {
             if let Some(current) = current {
                 let held = sent.as_ref().map_or(self.discovery_digest, |sent| sent.digest);
                 let update = Body::Discovery(current.update(held, sent.as_deref()));
-                if let Err(error) = Box::pin(self.sender.send(0, update)).await {
+                if let Err(error) = Box::pin(self.seat.occupant.sender.send(0, update)).await {
                     return error;
                 }
                 sent = Some(current);

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Context;
+use holdfast_common::process::one_line;
 use holdfast_common::tls::Authority;
 use holdfast_proto::sync::digest::sha256_hex;
 use holdfast_proto::token::JoinToken;
@@ -133,14 +134,22 @@ pub struct Condition {
     pub last_update_time: Option<Time>,
 }
 
+impl Condition {
+    /// Makes a condition without a time. Its message is cut to 1,000 bytes, and put on one line.
+    pub fn new(kind: &str, (status, reason): (&str, &str), message: &str) -> Self {
+        let message = one_line(&message[..message.floor_char_boundary(1000)]);
+        Self { r#type: kind.into(), status: status.into(), reason: reason.into(), message, last_update_time: None }
+    }
+}
+
 /// Gives the time of `ago` before now. It is cut to the second, as it will be stored, so that it compares the same then.
 pub fn time_ago(ago: Duration) -> Time {
     Time(Timestamp::from_second((Timestamp::now() - ago).as_second()).unwrap_or_default())
 }
 
 /// A time in the future has no age.
-fn age(time: &Option<Time>, now: Timestamp) -> Option<Duration> {
-    Some(now.duration_since(time.as_ref()?.0).try_into().unwrap_or_default())
+fn age(time: &Option<Time>) -> Option<Duration> {
+    Some(Timestamp::now().duration_since(time.as_ref()?.0).try_into().unwrap_or_default())
 }
 
 impl Status {
@@ -148,13 +157,13 @@ impl Status {
         self.connected_at.is_some() && self.disconnected_at <= self.connected_at
     }
 
-    pub fn claim_age(&self, now: Timestamp) -> Option<Duration> {
-        age(&self.claimed_at, now)
+    pub fn claim_age(&self) -> Option<Duration> {
+        age(&self.claimed_at)
     }
 
     /// Since the condition `Duplicate` was last written, if it is true.
-    pub fn duplicate_age(&self, now: Timestamp) -> Option<Duration> {
-        age(&self.conditions.iter().find(|it| it.r#type == DUPLICATE && it.status == "True")?.last_update_time, now)
+    pub fn duplicate_age(&self) -> Option<Duration> {
+        age(&self.conditions.iter().find(|it| it.r#type == DUPLICATE && it.status == "True")?.last_update_time)
     }
 }
 

@@ -45,7 +45,7 @@ impl Unwritten {
 pub struct Arrivals {
     members: Arc<Members>,
     replicas: Arc<Replicas>,
-    reporter: Reporter,
+    reporter: Arc<Reporter>,
     /// Statuses go to the reporter under this lock, so that none overtakes the end of its connection.
     unwritten: Mutex<Unwritten>,
 }
@@ -57,7 +57,7 @@ fn stands_for(stored: &Status, connection: &Status) -> bool {
 }
 
 impl Arrivals {
-    pub fn new(members: Arc<Members>, replicas: Arc<Replicas>, reporter: Reporter) -> Self {
+    pub fn new(members: Arc<Members>, replicas: Arc<Replicas>, reporter: Arc<Reporter>) -> Self {
         Self { members, replicas, reporter, unwritten: Mutex::default() }
     }
 

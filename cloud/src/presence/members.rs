@@ -30,14 +30,20 @@ const CLAIM_LASTS: Duration = Duration::from_secs(600);
 /// What the cache has of an `EdgeNode`.
 struct Member {
     key: Option<Key>,
-    status: Status,
-    version: Option<String>,
+    stored: Stored,
 }
 
 /// A status, with the `resourceVersion` of its `EdgeNode`.
+#[derive(Clone)]
 pub struct Stored {
     pub status: Status,
     pub version: Option<String>,
+}
+
+impl From<&EdgeNode> for Stored {
+    fn from(node: &EdgeNode) -> Self {
+        Self { status: node.status.clone().unwrap_or_default(), version: node.metadata.resource_version.clone() }
+    }
 }
 
 pub struct Members {
@@ -76,14 +82,12 @@ impl Members {
 
     /// Since the condition `Duplicate` was last written, if it is true.
     pub fn duplicate_age(&self, name: &str) -> Option<Duration> {
-        self.cached.lock().get(name)?.status.duplicate_age(Timestamp::now())
+        self.cached.lock().get(name)?.stored.status.duplicate_age()
     }
 
     /// `None` until the cache has seen the edge join.
     pub fn stored(&self, name: &str) -> Option<Stored> {
-        let cached = self.cached.lock();
-        let Member { status, version, .. } = cached.get(name).filter(|it| it.key.is_some())?;
-        Some(Stored { status: status.clone(), version: version.clone() })
+        self.cached.lock().get(name).filter(|it| it.key.is_some()).map(|it| it.stored.clone())
     }
 
     /// The edges that have a connection at this replica.
@@ -109,7 +113,7 @@ impl Members {
     /// `None` unless an edge has joined as that node.
     pub fn status_of_node(&self, name: &str) -> Option<Status> {
         let cached = self.cached.lock();
-        cached.get(name).filter(|it| it.key.as_ref().is_some_and(|key| key.kubelet)).map(|it| it.status.clone())
+        cached.get(name).filter(|it| it.key.as_ref().is_some_and(|key| key.kubelet)).map(|it| it.stored.status.clone())
     }
 
     /// The connections at this replica of the edge that has joined as that node.
@@ -122,7 +126,7 @@ impl Members {
         match self.seats.occupants(name).into_iter().find(|it| it.key == *key) {
             Some(occupant) => occupant.answers().await,
             None => {
-                let claim_age = self.cached.lock().get(name).and_then(|it| it.status.claim_age(Timestamp::now()));
+                let claim_age = self.cached.lock().get(name).and_then(|it| it.stored.status.claim_age());
                 claim_age.is_some_and(|age| age < CLAIM_LASTS)
             }
         }
@@ -220,7 +224,7 @@ impl Members {
     /// The edges that have ever connected.
     pub fn names(&self) -> Vec<String> {
         let cached = self.cached.lock();
-        cached.iter().filter(|(_, it)| it.status.connected_at.is_some()).map(|(name, _)| name.clone()).collect()
+        cached.iter().filter(|(_, it)| it.stored.status.connected_at.is_some()).map(|(name, _)| name.clone()).collect()
     }
 
     /// The connections of the edge at this replica, as a status names them.
@@ -232,11 +236,7 @@ impl Members {
 /// Keeps a cache of the keys, so that a fleet can reconnect without a read for each edge.
 impl Observer for Members {
     fn note(&self, name: &str, node: Option<&EdgeNode>) {
-        let member = node.map(|it| Member {
-            key: it.live_key().cloned(),
-            status: it.status.clone().unwrap_or_default(),
-            version: it.metadata.resource_version.clone(),
-        });
+        let member = node.map(|it| Member { key: it.live_key().cloned(), stored: it.into() });
         // Under the lock, so that an edge that is being admitted sees the change or is told of it.
         let mut cached = self.cached.lock();
         let key = node.and_then(EdgeNode::live_key);
@@ -244,7 +244,7 @@ impl Observer for Members {
             occupant.tell(News::Doubted);
         }
         if let Some((before, now)) = cached.get(name).zip(member.as_ref()) {
-            self.seats.note(name, &before.status, &now.status);
+            self.seats.note(name, &before.stored.status, &now.stored.status);
         }
         match member {
             Some(member) => cached.insert(name.into(), member),

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use holdfast_common::process::one_line;
 use holdfast_proto::wire::OfflineReadiness;
 use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
@@ -21,30 +20,24 @@ pub const PATIENCE: Duration = Duration::from_secs(20);
 /// However often an edge changes its mind.
 const PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_CHECK: Duration = Duration::from_secs(600);
-
-fn condition(kind: &str, (status, reason): (&str, &str), message: &str) -> Condition {
-    let message = one_line(&message[..message.floor_char_boundary(1000)]);
-    Condition { r#type: kind.into(), status: status.into(), reason: reason.into(), message, ..Condition::default() }
-}
-
 const NOT_REPORTED: (&str, &str) = ("Unknown", "NotReported");
 
 pub fn conditions(OfflineReadiness { is_ready, lacks, low_disk }: &OfflineReadiness) -> Vec<Condition> {
     let readiness = if *is_ready { ("True", "NothingMissing") } else { ("False", "PodsWouldNotStart") };
     let disk = match low_disk.as_deref() {
-        None => condition(LOW_DISK_SPACE, NOT_REPORTED, ""),
-        Some("") => condition(LOW_DISK_SPACE, ("False", "EnoughRoom"), ""),
+        None => Condition::new(LOW_DISK_SPACE, NOT_REPORTED, ""),
+        Some("") => Condition::new(LOW_DISK_SPACE, ("False", "EnoughRoom"), ""),
         Some(path) => {
-            condition(LOW_DISK_SPACE, ("True", "DiskFillingUp"), &format!("the disk of {path} is low on room"))
+            Condition::new(LOW_DISK_SPACE, ("True", "DiskFillingUp"), &format!("the disk of {path} is low on room"))
         }
     };
-    vec![condition(OFFLINE_READY, readiness, lacks), disk]
+    vec![Condition::new(OFFLINE_READY, readiness, lacks), disk]
 }
 
 /// For an edge that has had the conditions, and no longer says: it is no node any more, or runs an older release.
 pub fn unknown(stored: &Status) -> Vec<Condition> {
     let had = stored.conditions.iter().filter(|it| [OFFLINE_READY, LOW_DISK_SPACE].contains(&&*it.r#type));
-    had.map(|old| condition(&old.r#type, NOT_REPORTED, "")).collect()
+    had.map(|old| Condition::new(&old.r#type, NOT_REPORTED, "")).collect()
 }
 
 /// Most disks never fill, and their `EdgeNode`s are spared that condition.

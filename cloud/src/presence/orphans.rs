@@ -21,7 +21,7 @@ pub struct Orphans {
     pub nodes: Api<EdgeNode>,
     pub members: Arc<Members>,
     pub replicas: Arc<Replicas>,
-    pub reporter: Reporter,
+    pub reporter: Arc<Reporter>,
 }
 
 /// The link and `lastSeen` that a status should have, if it has others.

@@ -189,9 +189,9 @@ impl Replicas {
                 Ok(Event::Init) => listed = Known::default(),
                 Ok(Event::InitApply(lease)) => listed.add(&lease),
                 Ok(Event::InitDone) => {
-                    let (Known { alive, connection_lists, .. }, mut known) =
-                        (std::mem::take(&mut listed), self.known.lock());
-                    (known.alive, known.connection_lists) = (Some(alive.unwrap_or_default()), connection_lists);
+                    let mut known = self.known.lock();
+                    known.alive = Some(listed.alive.take().unwrap_or_default());
+                    known.connection_lists = std::mem::take(&mut listed.connection_lists);
                 }
                 Ok(Event::Apply(lease)) => self.known.lock().add(&lease),
                 Ok(Event::Delete(lease)) => {

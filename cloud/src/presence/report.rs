@@ -65,10 +65,7 @@ impl Pending {
     }
 }
 
-#[derive(Clone)]
-pub struct Reporter(Arc<Shared>);
-
-struct Shared {
+pub struct Reporter {
     nodes: Api<EdgeNode>,
     members: Arc<Members>,
     recorder: Recorder,
@@ -80,21 +77,14 @@ struct Shared {
 impl Reporter {
     pub fn new(client: Client, members: Arc<Members>, replica: String) -> Self {
         let recorder = Recorder::new(client.clone(), "holdfast-cloud".into());
-        Self(Arc::new(Shared {
-            nodes: Api::all(client),
-            members,
-            recorder,
-            replica,
-            pending: Mutex::default(),
-            work: Notify::new(),
-        }))
+        Self { nodes: Api::all(client), members, recorder, replica, pending: Mutex::default(), work: Notify::new() }
     }
 
     /// Writes what has been reported, for ever.
     pub async fn run(&self) {
         loop {
             self.write_all().await;
-            self.0.work.notified().await;
+            self.work.notified().await;
         }
     }
 
@@ -103,7 +93,7 @@ impl Reporter {
         let agent_version: String = one_line(agent_version).chars().take(64).collect();
         tracing::info!(edge, version = agent_version, "an edge has connected");
         let up = Status { connected_at: now(), link: Some(Link::Up), last_seen: SEEN_NOW.into(), ..Status::default() };
-        Status { replica: self.0.replica.clone(), agent_version, connection: connection.into(), ..up }
+        Status { replica: self.replica.clone(), agent_version, connection: connection.into(), ..up }
     }
 
     /// Reports the end of a `connection` that [`Reporter::connected`] gave, on which the edge was `last_heard` then.
@@ -114,7 +104,7 @@ impl Reporter {
     }
 
     pub fn has_room_for_farewell(&self) -> bool {
-        self.0.pending.lock().order.len() < FAREWELLS
+        self.pending.lock().order.len() < FAREWELLS
     }
 
     /// The connection is alive although the status shows a later one.
@@ -124,16 +114,11 @@ impl Reporter {
 
     /// With what the second device is told, or `None` once there is none any more.
     pub fn duplicate(&self, edge: &str, message: Option<&str>) {
-        let (status, reason) = if message.is_some() { ("True", "SameKeyOnTwoDevices") } else { ("False", "OneDevice") };
-        let condition = Condition {
-            r#type: DUPLICATE.into(),
-            status: status.into(),
-            reason: reason.into(),
-            message: message.unwrap_or_default().into(),
-            last_update_time: now(),
-        };
-        self.0.pending.lock().duplicates.insert(edge.into(), condition);
-        self.0.work.notify_one();
+        let state = if message.is_some() { ("True", "SameKeyOnTwoDevices") } else { ("False", "OneDevice") };
+        let mut condition = Condition::new(DUPLICATE, state, message.unwrap_or_default());
+        condition.last_update_time = now();
+        self.pending.lock().duplicates.insert(edge.into(), condition);
+        self.work.notify_one();
         if let Some(message) = message {
             self.note(edge, DUPLICATE, message);
         }
@@ -142,13 +127,13 @@ impl Reporter {
     /// `conditions` are all that the `EdgeNode` does not show yet, and take the place of those that still wait.
     pub fn readiness(&self, edge: &str, mut conditions: Vec<Condition>) {
         conditions.iter_mut().for_each(|condition| condition.last_update_time = now());
-        let readiness = &mut self.0.pending.lock().readiness;
+        let readiness = &mut self.pending.lock().readiness;
         if conditions.is_empty() {
             readiness.remove(edge);
         } else {
             readiness.insert(edge.into(), conditions);
         }
-        self.0.work.notify_one();
+        self.work.notify_one();
     }
 
     pub fn refused(&self, edge: &str, refusal: &Refusal) {
@@ -160,23 +145,23 @@ impl Reporter {
     }
 
     pub fn has_status_for(&self, edge: &str) -> bool {
-        self.0.pending.lock().statuses.contains_key(edge)
+        self.pending.lock().statuses.contains_key(edge)
     }
 
     pub fn set(&self, edge: &str, mut status: Status) {
-        let mut pending = self.0.pending.lock();
+        let mut pending = self.pending.lock();
         match pending.statuses.remove(edge) {
             Some(older) => status.disconnected_at = status.disconnected_at.or(older.disconnected_at),
             None => pending.order.push_back(edge.into()),
         }
         pending.statuses.insert(edge.into(), status);
-        self.0.work.notify_one();
+        self.work.notify_one();
     }
 
     fn note(&self, edge: &str, reason: &'static str, text: &str) {
         let text = one_line(text);
         let text = text[..text.floor_char_boundary(1000)].to_owned();
-        let mut pending = self.0.pending.lock();
+        let mut pending = self.pending.lock();
         if pending.period_start.is_none_or(|start| start.elapsed() > EVENT_PERIOD) {
             (pending.period_start, pending.noted) = (Some(Instant::now()), HashMap::new());
         }
@@ -188,12 +173,12 @@ impl Reporter {
             tracing::warn!(edge, reason = text, "{reason}");
             noted.push(text.clone());
             pending.notes.push_back(Note { edge: edge.into(), reason, text });
-            self.0.work.notify_one();
+            self.work.notify_one();
         }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.0.pending.lock().order.is_empty()
+        self.pending.lock().order.is_empty()
     }
 
     /// Writes what there is time for before the process ends.
@@ -209,20 +194,20 @@ impl Reporter {
 
     /// Gives how long to wait before the next, unless there was nothing to write.
     async fn write_one(&self) -> Option<Duration> {
-        let note = self.0.pending.lock().notes.pop_front();
+        let note = self.pending.lock().notes.pop_front();
         if let Some(note) = note {
             // The log has it too, and a rejection that lasts is noted again.
             let _ = timeout(TIMEOUT, self.write_note(note)).await;
             return Some(WRITE_PAUSE);
         }
-        let condition = self.0.pending.lock().next_condition();
+        let condition = self.pending.lock().next_condition();
         if let Some((edge, condition)) = condition {
             // If this fails, the cache shows so and it is asked for again.
             let _ = timeout(TIMEOUT, self.write_condition(&edge, condition)).await;
             return Some(WRITE_PAUSE);
         }
         let (edge, status) = {
-            let mut pending = self.0.pending.lock();
+            let mut pending = self.pending.lock();
             let edge = pending.order.pop_front()?;
             pending.statuses.remove_entry(&edge)?
         };
@@ -242,19 +227,18 @@ impl Reporter {
         let params = PatchParams::apply(&format!("holdfast-cloud-{}", condition.r#type)).force();
         let status = json!({ "conditions": [condition] });
         let node = json!({ "apiVersion": EdgeNode::api_version(&()), "kind": EdgeNode::kind(&()), "status": status });
-        self.0.nodes.patch_status(edge, &params, &Patch::Apply(node)).await
+        self.nodes.patch_status(edge, &params, &Patch::Apply(node)).await
     }
 
     async fn write_status(&self, edge: &str, status: &Status) -> kube::Result<()> {
-        if let Some(cached) = self.0.members.stored(edge) {
+        if let Some(cached) = self.members.stored(edge) {
             match self.write_over(cached, edge, status).await {
                 Err(kube::Error::Api(refusal)) if refusal.code == 409 => {}
                 done => return done,
             }
         }
-        let EdgeNode { metadata, status: stored, .. } = self.0.nodes.get(edge).await?;
-        self.write_over(Stored { status: stored.unwrap_or_default(), version: metadata.resource_version }, edge, status)
-            .await
+        let node = self.nodes.get(edge).await?;
+        self.write_over(Stored::from(&node), edge, status).await
     }
 
     /// It fails with 409 unless that is still what is stored.
@@ -279,19 +263,19 @@ impl Reporter {
             // That is of another connection.
             patch["status"]["disconnectedAt"] = json!(null);
         }
-        self.0.nodes.patch_status(edge, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
+        self.nodes.patch_status(edge, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
     }
 
     async fn write_note(&self, Note { edge, reason, text }: Note) -> kube::Result<()> {
         if !holdfast_proto::api::labels::is_subdomain(&edge) {
             return Ok(());
         }
-        let about = self.0.nodes.get(&edge).await?.object_ref(&());
+        let about = self.nodes.get(&edge).await?.object_ref(&());
         // The recorder takes Events with the same action for repeats of one.
         let action = format!("Read-{:x}", holdfast_proto::sync::digest::hash(text.as_bytes()));
         let event =
             Event { type_: EventType::Warning, reason: reason.into(), note: Some(text), action, secondary: None };
-        self.0.recorder.publish(&event, &about).await
+        self.recorder.publish(&event, &about).await
     }
 }
 
