@@ -1,7 +1,7 @@
 //! containerd's CNI configuration: the one that `join` writes, and what others are like.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use ipnet::IpNet;
 use serde_json::{Value, json};
@@ -38,11 +38,8 @@ impl Network {
     /// In the order in which containerd reads them. It uses the first.
     pub fn all(settings: &Settings) -> impl Iterator<Item = Self> {
         let is_config = |path: &PathBuf| system::has_extension(path, &["conf", "conflist", "json"]);
-        system::entries(&settings.network_directory).into_iter().filter(is_config).map(|path| Self::read(&path))
-    }
-
-    fn read(path: &Path) -> Self {
-        Self { path: path.into(), config: serde_json::from_str(&system::read(path)).unwrap_or_default() }
+        let read = |path| Self { config: serde_json::from_str(&system::read(&path)).unwrap_or_default(), path };
+        system::entries(&settings.network_directory).into_iter().filter(is_config).map(read)
     }
 
     pub fn is_ours(&self) -> bool {

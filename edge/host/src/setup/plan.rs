@@ -9,7 +9,6 @@ use holdfast_agent::link::Address;
 use holdfast_agent::node;
 use holdfast_proto::api::labels::{is_subdomain, parse_label};
 use holdfast_proto::wire::PreflightResult;
-use serde_json::Value;
 
 use super::containerd_config;
 use super::device::Device;
@@ -75,10 +74,6 @@ pub struct Network {
 
 fn commented(path: impl Into<PathBuf>, text: &str) -> File {
     File { path: path.into(), content: format!("{HEADER}\n{}\n", text.trim_end()), mode: 0o644 }
-}
-
-fn json_file(path: impl Into<PathBuf>, value: &Value) -> File {
-    File { path: path.into(), content: format!("{value:#}\n"), mode: 0o644 }
 }
 
 fn drop_in(unit: &str, service: &str) -> File {
@@ -176,7 +171,7 @@ impl Plan {
             labels.join(","),
         );
         self.files.extend([
-            json_file(KUBELET_CONFIG, &config),
+            File { path: KUBELET_CONFIG.into(), content: format!("{config:#}\n"), mode: 0o644 },
             commented(KUBECONFIG, &node::kubeconfig(DATA_DIR.as_ref(), TLS_LISTEN)?),
             commented(format!("/etc/systemd/system/{KUBELET_UNIT}"), KUBELET_UNIT_TEXT),
             drop_in(KUBELET_UNIT, &service),

@@ -1,7 +1,5 @@
 //! Builds the parts of `holdfast-edge run` and runs them until SIGTERM.
 
-use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,31 +13,20 @@ use holdfast_replica::input::Command;
 use holdfast_replica::store::{self, Store};
 use sd_notify::NotifyState;
 
+use self::flags::Settings;
 use crate::api::{self, Feature, Metaserver};
 use crate::authz::{Authorizer, PermitRefresher};
 use crate::controller;
 use crate::data_dir::DataDir;
-use crate::features::leases::Declared;
 use crate::features::{self, Context};
-use crate::link::{Address, Dialer, Link, Membership, TokenSource};
+use crate::link::{Dialer, Link, Membership};
 use crate::metrics::Metrics;
 use crate::node::{self, Node};
-use crate::pin::{Pin, PinController, Pinned};
+use crate::pin::{PinController, Pinned};
 use crate::serve::server::Server;
 use crate::serve::upstream::Upstream;
 
-pub struct Settings {
-    pub cloud: Address,
-    pub node_name: String,
-    pub token: Option<TokenSource>,
-    pub data_dir: PathBuf,
-    pub listen: SocketAddr,
-    pub tls_listen: Option<SocketAddr>,
-    /// They count only with `tls_listen`.
-    pub node: node::Settings,
-    pub pins: Vec<Pin>,
-    pub local_leases: Vec<Declared>,
-}
+pub mod flags;
 
 /// All that an edge has from the cluster, and erases when it is revoked.
 #[derive(Clone)]
@@ -63,13 +50,14 @@ impl Erasure {
 }
 
 pub async fn run(settings: Settings) -> anyhow::Result<()> {
+    let node_settings = settings.node();
     let terminated = process::termination()?;
-    let data = DataDir::create(&settings.data_dir)?;
+    let data = DataDir::create(&settings.data.data_dir)?;
     let _lock = data.lock()?;
-    let listener = process::listen(settings.listen, "--listen")?;
+    let listener = process::listen(settings.listen.listen, "--listen")?;
     let tls_listener = settings.tls_listen.map(|address| process::listen(address, "--tls-listen")).transpose()?;
     data.erase_unfinished();
-    let membership = match Membership::load(data.clone(), settings.node_name.clone(), settings.token) {
+    let membership = match Membership::load(data.clone(), settings.node_name.clone(), settings.token.0) {
         Err(error) if !Membership::was_revoked(&data) => return Err(error),
         // One that is revoked erases what it has first, even if it then cannot start.
         loaded => loaded,
@@ -85,7 +73,8 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let mut tasks = Tasks::default();
     let authorizer = Authorizer::open(&data, upstream.clone())?;
     let context = Context { data: &data, authorizer: &authorizer, tasks: &mut tasks, metrics: &mut metrics.registry };
-    let mut features = features::start(context, settings.local_leases)?;
+    let local_leases = settings.local_lease.into_iter().flat_map(|list| list.0).collect();
+    let mut features = features::start(context, local_leases)?;
     let leftovers: Arc<dyn Feature> = Arc::new(node::Leftovers(data.clone()));
     let erasure_of =
         |features| Erasure { data: data.clone(), replica: replica.clone(), authorizer: authorizer.clone(), features };
@@ -100,7 +89,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let mut secure = None;
     if let Some(listener) = tls_listener {
         let address = listener.local_addr()?;
-        let node = Node::build(&settings.node_name, address, &settings.node, &authorizer, &data, &mut tasks).await?;
+        let node = Node::build(&settings.node_name, address, &node_settings, &authorizer, &data, &mut tasks).await?;
         features.extend(node.features);
         extension = Some(node.extension);
         tunnels = Some(node.tunnels);
@@ -108,7 +97,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     } else {
         features.push(leftovers);
     }
-    if extension.is_none() || !settings.node.has_local_view {
+    if extension.is_none() || !node_settings.has_local_view {
         replica.carry_out(Command::Derive(None)).await;
     }
     let erasure = erasure_of(features.clone());
@@ -116,7 +105,8 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let mut dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone(), eraser);
     dialer.tunnels = tunnels;
 
-    let pins: Vec<_> = settings.pins.into_iter().map(|pin| Arc::new(Pinned::new(pin, &replica.catalog()))).collect();
+    let pins = settings.pin.into_iter().flat_map(|list| list.0);
+    let pins: Vec<_> = pins.map(|pin| Arc::new(Pinned::new(pin, &replica.catalog()))).collect();
     let permit_users = features.iter().filter_map(|feature| feature.clone().as_permit_user()).collect();
     let permits = PermitRefresher::start(authorizer, permit_users, &mut tasks);
     let server = Server::new(upstream, extension);
