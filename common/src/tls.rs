@@ -6,6 +6,7 @@ use std::time::Duration;
 use holdfast_proto::sync::digest::{sha256, sha256_hex};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::{CryptoProvider, ring, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
@@ -120,7 +121,7 @@ pub fn edge_config(key: &KeyPair, ca_hash: [u8; 32]) -> anyhow::Result<ClientCon
 
 /// The part that both verifiers share: the peer must hold the key of its certificate.
 macro_rules! verify_signatures {
-    ($provider:tt) => {
+    () => {
         /// The link never gets here, but a kubelet or a scraper may.
         fn verify_tls12_signature(
             &self,
@@ -128,7 +129,7 @@ macro_rules! verify_signatures {
             certificate: &CertificateDer<'_>,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            verify_tls12_signature(message, certificate, signature, &self.$provider.signature_verification_algorithms)
+            verify_tls12_signature(message, certificate, signature, &self.provider.signature_verification_algorithms)
         }
 
         fn verify_tls13_signature(
@@ -137,11 +138,11 @@ macro_rules! verify_signatures {
             certificate: &CertificateDer<'_>,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            verify_tls13_signature(message, certificate, signature, &self.$provider.signature_verification_algorithms)
+            verify_tls13_signature(message, certificate, signature, &self.provider.signature_verification_algorithms)
         }
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-            self.$provider.signature_verification_algorithms.supported_schemes()
+            self.provider.signature_verification_algorithms.supported_schemes()
         }
     };
 }
@@ -165,17 +166,11 @@ impl ServerCertVerifier for PinnedCa {
         let mut roots = RootCertStore::empty();
         roots.add(ca.clone())?;
         let algorithms = self.provider.signature_verification_algorithms.all;
-        rustls::client::verify_server_cert_signed_by_trust_anchor(
-            &leaf.try_into()?,
-            &roots,
-            &[],
-            ANY_TIME,
-            algorithms,
-        )?;
+        verify_server_cert_signed_by_trust_anchor(&leaf.try_into()?, &roots, &[], ANY_TIME, algorithms)?;
         Ok(ServerCertVerified::assertion())
     }
 
-    verify_signatures!(provider);
+    verify_signatures!();
 }
 
 #[derive(Debug)]
@@ -196,7 +191,7 @@ impl ServerCertVerifier for AnyKey {
         Ok(ServerCertVerified::assertion())
     }
 
-    verify_signatures!(provider);
+    verify_signatures!();
 }
 
 impl ClientCertVerifier for AnyKey {
@@ -216,5 +211,5 @@ impl ClientCertVerifier for AnyKey {
         Ok(ClientCertVerified::assertion())
     }
 
-    verify_signatures!(provider);
+    verify_signatures!();
 }

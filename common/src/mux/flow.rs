@@ -1,7 +1,7 @@
 //! Credit: a side sends only what the other has room for.
 
 use bytes::BytesMut;
-use holdfast_proto::wire::{Data, FEED_WINDOW, MAX_DATA, REPLY_WINDOW};
+use holdfast_proto::wire::{Data, FEED_WINDOW, Failure, MAX_DATA, REPLY_WINDOW};
 
 /// One direction of a stream's Data, at the end that sends.
 pub enum Outbound {
@@ -31,9 +31,6 @@ impl Outbound {
     }
 }
 
-/// The peer has sent more than it had credit for.
-pub struct Overrun;
-
 /// The same, at the end that receives. What is unread, what is owed and the peer's credit add up to the window.
 #[derive(Default)]
 pub struct Inbound {
@@ -57,12 +54,12 @@ impl Inbound {
         self.unread.len()
     }
 
-    pub fn receive(&mut self, Data { bytes, last }: Data) -> Result<(), Overrun> {
+    pub fn receive(&mut self, Data { bytes, last }: Data) -> Result<(), Failure> {
         if self.is_closed {
             return Ok(());
         }
         if self.unread.len() + self.owed + bytes.len() > REPLY_WINDOW {
-            return Err(Overrun);
+            return Err(Failure::limit("more was sent than the stream had credit for"));
         }
         self.unread.extend_from_slice(&bytes);
         self.is_closed = last;

@@ -73,10 +73,6 @@ impl Parcel {
             Content::Repeated(frame) => frame.body.as_ref().map_or(0, Body::encoded_len),
         }
     }
-
-    fn is_bulk(&self) -> bool {
-        self.priority == Priority::Bulk && self.size() > NEVER_BULK
-    }
 }
 
 /// Comes back with a frame's last byte.
@@ -159,7 +155,8 @@ impl<R> Lanes<R> {
     }
 
     fn take_turn(&mut self, (parcel, receipt): Waiting<R>) -> Result<(), Overflow> {
-        if parcel.is_bulk() {
+        let is_bulk = parcel.priority == Priority::Bulk && parcel.size() > NEVER_BULK;
+        if is_bulk {
             if self.bulk_turn.is_some() {
                 self.bulk.push_back((parcel, receipt));
                 return Ok(());
@@ -168,7 +165,6 @@ impl<R> Lanes<R> {
         }
         self.waiting -= 1;
         self.waiting_bytes -= parcel.size();
-        let is_bulk = parcel.is_bulk();
         let Parcel { stream, content, feed_weight, .. } = parcel;
         let left = Left { stream, feed_weight, receipt };
         match content {

@@ -93,7 +93,7 @@ impl<R> Mux<R> {
 
     fn admit(&mut self, stream: u64, role: Role, opening: Opening, bytes: usize) -> Result<StreamHandle, Failure> {
         let state = Stream::new(role, opening, self.usage.admit(role, &opening, bytes)?);
-        let news = state.holder();
+        let news = state.holder.clone();
         self.streams.insert(stream, Box::new(state));
         Ok(StreamHandle { stream, news })
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use holdfast_proto::wire::{Body, Data, Empty, Failure, Response};
 use tokio::sync::Notify;
 
-use super::flow::{Inbound, Outbound, Overrun};
+use super::flow::{Inbound, Outbound};
 use super::kind::{self, Directions, Opening, Role};
 use super::usage::{Share, Usage};
 
@@ -46,7 +46,7 @@ pub struct Stream {
     end: Option<End>,
     /// `None` once the opener has cancelled it, and may count on its place being free.
     share: Option<Share>,
-    holder: Arc<Notify>,
+    pub holder: Arc<Notify>,
 }
 
 fn data_in(body: &Body) -> Option<&Data> {
@@ -66,10 +66,6 @@ impl Stream {
         };
         let (messages, holder) = Default::default();
         Self { opening, role, outbound, inbound, messages, end: None, share: Some(share), holder }
-    }
-
-    pub fn holder(&self) -> Arc<Notify> {
-        self.holder.clone()
     }
 
     pub fn wake(&self) {
@@ -153,7 +149,7 @@ impl Stream {
     }
 
     fn receive_data(&mut self, data: Data) -> Result<(), Failure> {
-        self.inbound.receive(data).map_err(|Overrun| Failure::limit("more was sent than the stream had credit for"))?;
+        self.inbound.receive(data)?;
         self.finish_if_closed();
         Ok(())
     }

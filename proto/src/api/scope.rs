@@ -108,12 +108,11 @@ impl Scope {
     }
 
     fn collection_path(&self) -> String {
-        let Resource { plural, .. } = &self.resource;
+        let prefix = self.resource.prefix();
+        let plural = &self.resource.plural;
         match &self.namespace {
-            Some(namespace) => {
-                format!("{}/namespaces/{}/{plural}", self.resource.prefix(), utf8_percent_encode(namespace, SEGMENT))
-            }
-            None => format!("{}/{plural}", self.resource.prefix()),
+            Some(namespace) => format!("{prefix}/namespaces/{}/{plural}", utf8_percent_encode(namespace, SEGMENT)),
+            None => format!("{prefix}/{plural}"),
         }
     }
 
