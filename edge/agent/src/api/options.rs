@@ -179,36 +179,40 @@ pub fn scope(
 
 /// Collects what is wrong with the options, in the apiserver's words.
 #[derive(Default)]
-struct Causes(Vec<(&'static str, &'static str, String)>);
+struct Causes(Vec<FieldCause>);
 
 impl Causes {
     const MATCH: &str = "resourceVersionMatch";
 
-    fn forbid(&mut self, condition: bool, field: &'static str, why: &str) {
-        self.0.extend(condition.then(|| ("FieldValueForbidden", field, format!("Forbidden: {why}"))));
+    fn forbid(&mut self, condition: bool, field: &str, why: &str) {
+        self.0.extend(condition.then(|| cause("Forbidden", field, &format!("Forbidden: {why}"))));
+    }
+
+    fn forbid_match(&mut self, condition: bool, why: &str) {
+        self.forbid(condition, Self::MATCH, why);
     }
 
     fn allow_only(&mut self, value: &str, supported: &[&str]) {
         if !value.is_empty() && !supported.contains(&value) {
             let supported: Vec<_> = supported.iter().map(|it| format!("{it:?}")).collect();
             let message = format!("Unsupported value: {value:?}: supported values: {}", supported.join(", "));
-            self.0.push(("FieldValueNotSupported", Self::MATCH, message));
+            self.0.push(cause("NotSupported", Self::MATCH, &message));
         }
     }
 
     fn finish(self) -> Result<(), Status> {
-        let cause = |(reason, field, message): (&str, &str, String)| FieldCause {
-            reason: reason.into(),
-            message,
-            field: field.into(),
-        };
-        let causes: Vec<_> = self.0.into_iter().map(cause).collect();
-        if causes.is_empty() {
-            return Ok(());
-        }
-        let (group, kind) = ("meta.k8s.io".into(), "ListOptions".into());
-        Err(Status::invalid(Details { name: String::new(), group, kind, causes }))
+        if self.0.is_empty() { Ok(()) } else { Err(invalid_options("ListOptions", self.0)) }
     }
+}
+
+/// Says what is wrong with one option. `reason` is the apiserver's, without its prefix `FieldValue`.
+pub(super) fn cause(reason: &str, field: &str, message: &str) -> FieldCause {
+    FieldCause { reason: format!("FieldValue{reason}"), message: message.into(), field: field.into() }
+}
+
+/// Gives the 422 for options of a kind such as `ListOptions`.
+pub(super) fn invalid_options(kind: &str, causes: Vec<FieldCause>) -> Status {
+    Status::invalid(Details { name: String::new(), group: "meta.k8s.io".into(), kind: kind.into(), causes })
 }
 
 fn list(query: &Query, request: &mut ReadRequest, minor: u32) -> Result<(), Status> {
@@ -217,16 +221,11 @@ fn list(query: &Query, request: &mut ReadRequest, minor: u32) -> Result<(), Stat
     let (matching, token, version) = (query.text(Causes::MATCH), query.text("continue"), query.text("resourceVersion"));
     let mut causes = Causes::default();
     if !matching.is_empty() {
-        causes.forbid(
-            version.is_empty(),
-            Causes::MATCH,
-            "resourceVersionMatch is forbidden unless resourceVersion is provided",
-        );
-        causes.forbid(!token.is_empty(), Causes::MATCH, "resourceVersionMatch is forbidden when continue is provided");
+        causes.forbid_match(version.is_empty(), "resourceVersionMatch is forbidden unless resourceVersion is provided");
+        causes.forbid_match(!token.is_empty(), "resourceVersionMatch is forbidden when continue is provided");
         causes.allow_only(matching, &["Exact", "NotOlderThan", ""]);
-        causes.forbid(
+        causes.forbid_match(
             matching == "Exact" && version == "0",
-            Causes::MATCH,
             "resourceVersionMatch \"exact\" is forbidden for resourceVersion \"0\"",
         );
     }
@@ -275,21 +274,18 @@ fn watch(query: &Query, request: &mut ReadRequest) -> Result<(), Status> {
     let timeout = query.count("timeoutSeconds")?.map(Duration::from_secs);
     let (matching, streaming) = (query.text(Causes::MATCH), query.flag("sendInitialEvents"));
     let mut causes = Causes::default();
-    causes.forbid(
+    causes.forbid_match(
         streaming.is_some() && matching != "NotOlderThan",
-        Causes::MATCH,
         "sendInitialEvents requires setting resourceVersionMatch to NotOlderThan",
     );
     if !matching.is_empty() {
-        causes.forbid(
+        causes.forbid_match(
             streaming.is_none(),
-            Causes::MATCH,
             "resourceVersionMatch is forbidden for watch unless sendInitialEvents is provided",
         );
         causes.allow_only(matching, &["NotOlderThan"]);
-        causes.forbid(
+        causes.forbid_match(
             !query.text("continue").is_empty(),
-            Causes::MATCH,
             "resourceVersionMatch is forbidden when continue is provided",
         );
     }

@@ -1,7 +1,8 @@
 //! The query of a write, checked as kube-apiserver checks it.
 
-use holdfast_proto::api::status::{Details, FieldCause, Status};
+use holdfast_proto::api::status::Status;
 
+use super::options::{cause, invalid_options};
 use super::request::ApiRequest;
 use crate::objects::patch::APPLY;
 use crate::objects::{FieldValidation, media_type};
@@ -30,9 +31,7 @@ pub fn parse(
             "PATCH" => "PatchOptions",
             _ => "DeleteOptions",
         };
-        let causes =
-            vec![FieldCause { reason: format!("FieldValue{reason}"), message: message.into(), field: field.into() }];
-        Err(Status::invalid(Details { name: String::new(), group: "meta.k8s.io".into(), kind: kind.into(), causes }))
+        Err(invalid_options(kind, vec![cause(reason, field, message)]))
     };
     let manager = query.text("fieldManager");
     let is_patch = request.method == "PATCH";
