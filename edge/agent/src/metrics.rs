@@ -26,22 +26,14 @@ pub struct Metrics {
     pub traffic: Traffic,
     pub connections: Counter,
     reads: Family<[(&'static str, String); 2], Counter>,
-    link_up: Gauge,
-    subscriptions: Gauge,
-    replica_age: Gauge,
+    pub link_up: Gauge,
+    pub subscriptions: Gauge,
+    pub replica_age: Gauge,
     store_bytes: Gauge,
-    store_writable: Gauge,
+    pub store_writable: Gauge,
     store: PathBuf,
     /// Features add their own to it.
     pub registry: Registry,
-}
-
-/// What is true at the moment of a scrape.
-pub struct Levels {
-    pub link_up: bool,
-    pub subscriptions: usize,
-    pub replica_age: u64,
-    pub store_writable: bool,
 }
 
 impl Metrics {
@@ -80,12 +72,8 @@ impl Metrics {
         holdfast_replica::store::size(&self.store)
     }
 
-    pub fn render(&self, levels: Levels) -> String {
-        self.link_up.set(levels.link_up.into());
-        self.subscriptions.set(levels.subscriptions as i64);
-        self.replica_age.set(levels.replica_age as i64);
+    pub fn render(&self) -> String {
         self.store_bytes.set(self.store_bytes() as i64);
-        self.store_writable.set(levels.store_writable.into());
         render(&self.registry)
     }
 }

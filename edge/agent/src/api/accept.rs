@@ -10,8 +10,9 @@ pub enum Include {
 }
 
 /// The versions are those of `meta.k8s.io`.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Shape {
+    #[default]
     Objects,
     Table(&'static str, Include),
     Metadata(&'static str),

@@ -23,6 +23,7 @@ pub struct PageEnd {
     pub remaining: Option<u64>,
 }
 
+#[derive(Default)]
 pub struct Renderer {
     pub out: Vec<u8>,
     shape: Shape,
@@ -40,17 +41,7 @@ impl Renderer {
     pub fn new(shape: Shape, kinds: Arc<Kinds>, rewriter: Option<Arc<dyn Rewriter>>) -> Self {
         let age_column = matches!(shape, Shape::Table(..)).then(|| kinds.age_column()).flatten();
         let type_meta = type_meta(&kinds.kind, &kinds.api_version);
-        Self {
-            out: Vec::new(),
-            shape,
-            kinds,
-            age_column,
-            type_meta,
-            items: 0,
-            wrote_list_meta: false,
-            wrote_columns: false,
-            rewriter,
-        }
+        Self { shape, kinds, age_column, type_meta, rewriter, ..Self::default() }
     }
 
     fn write(&mut self, text: impl AsRef<[u8]>) {

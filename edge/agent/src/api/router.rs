@@ -133,7 +133,8 @@ impl Metaserver {
 
     fn metrics(&self) -> Response {
         self.features.iter().for_each(|feature| feature.update_metrics());
-        let text = self.metrics.render(report::levels(&self.server.upstream));
+        report::update_metrics(&self.server.upstream, &self.metrics);
+        let text = self.metrics.render();
         respond::reply(Reply { content_type: holdfast_common::metrics::CONTENT_TYPE.into(), ..Reply::text(200, text) })
     }
 

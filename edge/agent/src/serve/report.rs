@@ -9,7 +9,7 @@ use holdfast_replica::catalog::FeedState;
 use holdfast_replica::handle::unix_time;
 
 use super::upstream::Upstream;
-use crate::metrics::Levels;
+use crate::metrics::Metrics;
 use crate::pin::Pinned;
 use crate::status::{self, Rejection, Status, Subscription, SubscriptionState};
 
@@ -31,13 +31,16 @@ fn subscriptions(catalog: &Catalog, is_up: bool, silent_for: u64) -> Vec<Subscri
     subscriptions.collect()
 }
 
-pub fn levels(Upstream { replica, link }: &Upstream) -> Levels {
+pub fn update_metrics(Upstream { replica, link }: &Upstream, metrics: &Metrics) {
     let (catalog, link_up) = (replica.catalog(), link.why_unusable().is_none());
     let mut served = subscriptions(&catalog, link_up, link.silent_for().as_secs());
     served.retain(|it| it.state != SubscriptionState::Syncing);
     let followed = served.iter().filter(|it| it.state != SubscriptionState::Waiting);
     let replica_age = followed.filter_map(|it| it.age_seconds).max().unwrap_or_default();
-    Levels { link_up, subscriptions: served.len(), replica_age, store_writable: catalog.fault.is_none() }
+    metrics.link_up.set(link_up.into());
+    metrics.subscriptions.set(served.len() as i64);
+    metrics.replica_age.set(replica_age as i64);
+    metrics.store_writable.set(catalog.fault.is_none().into());
 }
 
 pub async fn status(upstream: &Upstream, pins: Vec<Arc<Pinned>>, store_bytes: u64) -> Status {
