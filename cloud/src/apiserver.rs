@@ -58,11 +58,10 @@ pub enum Actor {
 impl Actor {
     /// The edge chooses only among the callers of its own device.
     pub fn of(edge: &Arc<Identity>, credential: Option<Credential>) -> Result<Self, Failure> {
-        let answer = |status| Failure::answer(status);
         match credential.unwrap_or_default().who {
             None => Ok(Self::Edge(edge.clone())),
             Some(Who::Kubelet(_)) if edge.may_be_kubelet => Ok(Self::Kubelet(edge.clone())),
-            Some(Who::Kubelet(_)) => Err(answer(Status::forbidden(format!(
+            Some(Who::Kubelet(_)) => Err(Failure::answer(Status::forbidden(format!(
                 "edge {} may not act as a node: join it with a token from `token create --kubelet`",
                 edge.name
             )))),
@@ -70,7 +69,7 @@ impl Actor {
                 let value = HeaderValue::try_from(format!("Bearer {token}"))
                     .ok()
                     .filter(|_| !token.trim().is_empty() && token.len() < 64 << 10);
-                let mut value = value.ok_or_else(|| answer(Status::unauthorized()))?;
+                let mut value = value.ok_or_else(|| Failure::answer(Status::unauthorized()))?;
                 value.set_sensitive(true);
                 Ok(Self::Bearer(value))
             }
@@ -78,7 +77,7 @@ impl Actor {
     }
 
     /// Whether a failure is about the cloud's credentials, and so says nothing of the caller.
-    pub fn is_blameless(&self, reply: &Reply) -> bool {
+    fn is_blameless(&self, reply: &Reply) -> bool {
         match self {
             Self::Bearer(_) => false,
             _ => reply.code == 401 || (reply.code == 403 && reply.message().contains(CANNOT_IMPERSONATE)),

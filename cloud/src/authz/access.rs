@@ -34,7 +34,7 @@ pub struct Recheck(pub Duration);
 
 impl Recheck {
     /// How old a shared answer may be at a recheck.
-    pub fn leeway(self) -> Duration {
+    fn leeway(self) -> Duration {
         self.0 / 20
     }
 

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use futures::future::OptionFuture;
 use holdfast_proto::Version;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Failure, Verb};
@@ -28,9 +27,8 @@ pub async fn for_barrier(
     let own_read = || controller.probes.whole(asker.actor, scope, *verb);
     let Some((informer, cache)) = informer.zip(informer.and_then(Informer::cache)) else { return own_read().await };
     if *verb == Verb::Get {
-        return OptionFuture::from(own_read().await?.map(|seen| within_reach(informer, &cache, seen)))
-            .await
-            .transpose();
+        let Some(seen) = own_read().await? else { return Ok(None) };
+        return within_reach(informer, &cache, seen).await.map(Some);
     }
     let place = informer.consistent_read.join(scope);
     if place.has_company || count(&cache, scope, scan_turn).await > SMALL_SCOPE {

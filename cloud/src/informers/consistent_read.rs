@@ -51,12 +51,8 @@ impl ConsistentRead {
     pub fn join<'a>(self: &'a Arc<Self>, scope: &'a Scope) -> Place<'a> {
         let mut asked_for = self.asked_for.lock();
         let has_company = asked_for.contains_key(scope);
-        Place {
-            consistent_read: self,
-            scope,
-            coalescer: Some(asked_for.entry(scope.clone()).or_default().clone()),
-            has_company,
-        }
+        let coalescer = asked_for.entry(scope.clone()).or_default().clone();
+        Place { consistent_read: self, scope, coalescer: Some(coalescer), has_company }
     }
 
     /// The scope as of the cluster's `version` or later, if that is known without a list.
@@ -70,11 +66,8 @@ impl ConsistentRead {
             return None;
         }
         if snapshot.version >= version {
-            return Some(Target {
-                scope: scope.clone(),
-                version: snapshot.version,
-                identities: snapshot.sums(scope).identities,
-            });
+            let identities = snapshot.sums(scope).identities;
+            return Some(Target { scope: scope.clone(), version: snapshot.version, identities });
         }
         let is_it = |(at, it): &&(u64, Target)| *at == relists && it.version == version && it.scope == *scope;
         self.remembered.lock().iter().find(is_it).map(|(_, target)| target.clone())

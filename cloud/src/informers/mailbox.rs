@@ -158,20 +158,18 @@ impl Mailboxes {
         self.last_id += 1;
         let id = MailboxId(self.last_id);
         self.index.entry(IndexKey::for_scope(&scope)).or_default().insert(id);
-        self.by_id.insert(
-            id,
-            Mailbox {
-                scope,
-                notifications: VecDeque::new(),
-                bytes: 0,
-                taken_bytes: 0,
-                backlog,
-                broken: true,
-                is_syncing: false,
-                condensed: None,
-                wake,
-            },
-        );
+        let mailbox = Mailbox {
+            scope,
+            notifications: VecDeque::new(),
+            bytes: 0,
+            taken_bytes: 0,
+            backlog,
+            broken: true,
+            is_syncing: false,
+            condensed: None,
+            wake,
+        };
+        self.by_id.insert(id, mailbox);
         id
     }
 

@@ -178,10 +178,8 @@ impl Source {
         let columns = columns.ok_or_else(|| self.unfit(malformed!("it has no table")))?.to_vec().into();
         let kind = self.kind().await?;
         let printer = definition.printer;
-        Ok((
-            Kinds { api_version, kind, list_kind, namespaced, null_rows, custom, columns, printer, warnings },
-            definition,
-        ))
+        let kinds = Kinds { api_version, kind, list_kind, namespaced, null_rows, custom, columns, printer, warnings };
+        Ok((kinds, definition))
     }
 
     /// An empty list does not show the kind of its items, but a bookmark needs it.
@@ -240,9 +238,8 @@ impl Source {
         let api = self.api.clone();
         let callers = self.callers.clone();
         let target = self.scope.list_target(&[WITH_OBJECTS, ("limit", &limit.to_string()), ("continue", next)]);
-        AbortOnDropHandle::new(tokio::spawn(
-            async move { Ok(read(&api, callers.as_deref(), &target, TABLE).await?.body) },
-        ))
+        let request = async move { Ok(read(&api, callers.as_deref(), &target, TABLE).await?.body) };
+        AbortOnDropHandle::new(tokio::spawn(request))
     }
 
     /// Goes on from a list that was made under `definition`. `heartbeat` is that of the last watch.

@@ -73,14 +73,12 @@ impl Forward {
         }
         let mut head = Some(head);
         loop {
-            if wait
-                && pending.is_empty()
-                && let Some(frame) = body.frame().await
-            {
+            if wait && pending.is_empty() {
+                let Some(frame) = body.frame().await else {
+                    return send(stream, head, Data { last: true, ..Data::default() }).await;
+                };
                 let frame = frame.map_err(|error| explain(Lost::MaybeSent(error.to_string()), is_read))?;
                 pending = frame.into_data().unwrap_or_default();
-            } else if wait && pending.is_empty() {
-                return send(stream, head, Data { last: true, ..Data::default() }).await;
             }
             wait = true;
             let bytes = pending.split_to(pending.len().min(MAX_DATA));

@@ -92,7 +92,7 @@ impl Door {
         }
     }
 
-    pub async fn follow_client_ca(self: Arc<Self>) {
+    pub async fn follow_client_ca(&self) {
         let maps = Api::<ConfigMap>::namespaced(self.api.client(), "kube-system");
         let named = Config::default().fields("metadata.name=extension-apiserver-authentication");
         let mut versions = transport::follow(maps, named, RELIST_PAUSE).applied_objects().boxed();
@@ -139,10 +139,8 @@ impl Door {
             }
         }
         let subresource = subresources.first().unwrap_or(&"");
-        Err(Failure::answer(Status::forbidden(format!(
-            "{} may not {verb} nodes/{subresource} of that node",
-            user["user"]
-        ))))
+        let message = format!("{} may not {verb} nodes/{subresource} of that node", user["user"]);
+        Err(Failure::answer(Status::forbidden(message)))
     }
 
     /// The review's `status`, if that says yes.

@@ -49,7 +49,7 @@ pub struct Tunnel {
     api: ApiServer,
     metrics: Arc<Metrics>,
     certificates: Certificates,
-    door: Arc<Door>,
+    door: Door,
     routes: Routes,
 }
 
@@ -76,14 +76,14 @@ impl Tunnel {
             })?,
         };
         let certificates = Certificates::new(ca, address.ip(), settings.certificate)?;
-        let routes = Routes::new(members, replicas, certificates.as_replica.clone());
-        let door = Arc::new(Door::new(api.clone()));
+        let routes = Routes::new(members, replicas, certificates.as_replica.clone().into());
+        let door = Door::new(api.clone());
         Ok((Arc::new(Self { address, api, metrics, certificates, door, routes }), listener))
     }
 
     pub async fn run(self: &Arc<Self>, listener: &TcpListener) {
         tracing::info!(address = %self.address, "the tunnel listens");
-        tokio::join!(listener::serve(self.clone(), listener), self.door.clone().follow_client_ca(), self.keep_up());
+        tokio::join!(listener::serve(self.clone(), listener), self.door.follow_client_ca(), self.keep_up());
     }
 
     async fn keep_up(&self) {

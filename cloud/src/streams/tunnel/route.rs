@@ -20,7 +20,6 @@ use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use parking_lot::Mutex;
-use rustls::ClientConfig;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -91,14 +90,8 @@ pub fn keep_alive(socket: &TcpStream) -> std::io::Result<()> {
 }
 
 impl Routes {
-    pub fn new(members: Arc<Members>, replicas: Arc<Replicas>, as_replica: Arc<ClientConfig>) -> Self {
-        Self {
-            members,
-            replicas,
-            as_replica: as_replica.into(),
-            numbers: Numbers::of(Side::Cloud),
-            last: Mutex::default(),
-        }
+    pub fn new(members: Arc<Members>, replicas: Arc<Replicas>, as_replica: TlsConnector) -> Self {
+        Self { members, replicas, as_replica, numbers: Numbers::of(Side::Cloud), last: Mutex::default() }
     }
 
     pub async fn open(&self, node: &str) -> Result<Box<dyn Socket>, Reply> {
@@ -138,10 +131,8 @@ impl Routes {
         // A connection that fell silent before the latest began says nothing of that one.
         let may_be_elsewhere = status.is_connected() && silent_since <= status.connected_at;
         if let Some(replica) = unreachable.filter(|_| may_be_elsewhere) {
-            return Err(Reply::text(
-                502,
-                format!("the node {node} may be at the hub's replica {replica}, which does not answer"),
-            ));
+            let message = format!("the node {node} may be at the hub's replica {replica}, which does not answer");
+            return Err(Reply::text(502, message));
         }
         let ended = status.disconnected_at.clone().filter(|_| !status.is_connected());
         let since = match (silent_since.or(ended), status.connected_at) {

@@ -110,11 +110,8 @@ impl Target {
                 Place::Pod { namespace: name(namespace)?, name: name(pod)? }
             }
             _ => {
-                return Err(Status::new(
-                    404,
-                    "NotFound",
-                    "the path names no pod and no node: begin it with /nodes/NAME",
-                ));
+                let message = "the path names no pod and no node: begin it with /nodes/NAME";
+                return Err(Status::new(404, "NotFound", message));
             }
         };
         let subresources = subresources(segments.first().copied().unwrap_or_default());
