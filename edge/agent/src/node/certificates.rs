@@ -30,7 +30,7 @@ const HOSTS: [&str; 5] =
 /// The TLS listener's. It is made anew once the cluster IPs of `default/kubernetes` are known.
 pub struct ServerCertificate {
     ca: Arc<Authority>,
-    address: SocketAddr,
+    pub address: SocketAddr,
     cluster_domain: String,
     /// With the cluster IPs that it has.
     current: Mutex<(Vec<IpAddr>, Arc<CertifiedKey>)>,
@@ -40,10 +40,6 @@ impl ServerCertificate {
     fn new(ca: Arc<Authority>, address: SocketAddr, cluster_domain: &str) -> anyhow::Result<Self> {
         let current = Mutex::new((Vec::new(), issue_for_server(&ca, &[address.ip()], cluster_domain)?));
         Ok(Self { ca, address, cluster_domain: cluster_domain.into(), current })
-    }
-
-    pub fn address(&self) -> SocketAddr {
-        self.address
     }
 
     pub fn cover(&self, cluster_ips: &[IpAddr]) {

@@ -2,6 +2,7 @@
 
 mod certificates;
 mod console;
+mod context;
 mod host_sync;
 pub mod kinds;
 mod kubelet;
@@ -33,10 +34,10 @@ use tokio::sync::broadcast;
 use self::certificates::Certificates;
 pub use self::certificates::{CA, as_kubelet, kubeconfig};
 use self::console::{Console, ConsoleAuthorizer};
+use self::context::NodeContext;
 use self::host_sync::HostSync;
 use self::kubelet::Kubelet;
 use self::local_view::{LocalView, SavedStatuses};
-use self::offline_readiness::OfflineReadiness;
 use self::pod_dependencies::PodDependencies;
 use self::readmission::Readmission;
 use self::required_reads::{RequiredRead, RequiredReadController};
@@ -50,9 +51,8 @@ use crate::data_dir::DataDir;
 use crate::host_api::{self, Host};
 use crate::link::Tunnels;
 use crate::serve::extension::{Extension, Rewriter};
-use crate::serve::replay::{Replay, Replays};
+use crate::serve::replay::Replays;
 use crate::serve::server::Server;
-use crate::serve::upstream::Upstream;
 use crate::{controller, status};
 
 /// All pods of a node can fail at once.
@@ -67,15 +67,11 @@ pub struct Settings {
 }
 
 pub struct Node {
-    upstream: Upstream,
+    context: Arc<NodeContext>,
     kubelet: Arc<Kubelet>,
     authorizer: Arc<ConsoleAuthorizer>,
     local_api: Arc<LocalApi>,
-    own_addresses: Arc<OwnAddresses>,
     local_view: Option<(Arc<LocalView>, Arc<ServicePort>)>,
-    offline_readiness: Arc<OfflineReadiness>,
-    /// For the kubelet's watches.
-    replays: broadcast::Sender<Replay>,
 }
 
 /// Stands in while no node runs, and erases the files that one has left.
@@ -113,16 +109,15 @@ impl Node {
     ) -> anyhow::Result<Parts> {
         let &Settings { ref cluster_domain, has_local_view, has_console, tunnel: consent, kubelet_port } = settings;
         let Certificates { ca, server, certificate } = Certificates::ensure(data, address, cluster_domain)?;
-        let itself = stored::core("nodes").named(name);
-        let upstream = authorizer.upstream.clone();
+        let upstream = &authorizer.upstream;
         let link = &upstream.link;
-        let itself = Arc::new(itself);
-        let mut needs = vec![RequiredRead { caller: Caller::Kubelet, verb: Verb::Get, scope: itself.clone() }];
-        controller::spawn(tasks, link, PodDependencies::new(name, upstream.replica.clone(), link.clone()));
+        let mut needs =
+            vec![RequiredRead { caller: Caller::Kubelet, verb: Verb::Get, scope: stored::node(name).into() }];
+        controller::spawn(tasks, link, PodDependencies::new(name, upstream.clone()));
 
         let (mut local_view, mut reported) = (None, None);
         if has_local_view {
-            let view = LocalView::start(&upstream, data, name, certificate, tasks).await?;
+            let view = LocalView::start(upstream, data, name, certificate, tasks).await?;
             needs.extend(LocalView::needs());
             reported = Some(view.reported.clone());
             local_view = Some((view.into(), ServicePort(address).into()));
@@ -135,40 +130,23 @@ impl Node {
         }
 
         let kubelet = Arc::new(Kubelet::new(kubelet_port, ca.clone())?);
-        let own_addresses = Arc::new(OwnAddresses::of(name));
-        let view = own_addresses.clone();
-        controller::spawn(
-            tasks,
-            link,
-            NodeStatusController {
-                upstream: upstream.clone(),
-                node: itself,
-                consent,
-                kubelet_port,
-                view,
-                answered: None,
-            },
-        );
+        let context = Arc::new(NodeContext {
+            name: name.into(),
+            upstream: upstream.clone(),
+            host: Host::at(&data.path(host_api::SOCKET)),
+            addresses: Arc::new(OwnAddresses::of(name)),
+            reported,
+            replays: broadcast::Sender::new(MAX_REPLAYS),
+        });
+        let node_status = NodeStatusController { node: context.clone(), consent, kubelet_port, answered: None };
+        controller::spawn(tasks, link, node_status);
         let authorizer = Arc::new(ConsoleAuthorizer::new(authorizer.clone(), data, name).await);
 
-        let host = Host::at(&data.path(host_api::SOCKET));
-        let replays = broadcast::Sender::new(MAX_REPLAYS);
-        if let Some(reported) = reported.clone() {
-            controller::spawn(tasks, link, Readmission::new(upstream.replica.clone(), name, reported, replays.clone()));
+        if let Some(reported) = context.reported.clone() {
+            controller::spawn(tasks, link, Readmission::new(context.clone(), reported));
         }
-        let host_sync = HostSync {
-            upstream: upstream.clone(),
-            host: host.clone(),
-            node_name: name.into(),
-            addresses: own_addresses.clone(),
-            reported: reported.clone(),
-            replays: replays.clone(),
-            state: Default::default(),
-        };
-        controller::spawn(tasks, link, host_sync);
-        let offline_readiness =
-            Arc::new(OfflineReadiness { upstream: upstream.clone(), host, node_name: name.into(), reported });
-        controller::spawn(tasks, link, offline_readiness::Reporter::new(offline_readiness.clone()));
+        controller::spawn(tasks, link, HostSync { node: context.clone(), state: Default::default() });
+        controller::spawn(tasks, link, offline_readiness::Reporter { node: context.clone(), told: None });
 
         let has_service_port = has_local_view && ServicePort(address).is_possible();
         let local_api = Arc::new(LocalApi { address, ca_pem: ca.certificate_pem.clone(), has_service_port });
@@ -177,16 +155,7 @@ impl Node {
             features.push(Arc::new(Console::new(name, kubelet.clone(), authorizer.clone())));
         }
         let tunnels = tunnel::acceptor(kubelet.clone(), consent);
-        let node = Arc::new(Self {
-            upstream,
-            kubelet,
-            authorizer,
-            local_api,
-            own_addresses,
-            local_view,
-            offline_readiness,
-            replays,
-        });
+        let node = Arc::new(Self { context, kubelet, authorizer, local_api, local_view });
         features.push(node.clone());
         Ok(Parts { features, extension: node, tunnels, tls: server })
     }
@@ -197,7 +166,7 @@ impl Extension for Node {
         let is_kubelet = *credential == Credential::KUBELET;
         let is_get_of_pod = || scope.resource.is_core("pods") && scope.single().is_some();
         match &self.local_view {
-            _ if scope.resource.is_core("nodes") => Some(self.own_addresses.clone()),
+            _ if scope.resource.is_core("nodes") => Some(self.context.addresses.clone()),
             _ if is_kubelet && LocalApi::concerns(scope) => Some(self.local_api.clone()),
             Some((view, _)) if is_kubelet && is_get_of_pod() => Some(view.clone()),
             Some((_, port)) if port.concerns(scope) => Some(port.clone()),
@@ -207,7 +176,7 @@ impl Extension for Node {
 
     fn replays(&self, credential: &Credential, scope: &Scope) -> Option<Replays> {
         let is_replayed = scope.resource.is_core("pods") || scope.resource.is_core("nodes");
-        (*credential == Credential::KUBELET && is_replayed).then(|| self.replays.subscribe())
+        (*credential == Credential::KUBELET && is_replayed).then(|| self.context.replays.subscribe())
     }
 }
 
@@ -218,7 +187,7 @@ impl Feature for Node {
                 return Ok(Some(respond::reply(reply)));
             }
             if let Some(token_request) = TokenRequest::recognize(request) {
-                return Ok(Some(respond::reply(token_request.answer(self.upstream.clone()).await)));
+                return Ok(Some(respond::reply(token_request.answer(&self.context.upstream).await)));
             }
             // A patch is forwarded all the same, whether or not that will work.
             if let Some((view, _)) = &self.local_view {
@@ -230,7 +199,7 @@ impl Feature for Node {
     }
 
     fn add_status<'a>(&'a self, status: &'a mut status::Status) -> BoxFuture<'a, ()> {
-        async { status.node = self.offline_readiness.status().await }.boxed()
+        async { status.node = offline_readiness::status(&self.context).await }.boxed()
     }
 
     /// The console's permits are checked while it is off too.

@@ -8,10 +8,10 @@ use futures::StreamExt;
 use holdfast_common::backoff::Backoff;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Verb};
+use holdfast_replica::Catalog;
 use holdfast_replica::auth::Caller;
 use holdfast_replica::input::{Ask, Command, Need, Outcome};
 use holdfast_replica::store::rows::SubscriptionId;
-use holdfast_replica::{Catalog, Replica};
 use serde::de::DeserializeOwned;
 
 use super::kinds::pod::Pod;
@@ -19,7 +19,7 @@ use super::kinds::volume::Dependency;
 use super::needs::{self, CLAIMS, VOLUMES};
 use super::stored;
 use crate::controller::{Action, Controller, Trigger, on_catalog};
-use crate::link::Link;
+use crate::serve::upstream::Upstream;
 
 /// The Node authorizer learns of a pod a moment after the edge does, so the first retry comes soon.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -28,8 +28,7 @@ const LAST_RETRY: Duration = Duration::from_secs(600);
 const AT_ONCE: usize = 8;
 
 pub struct PodDependencies {
-    replica: Replica,
-    link: Link,
+    upstream: Upstream,
     pods: Arc<Scope>,
     /// The UIDs of the pods at the last look.
     seen: BTreeSet<String>,
@@ -48,18 +47,19 @@ impl Controller for PodDependencies {
             let grants = catalog.grants.keys().filter(|(caller, _)| *caller == Caller::Kubelet);
             (grants.count(), catalog.issued.len())
         };
-        vec![stored::on_change_of(&self.replica, &["pods", CLAIMS, VOLUMES]), on_catalog(&self.replica, rights)]
+        let replica = &self.upstream.replica;
+        vec![stored::on_change_of(replica, &["pods", CLAIMS, VOLUMES]), on_catalog(replica, rights)]
     }
 
     /// It has a backoff of its own, since what fails for one pod must not hold up the next pod.
     async fn reconcile(&mut self) -> anyhow::Result<Action> {
-        self.link.established().await;
+        self.upstream.link.established().await;
         let failed_before = self.failed.clone();
         let is_retry = Instant::now() >= self.retry_at;
         if is_retry {
             self.failed.clear();
         }
-        let catalog = self.replica.catalog();
+        let catalog = self.upstream.replica.catalog();
         // A device without a kubelet has no right to ask.
         let has_kubelet = catalog.has_grants(&Caller::Kubelet) || !catalog.issued.is_empty();
         drop(catalog);
@@ -82,10 +82,9 @@ impl Controller for PodDependencies {
 }
 
 impl PodDependencies {
-    pub fn new(node_name: &str, replica: Replica, link: Link) -> Self {
+    pub fn new(node_name: &str, upstream: Upstream) -> Self {
         Self {
-            replica,
-            link,
+            upstream,
             pods: stored::pods_of(node_name).into(),
             seen: BTreeSet::new(),
             failed: BTreeSet::new(),
@@ -106,7 +105,7 @@ impl PodDependencies {
         }
         if !pods.is_empty() {
             // The kubelet reads some things, such as its CSINode, only when it starts.
-            let grants = self.replica.catalog().grants.clone();
+            let grants = self.upstream.replica.catalog().grants.clone();
             grants.iter().filter(|((caller, _), _)| *caller == Caller::Kubelet).for_each(|(_, grant)| grant.read.set());
         }
         self.forget_tokens(pods, subscription).await;
@@ -126,7 +125,7 @@ impl PodDependencies {
     }
 
     async fn hold(&mut self, verb: Verb, scopes: BTreeSet<Scope>) {
-        let (replica, catalog) = (&self.replica, self.replica.catalog());
+        let (replica, catalog) = (&self.upstream.replica, self.upstream.replica.catalog());
         let is_held = |scope: &Scope| catalog.follows(&Caller::Kubelet, verb, scope);
         let missing: Vec<_> = scopes.into_iter().filter(|it| !is_held(it) && !self.failed.contains(it)).collect();
         let ask = |scope: Scope| async move {
@@ -143,26 +142,27 @@ impl PodDependencies {
         scope: Arc<Scope>,
         summary: fn(K) -> T,
     ) -> Option<(Vec<T>, SubscriptionId)> {
-        let replica = self.replica.clone();
+        let replica = self.upstream.replica.clone();
         let read_all = move || {
-            let (cursor, mut summaries) = (stored::open(&replica, verb, scope)?, Vec::new());
-            stored::each(&cursor, |json| serde_json::from_slice(json).map(|it| summaries.push(summary(it)))).ok()?;
+            let cursor = stored::open(&replica, verb, scope)?;
+            let summaries = stored::collect(&cursor, |json| serde_json::from_slice(json).map(summary)).ok()?;
             Some((summaries, cursor.subscription.id))
         };
-        self.replica.read(read_all).await
+        self.upstream.replica.read(read_all).await
     }
 
     async fn forget_tokens(&mut self, pods: BTreeSet<String>, subscription: SubscriptionId) {
         let mut gone = &self.seen - &pods;
         // A token's pod that the replica has never shown may be on its way to it.
-        let owners: BTreeSet<_> = self.replica.catalog().issued.values().map(|reply| reply.pod.clone()).collect();
+        let owners: BTreeSet<_> =
+            self.upstream.replica.catalog().issued.values().map(|reply| reply.pod.clone()).collect();
         let unknown = &(&owners - &pods) - &gone;
         self.seen = pods;
         if !unknown.is_empty() {
             let need = Need::Barrier { subscription, version: 0 };
             let scope = self.pods.clone();
             let ask = Ask { need, caller: Caller::Kubelet, credential: Credential::KUBELET, verb: Verb::List, scope };
-            let is_current = matches!(self.replica.ask(ask).await, Outcome::Passed(..));
+            let is_current = matches!(self.upstream.replica.ask(ask).await, Outcome::Passed(..));
             let uid = |pod: Pod| pod.metadata.uid;
             if is_current && let Some((present, _)) = self.stored(Verb::List, self.pods.clone(), uid).await {
                 gone.extend(&unknown - &present.into_iter().collect());
@@ -171,7 +171,7 @@ impl PodDependencies {
             }
         }
         if !gone.is_empty() {
-            self.replica.carry_out(Command::ForgetTokensOfPods(gone)).await;
+            self.upstream.replica.carry_out(Command::ForgetTokensOfPods(gone)).await;
         }
     }
 }

@@ -23,7 +23,8 @@ pub type Reported = BTreeMap<String, Progress>;
 #[serde(default, rename_all = "camelCase")]
 pub struct Progress {
     phase: String,
-    reason: String,
+    /// Why the kubelet has ended or refused it.
+    pub reason: String,
     pod_ip: String,
     init_containers: Vec<Container>,
     containers: Vec<Container>,
@@ -106,11 +107,6 @@ impl Progress {
         self.phase == "Failed"
     }
 
-    /// Why the kubelet has ended or refused it.
-    pub fn reason(&self) -> &str {
-        &self.reason
-    }
-
     pub fn pod_ip(&self) -> Option<IpAddr> {
         self.pod_ip.parse().ok()
     }
@@ -136,6 +132,11 @@ impl Progress {
         let others = [&self.reason].into_iter().chain(reasons).chain([&self.phase]).find(|it| !it.is_empty());
         of_init.or(others.cloned()).unwrap_or_else(|| "Pending".into())
     }
+}
+
+/// Whether the cluster still wants the pod to run.
+pub fn is_wanted(pod: &Pod) -> bool {
+    !pod.is_terminating() && !Progress::of(pod).has_ended()
 }
 
 #[cfg(test)]

@@ -4,13 +4,14 @@
 //! says that the pod is deleted, and then that it is added. The kubelet's own admission decides whether the cause is gone.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use holdfast_replica::Replica;
-use tokio::sync::{broadcast, watch};
+use tokio::sync::watch;
 
+use super::context::NodeContext;
 use super::kinds::pod::{Pod, RestartPolicy};
-use super::progress::{Progress, Reported};
+use super::progress::{Progress, Reported, is_wanted};
 use super::{needs, stored};
 use crate::controller::{Action, Controller, Trigger, on_change};
 use crate::serve::replay::{EventType, Replay};
@@ -32,10 +33,9 @@ const DEVICE_MISSING: &str = "UnexpectedAdmissionError";
 
 /// The longest pause between its tries, if the pod is to be started again. `pod` is the cluster's copy.
 fn longest_pause(pod: &Pod, progress: &Progress) -> Option<Duration> {
-    let is_wanted = !Progress::of(pod).has_ended() && !pod.is_terminating();
-    if !(is_wanted && progress.has_failed()) || pod.restarts(RestartPolicy::Never) {
+    if !(is_wanted(pod) && progress.has_failed()) || pod.restarts(RestartPolicy::Never) {
         None
-    } else if progress.reason() == DEVICE_MISSING {
+    } else if progress.reason == DEVICE_MISSING {
         Some(LONGEST_PAUSE_FOR_DEVICE)
     } else {
         pod.controller().filter(|_| pod.restarts(RestartPolicy::Always)).map(|_| LONGEST_PAUSE)
@@ -84,10 +84,8 @@ impl Tries {
 
 /// Offers failed pods to the kubelet again.
 pub struct Readmission {
-    replica: Replica,
-    node_name: String,
+    node: Arc<NodeContext>,
     reported: watch::Receiver<Reported>,
-    replays: broadcast::Sender<Replay>,
     /// By the pod's UID.
     tries: BTreeMap<String, Tries>,
 }
@@ -110,19 +108,14 @@ impl Controller for Readmission {
 }
 
 impl Readmission {
-    pub fn new(
-        replica: Replica,
-        node_name: &str,
-        reported: watch::Receiver<Reported>,
-        replays: broadcast::Sender<Replay>,
-    ) -> Self {
-        Self { replica, node_name: node_name.into(), reported, replays, tries: BTreeMap::new() }
+    pub fn new(node: Arc<NodeContext>, reported: watch::Receiver<Reported>) -> Self {
+        Self { node, reported, tries: BTreeMap::new() }
     }
 
     async fn look(&mut self, reported: &Reported) {
         let tries = &mut self.tries;
         let is_of_concern = |uid: &str| tries.contains_key(uid) || reported.get(uid).is_some_and(Progress::has_failed);
-        let pods = stored::own_pods(&self.replica, &self.node_name).await.unwrap_or_default();
+        let pods = stored::own_pods(&self.node.upstream.replica, &self.node.name).await.unwrap_or_default();
         let pods: Vec<_> = pods.parsed().filter(|pod| is_of_concern(&pod.metadata.uid)).collect();
         let now = Instant::now();
         tries.retain(|uid, tries| !tries.is_over(now) && pods.iter().any(|pod| pod.metadata.uid == *uid));
@@ -137,7 +130,7 @@ impl Readmission {
                 if event == EventType::Added {
                     tracing::info!(%object, "a pod that has failed is offered to the kubelet again");
                 }
-                let _ = self.replays.send(Replay { event, object, uid: uid.into() });
+                let _ = self.node.replays.send(Replay { event, object, uid: uid.into() });
             }
         }
     }

@@ -19,6 +19,10 @@ pub fn core(plural: &str) -> Scope {
     Scope::all(Resource::new("", "v1", plural), None)
 }
 
+pub fn node(name: &str) -> Scope {
+    core("nodes").named(name)
+}
+
 pub fn pods_of(node_name: &str) -> Scope {
     let mut pods = core("pods");
     pods.fields.0.insert(Term::is("spec.nodeName", node_name));
@@ -42,6 +46,13 @@ pub fn each(cursor: &Cursor, mut visit: impl FnMut(&[u8]) -> serde_json::Result<
         cursor.list(&mut scan, |record| Ok(visit(record.json).map_err(holdfast_proto::Malformed::from)?))?;
     }
     Ok(())
+}
+
+/// Gives what `parse` makes of the JSON of each object. It waits for the disk.
+pub fn collect<T>(cursor: &Cursor, parse: impl Fn(&[u8]) -> serde_json::Result<T>) -> store::Result<Vec<T>> {
+    let mut all = Vec::new();
+    each(cursor, |json| parse(json).map(|it| all.push(it)))?;
+    Ok(all)
 }
 
 /// Changes with anything that the kubelet can read of these core resources.
@@ -71,16 +82,8 @@ impl Pods {
 /// `None` unless all of the node's are stored.
 pub async fn own_pods(replica: &Replica, node_name: &str) -> Option<Pods> {
     let (scope, for_reader) = (pods_of(node_name), replica.clone());
-    let copy_all = move || {
-        let mut pods = Vec::new();
-        let copy = |json: &[u8]| {
-            pods.push(json.to_vec());
-            Ok(())
-        };
-        each(&open(&for_reader, Verb::List, scope.into())?, copy).ok()?;
-        Some(Pods(pods))
-    };
-    replica.read(copy_all).await
+    let copy_all = move || collect(&open(&for_reader, Verb::List, scope.into())?, |json| Ok(json.to_vec())).ok();
+    replica.read(copy_all).await.map(Pods)
 }
 
 /// `None` unless it is stored as one of this node's.

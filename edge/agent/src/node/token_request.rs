@@ -90,7 +90,7 @@ impl TokenRequest {
         })
     }
 
-    pub async fn answer(self, upstream: Upstream) -> Reply {
+    pub async fn answer(self, upstream: &Upstream) -> Reply {
         let (Self { request, spec }, replica) = (self, &upstream.replica);
         let key = sha256(serde_json::json!([request.split_target().0, spec]).to_string().as_bytes());
         let pod = spec.bound_object_ref.uid;

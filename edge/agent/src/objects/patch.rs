@@ -26,6 +26,19 @@ pub enum PatchType {
     Apply,
 }
 
+impl PatchType {
+    /// Gives the type that a `Content-Type` names, if it is that of a patch.
+    pub fn of(content_type: &str) -> Option<Self> {
+        match media_type(content_type) {
+            "application/json-patch+json" => Some(Self::Json),
+            "application/merge-patch+json" => Some(Self::Merge),
+            STRATEGIC => Some(Self::Strategic),
+            APPLY => Some(Self::Apply),
+            _ => None,
+        }
+    }
+}
+
 /// A patch stays text until it is used, since a tree takes many times the room and a write may have to wait.
 pub struct Patch {
     pub r#type: PatchType,
@@ -34,15 +47,9 @@ pub struct Patch {
 
 impl Patch {
     pub fn parse(content_type: &str, json: Bytes) -> Result<Self, Status> {
-        let r#type = match media_type(content_type) {
-            "application/json-patch+json" => PatchType::Json,
-            "application/merge-patch+json" => PatchType::Merge,
-            STRATEGIC => PatchType::Strategic,
-            APPLY => PatchType::Apply,
-            _ => {
-                let status = unsupported(content_type, "a JSON, merge, strategic or apply patch");
-                return Err(status.with_details(Default::default()));
-            }
+        let Some(r#type) = PatchType::of(content_type) else {
+            let status = unsupported(content_type, "a JSON, merge, strategic or apply patch");
+            return Err(status.with_details(Default::default()));
         };
         let patch = Self { r#type, json };
         match r#type {

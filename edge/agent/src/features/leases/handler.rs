@@ -12,7 +12,7 @@ use holdfast_proto::api::status::{Details, Status};
 use holdfast_proto::wire::{Reply, Request, Verb};
 use serde_json::json;
 
-use super::declared::Place;
+use super::declared::{Place, place};
 use super::watch::Watch;
 use super::write::{Action, MAX_LEASE, Outcome, Write};
 use super::{Leases, kinds, resource, row};
@@ -39,7 +39,7 @@ pub async fn answer(
     let whole = Scope::all(path.resource.clone(), path.namespace.as_deref());
     let whole = path.name.iter().fold(whole, |scope, name| scope.named(name));
     let is_misplaced = path.namespace.is_none() && (path.name.is_some() || !wire.is_read());
-    if path.resource != resource() || is_misplaced || leases.place(&whole) == Place::Cluster {
+    if path.resource != resource() || is_misplaced || place(&leases.declared, &whole) == Place::Cluster {
         return Ok(None);
     }
     let asker = async || {
@@ -68,7 +68,7 @@ pub async fn answer(
 
 /// The two have versions of their own, so no list or watch can be true of both.
 fn is_local(leases: &Leases, scope: &Scope) -> Result<bool, Status> {
-    match (leases.place(scope), scope.opaque().next()) {
+    match (place(&leases.declared, scope), scope.opaque().next()) {
         (Place::Cluster, _) => Ok(false),
         (_, Some(term)) => Err(Status::bad_request(format!("field label not supported: {}", term.field))),
         (Place::Device, None) => Ok(true),

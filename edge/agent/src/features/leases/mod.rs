@@ -14,14 +14,13 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use holdfast_proto::api::json::scalar;
 use holdfast_proto::api::object::key;
-use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_proto::api::scope::Resource;
 use holdfast_proto::api::table::column;
 use holdfast_proto::wire::{Failure, Kinds, Reply};
 use holdfast_replica::auth::Caller;
 use holdfast_replica::handle::unix_time;
 use serde_json::json;
 
-use self::declared::Place;
 pub use self::declared::{Declared, DeclaredList};
 use self::storage::LeaseStorage;
 use self::write::{Action, Circumstances, Decision, Outcome, Write};
@@ -132,10 +131,6 @@ fn within(permit: &Attributes, Declared { namespace, name }: &Declared) -> Optio
 }
 
 impl Leases {
-    pub fn place(&self, scope: &Scope) -> Place<'_> {
-        declared::place(&self.declared, scope)
-    }
-
     pub async fn authorize(&self, asker: &Asker, attributes: &Attributes) -> Result<Allowed, Reply> {
         self.authorizer.authorize(asker, attributes, VERBS).await
     }

@@ -7,30 +7,22 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::{broadcast, watch};
+use tokio::sync::watch;
 
 use self::restarts::{KubeletRestarts, PodRestarts};
 use self::stock::Stock;
-use super::progress::Reported;
+use super::context::NodeContext;
 use super::stored;
-use super::tunnel::OwnAddresses;
 use crate::controller::{Action, Controller, Trigger};
-use crate::host_api::{Host, Needs, Polled, Request};
+use crate::host_api::{Needs, Polled, Request};
 use crate::serve::replay::{EventType, Replay};
-use crate::serve::upstream::Upstream;
 
 const TICK: Duration = Duration::from_secs(1);
 /// No pod is restarted for an address that lasts less, as during a short failover. The kubelet has it by then too.
 const SETTLE: Duration = Duration::from_secs(10);
 
 pub struct HostSync {
-    pub upstream: Upstream,
-    pub host: Host,
-    pub node_name: String,
-    pub addresses: Arc<OwnAddresses>,
-    /// `None` without the local view.
-    pub reported: Option<watch::Receiver<Reported>>,
-    pub replays: broadcast::Sender<Replay>,
+    pub node: Arc<NodeContext>,
     pub state: State,
 }
 
@@ -67,47 +59,47 @@ impl Controller for HostSync {
 
 impl HostSync {
     async fn step(&mut self) -> anyhow::Result<()> {
-        let state = &mut self.state;
-        let Polled { has_needs, addresses } = self.host.call(&Request::Poll).await?;
-        let device = self.addresses.device.borrow().clone();
+        let Self { node, state } = self;
+        let Polled { has_needs, addresses } = node.host.call(&Request::Poll).await?;
+        let device = node.addresses.device.borrow().clone();
         let device = addresses.map_or(device.clone(), |addresses| device.updated(addresses));
-        self.addresses.device.send_if_modified(|old| std::mem::replace(old, device.clone()) != device);
+        node.addresses.device.send_if_modified(|old| std::mem::replace(old, device.clone()) != device);
 
-        let seen = stored::fingerprint(&self.upstream.replica.catalog(), Stock::RESOURCES);
+        let seen = stored::fingerprint(&node.upstream.replica.catalog(), Stock::RESOURCES);
         let stock = match &mut state.stock {
             Some((at, stock)) if *at == seen => stock,
-            other => &other.insert((seen, Stock::read(&self.upstream.replica, &self.node_name).await)).1,
+            other => &other.insert((seen, Stock::read(&node.upstream.replica, &node.name).await)).1,
         };
         let current: Vec<_> = stock.needs.node_addresses.iter().map(|&ip| device.current(ip)).collect();
         let needs = Needs { node_addresses: current.clone(), ..stock.needs.clone() };
         if !has_needs || state.told.as_ref() != Some(&needs) {
-            self.host.call::<()>(&Request::SetNeeds(needs.clone())).await?;
+            node.host.call::<()>(&Request::SetNeeds(needs.clone())).await?;
             state.told = Some(needs);
         }
 
         // A watch that is between two connections misses a replay, so it is repeated while the stored Node is out of date.
         if current != state.shown || current != stock.needs.node_addresses {
-            let object = stored::core("nodes").named(&self.node_name);
-            let _ = self.replays.send(Replay { event: EventType::Modified, object, uid: stock.node_uid.clone() });
+            let object = stored::node(&node.name);
+            let _ = node.replays.send(Replay { event: EventType::Modified, object, uid: stock.node_uid.clone() });
         }
         if std::mem::replace(&mut state.shown, current.clone()) != current {
             state.shown_since = Some(Instant::now());
         }
         if state.shown_since.is_some_and(|since| since.elapsed() >= SETTLE) {
             let due = {
-                let reported = self.reported.as_ref().map(watch::Receiver::borrow);
+                let reported = node.reported.as_ref().map(watch::Receiver::borrow);
                 state.pods.due(&stock.address_users, reported.as_deref(), &current, &device, Instant::now())
             };
             for uid in due {
                 tracing::info!(uid, "a pod is restarted, since it has an address that the device has lost");
-                self.host.call::<()>(&Request::RestartPod(uid)).await?;
+                node.host.call::<()>(&Request::RestartPod(uid)).await?;
             }
         }
 
-        let is_node_gone = stock.is_node_gone && self.upstream.link.why_unusable().is_none();
+        let is_node_gone = stock.is_node_gone && node.upstream.link.why_unusable().is_none();
         if state.kubelet.is_due(is_node_gone, Instant::now()) {
             tracing::warn!("the Node is gone, so the kubelet is restarted to register it again");
-            self.host.call::<()>(&Request::RestartKubelet).await?;
+            node.host.call::<()>(&Request::RestartKubelet).await?;
         }
         Ok(())
     }

@@ -60,7 +60,7 @@ impl Stock {
 
     pub async fn read(replica: &Replica, node_name: &str) -> Self {
         let pods = stored::own_pods(replica, node_name).await;
-        let (for_reader, node) = (replica.clone(), stored::core("nodes").named(node_name));
+        let (for_reader, node) = (replica.clone(), stored::node(node_name));
         let mut stock = replica.read(move || Self::of_node(&for_reader, node)).await;
         let Some(pods) = pods else { return stock };
         let mut images = BTreeSet::new();

@@ -1,10 +1,11 @@
 //! Makes a new plan whenever the kubelet or the replica has news, and gives it to the engine.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use holdfast_proto::wire::Verb;
+use holdfast_replica::auth::Caller;
 use holdfast_replica::input::Command;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -44,7 +45,6 @@ pub struct Follower {
     upstream: Upstream,
     saved: Arc<Persisted<SavedStatuses>>,
     node_name: String,
-    api: SocketAddr,
     certificate: Arc<ServerCertificate>,
     inbox: Inbox,
     /// The reader's thread updates them while the follower waits.
@@ -100,10 +100,9 @@ impl Follower {
             upstream,
             saved,
             node_name: node_name.into(),
-            api: certificate.address(),
             certificate,
             inbox,
-            inputs: Arc::new(Mutex::new(Inputs::new(node_name))),
+            inputs: Arc::default(),
             reported: watch::Sender::new(statuses.reported()),
             statuses,
             plan: None,
@@ -114,7 +113,8 @@ impl Follower {
     /// Resolves once readers see the result.
     pub async fn refresh(&mut self, patch: Option<&Patch>) {
         let (replica, inputs) = (self.upstream.replica.clone(), self.inputs.clone());
-        let is_stored = self.upstream.replica.read(move || inputs.lock().update(&replica).is_some()).await;
+        let node_name = self.node_name.clone();
+        let is_stored = self.upstream.replica.read(move || inputs.lock().update(&replica, &node_name).is_some()).await;
         if let Some(patch) = patch {
             self.apply(patch);
         }
@@ -126,11 +126,16 @@ impl Follower {
             }
         }
         // What is damaged is fetched again. Until then the last word on this node's pods is better than the cluster's.
-        let is_awaited = !is_stored && self.inputs.lock().are_granted(&self.upstream.replica.catalog());
+        let is_awaited = !is_stored && self.may_list_pods();
         if !is_awaited && (plan.is_none() || plan != self.plan) {
             self.plan = plan.clone();
             self.upstream.replica.carry_out(Command::Derive(plan.map(|plan| plan as _))).await;
         }
+    }
+
+    /// Whether the kubelet may read its pods, whatever is stored of them.
+    fn may_list_pods(&self) -> bool {
+        self.upstream.replica.catalog().allows(&Caller::Kubelet, Verb::List, &stored::pods_of(&self.node_name))
     }
 
     fn apply(&mut self, patch: &Patch) {
@@ -166,14 +171,14 @@ impl Follower {
         let running = pods.iter().filter(|(_, status)| !status.has_ended).map(|(pod, _)| pod.uid.clone());
         Plan {
             node_name: self.node_name.clone(),
-            api: self.api,
+            api: self.certificate.address,
             endpoints: endpoints.collect(),
             running: running.collect(),
         }
     }
 
     async fn erase(&mut self) {
-        *self.inputs.lock() = Inputs::new(&self.node_name);
+        *self.inputs.lock() = Inputs::default();
         self.statuses = Statuses::default();
         self.reported.send_replace(self.statuses.reported());
         self.saved.erase().await;

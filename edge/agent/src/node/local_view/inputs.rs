@@ -6,9 +6,8 @@ use std::sync::Arc;
 use holdfast_proto::api::object::Record;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::Verb;
-use holdfast_replica::auth::Caller;
+use holdfast_replica::Replica;
 use holdfast_replica::reading::cursor::Cursor;
-use holdfast_replica::{Catalog, Replica};
 
 use super::pod::Pod;
 use super::services::Services;
@@ -18,6 +17,7 @@ use crate::node::stored;
 
 const ZONE: &str = "topology.kubernetes.io/zone";
 
+#[derive(Default)]
 pub struct Inputs {
     pub pods: Vec<Pod>,
     /// Whether `pods` follow the cluster, given a link that works.
@@ -26,7 +26,6 @@ pub struct Inputs {
     pub zone: Option<String>,
     /// Those of `default/kubernetes`.
     pub cluster_ips: Vec<IpAddr>,
-    node_name: String,
     /// Of the subscription that `pods` were read from.
     pods_digest: Option<u64>,
 }
@@ -35,29 +34,18 @@ impl Inputs {
     /// What [`Inputs::update`] goes by.
     pub const RESOURCES: &[&str] = &["pods", "services", "nodes"];
 
-    pub fn new(node_name: &str) -> Self {
-        let (pods, are_pods_current, services, zone, cluster_ips, pods_digest) = Default::default();
-        Self { pods, are_pods_current, services, zone, cluster_ips, node_name: node_name.into(), pods_digest }
-    }
-
-    /// Whether the kubelet may read its pods, whatever is stored of them.
-    pub fn are_granted(&self, catalog: &Catalog) -> bool {
-        catalog.allows(&Caller::Kubelet, Verb::List, &stored::pods_of(&self.node_name))
-    }
-
     /// `None` if the pods or the Services are not stored. It waits for the disk.
-    pub fn update(&mut self, replica: &Replica) -> Option<()> {
-        let pods = stored::open(replica, Verb::List, stored::pods_of(&self.node_name).into())?;
+    pub fn update(&mut self, replica: &Replica, node_name: &str) -> Option<()> {
+        let pods = stored::open(replica, Verb::List, stored::pods_of(node_name).into())?;
         self.are_pods_current = pods.subscription.is_current();
         if self.pods_digest != Some(pods.subscription.head.digest) {
-            let mut parsed = Vec::new();
-            let read = stored::each(&pods, |json| Pod::parse(json).map(|pod| parsed.push(pod)));
-            read.inspect_err(|error| replica.report(pods.subscription.id, error)).ok()?;
-            (self.pods, self.pods_digest) = (parsed, Some(pods.subscription.head.digest));
+            let read = stored::collect(&pods, Pod::parse);
+            self.pods = read.inspect_err(|error| replica.report(pods.subscription.id, error)).ok()?;
+            self.pods_digest = Some(pods.subscription.head.digest);
         }
 
         let services = stored::open(replica, Verb::List, stored::core("services").into());
-        let node = stored::open(replica, Verb::Get, stored::core("nodes").named(&self.node_name).into());
+        let node = stored::open(replica, Verb::Get, stored::node(node_name).into());
         let mut node: Node = node.as_ref().and_then(stored::object).unwrap_or_default();
         self.zone = node.metadata.labels.remove(ZONE).filter(|zone| !zone.is_empty());
 

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::node::progress::Progress;
+use crate::objects::patch::PatchType;
 
 /// This is a file format.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -20,37 +21,19 @@ pub struct PodStatus {
     pub progress: Progress,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum PatchKind {
-    /// The kubelet's. Lists are merged by a key.
-    Strategic,
-    /// Lists are replaced.
-    Merge,
-}
-
-impl PatchKind {
-    pub fn of(content_type: &str) -> Option<Self> {
-        match content_type.split(';').next()?.trim() {
-            "application/strategic-merge-patch+json" => Some(Self::Strategic),
-            "application/merge-patch+json" => Some(Self::Merge),
-            _ => None,
-        }
-    }
-}
-
-/// What a patch does to a list.
+/// What a patch does to a list. A merge patch replaces it, and a strategic one merges it by a key.
 struct ListPatch<'a> {
     starts_empty: bool,
     items: &'a [Value],
 }
 
 impl<'a> ListPatch<'a> {
-    fn of(status: &'a Value, name: &str, kind: PatchKind) -> Result<Self, String> {
+    fn of(status: &'a Value, name: &str, kind: PatchType) -> Result<Self, String> {
         match status.get(name) {
             None => Ok(Self { starts_empty: false, items: &[] }),
             Some(Value::Null) => Ok(Self { starts_empty: true, items: &[] }),
             Some(Value::Array(items)) if items.iter().all(Value::is_object) => {
-                let starts_empty = kind == PatchKind::Merge || items.iter().any(|item| item["$patch"] == "replace");
+                let starts_empty = kind == PatchType::Merge || items.iter().any(|item| item["$patch"] == "replace");
                 Ok(Self { starts_empty, items })
             }
             Some(_) => Err(format!("status.{name} is no list of objects")),
@@ -73,11 +56,11 @@ fn address(text: &str) -> Result<IpAddr, String> {
 
 impl PodStatus {
     pub fn of(status: &Value) -> Self {
-        Self::default().patched(status, PatchKind::Merge).unwrap_or_default()
+        Self::default().patched(status, PatchType::Merge).unwrap_or_default()
     }
 
     /// `status` is that member of the patch. An error says what is wrong with it.
-    pub fn patched(&self, status: &Value, kind: PatchKind) -> Result<Self, String> {
+    pub fn patched(&self, status: &Value, kind: PatchType) -> Result<Self, String> {
         let starts_empty = match status {
             Value::Null => true,
             Value::Object(members) => members.contains_key("$patch"),
@@ -92,7 +75,7 @@ impl PodStatus {
         })
     }
 
-    fn patched_readiness(&self, status: &Value, kind: PatchKind) -> Result<bool, String> {
+    fn patched_readiness(&self, status: &Value, kind: PatchType) -> Result<bool, String> {
         let ListPatch { starts_empty, items } = ListPatch::of(status, "conditions", kind)?;
         let mut is_ready = self.is_ready && !starts_empty;
         for condition in items.iter().filter(|condition| condition["type"] == "Ready") {
@@ -102,7 +85,7 @@ impl PodStatus {
         Ok(is_ready)
     }
 
-    fn patched_addresses(&self, status: &Value, kind: PatchKind) -> Result<Vec<IpAddr>, String> {
+    fn patched_addresses(&self, status: &Value, kind: PatchType) -> Result<Vec<IpAddr>, String> {
         let ListPatch { starts_empty, items } = ListPatch::of(status, "podIPs", kind)?;
         let mut addresses = if starts_empty { Vec::new() } else { self.addresses.clone() };
         for item in items {
@@ -163,10 +146,10 @@ mod tests {
         fn any_patch_is_refused_or_leaves_one_address_of_a_family_and_changes_nothing_a_second_time(patch in any_json()) {
             let addresses = vec!["10.0.0.1".parse().unwrap(), "fd00::1".parse().unwrap()];
             let base = PodStatus { is_ready: true, has_ended: false, addresses, progress: Progress::default() };
-            if let Ok(once) = base.patched(&patch, PatchKind::Strategic) {
+            if let Ok(once) = base.patched(&patch, PatchType::Strategic) {
                 let of_ipv4 = once.addresses.iter().filter(|it| it.is_ipv4()).count();
                 prop_assert!(of_ipv4 <= 1 && once.addresses.len() - of_ipv4 <= 1);
-                prop_assert_eq!(once.patched(&patch, PatchKind::Strategic), Ok(once));
+                prop_assert_eq!(once.patched(&patch, PatchType::Strategic), Ok(once));
             }
         }
     }

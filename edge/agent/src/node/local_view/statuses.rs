@@ -7,9 +7,10 @@ use holdfast_proto::wire::{Credential, Request};
 use serde_json::Value;
 
 use super::pod::Pod;
-use super::status::{PatchKind, PodStatus};
+use super::status::PodStatus;
 use crate::api::{RequestInfo, Subresource};
 use crate::node::progress::Reported;
+use crate::objects::patch::PatchType;
 use crate::objects::size::check_values;
 
 /// The kubelet's patch follows its get at once.
@@ -96,7 +97,9 @@ impl Statuses {
             // The cluster has had its earlier patches, and the replica has not.
             base.status = self.of(&base);
         }
-        let kind = PatchKind::of(&patch.request.content_type).ok_or("it is no merge patch")?;
+        let Some(kind @ (PatchType::Strategic | PatchType::Merge)) = PatchType::of(&patch.request.content_type) else {
+            return Err("it is no merge patch".into());
+        };
         let body: serde_json::Map<String, Value> =
             serde_json::from_slice(&patch.request.body).map_err(|_| "it is no JSON object")?;
         if body.get("metadata").and_then(|metadata| metadata.get("uid")).is_some_and(|uid| *uid != *base.uid) {

@@ -8,8 +8,8 @@ use crate::node::progress::Progress;
 /// `pod` has not ended for the cluster. `running` are its containers that the runtime runs, and `now` is Unix time.
 pub fn complaint(pod: &Pod, progress: &Progress, running: Option<&BTreeSet<String>>, now: i64) -> Option<String> {
     let needs_to_run = pod.restarts(RestartPolicy::Always);
-    if progress.has_failed() && !progress.reason().is_empty() {
-        return Some(format!("it is not running ({})", progress.reason()));
+    if progress.has_failed() && !progress.reason.is_empty() {
+        return Some(format!("it is not running ({})", progress.reason));
     }
     // A Job's pods come and go, and the cluster makes up for one that a reboot ends.
     if pod.controller().is_some_and(|owner| owner.kind == "Job") || (progress.has_ended() && !needs_to_run) {

@@ -10,14 +10,14 @@ use std::time::Duration;
 
 use holdfast_proto::wire::{self, Body};
 use holdfast_replica::auth::Caller;
-use tokio::sync::watch;
 
 use self::survey::Survey;
+use super::context::NodeContext;
 use super::needs::{CLAIMS, VOLUMES};
 use super::progress::Reported;
 use super::stored;
 use crate::controller::{Action, Controller, Trigger, on_catalog, on_change, on_link};
-use crate::host_api::{Host, Request};
+use crate::host_api::Request;
 use crate::serve::upstream::Upstream;
 use crate::status;
 
@@ -26,41 +26,25 @@ const RESOURCES: &[&str] = &["pods", "nodes", "services", "secrets", "configmaps
 /// Nothing tells the agent of a change to the images or the disk.
 const LOOK_AGAIN: Duration = Duration::from_secs(30);
 
-pub struct OfflineReadiness {
-    pub upstream: Upstream,
-    pub host: Host,
-    pub node_name: String,
-    /// `None` without the local view, which keeps that.
-    pub reported: Option<watch::Receiver<Reported>>,
-}
-
-impl OfflineReadiness {
-    /// `None` on a device that has had no kubelet.
-    pub async fn status(&self) -> Option<status::Node> {
-        let replica = &self.upstream.replica;
-        let reported = self.reported.as_ref().map(|reported| reported.borrow().clone());
-        let has_grants = replica.catalog().has_grants(&Caller::Kubelet);
-        if !has_grants && reported.as_ref().is_none_or(Reported::is_empty) {
-            return None;
-        }
-        let pods = stored::own_pods(replica, &self.node_name).await;
-        let findings = self.host.call(&Request::Inspect(survey::inspection(pods.as_ref()))).await;
-        let survey = Survey { replica: replica.clone(), node_name: self.node_name.clone(), pods, reported, findings };
-        Some(replica.read(move || survey.verdict()).await)
+/// Gives the verdict, with the state of each pod. `None` on a device that has had no kubelet.
+pub async fn status(node: &NodeContext) -> Option<status::Node> {
+    let replica = &node.upstream.replica;
+    let reported = node.reported.as_ref().map(|reported| reported.borrow().clone());
+    let has_grants = replica.catalog().has_grants(&Caller::Kubelet);
+    if !has_grants && reported.as_ref().is_none_or(Reported::is_empty) {
+        return None;
     }
+    let pods = stored::own_pods(replica, &node.name).await;
+    let findings = node.host.call(&Request::Inspect(survey::inspection(pods.as_ref()))).await;
+    let survey = Survey { replica: replica.clone(), node_name: node.name.clone(), pods, reported, findings };
+    Some(replica.read(move || survey.verdict()).await)
 }
 
 /// Tells the hub the verdict on each connection, and whenever it changes.
 pub struct Reporter {
-    offline_readiness: Arc<OfflineReadiness>,
+    pub node: Arc<NodeContext>,
     /// What the hub was last told, and on which connection.
-    told: Option<(wire::OfflineReadiness, u64)>,
-}
-
-impl Reporter {
-    pub fn new(offline_readiness: Arc<OfflineReadiness>) -> Self {
-        Self { offline_readiness, told: None }
-    }
+    pub told: Option<(wire::OfflineReadiness, u64)>,
 }
 
 impl Controller for Reporter {
@@ -69,20 +53,20 @@ impl Controller for Reporter {
     const DEBOUNCE: Duration = Duration::from_secs(3);
 
     fn triggers(&self) -> Vec<Trigger> {
-        let Upstream { replica, link } = &self.offline_readiness.upstream;
+        let Upstream { replica, link } = &self.node.upstream;
         let tokens = on_catalog(replica, |catalog| catalog.issued.len());
         let mut triggers = vec![stored::on_change_of(replica, RESOURCES), tokens, on_link(link)];
-        triggers.extend(self.offline_readiness.reported.clone().map(on_change));
+        triggers.extend(self.node.reported.clone().map(on_change));
         triggers
     }
 
     async fn reconcile(&mut self) -> anyhow::Result<Action> {
-        let link = &self.offline_readiness.upstream.link;
+        let link = &self.node.upstream.link;
         if link.current_terms().is_none() {
             return Ok(Action::AwaitChange);
         }
-        if let Some(node) = self.offline_readiness.status().await {
-            let news = (to_wire(&node), link.connection_count());
+        if let Some(verdict) = status(&self.node).await {
+            let news = (to_wire(&verdict), link.connection_count());
             if self.told.as_ref() != Some(&news) && link.tell(Body::OfflineReadiness(news.0.clone())) {
                 self.told = Some(news);
             }

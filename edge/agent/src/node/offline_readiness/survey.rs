@@ -15,7 +15,7 @@ use crate::host_api::{Disk, Findings, Inspection};
 use crate::node::kinds::node::Node;
 use crate::node::kinds::pod::{Pod, RestartPolicy};
 use crate::node::needs;
-use crate::node::progress::{Progress, Reported};
+use crate::node::progress::{Progress, Reported, is_wanted};
 use crate::node::rewrite::is_of_service_proxy;
 use crate::node::stored::{self, Pods};
 use crate::status::{self, Lack};
@@ -46,12 +46,8 @@ pub fn inspection(pods: Option<&Pods>) -> Inspection {
 }
 
 /// Whether kube-proxy, or what takes its place, watches through this edge. One that goes past it fails offline.
-pub fn has_service_proxy(catalog: &Catalog) -> bool {
+fn has_service_proxy(catalog: &Catalog) -> bool {
     catalog.holds.any(is_of_service_proxy)
-}
-
-fn is_wanted(pod: &Pod) -> bool {
-    !pod.is_terminating() && !Progress::of(pod).has_ended()
 }
 
 /// Its controller, or for a ReplicaSet the Deployment, whose pods of all versions stand in for each other.
@@ -64,7 +60,7 @@ fn workload(pod: &Pod) -> Option<String> {
 impl Survey {
     pub fn verdict(self) -> status::Node {
         let catalog = self.replica.catalog();
-        let node = self.look_up(&stored::core("nodes").named(&self.node_name));
+        let node = self.look_up(&stored::node(&self.node_name));
         let disk = self.findings.as_ref().ok().and_then(|findings| findings.disk.as_ref());
         let mut verdict = status::Node {
             lacks: self.of_device(&node, &catalog).into_iter().map(|what| Lack { pod: None, what }).collect(),

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::anyhow;
-use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Failure, Request, Verb};
 use serde_json::Value;
 
 use super::Consent;
-use super::addresses::{self, OwnAddresses};
+use super::addresses;
 use crate::controller::{Action, Controller, Trigger, on_change, on_link};
+use crate::node::context::NodeContext;
 use crate::node::kinds::node::Node;
 use crate::node::stored;
 use crate::serve::upstream::Upstream;
@@ -19,12 +19,9 @@ use crate::serve::upstream::Upstream;
 const MAX_REPLY: usize = 4 << 20;
 
 pub struct NodeStatusController {
-    pub upstream: Upstream,
-    /// The scope of a get of this Node.
-    pub node: Arc<Scope>,
+    pub node: Arc<NodeContext>,
     pub consent: Consent,
     pub kubelet_port: u16,
-    pub view: Arc<OwnAddresses>,
     /// The last patch that the apiserver has answered, and the number of that connection.
     pub answered: Option<(Value, u64)>,
 }
@@ -33,21 +30,25 @@ impl Controller for NodeStatusController {
     const NAME: &str = "write the Node's addresses";
 
     fn triggers(&self) -> Vec<Trigger> {
-        let Upstream { replica, link } = &self.upstream;
-        vec![stored::on_change_of(replica, &["nodes"]), on_link(link), on_change(self.view.device.subscribe())]
+        let Upstream { replica, link } = &self.node.upstream;
+        vec![
+            stored::on_change_of(replica, &["nodes"]),
+            on_link(link),
+            on_change(self.node.addresses.device.subscribe()),
+        ]
     }
 
     async fn reconcile(&mut self) -> anyhow::Result<Action> {
-        let terms = self.upstream.link.current_terms();
+        let terms = self.node.upstream.link.current_terms();
         let node = self.stored().await.unwrap_or_default();
         let hub = terms.and_then(|terms| terms.tunnel).filter(|_| self.consent == Consent::Given);
         let is_in_use = (hub.is_some() && !node.metadata.name.is_empty()) || addresses::names_hub(&node);
-        self.view.is_in_use.store(is_in_use, Ordering::Relaxed);
+        self.node.addresses.is_in_use.store(is_in_use, Ordering::Relaxed);
 
-        let device = self.view.device.borrow().clone();
+        let device = self.node.addresses.device.borrow().clone();
         let patch = terms.and_then(|_| addresses::patch(&node, hub, self.kubelet_port, &device));
         let Some(patch) = patch else { return Ok(Action::AwaitChange) };
-        let sent = (patch.clone(), self.upstream.link.connection_count());
+        let sent = (patch.clone(), self.node.upstream.link.connection_count());
         // A patch names the Node's version, so the same one again means that the newer Node is still on its way.
         if self.answered.as_ref() == Some(&sent) {
             return Ok(Action::AwaitChange);
@@ -61,21 +62,22 @@ impl Controller for NodeStatusController {
 
 impl NodeStatusController {
     async fn stored(&self) -> Option<Node> {
-        let (replica, node) = (self.upstream.replica.clone(), self.node.clone());
-        self.upstream.replica.read(move || stored::object(&stored::open(&replica, Verb::Get, node)?)).await
+        let replica = self.node.upstream.replica.clone();
+        let scope = stored::node(&self.node.name).into();
+        self.node.upstream.replica.read(move || stored::object(&stored::open(&replica, Verb::Get, scope)?)).await
     }
 
     async fn send(&self, patch: Value) -> Result<(), Failure> {
         let request = Request {
             credential: Some(Credential::KUBELET),
             method: "PATCH".into(),
-            target: format!("{}/status", self.node.object_path(self.node.name().unwrap_or_default())),
+            target: format!("{}/status", stored::node(&self.node.name).object_path(&self.node.name)),
             content_type: "application/merge-patch+json".into(),
             user_agent: "holdfast-edge".into(),
             body: patch.to_string().into(),
             ..Request::default()
         };
-        match self.upstream.fetch(request, MAX_REPLY).await? {
+        match self.node.upstream.fetch(request, MAX_REPLY).await? {
             // After a conflict the newer Node is on its way.
             reply if matches!(reply.code, 200 | 409) => Ok(()),
             reply => Err(Failure::answer(reply)),

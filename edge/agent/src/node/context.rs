@@ -1,0 +1,24 @@
+//! What a node's controllers share.
+
+use std::sync::Arc;
+
+use tokio::sync::{broadcast, watch};
+
+use super::progress::Reported;
+use super::tunnel::OwnAddresses;
+use crate::host_api::Host;
+use crate::serve::replay::Replay;
+use crate::serve::upstream::Upstream;
+
+/// The node's name, and the handles that its controllers work with.
+pub struct NodeContext {
+    pub name: String,
+    pub upstream: Upstream,
+    /// The root helper.
+    pub host: Host,
+    pub addresses: Arc<OwnAddresses>,
+    /// `None` without the local view, which keeps that.
+    pub reported: Option<watch::Receiver<Reported>>,
+    /// For the kubelet's watches.
+    pub replays: broadcast::Sender<Replay>,
+}
