@@ -14,20 +14,24 @@ use crate::metrics::Metrics;
 const MAX_CONNECTIONS: usize = 256;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
 
+/// The server of the probes and the metrics.
 pub struct Admin {
     ready: AtomicBool,
     metrics: Arc<Metrics>,
 }
 
 impl Admin {
+    /// Makes one that is not ready yet.
     pub fn new(metrics: Arc<Metrics>) -> Self {
         Self { ready: AtomicBool::new(false), metrics }
     }
 
+    /// Sets what `/readyz` answers.
     pub fn set_ready(&self, ready: bool) {
         self.ready.store(ready, Ordering::Relaxed);
     }
 
+    /// Answers one request on each connection, for ever.
     pub async fn serve(self: &Arc<Self>, listener: &TcpListener) {
         let mut connections = JoinSet::new();
         loop {

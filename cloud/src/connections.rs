@@ -12,10 +12,12 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
+/// The open connections to the apiserver.
 #[derive(Clone, Default)]
 pub struct Connections(Arc<Mutex<CancellationToken>>);
 
 impl Connections {
+    /// Wraps a socket, so that `close_all` reaches it.
     pub fn add(&self, socket: TokioIo<TcpStream>) -> TokioIo<Closable> {
         // A token of its own, so that its reads share no lock with the others'.
         let closed = Box::pin(self.0.lock().child_token().cancelled_owned());
@@ -28,6 +30,7 @@ impl Connections {
     }
 }
 
+/// A socket whose reads fail after `Connections::close_all`.
 pub struct Closable {
     socket: TcpStream,
     closed: Pin<Box<WaitForCancellationFutureOwned>>,

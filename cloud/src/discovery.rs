@@ -22,6 +22,7 @@ const GROUP_TIMEOUT: Duration = Duration::from_secs(2);
 const PAUSES: [Duration; 4] =
     [Duration::from_millis(100), Duration::from_millis(500), Duration::from_secs(3), Duration::from_secs(60)];
 
+/// The cluster's discovery documents, and their digest.
 #[derive(Default, PartialEq)]
 pub struct Documents {
     pub digest: u64,
@@ -37,7 +38,7 @@ impl Documents {
         Self { digest: digest.0, by_name }
     }
 
-    /// What an edge needs that holds the documents with `digest`. If they are at hand, it gets only the changes.
+    /// Gives what an edge needs that holds the documents with `digest`. If they are at hand, it gets only the changes.
     pub fn update(&self, digest: u64, held: Option<&Documents>) -> wire::Discovery {
         let mut update = wire::Discovery { digest: self.digest, ..Default::default() };
         if digest != self.digest {
@@ -51,9 +52,11 @@ impl Documents {
     }
 }
 
-/// `None` until the documents have been read once.
+/// The current documents. `None` until the documents have been read once.
 pub type Discovery = watch::Receiver<Option<Arc<Documents>>>;
 
+/// Reads the documents after each change to a CRD or an APIService, and once a minute. It publishes them if they
+/// differ.
 pub async fn follow(api: &ApiServer, publish: &watch::Sender<Option<Arc<Documents>>>) {
     let mut changes = stream::select(
         changes(api, "apiextensions.k8s.io", "CustomResourceDefinition"),

@@ -6,6 +6,7 @@ use holdfast_proto::wire::Reason;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+/// The hub's metrics, and the registry that has them.
 pub struct Metrics {
     pub connections: Gauge,
     pub refusals: Labelled,
@@ -20,6 +21,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
+    /// Registers all metrics, each at zero.
     pub fn new() -> Self {
         let mut registry = Registry::with_prefix("holdfast_cloud");
         let metrics = Self {
@@ -63,6 +65,7 @@ impl Metrics {
 pub struct Counted(Gauge);
 
 impl Counted {
+    /// Adds one to the gauge, until it is dropped.
     pub fn new(gauge: Gauge) -> Self {
         gauge.inc();
         Self(gauge)

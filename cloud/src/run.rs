@@ -23,6 +23,7 @@ use crate::presence::replicas::Replicas;
 use crate::presence::{Arrivals, ConditionCount, Members, Orphans, Reporter};
 use crate::streams::tunnel::{self, Tunnel};
 
+/// Runs the hub until it has drained after SIGTERM or SIGINT.
 pub async fn run(config: kube::Config, flags: Run) -> anyhow::Result<()> {
     let namespace = flags.cluster.namespace;
     let tunnel_settings = flags.tunnel.settings();

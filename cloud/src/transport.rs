@@ -19,13 +19,16 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A reply that its edge does not read holds up to three of these. hyper's own limit is 400 KB.
 const MAX_BUFFER: usize = 32 << 10;
+/// How often an HTTP/2 connection is pinged.
 pub const PING_INTERVAL: Duration = Duration::from_secs(5);
+/// How long a ping may go unanswered before its connection is taken for dead.
 pub const PONG_TIMEOUT: Duration = Duration::from_secs(10);
 /// The apiserver ends a watch of [`follow`] after this long, so a longer silence is a dead connection.
 const FOLLOW_SECONDS: u32 = 20;
 /// After an error in [`follow_object`].
 const OBJECT_RELIST_PAUSE: Duration = Duration::from_secs(5);
 
+/// What a client is for, which decides how it keeps its connections.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     /// Whoever sends one bounds the wait.
@@ -40,6 +43,7 @@ pub enum Purpose {
     Lasting,
 }
 
+/// Makes a client with a pool of its own, whose sockets are added to `connections`.
 pub fn client(config: &kube::Config, purpose: Purpose, connections: &Connections) -> anyhow::Result<kube::Client> {
     let mut tls = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_or_http();
     if let Some(name) = &config.tls_server_name {
@@ -90,7 +94,8 @@ fn proxy_for(config: &kube::Config) -> Option<Setting> {
     Setting::for_scheme(target).filter(|_| !proxy::is_loopback(target) && !proxy::is_exempt(target))
 }
 
-/// kube's watcher, but it lists again `pause` after any error: the cluster may have been restored meanwhile.
+/// Watches objects as kube's watcher does, but lists again `pause` after any error: the cluster may have been restored
+/// meanwhile.
 pub fn follow<K>(
     objects: kube::Api<K>,
     config: watcher::Config,
@@ -113,7 +118,7 @@ where
     stream::repeat_with(until_error).flatten().boxed()
 }
 
-/// One object, now and after each change. `None` while it does not exist, or the hub may not read it.
+/// Gives one object, now and after each change. `None` while it does not exist, or the hub may not read it.
 pub fn follow_object<K>(objects: kube::Api<K>, name: &str) -> BoxStream<'static, Option<K>>
 where
     K: kube::Resource + Clone + serde::de::DeserializeOwned + std::fmt::Debug + Send + 'static,

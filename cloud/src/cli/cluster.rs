@@ -18,6 +18,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    /// Reads the file of `--kubeconfig`, or else finds a configuration in the usual places.
     pub async fn config(&self) -> anyhow::Result<kube::Config> {
         let Some(path) = &self.kubeconfig else {
             return kube::Config::infer()

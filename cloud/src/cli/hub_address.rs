@@ -15,7 +15,8 @@ const SERVICE: &str = "holdfast-cloud";
 const NODES_TRIED: u32 = 20;
 const NODES_IN_A_PAGE: u32 = 250;
 
-/// It goes into a line that is pasted into a shell, so it holds nothing but a host and a port.
+/// The address at which devices reach the hub. It goes into a line that is pasted into a shell, so it holds nothing but
+/// a host and a port.
 #[derive(Clone)]
 pub struct HubAddress {
     host: String,
@@ -28,6 +29,7 @@ impl HubAddress {
         (is_subdomain(&host) || host.parse::<Ipv6Addr>().is_ok()).then_some(Self { host, port: port.try_into().ok()? })
     }
 
+    /// Finds the address from the hub's Service: a load balancer's, an external IP, or a node's port.
     pub async fn find(client: &Client, namespace: &str) -> anyhow::Result<Self> {
         let service = Api::<Service>::namespaced(client.clone(), namespace).get(SERVICE).await?;
         let spec = service.spec.unwrap_or_default();
@@ -55,7 +57,8 @@ impl HubAddress {
     }
 }
 
-/// A load balancer such as that of k3s publishes the addresses of Nodes. An edge's has the tunnel's, and the device's own.
+/// A load balancer such as that of k3s publishes the addresses of Nodes. An edge's has the tunnel's, and the device's
+/// own.
 async fn drop_addresses_of_edges(client: &Client, hosts: &mut Vec<String>) -> anyhow::Result<()> {
     let mut page = ListParams::default().labels(EDGE_LABEL).limit(NODES_IN_A_PAGE);
     while hosts.iter().any(|host| host.parse::<IpAddr>().is_ok()) {

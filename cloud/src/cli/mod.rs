@@ -88,6 +88,7 @@ pub(crate) struct Tunnel {
 }
 
 impl Tunnel {
+    /// Gives the tunnel's settings, or `None` if there is to be no tunnel.
     pub fn settings(self) -> Option<tunnel::Settings> {
         let listen = self.tunnel_listen?;
         let replica_address = SocketAddr::new(self.replica_ip.unwrap_or(listen.ip()), listen.port());
@@ -115,6 +116,7 @@ fn recheck_interval(text: &str) -> anyhow::Result<Duration> {
     Ok(interval)
 }
 
+/// Runs the command that was given.
 pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
     tokio::runtime::Runtime::new()?.block_on(async {
         match cli.command {

@@ -98,6 +98,7 @@ async fn connect(cluster: &Cluster) -> anyhow::Result<Client> {
 }
 
 impl Token {
+    /// Runs the command, and prints its result.
     pub async fn execute(self) -> anyhow::Result<()> {
         let output = match self {
             Self::Create(create) => create.execute().await?,

@@ -19,9 +19,11 @@ use super::runner::Reconciler;
 use crate::transport::follow_object;
 
 const NAMESPACE: &str = "kube-system";
+/// The names of the DaemonSets that the hub makes.
 pub const ADDONS: [&str; 2] = [DNS_DAEMON_SET, "holdfast-kube-proxy"];
 const MANIFEST_KEY: &str = "daemonset.json";
 
+/// The controller of one DaemonSet.
 pub struct Addon {
     /// Of both the ConfigMap and the DaemonSet.
     pub name: &'static str,

@@ -8,6 +8,7 @@ use tokio::sync::{SetOnce, watch};
 use crate::identity::edge_node::EdgeNode;
 use crate::identity::watch::Observer;
 
+/// The names of the edges that have joined as nodes.
 #[derive(Default)]
 pub struct JoinedNodes {
     names: watch::Sender<BTreeSet<String>>,
@@ -15,8 +16,8 @@ pub struct JoinedNodes {
 }
 
 impl JoinedNodes {
-    /// Waits until the names are whole, since a node would otherwise be taken for one that has left. Then it gives each
-    /// name that comes or goes.
+    /// Gives each name that comes or goes. It first waits until the names are whole, since a node would otherwise be
+    /// taken for one that has left.
     pub async fn changes(&self) -> impl Stream<Item = String> + use<> {
         self.is_listed.wait().await;
         let mut names = self.names.subscribe();
@@ -34,10 +35,12 @@ impl JoinedNodes {
         let _ = self.names.subscribe().wait_for(|names| !names.is_empty()).await;
     }
 
+    /// Whether that edge has joined as a node.
     pub fn contains(&self, name: &str) -> bool {
         self.names.borrow().contains(name)
     }
 
+    /// Gives a copy of the names.
     pub fn names(&self) -> BTreeSet<String> {
         self.names.borrow().clone()
     }

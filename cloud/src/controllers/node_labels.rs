@@ -35,6 +35,7 @@ const DEFAULTS: [(&str, &str); 3] = [
     ("node.kubernetes.io/exclude-from-external-load-balancers", "true"),
 ];
 
+/// The controller that labels edges' Nodes.
 pub struct NodeLabels {
     pub api: ApiServer,
     pub edges_namespace: String,

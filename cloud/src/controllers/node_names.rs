@@ -1,7 +1,7 @@
 //! Keeps the names of the nodes that the hub may impersonate in a ClusterRole, since RBAC has no wildcard for names.
 //!
-//! The chart's admission policies allow nothing else in that role, and no Node that is not an edge's. They are what binds
-//! a stolen hub; this only keeps an honest one within them.
+//! The chart's admission policies allow nothing else in that role, and no Node that is not an edge's. They are what
+//! binds a stolen hub; this only keeps an honest one within them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -36,6 +36,7 @@ enum Role {
     Has(BTreeSet<String>),
 }
 
+/// The controller of the ClusterRole that lets the hub act as edges' nodes.
 pub struct NodeNames {
     api: ApiServer,
     joined: Arc<JoinedNodes>,
@@ -60,6 +61,7 @@ fn rules_for(names: &BTreeSet<String>) -> Vec<PolicyRule> {
 }
 
 impl NodeNames {
+    /// Makes a controller that has not read the role yet.
     pub fn new(api: ApiServer, joined: Arc<JoinedNodes>) -> Self {
         Self { api, joined, role: watch::Sender::new(Role::Unknown) }
     }

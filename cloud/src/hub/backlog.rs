@@ -11,12 +11,12 @@ const SPACING: Duration = Duration::from_millis(20);
 /// An edge that would wait longer is told to come back. Its pauses then grow, and the crowd thins.
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
 
-/// The first turn that nobody has.
+/// The pace of backlogs at this replica. It holds the first turn that nobody has.
 #[derive(Default)]
 pub struct Backlog(Mutex<Option<Instant>>);
 
 impl Backlog {
-    /// When the request may go to the apiserver.
+    /// Takes the next turn, and gives the time at which the request may go to the apiserver.
     pub fn turn(&self, now: Instant) -> Result<Instant, Failure> {
         let mut free = self.0.lock();
         let turn = free.map_or(now, |free| free.max(now));

@@ -39,6 +39,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// How long a refused edge gets to read why.
 const FAREWELL: Duration = Duration::from_secs(3);
 
+/// What all connections of edges to this replica share.
 pub(crate) struct Hub {
     pub tls: tokio_rustls::TlsAcceptor,
     pub edges_namespace: String,
@@ -86,6 +87,7 @@ enum Opening {
 }
 
 impl Hub {
+    /// Accepts edges until the replica drains, and then gives their connections a moment to end.
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {
         let connections = TaskTracker::new();
         let handshakes = Arc::new(Mutex::new(BTreeMap::new()));

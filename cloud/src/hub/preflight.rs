@@ -11,7 +11,8 @@ use crate::apiserver::{Actor, NODE_USER_PREFIX};
 use crate::identity::join::is_foreign_node;
 
 impl Hub {
-    /// Nothing is told without a valid token or key.
+    /// Tells a device what would come of its join, and joins it if it asks for that. Nothing is told without a valid
+    /// token or key.
     pub(super) async fn answer(&self, preflight: &Preflight, key_hash: &str) -> Result<PreflightResult, Refusal> {
         let mut checked = self.members.preflight(preflight, key_hash).await?;
         if checked.kubelet {

@@ -36,6 +36,7 @@ struct Followed {
     barriers: BarrierSender,
 }
 
+/// The tasks that serve one edge's streams.
 pub struct Router {
     hub: Arc<Hub>,
     applicant: Arc<Applicant>,
@@ -50,11 +51,13 @@ pub struct Router {
 }
 
 impl Router {
+    /// Makes a router whose Applications wait until `discovery_sent` is true.
     pub fn new(hub: Arc<Hub>, applicant: Arc<Applicant>, discovery_sent: watch::Receiver<bool>) -> Self {
         let (applications, writes, tasks) = Default::default();
         Self { hub, applicant, discovery_sent, applications, writes, tasks, last_turn: None }
     }
 
+    /// Whether a forwarded write is under way.
     pub fn has_writes(&self) -> bool {
         Arc::strong_count(&self.writes) > 1
     }
@@ -74,6 +77,7 @@ impl Router {
         }
     }
 
+    /// Starts the task that serves a stream, which its first frame chooses, or rejects the stream.
     pub fn route(&mut self, stream: Stream, first: Body) {
         // An edge that opens streams without pause must not keep the ended ones from being forgotten.
         while let Some(ended) = self.tasks.try_join_next() {

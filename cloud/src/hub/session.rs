@@ -23,11 +23,13 @@ use crate::presence::members::Seat;
 use crate::presence::offline_readiness;
 use crate::presence::seats::News;
 
+/// The receiving half of an edge's connection.
 pub type Receiver = connection::Receiver<Box<tokio_rustls::server::TlsStream<TcpStream>>>;
 
 /// An edge sends something every 45 s at least.
 const SILENCE: Duration = Duration::from_secs(75);
 
+/// One admitted edge's connection. Dropping it reports that the edge has disconnected.
 pub struct Session {
     hub: Arc<Hub>,
     seat: Seat,
@@ -48,6 +50,7 @@ impl Session {
         tracing::info_span!("edge", name = self.seat.name)
     }
 
+    /// Makes the session of an edge that has a seat, and counts it as a connection.
     pub fn new(hub: Arc<Hub>, seat: Seat, hello: &Hello, protocol: u32) -> Self {
         let identity = Identity::new(&hub.edges_namespace, &seat.name, seat.occupant.key.kubelet);
         seat.occupant.sender.expect_remnants(&hello.remnants);
@@ -66,7 +69,8 @@ impl Session {
         }
     }
 
-    /// Gives what the edge is to be told, if it can still be told anything.
+    /// Welcomes the edge, and serves it until the connection must end. It gives what the edge is to be told, if it can
+    /// still be told anything.
     pub async fn run(self: Box<Self>, receiver: &mut Receiver) -> Option<Refusal> {
         let welcome = Welcome {
             protocol: self.protocol,

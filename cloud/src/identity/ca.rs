@@ -50,7 +50,7 @@ pub async fn ensure(client: &Client, namespace: &str) -> anyhow::Result<Authorit
         .with_context(|| format!("the Secret {namespace}/{SECRET} holds no usable CA"))
 }
 
-/// [`ensure`], for as long as the apiserver is away.
+/// Tries `ensure` again for as long as the apiserver is away.
 pub async fn wait(client: &Client, namespace: &str) -> anyhow::Result<Authority> {
     // An apiserver that is starting, or a chart that is half installed, refuses for a moment.
     let mut refusals_left = 5;

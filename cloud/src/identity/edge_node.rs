@@ -107,6 +107,7 @@ pub struct Status {
     pub conditions: Vec<Condition>,
 }
 
+/// The state of an edge's link, as its status shows it.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Link {
     Up,
@@ -118,8 +119,11 @@ pub enum Link {
 
 /// The `lastSeen` of an edge that is connected.
 pub const SEEN_NOW: &str = "now";
+/// The type of the condition that says whether a second device uses the edge's key.
 pub const DUPLICATE: &str = "Duplicate";
+/// The type of the condition that says whether a node's disk is filling up.
 pub const LOW_DISK_SPACE: &str = "LowDiskSpace";
+/// The type of the condition that says whether a node's pods would start after a reboot offline.
 pub const OFFLINE_READY: &str = "OfflineReady";
 
 #[derive(Debug, Clone, Default, JsonSchema, Serialize, Deserialize)]
@@ -142,7 +146,8 @@ impl Condition {
     }
 }
 
-/// Gives the time of `ago` before now. It is cut to the second, as it will be stored, so that it compares the same then.
+/// Gives the time of `ago` before now. It is cut to the second, as it will be stored, so that it compares the same
+/// then.
 pub fn time_ago(ago: Duration) -> Time {
     Time(Timestamp::from_second((Timestamp::now() - ago).as_second()).unwrap_or_default())
 }
@@ -153,22 +158,25 @@ fn age(time: &Option<Time>) -> Option<Duration> {
 }
 
 impl Status {
+    /// Whether the edge has connected, and has not disconnected since.
     pub fn is_connected(&self) -> bool {
         self.connected_at.is_some() && self.disconnected_at <= self.connected_at
     }
 
+    /// Gives the time since the connection claimed the link, if it has.
     pub fn claim_age(&self) -> Option<Duration> {
         age(&self.claimed_at)
     }
 
-    /// Since the condition `Duplicate` was last written, if it is true.
+    /// Gives the time since the condition `Duplicate` was last written, if it is true.
     pub fn duplicate_age(&self) -> Option<Duration> {
         age(&self.conditions.iter().find(|it| it.r#type == DUPLICATE && it.status == "True")?.last_update_time)
     }
 }
 
 impl EdgeNode {
-    /// One that waits for a finalizer is as good as gone.
+    /// Gives the spec, or an empty one if the object is being deleted. One that waits for a finalizer is as good as
+    /// gone.
     pub fn live_spec(self) -> Spec {
         if self.metadata.deletion_timestamp.is_some() { Spec::default() } else { self.spec }
     }
@@ -178,13 +186,14 @@ impl EdgeNode {
         self.live_key().is_some_and(|key| key.kubelet)
     }
 
-    /// The key of [`EdgeNode::live_spec`].
+    /// Gives the key that has joined, unless the object is being deleted.
     pub(crate) fn live_key(&self) -> Option<&Key> {
         self.spec.key.as_ref().filter(|_| self.metadata.deletion_timestamp.is_none())
     }
 }
 
 impl Token {
+    /// Fails if the token has expired, or if its time cannot be read.
     pub(crate) fn check_expiry(&self, now: Timestamp) -> Result<(), String> {
         match self.expires.parse::<Timestamp>() {
             Ok(expires) if now < expires => Ok(()),
@@ -192,7 +201,7 @@ impl Token {
         }
     }
 
-    /// The binding of the key with that hash.
+    /// Gives the binding of the key with that hash to this token.
     pub(crate) fn bind(&self, key: &str) -> Key {
         Key { sha256: key.into(), token_sha256: self.sha256.clone(), kubelet: self.kubelet, untainted: self.untainted }
     }
@@ -207,7 +216,7 @@ pub(crate) struct Terms {
 }
 
 impl Terms {
-    /// The token, and what the cluster keeps of it.
+    /// Makes a token, and what the cluster keeps of it.
     pub fn issue(&self, ca: &Authority) -> anyhow::Result<(JoinToken, Token)> {
         let token = JoinToken::generate(&ca.certificate)?;
         let expires = Timestamp::now().checked_add(self.ttl).context("--ttl is too long")?;
@@ -222,11 +231,12 @@ impl Terms {
 }
 
 impl Spec {
-    /// The token, unless the key has joined with it.
+    /// Gives the token, unless the key has joined with it.
     pub(crate) fn unused_token(&self) -> Option<&Token> {
         self.token.as_ref().filter(|token| self.key.as_ref().is_none_or(|key| key.token_sha256 != token.sha256))
     }
-    /// The binding that results if `key` joins with `secret`, or why it may not.
+
+    /// Gives the binding that results if `key` joins with `secret`, or why it may not.
     pub fn join(&self, secret: &[u8], key: &str, now: Timestamp) -> Result<Key, String> {
         let hash = sha256_hex(secret);
         match (&self.key, &self.token) {

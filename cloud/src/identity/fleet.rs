@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::edge_node::{self, Terms, Token};
 
-/// All its names must fit into one object. Kubernetes itself is made for no more nodes.
+/// The most names that one token may admit. All its names must fit into one object. Kubernetes itself is made for no
+/// more nodes.
 pub const MAX_USES: u32 = 5000;
 const WITHIN_USES: &str = "!has(self.admitted) || size(self.admitted) <= self.uses";
 
@@ -50,17 +51,18 @@ pub struct Admitted {
     pub key: Option<String>,
 }
 
-/// The start of a hash. That of its secret is a token's name.
+/// Gives the start of a hash. That of its secret is a token's name.
 pub fn id(sha256: &str) -> String {
     format!("{sha256:.16}")
 }
 
 impl Spec {
+    /// Gives the message for a device that comes after the token's last use.
     pub fn used_up(&self) -> String {
         format!("it has admitted its {} names; make another with `token create`", self.uses)
     }
 
-    /// Whether the key with that hash may join as `name`, whose `EdgeNode` has `present`.
+    /// Checks that the key with that hash may join as `name`, whose `EdgeNode` has `present`.
     pub fn check(&self, name: &str, key: &str, present: &edge_node::Spec, now: Timestamp) -> Result<(), String> {
         self.token.check_expiry(now)?;
         if !name.starts_with(&self.prefix) {
@@ -85,6 +87,7 @@ impl Spec {
     }
 }
 
+/// Makes a join token for up to `uses` names that begin with `prefix`.
 pub async fn create(
     client: &Client,
     ca: &Authority,

@@ -54,7 +54,8 @@ pub async fn is_foreign_node(client: &Client, name: &str) -> Result<bool, Refusa
 }
 
 impl Join {
-    /// `present` is the `EdgeNode` of that name. Nothing is written.
+    /// Decides whether the key may join as `name` with that secret. `present` is the `EdgeNode` of that name. Nothing
+    /// is written.
     pub async fn consider(
         client: &Client,
         name: &str,
@@ -86,7 +87,8 @@ impl Join {
         Ok(Self { name: name.into(), key, node_labels, version, is_bound, fleet })
     }
 
-    /// It can be repeated after a failure at any point, and counts a name once.
+    /// Binds the key to the name, and notes that in the fleet's token if there is one. It can be repeated after a
+    /// failure at any point, and counts a name once.
     pub async fn carry_out(&self, client: &Client) -> Result<(), Refusal> {
         if !self.is_bound {
             self.note_in_fleet(client, json!({})).await?;

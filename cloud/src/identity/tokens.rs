@@ -25,7 +25,7 @@ fn row(token: &Token, names: String, used: String, labels: &[String]) -> [String
     [fleet::id(&token.sha256), names, used, expires.into(), token.kubelet.to_string(), labels].map(|it| one_line(&it))
 }
 
-/// A table, for people.
+/// Gives a table, for people, of the fleets' tokens and the unused ones of single edges.
 pub async fn list(client: &Client) -> anyhow::Result<String> {
     let (fleets, edges) = all(client).await?;
     let mut rows = vec![HEADINGS.map(String::from)];
@@ -44,7 +44,7 @@ pub async fn list(client: &Client) -> anyhow::Result<String> {
     Ok(rows.iter().map(|row| format!("{}\n", line(row).trim_end())).collect())
 }
 
-/// `which` is a token's ID, or the name that it is for. Edges that have joined with it stay.
+/// Makes a token useless. `which` is a token's ID, or the name that it is for. Edges that have joined with it stay.
 pub async fn delete(client: &Client, which: &str) -> anyhow::Result<()> {
     let (fleets, edges) = all(client).await?;
     if fleets.iter().any(|fleet| fleet.name_any() == which) {

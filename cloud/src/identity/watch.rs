@@ -14,6 +14,7 @@ use crate::transport;
 /// Short, since a revocation must be seen soon.
 const RELIST_PAUSE: Duration = Duration::from_secs(1);
 
+/// Something that is told of each change to the `EdgeNode`s.
 pub trait Observer: Send + Sync {
     /// An `EdgeNode` as it is now. `None` if it is gone.
     fn note(&self, name: &str, node: Option<&EdgeNode>);
@@ -22,6 +23,7 @@ pub trait Observer: Send + Sync {
     fn listed(&self, names: &HashSet<String>);
 }
 
+/// Watches the `EdgeNode`s for ever, and tells each observer.
 pub async fn follow(client: &Client, observers: &[Arc<dyn Observer>]) {
     let note = |name: &str, node: Option<&EdgeNode>| observers.iter().for_each(|observer| observer.note(name, node));
     let mut events = transport::follow(Api::<EdgeNode>::all(client.clone()), Config::default(), RELIST_PAUSE);

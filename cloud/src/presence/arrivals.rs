@@ -1,6 +1,7 @@
 //! Connections whose `EdgeNode` says `Up` already, as after the restart of a replica.
 //!
-//! A few get their status at once. A crowd goes on the connection list, where other replicas see it, and gets its statuses slowly.
+//! A few get their status at once. A crowd goes on the connection list, where other replicas see it, and gets its
+//! statuses slowly.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -42,6 +43,7 @@ impl Unwritten {
     }
 }
 
+/// The connections at this replica whose status has not been written yet.
 pub struct Arrivals {
     members: Arc<Members>,
     replicas: Arc<Replicas>,
@@ -57,10 +59,12 @@ fn stands_for(stored: &Status, connection: &Status) -> bool {
 }
 
 impl Arrivals {
+    /// Makes one that has no connections yet.
     pub fn new(members: Arc<Members>, replicas: Arc<Replicas>, reporter: Arc<Reporter>) -> Self {
         Self { members, replicas, reporter, unwritten: Mutex::default() }
     }
 
+    /// Takes in a new connection. Its status goes to the reporter at once, unless the stored one can stand for it.
     pub fn add(&self, edge: &str, connection: Status) {
         let mut unwritten = self.unwritten.lock();
         unwritten.new.remove(edge);
@@ -73,7 +77,7 @@ impl Arrivals {
         }
     }
 
-    /// The connection has ended.
+    /// Forgets a connection that has ended.
     pub fn remove(&self, edge: &str, connection: &Status) {
         let Unwritten { new, listed } = &mut *self.unwritten.lock();
         for statuses in [new, listed] {
@@ -83,6 +87,7 @@ impl Arrivals {
         }
     }
 
+    /// Publishes the connection list, and hands the waiting statuses to the reporter, for ever.
     pub async fn run(&self) {
         let (mut published, mut published_at, mut trickled_at) = (0, Instant::now(), Instant::now());
         loop {

@@ -5,16 +5,18 @@ use base64::prelude::BASE64_STANDARD;
 use holdfast_proto::sync::digest::hash;
 use k8s_openapi::jiff::Timestamp;
 
-/// As text they must fit into the 256 KiB that an object's annotations may take.
+/// The most connections in a list. As text they must fit into the 256 KiB that an object's annotations may take.
 pub const MAX_ENTRIES: usize = 15_000;
 
 /// The hash of an edge's name, and the Unix time at which it connected. Big-endian, so that entries sort by name.
 type Entry = [u8; 12];
 
+/// The times at which edges connected, by the hash of their names.
 #[derive(Debug, Default, PartialEq)]
 pub struct ConnectionList(Vec<Entry>);
 
 impl ConnectionList {
+    /// Makes a list of edges' names and the times at which they connected.
     pub fn of<'a>(connections: impl IntoIterator<Item = (&'a str, Timestamp)>) -> Self {
         let entry = |(name, time): (&str, Timestamp)| {
             let mut entry = Entry::default();
@@ -30,14 +32,17 @@ impl ConnectionList {
         Self(entries)
     }
 
+    /// Reads what `text` has written.
     pub fn parse(text: &str) -> Option<Self> {
         Some(Self::sorted(BASE64_STANDARD.decode(text).ok()?.as_chunks().0.into()))
     }
 
+    /// Gives the list in base64, for an annotation.
     pub fn text(&self) -> String {
         BASE64_STANDARD.encode(self.0.as_flattened())
     }
 
+    /// Gives the time at which that edge connected, if it is on the list.
     pub fn connected_at(&self, name: &str) -> Option<Timestamp> {
         let wanted = hash(name.as_bytes()).to_be_bytes();
         let entry = self.0[self.0.binary_search_by(|entry| entry[..8].cmp(&wanted)).ok()?];

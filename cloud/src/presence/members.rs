@@ -46,6 +46,7 @@ impl From<&EdgeNode> for Stored {
     }
 }
 
+/// A cache of the `EdgeNode`s, and the seats of the edges that are connected to this replica.
 pub struct Members {
     client: Client,
     nodes: Api<EdgeNode>,
@@ -69,6 +70,7 @@ fn check_name(name: &str) -> Result<(), Refusal> {
 }
 
 impl Members {
+    /// Makes one whose cache is empty until it observes the `EdgeNode`s.
     pub fn new(client: Client) -> Self {
         Self {
             nodes: Api::all(client.clone()),
@@ -80,22 +82,23 @@ impl Members {
         }
     }
 
-    /// Since the condition `Duplicate` was last written, if it is true.
+    /// Gives the time since the edge's condition `Duplicate` was last written, if it is true.
     pub fn duplicate_age(&self, name: &str) -> Option<Duration> {
         self.cached.lock().get(name)?.stored.status.duplicate_age()
     }
 
-    /// `None` until the cache has seen the edge join.
+    /// Gives the edge's cached status. `None` until the cache has seen the edge join.
     pub fn stored(&self, name: &str) -> Option<Stored> {
         self.cached.lock().get(name).filter(|it| it.key.is_some()).map(|it| it.stored.clone())
     }
 
-    /// The edges that have a connection at this replica.
+    /// Gives the edges that have a connection at this replica.
     pub fn connected(&self) -> Vec<String> {
         self.seats.names()
     }
 
-    /// The edge has connected to another replica at that time, although its status does not say so.
+    /// Tells the edge's connections that it connected to another replica at that time, although its status does not say
+    /// so.
     pub fn note_rival(&self, name: &str, connected_at: Timestamp) {
         let connected_at = Some(Time(connected_at));
         let Some(Stored { status, .. }) = self.stored(name) else { return };
@@ -110,13 +113,13 @@ impl Members {
         }
     }
 
-    /// `None` unless an edge has joined as that node.
+    /// Gives a node's cached status. `None` unless an edge has joined as that node.
     pub fn status_of_node(&self, name: &str) -> Option<Status> {
         let cached = self.cached.lock();
         cached.get(name).filter(|it| it.key.as_ref().is_some_and(|key| key.kubelet)).map(|it| it.stored.status.clone())
     }
 
-    /// The connections at this replica of the edge that has joined as that node.
+    /// Gives the connections at this replica of the edge that has joined as that node.
     pub fn links_of_node(&self, name: &str) -> Vec<Arc<Occupant>> {
         self.seats.occupants(name).into_iter().filter(|it| it.key.kubelet && it.is_welcomed()).collect()
     }
@@ -147,6 +150,7 @@ impl Members {
         }
     }
 
+    /// Gives the edge a seat if its key has joined, or joins now with the token in its Hello.
     pub async fn admit(self: &Arc<Self>, hello: &Hello, key_hash: String, sender: Sender) -> Result<Seat, Refusal> {
         let name = &hello.node_name;
         check_name(name)?;
@@ -192,7 +196,8 @@ impl Members {
         tokio::time::timeout(TIMEOUT, work).await.unwrap_or_else(late)
     }
 
-    /// What the token or the key gives. A key that has joined needs no token, and uses one only if it is told to bind.
+    /// Tells what the token or the key gives. A key that has joined needs no token, and uses one only if it is told to
+    /// bind.
     pub async fn preflight(&self, preflight: &Preflight, key_hash: &str) -> Result<PreflightResult, Refusal> {
         let Preflight { node_name: name, join_secret, binds } = preflight;
         check_name(name)?;
@@ -221,13 +226,13 @@ impl Members {
         })
     }
 
-    /// The edges that have ever connected.
+    /// Gives the edges that have ever connected.
     pub fn names(&self) -> Vec<String> {
         let cached = self.cached.lock();
         cached.iter().filter(|(_, it)| it.stored.status.connected_at.is_some()).map(|(name, _)| name.clone()).collect()
     }
 
-    /// The connections of the edge at this replica, as a status names them.
+    /// Gives the connections of the edge at this replica, as a status names them.
     pub fn connections_of(&self, name: &str) -> Vec<String> {
         self.seats.occupants(name).iter().map(|it| it.connection.clone()).collect()
     }

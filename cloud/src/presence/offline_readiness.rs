@@ -1,4 +1,5 @@
-//! Shows a node's offline readiness, which says whether it would survive a reboot offline, as conditions and in metrics.
+//! Shows a node's offline readiness, which says whether it would survive a reboot offline, as conditions and in
+//! metrics.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -15,13 +16,15 @@ use super::report::Reporter;
 use crate::identity::edge_node::{Condition, EdgeNode, LOW_DISK_SPACE, OFFLINE_READY, Status};
 use crate::identity::watch::Observer;
 
-/// A node that gives its offline readiness does so within seconds of its Welcome.
+/// How long an edge may say nothing of its readiness before its conditions become unknown. A node that gives its
+/// offline readiness does so within seconds of its Welcome.
 pub const PATIENCE: Duration = Duration::from_secs(20);
 /// However often an edge changes its mind.
 const PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_CHECK: Duration = Duration::from_secs(600);
 const NOT_REPORTED: (&str, &str) = ("Unknown", "NotReported");
 
+/// Gives the conditions `OfflineReady` and `LowDiskSpace` for what a node has reported.
 pub fn conditions(OfflineReadiness { is_ready, lacks, low_disk }: &OfflineReadiness) -> Vec<Condition> {
     let readiness = if *is_ready { ("True", "NothingMissing") } else { ("False", "PodsWouldNotStart") };
     let disk = match low_disk.as_deref() {
@@ -34,7 +37,8 @@ pub fn conditions(OfflineReadiness { is_ready, lacks, low_disk }: &OfflineReadin
     vec![Condition::new(OFFLINE_READY, readiness, lacks), disk]
 }
 
-/// For an edge that has had the conditions, and no longer says: it is no node any more, or runs an older release.
+/// Gives those of the two conditions that the status has, as unknown. It is for an edge that no longer says: it is no
+/// node any more, or runs an older release.
 pub fn unknown(stored: &Status) -> Vec<Condition> {
     let had = stored.conditions.iter().filter(|it| [OFFLINE_READY, LOW_DISK_SPACE].contains(&&*it.r#type));
     had.map(|old| Condition::new(&old.r#type, NOT_REPORTED, "")).collect()
@@ -48,7 +52,8 @@ fn is_shown(wanted: &Condition, shown: &[Condition]) -> bool {
     }
 }
 
-/// For one connection. It writes only what the `EdgeNode` does not show, so a reconnect costs the apiserver nothing.
+/// Keeps the conditions that one connection reports in its `EdgeNode`. It writes only what that does not show, so a
+/// reconnect costs the apiserver nothing.
 pub async fn keep_shown(
     edge: &str,
     mut told: watch::Receiver<Vec<Condition>>,
@@ -76,10 +81,12 @@ pub struct ConditionCount {
 }
 
 impl ConditionCount {
+    /// Counts the nodes whose `OfflineReady` is false.
     pub fn not_offline_ready(count: Gauge) -> Self {
         Self { kind: OFFLINE_READY, status: "False", names: Mutex::default(), count }
     }
 
+    /// Counts the nodes whose `LowDiskSpace` is true.
     pub fn low_on_disk(count: Gauge) -> Self {
         Self { kind: LOW_DISK_SPACE, status: "True", names: Mutex::default(), count }
     }

@@ -17,6 +17,7 @@ use crate::identity::edge_node::{EdgeNode, Link, SEEN_NOW, Status};
 
 const INTERVAL: Duration = Duration::from_secs(15);
 
+/// The task that corrects the statuses which a dead replica has left behind.
 pub struct Orphans {
     pub nodes: Api<EdgeNode>,
     pub members: Arc<Members>,
@@ -41,6 +42,7 @@ fn correction(status: &Status, is_here: bool, replica: Whereabouts) -> Option<(L
 }
 
 impl Orphans {
+    /// Patches each status that has been wrong at two checks in a row, for ever.
     pub async fn run(&self) {
         let mut were_due = HashSet::new();
         loop {

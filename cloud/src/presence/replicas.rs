@@ -1,4 +1,5 @@
-//! Which replicas are alive, and where their tunnels listen. Each keeps a Lease, and a second one while it has a connection list.
+//! Which replicas are alive, and where their tunnels listen. Each keeps a Lease, and a second one while it has a
+//! connection list.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
@@ -37,6 +38,7 @@ struct Replica {
     renewed: Timestamp,
 }
 
+/// Whether a replica is alive.
 #[derive(Clone, Copy)]
 pub enum Whereabouts {
     /// Or not known to be dead.
@@ -63,6 +65,7 @@ pub struct Listed {
     pub replica: Whereabouts,
 }
 
+/// This replica's Lease, and what it knows of the others from theirs.
 pub struct Replicas {
     leases: Api<Lease>,
     /// For this replica's own, on the connection that [`SwitchCheck`] needs.
@@ -117,6 +120,7 @@ impl Known {
 }
 
 impl Replicas {
+    /// Picks the names of this replica and its Lease. Nothing is written yet.
     pub fn new(api: &ApiServer, namespace: &str, address: Option<SocketAddr>) -> anyhow::Result<Self> {
         let name = std::env::var("HOSTNAME").unwrap_or_else(|_| format!("process-{}", std::process::id()));
         let lease_name = format!("holdfast-replica-{:016x}", fastrand::u64(..));
@@ -131,7 +135,7 @@ impl Replicas {
         })
     }
 
-    /// The addresses of their tunnels.
+    /// Gives the addresses of the other replicas' tunnels.
     pub fn others(&self) -> Vec<SocketAddr> {
         let mut addresses: Vec<_> = self.known.lock().alive.iter().flatten().filter_map(|(_, it)| it.address).collect();
         addresses.sort();
@@ -140,7 +144,8 @@ impl Replicas {
         addresses
     }
 
-    /// This replica knows its own connections, so any other with its name is from before its restart.
+    /// Tells whether another replica of that name is alive. This replica knows its own connections, so any other with
+    /// its name is from before its restart.
     pub fn whereabouts(&self, name: &str) -> Whereabouts {
         let known = self.known.lock();
         let is_it = |(lease_name, replica): (&String, &Replica)| replica.name == name && *lease_name != self.lease_name;
@@ -150,11 +155,12 @@ impl Replicas {
         }
     }
 
+    /// Whether any other replica has published a connection list.
     pub fn has_other_connection_lists(&self) -> bool {
         self.known.lock().connection_lists.keys().any(|owner| *owner != self.lease_name)
     }
 
-    /// The edge's latest connection that the others' connection lists have.
+    /// Gives the edge's latest connection that the others' connection lists have.
     pub fn listed(&self, edge: &str) -> Option<Listed> {
         let known = self.known.lock();
         let is_alive = |owner: &String| known.alive.as_ref().is_some_and(|alive| alive.contains_key(owner));
@@ -170,6 +176,7 @@ impl Replicas {
         listed.max_by_key(|it| it.connected_at)
     }
 
+    /// Writes this replica's connection list into its second Lease.
     pub async fn publish(&self, connection_list: &ConnectionList) -> anyhow::Result<()> {
         let annotations = json!({ CONNECTION_LIST_ANNOTATION: connection_list.text() });
         apply(&self.leases, &format!("{}{CONNECTION_LIST_SUFFIX}", self.lease_name), annotations, json!({}))
@@ -177,6 +184,7 @@ impl Replicas {
             .map(drop)
     }
 
+    /// Follows all Leases, renews this replica's, and deletes those of the dead, for ever.
     pub async fn run(&self) {
         tokio::join!(self.follow(), self.keep_up());
     }
@@ -221,6 +229,7 @@ impl Replicas {
         }
     }
 
+    /// Creates or renews this replica's Lease.
     pub async fn renew(&self) -> anyhow::Result<()> {
         let now = format!("{:.6}", Timestamp::now());
         let spec = json!({ "holderIdentity": self.address, "renewTime": now, "leaseDurationSeconds": LASTS.as_secs() });
@@ -245,12 +254,13 @@ impl Replicas {
         }
     }
 
+    /// Deletes this replica's Lease and its connection list.
     pub async fn leave(&self) {
         self.delete(&self.lease_name).await;
     }
 
-    /// Its connection list goes second, so that the others keep it as that of one who has departed. What is left behind is deleted
-    /// by another replica.
+    /// Its connection list goes second, so that the others keep it as that of one who has departed. What is left behind
+    /// is deleted by another replica.
     async fn delete(&self, name: &str) {
         for name in [name, &format!("{name}{CONNECTION_LIST_SUFFIX}")] {
             let _ =

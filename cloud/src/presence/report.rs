@@ -20,7 +20,7 @@ use super::members::{Members, Stored};
 use crate::apiserver::TIMEOUT;
 use crate::identity::edge_node::{Condition, DUPLICATE, EdgeNode, Link, SEEN_NOW, Status, time_ago};
 
-/// At most 40 writes a second.
+/// The pause after each write, which allows at most 40 a second.
 pub const WRITE_PAUSE: Duration = Duration::from_millis(25);
 /// A replica that shuts down reports so many disconnections. The rest of its edges will be back before their turn.
 const FAREWELLS: usize = 4;
@@ -65,6 +65,7 @@ impl Pending {
     }
 }
 
+/// A queue of statuses, conditions and Events for `EdgeNode`s, and their writer.
 pub struct Reporter {
     nodes: Api<EdgeNode>,
     members: Arc<Members>,
@@ -75,6 +76,7 @@ pub struct Reporter {
 }
 
 impl Reporter {
+    /// Makes a reporter whose statuses name `replica`.
     pub fn new(client: Client, members: Arc<Members>, replica: String) -> Self {
         let recorder = Recorder::new(client.clone(), "holdfast-cloud".into());
         Self { nodes: Api::all(client), members, recorder, replica, pending: Mutex::default(), work: Notify::new() }
@@ -88,7 +90,7 @@ impl Reporter {
         }
     }
 
-    /// Gives the status, which is still to be written.
+    /// Logs a new connection and gives its status, which is still to be written.
     pub fn connected(&self, edge: &str, agent_version: &str, connection: &str) -> Status {
         let agent_version: String = one_line(agent_version).chars().take(64).collect();
         tracing::info!(edge, version = agent_version, "an edge has connected");
@@ -103,16 +105,18 @@ impl Reporter {
         self.set(edge, Status { disconnected_at: now(), link: Some(Link::Down), last_seen, ..connection });
     }
 
+    /// Whether so few statuses wait that a replica which shuts down may report another disconnection.
     pub fn has_room_for_farewell(&self) -> bool {
         self.pending.lock().order.len() < FAREWELLS
     }
 
-    /// The connection is alive although the status shows a later one.
+    /// Reports that the connection is alive although the status shows a later one, `rival`.
     pub fn claim(&self, edge: &str, connection: Status, rival: String) {
         self.set(edge, Status { claimed_at: now(), rival, ..connection });
     }
 
-    /// With what the second device is told, or `None` once there is none any more.
+    /// Reports the condition `Duplicate`. `message` is what the second device is told, or `None` once there is none any
+    /// more.
     pub fn duplicate(&self, edge: &str, message: Option<&str>) {
         let state = if message.is_some() { ("True", "SameKeyOnTwoDevices") } else { ("False", "OneDevice") };
         let mut condition = Condition::new(DUPLICATE, state, message.unwrap_or_default());
@@ -124,7 +128,8 @@ impl Reporter {
         }
     }
 
-    /// `conditions` are all that the `EdgeNode` does not show yet, and take the place of those that still wait.
+    /// Reports a node's offline readiness. `conditions` are all that the `EdgeNode` does not show yet, and take the
+    /// place of those that still wait.
     pub fn readiness(&self, edge: &str, mut conditions: Vec<Condition>) {
         conditions.iter_mut().for_each(|condition| condition.last_update_time = now());
         let readiness = &mut self.pending.lock().readiness;
@@ -136,18 +141,22 @@ impl Reporter {
         self.work.notify_one();
     }
 
+    /// Reports in the log and in an Event that the edge was refused.
     pub fn refused(&self, edge: &str, refusal: &Refusal) {
         self.note(edge, "Refused", &refusal.message);
     }
 
+    /// Reports in the log and in an Event that an Application was rejected.
     pub fn rejected(&self, edge: &str, scope: &Scope, why: &Failure) {
         self.note(edge, "Rejected", &format!("{scope}: {}", why.message()));
     }
 
+    /// Whether a status of that edge waits to be written.
     pub fn has_status_for(&self, edge: &str) -> bool {
         self.pending.lock().statuses.contains_key(edge)
     }
 
+    /// Queues a status, in the place of one of that edge that still waits.
     pub fn set(&self, edge: &str, mut status: Status) {
         let mut pending = self.pending.lock();
         match pending.statuses.remove(edge) {
@@ -177,6 +186,7 @@ impl Reporter {
         }
     }
 
+    /// Whether no status waits to be written.
     pub fn is_idle(&self) -> bool {
         self.pending.lock().order.is_empty()
     }

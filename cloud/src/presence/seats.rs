@@ -1,7 +1,7 @@
 //! Who is connected, and which of two connections with the same key stays.
 //!
-//! A later connection is served at once, since it is nearly always the same device, come back. Meanwhile the earlier one
-//! is pinged. If it answers there are two devices, and the later one goes. Across replicas the `EdgeNode`'s status
+//! A later connection is served at once, since it is nearly always the same device, come back. Meanwhile the earlier
+//! one is pinged. If it answers there are two devices, and the later one goes. Across replicas the `EdgeNode`'s status
 //! carries this: a replica that sees a later connection there pings its own, and writes a claim if that answers.
 
 use std::collections::HashMap;
@@ -23,6 +23,7 @@ const PONG_TIMEOUT: Duration = Duration::from_secs(10);
 /// An edge sends something every 45 s at least.
 const OVERDUE: Duration = Duration::from_secs(55);
 
+/// Gives the refusal for the second of two devices with the same key.
 pub fn duplicate(name: &str) -> Refusal {
     let message = format!(
         "two devices connect as {name} with the same key, as after a copy of the data directory, and the first keeps \
@@ -58,19 +59,22 @@ pub struct Occupant {
 }
 
 impl Occupant {
+    /// Tells the session the news, unless it has graver news already.
     pub fn tell(&self, news: News) {
         self.news.send_modify(|known| *known = news.max(*known));
     }
 
+    /// Notes that the Welcome is on its way to the edge.
     pub fn note_welcome(&self) {
         self.is_welcomed.store(true, Ordering::Release);
     }
 
-    /// No other frame may come before the Welcome.
+    /// Whether the Welcome has been queued. No other frame may come before the Welcome.
     pub fn is_welcomed(&self) -> bool {
         self.is_welcomed.load(Ordering::Acquire)
     }
 
+    /// Notes that something has just come from the edge.
     pub fn hear(&self) {
         *self.heard.lock() = Instant::now();
     }
@@ -85,11 +89,13 @@ impl Occupant {
         time_ago(self.heard.lock().elapsed())
     }
 
+    /// Notes a pong, and so wakes all who wait in `answers`.
     pub fn hear_pong(&self) {
         self.is_open.send_modify(|_| {});
     }
 
-    /// Only a pong counts: other frames may have left a device before it died.
+    /// Pings the edge, and gives whether it answers in time. Only a pong counts: other frames may have left a device
+    /// before it died.
     pub async fn answers(&self) -> bool {
         let mut is_open = self.is_open.subscribe();
         self.sender.ping();
@@ -103,15 +109,18 @@ impl Occupant {
 pub struct Seats(Mutex<HashMap<String, Vec<Arc<Occupant>>>>);
 
 impl Seats {
+    /// Gives the edges that have a connection.
     pub fn names(&self) -> Vec<String> {
         self.0.lock().keys().cloned().collect()
     }
 
+    /// Gives an edge's connections, the earlier one first.
     pub fn occupants(&self, name: &str) -> Vec<Arc<Occupant>> {
         self.0.lock().get(name).cloned().unwrap_or_default()
     }
 
-    /// Gives the new occupant, and the earlier one with its key, if there is one.
+    /// Seats a new connection. It gives the new occupant, and the earlier one with its key, if there is one. Any other
+    /// is told that it is replaced.
     pub fn take(&self, name: &str, key: Key, sender: Sender) -> (Arc<Occupant>, Option<Arc<Occupant>>) {
         let occupant = Arc::new(Occupant {
             key,
@@ -133,6 +142,7 @@ impl Seats {
         (occupant, earlier)
     }
 
+    /// Marks a connection as ended, and frees its seat.
     pub fn leave(&self, name: &str, occupant: &Arc<Occupant>) {
         occupant.is_open.send_replace(false);
         let mut seats = self.0.lock();

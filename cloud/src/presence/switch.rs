@@ -12,6 +12,7 @@ use crate::apiserver::{ApiServer, TIMEOUT};
 use crate::connections::Connections;
 use crate::transport::Purpose;
 
+/// A check that the cluster still has the last renewal of this replica's Lease.
 pub struct SwitchCheck {
     /// Makes a new connection for each request.
     leases: Api<Lease>,
@@ -25,17 +26,19 @@ fn renew_time(lease: &Lease) -> Option<Timestamp> {
 }
 
 impl SwitchCheck {
+    /// Makes a check that knows of no renewal yet.
     pub fn new(api: &ApiServer, namespace: &str) -> anyhow::Result<Self> {
         let leases = Api::namespaced(api.new_client(Purpose::Watches)?, namespace);
         Ok(Self { leases, connections: api.connections.clone(), renewed: Mutex::default() })
     }
 
-    /// `lease` is the reply to a renewal.
+    /// Remembers a renewal that the cluster has acknowledged. `lease` is the reply to a renewal.
     pub fn note_renewal(&self, lease: &Lease) {
         *self.renewed.lock() = renew_time(lease);
     }
 
-    /// Another replica has taken this one for dead, as one whose clock is ahead does. The cluster has lost nothing.
+    /// Forgets the last renewal, since the Lease was deleted. Another replica has taken this one for dead, as one whose
+    /// clock is ahead does. The cluster has lost nothing.
     pub fn note_deletion(&self) {
         *self.renewed.lock() = None;
     }

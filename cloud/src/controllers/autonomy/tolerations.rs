@@ -17,7 +17,8 @@ fn tolerates(toleration: &Toleration, taint: &str) -> bool {
     is(&toleration.key, taint) && is(&toleration.effect, "NoExecute") && is(&toleration.value, "")
 }
 
-/// A merge patch, unless the pod is as it should be. A toleration may be added and its limit changed, but no more.
+/// Gives a merge patch, unless the pod is as it should be. A toleration may be added and its limit changed, but no
+/// more.
 pub fn patch(pod: &Pod, is_on_edge: bool) -> Option<Value> {
     let annotations = pod.annotations();
     let before = pod.spec.as_ref()?.tolerations.clone().unwrap_or_default();
