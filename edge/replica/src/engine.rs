@@ -203,8 +203,7 @@ impl Engine {
     }
 
     fn save(&mut self) -> Result<()> {
-        let catalog = self.holdings.catalog();
-        self.holdings.disk.save(catalog)
+        self.holdings.disk.save(self.holdings.catalog())
     }
 
     fn publish(&mut self) {
@@ -245,8 +244,7 @@ impl Engine {
             self.holdings.subscriptions.forget_objects();
             self.holdings.disk.rebuild()?;
         }
-        let catalog = self.holdings.catalog();
-        self.holdings.disk.recover(catalog)?;
+        self.holdings.disk.recover(self.holdings.catalog())?;
         self.applications.resume(|_| true);
         Ok(())
     }

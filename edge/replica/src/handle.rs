@@ -191,13 +191,9 @@ impl Replica {
     /// Takes a reader's error, which may show damage.
     pub fn report(&self, subscription: SubscriptionId, error: &store::Error) {
         if matches!(error, store::Error::Damaged(_) | store::Error::Corrupt(_)) {
-            self.report_damage(subscription);
+            // If this is lost, the next reader reports it.
+            let _ = self.inbox.try_send(Input::Damaged(subscription).into());
         }
-    }
-
-    pub fn report_damage(&self, subscription: SubscriptionId) {
-        // If this is lost, the next reader reports it.
-        let _ = self.inbox.try_send(Input::Damaged(subscription).into());
     }
 
     pub async fn connected(&self, sender: Sender) {

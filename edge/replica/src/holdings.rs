@@ -18,9 +18,8 @@ pub struct Holdings {
 impl Holdings {
     pub fn load(store: Store) -> Result<Self> {
         let (disk, catalog, last_id) = Disk::load(store)?;
-        let grants = Grants::new(&catalog);
         Ok(Self {
-            grants,
+            grants: Grants::new(&catalog),
             subscriptions: Subscriptions::new(catalog.subscriptions, last_id),
             rejections: Rejections::default(),
             disk,

@@ -114,11 +114,7 @@ impl Store {
         self.delete_sample(id)
     }
 
-    pub fn add_record(&self, object: &Object) -> Result<Revision> {
-        self.add_packed(object, &mut Packer::default())
-    }
-
-    pub(crate) fn add_packed(&self, object: &Object, packer: &mut Packer<'_>) -> Result<Revision> {
+    pub(crate) fn add_record(&self, object: &Object, packer: &mut Packer<'_>) -> Result<Revision> {
         let data = packer.pack(object.key.as_bytes(), object.hash, &object.record);
         self.execute("INSERT INTO records (data) VALUES (?)", [data])?;
         let uid = digest::hash(object.header.metadata.uid.as_bytes());
@@ -170,12 +166,8 @@ impl Store {
     }
 
     /// Removes an event from the log, and with it the revision that it replaced.
-    pub fn forget(&self, id: SubscriptionId, seq: Seq) -> Result<Event> {
-        self.forget_beside(id, seq, VIEW)
-    }
-
-    /// As [`Store::forget`], for a subscription whose records `twin` may point to as well.
-    pub(crate) fn forget_beside(&self, id: SubscriptionId, seq: Seq, twin: SubscriptionId) -> Result<Event> {
+    /// The record stays if the subscription or `twin` still points to it.
+    pub(crate) fn forget(&self, id: SubscriptionId, seq: Seq, twin: SubscriptionId) -> Result<Event> {
         let event = self.event(id, seq)?;
         let (id, seq) = (id as i64, seq as i64);
         self.execute("DELETE FROM events WHERE subscription = ? AND seq = ?", [id, seq])?;
@@ -227,14 +219,10 @@ impl Store {
         Ok(keys)
     }
 
-    pub fn stage(&self, id: SubscriptionId, object: &Object) -> Result<()> {
-        self.stage_packed(id, object, &mut Packer::default())
-    }
-
-    pub(crate) fn stage_packed(&self, id: SubscriptionId, object: &Object, packer: &mut Packer<'_>) -> Result<()> {
+    pub(crate) fn stage(&self, id: SubscriptionId, object: &Object, packer: &mut Packer<'_>) -> Result<()> {
         let key = object.key.as_bytes();
         self.unstage(id, key)?;
-        let Revision { hash, uid, size, record } = self.add_packed(object, packer)?;
+        let Revision { hash, uid, size, record } = self.add_record(object, packer)?;
         let row = params![id as i64, key, object.version as i64, hash as i64, uid as i64, size as i64, record];
         self.execute("INSERT INTO staged VALUES (?, ?, ?, ?, ?, ?, ?)", row)
     }

@@ -109,7 +109,7 @@ impl Applier<'_> {
         }
         let sample = self.sample_for(&objects)?;
         let mut packer = Packer::new(sample.as_ref());
-        Ok(objects.iter().try_for_each(|object| self.store.stage_packed(*id, object, &mut packer))?)
+        Ok(objects.iter().try_for_each(|object| self.store.stage(*id, object, &mut packer))?)
     }
 
     /// The cloud goes by hashes, which leave out the rows. So it cannot see that an interrupted sync has staged old ones.
@@ -276,7 +276,7 @@ impl Applier<'_> {
             return Err(out_of_step());
         }
         let sample = self.sample_for(new.as_slice())?;
-        let new = new.as_ref().map(|it| self.store.add_packed(it, &mut Packer::new(sample.as_ref()))).transpose()?;
+        let new = new.as_ref().map(|it| self.store.add_record(it, &mut Packer::new(sample.as_ref()))).transpose()?;
         Ok(Event { version, key: key.into(), old, new, ..Event::default() })
     }
 

@@ -68,7 +68,7 @@ impl Log<'_> {
 
     fn forget_oldest(&mut self) -> Result<()> {
         self.head.tail += 1;
-        let event = self.store.forget_beside(self.id, self.head.tail, self.twin)?;
+        let event = self.store.forget(self.id, self.head.tail, self.twin)?;
         self.head.tail_version = event.version;
         self.head.log_bytes = self.head.log_bytes.saturating_sub(event.old.map_or(0, |old| old.size));
         Ok(())

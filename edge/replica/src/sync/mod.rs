@@ -29,6 +29,7 @@ pub enum Fed {
     OutOfStep,
 }
 
+#[derive(Default)]
 pub struct Subscriptions {
     by_id: ById,
     /// A number is never used again, so a cursor cannot end up in another subscription.
@@ -44,14 +45,7 @@ pub struct Subscriptions {
 
 impl Subscriptions {
     pub fn new(by_id: ById, last_id: SubscriptionId) -> Self {
-        Self {
-            by_id,
-            last_id,
-            to_refetch: BTreeSet::new(),
-            has_changed: false,
-            old_events: BTreeMap::new(),
-            log_limits: LogLimits::default(),
-        }
+        Self { by_id, last_id, ..Self::default() }
     }
 
     pub fn all(&self) -> &ById {

@@ -8,7 +8,7 @@ use holdfast_proto::wire::Kinds;
 
 use crate::catalog::Subscription;
 use crate::store::rows::{Event, Revision, VIEW};
-use crate::store::{Error, Result, Store};
+use crate::store::{Error, Packer, Result, Store};
 use crate::sync::Log;
 use crate::view_version;
 
@@ -113,7 +113,7 @@ impl<'a> History<'a> {
         let event = self.next_event(key, old);
         let record = record.at_version(event.version)?;
         let object = Object::parse(&self.source.scope.resource, self.source.kinds.digest(), record)?;
-        let new = self.store().add_record(&object)?;
+        let new = self.store().add_record(&object, &mut Packer::default())?;
         self.log.append(Event { new: Some(new), ..event })
     }
 
