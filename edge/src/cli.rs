@@ -125,6 +125,7 @@ async fn status(address: SocketAddr, output: Output) -> anyhow::Result<ExitCode>
     Ok(ExitCode::from(u8::from(!status.link.up)))
 }
 
+/// Carries out the command, and gives the exit status.
 pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match cli.command {

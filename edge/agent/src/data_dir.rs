@@ -10,11 +10,12 @@ use anyhow::{Context, bail};
 /// What a file is called until it is whole.
 const UNFINISHED: &str = ".tmp";
 
+/// The agent's data directory.
 #[derive(Clone)]
 pub struct DataDir(PathBuf);
 
 impl DataDir {
-    /// Only its owner can enter it: the store may hold Secrets.
+    /// Opens the directory, and makes it if it is not there. Only its owner can enter it: the store may hold Secrets.
     pub fn create(path: &Path) -> anyhow::Result<Self> {
         let create = || {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
@@ -36,10 +37,12 @@ impl DataDir {
         }
     }
 
+    /// Gives the path of a file in the directory.
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }
 
+    /// Reads a file, or gives `None` if it is not there.
     pub fn read(&self, name: &str) -> anyhow::Result<Option<Vec<u8>>> {
         match fs::read(self.path(name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -47,7 +50,7 @@ impl DataDir {
         }
     }
 
-    /// After a power cut the file is whole, old or new.
+    /// Writes a file, and waits for the disk. After a power cut the file is whole, old or new.
     pub fn write(&self, name: &str, content: &[u8]) -> anyhow::Result<()> {
         let write = || {
             let mut file = tempfile::NamedTempFile::with_prefix_in(UNFINISHED, &self.0)?;
@@ -74,6 +77,7 @@ impl DataDir {
         names.filter(|name| name.starts_with(UNFINISHED)).for_each(|name| self.erase(&name));
     }
 
+    /// Removes a file that must be there, and waits for the disk.
     pub fn remove(&self, name: &str) -> anyhow::Result<()> {
         let removed = fs::remove_file(self.path(name)).and_then(|()| File::open(&self.0)?.sync_all());
         removed.with_context(|| format!("cannot remove {}", self.path(name).display()))

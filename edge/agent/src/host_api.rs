@@ -14,12 +14,13 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-/// In the data directory, which only the agent and root can enter.
+/// The name of the helper's socket. It is in the data directory, which only the agent and root can enter.
 pub const SOCKET: &str = "host.sock";
 const MAX_MESSAGE: usize = 4 << 20;
 /// `holdfast-edge status` waits for 10 s in all.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
+/// What the agent asks of the root helper.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Request {
@@ -54,6 +55,7 @@ pub struct Polled {
     pub addresses: Option<Addresses>,
 }
 
+/// The device's IP addresses.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Addresses {
     /// Of all interfaces, without what the helper has added.
@@ -83,6 +85,7 @@ pub struct Findings {
     pub disk: Option<Disk>,
 }
 
+/// How full the disk with a path is.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Disk {
@@ -92,10 +95,10 @@ pub struct Disk {
     pub free_bytes: u64,
 }
 
-/// The same for every request.
+/// The helper's answer to any request: a value, or the text of an error.
 pub type Reply<T> = Result<T, String>;
 
-/// Reads until the peer has closed its half.
+/// Reads one message, which ends when the peer has closed its half.
 pub async fn receive<T: DeserializeOwned>(socket: &mut UnixStream) -> anyhow::Result<T> {
     let mut message = Vec::new();
     socket.take(MAX_MESSAGE as u64 + 1).read_to_end(&mut message).await?;
@@ -103,20 +106,23 @@ pub async fn receive<T: DeserializeOwned>(socket: &mut UnixStream) -> anyhow::Re
     Ok(serde_json::from_slice(&message)?)
 }
 
+/// Writes one message, and closes this half of the connection.
 pub async fn send(socket: &mut UnixStream, message: &impl Serialize) -> anyhow::Result<()> {
     socket.write_all(&serde_json::to_vec(message)?).await?;
     Ok(socket.shutdown().await?)
 }
 
-/// The agent's end.
+/// The agent's client of the root helper.
 #[derive(Clone)]
 pub struct Host(PathBuf);
 
 impl Host {
+    /// Gives a client of the helper at this socket, without connecting.
     pub fn at(socket: &Path) -> Self {
         Self(socket.into())
     }
 
+    /// Sends a request on a new connection, and gives the reply. It waits for `TIMEOUT` at most.
     pub async fn call<T: DeserializeOwned>(&self, request: &Request) -> anyhow::Result<T> {
         let exchange = async {
             let mut socket = UnixStream::connect(&self.0).await.ok().context("`holdfast-edge host` does not run")?;

@@ -13,7 +13,8 @@ use super::system::{self, blocking};
 
 const HARDWARE_CLOCK: &str = "/sys/class/rtc/rtc0/since_epoch";
 
-/// For a device on which no pod runs.
+/// Sets the clock to the time of the newest container, if that is ahead of it. If the clock can be trusted, it removes
+/// the sandboxes with such containers instead. It is for a device on which no pod runs.
 pub async fn reconcile(containerd: &Containerd) -> anyhow::Result<()> {
     let sandboxes = containerd.sandboxes().await?.into_iter().map(|it| (it.id, it.created_at));
     let containers = containerd.containers().await?.into_iter().map(|it| (it.sandbox_id, it.created_at));

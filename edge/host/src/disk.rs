@@ -10,6 +10,7 @@ fn percent(used: u64, free: u64) -> u8 {
     if all == 0 { 0 } else { (u128::from(used) * 100).div_ceil(all) as u8 }
 }
 
+/// Measures how full the disk with this path is.
 pub fn usage(path: &Path) -> std::io::Result<Disk> {
     let counts = rustix::fs::statvfs(path)?;
     let of_blocks = percent(counts.f_blocks.saturating_sub(counts.f_bfree), counts.f_bavail);

@@ -45,7 +45,7 @@ fn changes(listing: &str, wanted: &[String]) -> Vec<String> {
     changes
 }
 
-/// With no CIDRs it removes all rules of ours.
+/// Lets the pods of these CIDRs through iptables. With no CIDRs it removes all rules of ours.
 pub fn allow(cidrs: &[IpNet]) -> anyhow::Result<()> {
     for (program, is_ipv4) in PROGRAMS.into_iter().zip([true, false]) {
         let wanted: Vec<_> = cidrs.iter().filter(|it| it.addr().is_ipv4() == is_ipv4).flat_map(rules).collect();
@@ -85,7 +85,8 @@ fn names_pods(rules: &str, network: Option<&Network>) -> bool {
         || ranges.any(|range| cidrs.iter().any(|cidr| range.contains(cidr)))
 }
 
-/// What would drop the packets of a network's pods, and is not ours to change. `None` stands for the one that `join` is to write.
+/// Says what would drop the packets of a network's pods, and is not ours to change. A `network` of `None` stands for
+/// the one that `join` is to write.
 pub fn obstacle(network: Option<&Network>) -> Option<String> {
     if let Some(other) = network.filter(|it| !it.is_ours() && !it.plugins().contains("firewall")) {
         let rules = system::ask(&["iptables", "-w", "-S"]);

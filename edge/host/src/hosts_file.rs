@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 
 use anyhow::Context;
 
+/// The path of the hosts file.
 pub const PATH: &str = "/etc/hosts";
 const COMMENT: &[u8] = b"# holdfast-edge";
 

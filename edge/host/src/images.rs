@@ -17,6 +17,7 @@ const HIGH_PERCENT: u8 = 80;
 /// An image that has just come may be for a pod that the agent has not named yet.
 const MIN_AGE: Duration = Duration::from_secs(120);
 
+/// The collector of unused images.
 pub struct ImageCollector {
     containerd: Containerd,
     /// By id: since when this helper has seen no use for it.
@@ -24,10 +25,13 @@ pub struct ImageCollector {
 }
 
 impl ImageCollector {
+    /// Makes a collector that has seen no image yet.
     pub fn new(containerd: Containerd) -> Self {
         Self { containerd, unused_since: BTreeMap::new() }
     }
 
+    /// Removes images that have been unused for a while, as long as their disk is too full. It removes none while the
+    /// pods' images are not known.
     pub async fn collect(&mut self, needs: Option<Arc<Needs>>) -> anyhow::Result<()> {
         let directory = self.containerd.image_directory().await?;
         let is_full = || disk::usage(&directory).map(|disk| disk.used_percent >= HIGH_PERCENT);

@@ -18,6 +18,7 @@ use super::{disk, firewall, joined};
 /// What the helper has last failed to do, each with the cause.
 pub type Failures = Arc<Mutex<BTreeMap<&'static str, String>>>;
 
+/// The part of the helper that answers `Request::Inspect`.
 pub struct Inspector {
     failures: Failures,
     containerd: Containerd,
@@ -27,10 +28,13 @@ pub struct Inspector {
 }
 
 impl Inspector {
+    /// Makes an inspector that reports `failures` among its faults.
     pub fn new(containerd: Containerd, data_dir: PathBuf, failures: Failures) -> Self {
         Self { failures, containerd, data_dir, synced: Mutex::default() }
     }
 
+    /// Finds what is missing, what runs, and what would keep pods down after a boot. It also syncs the images that it
+    /// finds to the disk.
     pub async fn inspect(&self, Inspection { images, mut paths }: Inspection) -> anyhow::Result<Findings> {
         let mut findings = Findings::default();
         let settings = self.containerd.settings().await.context("containerd does not answer")?;

@@ -19,6 +19,7 @@ use super::{disk_settings, firewall, hosts_file};
 /// The firewall is opened for a pod CIDR, so the agent must not be able to name all addresses.
 const SHORTEST_PREFIX: u8 = 12;
 
+/// Whether `join` has made this device a node.
 pub fn is_joined() -> bool {
     Path::new(KUBELET_CONFIG).exists()
 }
@@ -40,7 +41,8 @@ pub fn upgrade() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Others undo these: cloud-init writes `/etc/hosts` at each boot, and a firewall that is reloaded drops all rules.
+/// Keeps up the node's name in `/etc/hosts`, the pod network and its firewall rules. Others undo these: cloud-init
+/// writes `/etc/hosts` at each boot, and a firewall that is reloaded drops all rules.
 pub async fn keep(containerd: &Containerd, needs: Option<Arc<Needs>>) -> anyhow::Result<()> {
     if !is_joined() {
         return Ok(());

@@ -141,6 +141,7 @@ pub fn clear() -> anyhow::Result<()> {
     State::read()?.apply(&Needs::default())
 }
 
+/// The keeper of the Node's address and of the routes to cluster IPs.
 pub struct Network {
     /// It is readable when the kernel has changed something, so that an idle device runs no program.
     changes: OwnedFd,
@@ -150,6 +151,7 @@ pub struct Network {
 }
 
 impl Network {
+    /// Starts to follow the kernel's changes. `keep` publishes the device's addresses in `addresses`.
     pub fn open(addresses: watch::Sender<Option<Addresses>>) -> anyhow::Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let changes = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
@@ -167,7 +169,8 @@ impl Network {
         has_changed
     }
 
-    /// Until the agent has named its needs, what an earlier helper has added stays.
+    /// Brings our addresses and routes up to date, if the kernel's or the needs have changed. Until the agent has named
+    /// its needs, what an earlier helper has added stays.
     pub async fn keep(&mut self, needs: Option<Arc<Needs>>) -> anyhow::Result<()> {
         if !self.take_changes() && self.applied.as_ref() == Some(&needs) {
             return Ok(());

@@ -28,20 +28,21 @@ const STANDALONE_PLUGINS: [&str; 12] = [
     "tuning",
 ];
 
-/// One file of containerd's directory.
+/// A CNI network, from one file of containerd's directory.
 pub struct Network {
     pub path: PathBuf,
     config: Value,
 }
 
 impl Network {
-    /// In the order in which containerd reads them. It uses the first.
+    /// Reads all networks, in the order in which containerd does. It uses the first.
     pub fn all(settings: &Settings) -> impl Iterator<Item = Self> {
         let is_config = |path: &PathBuf| system::has_extension(path, &["conf", "conflist", "json"]);
         let read = |path| Self { config: serde_json::from_str(&system::read(&path)).unwrap_or_default(), path };
         system::entries(&settings.network_directory).into_iter().filter(is_config).map(read)
     }
 
+    /// Whether this is the network that `join` writes.
     pub fn is_ours(&self) -> bool {
         self.path.ends_with(NETWORK_FILE)
     }
@@ -51,17 +52,18 @@ impl Network {
         self.config["plugins"].as_array().into_iter().flatten().chain([&self.config])
     }
 
+    /// Gives the names of its plugins, with those that hand out addresses.
     pub fn plugins(&self) -> BTreeSet<&str> {
         self.steps().flat_map(|step| [&step["type"], &step["ipam"]["type"]]).filter_map(Value::as_str).collect()
     }
 
-    /// The host's interfaces that its pods' packets come from, as a firewall names them.
+    /// Gives the host's interfaces that its pods' packets come from, as a firewall names them.
     pub fn interface(&self) -> &str {
         let bridge = self.steps().find(|step| step["type"] == "bridge");
         bridge.map_or("veth", |step| step["bridge"].as_str().unwrap_or("cni0"))
     }
 
-    /// Why no pod can start with it. `installed` are the names of the plugins that containerd finds.
+    /// Says why no pod can start with it. `installed` are the names of the plugins that containerd finds.
     pub fn defect(&self, installed: &BTreeSet<String>) -> Option<String> {
         let plugins = self.plugins();
         if plugins.is_empty() {
@@ -70,11 +72,12 @@ impl Network {
         plugins.iter().find(|it| !installed.contains(**it)).map(|it| format!("needs the plugin {it}, which is missing"))
     }
 
-    /// A plugin of it that may need the cluster.
+    /// Gives a plugin of it that may need the cluster.
     pub fn unknown_plugin(&self) -> Option<&str> {
         self.plugins().into_iter().find(|it| !STANDALONE_PLUGINS.contains(it))
     }
 
+    /// Gives the ranges from which its pods get their addresses.
     pub fn cidrs(&self) -> Vec<IpNet> {
         let ranges = self.steps().filter_map(|step| step["ipam"]["ranges"].as_array()).flatten().map(|range| &range[0]);
         let all = ranges.chain(self.steps().map(|step| &step["ipam"]));
@@ -82,12 +85,14 @@ impl Network {
     }
 }
 
+/// Gives the names of the plugins that containerd finds.
 pub fn installed_plugins(settings: &Settings) -> BTreeSet<String> {
     let files = settings.plugin_directories.iter().flat_map(|directory| system::entries(directory));
     files.filter_map(|path| Some(path.file_name()?.to_str()?.to_owned())).collect()
 }
 
-/// The text of our file. Each pod is routed, and not bridged, so that Services work without the module `br_netfilter`.
+/// Gives the text of our file. Each pod is routed, and not bridged, so that Services work without the module
+/// `br_netfilter`.
 pub fn config(cidrs: &[String], installed: &BTreeSet<String>) -> String {
     let ranges: Vec<_> = cidrs.iter().map(|cidr| json!([{ "subnet": cidr }])).collect();
     let everywhere = |cidr: &String| json!({ "dst": if cidr.contains(':') { "::/0" } else { "0.0.0.0/0" } });
@@ -101,8 +106,8 @@ pub fn config(cidrs: &[String], installed: &BTreeSet<String>) -> String {
     format!("{:#}\n", json!({ "cniVersion": "0.4.0", "name": "holdfast", "plugins": plugins }))
 }
 
-/// CNI does not sync its results, so a power cut can leave one empty. containerd could then never remove that sandbox,
-/// and the kubelet starts no new one before it has.
+/// Removes the empty files among CNI's results. CNI does not sync its results, so a power cut can leave one empty.
+/// containerd could then never remove that sandbox, and the kubelet starts no new one before it has.
 pub fn remove_empty_results() -> anyhow::Result<()> {
     let is_empty = |path: &PathBuf| path.metadata().is_ok_and(|it| it.is_file() && it.len() == 0);
     system::entries(RESULTS.as_ref()).into_iter().filter(is_empty).try_for_each(|path| system::remove(&path))

@@ -49,6 +49,7 @@ fn updated(of_pod: &str, of_device: &str, added: &[IpAddr]) -> Option<String> {
     Some(servers.iter().map(|server| format!("nameserver {server}\n")).chain(others).collect())
 }
 
+/// Brings `resolv.conf` up to date in each running pod that uses the device's name servers.
 pub async fn keep(containerd: &Containerd, needs: Option<Arc<Needs>>) -> anyhow::Result<()> {
     let Some((needs, source)) = needs.zip(source()) else { return Ok(()) };
     let of_device = system::read(source);

@@ -26,6 +26,7 @@ const RUNTIME_POLL: Duration = Duration::from_millis(100);
 const OFTEN: Duration = Duration::from_secs(1);
 const SELDOM: Duration = Duration::from_secs(15);
 
+/// Runs the root helper until SIGTERM.
 pub async fn run(data_dir: PathBuf, containerd: Containerd) -> anyhow::Result<()> {
     ensure!(system::is_root(), "run it as root");
     let terminated = process::termination()?;

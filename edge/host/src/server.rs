@@ -25,6 +25,7 @@ const MAX_STOPPING: usize = 256;
 const TIMEOUT: Duration = Duration::from_secs(60);
 const SOCKET_CHECK: Duration = Duration::from_millis(500);
 
+/// The helper's end of the agent's requests.
 pub struct Server {
     socket: PathBuf,
     containerd: Containerd,
@@ -35,6 +36,7 @@ pub struct Server {
 }
 
 impl Server {
+    /// Makes a server that puts what the agent names in `needs`, and answers polls from `addresses`.
     pub fn new(
         data_dir: PathBuf,
         containerd: Containerd,
@@ -47,7 +49,8 @@ impl Server {
         Self { socket, inspector, stopping: Semaphore::new(MAX_STOPPING).into(), containerd, needs, addresses }
     }
 
-    /// The data directory may not be there yet, and its owner may empty it at any time.
+    /// Serves for ever, and binds the socket again whenever it is gone. The data directory may not be there yet, and
+    /// its owner may empty it at any time.
     pub async fn run(&self) {
         let mut has_warned = false;
         loop {

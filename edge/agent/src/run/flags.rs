@@ -13,6 +13,7 @@ use crate::link::{Address, TokenSource};
 use crate::node::{self, Consent};
 use crate::pin::PinList;
 
+/// The flag for the data directory.
 #[derive(Args)]
 pub struct Data {
     /// Where the key and the store are kept
@@ -20,6 +21,7 @@ pub struct Data {
     pub data_dir: PathBuf,
 }
 
+/// The flag for the metaserver's address.
 #[derive(Args)]
 pub struct Listen {
     /// The metaserver's address, which must be a loopback one
@@ -27,6 +29,7 @@ pub struct Listen {
     pub listen: SocketAddr,
 }
 
+/// The flags on which the agent and the kubelet must agree.
 #[derive(Args)]
 pub struct Kubelet {
     /// The kubelet's port on 127.0.0.1, which is all that the tunnel reaches
@@ -37,6 +40,7 @@ pub struct Kubelet {
     pub cluster_domain: String,
 }
 
+/// All flags of `holdfast-edge run`.
 #[derive(Args)]
 pub struct Settings {
     /// The hub, as wss://HOST:PORT
@@ -101,7 +105,7 @@ struct TokenFlags {
     token_file: Option<PathBuf>,
 }
 
-/// The one of [`TokenFlags`] that counts: either flag wins over the other's variable.
+/// The join token's source, from the one of `TokenFlags` that counts. Either flag wins over the other's variable.
 pub struct Token(pub Option<TokenSource>);
 
 impl FromArgMatches for Token {
@@ -139,6 +143,7 @@ fn loopback(text: &str) -> anyhow::Result<SocketAddr> {
     Ok(address)
 }
 
+/// Parses an address that pods can be told, which has a definite IP and port.
 pub fn reachable(text: &str) -> anyhow::Result<SocketAddr> {
     let address = process::address(text)?;
     let is_definite = !address.ip().is_unspecified() && address.port() != 0;

@@ -49,6 +49,7 @@ impl Erasure {
     }
 }
 
+/// Runs the agent until SIGTERM, or until it cannot go on.
 pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let node_settings = settings.node();
     let terminated = process::termination()?;

@@ -14,12 +14,14 @@ pub struct Id {
     pub id: String,
 }
 
+/// The reply to `Version`.
 #[derive(Message)]
 pub struct Version {
     #[prost(string, tag = "3")]
     pub runtime_version: String,
 }
 
+/// The request of `Status`.
 #[derive(Message)]
 pub struct StatusRequest {
     #[prost(bool, tag = "1")]
@@ -33,6 +35,7 @@ pub struct Info {
     pub info: BTreeMap<String, String>,
 }
 
+/// What identifies a sandbox's pod.
 #[derive(Message)]
 pub struct PodMetadata {
     #[prost(string, tag = "1")]
@@ -43,6 +46,7 @@ pub struct PodMetadata {
     pub namespace: String,
 }
 
+/// A pod's sandbox, as containerd lists it.
 #[derive(Message)]
 pub struct Sandbox {
     #[prost(string, tag = "1")]
@@ -57,23 +61,27 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
+    /// Whether the sandbox runs.
     pub fn is_ready(&self) -> bool {
         self.state == SANDBOX_READY
     }
 }
 
+/// The reply to `ListPodSandbox`.
 #[derive(Message)]
 pub struct Sandboxes {
     #[prost(message, repeated, tag = "1")]
     pub items: Vec<Sandbox>,
 }
 
+/// The request of `RunPodSandbox`.
 #[derive(Message)]
 pub struct RunSandbox {
     #[prost(message, required, tag = "1")]
     pub config: SandboxConfig,
 }
 
+/// The settings of a new sandbox.
 #[derive(Message)]
 pub struct SandboxConfig {
     #[prost(message, required, tag = "1")]
@@ -82,18 +90,21 @@ pub struct SandboxConfig {
     pub linux: LinuxSandboxConfig,
 }
 
+/// The settings of a new sandbox that are particular to Linux.
 #[derive(Message)]
 pub struct LinuxSandboxConfig {
     #[prost(string, tag = "1")]
     pub cgroup_parent: String,
 }
 
+/// What identifies a container within its pod.
 #[derive(Message)]
 pub struct ContainerMetadata {
     #[prost(string, tag = "1")]
     pub name: String,
 }
 
+/// A container, as containerd lists it.
 #[derive(Message)]
 pub struct Container {
     #[prost(string, tag = "1")]
@@ -117,26 +128,30 @@ pub struct Container {
 }
 
 impl Container {
+    /// Whether the container runs.
     pub fn is_running(&self) -> bool {
         self.state == CONTAINER_RUNNING
     }
 
-    /// Its pod's, in seconds.
+    /// Gives its pod's grace period in seconds, if the kubelet has noted one.
     pub fn grace_period(&self) -> Option<u32> {
         self.annotations.get("io.kubernetes.pod.terminationGracePeriod")?.parse().ok()
     }
 
+    /// Gives its pod's UID, which is empty if the container has no label for that.
     pub fn pod_uid(&self) -> &str {
         self.labels.get("io.kubernetes.pod.uid").map_or("", String::as_str)
     }
 }
 
+/// The reply to `ListContainers`.
 #[derive(Message)]
 pub struct Containers {
     #[prost(message, repeated, tag = "1")]
     pub items: Vec<Container>,
 }
 
+/// The request of `StopContainer`.
 #[derive(Message)]
 pub struct StopContainer {
     #[prost(string, tag = "1")]
@@ -146,6 +161,7 @@ pub struct StopContainer {
     pub timeout: i64,
 }
 
+/// The request of `ContainerStatus`.
 #[derive(Message)]
 pub struct ContainerStatusRequest {
     #[prost(string, tag = "1")]
@@ -154,6 +170,7 @@ pub struct ContainerStatusRequest {
     pub verbose: bool,
 }
 
+/// An image that containerd has.
 #[derive(Clone, Message)]
 pub struct Image {
     #[prost(string, tag = "1")]
@@ -166,13 +183,14 @@ pub struct Image {
     pub is_pinned: bool,
 }
 
-/// A list, or the status of one image.
+/// A list of images, or the status of one.
 #[derive(Message)]
 pub struct Images {
     #[prost(message, repeated, tag = "1")]
     pub items: Vec<Image>,
 }
 
+/// The request of `ImageStatus` and of `RemoveImage`.
 #[derive(Message)]
 pub struct ImageRequest {
     #[prost(message, required, tag = "1")]
@@ -180,17 +198,20 @@ pub struct ImageRequest {
 }
 
 impl ImageRequest {
+    /// Makes a request for the image with this name or id.
     pub fn of(name: &str) -> Self {
         Self { image: Id { id: name.into() } }
     }
 }
 
+/// A file system that has images.
 #[derive(Message)]
 pub struct ImageFilesystem {
     #[prost(message, required, tag = "2")]
     pub mountpoint: Id,
 }
 
+/// The reply to `ImageFsInfo`.
 #[derive(Message)]
 pub struct ImageFilesystems {
     #[prost(message, repeated, tag = "1")]

@@ -16,6 +16,7 @@ pub use self::messages::{Container, Image, Sandbox};
 
 mod messages;
 
+/// Where containerd listens by default.
 pub const DEFAULT_ENDPOINT: &str = "unix:///run/containerd/containerd.sock";
 /// Stopping a pod takes the longest.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -26,7 +27,7 @@ const MAX_REPLY: usize = 16 << 20;
 const PREFIX: usize = 5;
 const TRIAL_POD: &str = "holdfast-join";
 
-/// Those of the containerd that runs, whatever its files say by now.
+/// The settings of the containerd that runs, whatever its files say by now.
 #[derive(Clone, Default)]
 pub struct Settings {
     /// As `1.6.20~ds1` or `v2.1.4`.
@@ -65,6 +66,7 @@ impl Settings {
     }
 }
 
+/// A client of containerd's CRI. Each call has a connection of its own.
 #[derive(Clone)]
 pub struct Containerd(PathBuf);
 
@@ -120,6 +122,7 @@ impl Containerd {
         tokio::time::timeout(limit, exchange).await.context("it does not answer")?
     }
 
+    /// Asks containerd for its settings and its version.
     pub async fn settings(&self) -> anyhow::Result<Settings> {
         let status: Info = self.call("RuntimeService/Status", &StatusRequest { verbose: true }).await?;
         let version: Version = self.call("RuntimeService/Version", &()).await?;
@@ -129,11 +132,13 @@ impl Containerd {
             .context("it does not show its settings")
     }
 
+    /// Lists all sandboxes, whether or not they run.
     pub async fn sandboxes(&self) -> anyhow::Result<Vec<Sandbox>> {
         let listed = self.call::<Sandboxes>("RuntimeService/ListPodSandbox", &()).await;
         Ok(listed.context("cannot list containerd's pods; start it")?.items)
     }
 
+    /// Gives the ids of all sandboxes.
     pub async fn sandbox_ids(&self) -> anyhow::Result<BTreeSet<String>> {
         Ok(self.sandboxes().await?.into_iter().map(|sandbox| sandbox.id).collect())
     }
@@ -155,7 +160,7 @@ impl Containerd {
         started.map(drop)
     }
 
-    /// Removes it with its containers, and its place in the pod network.
+    /// Stops a sandbox, and removes it with its containers and its place in the pod network.
     pub async fn remove_sandbox(&self, id: String) -> anyhow::Result<()> {
         let sandbox = Id { id };
         for method in ["RuntimeService/StopPodSandbox", "RuntimeService/RemovePodSandbox"] {
@@ -165,11 +170,12 @@ impl Containerd {
         Ok(())
     }
 
+    /// Lists all containers, whether or not they run.
     pub async fn containers(&self) -> anyhow::Result<Vec<Container>> {
         Ok(self.call::<Containers>("RuntimeService/ListContainers", &()).await?.items)
     }
 
-    /// The names of the containers that run, by their pod's UID.
+    /// Gives the names of the containers that run, by their pod's UID.
     pub async fn running(&self) -> anyhow::Result<BTreeMap<String, BTreeSet<String>>> {
         let mut running = BTreeMap::<_, BTreeSet<_>>::new();
         for container in self.containers().await?.into_iter().filter(Container::is_running) {
@@ -178,14 +184,14 @@ impl Containerd {
         Ok(running)
     }
 
-    /// It has its pod's grace period.
+    /// Stops a container, which gets its pod's grace period.
     pub async fn stop_container(&self, container: Container) -> anyhow::Result<()> {
         let seconds = container.grace_period().unwrap_or(GRACE_PERIOD);
         let request = StopContainer { id: container.id, timeout: seconds.into() };
         self.call_within(TIMEOUT + Duration::from_secs(seconds.into()), "RuntimeService/StopContainer", &request).await
     }
 
-    /// The id of the container's first process.
+    /// Gives the id of the container's first process.
     pub async fn process_of(&self, id: String) -> anyhow::Result<i32> {
         let request = ContainerStatusRequest { id, verbose: true };
         let status: Info = self.call("RuntimeService/ContainerStatus", &request).await?;
@@ -193,21 +199,23 @@ impl Containerd {
         Ok(pid.context("containerd does not name its process")?.parse()?)
     }
 
+    /// Lists all images.
     pub async fn images(&self) -> anyhow::Result<Vec<Image>> {
         Ok(self.call::<Images>("ImageService/ListImages", &()).await?.items)
     }
 
-    /// The id of the image that a pod with this name in its spec would get, if it is here.
+    /// Gives the id of the image that a pod with this name in its spec would get, if it is here.
     pub async fn image_id(&self, name: &str) -> anyhow::Result<Option<String>> {
         let found: Images = self.call("ImageService/ImageStatus", &ImageRequest::of(name)).await?;
         Ok(found.items.into_iter().next().map(|image| image.id))
     }
 
+    /// Removes the image with this id.
     pub async fn remove_image(&self, id: &str) -> anyhow::Result<()> {
         self.call("ImageService/RemoveImage", &ImageRequest::of(id)).await
     }
 
-    /// A directory on the disk that has the images.
+    /// Gives a directory on the disk that has the images.
     pub async fn image_directory(&self) -> anyhow::Result<PathBuf> {
         let info: ImageFilesystems = self.call("ImageService/ImageFsInfo", &()).await?;
         Ok(info.items.into_iter().next().context("containerd does not say where its images are")?.mountpoint.id.into())

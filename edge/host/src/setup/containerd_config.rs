@@ -5,6 +5,7 @@ use toml_edit::{DocumentMut, Item, Table, TableLike, value};
 
 use crate::runtime::Settings;
 
+/// The path of containerd's configuration.
 pub const PATH: &str = "/etc/containerd/config.toml";
 const RUNC: &str = "io.containerd.runc.v2";
 
@@ -19,7 +20,8 @@ fn table<'a>(parent: &'a mut dyn TableLike, name: &str) -> anyhow::Result<&'a mu
     parent.entry(name).or_insert(Item::Table(new)).as_table_like_mut().with_context(|| format!("{name} is no table"))
 }
 
-/// The file in which `runtime` has a type and systemd's cgroups. A table that has only options loses the default type.
+/// Gives the file's text with a type and systemd's cgroups for `runtime`. A table that has only options loses the
+/// default type.
 pub fn edit(text: &str, runtime: &str) -> anyhow::Result<String> {
     let mut config: DocumentMut =
         text.parse().map_err(|error: toml_edit::TomlError| anyhow::anyhow!("{}", error.message()))?;

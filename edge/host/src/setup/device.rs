@@ -30,6 +30,7 @@ const PROXY_VARIABLES: [&str; 3] = ["HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"];
 /// The real resolvers, where `/etc/resolv.conf` names one on loopback, which pods cannot reach.
 const RESOLVED: &str = "/run/systemd/resolve/resolv.conf";
 
+/// What `join` has found on the device.
 #[derive(Default)]
 pub struct Device {
     pub is_root: bool,
@@ -77,6 +78,7 @@ pub struct NodeParts {
     pub resolv_conf: Option<&'static str>,
 }
 
+/// The state in which containerd was found.
 #[derive(Default)]
 pub enum Runtime {
     #[default]
@@ -133,6 +135,7 @@ fn is_for_pods(network: &Network) -> bool {
 }
 
 impl Device {
+    /// Looks at the device.
     pub async fn survey() -> anyhow::Result<Self> {
         Ok(Self {
             is_root: system::is_root(),
@@ -163,6 +166,7 @@ impl Runtime {
         }
     }
 
+    /// Gives containerd's settings, if it answers.
     pub fn settings(&self) -> Option<&runtime::Settings> {
         if let Self::Running(settings) = self { Some(settings) } else { None }
     }

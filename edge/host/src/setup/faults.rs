@@ -25,12 +25,14 @@ const OLDEST_CONTAINERD: [(u32, [u32; 3]); 2] = [(35, [1, 7, 28]), (0, [1, 6, 0]
 const MEMORY_REMEDY: &str = "add cgroup_enable=memory to the kernel's command line, take cgroup_disable=memory out, and \
     reboot; a Raspberry Pi has that line in /boot/firmware/cmdline.txt";
 
+/// A thing that stands in the way of a join, with its remedy.
 #[derive(Debug)]
 pub struct Fault {
     pub what: String,
     pub remedy: String,
 }
 
+/// Makes a fault from what is wrong and what would mend it.
 pub fn fault(what: impl Into<String>, remedy: impl Into<String>) -> Fault {
     Fault { what: what.into(), remedy: remedy.into() }
 }
@@ -51,7 +53,7 @@ fn minor(version: &str) -> Option<u32> {
 }
 
 impl Case<'_> {
-    /// Those that count for any edge.
+    /// Gives the faults that count for any edge.
     pub fn of_edge(&self) -> Vec<Fault> {
         let Device { is_root, has_systemd, is_edge_masked, edge, node, .. } = self.device;
         let bad_name =
@@ -71,7 +73,7 @@ impl Case<'_> {
         faults.into_iter().flatten().collect()
     }
 
-    /// Those that count only for a node.
+    /// Gives the faults that count only for a node.
     pub fn of_node(&self) -> Vec<Fault> {
         let (Device { edge, node, .. }, checked) = (self.device, self.checked);
         // What has these ports on a device that has joined before is its own.

@@ -28,6 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const PROXY_PATIENCE: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
+/// What the user asks of `join`.
 pub struct Wish {
     pub cloud: Address,
     pub name: String,
@@ -35,6 +36,7 @@ pub struct Wish {
     pub dry_run: bool,
 }
 
+/// Checks the device, sets it up as an edge or as a node, and waits until it works.
 pub async fn join(wish: Wish) -> anyhow::Result<ExitCode> {
     let advice = "give --token or --token-file, from `holdfast-cloud token create`";
     let token = wish.token.as_ref().ok_or_else(|| BadSettings(advice.into()))?.read();

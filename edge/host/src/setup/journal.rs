@@ -27,7 +27,7 @@ const KUBELET_DIRECTORIES: [&str; 3] =
 /// The kubelet makes it, if its cgroup driver is systemd.
 const PODS_SLICE: &str = "kubepods.slice";
 
-/// This is a file format.
+/// The record of how the device was, by which `reset` goes. This is a file format.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Journal {
@@ -49,6 +49,7 @@ pub struct Journal {
     pub runtime_config: Option<String>,
 }
 
+/// What was at a path before `join` wrote there.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Earlier {
@@ -56,6 +57,7 @@ pub enum Earlier {
     Link(PathBuf),
 }
 
+/// What a device had before `join` made it a node.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct EarlierNode {
@@ -66,6 +68,7 @@ pub struct EarlierNode {
     pub kubelet_files: Option<Vec<PathBuf>>,
 }
 
+/// Whether `lo` has the address at which pods reach the edge.
 pub fn has_address() -> bool {
     system::ask(&["ip", "-oneline", "address", "show", "dev", "lo"]).contains(&format!(" {ADDRESS}/32 "))
 }
@@ -85,16 +88,19 @@ fn earlier(path: &Path) -> anyhow::Result<Option<Earlier>> {
 }
 
 impl Journal {
+    /// Reads the journal, or gives `None` if there is none.
     pub fn load() -> anyhow::Result<Option<Self>> {
         let Some(Earlier::File { content, .. }) = earlier(JOURNAL.as_ref())? else { return Ok(None) };
         serde_json::from_str(&content)
             .with_context(|| format!("{JOURNAL} is damaged; remove it, and then by hand what `join` made"))
     }
 
+    /// Writes the journal, and waits for the disk.
     pub fn save(&self) -> anyhow::Result<()> {
         system::write(JOURNAL.as_ref(), &serde_json::to_vec_pretty(self)?, 0o600)
     }
 
+    /// Removes the journal's file, if there is one.
     pub fn remove() -> anyhow::Result<()> {
         system::remove(JOURNAL.as_ref())
     }

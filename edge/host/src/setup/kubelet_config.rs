@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::disk_settings;
 
-/// In lower case, as the kubelet takes it for a node's name.
+/// Gives the host's name in lower case, as the kubelet takes it for a node's name.
 pub fn host_name() -> anyhow::Result<String> {
     let name = std::fs::read_to_string("/proc/sys/kernel/hostname");
     Ok(name.context("cannot read the host's name; give --node-name")?.trim().to_lowercase())
@@ -23,7 +23,7 @@ pub enum Taint {
     None,
 }
 
-/// `address` is that of the TLS listener.
+/// Gives the KubeletConfiguration for a node behind an edge. `address` is that of the TLS listener.
 pub fn kubelet_config(
     data_dir: &Path,
     address: SocketAddr,

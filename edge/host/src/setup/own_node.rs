@@ -20,12 +20,14 @@ use crate::places::{DATA_DIR, TLS_LISTEN};
 const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_NODE: usize = 4 << 20;
 
+/// A client for this device's Node.
 pub struct OwnNode {
     path: String,
     tls: TlsConnector,
 }
 
 impl OwnNode {
+    /// Makes a client with the kubelet's certificate, for the Node of this name.
     pub fn new(name: &str) -> anyhow::Result<Self> {
         let tls = node::as_kubelet(DATA_DIR.as_ref()).context("cannot read the kubelet's certificate")?;
         Ok(Self { path: format!("/api/v1/nodes/{name}"), tls: Arc::new(tls).into() })
@@ -44,11 +46,12 @@ impl OwnNode {
         tokio::time::timeout(TIMEOUT, exchange).await.context("the edge does not answer")?
     }
 
+    /// Reads the Node.
     pub async fn get(&self) -> anyhow::Result<Node> {
         self.request(Method::GET, String::new()).await
     }
 
-    /// A kubelet sets its labels only on a Node that it makes.
+    /// Gives the Node those of the labels that it lacks. A kubelet sets its labels only on a Node that it makes.
     pub async fn label(&self, node: &Node, labels: &[String]) -> anyhow::Result<()> {
         let wanted = labels.iter().filter_map(|label| parse_label(label));
         let missing: Value =
@@ -60,12 +63,14 @@ impl OwnNode {
         Ok(())
     }
 
+    /// Gives the Node's pod CIDRs, and fails if it has none.
     pub async fn pod_cidrs(&self) -> anyhow::Result<Vec<String>> {
         let cidrs: Vec<_> = self.get().await?.spec.pod_cidrs.iter().map(ToString::to_string).collect();
         Some(cidrs).filter(|it| !it.is_empty()).context("the cluster gives it none; run kube-controller-manager with --allocate-node-cidrs, or add a CNI configuration")
     }
 
-    /// Only a report from `since` on counts: the Node may still show that of a device which this one replaces.
+    /// Fails unless the Node is Ready. Only a report from `since` on counts: the Node may still show that of a device
+    /// which this one replaces.
     pub async fn check_ready(&self, since: SystemTime) -> anyhow::Result<()> {
         let node = self.get().await?;
         let ready = node.status.conditions.iter().find(|it| it.r#type == "Ready");

@@ -41,12 +41,14 @@ RestartSec=2
 [Install]
 WantedBy=multi-user.target";
 
+/// A file as it should be.
 pub struct File {
     pub path: PathBuf,
     pub content: String,
     pub mode: u32,
 }
 
+/// All that `join` is to install and start.
 pub struct Plan {
     /// This program, if it is to be copied to [`PROGRAM`].
     pub program: Option<PathBuf>,
@@ -56,6 +58,7 @@ pub struct Plan {
     pub node: Option<NodePlan>,
 }
 
+/// The part of a plan that only a node has.
 pub struct NodePlan {
     /// Each as `KEY=VALUE`.
     pub labels: Vec<String>,
@@ -66,7 +69,7 @@ pub struct NodePlan {
     pub has_systemd_cgroups: bool,
 }
 
-/// It is written once the Node's CIDRs are known.
+/// The pod network that `join` is to write, once the Node's CIDRs are known.
 pub struct Network {
     pub path: PathBuf,
     plugins: BTreeSet<String>,
@@ -93,7 +96,7 @@ fn is_installed(program: &Path) -> bool {
 }
 
 impl Plan {
-    /// For a device without faults.
+    /// Works out the plan for a device without faults.
     pub fn new(cloud: &Address, name: &str, checked: &PreflightResult, device: &Device) -> anyhow::Result<Self> {
         let domain = if checked.dns_domain.is_empty() { DEFAULT_DOMAIN } else { &checked.dns_domain };
         // These go into a unit that runs as root.
@@ -187,10 +190,12 @@ impl Plan {
         Ok(())
     }
 
+    /// Gives containerd's new configuration, if that must change.
     pub fn runtime_config(&self) -> Option<&File> {
         self.node.as_ref()?.runtime_config.as_ref()
     }
 
+    /// Gives the commands that enable and restart the units, in order.
     pub fn commands(&self) -> Vec<Vec<&'static str>> {
         let each = |verb| self.units.iter().map(move |unit| vec!["systemctl", verb, unit]);
         let runtime = self.runtime_config().map(|_| vec!["systemctl", "restart", CONTAINERD_UNIT]);
@@ -204,12 +209,14 @@ impl Plan {
 }
 
 impl Network {
+    /// Gives the network's file for these pod CIDRs.
     pub fn file(&self, cidrs: &[String]) -> File {
         File { path: self.path.clone(), content: pod_network::config(cidrs, &self.plugins), mode: 0o644 }
     }
 }
 
 impl File {
+    /// Whether the device has the file with this content. Its mode does not count.
     pub fn is_in_place(&self) -> bool {
         std::fs::read(&self.path).is_ok_and(|content| content == self.content.as_bytes())
     }

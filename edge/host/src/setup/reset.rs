@@ -19,6 +19,7 @@ use crate::{firewall, hosts_file, network};
 const REMOVAL_ROUNDS: usize = 3;
 const BETWEEN_ROUNDS: Duration = Duration::from_secs(2);
 
+/// Undoes what `join` has done. On a terminal it asks first, unless `is_confirmed`.
 pub async fn reset(is_confirmed: bool) -> anyhow::Result<ExitCode> {
     ensure!(system::is_root(), "run it as root");
     let Some(mut journal) = Journal::load()? else {
