@@ -24,7 +24,7 @@ const MAX_REPLY: usize = 1 << 30;
 /// How the apiserver's 403 shows that it is the cloud that was refused.
 const CANNOT_IMPERSONATE: &str = "cannot impersonate";
 
-/// Comes before a node's name in that of its user.
+/// What comes before a node's name in the name of its user.
 pub const NODE_USER_PREFIX: &str = "system:node:";
 /// It has no rights. It lets a policy tell a node behind an edge from a kubelet with credentials of its own.
 const EDGE_NODES_GROUP: &str = "holdfast:nodes";
@@ -38,6 +38,7 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// Gives the identity of the edge `name`, whose service account is in `edges_namespace`.
     pub fn new(edges_namespace: &str, name: &str, may_be_kubelet: bool) -> Self {
         let service_account = format!("system:serviceaccount:{edges_namespace}:{name}");
         Self { name: name.into(), service_account, may_be_kubelet }
@@ -56,7 +57,7 @@ pub enum Actor {
 }
 
 impl Actor {
-    /// The edge chooses only among the callers of its own device.
+    /// Gives the caller that an edge's credential names. The edge chooses only among the callers of its own device.
     pub fn of(edge: &Arc<Identity>, credential: Option<Credential>) -> Result<Self, Failure> {
         match credential.unwrap_or_default().who {
             None => Ok(Self::Edge(edge.clone())),
@@ -100,6 +101,7 @@ impl From<Lost> for Failure {
     }
 }
 
+/// The hub's clients of kube-apiserver. Clones share their connections.
 #[derive(Clone)]
 pub struct ApiServer {
     own: kube::Client,
@@ -118,6 +120,7 @@ fn without_credentials(config: &kube::Config) -> kube::Config {
 }
 
 impl ApiServer {
+    /// Builds the clients, without connecting yet.
     pub fn new(config: kube::Config) -> anyhow::Result<Self> {
         let connections = Connections::default();
         Ok(Self {
@@ -130,22 +133,23 @@ impl ApiServer {
         })
     }
 
-    /// The same apiserver, with new connections for the watches of callers.
+    /// Gives the same apiserver, with new connections for the watches of callers.
     pub fn for_shared_watches(&self) -> anyhow::Result<Self> {
         let bare = transport::client(&without_credentials(&self.config), Purpose::SharedWatches, &self.connections)?;
         Ok(Self { own: self.new_client(Purpose::SharedWatches)?, bare, ..self.clone() })
     }
 
-    /// A client with the cloud's account and connections of its own.
+    /// Builds a client with the cloud's account and connections of its own.
     pub fn new_client(&self, purpose: Purpose) -> anyhow::Result<kube::Client> {
         transport::client(&self.config, purpose, &self.connections)
     }
 
-    /// For Holdfast's own objects.
+    /// Gives the client for Holdfast's own objects.
     pub fn client(&self) -> kube::Client {
         self.own_objects.clone()
     }
 
+    /// Sends a request as `actor`, and gives the response as soon as its head has come. It sets no time limit.
     pub async fn send(
         &self,
         actor: &Actor,
@@ -178,28 +182,28 @@ impl ApiServer {
         })
     }
 
-    /// Any whole reply.
+    /// Sends a request and reads its whole reply, whatever the status.
     pub async fn fetch(&self, actor: &Actor, request: http::request::Builder, body: Bytes) -> Result<Reply, Lost> {
         within(TIMEOUT, async { collect(self.send(actor, request, body).await?).await }).await
     }
 
-    /// The body of a successful GET.
+    /// Makes a GET, and gives its body if it succeeds.
     pub async fn get(&self, actor: &Actor, target: &str, accept: &str) -> Result<Bytes, Failure> {
         Ok(self.get_reply(actor, target, accept).await?.body)
     }
 
-    /// The same, with its headers.
+    /// Makes a GET, and gives its body and headers if it succeeds.
     pub async fn get_reply(&self, actor: &Actor, target: &str, accept: &str) -> Result<Reply, Failure> {
         judge(actor, self.fetch(actor, get(target, accept), Bytes::new()).await?)
     }
 
-    /// The body of a successful POST of JSON.
+    /// Posts JSON, and gives the reply's body if that succeeds.
     pub async fn post(&self, actor: &Actor, target: &str, body: Bytes) -> Result<Bytes, Failure> {
         let request = Request::post(target).header(header::CONTENT_TYPE, "application/json");
         Ok(judge(actor, self.fetch(actor, request, body).await?)?.body)
     }
 
-    /// The stream of a successful GET.
+    /// Makes a GET, and gives the response as a stream if it succeeds.
     pub async fn open(&self, actor: &Actor, target: &str, accept: &str) -> Result<Response<Body>, Failure> {
         let response = within(TIMEOUT, self.send(actor, get(target, accept), Bytes::new())).await?;
         if response.status().is_success() {
@@ -232,6 +236,7 @@ impl ApiServer {
         Ok(scalar(&reply, "status.allowed").as_deref() == Some("true"))
     }
 
+    /// Checks that the apiserver says that it is ready.
     pub async fn ready(&self) -> Result<(), Failure> {
         let ready = self.get(&Actor::Cloud, "/readyz", "*/*").await;
         ready.map(drop).map_err(|why| match why.retry() {
@@ -241,15 +246,18 @@ impl ApiServer {
     }
 }
 
+/// Begins a GET with the hub's user agent.
 pub fn get(target: &str, accept: &str) -> http::request::Builder {
     Request::get(target).header(header::ACCEPT, accept).header(header::USER_AGENT, "holdfast-cloud")
 }
 
+/// Runs `work`, and takes the reply to be lost if that needs longer than `time`.
 pub async fn within<T, E: From<Lost>>(time: Duration, work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
     let late = |_| Lost::MaybeSent(format!("no answer within {} s", time.as_secs()));
     tokio::time::timeout(time, Box::pin(work)).await.map_err(late)?
 }
 
+/// Reads a response to its end, up to a limit of size.
 pub async fn collect(response: Response<Body>) -> Result<Reply, Lost> {
     let (head, body) = response.into_parts();
     let body = Limited::new(body, MAX_REPLY).collect().await.map_err(|error| Lost::MaybeSent(error.to_string()))?;
@@ -264,6 +272,7 @@ fn judge(actor: &Actor, reply: Reply) -> Result<Reply, Failure> {
     if (200..300).contains(&reply.code) { Ok(reply) } else { Err(reject(actor, reply)) }
 }
 
+/// Turns a reply that is no success into a failure, which says whether it is a verdict on the caller.
 pub fn reject(actor: &Actor, reply: Reply) -> Failure {
     match reply.code {
         _ if actor.is_blameless(&reply) => {

@@ -14,6 +14,7 @@ const RENEWAL_PAUSE: Duration = Duration::from_millis(400);
 const CROWD: usize = 16;
 const CROWD_PAUSE: Duration = Duration::from_millis(40);
 
+/// Whether a client's read waits for an answer, or the request may be put off to gather more askers.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Urgency {
     ReadWaits,
@@ -29,11 +30,12 @@ pub struct Need {
 }
 
 impl Need {
+    /// Gives a need that only a request sent from now on meets.
     pub fn now(urgency: Urgency) -> Self {
         Self { since: Instant::now(), urgency }
     }
 
-    /// An answer that is up to `age` old will do.
+    /// Gives a need that an answer up to `age` old meets.
     pub fn within(age: Duration, urgency: Urgency) -> Self {
         let now = Instant::now();
         Self { since: now.checked_sub(age).unwrap_or(now), urgency }
@@ -67,6 +69,7 @@ struct Shared<T> {
     hurry: Notify,
 }
 
+/// One question, whose askers share requests and the latest answer.
 pub struct Coalescer<T>(Arc<Shared<T>>);
 
 impl<T> Default for Coalescer<T> {
@@ -117,7 +120,7 @@ impl<T> Drop for Waiting<'_, T> {
 }
 
 impl<T: Clone + Send + 'static> Coalescer<T> {
-    /// `request` is made only if no other asker's will do.
+    /// Gives an answer that meets the need. `request` is made only if no other asker's will do.
     pub async fn ask<F>(&self, need: Need, request: impl Fn() -> F) -> T
     where
         F: Future<Output = T> + Send + 'static,

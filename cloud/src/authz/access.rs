@@ -38,17 +38,19 @@ impl Recheck {
         self.0 / 20
     }
 
-    /// Shorter than the interval by the leeway, so that a revocation still arrives within the interval.
+    /// Gives the time between two rechecks. It is shorter than the interval by the leeway, so that a revocation still
+    /// arrives within the interval.
     pub fn period(self) -> Duration {
         self.0 - self.leeway()
     }
 
+    /// Gives what a recheck that begins now needs of a shared answer.
     pub fn need(self) -> Need {
         Need::within(self.leeway(), Urgency::Renewal)
     }
 }
 
-/// Who wants to know.
+/// The caller whose access is in question, and which shared answers will do for it.
 pub struct Asker<'a> {
     pub actor: &'a Actor,
     pub need: Need,
@@ -56,6 +58,7 @@ pub struct Asker<'a> {
     pub own_questions: Option<&'a Questions>,
 }
 
+/// The hub's access reviews, which it limits in number and shares where it may.
 pub struct Access {
     api: ApiServer,
     pub recheck: Recheck,
@@ -70,6 +73,7 @@ pub struct Access {
 }
 
 impl Access {
+    /// Sets up the reviews for edges whose service accounts are in `edges_namespace`.
     pub fn new(api: ApiServer, edges_namespace: &str, sharing: Sharing, recheck: Recheck) -> Self {
         let any_edge = Actor::Edge(Arc::new(Identity::new(edges_namespace, &ANY_NAME, false)));
         let (reviews, pressing_reviews) =
@@ -78,7 +82,8 @@ impl Access {
         Self { api, recheck, sharing, reviews, pressing_reviews, any_edge, of_any_edge, has_only_rules }
     }
 
-    /// The caller's verbs on the scope. `known` is one that it was just seen to have, and `granted` those of its grant.
+    /// Finds out the caller's verbs on the scope. `known` is one that it was just seen to have, and `granted` those of
+    /// its grant.
     pub async fn verbs(
         &self,
         asker: &Asker<'_>,
@@ -103,7 +108,7 @@ impl Access {
         Ok(verdicts)
     }
 
-    /// Anything but a clear yes is a no.
+    /// Whether the caller has the verb on the scope. Anything but a clear yes is a no.
     pub async fn allows(&self, asker: &Asker<'_>, scope: &Scope, verb: Verb) -> bool {
         self.is_included(asker, scope, verb).await
             || matches!(self.review(asker.actor, Attributes::of(scope, verb)).await, Ok(Verdict::Allowed))

@@ -12,13 +12,15 @@ pub struct Verdicts {
     pub undecided: Vec<(Verb, Failure)>,
 }
 
+/// The verbs that a caller has on a scope after a check.
 pub struct Grant {
     pub verbs: Vec<Verb>,
     /// Why nothing may be sent on the strength of it: it rests on what the edge says that it had.
     pub unproven: Option<Failure>,
 }
 
-/// `before` is the grant so far. It is empty if there is none.
+/// Gives the grant that follows from the verdicts, or a 403 if its verbs do not reveal the scope. `before` is the grant
+/// so far. It is empty if there is none.
 pub fn decide(scope: &Scope, before: &[Verb], Verdicts { allowed, undecided }: Verdicts) -> Result<Grant, Failure> {
     let is_kept = |verb: &Verb| before.contains(verb) && undecided.iter().any(|(open, _)| open == verb);
     let verbs: Vec<_> = Verb::ALL.into_iter().filter(|verb| allowed.contains(verb) || is_kept(verb)).collect();

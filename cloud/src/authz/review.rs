@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::apiserver::{Actor, ApiServer};
 
+/// The outcome of an access review.
 pub enum Verdict {
     Allowed,
     Denied,
@@ -21,7 +22,7 @@ pub enum Verdict {
 pub struct Attributes(pub String);
 
 impl Attributes {
-    /// What the apiserver would derive from the read itself.
+    /// Gives the attributes that the apiserver would derive from the read itself.
     pub fn of(scope: &Scope, verb: Verb) -> Self {
         let name = scope.name().filter(|name| is_segment(name)).unwrap_or_default();
         let inside_itself = verb == Verb::Get && scope.resource.is_core("namespaces");
@@ -40,7 +41,7 @@ impl Attributes {
         Self::from_json(attributes)
     }
 
-    /// For the scope's resource, in another place and without selectors.
+    /// Gives the attributes for the scope's resource, in another place and without selectors.
     pub fn elsewhere(scope: &Scope, verb: Verb, namespace: &str, name: &str) -> Self {
         Self::from_json(without_selectors(scope, verb, namespace, name))
     }
@@ -62,6 +63,7 @@ fn without_selectors(scope: &Scope, verb: Verb, namespace: &str, name: &str) -> 
     })
 }
 
+/// Asks the apiserver, as `actor`, whether that may do what the attributes say.
 pub async fn ask(api: &ApiServer, actor: &Actor, attributes: &Attributes) -> Result<Verdict, Failure> {
     let path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
     let reply = api.post(actor, path, attributes.0.clone().into()).await;

@@ -24,10 +24,10 @@ const MAX_QUESTIONS: usize = 8192;
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(900);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
-/// No rule names it. So what holds for it holds for any name, be it of an object or of an edge.
+/// A random name that no rule has. So what holds for it holds for any name, be it of an object or of an edge.
 pub static ANY_NAME: LazyLock<String> = LazyLock::new(|| format!("holdfast-any-{:016x}", fastrand::u64(..)));
 
-/// The reviews of which a yes includes the read, the widest first.
+/// Gives the reviews of which a yes includes the read, the widest first.
 pub fn including(scope: &Scope, verb: Verb) -> impl Iterator<Item = Attributes> {
     // A rule can name the empty name, so a review without one does not include those with one.
     let name = scope.name().filter(|name| is_segment(name));
@@ -59,6 +59,7 @@ impl Question {
         demand.askers >= demand.quorum
     }
 
+    /// Notes a no, after which it takes more askers before the review is made again.
     pub fn note_denial(&self) {
         let mut demand = self.demand.lock();
         (demand.askers, demand.quorum) = (0, LAST_QUORUM.min(2 * demand.quorum));
@@ -71,11 +72,12 @@ struct Table {
     swept: Option<Instant>,
 }
 
+/// The reviews that could answer for many, each with the demand for it.
 #[derive(Default)]
 pub struct Questions(Mutex<Table>);
 
 impl Questions {
-    /// `None` while it would cost more than it saves.
+    /// Counts one more asker of a review, and gives its question. `None` while it would cost more than it saves.
     pub fn worth_asking(&self, actor: &Actor, attributes: &Attributes, now: Instant) -> Option<Arc<Question>> {
         let caller = match actor {
             Actor::Bearer(token) => token.as_bytes(),

@@ -52,7 +52,7 @@ pub struct Applicant {
     questions: Questions,
 }
 
-/// Whoever waits on a barrier.
+/// The way back to whoever waits on a barrier.
 pub struct Ticket {
     pub passed: oneshot::Sender<Passed>,
     /// A barrier that has timed out takes memory until its Application gets to it.
@@ -74,7 +74,7 @@ struct Queue {
     informer: Weak<Informer>,
 }
 
-/// Adds to a [`BarrierQueue`], for as long as that lives.
+/// A handle that adds to a [`BarrierQueue`], for as long as that lives.
 #[derive(Clone)]
 pub struct BarrierSender {
     queue: Weak<Mutex<Queue>>,
@@ -82,15 +82,17 @@ pub struct BarrierSender {
 }
 
 impl BarrierQueue {
-    /// `wake` is that of the Application.
+    /// Gives a handle that adds to this queue. `wake` is that of the Application.
     pub fn sender(&self, wake: Arc<Notify>) -> BarrierSender {
         BarrierSender { queue: Arc::downgrade(&self.0), wake }
     }
 
+    /// Notes the Application's informer, for the reads of later barriers.
     pub fn set_informer(&self, informer: &Arc<Informer>) {
         self.0.lock().informer = Arc::downgrade(informer);
     }
 
+    /// Takes the barrier that has waited longest.
     pub fn take(&self) -> Option<Probed> {
         let queue = &mut self.0.lock().waiting;
         let first = queue.pop_front();
@@ -102,6 +104,7 @@ impl BarrierQueue {
 }
 
 impl BarrierSender {
+    /// Whether the Application has ended.
     pub fn is_closed(&self) -> bool {
         self.queue.strong_count() == 0
     }
@@ -120,6 +123,7 @@ impl BarrierSender {
 }
 
 impl Applicant {
+    /// Sets up the turns and the room of an edge that has just connected.
     pub fn new(controller: Arc<Controller>, identity: Identity, was_cut_short: bool) -> Self {
         Self {
             controller,
@@ -136,20 +140,24 @@ impl Applicant {
         }
     }
 
+    /// Gives the asker for a review of one of this edge's callers.
     pub fn asker<'a>(&'a self, actor: &'a Actor, need: Need) -> Asker<'a> {
         Asker { actor, need, own_questions: self.has_many_applications().then_some(&self.questions) }
     }
 
+    /// Whether the edge has enough Applications for shared reviews and gathered frames to pay.
     pub fn has_many_applications(&self) -> bool {
         self.recheck.receiver_count() >= MANY_APPLICATIONS
     }
 
+    /// Reserves memory for an inventory or a barrier, or fails if the edge has used up its share.
     pub fn room(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Failure> {
         let room = self.handed_bytes.clone().try_acquire_many_owned(bytes as u32);
         room.map_err(|_| Failure::limit("too many inventories and barriers wait for this edge's Applications"))
     }
 
-    /// Resolves once all that the barrier waits for has left. `weight` is that of its frame.
+    /// Takes a barrier through its read at the apiserver and its Application's feed. Resolves once all that the barrier
+    /// waits for has left. `weight` is that of its frame.
     pub async fn pass(
         &self,
         barrier: Barrier,

@@ -55,6 +55,7 @@ pub enum Step<T> {
     End(Result<(), Failure>),
 }
 
+/// The answer to a `Step`, or what has ended a wait.
 pub enum Input<T> {
     Done,
     Probed(Result<Option<Target>, Failure>),
@@ -88,6 +89,7 @@ struct Start {
     to_approve: Option<Vec<Verb>>,
 }
 
+/// The hub's state of one edge's request to follow a scope for a caller.
 pub struct Application<T> {
     pub scope: Arc<Scope>,
     /// Notified when the feed may have more.
@@ -105,7 +107,8 @@ pub struct Application<T> {
 }
 
 impl<T> Application<T> {
-    /// Its first input is [`Input::Done`].
+    /// Begins an Application from its first frame, or fails if its scope is invalid. Its first input is
+    /// [`Input::Done`].
     pub fn new(application: wire::Application, recipient: Recipient) -> Result<Self, Failure> {
         let verb = application.verb.map(|_| application.verb());
         let granted = Verb::ALL.into_iter().filter(|verb| application.granted().any(|it| it == *verb)).collect();
@@ -122,6 +125,7 @@ impl<T> Application<T> {
         })
     }
 
+    /// Takes in an input, and gives what is to be done next.
     pub fn step(&mut self, input: Input<T>) -> Step<T> {
         if let Err(why) = self.learn(input) {
             self.due.push_back(Step::End(Err(why)));
@@ -133,6 +137,7 @@ impl<T> Application<T> {
         })
     }
 
+    /// Gives the verbs of the edge's grant.
     pub(crate) fn granted(&self) -> &[Verb] {
         &self.granted
     }

@@ -4,6 +4,7 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{self, Failure, Verb};
 
+/// The read that an edge wants to answer as freshly as the cluster would.
 pub struct Barrier {
     pub scope: Scope,
     pub verb: Verb,
@@ -12,7 +13,8 @@ pub struct Barrier {
 }
 
 impl Barrier {
-    /// `followed` is the scope of its Application.
+    /// Parses a barrier, and checks that its Application can answer the read. `followed` is the scope of its
+    /// Application.
     pub fn new(barrier: wire::Barrier, followed: &Scope) -> Result<Self, Failure> {
         let (verb, scope) = (barrier.verb(), barrier.scope.unwrap_or_default().parse()?);
         // A subscription with selectors also answers a get of an object that it holds.
@@ -23,7 +25,7 @@ impl Barrier {
     }
 }
 
-/// For a barrier whose Application is gone.
+/// Gives the failure of a barrier whose Application is gone.
 pub fn orphaned() -> Failure {
     Failure::unavailable("the subscription has ended")
 }

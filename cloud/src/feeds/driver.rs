@@ -27,6 +27,7 @@ const BUDGET: std::ops::RangeInclusive<usize> = (16 << 10)..=(256 << 10);
 /// As the answers to a renewal are, if nothing has changed.
 const BRIEF: usize = 64;
 
+/// What one Application holds while its steps are carried out: its stream, its informer and its turns.
 pub struct Driver<'a> {
     applicant: &'a Applicant,
     stream: &'a Stream,
@@ -50,6 +51,7 @@ pub struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
+    /// Sets up the driver of the Application on `stream`, which reads as `actor`.
     pub fn new(applicant: &'a Applicant, stream: &'a Stream, actor: Actor, barriers: BarrierQueue) -> Self {
         Self {
             applicant,
@@ -68,6 +70,7 @@ impl<'a> Driver<'a> {
         }
     }
 
+    /// Carries out the Application's steps until it ends. An error is for the edge.
     pub async fn run(&mut self, application: &mut Application<Ticket>) -> Result<(), Failure> {
         let mut step = application.step(Input::Done);
         let end = loop {

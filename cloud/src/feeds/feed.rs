@@ -67,6 +67,7 @@ impl<T> Barrier<T> {
     }
 }
 
+/// What one edge still has to be sent of one scope. `T` stands for whoever waits on a barrier.
 pub struct Feed<T> {
     cache: Arc<Mutex<Cache>>,
     mailbox: MailboxId,
@@ -85,7 +86,7 @@ pub struct Feed<T> {
 }
 
 impl<T> Feed<T> {
-    /// `wake` is notified when [`Feed::next`] may have more.
+    /// Subscribes to the cache for an edge that has `held`. `wake` is notified when [`Feed::next`] may have more.
     pub fn new(
         Recipient { backlog, last_write }: Recipient,
         cache: Arc<Mutex<Cache>>,
@@ -116,12 +117,14 @@ impl<T> Feed<T> {
         matches!(self.state, State::Waiting(_) | State::Sending(_))
     }
 
+    /// Takes in what the edge holds, if it was asked for that.
     pub fn held(&mut self, held: ReplicaState) {
         if matches!(self.state, State::Asked) {
             self.state = State::Waiting(held);
         }
     }
 
+    /// Takes in the edge's answer to an Offer, if one is open.
     pub fn inventory(&mut self, inventory: Inventory) {
         self.state = match std::mem::replace(&mut self.state, State::Asked) {
             State::Offered(mut plan) => {
@@ -132,10 +135,12 @@ impl<T> Feed<T> {
         };
     }
 
+    /// Adds a barrier, which passes once the edge has been brought up to `target`.
     pub fn barrier(&mut self, target: Target, ticket: T) {
         self.barriers.push(Barrier { target, ticket, differs: false });
     }
 
+    /// Forgets the barriers whose tickets `keep` turns down.
     pub fn retain_barriers(&mut self, keep: impl Fn(&T) -> bool) {
         self.barriers.retain(|barrier| keep(&barrier.ticket));
     }
@@ -145,7 +150,8 @@ impl<T> Feed<T> {
         self.wants_progress = true;
     }
 
-    /// `budget` is roughly how many bytes of objects one frame may stand for.
+    /// Gives the next frame, if there is one, and the barriers that pass behind it. `budget` is roughly how many bytes
+    /// of objects one frame may stand for.
     pub fn next(&mut self, budget: usize) -> Vec<Output<T>> {
         match self.state {
             State::Asked | State::Offered(_) => Vec::new(),
@@ -155,7 +161,8 @@ impl<T> Feed<T> {
         }
     }
 
-    /// With the frames of [`Feed::next`] the edge has all that the cache has, and should know that this may be old.
+    /// Gives the cache's doubt, if the edge has yet to be told of it. With the frames of [`Feed::next`] the edge has
+    /// all that the cache has, and should know that this may be old.
     pub fn take_doubt(&mut self) -> Option<Arc<Doubt>> {
         self.doubt.clone().filter(|_| std::mem::take(&mut self.is_doubt_untold))
     }

@@ -16,7 +16,8 @@ use crate::informers::cache::{Cache, Target};
 use crate::informers::consistent_read::SMALL_SCOPE;
 use crate::informers::informer::Informer;
 
-/// For a barrier. `scan_turn` is that of its edge.
+/// Finds out what a barrier's read would see now. `None` if the caller may watch but not list. `scan_turn` is that of
+/// its edge.
 pub async fn for_barrier(
     controller: &Controller,
     asker: &Asker<'_>,
@@ -56,7 +57,8 @@ async fn within_reach(informer: &Informer, cache: &Mutex<Cache>, seen: Target) -
     informer.source.identities(&reachable).await.map_err(Failure::into_unavailable)
 }
 
-/// For an Application, whose own read has stopped after a first page at `version`. `None` if that must go on after all.
+/// Finds out what a first sync must reach, when its Application's own read has stopped after a first page at `version`.
+/// `None` if that read must go on after all.
 pub async fn for_first_sync(
     (informer, cache): (&Informer, &Arc<Mutex<Cache>>),
     scope: &Scope,

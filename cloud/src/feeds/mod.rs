@@ -19,6 +19,7 @@ use crate::authz::Access;
 use crate::informers::registry::Informers;
 use crate::metrics::Metrics;
 
+/// What the Applications of all edges share: reviews, probes and informers.
 pub(crate) struct Controller {
     pub access: Access,
     probes: probe::Probes,
@@ -27,6 +28,7 @@ pub(crate) struct Controller {
 }
 
 impl Controller {
+    /// Sets up a controller that has no informers yet.
     pub fn new(api: ApiServer, access: Access, metrics: Arc<Metrics>) -> Self {
         let informers = Arc::new(Informers::new(api.clone(), metrics.clone()));
         Self { access, probes: probe::Probes::new(api), informers, metrics }

@@ -11,6 +11,7 @@ use holdfast_proto::wire::{Body, Commit, Inventory, Objects};
 
 use crate::informers::cache::Snapshot;
 
+/// The progress of one sync, and what the edge is known to hold.
 pub struct Plan {
     kinds: u64,
     printer: u64,
@@ -34,10 +35,12 @@ struct Differences {
 }
 
 impl Plan {
+    /// Plans to send every object, and then `commit`.
     pub fn new(kinds: u64, printer: u64, commit: Commit) -> Self {
         Self { kinds, printer, commit, after: None, buckets: 0, reprint: false, inventory: None }
     }
 
+    /// Takes in the edge's inventory, so that only the differences are sent.
     pub fn learn(&mut self, Inventory { mut buckets, hashes, reprinted }: Inventory) {
         buckets.sort_unstable();
         self.inventory = Some(Differences {
@@ -47,7 +50,8 @@ impl Plan {
         });
     }
 
-    /// Objects of about `budget` bytes, and at last the Commit. `snapshot` is the cache as it was when the sync began.
+    /// Gives the next frame: objects of about `budget` bytes, and at last the Commit. `snapshot` is the cache as it was
+    /// when the sync began.
     pub fn next(&mut self, snapshot: &Snapshot, scope: &Scope, budget: usize) -> Body {
         let (mut records, mut size, mut last) = (Vec::new(), 0, None);
         for object in snapshot.select(scope, self.after.clone()) {

@@ -33,18 +33,21 @@ pub enum Extent {
     FirstPage,
 }
 
+/// What a caller's own read has shown.
 pub struct Seen {
     pub target: Target,
     /// With less than the whole, only its version counts.
     pub extent: Extent,
 }
 
+/// The reads that the hub makes as callers, with a limit on how many run at once for each resource.
 pub struct Probes {
     api: ApiServer,
     reads: Mutex<HashMap<Resource, Weak<Semaphore>>>,
 }
 
 impl Probes {
+    /// Sets up the probes of one apiserver.
     pub fn new(api: ApiServer) -> Self {
         Self { api, reads: Mutex::default() }
     }
@@ -87,7 +90,7 @@ impl Probes {
         apiserver::within(PROBE_TIMEOUT, probe).await
     }
 
-    /// As [`Probes::probe`], for all of the scope.
+    /// Makes the same read as [`Probes::probe`], for all of the scope.
     pub async fn whole(&self, actor: &Actor, scope: &Scope, verb: Verb) -> Result<Option<Target>, Failure> {
         Ok(Box::pin(self.probe(actor, scope, verb, Extent::Whole)).await?.map(|seen| seen.target))
     }

@@ -26,6 +26,7 @@ pub struct Listing {
     pub objects: Vec<Object>,
 }
 
+/// One event of a watch.
 pub enum Event {
     Put(Object),
     Delete { key: String, version: Version },
@@ -33,6 +34,7 @@ pub enum Event {
 }
 
 impl Event {
+    /// Gives the cluster's version at the event.
     pub fn version(&self) -> Version {
         match self {
             Event::Put(object) => object.version,
@@ -51,8 +53,8 @@ pub struct Target {
     pub identities: Digest,
 }
 
-/// The watch has broken. Until a new list takes its place, the cache may be of a cluster that has since been restored,
-/// so its version proves nothing.
+/// The news that a cache's watch has broken. Until a new list takes its place, the cache may be of a cluster that has
+/// since been restored, so its version proves nothing.
 #[derive(Debug)]
 pub struct Doubt {
     /// When the apiserver last showed that nothing was missing.
@@ -82,7 +84,7 @@ pub(crate) struct Snapshot {
 }
 
 impl Snapshot {
-    /// In the order of their keys, and only those after `after` if there is one.
+    /// Gives the scope's objects in the order of their keys, and only those after `after` if there is one.
     pub fn select<'a>(&'a self, scope: &'a Scope, after: Option<String>) -> impl Iterator<Item = &'a Arc<Object>> {
         let (start, end) = scope.key_range(self.namespaced);
         let start = after.map_or(start, Bound::Excluded);
@@ -100,10 +102,12 @@ impl Snapshot {
         self.doubt.is_none() && self.version > target.version
     }
 
+    /// Whether the target's scope has the same names, UIDs and versions here as in the target.
     pub fn holds_the_same(&self, target: &Target) -> bool {
         self.sums(&target.scope).identities == target.identities
     }
 
+    /// Gives the count and the digests of the scope's objects. It scans them unless their sums were kept.
     pub fn sums(&self, scope: &Scope) -> Sums {
         if let Some(sums) = self.sums.lock().get(scope) {
             return *sums;
@@ -136,6 +140,7 @@ impl Snapshot {
     }
 }
 
+/// An informer's objects, and the mailboxes of those who follow them.
 pub struct Cache {
     pub(crate) kinds: Arc<Kinds>,
     pub(crate) kinds_digest: u64,
@@ -148,6 +153,7 @@ pub struct Cache {
 }
 
 impl Cache {
+    /// Builds a cache from a list, with no subscribers yet.
     pub fn new(Listing { kinds, version, objects }: Listing) -> Self {
         let bytes = objects.iter().map(|object| object.record.len()).sum();
         let objects = objects.into_iter().map(|object| (Arc::<str>::from(&*object.key), Arc::new(object))).collect();
@@ -161,22 +167,27 @@ impl Cache {
         }
     }
 
+    /// Gives the cluster's version that the cache has reached.
     pub fn version(&self) -> Version {
         self.snapshot.version
     }
 
+    /// Gives the number of its objects.
     pub(crate) fn count(&self) -> usize {
         self.snapshot.objects.len()
     }
 
+    /// Gives a cheap copy of the cache as it is now.
     pub(crate) fn snapshot(&self) -> Snapshot {
         self.snapshot.clone()
     }
 
+    /// Gives the reason why the cache may be old, if there is one.
     pub(crate) fn doubt(&self) -> Option<Arc<Doubt>> {
         self.snapshot.doubt.clone()
     }
 
+    /// Marks the cache as possibly old until the next list, and wakes all subscribers.
     pub fn put_in_doubt(&mut self, doubt: Doubt) {
         self.snapshot.doubt = Some(doubt.into());
         self.mailboxes.wake_all();
@@ -189,7 +200,7 @@ impl Cache {
         *self = Self { mailboxes, relists: self.relists + 1, ..Self::new(listing) };
     }
 
-    /// For an event that has its version to itself.
+    /// Takes in an event that has its version to itself.
     pub fn apply(&mut self, event: Event) {
         self.apply_all(vec![event]);
     }

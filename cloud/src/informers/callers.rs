@@ -18,7 +18,7 @@ pub fn is_for_callers(scope: &Scope) -> bool {
     scope.resource.is_core("secrets") && scope.opaque().next().is_none()
 }
 
-/// The scope of an informer for `scope`. RBAC goes by the namespace and the name, so it has just those.
+/// Gives the scope of an informer for `scope`. RBAC goes by the namespace and the name, so it has just those.
 pub fn informer_scope(scope: &Scope) -> Scope {
     let all = Scope::all(scope.resource.clone(), scope.namespace.as_deref());
     match scope.name() {
@@ -27,6 +27,7 @@ pub fn informer_scope(scope: &Scope) -> Scope {
     }
 }
 
+/// The callers that one informer may act as.
 pub struct Callers {
     /// For the watch.
     pub watches: ApiServer,
@@ -35,11 +36,12 @@ pub struct Callers {
 }
 
 impl Callers {
+    /// Begins with no callers. The informer's watch will go through `watches`.
     pub fn new(watches: ApiServer) -> Self {
         Self { watches, actors: Mutex::default() }
     }
 
-    /// Adds one, until what it gives is dropped. Its access has just been checked, so it is tried first.
+    /// Adds a caller, until what it gives is dropped. Its access has just been checked, so it is tried first.
     pub fn add(&self, actor: &Actor) -> Arc<Actor> {
         let actor = Arc::new(actor.clone());
         let mut actors = self.actors.lock();

@@ -16,7 +16,7 @@ use super::cache::{Cache, Target};
 use super::source::Source;
 use crate::coalescer::{Coalescer, Need};
 
-/// Up to here one read of the scope costs no more than a review and a version do.
+/// The number of objects up to which one read of a scope costs no more than a review and a version do.
 pub const SMALL_SCOPE: usize = 200;
 /// The apiserver's cache answers only in one piece, which the cloud must hold.
 const LARGEST_IN_ONE_PIECE: usize = 25_000;
@@ -26,6 +26,7 @@ const CONCURRENT: usize = 16;
 
 type Shared = Arc<Coalescer<Result<Target, Failure>>>;
 
+/// The consistent reads within one informer's scope, shared by all who ask together.
 pub struct ConsistentRead {
     source: Arc<Source>,
     turns: Semaphore,
@@ -44,10 +45,12 @@ pub struct Place<'a> {
 }
 
 impl ConsistentRead {
+    /// Sets up the consistent reads that go through `source`.
     pub fn new(source: Arc<Source>) -> Self {
         Self { source, turns: Semaphore::new(CONCURRENT), asked_for: Mutex::default(), remembered: Mutex::default() }
     }
 
+    /// Takes a place among those that ask for the scope.
     pub fn join<'a>(self: &'a Arc<Self>, scope: &'a Scope) -> Place<'a> {
         let mut asked_for = self.asked_for.lock();
         let has_company = asked_for.contains_key(scope);
@@ -55,7 +58,7 @@ impl ConsistentRead {
         Place { consistent_read: self, scope, coalescer: Some(coalescer), has_company }
     }
 
-    /// The scope as of the cluster's `version` or later, if that is known without a list.
+    /// Gives the scope as of the cluster's `version` or later, if that is known without a list.
     pub fn known(&self, cache: &Mutex<Cache>, scope: &Scope, version: Version) -> Option<Target> {
         let (snapshot, relists) = {
             let cache = cache.lock();
@@ -103,6 +106,7 @@ impl ConsistentRead {
 }
 
 impl Place<'_> {
+    /// Finds out how the cluster is within the scope, from any shared read that meets the need.
     pub async fn target(&self, need: Need, cache: &Arc<Mutex<Cache>>) -> Result<Target, Failure> {
         let coalescer = self.coalescer.clone().unwrap_or_default();
         let request = || {

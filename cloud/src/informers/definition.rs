@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use crate::apiserver::{Actor, ApiServer};
 
+/// Hashes of what decides how a resource's objects and rows are shown.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Definition {
     /// With another one, objects may have other defaults or fields although no event tells of it.
@@ -21,7 +22,7 @@ impl Definition {
         Self { edition: hash(edition), printer: hash(printer.as_bytes()) | 1 }
     }
 
-    /// `custom` says that the resource may have a CRD.
+    /// Reads the resource's definition from the apiserver. `custom` says that the resource may have a CRD.
     pub async fn read(api: &ApiServer, resource: &Resource, custom: bool) -> Result<Self, Failure> {
         let get = async |target: &str| {
             api.get(&Actor::Cloud, target, "application/json").await.map_err(Failure::into_unavailable)

@@ -22,23 +22,26 @@ struct Write {
     until: Instant,
 }
 
+/// An edge's latest large write, which is kept for a short time. Clones share it.
 #[derive(Clone, Default)]
 pub struct LastWrite(Arc<Mutex<Option<Arc<Write>>>>);
 
 impl LastWrite {
+    /// Keeps the request on `stream` in place of any earlier write.
     pub fn set(&self, stream: u64, request: &Request) {
         let (target, body) = (request.split_target().0.into(), request.body.clone());
         *self.0.lock() = Some(Arc::new(Write { stream, target, body, until: Instant::now() + KEPT }));
     }
 
-    /// Resolves once one has been forgotten. Safe to cancel.
+    /// Waits until the write is too old, and forgets it. Without a write it never resolves. Safe to cancel.
     pub async fn expire(&self) {
         let Some(until) = self.0.lock().as_ref().map(|write| write.until) else { return std::future::pending().await };
         Box::pin(tokio::time::sleep_until(until)).await;
         self.0.lock().take_if(|write| write.until == until);
     }
 
-    /// `usual` is the size of the change without it.
+    /// Gives the object as a delta against the write, if that is much smaller. `usual` is the size of the change
+    /// without it.
     ///
     /// Only for an object that the write names and has nearly all of. So the size tells nothing of another caller's secret.
     pub fn echo(&self, object: &Object, usual: usize) -> Option<Echo> {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::cache::{Cache, Doubt, Event, Listing};
 use super::intake::{Intake, Late};
 
-/// A watch that brings nothing for this long, while something waits for it, gives way to a new list.
+/// How long a watch may bring nothing, while something waits for it, before it gives way to a new list.
 pub const STALL: Duration = Duration::from_secs(10);
 /// An edge can cause that wait, so it is heeded only this often.
 const STALL_RELIST_INTERVAL: Duration = Duration::from_secs(300);
@@ -37,6 +37,7 @@ pub enum Step {
     Fail(Failure),
 }
 
+/// Why a watch is given up.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Fault {
     /// An event has come for a version that was taken to be whole.
@@ -44,6 +45,7 @@ pub enum Fault {
     Lags,
 }
 
+/// The answer to a `Step`.
 pub enum Input {
     Event(Event),
     Drained,
@@ -64,6 +66,7 @@ struct Outage {
     told: Option<(String, Instant)>,
 }
 
+/// The rules that keep one cache current.
 pub struct Follower {
     cache: Arc<Mutex<Cache>>,
     scope: Scope,
@@ -76,12 +79,13 @@ pub struct Follower {
 }
 
 impl Follower {
-    /// A watch from the cache's version is open. The first step is [`Step::Poll`].
+    /// Begins to follow, once a watch from the cache's version is open. The first step is [`Step::Poll`].
     pub fn new(cache: Arc<Mutex<Cache>>, scope: &Scope) -> Self {
         let (scope, intake) = (scope.clone(), Intake::new(&scope.resource));
         Self { cache, scope, intake, outage: None, was_awaited: false, last_stall: None }
     }
 
+    /// Takes in an input, and gives what is to be done next.
     pub fn step(&mut self, input: Input, now: Instant) -> Step {
         let was_awaited = std::mem::take(&mut self.was_awaited);
         match input {

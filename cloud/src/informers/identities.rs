@@ -6,6 +6,7 @@ use holdfast_proto::sync::digest::Digest;
 use holdfast_proto::{Malformed, Version, malformed};
 use prost::Message;
 
+/// The media type of a list of metadata in protobuf.
 pub const ACCEPT: &str = "application/vnd.kubernetes.protobuf;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io";
 const MAGIC: &[u8] = b"k8s\0";
 

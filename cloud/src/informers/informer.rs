@@ -42,6 +42,7 @@ enum State {
     Failed(Failure),
 }
 
+/// One list and watch at the apiserver, and the cache that they fill.
 pub struct Informer {
     pub source: Arc<Source>,
     pub consistent_read: Arc<ConsistentRead>,
@@ -50,6 +51,7 @@ pub struct Informer {
 }
 
 impl Informer {
+    /// Sets up an informer, which does nothing until it is run.
     pub fn new(source: Source) -> Self {
         let source = Arc::new(source);
         Self {
@@ -60,6 +62,7 @@ impl Informer {
         }
     }
 
+    /// Gives the cluster's version, from any shared read that meets the need.
     pub async fn cluster_version(&self, need: Need) -> Result<Version, Failure> {
         let namespaced = self.cache().is_some_and(|cache| cache.lock().kinds.namespaced);
         let request = || {
@@ -69,6 +72,7 @@ impl Informer {
         self.cluster_versions.ask(need, request).await
     }
 
+    /// Gives the cache, unless the informer is still starting or has failed for good.
     pub fn cache(&self) -> Option<Arc<Mutex<Cache>>> {
         match &*self.state.borrow() {
             State::Synced(cache) | State::Interrupted(cache, _) => Some(cache.clone()),
@@ -76,6 +80,7 @@ impl Informer {
         }
     }
 
+    /// Waits for the first list, and gives the cache. It fails if the informer is interrupted or has failed.
     pub async fn synced(&self) -> Result<Arc<Mutex<Cache>>, Failure> {
         let mut state = self.state.subscribe();
         loop {
@@ -88,6 +93,7 @@ impl Informer {
         }
     }
 
+    /// Waits until the informer has failed for good, and gives the cause.
     pub async fn failed(&self) -> Failure {
         let mut state = self.state.subscribe();
         loop {
@@ -98,6 +104,7 @@ impl Informer {
         }
     }
 
+    /// Marks the informer as failed for good, and gives back its share of the quota.
     pub fn fail(&self, why: Failure) {
         let _ = self.source.charge(0);
         // If callers are refused, no rule is missing for the cloud, and it is no verdict on any other caller.
@@ -105,7 +112,7 @@ impl Informer {
         self.state.send_replace(State::Failed(why));
     }
 
-    /// Ends only when the informer has failed for good.
+    /// Lists the scope, and keeps the cache current. Ends only when the informer has failed for good.
     pub async fn run(&self, metrics: &Metrics) -> Failure {
         let count = |state| Counted::new(metrics.informers.get_or_create_owned(&[("state", state)]));
         let starting = count("starting");

@@ -8,6 +8,7 @@ use holdfast_proto::api::scope::Resource;
 
 use super::cache::{Cache, Event};
 
+/// The events that are held back until their version is whole.
 pub struct Intake {
     objects_expire: bool,
     /// All of one version.
@@ -16,16 +17,18 @@ pub struct Intake {
     left: Option<usize>,
 }
 
-/// An event has come for a version that the cache took to be whole. Only a new list sets that right.
+/// The error for an event of a version that the cache took to be whole. Only a new list sets that right.
 #[derive(Debug)]
 pub struct Late;
 
 impl Intake {
-    /// Of kube-apiserver's own resources only Events expire. Any other shows it by being [`Late`] once.
+    /// Sets up the intake for a resource. Of kube-apiserver's own resources only Events expire. Any other shows it by
+    /// being [`Late`] once.
     pub fn new(resource: &Resource) -> Self {
         Self { objects_expire: resource.plural == "events", held: Vec::new(), left: None }
     }
 
+    /// Applies an event to the cache, or holds it back while its version may have more.
     pub fn take(&mut self, cache: &mut Cache, event: Event) -> Result<(), Late> {
         if self.held.first().is_some_and(|first| first.version() < event.version()) {
             self.release(cache);
@@ -49,22 +52,23 @@ impl Intake {
         Ok(())
     }
 
-    /// The version whose events are held back.
+    /// Gives the version whose events are held back.
     pub fn unfinished(&self) -> Option<Version> {
         self.held.first().map(Event::version)
     }
 
-    /// The same, if [`Intake::counted`] has not been told of it yet.
+    /// Gives the version whose events are held back, if [`Intake::counted`] has not been told of it yet.
     pub fn uncounted(&self) -> Option<Version> {
         self.unfinished().filter(|_| self.left.is_none())
     }
 
+    /// Notes how many objects the cluster has at the unfinished version, and applies its events if none is missing.
     pub fn counted(&mut self, cache: &mut Cache, left: usize) {
         self.left = Some(left);
         self.release_if_whole(cache);
     }
 
-    /// For a new watch, which starts at the cache's version.
+    /// Drops what is held back, for a new watch that starts at the cache's version.
     pub fn restart(&mut self) {
         (self.held, self.left) = (Vec::new(), None);
     }

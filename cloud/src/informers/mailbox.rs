@@ -21,6 +21,7 @@ const MAX_BACKLOG: usize = 64 << 20;
 #[derive(Clone, Default)]
 pub struct Backlog(Arc<AtomicUsize>);
 
+/// The notifications that wait for one subscriber.
 pub struct Mailbox {
     scope: Arc<Scope>,
     notifications: VecDeque<Notification>,
@@ -39,10 +40,12 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
+    /// Whether notifications are missing, so that the subscriber must resync.
     pub fn is_broken(&self) -> bool {
         self.broken || self.condensed.is_some()
     }
 
+    /// Whether no notification waits.
     pub fn is_empty(&self) -> bool {
         self.notifications.is_empty()
     }
@@ -53,17 +56,18 @@ impl Mailbox {
         (self.broken, self.is_syncing) = (false, true);
     }
 
+    /// Drops all notifications, and collects none until it is opened again.
     pub fn close(&mut self) {
         self.backlog.0.fetch_sub(self.bytes, Ordering::Relaxed);
         (self.notifications, self.bytes, self.broken, self.condensed) = (VecDeque::new(), 0, true, None);
     }
 
-    /// Letters that undo all that has happened since it was opened, if it still has those.
+    /// Gives the notifications that undo all that has happened since it was opened, if it still has those.
     pub fn peek(&self) -> Option<Vec<Notification>> {
         (!self.broken).then(|| self.notifications.iter().cloned().collect())
     }
 
-    /// The notifications of at least one version, if there are any, and of more up to `budget` bytes.
+    /// Takes the notifications of at least one version, if there are any, and of more up to `budget` bytes.
     pub fn take(&mut self, budget: usize) -> Vec<Notification> {
         self.is_syncing = false;
         let (mut taken, mut size) = (Vec::<Notification>::new(), 0);
@@ -116,6 +120,7 @@ impl Drop for Mailbox {
     }
 }
 
+/// The key of a mailbox among those of one cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MailboxId(u64);
 
@@ -144,6 +149,7 @@ impl IndexKey {
     }
 }
 
+/// The mailboxes of one cache, indexed by a value that their scopes require.
 #[derive(Default)]
 pub struct Mailboxes {
     last_id: u64,
@@ -154,6 +160,7 @@ pub struct Mailboxes {
 }
 
 impl Mailboxes {
+    /// Adds a closed mailbox for the scope. `wake` is notified when its owner should look at it.
     pub fn add(&mut self, scope: Arc<Scope>, wake: Arc<Notify>, backlog: Backlog) -> MailboxId {
         self.last_id += 1;
         let id = MailboxId(self.last_id);
@@ -173,6 +180,7 @@ impl Mailboxes {
         id
     }
 
+    /// Removes a mailbox with all that waits in it.
     pub fn remove(&mut self, id: MailboxId) {
         self.waiting.remove(&id);
         let Some(mailbox) = self.by_id.remove(&id) else { return };
@@ -182,26 +190,30 @@ impl Mailboxes {
         }
     }
 
+    /// Gives the mailbox, unless it has been removed.
     pub fn get(&mut self, id: MailboxId) -> Option<&mut Mailbox> {
         self.by_id.get_mut(&id)
     }
 
-    /// If it waits, the owner is woken once, at the next event of any kind.
+    /// Sets whether a mailbox's owner waits for the cache to move on. If it waits, the owner is woken once, at the next
+    /// event of any kind.
     pub fn set_waiting(&mut self, id: MailboxId, waits: bool) {
         _ = if waits { self.waiting.insert(id) } else { self.waiting.remove(&id) };
     }
 
+    /// Wakes the owners that wait for the cache to move on, and forgets that they do.
     pub fn wake_waiting(&mut self) {
         for mailbox in std::mem::take(&mut self.waiting).iter().filter_map(|id| self.by_id.get(id)) {
             mailbox.wake.notify_one();
         }
     }
 
+    /// Puts the update into each open mailbox that it concerns, and wakes their owners.
     pub fn deliver(&mut self, update: Update) {
         self.for_concerned(update, Mailbox::push);
     }
 
-    /// For an update that can reach its subscribers only by a resync.
+    /// Closes the mailboxes that an update concerns, when it can reach their subscribers only by a resync.
     pub fn break_concerned(&mut self, update: Update) {
         self.for_concerned(update, |mailbox, _| mailbox.close());
     }
@@ -225,15 +237,18 @@ impl Mailboxes {
         }
     }
 
+    /// Closes all mailboxes, and wakes their owners.
     pub fn break_all(&mut self) {
         self.by_id.values_mut().for_each(Mailbox::close);
         self.wake_all();
     }
 
+    /// Wakes the owners of all mailboxes.
     pub fn wake_all(&self) {
         self.by_id.values().for_each(|mailbox| mailbox.wake.notify_one());
     }
 
+    /// Whether any owner waits for the cache to move on.
     pub fn any_waits(&self) -> bool {
         !self.waiting.is_empty()
     }

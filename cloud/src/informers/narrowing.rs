@@ -26,26 +26,28 @@ const MAX_NARROW: usize = 256;
 const SIZE_LASTS: Duration = Duration::from_secs(60);
 const MAX_SIZES: usize = 1024;
 
-/// The scope of an informer for `scope` alone, if it has a term that few objects meet.
+/// Gives the scope of an informer for `scope` alone, if it has a term that few objects meet.
 pub fn narrow(scope: &Scope, wide: &Scope) -> Option<Scope> {
     let term = |field| Some(Term::is(field, scope.fields.required(field)?));
     let term = term(fields::NAME).or_else(|| term("spec.nodeName")).filter(|_| !wide.has_selectors())?;
     Some(Scope { fields: FieldSelector([term].into()), ..wide.clone() })
 }
 
-/// `running` is how many narrow informers stand in for the wide one already.
+/// Whether another narrow informer is a better choice than the wide one. `running` is how many narrow informers stand
+/// in for the wide one already.
 pub fn is_one_more_cheaper(running: usize, wide_bytes: usize) -> bool {
     wide_bytes >= LEAST_WIDE_BYTES && running < MAX_NARROW && (running + 1) * INFORMER_BYTES <= wide_bytes
 }
 
 type Size = Arc<Coalescer<Result<usize, Failure>>>;
 
-/// What wide informers would take.
+/// Estimates of the memory that wide informers would take.
 #[derive(Default)]
 pub struct Sizes(Mutex<HashMap<Scope, Size>>);
 
 impl Sizes {
-    /// 0 if the apiserver does not say. An informer then finds out why.
+    /// Estimates the memory of an informer for `source`. It is 0 if the apiserver does not say. An informer then finds
+    /// out why.
     pub async fn bytes(&self, source: Arc<Source>) -> Result<usize, Failure> {
         let need = Need::within(SIZE_LASTS, Urgency::ReadWaits);
         let estimate = || {

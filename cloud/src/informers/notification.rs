@@ -25,20 +25,23 @@ pub struct Update {
 }
 
 impl Update {
+    /// Describes how one object has changed at `version`. A creation has no `old`, and a deletion no `new`.
     pub fn new(version: Version, old: Option<Arc<Object>>, new: Option<Arc<Object>>) -> Self {
         Self { version, old, new, whole: OnceLock::new(), delta: OnceLock::new() }
     }
 
-    /// In bytes.
+    /// Gives by how many bytes the update makes the cache grow, which may be negative.
     pub fn growth(&self) -> isize {
         let size = |object: &Option<Arc<Object>>| object.as_ref().map_or(0, |it| it.record.len() as isize);
         size(&self.new) - size(&self.old)
     }
 
+    /// Whether the object is gone from the cache.
     pub fn is_deletion(&self) -> bool {
         self.new.is_none()
     }
 
+    /// Gives the old object and then the new one, as far as they exist.
     pub fn objects(&self) -> impl Iterator<Item = &Arc<Object>> {
         self.old.iter().chain(&self.new)
     }
@@ -53,28 +56,30 @@ pub struct Notification {
 }
 
 impl Notification {
-    /// `None` unless the update concerns the scope.
+    /// Gives the update as the scope sees it. `None` unless it concerns the scope.
     pub fn new(update: &Arc<Update>, scope: &Scope) -> Option<Self> {
         let is_in = |object: &Option<Arc<Object>>| object.as_ref().is_some_and(|it| scope.matches(&it.header));
         let (was_in, is_in) = (is_in(&update.old), is_in(&update.new));
         (was_in || is_in).then(|| Self { was_in, is_in, update: update.clone() })
     }
 
+    /// Gives the cluster's version at the update.
     pub fn version(&self) -> Version {
         self.update.version
     }
 
+    /// Gives how many bytes it counts for in a mailbox.
     pub fn size(&self) -> usize {
         ENVELOPE + self.update.objects().map(|object| object.record.len()).sum::<usize>()
     }
 
-    /// Its key, and what the scope had under that.
+    /// Gives its key, and what the scope had under that.
     pub fn before(&self) -> (&str, Option<&Arc<Object>>) {
         let key = self.update.objects().next().map_or("", |object| &object.key);
         (key, self.update.old.as_ref().filter(|_| self.was_in))
     }
 
-    /// As [`Notification::encode`], for an edge that may have written it.
+    /// Encodes it as [`Notification::encode`] does, or against the edge's last write if that is much smaller.
     pub fn encode_beside(&self, write: &LastWrite) -> Change {
         let change = self.encode();
         let echo = match (&change.what, &self.update.new) {
@@ -84,6 +89,7 @@ impl Notification {
         Change { what: echo.map(What::Echo).or(change.what), ..change }
     }
 
+    /// Encodes it for the link. Each delta is made once, for all who get the update.
     pub fn encode(&self) -> Change {
         let Update { version, old, new, whole, delta } = &*self.update;
         let base = old.as_ref().filter(|_| self.was_in);

@@ -10,7 +10,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 const MAX_BYTES: usize = 128 << 20;
 
-/// One informer's share.
+/// One informer's share of the memory that an edge's field selectors may take.
 pub struct Quota {
     total: Arc<AtomicUsize>,
     listing: Arc<Semaphore>,
@@ -24,17 +24,17 @@ impl Default for Quota {
 }
 
 impl Quota {
-    /// For another informer of the same edge.
+    /// Gives an empty share of the same quota, for another informer of the same edge.
     pub fn share(&self) -> Self {
         Self { total: self.total.clone(), listing: self.listing.clone(), own: AtomicUsize::new(0) }
     }
 
-    /// One of them lists at a time.
+    /// Waits for the turn to list, which one of the edge's informers has at a time.
     pub async fn turn(&self) -> Option<SemaphorePermit<'_>> {
         self.listing.acquire().await.ok()
     }
 
-    /// The informer now holds `bytes` of objects.
+    /// Notes that the informer now holds `bytes` of objects. It fails if the total has grown and is over the limit.
     pub fn set(&self, bytes: usize) -> Result<(), Failure> {
         let change = bytes.wrapping_sub(self.own.swap(bytes, Ordering::Relaxed));
         let before = self.total.fetch_add(change, Ordering::Relaxed);

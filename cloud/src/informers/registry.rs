@@ -34,7 +34,7 @@ const WATCHES_PER_CONNECTION: usize = 40;
 
 type Running = HashMap<Scope, Entry>;
 
-/// Keeps an informer running.
+/// A lease that keeps an informer running.
 pub struct InformerRef {
     pub informer: Arc<Informer>,
     _count: Arc<()>,
@@ -85,6 +85,7 @@ fn covering(running: &mut Running, wide: &Scope, narrow: Option<&Scope>) -> Opti
     running.get_mut(scope).map(Entry::lease)
 }
 
+/// All informers of this replica.
 pub struct Informers {
     api: ApiServer,
     metrics: Arc<Metrics>,
@@ -96,6 +97,7 @@ pub struct Informers {
 }
 
 impl Informers {
+    /// Sets up a registry in which no informer runs yet.
     pub fn new(api: ApiServer, metrics: Arc<Metrics>) -> Self {
         Self {
             shared_watches: Mutex::new((api.clone(), 0)),
@@ -107,7 +109,8 @@ impl Informers {
         }
     }
 
-    /// The informer that covers `scope`, which may still be starting. It acts as `caller` if it must.
+    /// Leases the informer that covers `scope`, and starts one if there is none. It may still be starting, and acts as
+    /// `caller` if it must.
     pub async fn lease(
         self: &Arc<Self>,
         scope: &Scope,

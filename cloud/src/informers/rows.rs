@@ -11,6 +11,7 @@ use serde_json::value::RawValue;
 
 use super::cache::Event;
 
+/// The `metadata` of a list or a Table.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ListMeta {
@@ -19,6 +20,7 @@ pub struct ListMeta {
     pub remaining_item_count: Option<usize>,
 }
 
+/// One page of a list, or the object of a watch's event, as a Table.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Table<'a> {
@@ -28,6 +30,7 @@ pub struct Table<'a> {
     pub rows: Option<Vec<Row<'a>>>,
 }
 
+/// One row of a Table, with its object.
 #[derive(Deserialize)]
 pub struct Row<'a> {
     #[serde(borrow)]
@@ -43,6 +46,7 @@ struct Line<'a> {
     object: &'a RawValue,
 }
 
+/// A parser of the rows of one resource.
 pub struct RowReader {
     resource: Resource,
     kinds: u64,
@@ -50,10 +54,12 @@ pub struct RowReader {
 }
 
 impl RowReader {
+    /// Sets up a reader for Tables with the columns of `kinds`.
     pub fn new(resource: &Resource, kinds: &Kinds) -> Self {
         Self { resource: resource.clone(), kinds: kinds.digest(), age_column: kinds.age_column() }
     }
 
+    /// Turns a row into the object that a cache holds.
     pub fn object(&self, Row { cells, conditions, object }: Row<'_>) -> Result<Object, Malformed> {
         // The edge computes the age, and rows compress better without it.
         let row = table::Row { cells, conditions }.with_age(self.age_column, "")?;
@@ -61,7 +67,7 @@ impl RowReader {
         Object::parse(&self.resource, self.kinds, record.join())
     }
 
-    /// One line of a watch. An ERROR event is an error too.
+    /// Parses one line of a watch. An ERROR event is an error too.
     pub fn event(&self, line: &[u8]) -> Result<Event, Malformed> {
         let Line { r#type, object } = serde_json::from_slice(line)?;
         if r#type == "ERROR" {

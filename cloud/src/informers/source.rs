@@ -24,6 +24,7 @@ use super::watch::{Heartbeat, Watch};
 use crate::apiserver::{Actor, ApiServer};
 use crate::authz::wider::ANY_NAME;
 
+/// The media types that ask for a list of metadata in JSON, or else for the whole list.
 pub const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io,application/json";
 const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
 const WITH_OBJECTS: (&str, &str) = ("includeObject", "Object");
@@ -33,6 +34,7 @@ const EXACT: (&str, &str) = ("resourceVersionMatch", "Exact");
 const PAGE_ROWS: std::ops::RangeInclusive<usize> = 500..=2000;
 const PAGE_BYTES: usize = 8 << 20;
 
+/// One page of a list, of which only the metadata is read.
 #[derive(Deserialize)]
 pub struct PartialList {
     pub metadata: ListMeta,
@@ -47,11 +49,13 @@ struct PlainList {
     metadata: ListMeta,
 }
 
+/// Gives the failure that says why the scope's resource cannot be replicated.
 pub fn not_replicable(scope: &Scope, why: impl std::fmt::Display) -> Failure {
     let message = format!("{} cannot be replicated: {why}", scope.resource);
     Failure::NotReplicable(Status::new(405, "MethodNotAllowed", message).into())
 }
 
+/// An informer's way to the apiserver: what it reads, as whom, and within which quota.
 pub struct Source {
     pub api: ApiServer,
     pub scope: Scope,
@@ -69,11 +73,12 @@ async fn read(api: &ApiServer, callers: Option<&Callers>, target: &str, accept: 
 }
 
 impl Source {
-    /// One that reads as the cloud, without a quota.
+    /// Sets up a source that reads as the cloud, without a quota.
     pub fn new(api: ApiServer, scope: Scope) -> Self {
         Self { api, scope, quota: None, callers: None }
     }
 
+    /// Tells the quota, if there is one, that the informer now holds `bytes` of objects.
     pub fn charge(&self, bytes: usize) -> Result<(), Failure> {
         self.quota.as_ref().map_or(Ok(()), |quota| quota.set(bytes))
     }
@@ -90,7 +95,8 @@ impl Source {
         not_replicable(&self.scope, why)
     }
 
-    /// The cluster's version, from a consistent read. That is of one key, which costs the same however many there are.
+    /// Gives the cluster's version, from a consistent read. That is of one key, which costs the same however many there
+    /// are.
     pub async fn current_version(&self, namespaced: bool) -> Result<Version, Failure> {
         let namespace = self.scope.namespace.as_deref().or(namespaced.then_some("default"));
         // A caller may have the right to one name alone.
@@ -100,7 +106,7 @@ impl Source {
         parse_version(&self.decode::<PlainList>(&body)?.metadata.resource_version).map_err(|why| self.unfit(why))
     }
 
-    /// How many objects there are, and the mean size of the first few.
+    /// Gives how many objects there are, and the mean size of the first few.
     pub async fn size(&self) -> Result<(usize, usize), Failure> {
         let body = self.get(&self.scope, &[("limit", "8")], "application/json").await?;
         let PartialList { metadata, items } = self.decode(&body)?;
@@ -108,12 +114,12 @@ impl Source {
         Ok((sample.saturating_add(metadata.remaining_item_count.unwrap_or_default()), body.len() / sample.max(1)))
     }
 
-    /// What a consistent list of `scope` shows.
+    /// Gives what a consistent list of `scope` shows.
     pub async fn identities(&self, scope: &Scope) -> Result<Target, Failure> {
         self.list_identities(scope, ("limit", "10000")).await
     }
 
-    /// What the apiserver's cache has of `scope`, at whatever version.
+    /// Gives what the apiserver's cache has of `scope`, at whatever version.
     pub async fn cached_identities(&self, scope: &Scope) -> Result<Target, Failure> {
         self.list_identities(scope, ("resourceVersion", "0")).await
     }
@@ -130,7 +136,7 @@ impl Source {
         }
     }
 
-    /// How many objects there were at `version`.
+    /// Counts the objects that there were at `version`.
     pub async fn count(&self, version: Version) -> Result<usize, Failure> {
         let first = [("limit", "1"), ("resourceVersion", &version.to_string()), EXACT];
         let (mut count, mut body) = (0, self.get(&self.scope, &first, METADATA_LIST).await?);
@@ -146,7 +152,7 @@ impl Source {
         }
     }
 
-    /// The object as a list at its version shows it.
+    /// Reads the object as a list at its version shows it.
     pub async fn read_again(&self, object: &Object, reader: &RowReader) -> Result<Object, Failure> {
         let metadata = &object.header.metadata;
         let one = Scope::all(self.scope.resource.clone(), Some(&metadata.namespace)).named(&metadata.name);
@@ -202,7 +208,7 @@ impl Source {
         Err(Failure::unavailable(format!("{resource} is missing from discovery")))
     }
 
-    /// With the definition as it was before.
+    /// Lists the scope page by page, and also gives the definition as it was before the list.
     pub async fn list(&self) -> Result<(Listing, Definition), Failure> {
         // So that the pages on their way do not add up either.
         let _turn = OptionFuture::from(self.quota.as_ref().map(Quota::turn)).await;
@@ -242,7 +248,7 @@ impl Source {
         AbortOnDropHandle::new(tokio::spawn(request))
     }
 
-    /// Goes on from a list that was made under `definition`. `heartbeat` is that of the last watch.
+    /// Opens a watch that goes on from a list that was made under `definition`. `heartbeat` is that of the last watch.
     pub async fn watch(
         &self,
         kinds: &Kinds,

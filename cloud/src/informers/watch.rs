@@ -27,17 +27,20 @@ pub enum Heartbeat {
 }
 
 impl Heartbeat {
+    /// Picks at random how long the next watch is to last.
     pub fn watch_length(self) -> Duration {
         Duration::from_secs(fastrand::u64(if self == Self::Pings { 300..570 } else { 10..16 }))
     }
 }
 
+/// How a watch has ended.
 pub enum End {
     /// As was asked for. The next watch can go on from here.
     OnTime,
     Broken(Doubt),
 }
 
+/// An open watch at the apiserver.
 pub struct Watch {
     pub heartbeat: Heartbeat,
     pub reader: RowReader,
@@ -47,6 +50,7 @@ pub struct Watch {
 }
 
 impl Watch {
+    /// Wraps the response to a watch that was asked to last for `length`.
     pub fn new(response: http::Response<kube::client::Body>, reader: RowReader, length: Duration) -> Self {
         let heartbeat =
             if response.version() == http::Version::HTTP_2 { Heartbeat::Pings } else { Heartbeat::Renewals };
@@ -59,7 +63,7 @@ impl Watch {
         Self { heartbeat, reader, lines: lines.boxed(), due: Instant::now() + length, heard: Instant::now() }
     }
 
-    /// Safe to cancel.
+    /// Waits for the next event, or for the end of the watch. Safe to cancel.
     pub async fn next(&mut self) -> Result<Event, End> {
         match tokio::time::timeout_at(self.due + LEEWAY, self.lines.next()).await {
             Ok(Some(Ok(line))) => {
@@ -77,12 +81,12 @@ impl Watch {
         }
     }
 
-    /// For a watch that was alive until a moment ago.
+    /// Gives the end of a watch that was alive until a moment ago.
     pub fn broken(&self, why: impl std::fmt::Display) -> End {
         self.doubt(Some(Duration::from_secs(1)), why)
     }
 
-    /// For a watch that has not been listened to since its last event.
+    /// Gives the end of a watch that has not been listened to since its last event.
     pub fn abandoned(&self, why: impl std::fmt::Display) -> End {
         self.doubt(None, why)
     }

@@ -37,6 +37,7 @@ const DROPPED_HEADERS: [&str; 10] = [
     "x-kubernetes-pf-prioritylevel-uid",
 ];
 
+/// The way of one request from an edge to the apiserver.
 pub struct Forward {
     pub api: ApiServer,
     pub actor: Actor,
@@ -45,6 +46,7 @@ pub struct Forward {
 }
 
 impl Forward {
+    /// Sends the request, and passes its reply or its upgraded connection on to `stream`.
     pub async fn run(self, request: Request, stream: &Arc<Stream>) -> Result<(), Failure> {
         let is_read = request.is_read();
         let open = || self.open(request.clone());
@@ -162,7 +164,8 @@ fn explain(lost: Lost, is_read: bool) -> Failure {
     }
 }
 
-/// The target is appended to the apiserver's URL, which may have a path of its own to stay inside.
+/// Parses a target, if its path is absolute and has no `.` or `..` in it. The target is appended to the apiserver's
+/// URL, which may have a path of its own to stay inside.
 pub fn checked_target(target: &str) -> Option<PathAndQuery> {
     let parsed: PathAndQuery = target.parse().ok()?;
     let path = percent_encoding::percent_decode_str(parsed.path()).decode_utf8_lossy();

@@ -17,6 +17,7 @@ pub const REPLICA: &str = "replica.holdfast";
 
 type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
+/// The tunnel's TLS configurations.
 pub struct Certificates {
     for_callers: Mutex<Arc<ServerConfig>>,
     /// Has `tls.crt` and `tls.key`, if callers are not shown a certificate of the hub's CA.
@@ -58,6 +59,8 @@ fn from_files(directory: &Path) -> anyhow::Result<Arc<ServerConfig>> {
 }
 
 impl Certificates {
+    /// Issues the tunnel's certificates from the hub's CA. The one for callers is read from `directory`, if there is
+    /// one, and else names `address`.
     pub fn new(ca: &Authority, address: IpAddr, directory: Option<PathBuf>) -> anyhow::Result<Self> {
         let for_callers = match &directory {
             Some(directory) => from_files(directory)?,
@@ -83,6 +86,7 @@ impl Certificates {
         })
     }
 
+    /// Gives the current configuration for a caller's connection.
     pub fn for_callers(&self) -> Arc<ServerConfig> {
         self.for_callers.lock().clone()
     }

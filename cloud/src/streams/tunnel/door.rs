@@ -43,6 +43,7 @@ pub struct User(Value);
 /// The `status` of a review that has passed, and when.
 type Passed = (Arc<Value>, Instant);
 
+/// The tunnel's authentication and authorization, with the reviews that have lately passed.
 pub struct Door {
     api: ApiServer,
     /// `None` while the cluster names no CA for clients.
@@ -81,6 +82,7 @@ fn bearer(head: &Parts) -> Option<&str> {
 }
 
 impl Door {
+    /// Sets up a door that takes no certificate until it has read the cluster's client CA.
     pub fn new(api: ApiServer) -> Self {
         let reviews = |resource, verdict| Reviews { resource, verdict, turns: Semaphore::new(CONCURRENT_REVIEWS) };
         Self {
@@ -92,6 +94,7 @@ impl Door {
         }
     }
 
+    /// Keeps the CA for callers' certificates equal to the cluster's.
     pub async fn follow_client_ca(&self) {
         let maps = Api::<ConfigMap>::namespaced(self.api.client(), "kube-system");
         let named = Config::default().fields("metadata.name=extension-apiserver-authentication");
@@ -109,7 +112,8 @@ impl Door {
         }
     }
 
-    /// `chain` is what the caller has shown in TLS.
+    /// Finds out who the caller is, from its certificate or else from its bearer token. `chain` is what the caller has
+    /// shown in TLS.
     pub async fn identify(&self, chain: &[CertificateDer<'_>], head: &Parts) -> Result<User, Failure> {
         let client_ca = self.client_ca.lock().clone();
         if let (Some(ca), [leaf, others @ ..]) = (client_ca, chain)
@@ -127,7 +131,8 @@ impl Door {
         ))
     }
 
-    /// Without a node, the caller needs the right for all.
+    /// Checks that the user has the right that the target takes on the node. Without a node, the caller needs the right
+    /// for all.
     pub async fn authorize(&self, User(user): &User, target: &Target, node: Option<&str>) -> Result<(), Failure> {
         let Target { verb, subresources, .. } = target;
         for subresource in *subresources {

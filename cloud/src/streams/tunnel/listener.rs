@@ -50,6 +50,7 @@ fn refusal(reply: Reply) -> Response {
     response
 }
 
+/// Accepts connections for ever, and serves each in a task. Those over the limit are closed at once.
 pub async fn serve(tunnel: Arc<Tunnel>, listener: &TcpListener) {
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {

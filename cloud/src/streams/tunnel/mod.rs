@@ -35,6 +35,7 @@ use crate::presence::replicas::Replicas;
 const SERVICE: &str = "holdfast-tunnel";
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(15);
 
+/// The tunnel's addresses, and the directory of its certificate.
 pub struct Settings {
     pub listen: SocketAddr,
     pub address: Option<SocketAddr>,
@@ -43,6 +44,7 @@ pub struct Settings {
     pub certificate: Option<PathBuf>,
 }
 
+/// The server that stands in for the kubelets of all edges.
 pub struct Tunnel {
     /// What Nodes are to name.
     pub address: SocketAddr,
@@ -61,6 +63,7 @@ async fn address_of_service(api: &ApiServer, namespace: &str) -> anyhow::Result<
 }
 
 impl Tunnel {
+    /// Binds the listener, finds the address that Nodes are to name, and sets up the certificates.
     pub async fn build(
         settings: Settings,
         (api, namespace): (ApiServer, &str),
@@ -81,6 +84,7 @@ impl Tunnel {
         Ok((Arc::new(Self { address, api, metrics, certificates, door, routes }), listener))
     }
 
+    /// Serves the listener for ever, and keeps the certificate and the client CA current.
     pub async fn run(self: &Arc<Self>, listener: &TcpListener) {
         tracing::info!(address = %self.address, "the tunnel listens");
         tokio::join!(listener::serve(self.clone(), listener), self.door.follow_client_ca(), self.keep_up());

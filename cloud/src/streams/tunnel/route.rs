@@ -39,6 +39,7 @@ const MAX_REFUSAL: usize = 4096;
 const ABSENT: u32 = 404;
 const SILENT: u32 = 504;
 
+/// Why one way to a node has given no tunnel.
 pub enum Miss {
     /// The replica has no connection of that edge.
     Absent,
@@ -51,7 +52,7 @@ pub enum Miss {
 }
 
 impl Miss {
-    /// For another replica.
+    /// Gives the reply that tells another replica of the miss.
     pub fn into_reply(self) -> Reply {
         match self {
             Self::Absent | Self::Unreachable(_) => Reply::text(ABSENT, ""),
@@ -69,6 +70,7 @@ enum Way {
 
 type Attempt<'a> = BoxFuture<'a, (Way, Result<Box<dyn Socket>, Miss>)>;
 
+/// The ways to the nodes' kubelets: through this replica's edges, or through another replica.
 pub struct Routes {
     members: Arc<Members>,
     replicas: Arc<Replicas>,
@@ -83,17 +85,20 @@ fn refused(code: u32, message: String) -> Miss {
     Miss::Refused(Reply::text(if code == 429 { code } else { 502 }, message))
 }
 
-/// A quiet stream would otherwise keep its place at the edge for ever, if its caller's host died.
+/// Turns on TCP's keep-alive probes. A quiet stream would otherwise keep its place at the edge for ever, if its
+/// caller's host died.
 pub fn keep_alive(socket: &TcpStream) -> std::io::Result<()> {
     let probes = TcpKeepalive::new().with_time(KEEP_ALIVE).with_interval(KEEP_ALIVE).with_retries(4);
     SockRef::from(socket).set_tcp_keepalive(&probes)
 }
 
 impl Routes {
+    /// Sets up the routes. `as_replica` is for calling other replicas.
     pub fn new(members: Arc<Members>, replicas: Arc<Replicas>, as_replica: TlsConnector) -> Self {
         Self { members, replicas, as_replica, numbers: Numbers::of(Side::Cloud), last: Mutex::default() }
     }
 
+    /// Opens a connection to the node's kubelet, through whichever replica has its edge. An error is for the caller.
     pub async fn open(&self, node: &str) -> Result<Box<dyn Socket>, Reply> {
         let Some(status) = self.members.status_of_node(node) else {
             return Err(Reply::text(502, format!("the node {node} is no edge's, so the tunnel does not reach it")));
@@ -157,7 +162,8 @@ impl Routes {
         }
     }
 
-    /// An edge that has just come back has two connections, of which the earlier is dead.
+    /// Opens a tunnel on whichever of this replica's connections to the node's edge answers first. An edge that has
+    /// just come back has two connections, of which the earlier is dead.
     pub async fn open_here(&self, node: &str) -> Result<Pipe, Miss> {
         let links = self.members.links_of_node(node).into_iter();
         let mut attempts: FuturesUnordered<_> = links

@@ -14,6 +14,7 @@ const OF_PODS: [&str; 6] = ["attach", "checkpoint", "containerLogs", "exec", "po
 /// Those of them that are upgraded. The chart's admission policy guards the same ones at `nodes/proxy`.
 const STREAMS: [&str; 3] = ["attach", "exec", "portForward"];
 
+/// How a request names its node.
 #[derive(Debug, PartialEq)]
 pub enum Place {
     Node(String),
@@ -24,6 +25,7 @@ pub enum Place {
     },
 }
 
+/// Where a request to the tunnel goes, and the right that it takes.
 #[derive(Debug, PartialEq)]
 pub struct Target {
     pub place: Place,
@@ -83,6 +85,7 @@ fn verb(method: &Method) -> Result<&'static str, Status> {
 }
 
 impl Target {
+    /// Finds the target in a request's head, or gives the status with which to refuse it.
     pub fn of(head: &Parts) -> Result<Self, Status> {
         let checked = |text: &str| {
             checked_target(text).ok_or_else(|| Status::bad_request("the path must be absolute, without . or .. in it"))
