@@ -9,6 +9,7 @@ const FRAMES: usize = 3;
 const SPACING: Duration = Duration::from_millis(25);
 const STEP: Duration = Duration::from_millis(2);
 
+/// Decides how long a batch waits for more changes.
 #[derive(Default)]
 pub struct Burst {
     /// The next batch may wait for more until then.
@@ -16,7 +17,8 @@ pub struct Burst {
 }
 
 impl Burst {
-    /// In a burst it blocks, and adds what comes to the batch. Anything but a change has someone waiting, and ends that.
+    /// Adds what comes to the batch during a burst, and blocks for that. Anything but a change has someone waiting, and
+    /// ends the wait.
     pub fn fill<T>(&mut self, batch: &mut Vec<T>, inbox: &mut Receiver<T>, is_change: impl Fn(&T) -> bool) {
         while self.next_commit.is_some_and(|at| Instant::now() < at) && batch.iter().all(&is_change) {
             std::thread::sleep(STEP);

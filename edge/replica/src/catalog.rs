@@ -25,6 +25,7 @@ pub enum FeedState {
     Orphaned,
 }
 
+/// The edge's stored copy of a scope. Its objects and events are in the store.
 #[derive(Debug, Clone)]
 pub struct Subscription {
     pub id: SubscriptionId,
@@ -40,6 +41,7 @@ pub struct Subscription {
 }
 
 impl Subscription {
+    /// Makes a subscription that no feed has reached yet.
     pub fn new(id: SubscriptionId, scope: Scope, kinds: Kinds, head: Head) -> Self {
         let (read, audited) = Default::default();
         Self {
@@ -59,6 +61,7 @@ impl Subscription {
         self.following == FeedState::Live && self.trouble.is_none()
     }
 
+    /// Whether it holds all objects of its scope, and so may be served.
     pub fn is_complete(&self) -> bool {
         self.head.state() == State::Complete
     }
@@ -74,7 +77,7 @@ impl Subscription {
             && catalog.covering(scope).any(|it| it.is_followed() && it.head.version > self.head.version)
     }
 
-    /// The newest of the cluster's versions that it may have served.
+    /// Gives the newest of the cluster's versions that it may have served.
     pub fn floor(&self) -> Version {
         let Head { version, floor, .. } = self.head;
         if is_view_version(version) { floor } else { version.max(floor) }
@@ -85,15 +88,18 @@ impl Subscription {
         self.id == VIEW
     }
 
+    /// Whether its scope includes all of `scope`. The view covers nothing.
     pub fn covers(&self, scope: &Scope) -> bool {
         !self.is_view() && self.scope.covers(scope) && self.fits(scope)
     }
 
+    /// Whether it is a copy of exactly `scope`. The view is not.
     pub(super) fn follows_exactly(&self, scope: &Scope) -> bool {
         !self.is_view() && *self.scope == *scope
     }
 
-    /// For a resource without namespaces, only the apiserver can say what a request that names one means.
+    /// Whether `scope` makes sense for its resource, as far as is known. For a resource without namespaces, only the
+    /// apiserver can say what a request that names one means.
     pub fn fits(&self, scope: &Scope) -> bool {
         let is_new_namespace_term = |term: &Term| term.field == NAMESPACE && !self.scope.fields.0.contains(term);
         self.kinds.namespaced
@@ -102,6 +108,7 @@ impl Subscription {
     }
 }
 
+/// What a caller may read of a scope.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Grant {
     /// Empty while the grant is suspended: it then only keeps its objects.
@@ -111,8 +118,10 @@ pub struct Grant {
     pub read: Mark,
 }
 
+/// The caller and the scope of a grant.
 pub type GrantKey = (Caller, Arc<Scope>);
 
+/// A read that the cloud has rejected, for people to see.
 #[derive(Debug, Clone)]
 pub struct Rejection {
     pub at: u64,
@@ -121,6 +130,7 @@ pub struct Rejection {
     pub message: String,
 }
 
+/// All subscriptions and grants as of one commit. Readers go by nothing else.
 #[derive(Clone, Default)]
 pub struct Catalog {
     pub subscriptions: BTreeMap<SubscriptionId, Arc<Subscription>>,
@@ -137,7 +147,7 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// The caller's grants that allow a read.
+    /// Gives the caller's grants that allow a read.
     pub fn grants_for<'a>(
         &'a self,
         caller: &'a Caller,
@@ -147,7 +157,7 @@ impl Catalog {
         grants_for(&self.grants, caller, verb, scope)
     }
 
-    /// Also notes that the grants are in use.
+    /// Whether a grant allows the read. Also notes that the grants are in use.
     pub fn allows(&self, caller: &Caller, verb: Verb, scope: &Scope) -> bool {
         allows(&self.grants, caller, verb, scope)
     }
@@ -162,16 +172,17 @@ impl Catalog {
         self.grants.keys().any(|(holder, _)| holder == caller)
     }
 
-    /// Complete or not.
+    /// Gives the subscriptions that cover `scope`, complete or not.
     pub fn covering<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Arc<Subscription>> {
         self.subscriptions.values().filter(|subscription| subscription.covers(scope))
     }
 
+    /// Gives the subscription of exactly `scope`, which is never the view.
     pub fn exactly(&self, scope: &Scope) -> Option<&Arc<Subscription>> {
         self.subscriptions.values().find(|subscription| subscription.follows_exactly(scope))
     }
 
-    /// The view and its source, if that answers the reads of `scope`. No other subscription then does.
+    /// Gives the view and its source, if the view answers the reads of `scope`. No other subscription then does.
     pub fn view_of(&self, scope: &Scope) -> Option<(&Arc<Subscription>, &Arc<Subscription>)> {
         let view = self.subscriptions.get(&VIEW).filter(|view| view.is_complete() && view.scope.covers(scope))?;
         Some((view, self.exactly(&view.scope)?))
@@ -184,12 +195,12 @@ impl Catalog {
         is_view_version(version) || view.is_some_and(|view| version <= view.floor())
     }
 
-    /// What to act as the caller with while it has no request open.
+    /// Gives the credential to act as the caller with while it has no request open.
     pub fn credential(&self, caller: &Caller) -> Option<Credential> {
         credential(&self.tokens, caller)
     }
 
-    /// By identity, which is cheap and errs only towards "no".
+    /// Whether the two have the same contents. It compares by identity, which is cheap and errs only towards "no".
     pub(super) fn is_same(&self, other: &Self) -> bool {
         self.subscriptions.len() == other.subscriptions.len()
             && self
@@ -206,6 +217,7 @@ impl Catalog {
     }
 }
 
+/// Gives those of the caller's grants that allow a read.
 pub(super) fn grants_for<'a>(
     grants: &'a BTreeMap<GrantKey, Grant>,
     caller: &'a Caller,
@@ -219,10 +231,12 @@ pub(super) fn grants_for<'a>(
     })
 }
 
+/// Whether one of `grants` allows the read. Also notes that those are in use.
 pub(super) fn allows(grants: &BTreeMap<GrantKey, Grant>, caller: &Caller, verb: Verb, scope: &Scope) -> bool {
     grants_for(grants, caller, verb, scope).inspect(|(_, grant)| grant.read.set()).count() > 0
 }
 
+/// Gives the caller's own credential, or for an account its newest token.
 pub(super) fn credential(tokens: &BTreeMap<TokenHash, Token>, caller: &Caller) -> Option<Credential> {
     let Caller::Account(account) = caller else { return caller.own_credential() };
     let its_own = tokens.values().filter(|token| token.account == account.as_str());

@@ -11,12 +11,14 @@ use holdfast_proto::wire::{self, Reply};
 use crate::store::rows::EntryKind;
 use crate::store::{Result, Store};
 
+/// What discovery says of one resource.
 pub enum Lookup<'a> {
     Found(&'a Described),
     Absent,
     Unknown,
 }
 
+/// The cluster's groups and resources, as the stored documents list them.
 #[derive(Debug, Default)]
 pub struct Discovery {
     pub digest: u64,
@@ -28,6 +30,7 @@ pub struct Discovery {
 }
 
 impl Discovery {
+    /// Reads the stored documents.
     pub(super) fn load(store: &Store) -> Result<Self> {
         let (mut discovery, mut digest) = (Self::default(), Digest::default());
         store.entries(EntryKind::Discovery, |name, reply: Reply| {
@@ -49,6 +52,7 @@ impl Discovery {
         Ok(Self { digest: digest.0, ..discovery })
     }
 
+    /// Writes the cloud's update to the store, and gives discovery as it is then.
     pub(super) fn store(store: &Store, update: &wire::Discovery) -> Result<Self> {
         let mut gone = Vec::new();
         store.entries(EntryKind::Discovery, |name, _: Reply| {
@@ -70,6 +74,7 @@ impl Discovery {
         Some(self.groups.as_ref()?.iter().any(|it| it.name == group && has_version(it)))
     }
 
+    /// Says whether the cluster has the resource, and describes it if so.
     pub fn look_up(&self, resource: &Resource) -> Lookup<'_> {
         match self.resources.get(&resource.prefix()) {
             Some(resources) => {

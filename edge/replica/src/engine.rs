@@ -23,6 +23,7 @@ use crate::store::{self, Result, Store};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
+/// The replica's one writer.
 pub struct Engine {
     waiters: Waiters,
     applications: Applications,
@@ -36,6 +37,7 @@ pub struct Engine {
 }
 
 impl Engine {
+    /// Loads the store, and publishes the first catalog.
     pub fn new(store: Store) -> Result<Self> {
         let holdings = Holdings::load(store)?;
         let published = watch::Sender::new(Arc::new(holdings.catalog()));
@@ -43,25 +45,28 @@ impl Engine {
         Ok(Self { waiters, applications, holdings, view, published, connected_time, ticked: Duration::ZERO })
     }
 
+    /// Gives a receiver of the catalogs that it publishes.
     pub fn catalog(&self) -> watch::Receiver<Arc<Catalog>> {
         self.published.subscribe()
     }
 
+    /// Gives a reader of what has been committed.
     pub fn reader(&self) -> store::Reader {
         self.holdings.disk.store().reader()
     }
 
-    /// For whoever else opens streams on the engine's connections.
+    /// Gives the source of stream numbers, for whoever else opens streams on the engine's connections.
     pub fn numbers(&self) -> Numbers {
         self.applications.numbers()
     }
 
+    /// Sets how much of its past each subscription keeps.
     pub fn limit_logs(&mut self, limits: LogLimits) {
         self.holdings.subscriptions.log_limits = limits;
     }
 
-    /// Gives the frames to send on the newest connection. `now` is the Unix time, for people to read: no rule
-    /// depends on it.
+    /// Takes in a batch of inputs, commits, and publishes the result. Gives the frames to send on the newest
+    /// connection. `now` is the Unix time, for people to read: no rule depends on it.
     pub fn process(&mut self, inputs: impl IntoIterator<Item = Input>, now: u64) -> Vec<Frame> {
         let mut commanders = Vec::new();
         for input in inputs {

@@ -55,6 +55,7 @@ impl Pace {
     }
 }
 
+/// A handle to the engine's thread, and to the thread that reads the store.
 #[derive(Clone)]
 pub struct Replica {
     inbox: mpsc::Sender<Box<Message>>,
@@ -100,12 +101,13 @@ fn run_engine(mut engine: Engine, mut messages: mpsc::Receiver<Box<Message>>, pa
     }
 }
 
+/// Gives the seconds since 1970, or 0 if the clock is before that.
 pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 impl Replica {
-    /// The threads end with the last handle.
+    /// Starts the engine's thread and the reading thread. The threads end with the last handle.
     pub fn spawn(engine: Engine) -> std::io::Result<Self> {
         let ((inbox, messages), pace) = (mpsc::channel(QUEUE), Arc::<Mutex<Pace>>::default());
         let (reads, mut to_read) = mpsc::channel::<Box<dyn FnOnce() + Send>>(QUEUE);
@@ -126,7 +128,7 @@ impl Replica {
         Ok(replica)
     }
 
-    /// Runs `work`, which may use [`Replica::reader`].
+    /// Runs `work` on the reading thread. It may use [`Replica::reader`].
     pub async fn read<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
         let (done, result) = oneshot::channel();
         let read = move || {
@@ -158,14 +160,17 @@ impl Replica {
         }
     }
 
+    /// Gives the newest catalog.
     pub fn catalog(&self) -> Arc<Catalog> {
         self.catalog.borrow().clone()
     }
 
+    /// Gives a receiver of each new catalog.
     pub fn changes(&self) -> watch::Receiver<Arc<Catalog>> {
         self.catalog.clone()
     }
 
+    /// Tells the engine what a read needs from the cloud, and waits for the outcome.
     pub async fn ask(&self, ask: Ask) -> Outcome {
         let (reader, outcome) = oneshot::channel();
         let _ = self.inbox.send(Input::Ask(ask, reader).into()).await;
@@ -181,14 +186,14 @@ impl Replica {
         }
     }
 
-    /// Resolves once the change is on disk, or has failed to get there.
+    /// Has the engine carry out a command. Resolves once the change is on disk, or has failed to get there.
     pub async fn carry_out(&self, command: Command) {
         let (done, kept) = oneshot::channel();
         let _ = self.inbox.send(Input::Command(command, done).into()).await;
         let _ = kept.await;
     }
 
-    /// Takes a reader's error, which may show damage.
+    /// Takes a reader's error, and tells the engine if it shows damage.
     pub fn report(&self, subscription: SubscriptionId, error: &store::Error) {
         if matches!(error, store::Error::Damaged(_) | store::Error::Corrupt(_)) {
             // If this is lost, the next reader reports it.
@@ -196,22 +201,24 @@ impl Replica {
         }
     }
 
+    /// Tells the engine that the link is up, and where its frames go from now on.
     pub async fn connected(&self, sender: Sender) {
         let cloud = Some(sender);
         let _ = self.inbox.send(Box::new(Message { input: Input::Connected, cloud, _room: None })).await;
     }
 
-    /// `silent_for` is how long nothing had been heard from the cloud.
+    /// Tells the engine that the link is down. `silent_for` is how long nothing had been heard from the cloud.
     pub async fn disconnected(&self, silent_for: Duration) {
         let _ = self.inbox.send(Input::Disconnected { silent_for }.into()).await;
     }
 
-    /// Resolves once all that came before is on disk.
+    /// Tells the engine that the link is down, before an exit. Resolves once all that came before is on disk.
     pub async fn stop(&self, silent_for: Duration) {
         self.disconnected(silent_for).await;
         self.carry_out(Command::AllSoFar).await;
     }
 
+    /// Hands a frame from the cloud to the engine. It waits while too much is queued for the disk.
     pub async fn receive(&self, frame: Frame) {
         // However large it is, it leaves room for others.
         let bytes = prost::Message::encoded_len(&frame).min(QUEUED_BYTES / 2);

@@ -8,6 +8,7 @@ use super::sync::Subscriptions;
 use crate::auth::Caller;
 use crate::store::{Result, Store};
 
+/// The grants, subscriptions and rejections, with the disk that they are saved to.
 pub struct Holdings {
     pub grants: Grants,
     pub subscriptions: Subscriptions,
@@ -16,6 +17,7 @@ pub struct Holdings {
 }
 
 impl Holdings {
+    /// Loads all parts from the store.
     pub fn load(store: Store) -> Result<Self> {
         let (disk, catalog, last_id) = Disk::load(store)?;
         Ok(Self {
@@ -26,7 +28,7 @@ impl Holdings {
         })
     }
 
-    /// As things are now, on disk or not.
+    /// Gives the catalog as things are now, on disk or not.
     pub fn catalog(&self) -> Catalog {
         Catalog {
             subscriptions: self.subscriptions.all().clone(),
@@ -40,7 +42,7 @@ impl Holdings {
         }
     }
 
-    /// The apiserver has refused a caller.
+    /// Acts on the apiserver's refusal of a caller, and notes it for people to read.
     pub fn heed(&mut self, refusal: &Refusal<'_>, now: u64) {
         // A node loses rights with each pod that ends, which is no news.
         if refusal.verb.is_some() || *refusal.caller != Caller::Kubelet {
@@ -49,6 +51,7 @@ impl Holdings {
         self.grants.heed(refusal);
     }
 
+    /// Forgets all grants, tokens and subscriptions, and empties the store.
     pub fn erase(&mut self) -> Result<()> {
         self.grants.erase();
         self.subscriptions.erase();

@@ -14,6 +14,7 @@ use super::view::Derivation;
 use crate::auth::{Caller, Issued, Token, TokenHash};
 use crate::store::rows::SubscriptionId;
 
+/// Something that the engine is told or asked.
 pub enum Input {
     Connected,
     /// Nothing had been heard from the cloud for this long.
@@ -62,6 +63,7 @@ pub struct Ask {
     pub scope: Arc<Scope>,
 }
 
+/// What must happen before a read can go on.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Need {
     /// A grant, and a subscription that covers the scope.
@@ -70,6 +72,7 @@ pub enum Need {
     Barrier { subscription: SubscriptionId, version: Version },
 }
 
+/// The engine's answer to an `Ask`.
 #[derive(Debug, Clone)]
 pub enum Outcome {
     /// The catalog has changed.

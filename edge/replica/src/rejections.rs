@@ -10,15 +10,17 @@ use super::catalog::Rejection;
 
 const KEPT: usize = 16;
 
+/// The last few rejections.
 #[derive(Default)]
 pub struct Rejections(Arc<VecDeque<Rejection>>);
 
 impl Rejections {
+    /// Gives them, the newest first.
     pub fn recent(&self) -> Arc<VecDeque<Rejection>> {
         self.0.clone()
     }
 
-    /// One that repeats is moved to the front, and not logged again.
+    /// Logs a rejection and keeps it. One that repeats is moved to the front, and not logged again.
     pub fn note(&mut self, scope: &Arc<Scope>, why: &Failure, now: u64) {
         let (code, message) = (why.code(), why.message());
         let recent = Arc::make_mut(&mut self.0);

@@ -11,6 +11,8 @@ use crate::store::rows::State;
 /// Subscriptions without a grant, which are kept for their floor.
 const MAX_CLEARED: usize = 256;
 
+/// Clears the subscriptions that no grant or Application needs, and while the link is up those that are to be fetched
+/// again.
 pub fn clear_unsupported(applications: &mut Applications, holdings: &mut Holdings) -> Result<()> {
     if !holdings.disk.is_writable() {
         return Ok(());

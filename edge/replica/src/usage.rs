@@ -27,21 +27,24 @@ impl PartialEq for Mark {
 }
 
 impl Mark {
+    /// Sets the flag, and notes its place in the order of all marks.
     pub fn set(&self) {
         static SO_FAR: AtomicU64 = AtomicU64::new(1);
         self.0.is_set.store(true, Ordering::Relaxed);
         self.0.last.store(SO_FAR.fetch_add(1, Ordering::Relaxed), Ordering::Relaxed);
     }
 
-    /// Higher for a mark that was set later, and 0 for one that was not set since the start.
+    /// Gives a number that is higher for a mark that was set later, and 0 for one that was not set since the start.
     pub fn last(&self) -> u64 {
         self.0.last.load(Ordering::Relaxed)
     }
 
+    /// Whether the flag is set.
     pub fn is_set(&self) -> bool {
         self.0.is_set.load(Ordering::Relaxed)
     }
 
+    /// Clears the flag, and says whether it was set.
     pub fn take(&self) -> bool {
         self.0.is_set.swap(false, Ordering::Relaxed)
     }
@@ -49,7 +52,8 @@ impl Mark {
 
 type HoldKey = (Caller, Arc<Scope>);
 
-/// The scopes that pins, open watches and reads under way need, which neither lapse nor make room. Shared like a [`Mark`].
+/// The scopes that pins, open watches and reads under way need, which neither lapse nor make room. Shared like a
+/// [`Mark`].
 #[derive(Clone, Default)]
 pub struct Holds(Arc<Mutex<BTreeMap<HoldKey, usize>>>);
 
@@ -57,12 +61,14 @@ pub struct Holds(Arc<Mutex<BTreeMap<HoldKey, usize>>>);
 pub struct Hold(Holds, HoldKey);
 
 impl Holds {
+    /// Holds a scope for a caller until the result is dropped.
     pub fn add(&self, caller: Caller, scope: Arc<Scope>) -> Hold {
         let key = (caller, scope);
         *self.0.lock().entry(key.clone()).or_default() += 1;
         Hold(self.clone(), key)
     }
 
+    /// Whether `counts` is true of any scope that is held.
     pub fn any(&self, counts: impl Fn(&Scope) -> bool) -> bool {
         self.0.lock().keys().any(|(_, held)| counts(held))
     }

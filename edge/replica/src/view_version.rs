@@ -1,5 +1,6 @@
-//! The versions that [the view](super::view) makes. They lie in a range that no cluster reaches, so neither the edge nor
-//! the apiserver can take one for the cluster's. `docs/reference/local-view.md` has what follows from that for clients.
+//! The versions that [the view](super::view) makes. They lie in a range that no cluster reaches, so neither the edge
+//! nor the apiserver can take one for the cluster's. `docs/reference/local-view.md` has what follows from that for
+//! clients.
 
 use std::ops::Range;
 
@@ -15,12 +16,13 @@ pub fn is_view_version(version: Version) -> bool {
     RANGE.contains(&version)
 }
 
-/// Where a new view starts. It is random, since nothing may be left of earlier views to count on from.
+/// Gives the version at which a new view starts. It is random, since nothing may be left of earlier views to count on
+/// from.
 pub fn first() -> Version {
     fastrand::u64(RANGE.start..RANGE.start.midpoint(RANGE.end))
 }
 
-/// A version far past `last`. A store that was put back to an older state has served the next few already.
+/// Gives a version far past `last`. A store that was put back to an older state has served the next few already.
 pub fn after_gap(last: Version) -> Version {
     last + fastrand::u64(1..LONGEST_GAP)
 }

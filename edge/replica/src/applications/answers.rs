@@ -9,7 +9,7 @@ use crate::holdings::Holdings;
 use crate::store::Result;
 use crate::sync::Fed;
 
-/// One frame's work.
+/// What it takes to act on one frame of an Application's stream.
 pub struct Answer<'a> {
     pub applications: &'a mut Applications,
     pub holdings: &'a mut Holdings,
@@ -18,7 +18,7 @@ pub struct Answer<'a> {
 }
 
 impl Answer<'_> {
-    /// Gives the Application if the cloud has rejected it, for those who wait.
+    /// Acts on the frame's body. Gives the Application if the cloud has rejected it, for those who wait.
     pub fn receive(mut self, body: Body) -> Result<Option<(Application, Failure)>> {
         match body {
             Body::Rejected(why) => return self.reject(why.into()),

@@ -29,6 +29,7 @@ pub enum Wants {
     Access,
 }
 
+/// How far an Application has come.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Stage {
     /// For a read with this verb.
@@ -38,6 +39,7 @@ pub enum Stage {
     Approved,
 }
 
+/// An open request to follow a scope for a caller.
 pub struct Application {
     pub caller: Caller,
     pub scope: Arc<Scope>,
@@ -49,19 +51,22 @@ pub struct Application {
 }
 
 impl Application {
+    /// Gives the key of the grant that it asks for.
     pub fn key(&self) -> GrantKey {
         (self.caller.clone(), self.scope.clone())
     }
 
+    /// Whether it asks for the objects, and not only for access.
     pub fn follows(&self) -> bool {
         self.wants == Wants::Objects
     }
 
+    /// Whether the cloud has approved it.
     pub fn is_approved(&self) -> bool {
         self.stage == Stage::Approved
     }
 
-    /// Of the read that waits for its approval.
+    /// Gives the verb of the read that waits for its approval, if one does.
     pub fn verb(&self) -> Option<Verb> {
         if let Stage::Asked(verb) = self.stage { Some(verb) } else { None }
     }
@@ -77,6 +82,7 @@ impl Application {
     }
 }
 
+/// The open Applications, and the frames that wait to be sent.
 pub struct Applications {
     is_connected: bool,
     numbers: Numbers,
@@ -101,35 +107,42 @@ impl Default for Applications {
 }
 
 impl Applications {
+    /// Whether the link is up.
     pub fn is_connected(&self) -> bool {
         self.is_connected
     }
 
+    /// Gives the source of stream numbers. Its copies count together.
     pub fn numbers(&self) -> Numbers {
         self.numbers.clone()
     }
 
+    /// Gives each open Application with its stream.
     pub fn iter(&self) -> impl Iterator<Item = (u64, &Application)> {
         self.open.iter().map(|(stream, application)| (*stream, application))
     }
 
+    /// Gives the open Applications.
     pub fn values(&self) -> impl Iterator<Item = &Application> {
         self.open.values()
     }
 
+    /// Whether one has ended or been approved since the last call, or one more may be opened.
     pub fn take_changed(&mut self) -> bool {
         std::mem::take(&mut self.has_changed)
     }
 
+    /// Gives the subscriptions of the Applications that have ended since the last call.
     pub fn take_unfollowed(&mut self) -> Vec<SubscriptionId> {
         std::mem::take(&mut self.unfollowed)
     }
 
+    /// Gives the frames that wait to be sent, and forgets them.
     pub fn take_frames(&mut self) -> Vec<Frame> {
         std::mem::take(&mut self.frames)
     }
 
-    /// Nothing of one connection lasts into the next.
+    /// Notes that the link has come up or gone down. Nothing of one connection lasts into the next.
     pub fn set_connected(&mut self, is_connected: bool) {
         self.cancel_where(|_| true);
         self.frames.clear();
@@ -137,7 +150,7 @@ impl Applications {
         self.is_connected = is_connected;
     }
 
-    /// `stage` is one of the two that an Application starts in.
+    /// Opens an Application for a grant. `stage` is one of the two that an Application starts in.
     pub fn open(
         &mut self,
         key: GrantKey,
@@ -165,6 +178,7 @@ impl Applications {
         Ok(())
     }
 
+    /// Queues the first frame of a new stream, and gives the stream's number.
     pub fn open_stream(&mut self, first: Body) -> u64 {
         let stream = self.numbers.take();
         self.frames.push(Frame::new(stream, first));
@@ -192,7 +206,7 @@ impl Applications {
         self.end(stream)
     }
 
-    /// One whose grant stays is opened again by [`renewal`].
+    /// Cancels the Applications for which `is_doomed` holds. One whose grant stays is opened again by [`renewal`].
     pub fn cancel_where(&mut self, is_doomed: impl Fn(&Application) -> bool) {
         let streams: Vec<_> = self.iter().filter(|(_, it)| is_doomed(it)).map(|(stream, _)| stream).collect();
         for stream in streams {
@@ -200,6 +214,7 @@ impl Applications {
         }
     }
 
+    /// Cancels the Applications that a withdrawal ends.
     pub fn heed(&mut self, withdrawal: &Withdrawal) {
         self.cancel_where(|application| application.is_ended_by(withdrawal));
     }
@@ -210,6 +225,7 @@ impl Applications {
         self.pause.start();
     }
 
+    /// Whether the pause after a failure is running.
     pub fn is_pausing(&self) -> bool {
         self.pause.is_running()
     }
@@ -220,6 +236,7 @@ impl Applications {
         self.has_changed = true;
     }
 
+    /// Counts the pause down, and lets all grants be renewed when it ends.
     pub fn pass_time(&mut self, elapsed: Duration) {
         if self.pause.pass(elapsed) {
             self.resume(|_| true);

@@ -7,6 +7,7 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 const FIRST: Duration = Duration::from_secs(1);
 const LONGEST: Duration = Duration::from_secs(20);
 
+/// A pause that grows while things fail, and shrinks while they do not.
 #[derive(Clone, Copy)]
 pub enum Pause {
     Running {
@@ -30,10 +31,12 @@ fn lengths() -> ExponentialBackoff {
 }
 
 impl Pause {
+    /// Whether a pause has started and not yet ended.
     pub fn is_running(&self) -> bool {
         matches!(self, Self::Running { .. })
     }
 
+    /// Starts a pause, unless one is running.
     pub fn start(&mut self) {
         if let Self::Over { next } = *self {
             let length = lengths().find(|&length| length >= next).unwrap_or(LONGEST);
@@ -41,7 +44,7 @@ impl Pause {
         }
     }
 
-    /// True if that ends it.
+    /// Lets time pass, and says whether that ends the pause.
     pub fn pass(&mut self, elapsed: Duration) -> bool {
         let was_running = self.is_running();
         *self = match *self {

@@ -11,6 +11,7 @@ use crate::holdings::Holdings;
 use crate::store::Result;
 use crate::sync::Subscriptions;
 
+/// Opens the Applications that grants lack, cancels needless ones, and marks the orphaned subscriptions.
 pub fn renew(applications: &mut Applications, holdings: &mut Holdings) -> Result<()> {
     let asked_for = cancel_duplicates(applications);
     let mut followed: BTreeSet<_> =

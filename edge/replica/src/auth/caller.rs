@@ -13,7 +13,7 @@ pub enum Door {
 }
 
 impl Door {
-    /// Of a request that brings no token.
+    /// Gives the credential of a request that brings no token, or the 401 for it.
     pub fn credential(self) -> Result<Credential, Status> {
         match self {
             Door::Plain => Ok(Credential::EDGE),
@@ -31,7 +31,8 @@ pub struct Account {
 }
 
 impl Account {
-    /// How tokens and grants name it. This is part of the store's format, and is only ever compared.
+    /// Gives the name by which tokens and grants know it. This is part of the store's format, and is only ever
+    /// compared.
     pub fn key(mut self) -> String {
         self.groups.sort();
         serde_json::json!([self.username, self.uid, self.groups]).to_string()
@@ -43,7 +44,7 @@ impl Account {
 pub struct AccountKey(pub(super) String);
 
 impl AccountKey {
-    /// The key as it is stored.
+    /// Gives the key as it is stored.
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -64,7 +65,7 @@ pub enum Caller {
 }
 
 impl Caller {
-    /// What it acts with, unless that is a token.
+    /// Gives the credential that it acts with, unless that is a token.
     pub(crate) fn own_credential(&self) -> Option<Credential> {
         match self {
             Self::Edge => Some(Credential::EDGE),
@@ -73,13 +74,13 @@ impl Caller {
         }
     }
 
-    /// The namespace of a service account.
+    /// Gives its namespace, if it is a service account.
     pub fn home(&self) -> Option<&str> {
         let Self::Account(key) = self else { return None };
         key.namespace()
     }
 
-    /// As a stored grant has it.
+    /// Gives its name as a stored grant has it.
     pub fn stored_name(&self) -> String {
         match self {
             Self::Edge => "edge".into(),
@@ -88,6 +89,7 @@ impl Caller {
         }
     }
 
+    /// Gives the caller that a `stored_name` stands for.
     pub fn from_stored_name(name: &str) -> Self {
         match name {
             "edge" => Self::Edge,

@@ -5,8 +5,10 @@ use prost::Message;
 
 use super::caller::{AccountKey, Caller};
 
+/// The SHA-256 of a bearer token.
 pub type TokenHash = [u8; 32];
 
+/// Gives the hash by which a token is looked up.
 pub fn hash_of(token: &str) -> TokenHash {
     sha256(token.as_bytes())
 }
@@ -29,6 +31,7 @@ pub struct Token {
 }
 
 impl Token {
+    /// Gives the token's owner.
     pub fn caller(&self) -> Caller {
         Caller::Account(AccountKey(self.account.clone()))
     }

@@ -17,6 +17,7 @@ const MAX_OPENAPI_BYTES: u32 = 64 << 20;
 /// A scrub that fails may have written much in vain.
 const SCRUB_RETRY: Duration = Duration::from_secs(60);
 
+/// The store, with the catalog of its last commit and its fault, if it has one.
 pub struct Disk {
     store: Store,
     /// As of the last commit.
@@ -31,7 +32,8 @@ pub struct Disk {
 }
 
 impl Disk {
-    /// Gives the catalog to start with, and the highest number that a subscription has had.
+    /// Loads the store, and drops what is damaged. Also gives the catalog to start with, and the highest number that a
+    /// subscription has had.
     pub fn load(mut store: Store) -> Result<(Self, Catalog, SubscriptionId)> {
         let (durable, lost) = match persist::load(&store) {
             Err(error @ (Error::Corrupt(_) | Error::Damaged(_))) => {
@@ -62,27 +64,32 @@ impl Disk {
         Ok((disk, catalog, last_id))
     }
 
-    /// What is written to it becomes durable with the next [`Disk::save`].
+    /// Gives the store. What is written to it becomes durable with the next [`Disk::save`].
     pub fn store(&self) -> &Store {
         &self.store
     }
 
+    /// Gives the catalog as of the last commit.
     pub fn durable(&self) -> &Catalog {
         &self.durable
     }
 
+    /// Gives the reason why the store cannot be written, if it cannot.
     pub fn fault(&self) -> Option<Arc<str>> {
         self.fault.clone()
     }
 
+    /// Whether the store has no fault.
     pub fn is_writable(&self) -> bool {
         self.fault.is_none()
     }
 
+    /// Whether only a new file can end the fault.
     pub fn is_corrupt(&self) -> bool {
         self.is_corrupt
     }
 
+    /// Keeps an update of discovery for the next commit.
     pub fn note_discovery(&mut self, mut update: wire::Discovery) {
         // Without names it only says that ours is current.
         if !update.names.is_empty() {
@@ -93,6 +100,7 @@ impl Disk {
         }
     }
 
+    /// Stores an OpenAPI document if the store can be written. The oldest ones make room for it.
     pub fn keep_openapi(&self, name: &str, reply: &wire::Reply) -> Result<()> {
         if !self.is_writable() {
             return Ok(());
@@ -116,7 +124,8 @@ impl Disk {
         Ok(())
     }
 
-    /// Erases the traces of what has been deleted. To be called after a save, when `elapsed` has passed since the last call.
+    /// Erases the traces of what has been deleted. To be called after a save, when `elapsed` has passed since the last
+    /// call.
     pub fn scrub(&mut self, elapsed: Duration) {
         self.next_scrub_in = self.next_scrub_in.saturating_sub(elapsed);
         if self.is_writable()
@@ -135,7 +144,7 @@ impl Disk {
         self.store.withdrawn.set(&markers).or_else(|error| if markers.is_empty() { Ok(()) } else { Err(error) })
     }
 
-    /// All that was written since the last commit is lost.
+    /// Rolls back, and notes the error as the fault. All that was written since the last commit is lost.
     pub fn fail(&mut self, error: &Error) {
         self.store.rollback();
         self.is_corrupt |= matches!(error, Error::Corrupt(_));
@@ -162,7 +171,7 @@ impl Disk {
         self.recreate()
     }
 
-    /// On a full disk, deleting the file works where deleting rows does not.
+    /// Replaces the store with an empty one. On a full disk, deleting the file works where deleting rows does not.
     pub fn erase(&mut self) -> Result<()> {
         self.unsaved_discovery = None;
         self.recreate()

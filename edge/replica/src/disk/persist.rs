@@ -50,6 +50,7 @@ pub fn load(store: &Store) -> Result<(Catalog, Vec<SubscriptionId>)> {
     Ok((Catalog { subscriptions, grants, tokens, issued, discovery, ..Catalog::default() }, lost))
 }
 
+/// Writes what differs between two catalogs, without a commit.
 pub fn save(store: &Store, old: &Catalog, new: &Catalog) -> Result<()> {
     for id in old.subscriptions.keys().filter(|id| !new.subscriptions.contains_key(id)) {
         store.delete_subscription(*id)?;
@@ -69,6 +70,7 @@ pub fn save(store: &Store, old: &Catalog, new: &Catalog) -> Result<()> {
     save_entries(store, EntryKind::Tokens, &old.tokens, &new.tokens, |hash, token| (*hash, token.clone()))
 }
 
+/// Gives the name of a grant's entry in the store.
 pub fn grant_name(key: &GrantKey) -> [u8; 32] {
     sha256(&key_row(key).encode_to_vec())
 }

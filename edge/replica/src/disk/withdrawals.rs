@@ -13,7 +13,7 @@ fn of_verb(key: &GrantKey, verb: Verb) -> u64 {
     hash(&[&grant_name(key)[..], &[verb as u8]].concat())
 }
 
-/// The markers of the verbs and tokens that `durable` has and `current` does not.
+/// Gives the markers of the verbs and tokens that `durable` has and `current` does not.
 pub fn between(durable: &Catalog, current: &Catalog) -> BTreeSet<u64> {
     let mut markers = BTreeSet::new();
     if !Arc::ptr_eq(&durable.grants, &current.grants) {
@@ -31,6 +31,7 @@ pub fn between(durable: &Catalog, current: &Catalog) -> BTreeSet<u64> {
     markers
 }
 
+/// Takes the verbs and tokens that have a marker out of the catalog.
 pub fn apply(markers: &BTreeSet<u64>, catalog: &mut Catalog) {
     if markers.is_empty() {
         return;

@@ -43,6 +43,7 @@ pub enum Withdrawal {
     InDoubt(Caller, Option<Resource>),
 }
 
+/// All grants and tokens as they are now, on disk or not.
 pub struct Grants {
     pub tokens: Tokens,
     grants: Arc<BTreeMap<GrantKey, Grant>>,
@@ -52,20 +53,23 @@ pub struct Grants {
 }
 
 impl Grants {
+    /// Starts from the grants and tokens of a stored catalog.
     pub fn new(stored: &Catalog) -> Self {
         let (tokens, grants, holds) = (Tokens::new(stored), stored.grants.clone(), stored.holds.clone());
         Self { tokens, grants, holds, has_changed: false, withdrawals: Vec::new() }
     }
 
+    /// Gives all grants.
     pub fn all(&self) -> &Arc<BTreeMap<GrantKey, Grant>> {
         &self.grants
     }
 
+    /// Gives the scopes that are held.
     pub fn holds(&self) -> Holds {
         self.holds.clone()
     }
 
-    /// Also notes that the grants are in use.
+    /// Whether a grant allows the read. Also notes that the grants are in use.
     pub fn allows(&self, caller: &Caller, verb: Verb, scope: &Scope) -> bool {
         catalog::allows(&self.grants, caller, verb, scope)
     }
@@ -75,6 +79,7 @@ impl Grants {
         std::mem::take(&mut self.has_changed) | self.tokens.take_changed()
     }
 
+    /// Gives the withdrawals since the last call.
     pub fn take_withdrawals(&mut self) -> Vec<Withdrawal> {
         std::mem::take(&mut self.withdrawals)
     }
@@ -85,7 +90,7 @@ impl Grants {
         Arc::make_mut(&mut self.grants)
     }
 
-    /// From now on the caller has these verbs on the scope, and no others.
+    /// Gives the caller these verbs on the scope, and no others.
     pub fn approve(&mut self, key: GrantKey, verbs: Vec<Verb>) {
         let grant = match self.grants.get(&key) {
             Some(grant) if grant.verbs == verbs => return,
@@ -99,6 +104,7 @@ impl Grants {
         self.edit().insert(key, grant);
     }
 
+    /// Acts on a 401 or a 403: retires the token, or withdraws the grants that allowed the read.
     pub fn heed(&mut self, &Refusal { caller, credential, verb, scope, why }: &Refusal<'_>) {
         match (why.code(), credential.token(), verb) {
             // The account may have other tokens, and its rights may well be the same.
@@ -116,13 +122,14 @@ impl Grants {
         }
     }
 
-    /// For all callers.
+    /// Withdraws the grants of exactly this scope from all callers.
     pub fn withdraw_scope(&mut self, scope: &Arc<Scope>) {
         self.withdraw(self.grants.keys().filter(|(_, granted)| granted == scope).cloned().collect());
     }
 
-    /// While a caller has no token, nobody can ask whether its grants still hold. So with its first token they allow
-    /// nothing until they have been renewed. Their objects stay, which makes that quick.
+    /// Adds a token that the apiserver has accepted. While a caller has no token, nobody can ask whether its grants
+    /// still hold. So with its first token they allow nothing until they have been renewed. Their objects stay, which
+    /// makes that quick.
     pub fn add_token(&mut self, token: Token) {
         let caller = token.caller();
         let was_unchecked = self.tokens.credential(&caller).is_none();
@@ -135,13 +142,14 @@ impl Grants {
         self.tokens.add(token);
     }
 
-    /// `least` is what [`room::find`] has named.
+    /// Withdraws a grant to make room for another. `least` is what [`room::find`] has named.
     pub fn make_room(&mut self, least: GrantKey) {
         tracing::debug!(scope = %least.1, "a scope makes room for another");
         self.withdraw([least].into());
     }
 
-    /// One more hour of connected time, in which the subscriptions of `read` were read.
+    /// Counts an hour of connected time, and lets grants lapse that have long been idle. `read` has the scopes whose
+    /// subscriptions were read in it.
     pub fn pass_hour(&mut self, read: &BTreeSet<Arc<Scope>>) {
         let (holds, mut lapsed) = (self.holds(), BTreeSet::new());
         for (key @ (caller, scope), grant) in self.edit() {
@@ -155,6 +163,7 @@ impl Grants {
         self.withdraw(lapsed);
     }
 
+    /// Forgets all grants and tokens.
     pub fn erase(&mut self) {
         self.edit().clear();
         self.tokens = Tokens::default();

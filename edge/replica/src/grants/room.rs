@@ -9,13 +9,15 @@ use holdfast_proto::api::scope::Scope;
 use crate::auth::Caller;
 use crate::catalog::{Catalog, GrantKey};
 
-/// Each has an Application open while the link is up, so this stays below the cloud's limit for those.
+/// The most grants that an edge has. Each has an Application open while the link is up, so this stays below the cloud's
+/// limit for those.
 pub const MAX_GRANTS: usize = 1536;
-/// So that one caller cannot take them all.
+/// The most grants that one caller has, so that it cannot take them all.
 pub const MAX_GRANTS_PER_CALLER: usize = 1024;
 /// How many more Applications may wait for their answer. Only an approval makes another scope go.
 pub const SLACK: usize = 256;
 
+/// Whether one more grant fits.
 pub enum Room {
     Free,
     /// There is room once this grant has gone.
@@ -32,7 +34,7 @@ enum Worth {
     Objects,
 }
 
-/// For one more grant of `caller`.
+/// Finds room for one more grant of `caller`.
 pub fn find(catalog: &Catalog, caller: &Caller) -> Room {
     let is_at_own_limit = catalog.grants.keys().filter(|(holder, _)| holder == caller).count() >= MAX_GRANTS_PER_CALLER;
     if !is_at_own_limit && catalog.grants.len() < MAX_GRANTS {

@@ -8,11 +8,13 @@ use holdfast_proto::wire::Credential;
 use crate::auth::{self, Caller, Issued, Token, TokenHash};
 use crate::catalog::{self, Catalog};
 
-/// Of those that are bound to one pod. Its previous token stays in use for a while after a renewal, and it may have two.
+/// Of those that are bound to one pod. Its previous token stays in use for a while after a renewal, and it may have
+/// two.
 const PER_BINDING: usize = 4;
 const PER_ACCOUNT: usize = 1024;
 const MAX_TOKENS: usize = 2048;
 
+/// The accepted tokens, and the stored replies to TokenRequests.
 #[derive(Default)]
 pub struct Tokens {
     accepted: Arc<BTreeMap<TokenHash, Token>>,
@@ -22,23 +24,27 @@ pub struct Tokens {
 }
 
 impl Tokens {
+    /// Starts from the tokens of a stored catalog.
     pub(super) fn new(stored: &Catalog) -> Self {
         Self { accepted: stored.tokens.clone(), issued: stored.issued.clone(), has_changed: false }
     }
 
+    /// Gives the tokens that the apiserver has accepted.
     pub fn accepted(&self) -> Arc<BTreeMap<TokenHash, Token>> {
         self.accepted.clone()
     }
 
+    /// Gives the replies to TokenRequests, by the hash of their request.
     pub fn issued(&self) -> Arc<BTreeMap<[u8; 32], Issued>> {
         self.issued.clone()
     }
 
-    /// What to act as the caller with while it has no request open.
+    /// Gives the credential to act as the caller with while it has no request open.
     pub fn credential(&self, caller: &Caller) -> Option<Credential> {
         catalog::credential(&self.accepted, caller)
     }
 
+    /// Whether the accepted tokens may have changed since the last call.
     pub(super) fn take_changed(&mut self) -> bool {
         std::mem::take(&mut self.has_changed)
     }
@@ -48,6 +54,7 @@ impl Tokens {
         Arc::make_mut(&mut self.accepted)
     }
 
+    /// Adds a token as the newest, unless it is known. The oldest go if that passes a limit.
     pub(super) fn add(&mut self, mut token: Token) {
         let hash = auth::hash_of(&token.token);
         if self.accepted.get(&hash).is_some_and(|known| known.account == token.account) {
@@ -70,13 +77,14 @@ impl Tokens {
         }
     }
 
+    /// Stops accepting a token.
     pub fn retire(&mut self, hash: &TokenHash) {
         if self.accepted.contains_key(hash) {
             self.edit().remove(hash);
         }
     }
 
-    /// `None` if the request is now refused.
+    /// Keeps the reply to a TokenRequest if there is room. `None` forgets it, for a request that is now refused.
     pub fn set_issued(&mut self, request: [u8; 32], reply: Option<Issued>) {
         let has_room = self.issued.len() < MAX_TOKENS || self.issued.contains_key(&request);
         let issued = Arc::make_mut(&mut self.issued);
@@ -87,6 +95,7 @@ impl Tokens {
         }
     }
 
+    /// Forgets the tokens and the replies that are bound to the pods with these UIDs.
     pub fn forget_of_pods(&mut self, uids: &BTreeSet<String>) {
         Arc::make_mut(&mut self.issued).retain(|_, reply| !uids.contains(&reply.pod));
         self.edit().retain(|_, token| token.pod.is_empty() || !uids.contains(&token.pod));

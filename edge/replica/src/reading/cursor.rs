@@ -16,6 +16,7 @@ use crate::view_version::is_view_version;
 /// How many bytes one step reads, so that a large list neither fills memory nor keeps others waiting.
 const STEP: usize = 96 << 10;
 
+/// A reader's place in a subscription: one scope, at one version.
 pub struct Cursor {
     pub subscription: Arc<Subscription>,
     pub scope: Arc<Scope>,
@@ -34,6 +35,7 @@ pub struct Scan {
     pub done: bool,
 }
 
+/// An event, as a watcher is to be told of it.
 pub enum Notice<'a> {
     Added(Record<'a>),
     Modified(Record<'a>),
@@ -43,6 +45,7 @@ pub enum Notice<'a> {
 }
 
 impl Cursor {
+    /// Makes a cursor at the subscription's newest version.
     pub fn at_head(subscription: Arc<Subscription>, scope: Arc<Scope>, reader: Reader) -> Self {
         Self { version: subscription.head.version, seq: subscription.head.seq, subscription, scope, reader }
     }
@@ -82,7 +85,7 @@ impl Cursor {
         KeyRange::new(self.scope.key_range(self.subscription.kinds.namespaced))
     }
 
-    /// The record under the scope's name, if the subscription holds one.
+    /// Gives the record under the scope's name, if the subscription holds one.
     pub fn find(&self) -> Result<Option<Vec<u8>>> {
         let mut found = None;
         if self.scope.key(self.subscription.kinds.namespaced).is_some() {
@@ -95,7 +98,7 @@ impl Cursor {
         Ok(found)
     }
 
-    /// The record that `single` names, if that is in the scope at the cursor's version.
+    /// Gives the record that `single` names, if that is in the scope at the cursor's version.
     pub fn find_within(&self, single: Scope) -> Result<Option<Vec<u8>>> {
         if !self.scope.may_hold(&single) {
             return Ok(None);
@@ -107,7 +110,7 @@ impl Cursor {
         Ok(self.selects(Record::split(&record)?)?.then_some(record))
     }
 
-    /// As [`Cursor::find`], but it makes sure that a missing row is not mistaken for an absent object.
+    /// Gives what [`Cursor::find`] does, but makes sure that a missing row is not mistaken for an absent object.
     pub fn get(&self) -> Result<Option<Vec<u8>>> {
         let found = self.find()?;
         if found.is_none() && !self.subscription.audited.is_set() {
@@ -168,7 +171,7 @@ impl Cursor {
         Ok(scan.room == 0 && self.reader.at(self.subscription.id, self.seq, first)?.is_break())
     }
 
-    /// How many do.
+    /// Counts the objects that follow a scan that is done, selected or not.
     pub fn remaining(&self, scan: &Scan) -> Result<u64> {
         let count = || Ok(self.reader.at(self.subscription.id, self.seq, |snapshot| snapshot.tally(&scan.range))?.0);
         scan.left.map_or_else(count, Ok)

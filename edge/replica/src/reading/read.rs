@@ -32,6 +32,7 @@ pub enum Freshness {
     Resume(Version),
 }
 
+/// What a read is to do next.
 pub enum Step {
     Ask(Ask),
     Serve(Served),
@@ -54,12 +55,14 @@ enum Reach {
 /// With the subscription that could not be read.
 type Planned<T> = Result<T, (SubscriptionId, store::Error)>;
 
+/// The answer to a read, as a cursor to take it from.
 pub struct Served {
     pub cursor: Cursor,
     /// The read asked for the newest data, and got what there is.
     pub stale: bool,
 }
 
+/// A get, list or watch on its way to an answer.
 pub struct Read {
     pub caller: Caller,
     pub credential: Credential,
@@ -86,12 +89,13 @@ struct Sources<'a> {
 }
 
 impl Read {
+    /// Begins a read that may ask the cloud.
     pub fn new(caller: Caller, credential: Credential, verb: Verb, scope: Arc<Scope>, freshness: Freshness) -> Self {
         let (offline, not_followed, rejection, passed) = Default::default();
         Self { caller, credential, verb, scope, freshness, offline, not_followed, rejection, passed, rounds: 0 }
     }
 
-    /// What is stored for the caller, however old. The cloud is not asked.
+    /// Gives a cursor on what is stored for the caller, however old. The cloud is not asked.
     pub fn stored(caller: Caller, verb: Verb, scope: Arc<Scope>, catalog: &Catalog, reader: &Reader) -> Option<Cursor> {
         let read = Self::new(caller, Credential::default(), verb, scope, Freshness::AtLeast(0));
         match read.plan(catalog, reader, Reach::StoreAlone) {
@@ -100,11 +104,12 @@ impl Read {
         }
     }
 
+    /// Whether the cloud's rejection has told the client to try again.
     pub fn is_to_be_retried(&self) -> bool {
         self.rejection.as_ref().is_some_and(|why| why.retry().is_some())
     }
 
-    /// The refusal of an offline read. `lack` says what the edge does not have.
+    /// Gives the refusal of an offline read. `lack` says what the edge does not have.
     pub fn refusal(&self, lack: impl std::fmt::Display) -> Reply {
         let no_link = || Failure::unavailable(self.offline.as_deref().unwrap_or_default());
         self.rejection.clone().unwrap_or_else(no_link).explain(lack)
@@ -129,6 +134,7 @@ impl Read {
         None
     }
 
+    /// Decides from the catalog what the read needs next.
     pub fn step(&mut self, catalog: &Catalog, reader: &Reader) -> Step {
         self.rounds += 1;
         let reach = if self.offline.is_none() { Reach::Cloud } else { Reach::StoreAlone };
@@ -139,8 +145,8 @@ impl Read {
         self.plan(catalog, reader, reach).unwrap_or_else(|(id, error)| Step::Failed(id, error))
     }
 
-    /// The 410 for a read that only the view can answer. The apiserver and other subscriptions would wait for a view
-    /// version for ever, and would never take the view's objects away from a watcher.
+    /// Gives the 410 for a read that only the view can answer. The apiserver and other subscriptions would wait for a
+    /// view version for ever, and would never take the view's objects away from a watcher.
     pub fn refusal_outside_view(&self, catalog: &Catalog) -> Option<Reply> {
         let (version, is_of_view) = match self.freshness {
             Freshness::Newest => return None,
@@ -263,6 +269,7 @@ impl Read {
         Cursor::at_head(subscription.clone(), self.scope.clone(), reader.clone())
     }
 
+    /// Gives the `Ask` for a need of this read.
     pub fn ask(&self, need: Need) -> Ask {
         Ask {
             need,
@@ -294,7 +301,8 @@ impl Read {
         Ok(Sources { complete, floor })
     }
 
-    /// Where a watch resumes: in a log that reaches back to `from`. Without one it gets 410, and its client lists again.
+    /// Where a watch resumes: in a log that reaches back to `from`. Without one it gets 410, and its client lists
+    /// again.
     fn resume_watch(&self, from: Version, sources: &Sources<'_>, catalog: &Catalog, reader: &Reader) -> Planned<Step> {
         if self.may_be_inside_catch_up(catalog, from, reader) {
             return Ok(Step::Refuse(sources.expired(from)));

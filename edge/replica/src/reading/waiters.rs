@@ -27,6 +27,7 @@ struct Waiting {
     readers: Readers,
 }
 
+/// The reads that wait for the cloud, or to be told their outcome.
 #[derive(Default)]
 pub struct Waiters {
     queue: VecDeque<Waiting>,
@@ -37,6 +38,7 @@ pub struct Waiters {
 }
 
 impl Waiters {
+    /// Lets a read wait with those that ask the same. A new one is rejected if the link is down or too many wait.
     pub fn add(&mut self, ask: Ask, reader: oneshot::Sender<Outcome>, is_connected: bool) {
         self.queue.retain_mut(|waiting| {
             waiting.readers.retain(|reader| !reader.is_closed());
@@ -57,6 +59,7 @@ impl Waiters {
         self.decided.push((waiting.readers, outcome.into()));
     }
 
+    /// Tells the decided reads their outcome. To be called once the batch is on disk.
     pub fn tell_decided(&mut self) {
         for (readers, outcome) in self.decided.drain(..) {
             for reader in readers {
@@ -134,10 +137,12 @@ impl Waiters {
         self.barriers.insert(applications.open_stream(Body::Barrier(barrier)), waiting);
     }
 
+    /// Whether the stream is that of an open barrier.
     pub fn has_barrier(&self, stream: u64) -> bool {
         self.barriers.contains_key(&stream)
     }
 
+    /// Decides the reads of a barrier by the cloud's answer to it.
     pub fn end_barrier(&mut self, stream: u64, body: Body, holdings: &mut Holdings, now: u64) {
         let Some(waiting) = self.barriers.remove(&stream) else { return };
         let Ask { need, caller, credential, verb, scope } = &waiting.ask;
@@ -181,13 +186,15 @@ impl Waiters {
         }
     }
 
+    /// Rejects all waiting reads, since their connection is gone.
     pub fn link_lost(&mut self) {
         for waiting in std::mem::take(&mut self.barriers).into_values().chain(std::mem::take(&mut self.queue)) {
             self.decide(waiting, Failure::unavailable("the link to the cloud was lost"));
         }
     }
 
-    /// What this batch has written is lost, so no barrier of it has passed.
+    /// Has the waiting reads look again, after a write has failed. What this batch has written is lost, so no barrier
+    /// of it has passed.
     pub fn store_failed(&mut self) {
         for (_, outcome) in self.decided.iter_mut().filter(|(_, outcome)| matches!(outcome, Outcome::Passed(..))) {
             *outcome = Outcome::LookAgain;

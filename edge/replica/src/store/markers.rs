@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 /// Enough for every verb of every grant, and every token. A zero is an empty place.
 const PLACES: usize = 10_240;
 
+/// A set of numbers, and the file that keeps it.
 pub struct Markers {
     path: PathBuf,
     on_disk: BTreeSet<u64>,
@@ -15,6 +16,7 @@ pub struct Markers {
 }
 
 impl Markers {
+    /// Reads the markers that are kept beside a database. Without a file there are none.
     pub(super) fn beside(database: &Path) -> io::Result<Self> {
         let path = database.with_extension("db-withdrawn");
         let bytes = match fs::read(&path) {
@@ -26,11 +28,12 @@ impl Markers {
         Ok(Self { path, on_disk, is_reserved: places.len() >= PLACES })
     }
 
+    /// Gives the markers that are on disk.
     pub fn get(&self) -> &BTreeSet<u64> {
         &self.on_disk
     }
 
-    /// Touches the disk only if they differ, or the file has not been made yet.
+    /// Replaces the markers, durably. Touches the disk only if they differ, or the file has not been made yet.
     pub fn set(&mut self, wanted: &BTreeSet<u64>) -> io::Result<()> {
         if *wanted == self.on_disk && self.is_reserved {
             return Ok(());

@@ -7,10 +7,11 @@ use rusqlite::{Connection, ErrorCode, TransactionBehavior};
 
 use super::{Error, Result};
 
-/// It must neither commit nor begin a transaction.
+/// A step from one schema to the next. It must neither commit nor begin a transaction.
 pub type Migration = fn(&Connection) -> rusqlite::Result<()>;
 
-/// The first takes schema 1 to 2. A new store goes through them all, so `schema.sql` and a released one never change.
+/// This release's migrations, in order. The first takes schema 1 to 2. A new store goes through them all, so
+/// `schema.sql` and a released one never change.
 pub const MIGRATIONS: &[Migration] =
     &[|store| store.execute_batch("CREATE TABLE samples (subscription INTEGER PRIMARY KEY, data BLOB NOT NULL)")];
 
@@ -18,13 +19,16 @@ pub const MIGRATIONS: &[Migration] =
 const PAGE_SIZE: i64 = 1024;
 /// The `application_id` of a store in which all that was deleted has been overwritten.
 const SCRUBBED: i64 = 1;
-/// A store without those two is rewritten if it is no larger than this. That takes its size in memory, and delays the start.
+/// A store without those two is rewritten if it is no larger than this. That takes its size in memory, and delays the
+/// start.
 const LARGEST_TO_REWRITE: i64 = 32 << 20;
 
+/// Gives the number of the schema that the migrations lead to.
 pub const fn schema_after(migrations: &[Migration]) -> i64 {
     1 + migrations.len() as i64
 }
 
+/// Sets up a new store, or migrates an older one. It refuses a newer one.
 pub(super) fn run(connection: &mut Connection, migrations: &[Migration]) -> Result<()> {
     let found = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
     if !(0..=schema_after(migrations)).contains(&found) {

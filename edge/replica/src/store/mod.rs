@@ -21,13 +21,16 @@ pub use self::reader::{KeyRange, Reader, Snapshot};
 pub(crate) use self::records::{Packer, Sample};
 use self::scrub::Deleted;
 
+/// The name of the store's database file.
 pub const FILE_NAME: &str = "edge.db";
 const SCHEMA_VERSION: i64 = schema_after(MIGRATIONS);
 /// The `died` of a row that is current.
 const ALIVE: i64 = i64::MAX;
 
+/// The result of using the store.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Why the store could not be read or written.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Confined to what was being read.
@@ -70,6 +73,7 @@ impl From<holdfast_proto::Malformed> for Error {
     }
 }
 
+/// The database, as its one writer has it. Writes gather in a transaction until `commit`.
 pub struct Store {
     path: PathBuf,
     migrations: &'static [Migration],
@@ -83,11 +87,13 @@ pub struct Store {
 }
 
 impl Store {
-    /// A file that is not a usable database is set aside, and an empty store takes its place.
+    /// Opens the store, and makes or migrates it if need be. A corrupt file is removed, and an empty store takes its
+    /// place.
     pub fn open(path: &Path) -> Result<Self> {
         Self::open_with(path, MIGRATIONS)
     }
 
+    /// Opens the store as `open` does, but with the given migrations.
     pub fn open_with(path: &Path, migrations: &'static [Migration]) -> Result<Self> {
         let (connection, reader) = match connect(path, migrations) {
             Err(Error::Corrupt(why)) => {
@@ -110,6 +116,7 @@ impl Store {
         })
     }
 
+    /// Gives a reader of what has been committed.
     pub fn reader(&self) -> Reader {
         self.reader.clone()
     }
@@ -140,6 +147,7 @@ impl Store {
         Ok(())
     }
 
+    /// Undoes all that was written since the last commit.
     pub fn rollback(&self) {
         // SQLite may have done so already.
         let _ = self.connection.execute_batch("ROLLBACK");
@@ -160,7 +168,7 @@ impl Store {
     }
 }
 
-/// The size of the store's files.
+/// Gives the size of the store's files in bytes.
 pub fn size(path: &Path) -> u64 {
     files(path).filter_map(|file| file.metadata().ok()).map(|metadata| metadata.len()).sum()
 }

@@ -12,7 +12,7 @@ use super::records::{self, Unpacker};
 use super::rows::{EntryKind, Event, Head, Revision, Seq, SubscriptionId, decode};
 use super::{Error, Result};
 
-/// From `start`, up to but not including `end`.
+/// The keys from `start`, up to but not including `end`.
 #[derive(Debug, Clone)]
 pub struct KeyRange {
     pub start: Vec<u8>,
@@ -20,6 +20,7 @@ pub struct KeyRange {
 }
 
 impl KeyRange {
+    /// Makes the range of the keys between two bounds.
     pub fn new((start, end): (Bound<String>, Bound<String>)) -> Self {
         let start = match start {
             Bound::Included(key) => key.into(),
@@ -35,24 +36,28 @@ impl KeyRange {
         Self { start, end }
     }
 
-    /// The first key after `key`.
+    /// Gives the first key after `key`.
     pub fn after(key: &[u8]) -> Vec<u8> {
         [key, &[0]].concat()
     }
 }
 
+/// A handle to the reading connection, which sees only what has been committed.
 #[derive(Clone)]
 pub struct Reader(Arc<Mutex<Connection>>);
 
 impl Reader {
+    /// Wraps the reading connection.
     pub(super) fn new(connection: Connection) -> Self {
         Self(Arc::new(Mutex::new(connection)))
     }
 
+    /// Closes the connection, and has all copies use another.
     pub(super) fn replace(&self, connection: Connection) {
         *self.0.lock() = connection;
     }
 
+    /// Reads an entry, if there is one.
     pub fn entry<M: Message + Default>(&self, kind: EntryKind, name: &[u8]) -> Result<Option<M>> {
         entry(&self.0.lock(), kind, name)
     }
@@ -71,6 +76,7 @@ impl Reader {
     }
 }
 
+/// A subscription as it was after one event.
 pub struct Snapshot<'a> {
     connection: &'a Connection,
     id: i64,
@@ -100,7 +106,7 @@ impl Snapshot<'_> {
         Ok(ControlFlow::Continue(()))
     }
 
-    /// The number and the digest of the objects in a range, without reading them.
+    /// Gives the number and the digest of the objects in a range, without reading them.
     pub fn tally(&self, range: &KeyRange) -> Result<(u64, Digest)> {
         let mut statement = self.connection.prepare_cached(
             "SELECT key, hash FROM objects WHERE subscription = ?1 AND key >= ?2 AND key < ?3 AND born <= ?4 AND died > ?4",
@@ -114,25 +120,30 @@ impl Snapshot<'_> {
         Ok((count, digest))
     }
 
+    /// Reads an event of the subscription's log.
     pub fn event(&self, seq: Seq) -> Result<Event> {
         event(self.connection, self.id as u64, seq)
     }
 
+    /// Reads the record of a revision.
     pub fn record(&self, key: &[u8], revision: &Revision) -> Result<Vec<u8>> {
         records::read(self.connection, key, revision)
     }
 }
 
+/// Gives the key in a row's first column.
 pub(super) fn key_of<'a>(row: &'a rusqlite::Row<'_>) -> Result<&'a [u8]> {
     row.get_ref(0)?.as_blob().map_err(|_| Error::Damaged("a key has the wrong type"))
 }
 
+/// Reads an entry on either connection, if there is one.
 pub(super) fn entry<M: Message + Default>(connection: &Connection, kind: EntryKind, name: &[u8]) -> Result<Option<M>> {
     let mut statement = connection.prepare_cached("SELECT data FROM entries WHERE shelf = ? AND name = ?")?;
     let mut rows = statement.query(params![kind as i64, name])?;
     rows.next()?.map(|row| decode(digest::hash(name), row.get_ref(0)?)).transpose()
 }
 
+/// Reads an event on either connection. A missing one is damage.
 pub(super) fn event(connection: &Connection, id: SubscriptionId, seq: Seq) -> Result<Event> {
     let mut statement = connection.prepare_cached("SELECT data FROM events WHERE subscription = ? AND seq = ?")?;
     let mut rows = statement.query([id as i64, seq as i64])?;

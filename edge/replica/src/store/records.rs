@@ -1,6 +1,7 @@
 //! How a record is stored: as it is, or as a delta against its subscription's sample.
 //!
-//! Objects of one kind are much alike, so a delta is a fraction of the size. That is what keeps the writes to flash small.
+//! Objects of one kind are much alike, so a delta is a fraction of the size. That is what keeps the writes to flash
+//! small.
 
 use holdfast_proto::sync::delta::{Aim, Decoder, Encoder};
 use holdfast_proto::sync::digest;
@@ -10,7 +11,8 @@ use rusqlite::types::ValueRef;
 use super::rows::{CHECKSUM_LENGTH, Revision, SubscriptionId, checked, with_checksum};
 use super::{Error, Result};
 
-/// A smaller record gains too little, and a larger one would take too much memory to compress.
+/// The sizes of the records that may be stored as deltas. A smaller record gains too little, and a larger one would
+/// take too much memory to compress.
 pub const WORTH_PACKING: std::ops::RangeInclusive<usize> = 512..=(64 << 10);
 /// A delta starts with this, which no record does, and with the number of the sample's subscription.
 const PACKED: u8 = 0;
@@ -22,6 +24,7 @@ pub struct Sample {
 }
 
 impl Sample {
+    /// Reads the subscription's sample, if it has one.
     pub(super) fn read(connection: &Connection, subscription: SubscriptionId) -> Result<Option<Self>> {
         let mut statement = connection.prepare_cached("SELECT data FROM samples WHERE subscription = ?")?;
         let mut rows = statement.query([subscription as i64])?;
@@ -35,16 +38,17 @@ fn checksum_key(key: &[u8], hash: u64) -> u64 {
     digest::hash(key) ^ hash
 }
 
-/// The default one leaves records as they are.
+/// Turns records into what is stored. The default one leaves records as they are.
 #[derive(Default)]
 pub struct Packer<'a>(Option<(SubscriptionId, Encoder<'a>)>);
 
 impl<'a> Packer<'a> {
+    /// Makes a packer that packs against `sample`, if there is one.
     pub fn new(sample: Option<&'a Sample>) -> Self {
         Self(sample.map(|sample| (sample.subscription, Encoder::new(&sample.record, Aim::Time))))
     }
 
-    /// The `data` of a row of `records`.
+    /// Gives the `data` of a row of `records`: a delta if that saves enough, or else the record.
     pub(super) fn pack(&mut self, key: &[u8], hash: u64, record: &[u8]) -> Vec<u8> {
         let packer = self.0.as_mut().filter(|_| WORTH_PACKING.contains(&record.len()));
         let delta = packer.map(|(subscription, encoder)| (subscription.to_le_bytes(), encoder.encode(record)));
@@ -55,7 +59,7 @@ impl<'a> Packer<'a> {
     }
 }
 
-/// Lasts for one transaction, in which no sample changes.
+/// Turns what is stored back into records. It lasts for one transaction, in which no sample changes.
 pub(super) struct Unpacker<'a> {
     connection: &'a Connection,
     last_used: Option<(Sample, Decoder)>,
@@ -63,6 +67,7 @@ pub(super) struct Unpacker<'a> {
 }
 
 impl<'a> Unpacker<'a> {
+    /// Makes an unpacker that reads samples from `connection`.
     pub fn new(connection: &'a Connection) -> Self {
         Self { connection, last_used: None, record: Vec::new() }
     }
@@ -74,7 +79,7 @@ impl<'a> Unpacker<'a> {
         delta.is_some_and(|delta| delta.starts_with(&subscription.to_le_bytes()))
     }
 
-    /// The record in the `data` of a row of `records`.
+    /// Gives the record in the `data` of a row of `records`.
     pub fn unpack<'b>(&'b mut self, key: &[u8], hash: u64, data: ValueRef<'b>) -> Result<&'b [u8]> {
         let content = checked(checksum_key(key, hash), data)?;
         let Some((subscription, delta)) = content.strip_prefix(&[PACKED]).and_then(<[u8]>::split_first_chunk) else {
@@ -94,6 +99,7 @@ impl<'a> Unpacker<'a> {
     }
 }
 
+/// Reads and unpacks the record of a revision. A missing one is damage.
 pub(super) fn read(connection: &Connection, key: &[u8], revision: &Revision) -> Result<Vec<u8>> {
     let mut statement = connection.prepare_cached("SELECT data FROM records WHERE id = ?")?;
     let mut rows = statement.query([revision.record])?;

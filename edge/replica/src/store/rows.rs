@@ -7,6 +7,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Error, Result};
 
+/// A subscription's number.
 pub type SubscriptionId = u64;
 /// The view's number. Its rows point to the records of its source wherever the two agree. They have a record's number
 /// negated, which tells them from the source's.
@@ -31,11 +32,13 @@ pub enum EntryKind {
 }
 
 impl EntryKind {
+    /// Gives the kind of the entry that holds a subscription's definition.
     pub(crate) fn defining(id: SubscriptionId) -> Self {
         if id == VIEW { Self::View } else { Self::Definitions }
     }
 }
 
+/// The part of a subscription that seldom changes: its scope and its kinds.
 #[derive(Clone, PartialEq, Message)]
 pub struct Definition {
     #[prost(message, required, tag = "1")]
@@ -53,6 +56,7 @@ pub struct SampleOrigin {
     pub hash: u64,
 }
 
+/// Whether a subscription has its objects.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Enumeration)]
 pub enum State {
     /// Before the first sync, or cleared.
@@ -67,7 +71,8 @@ pub enum State {
 pub struct Head {
     #[prost(enumeration = "State", tag = "1")]
     pub state: i32,
-    /// While it is complete, its objects are what the cluster had at this version. `docs/design/sync.md` has the others.
+    /// While it is complete, its objects are what the cluster had at this version. `docs/design/sync.md` has the
+    /// others.
     #[prost(uint64, tag = "2")]
     pub version: Version,
     /// Nothing in the scope may be served at an older version, even after the objects are gone. For the view it is the
@@ -117,7 +122,7 @@ pub struct Revision {
     pub record: i64,
 }
 
-/// With neither `old` nor `new`, it ends a catch-up.
+/// One change in a subscription's log. With neither `old` nor `new`, it ends a catch-up.
 #[derive(Clone, PartialEq, Message)]
 pub struct Event {
     /// The subscription's version after it, or after the catch-up that it is part of.
@@ -138,6 +143,7 @@ pub struct Event {
     pub deleted_at: Option<Version>,
 }
 
+/// A grant, as it is stored.
 #[derive(Clone, PartialEq, Message)]
 pub struct Grant {
     #[prost(string, tag = "1")]
@@ -150,14 +156,16 @@ pub struct Grant {
     pub idle_hours: u32,
 }
 
+/// How many bytes the checksum takes at the start of a `data` column.
 pub(super) const CHECKSUM_LENGTH: usize = size_of::<u64>();
 
-/// The checksum covers `key` too, so a row that has ended up in another's place fails it.
+/// Puts a checksum in front of `content`. The checksum covers `key` too, so a row that has ended up in another's place
+/// fails it.
 pub(super) fn with_checksum(key: u64, content: &[u8]) -> Vec<u8> {
     [&xxh3_64_with_seed(content, key).to_le_bytes(), content].concat()
 }
 
-/// The content of a column that [`with_checksum`] has made.
+/// Gives the content of a column that [`with_checksum`] has made, if it passes its checksum.
 pub(super) fn checked<'a>(key: u64, data: rusqlite::types::ValueRef<'a>) -> Result<&'a [u8]> {
     let rusqlite::types::ValueRef::Blob(data) = data else { return Err(Error::Damaged("a row is missing")) };
     match data.split_first_chunk() {
@@ -166,6 +174,7 @@ pub(super) fn checked<'a>(key: u64, data: rusqlite::types::ValueRef<'a>) -> Resu
     }
 }
 
+/// Checks a column's checksum, and decodes the message in it.
 pub(super) fn decode<M: Message + Default>(key: u64, data: rusqlite::types::ValueRef<'_>) -> Result<M> {
     M::decode(checked(key, data)?).map_err(|_| Error::Damaged("a row cannot be decoded"))
 }

@@ -11,7 +11,8 @@ use super::writer::revision;
 use super::{ALIVE, Error, Result, Store};
 
 impl Store {
-    /// The subscription's sample, if one of `objects` has a use for it. If it has none yet, that object becomes it.
+    /// Gives the subscription's sample, if one of `objects` has a use for it. If it has none yet, that object becomes
+    /// it.
     pub(crate) fn sample_for(&self, id: SubscriptionId, objects: &[Object]) -> Result<Option<Sample>> {
         let Some(object) = objects.iter().find(|it| WORTH_PACKING.contains(&it.record.len())) else { return Ok(None) };
         if let Some(sample) = Sample::read(&self.connection, id)? {
@@ -28,13 +29,14 @@ impl Store {
         self.put_entry(EntryKind::SampleOrigins, &subscription.to_be_bytes(), origin)
     }
 
+    /// Deletes the subscription's sample, and the note of its origin.
     pub(super) fn delete_sample(&self, id: SubscriptionId) -> Result<()> {
         self.execute("DELETE FROM samples WHERE subscription = ?", [id as i64])?;
         self.delete_entry(EntryKind::SampleOrigins, &id.to_be_bytes())
     }
 
-    /// The subscriptions that no longer hold the record that their sample is a copy of. An earlier release has not noted
-    /// which that is, so its samples count too.
+    /// Gives the subscriptions that no longer hold the record that their sample is a copy of. An earlier release has
+    /// not noted which that is, so its samples count too.
     pub(super) fn stale_samples(&self) -> Result<Vec<SubscriptionId>> {
         let mut stale = Vec::new();
         self.each("SELECT subscription FROM samples", [], |row| {

@@ -13,17 +13,20 @@ use super::{Error, Result, Store};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Deleted {
     Nothing,
-    /// Earlier revisions of objects that live on. The write-ahead log is not emptied for those, since they go all the time.
+    /// Earlier revisions of objects that live on. The write-ahead log is not emptied for those, since they go all the
+    /// time.
     Revisions,
     Objects,
 }
 
 impl Store {
+    /// Notes a deletion for the next scrub.
     pub(super) fn note_deleted(&self, what: Deleted) {
         self.deleted.set(self.deleted.get().max(what));
     }
 
-    /// To be called between two transactions. After an error the store is as it was, and a later call tries again.
+    /// Erases the traces of what has been deleted. To be called between two transactions. After an error the store is
+    /// as it was, and a later call tries again.
     pub fn scrub(&self) -> Result<()> {
         if self.deleted.get() == Deleted::Nothing {
             return Ok(());

@@ -12,13 +12,14 @@ use super::rows::{EntryKind, Event, Head, Revision, Seq, SubscriptionId, VIEW, d
 use super::scrub::Deleted;
 use super::{ALIVE, Error, KeyRange, Result, Store};
 
-/// From the columns `hash, uid, size, record`, which follow the key.
+/// Reads a revision from the columns `hash, uid, size, record`, which follow the key.
 pub(super) fn revision(row: &Row<'_>) -> rusqlite::Result<Revision> {
     let number = |column| row.get::<_, i64>(column).map(|value| value as u64);
     Ok(Revision { hash: number(1)?, uid: number(2)?, size: number(3)?, record: row.get::<_, i64>(4)?.wrapping_abs() })
 }
 
 impl Store {
+    /// Runs a query on the writing connection, and visits its rows.
     pub(super) fn each(
         &self,
         sql: &str,
@@ -33,12 +34,13 @@ impl Store {
         Ok(())
     }
 
+    /// Writes an entry, in place of any with the same kind and name.
     pub fn put_entry(&self, kind: EntryKind, name: &[u8], value: &impl Message) -> Result<()> {
         let data = with_checksum(digest::hash(name), &value.encode_to_vec());
         self.execute("REPLACE INTO entries VALUES (?, ?, ?)", params![kind as i64, name, data])
     }
 
-    /// `None` unless it is there and intact.
+    /// Reads an entry. `None` unless it is there and intact.
     pub(crate) fn entry<M: Message + Default>(&self, kind: EntryKind, name: &[u8]) -> Result<Option<M>> {
         match reader::entry(&self.connection, kind, name) {
             Err(Error::Damaged(_)) => Ok(None),
@@ -46,6 +48,7 @@ impl Store {
         }
     }
 
+    /// Deletes an entry, if it is there.
     pub fn delete_entry(&self, kind: EntryKind, name: &[u8]) -> Result<()> {
         self.note_deleted(Deleted::Objects);
         self.execute("DELETE FROM entries WHERE shelf = ? AND name = ?", params![kind as i64, name])
@@ -72,7 +75,7 @@ impl Store {
         })
     }
 
-    /// Every subscription, with its head if that is intact.
+    /// Gives every subscription, with its head if that is intact.
     pub fn heads(&self) -> Result<Vec<(SubscriptionId, Option<Head>)>> {
         let mut heads = Vec::new();
         self.each("SELECT id, data FROM subscriptions", [], |row| {
@@ -83,6 +86,7 @@ impl Store {
         Ok(heads)
     }
 
+    /// Writes a subscription's head.
     pub fn put_head(&self, id: SubscriptionId, head: &Head) -> Result<()> {
         self.execute(
             "REPLACE INTO subscriptions VALUES (?, ?)",
@@ -90,6 +94,7 @@ impl Store {
         )
     }
 
+    /// Deletes a subscription with all that it holds.
     pub fn delete_subscription(&self, id: SubscriptionId) -> Result<()> {
         self.clear(id)?;
         self.delete_entry(EntryKind::defining(id), &id.to_be_bytes())?;
@@ -114,6 +119,7 @@ impl Store {
         self.delete_sample(id)
     }
 
+    /// Stores an object's record, and gives the revision that points to it.
     pub(crate) fn add_record(&self, object: &Object, packer: &mut Packer<'_>) -> Result<Revision> {
         let data = packer.pack(object.key.as_bytes(), object.hash, &object.record);
         self.execute("INSERT INTO records (data) VALUES (?)", [data])?;
@@ -126,14 +132,17 @@ impl Store {
         })
     }
 
+    /// Reads the record of a revision.
     pub fn record(&self, key: &[u8], revision: &Revision) -> Result<Vec<u8>> {
         records::read(&self.connection, key, revision)
     }
 
+    /// Deletes the record of a revision.
     pub fn delete_record(&self, revision: &Revision) -> Result<()> {
         self.execute("DELETE FROM records WHERE id = ?", [revision.record])
     }
 
+    /// Gives the revision that the subscription now has under a key, if any.
     pub fn current(&self, id: SubscriptionId, key: &[u8]) -> Result<Option<Revision>> {
         // Only the newest row of a key can be alive.
         let sql = "SELECT died, hash, uid, size, record FROM objects WHERE subscription = ? AND key = ? ORDER BY born DESC LIMIT 1";
@@ -187,6 +196,7 @@ impl Store {
         Ok(event)
     }
 
+    /// Reads an event of a subscription's log.
     pub(crate) fn event(&self, id: SubscriptionId, seq: Seq) -> Result<Event> {
         reader::event(&self.connection, id, seq)
     }
@@ -208,7 +218,7 @@ impl Store {
         self.execute(sql, [VIEW as i64, seq as i64, ALIVE, source as i64])
     }
 
-    /// The keys under which the view and `source` now differ.
+    /// Gives the keys under which the view and `source` now differ.
     pub(crate) fn unshared_keys(&self, source: SubscriptionId) -> Result<Vec<Vec<u8>>> {
         let sql =
             "SELECT DISTINCT key FROM objects AS one WHERE subscription IN (?1, ?2) AND died = ?3 AND NOT EXISTS (
@@ -219,6 +229,7 @@ impl Store {
         Ok(keys)
     }
 
+    /// Stages an object of a sync, in place of any that is staged under its key.
     pub(crate) fn stage(&self, id: SubscriptionId, object: &Object, packer: &mut Packer<'_>) -> Result<()> {
         let key = object.key.as_bytes();
         self.unstage(id, key)?;
@@ -227,6 +238,7 @@ impl Store {
         self.execute("INSERT INTO staged VALUES (?, ?, ?, ?, ?, ?, ?)", row)
     }
 
+    /// Takes an object off the stage, and deletes its record.
     pub fn unstage(&self, id: SubscriptionId, key: &[u8]) -> Result<()> {
         self.execute(
             "DELETE FROM records WHERE id = (SELECT record FROM staged WHERE subscription = ? AND key = ?)",
@@ -238,6 +250,7 @@ impl Store {
         self.execute("DELETE FROM staged WHERE subscription = ? AND key = ?", params![id as i64, key])
     }
 
+    /// Whether the subscription has staged objects.
     pub fn has_staged(&self, id: SubscriptionId) -> Result<bool> {
         Ok(self.connection.prepare_cached("SELECT 1 FROM staged WHERE subscription = ?")?.exists([id as i64])?)
     }
@@ -250,11 +263,12 @@ impl Store {
         self.release_staged(id)
     }
 
-    /// The printer that the rows of the staged objects are from, or 0 if that is not known.
+    /// Gives the printer that the rows of the staged objects are from, or 0 if that is not known.
     pub(crate) fn staged_printer(&self, id: SubscriptionId) -> Result<u64> {
         Ok(self.entry(EntryKind::StagedPrinters, &id.to_be_bytes())?.unwrap_or_default())
     }
 
+    /// Notes the printer that the rows of the staged objects are from.
     pub(crate) fn set_staged_printer(&self, id: SubscriptionId, printer: u64) -> Result<()> {
         self.put_entry(EntryKind::StagedPrinters, &id.to_be_bytes(), &printer)
     }

@@ -16,6 +16,7 @@ use crate::catalog::{FeedState, Subscription};
 use crate::store::rows::{Event, State, VIEW};
 use crate::store::{self, Packer, Sample, Store};
 
+/// Why a frame could not be applied.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// What is stored is still true, and a new sync can start from it.
@@ -31,6 +32,7 @@ impl From<Malformed> for Error {
     }
 }
 
+/// Applies the frames of a feed to one subscription.
 pub struct Applier<'a> {
     pub store: &'a Store,
     pub subscription: &'a mut Subscription,
@@ -62,7 +64,8 @@ impl Applier<'_> {
         Ok(reply)
     }
 
-    /// Staged objects count, so that a sync that was cut goes on where it was.
+    /// Gives what the subscription holds, for the cloud to start from. Staged objects count, so that a sync that was
+    /// cut goes on where it was.
     pub fn held(&self) -> store::Result<ReplicaState> {
         let Subscription { id, head, kinds, .. } = &*self.subscription;
         let (mut digest, mut count) = (Digest(head.digest), head.count);
@@ -112,7 +115,8 @@ impl Applier<'_> {
         Ok(objects.iter().try_for_each(|object| self.store.stage(*id, object, &mut packer))?)
     }
 
-    /// The cloud goes by hashes, which leave out the rows. So it cannot see that an interrupted sync has staged old ones.
+    /// The cloud goes by hashes, which leave out the rows. So it cannot see that an interrupted sync has staged old
+    /// ones.
     fn check_staged_printer(&self, printer: u64) -> Result<(), Error> {
         let staged = self.store.staged_printer(self.subscription.id)?;
         if staged == 0 || printer == 0 || staged == printer {
@@ -183,7 +187,8 @@ impl Applier<'_> {
         self.store.release_staged(*id)
     }
 
-    /// Logs the deletions, then the rest in version order, then the end. In a reprint, rows may differ where hashes do not.
+    /// Logs the deletions, then the rest in version order, then the end. In a reprint, rows may differ where hashes do
+    /// not.
     fn catch_up(&mut self, mut gone: Vec<Vec<u8>>, version: Version, reprint: bool) -> store::Result<()> {
         let (store, id, from) = (self.store, self.subscription.id, self.subscription.head.version);
         let event =
@@ -280,7 +285,8 @@ impl Applier<'_> {
         Ok(Event { version, key: key.into(), old, new, ..Event::default() })
     }
 
-    /// For a resource that is gone: open watches get DELETED for what remained, and nothing else is served.
+    /// Closes the subscription, for a resource that is gone. Open watches get DELETED for what remained, and nothing
+    /// else is served.
     pub fn close(&mut self) -> store::Result<()> {
         let (id, from) = (self.subscription.id, self.subscription.head.version);
         let mut keys = Vec::new();

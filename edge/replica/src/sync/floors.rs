@@ -6,7 +6,8 @@ use holdfast_proto::api::scope::Scope;
 use crate::catalog::Subscription;
 use crate::store::rows::Head;
 
-/// A new subscription of `scope` takes over gets that subscriptions with selectors have answered so far.
+/// Gives the floor that a new subscription of `scope` starts with. It takes over gets that subscriptions with selectors
+/// have answered so far.
 pub fn inherited<'a>(scope: &Scope, others: impl Iterator<Item = &'a Subscription>) -> Version {
     if scope.has_selectors() && scope.single().is_none() {
         return 0;
@@ -28,7 +29,7 @@ pub fn is_held_back(subscription: &Subscription, cleared: &Subscription) -> bool
     !are_apart && answers_some && subscription.head.version < cleared.floor()
 }
 
-/// The head that remains once the objects are gone. It lies past every cursor.
+/// Gives the head that remains once the objects are gone. It lies past every cursor.
 pub fn cleared_head(subscription: &Subscription) -> Head {
     let seq = subscription.head.seq + 1;
     let (floor, caught_up_at) = (subscription.floor(), subscription.head.caught_up_at);

@@ -20,7 +20,7 @@ impl Default for LogLimits {
     }
 }
 
-/// Keeps the head's counts and digest equal to the rows.
+/// The writer of a subscription's log. It keeps the head's counts and digest equal to the rows.
 pub struct Log<'a> {
     pub store: &'a Store,
     pub id: SubscriptionId,
@@ -45,6 +45,7 @@ impl Log<'_> {
         self.store.append(self.id, self.head.seq, &event)
     }
 
+    /// Forgets up to one step of the oldest events, if the log is past its bounds.
     pub fn trim_one_step(&mut self) -> Result<()> {
         self.trim(self.limits.step)
     }
@@ -74,6 +75,7 @@ impl Log<'_> {
         Ok(())
     }
 
+    /// Forgets the events up to and including `seq`.
     pub fn forget_up_to(&mut self, seq: Seq) -> Result<()> {
         while self.head.tail < seq.min(self.head.seq) {
             self.forget_oldest()?;
@@ -90,6 +92,7 @@ impl Log<'_> {
     }
 }
 
+/// Adds an object to the head's count, size and digest.
 pub fn count_in(head: &mut Head, key: &[u8], revision: &Revision) {
     let mut digest = Digest(head.digest);
     digest.add(key, revision.hash);

@@ -17,18 +17,21 @@ use super::catalog::{FeedState, Subscription};
 use crate::store::rows::{Head, Seq, State, SubscriptionId, VIEW};
 use crate::store::{Error, Result, Store};
 
+/// Subscriptions by their number.
 pub type ById = BTreeMap<SubscriptionId, Arc<Subscription>>;
 
 /// What a frame of a feed leads to.
 pub enum Fed {
     Applied,
     Reply(Box<Body>),
-    /// Its first sync has ended below its floor. A new Application raises its version, so that it can be served offline.
+    /// Its first sync has ended below its floor. A new Application raises its version, so that it can be served
+    /// offline.
     BelowFloor,
     /// The frame does not fit what is stored. A new Application starts from that.
     OutOfStep,
 }
 
+/// All subscriptions as they are now, on disk or not.
 #[derive(Default)]
 pub struct Subscriptions {
     by_id: ById,
@@ -44,27 +47,32 @@ pub struct Subscriptions {
 }
 
 impl Subscriptions {
+    /// Starts from the stored subscriptions. `last_id` is the highest number that one has had.
     pub fn new(by_id: ById, last_id: SubscriptionId) -> Self {
         Self { by_id, last_id, ..Self::default() }
     }
 
+    /// Gives all subscriptions by their number.
     pub fn all(&self) -> &ById {
         &self.by_id
     }
 
+    /// Gives each subscription, the view included.
     pub fn iter(&self) -> impl Iterator<Item = &Subscription> {
         self.by_id.values().map(Arc::as_ref)
     }
 
+    /// Gives the number of the subscription of exactly `scope`, which is never the view.
     pub fn exactly(&self, scope: &Scope) -> Option<SubscriptionId> {
         self.iter().find(|it| it.follows_exactly(scope)).map(|it| it.id)
     }
 
-    /// For the view, which no feed changes.
+    /// Puts a subscription in the place of the one with its number. It is for the view, which no feed changes.
     pub fn replace(&mut self, subscription: Subscription) {
         self.by_id.insert(subscription.id, subscription.into());
     }
 
+    /// Whether one has gone live since the last call, or may have to be fetched again.
     pub fn take_changed(&mut self) -> bool {
         std::mem::take(&mut self.has_changed)
     }
@@ -87,12 +95,13 @@ impl Subscriptions {
         floors::inherited(scope, self.iter())
     }
 
-    /// The newest of the cluster's versions at which any of the resource's objects may have been served.
+    /// Gives the newest of the cluster's versions at which any of the resource's objects may have been served.
     pub fn highest_floor(&self, resource: &Resource) -> Version {
         let copies = self.iter().filter(|it| !it.is_view() && it.scope.resource == *resource);
         copies.map(Subscription::floor).max().unwrap_or_default()
     }
 
+    /// Adds an empty subscription of `scope`, and gives its number.
     pub fn create(&mut self, scope: &Scope) -> SubscriptionId {
         tracing::info!(%scope, "following a new scope");
         self.last_id += 1;
@@ -101,7 +110,8 @@ impl Subscriptions {
         self.last_id
     }
 
-    /// What an Application for the scope tells the cloud to start from.
+    /// Gives what an Application for the scope tells the cloud to start from. It clears a subscription that is closed,
+    /// or turns out to be damaged.
     pub fn held(&mut self, scope: &Scope, store: &Store) -> Result<ReplicaState> {
         // A view waits for its source to reach every floor. So the cloud must say if one is from before a restore.
         let is_all = scope.namespace.is_none() && !scope.has_selectors();
@@ -119,7 +129,7 @@ impl Subscriptions {
         Ok(ReplicaState { floor: floor.max(held.floor), ..held })
     }
 
-    /// An error means that the store cannot be written.
+    /// Applies a frame of a subscription's feed. An error means that the store cannot be written.
     pub fn feed(&mut self, id: SubscriptionId, body: Body, store: &Store, now: u64) -> Result<Fed> {
         let Some(mut applier) = self.applier(id, store) else { return Ok(Fed::Applied) };
         let (before, was_live) = (applier.subscription.head, applier.subscription.following == FeedState::Live);
@@ -156,6 +166,7 @@ impl Subscriptions {
         Fed::BelowFloor
     }
 
+    /// Notes whether the cloud sends a subscription's changes.
     pub fn set_feed_state(&mut self, id: SubscriptionId, state: FeedState) {
         if self.by_id.get(&id).is_some_and(|it| it.following != state)
             && let Some(subscription) = self.edit(id)
@@ -164,7 +175,7 @@ impl Subscriptions {
         }
     }
 
-    /// The cloud has not kept it current after the Unix time `since`.
+    /// Notes that the cloud has not kept a subscription current after the Unix time `since`.
     pub fn note_trouble(&mut self, id: SubscriptionId, reason: &str, since: u64) {
         let Some(subscription) = self.edit(id) else { return };
         if subscription.is_current() {
@@ -173,18 +184,19 @@ impl Subscriptions {
         subscription.trouble = Some(reason.into());
     }
 
-    /// The link is gone, and was last heard at the Unix time `heard`.
+    /// Notes that the link is gone, and was last heard at the Unix time `heard`.
     pub fn note_link_lost(&mut self, heard: u64) {
         for subscription in self.by_id.values_mut().filter(|it| it.is_current()) {
             Arc::make_mut(subscription).head.confirmed = heard;
         }
     }
 
-    /// The scopes of those that were read since the last call.
+    /// Gives the scopes of those that were read since the last call.
     pub fn take_read(&self) -> BTreeSet<Arc<Scope>> {
         self.iter().filter(|it| it.read.take()).map(|it| it.scope.clone()).collect()
     }
 
+    /// Marks a damaged subscription to be fetched again.
     pub fn report_damage(&mut self, id: SubscriptionId) {
         if let Some(subscription) = self.by_id.get(&id).filter(|_| !self.to_refetch.contains(&id)) {
             tracing::error!(scope = %subscription.scope, "the store is damaged: a subscription must be fetched again");
@@ -192,7 +204,7 @@ impl Subscriptions {
         }
     }
 
-    /// Their watchers have had time for their last events.
+    /// Marks the closed subscriptions to be fetched again. Their watchers have had time for their last events.
     pub fn refetch_closed(&mut self) {
         self.refetch(self.ids(|it| it.head.state() == State::Closed));
     }
@@ -219,17 +231,18 @@ impl Subscriptions {
         self.has_changed = true;
     }
 
+    /// Whether a subscription is marked to be fetched again.
     pub fn is_to_refetch(&self, id: SubscriptionId) -> bool {
         self.to_refetch.contains(&id)
     }
 
-    /// Its resource is gone.
+    /// Closes a complete subscription whose resource is gone.
     pub fn close(&mut self, id: SubscriptionId, store: &Store) -> Result<()> {
         let complete = self.applier(id, store).filter(|applier| applier.subscription.is_complete());
         complete.map_or(Ok(()), |mut applier| applier.close())
     }
 
-    /// Those that could no longer be served offline, were `cleared` to leave only its floor.
+    /// Gives those that could no longer be served offline, were `cleared` to leave only its floor.
     pub fn held_back_by(&self, cleared: &Subscription) -> Vec<SubscriptionId> {
         self.ids(|it| floors::is_held_back(it, cleared))
     }
@@ -240,7 +253,8 @@ impl Subscriptions {
         self.applier(id, store).map_or(Ok(()), |mut applier| applier.clear())
     }
 
-    /// The cluster was restored from a backup, so its versions say nothing about ours, and the floors go too.
+    /// Clears the resource's subscriptions after the cluster was restored from a backup. Its versions then say nothing
+    /// about ours, so the floors go too.
     pub fn start_afresh(&mut self, resource: &Resource, store: &Store) -> Result<()> {
         for id in self.ids(|it| it.scope.resource == *resource) {
             self.clear(id, store)?;
@@ -251,11 +265,13 @@ impl Subscriptions {
         Ok(())
     }
 
+    /// Forgets a subscription with its floor. The next save deletes it from the store.
     pub fn remove(&mut self, id: SubscriptionId) {
         self.by_id.remove(&id);
     }
 
-    /// The writes since `durable` are lost, so no feed is in step any more.
+    /// Goes back to the subscriptions of the last commit. The writes since `durable` are lost, so no feed is in step
+    /// any more.
     pub fn go_back_to(&mut self, durable: &ById) {
         self.by_id = durable.clone();
         for &id in durable.keys() {
@@ -263,7 +279,7 @@ impl Subscriptions {
         }
     }
 
-    /// For a store that is made anew. Only the floors are carried over.
+    /// Empties all subscriptions, for a store that is made anew. Only the floors are carried over.
     pub fn forget_objects(&mut self) {
         for subscription in self.by_id.values_mut() {
             Arc::make_mut(subscription).head = floors::cleared_head(subscription);
@@ -271,6 +287,7 @@ impl Subscriptions {
         self.to_refetch.clear();
     }
 
+    /// Forgets all subscriptions. Their numbers are still not used again.
     pub fn erase(&mut self) {
         (self.by_id, self.to_refetch) = Default::default();
     }

@@ -42,7 +42,7 @@ pub trait Derivation: Send + Sync {
     }
 }
 
-/// One of the cluster's.
+/// One of the cluster's objects.
 pub struct Object<'a> {
     pub key: &'a str,
     pub json: &'a [u8],

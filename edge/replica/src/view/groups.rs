@@ -22,9 +22,11 @@ struct Members {
     added: BTreeSet<Key>,
 }
 
+/// The members of each group.
 #[derive(Default)]
 pub struct Groups(BTreeMap<Group, Members>);
 
+/// Reads the JSON of a revision.
 pub fn json(store: &Store, key: &[u8], revision: &Revision) -> Result<Vec<u8>> {
     Ok(Record::split(&store.record(key, revision)?)?.json.into())
 }
@@ -35,6 +37,7 @@ fn version_of(json: &[u8]) -> Result<Version> {
 }
 
 impl Groups {
+    /// Gives the source's objects that are in any group.
     pub fn members(&self) -> Changes {
         let all = self.0.values().flat_map(|members| &members.of_source);
         all.map(|(key, revision)| (key.clone(), Some(*revision))).collect()

@@ -12,11 +12,13 @@ use crate::store::{Error, Packer, Result, Store};
 use crate::sync::Log;
 use crate::view_version;
 
+/// What the view is to have under one key.
 pub struct Update {
     pub key: Vec<u8>,
     pub wanted: Wanted,
 }
 
+/// What the view is to show of an object.
 pub enum Wanted {
     /// The cluster's object, which keeps the cluster's version.
     Clusters(Revision),
@@ -25,6 +27,7 @@ pub enum Wanted {
     Nothing,
 }
 
+/// The writer of the view's log, which gives each event its version.
 pub struct History<'a> {
     log: Log<'a>,
     source: &'a Subscription,
@@ -33,7 +36,8 @@ pub struct History<'a> {
 }
 
 impl<'a> History<'a> {
-    /// `kinds` are those that watchers have been told of.
+    /// Takes up the view's log, and ends its watches if the source's kinds have changed. `kinds` are those that
+    /// watchers have been told of.
     pub fn new(mut log: Log<'a>, source: &'a Subscription, kinds: &Kinds, has_left_gap: &'a mut bool) -> Result<Self> {
         if !std::ptr::eq(kinds, &*source.kinds) && kinds.digest() != source.kinds.digest() {
             log.end_watches()?;
@@ -45,15 +49,17 @@ impl<'a> History<'a> {
         Ok(history)
     }
 
+    /// Gives the store that it writes to.
     pub fn store(&self) -> &'a Store {
         self.log.store
     }
 
-    /// The cluster's version that the view has come to.
+    /// Gives the cluster's version that the view has come to.
     pub fn reached(&self) -> Version {
         self.log.head.floor
     }
 
+    /// Notes that the view has come at least to the cluster's `version`.
     pub fn reach(&mut self, version: Version) {
         self.log.head.floor = self.log.head.floor.max(version);
     }

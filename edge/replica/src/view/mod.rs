@@ -1,5 +1,5 @@
-//! The view: a subscription that is derived from another, its source, and answers in its place. `docs/design/sync.md` has
-//! an example.
+//! The view: a subscription that is derived from another, its source, and answers in its place. `docs/design/sync.md`
+//! has an example.
 //!
 //! It is stored like any other, so cursors read it like any other. Where it agrees with its source the two share one
 //! record, and only the objects of a [`Group`] are ever derived.
@@ -22,6 +22,7 @@ use super::view_version;
 use crate::store::rows::{Head, State, SubscriptionId, VIEW};
 use crate::store::{Error, Result, Store};
 
+/// Keeps the stored view equal to what its derivation makes of its source.
 #[derive(Default)]
 pub struct View {
     derivation: Option<Arc<dyn Derivation>>,
@@ -34,17 +35,19 @@ pub struct View {
 }
 
 impl View {
+    /// Sets the derivation. Without one, the view comes to equal its source and then ends.
     pub fn go_by(&mut self, derivation: Option<Arc<dyn Derivation>>) {
         (self.derivation, self.has_been_told) = (derivation, true);
     }
 
-    /// What was written since the last commit is lost.
+    /// Forgets how far the view has come, as when what was written since the last commit is lost.
     pub fn lose_track(&mut self) {
         self.track = None;
         self.has_left_gap = false;
     }
 
-    /// An error means that the store cannot be written.
+    /// Starts, ends or advances the view, as its source and its derivation demand. An error means that the store cannot
+    /// be written.
     pub fn update(&mut self, subscriptions: &mut Subscriptions, store: &Store) -> Result<()> {
         let Some((mut view, source)) = self.find(subscriptions, store)? else { return Ok(()) };
         self.has_been_told |= source.is_current();
@@ -74,7 +77,8 @@ impl View {
         Ok(())
     }
 
-    /// The source of a view that cannot start yet. A new Application raises its version, even if nothing has changed.
+    /// Gives the source of a view that cannot start yet. A new Application raises its version, even if nothing has
+    /// changed.
     pub fn lagging_source(&self, subscriptions: &Subscriptions) -> Option<SubscriptionId> {
         let source = self.due_source(subscriptions)?;
         (source.is_current() && lags(&source, subscriptions)).then_some(source.id)

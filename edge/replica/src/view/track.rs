@@ -13,7 +13,8 @@ use crate::catalog::Subscription;
 use crate::store::rows::Seq;
 use crate::store::{Error, KeyRange, Result, Store};
 
-/// The stored view is what `derivation` makes of the source as it was after the event `seq`.
+/// How far the stored view has come. The stored view is what `derivation` makes of the source as it was after the event
+/// `seq`.
 pub struct Track {
     seq: Seq,
     derivation: Option<Arc<dyn Derivation>>,
@@ -21,7 +22,7 @@ pub struct Track {
 }
 
 impl Track {
-    /// From whatever is stored, which follows the cluster up to `reached`. It reads all of the source.
+    /// Starts from whatever is stored, which follows the cluster up to `reached`. It reads all of the source.
     pub fn pick_up(
         source: &Subscription,
         derivation: Option<Arc<dyn Derivation>>,
@@ -39,10 +40,12 @@ impl Track {
         Ok(track)
     }
 
+    /// Whether the source's log still has all events that are yet to be taken in.
     pub fn is_in_log_of(&self, source: &Subscription) -> bool {
         self.seq >= source.head.tail
     }
 
+    /// Takes the source's new events into the view.
     pub fn take_in_events(&mut self, source: &Subscription, history: &mut History<'_>) -> Result<()> {
         let mut changes = Changes::new();
         while self.seq < source.head.seq {
