@@ -31,6 +31,7 @@ pub struct Logging {
 }
 
 impl Logging {
+    /// Starts writing logs to stderr.
     pub fn init(&self) {
         // Libraries log each retry, and at finer levels the bytes that they carry.
         let ours = Targets::new().with_target("holdfast", self.log_level);
@@ -43,7 +44,8 @@ impl Logging {
     }
 }
 
-/// Starting again would not help. Like a bad flag it ends the process with status 2, so systemd leaves it at that.
+/// An error in the settings, so that starting again would not help. Like a bad flag it ends the process with status 2,
+/// so systemd leaves it at that.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct BadSettings(pub String);
@@ -71,8 +73,9 @@ pub fn main<Cli: clap::Parser>(run: impl FnOnce(Cli) -> anyhow::Result<ExitCode>
     }
 }
 
-/// For a program that has glibc linked in. It would load the modules that `/etc/nsswitch.conf` names, which are made for
-/// the device's own C library. `/etc/hosts` and DNS need none. It must come before any thread is started.
+/// Makes a linked-in glibc resolve names by `/etc/hosts` and DNS alone. It would otherwise load the modules that
+/// `/etc/nsswitch.conf` names, which are made for the device's own C library. It must come before any thread is
+/// started.
 #[cfg(target_env = "gnu")]
 #[allow(unsafe_code)]
 pub fn resolve_without_modules() {
@@ -108,6 +111,7 @@ pub fn address(text: &str) -> anyhow::Result<SocketAddr> {
     numeric.parse().ok().context("it must look like 127.0.0.1:PORT, [::1]:PORT or localhost:PORT")
 }
 
+/// Prints the program's completion script for `shell`.
 pub fn completions<Cli: clap::CommandFactory>(shell: Shell) -> io::Result<()> {
     let (mut command, mut script) = (Cli::command(), Vec::new());
     let name = command.get_name().to_owned();
@@ -116,7 +120,8 @@ pub fn completions<Cli: clap::CommandFactory>(shell: Shell) -> io::Result<()> {
     io::Write::write_all(&mut io::stdout(), &script)
 }
 
-/// Each edge and each watch is a socket, and the usual soft limit is 1,024.
+/// Raises the limit on open files, as far as it may. Each edge and each watch is a socket, and the usual soft limit is
+/// 1,024.
 pub fn raise_file_limit() {
     let _ = rlimit::increase_nofile_limit(1 << 20);
 }
@@ -138,7 +143,7 @@ pub fn termination() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// `flag` is the option that gave the address.
+/// Listens on a TCP address. `flag` is the option that gave the address.
 pub fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
     let bind = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
@@ -149,7 +154,7 @@ pub fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
     bind().with_context(|| format!("cannot listen on {address} ({flag})"))
 }
 
-/// Waits out errors, such as a lack of file descriptors.
+/// Gives the next connection. It waits out errors, such as a lack of file descriptors.
 pub async fn accept(listener: &TcpListener) -> TcpStream {
     loop {
         match listener.accept().await {

@@ -23,17 +23,18 @@ pub const ANY_TIME: UnixTime = UnixTime::since_unix_epoch(Duration::from_secs(1_
 /// What a handshake fails with if the hub's CA is not the pinned one.
 pub const WRONG_CA: Error = Error::InvalidCertificate(CertificateError::UnknownIssuer);
 
+/// Gives the cryptography for TLS, which is ring's.
 #[expect(deprecated, reason = "a post-quantum key exchange would add 2 KB to each connection of a metered link")]
 pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(ring::default_provider())
 }
 
-/// For libraries that build their own TLS configuration.
+/// Makes `provider` the default, for libraries that build their own TLS configuration.
 pub fn install_provider() {
     let _ = (*provider()).clone().install_default();
 }
 
-/// For a certificate that is valid whatever a clock says.
+/// Gives the parameters of a certificate that is valid whatever a clock says.
 pub fn params(common_name: &str, hosts: &[String]) -> Result<CertificateParams, rcgen::Error> {
     let mut params = CertificateParams::new(hosts)?;
     params.distinguished_name.push(DnType::CommonName, common_name);
@@ -42,11 +43,12 @@ pub fn params(common_name: &str, hosts: &[String]) -> Result<CertificateParams, 
     Ok(params)
 }
 
-/// P-256. rcgen's default is P-384, whose handshakes cost a hub many times as much.
+/// Makes a P-256 key. rcgen's default is P-384, whose handshakes cost a hub many times as much.
 pub fn generate_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
+/// Gives a key in the form that rustls takes.
 pub fn private_key(key: &KeyPair) -> PrivateKeyDer<'static> {
     PrivateKeyDer::Pkcs8(key.serialize_der().into())
 }
@@ -59,6 +61,7 @@ pub struct Authority {
 }
 
 impl Authority {
+    /// Makes a new authority, with a self-signed certificate.
     pub fn generate(name: &str) -> anyhow::Result<Self> {
         let key = generate_key()?;
         let mut params = params(name, &[])?;
@@ -67,6 +70,7 @@ impl Authority {
         Self::from_pem(&params.self_signed(&key)?.pem(), &key.serialize_pem())
     }
 
+    /// Reads an authority, and checks that the key is the certificate's.
     pub fn from_pem(certificate_pem: &str, key_pem: &str) -> anyhow::Result<Self> {
         let certificate = CertificateDer::from_pem_slice(certificate_pem.as_bytes())?;
         let key = KeyPair::from_pem(key_pem)?;
@@ -82,7 +86,7 @@ pub fn key_hash(certificate: &CertificateDer<'_>) -> Result<String, Error> {
     Ok(sha256_hex(&ParsedCertificate::try_from(certificate)?.subject_public_key_info()))
 }
 
-/// The hub's side. Any client that proves some key gets through; the hub then looks that key up.
+/// Makes the hub's TLS configuration. Any client that proves some key gets through; the hub then looks that key up.
 pub fn hub_config(ca: &Authority) -> anyhow::Result<ServerConfig> {
     let key = generate_key()?;
     let certificate = params("holdfast hub", &["holdfast".into()])?.signed_by(&key, &ca.issuer)?;
@@ -100,12 +104,12 @@ pub fn any_client() -> Arc<dyn ClientCertVerifier> {
     Arc::new(AnyKey { provider: provider(), is_mandatory: false })
 }
 
-/// For a server on loopback that makes its own certificate.
+/// Gives a verifier that takes any certificate, for a server on loopback that makes its own.
 pub fn any_server() -> Arc<dyn ServerCertVerifier> {
     Arc::new(AnyKey { provider: provider(), is_mandatory: true })
 }
 
-/// The edge's side. It trusts the CA whose certificate has the SHA-256 `ca_hash`, and no other.
+/// Makes the edge's TLS configuration. It trusts the CA whose certificate has the SHA-256 `ca_hash`, and no other.
 pub fn edge_config(key: &KeyPair, ca_hash: [u8; 32]) -> anyhow::Result<ClientConfig> {
     let certificate = params("holdfast edge", &[])?.self_signed(key)?;
     // Given the choice, a hub takes P-384, which makes a handshake cost several times as much.

@@ -25,6 +25,7 @@ impl From<serde_json::Error> for Malformed {
     }
 }
 
+/// Makes a `Malformed` from a format string.
 #[macro_export]
 macro_rules! malformed {
     ($($text:tt)*) => { $crate::Malformed(format!($($text)*)) };

@@ -9,7 +9,7 @@ use crate::{Malformed, malformed};
 
 const PREFIX: &str = "hf1-";
 
-/// Has neither `Debug` nor `Display`, so that it cannot slip into a log.
+/// A token with which a device joins the hub. It has neither `Debug` nor `Display`, so that it cannot slip into a log.
 #[derive(Clone, PartialEq, Eq)]
 pub struct JoinToken {
     pub ca_hash: [u8; 32],
@@ -17,12 +17,14 @@ pub struct JoinToken {
 }
 
 impl JoinToken {
+    /// Makes a token with a random secret, for the CA with this certificate.
     pub fn generate(ca_der: &[u8]) -> std::io::Result<Self> {
         let mut secret = [0; 16];
         SystemRandom::new().fill(&mut secret).map_err(|_| std::io::Error::other("no random numbers"))?;
         Ok(Self { ca_hash: sha256(ca_der), secret })
     }
 
+    /// Gives the token as text, with its secret.
     pub fn reveal(&self) -> String {
         let content = [&self.ca_hash[..], &self.secret].concat();
         format!("{PREFIX}{}{}", hex::encode(&content), hex::encode(&sha256(&content)[..2]))

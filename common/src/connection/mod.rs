@@ -27,6 +27,7 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How many bytes of messages are taken at once, to be bundled. Nothing can overtake those any more.
 const BATCH: usize = 16 << 10;
 
+/// Why a connection has ended.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the connection was closed")]
@@ -49,7 +50,7 @@ impl From<tungstenite::Error> for Error {
     }
 }
 
-/// Small buffers, since a cloud replica holds thousands of connections.
+/// Gives the link's WebSocket settings. The buffers are small, since a cloud replica holds thousands of connections.
 pub fn websocket_config() -> WebSocketConfig {
     WebSocketConfig::default()
         .read_buffer_size(1024)
@@ -59,14 +60,14 @@ pub fn websocket_config() -> WebSocketConfig {
         .max_frame_size(Some(transfer::MAX_MESSAGE))
 }
 
-/// The bytes of frames, without WebSocket's and TLS's own.
+/// The counters of the bytes of frames, without WebSocket's and TLS's own.
 #[derive(Clone, Default)]
 pub struct Traffic {
     pub sent: Counter,
     pub received: Counter,
 }
 
-/// Nothing is sent unless [`Writer::run`] is being polled.
+/// Splits a WebSocket into the three parts of a connection. Nothing is sent unless [`Writer::run`] is being polled.
 pub fn split<S>(socket: WebSocketStream<S>, peer: Peer, traffic: Traffic) -> (Sender, Receiver<S>, Writer<S>)
 where
     S: AsyncRead + AsyncWrite + Unpin,
@@ -98,6 +99,7 @@ pub enum Heard {
     Other,
 }
 
+/// The reading half of a connection.
 pub struct Receiver<S> {
     stream: SplitStream<WebSocketStream<S>>,
     reassembler: Reassembler,
@@ -109,14 +111,17 @@ pub struct Receiver<S> {
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
+    /// Says who is at the other end, which decides what it may send.
     pub fn set_peer(&mut self, peer: Peer) {
         self.reassembler.peer = peer;
     }
 
+    /// Hands over the unfinished frames of earlier connections, so that the peer can resume them.
     pub fn set_remnants(&mut self, remnants: Remnants) {
         self.reassembler.remnants = remnants;
     }
 
+    /// Gives the unfinished frames that the next connection can go on from.
     pub fn into_remnants(self) -> Remnants {
         self.reassembler.into_remnants()
     }
@@ -180,6 +185,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
         matches!(self.stream.next().await, Some(Ok(_)))
     }
 
+    /// Reads until a frame is whole, and gives it as it is.
     pub async fn frame(&mut self) -> Result<Frame, Error> {
         loop {
             if let Heard::Frame(frame) = self.hear().await? {
@@ -189,13 +195,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
     }
 }
 
+/// The writing half of a connection. Dropping it ends all streams.
 pub struct Writer<S> {
     sink: SplitSink<WebSocketStream<S>, Message>,
     sender: Sender,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Writer<S> {
-    /// Ends only when the connection has failed.
+    /// Writes all that is sent to the socket. It ends only when the connection has failed.
     pub async fn run(mut self) -> Error {
         loop {
             self.sender.has_work().await;

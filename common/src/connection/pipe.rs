@@ -16,7 +16,8 @@ use tokio_util::io::StreamReader;
 use super::Stream;
 use crate::mux::End;
 
-/// A shutdown closes its direction. What has been written may wait for credit until it is flushed.
+/// A socket that reads and writes a stream's Data. A shutdown closes its direction. What has been written may wait for
+/// credit until it is flushed.
 pub struct Pipe {
     stream: Arc<Stream>,
     reader: StreamReader<BoxStream<'static, io::Result<Bytes>>, Bytes>,
@@ -29,6 +30,7 @@ fn broken(end: End) -> io::Error {
 }
 
 impl Pipe {
+    /// Makes a socket of `stream`.
     pub fn new(stream: Arc<Stream>) -> Self {
         let pieces = stream::try_unfold(Some(stream.clone()), |open| async {
             let Some(stream) = open else { return Ok(None) };

@@ -23,7 +23,8 @@ const LARGE: usize = 8 << 10;
 /// Long enough for the tasks of many streams to have their turn.
 const GATHERING: Duration = Duration::from_millis(20);
 
-/// It stays with its frame, so a sender that gives up frees no room.
+/// The means to tell a sender that its frame has left. It stays with its frame, so a sender that gives up frees no
+/// room.
 pub(super) struct Receipt {
     left: oneshot::Sender<()>,
     _room: Option<OwnedSemaphorePermit>,
@@ -40,10 +41,12 @@ struct Shared {
     traffic: Traffic,
 }
 
+/// A handle for sending on a connection. Its copies share that connection.
 #[derive(Clone)]
 pub struct Sender(Arc<Shared>);
 
 impl Sender {
+    /// Makes the first handle of a new connection.
     pub(super) fn new(side: Side, traffic: Traffic) -> Self {
         let mux = Mutex::new(Mux::new(side));
         let [room, bulk_room] = [ROOM, BULK_ROOM].map(|bytes| Semaphore::new(bytes).into());
@@ -51,12 +54,13 @@ impl Sender {
         Self(Arc::new(Shared { mux, owes_ping, is_gathering, work: Notify::new(), room, bulk_room, traffic }))
     }
 
-    /// See [`Mux::expect_remnants`].
+    /// Notes the unfinished frames that the edge can resume. See [`Mux::expect_remnants`].
     pub fn expect_remnants(&self, remnants: &[Remnant]) {
         self.with_mux(|mux| mux.expect_remnants(remnants));
     }
 
-    /// Waits until the frame has left, so that no later one of any stream can overtake it. Gives its size on the link.
+    /// Sends a frame, and gives its size on the link. It waits until the frame has left, so that no later one of any
+    /// stream can overtake it.
     pub async fn send(&self, stream: u64, body: Body) -> Result<usize, Error> {
         let (bytes, mut _room) = (body.encoded_len(), None);
         if bytes > LARGE {
@@ -76,33 +80,35 @@ impl Sender {
         has_left.await.map(|()| size).map_err(|_| Error::Closed)
     }
 
-    /// Does not wait. If too many frames are waiting, the connection ends.
+    /// Sends a frame without waiting. If too many frames are waiting, the connection ends.
     pub fn post(&self, stream: u64, body: Body) {
         let parcel = self.with_mux(|mux| mux.label(stream, &body)).pack(body);
         self.with_mux(|mux| mux.push(parcel, None));
     }
 
-    /// See [`Mux::feed_written`].
+    /// Notes that frames of this weight are on the edge's disk. See [`Mux::feed_written`].
     pub fn feed_written(&self, weight: usize) {
         self.with_mux(|mux| mux.feed_written(weight));
     }
 
-    /// See [`Mux::abandon_streams`].
+    /// Ends all streams without a word to the peer. See [`Mux::abandon_streams`].
     pub fn abandon_streams(&self) {
         self.with_mux(Mux::abandon_streams);
     }
 
-    /// Many small frames are about to come. The next ones wait a moment, and leave in one packet.
+    /// Makes the next frames wait a moment, so that they leave in one packet. It is for when many small ones are about
+    /// to come.
     pub fn gather(&self) {
         self.0.is_gathering.store(true, Ordering::Relaxed);
     }
 
+    /// Has the writer send a WebSocket ping.
     pub fn ping(&self) {
         self.0.owes_ping.store(true, Ordering::Relaxed);
         self.0.work.notify_one();
     }
 
-    /// Wakes the writer if that leaves it something to do.
+    /// Runs `change` on the locked mux. It wakes the writer if that leaves it something to do.
     pub(super) fn with_mux<T>(&self, change: impl FnOnce(&mut Mux<Receipt>) -> T) -> T {
         let mut mux = self.0.mux.lock();
         let result = change(&mut mux);
@@ -112,10 +118,12 @@ impl Sender {
         result
     }
 
+    /// Gives the counters of the connection's bytes.
     pub(super) fn traffic(&self) -> &Traffic {
         &self.0.traffic
     }
 
+    /// Resolves when the writer may have something to send.
     pub(super) async fn has_work(&self) {
         self.0.work.notified().await;
         if self.0.is_gathering.load(Ordering::Relaxed) {
@@ -124,10 +132,12 @@ impl Sender {
         }
     }
 
+    /// Whether a ping is due. Asking clears it.
     pub(super) fn take_ping(&self) -> bool {
         self.0.owes_ping.swap(false, Ordering::Relaxed)
     }
 
+    /// Takes the next WebSocket message, and tells the sender of the frame that it completes.
     pub(super) fn next_message(&self) -> Result<Option<Bytes>, Overflow> {
         let Some((message, receipt)) = self.0.mux.lock().pop(Instant::now())? else { return Ok(None) };
         if let Some(receipt) = receipt {

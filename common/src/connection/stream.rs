@@ -5,13 +5,15 @@ use holdfast_proto::wire::{Body, Data, Failure};
 use super::sender::{Receipt, Sender};
 use crate::mux::{End, Mux, Numbers, StreamHandle};
 
-/// Dropping it ends the stream, and tells the peer unless the stream is over already.
+/// An open stream, as its holder uses it. Dropping it ends the stream, and tells the peer unless the stream is over
+/// already.
 pub struct Stream {
     sender: Sender,
     held: StreamHandle,
 }
 
 impl Stream {
+    /// Takes charge of a stream that the mux has admitted.
     pub(super) fn new(sender: Sender, held: StreamHandle) -> Self {
         Self { sender, held }
     }
@@ -21,17 +23,18 @@ impl Stream {
         Ok(Self::new(sender.clone(), sender.with_mux(|mux| mux.open(numbers, first))?))
     }
 
+    /// Gives the stream's number.
     pub fn number(&self) -> u64 {
         self.held.stream
     }
 
-    /// Waits for credit, and then until the frame has left. Gives its size on the link.
+    /// Sends a frame, and gives its size on the link. It waits for credit, and then until the frame has left.
     pub async fn send(&self, body: Body) -> Result<usize, End> {
         self.has_credit(&body).await?;
         self.sender.send(self.number(), body).await.map_err(|_| End::Lost)
     }
 
-    /// See [`Sender::gather`].
+    /// Makes the connection's next frames leave in one packet. See [`Sender::gather`].
     pub fn gather(&self) {
         self.sender.gather();
     }
@@ -41,12 +44,12 @@ impl Stream {
         self.wait(|mux, stream| mux.may_send(stream, body).map(|may| may.then_some(())).transpose()).await
     }
 
-    /// The next frame that is not Data. Safe to cancel.
+    /// Waits for the next frame that is not Data. Safe to cancel.
     pub async fn message(&self) -> Result<Box<Body>, End> {
         self.wait(|mux, stream| mux.read_message(stream).transpose()).await
     }
 
-    /// The next piece of Data. Asking for it gives the peer credit for the ones before. Safe to cancel.
+    /// Waits for the next piece of Data. Asking for it gives the peer credit for the ones before. Safe to cancel.
     pub async fn data(&self) -> Result<Data, End> {
         self.wait(|mux, stream| mux.read_data(stream).transpose()).await
     }

@@ -10,12 +10,15 @@ pub enum Outbound {
 }
 
 impl Outbound {
+    /// An open direction with all its credit.
     pub const NEW: Self = Self::Open { credit: REPLY_WINDOW };
 
+    /// Whether it is open, and has credit for `data`.
     pub fn has_room_for(&self, data: &Data) -> bool {
         matches!(self, Self::Open { credit } if *credit >= data.bytes.len())
     }
 
+    /// Counts `data` as sent. The last piece closes the direction.
     pub fn spend(&mut self, data: &Data) {
         match self {
             Self::Open { credit } if !data.last => *credit = credit.saturating_sub(data.bytes.len()),
@@ -23,7 +26,7 @@ impl Outbound {
         }
     }
 
-    /// A peer cannot make the window larger than it is.
+    /// Adds credit that the peer has given. A peer cannot make the window larger than it is.
     pub fn add_credit(&mut self, bytes: u32) {
         if let Self::Open { credit } = self {
             *credit = credit.saturating_add(bytes as usize).min(REPLY_WINDOW);
@@ -31,7 +34,8 @@ impl Outbound {
     }
 }
 
-/// The same, at the end that receives. What is unread, what is owed and the peer's credit add up to the window.
+/// One direction of a stream's Data, at the end that receives. What is unread, what is owed and the peer's credit add
+/// up to the window.
 #[derive(Default)]
 pub struct Inbound {
     /// In one piece, so that many tiny frames cost no more than their bytes.
@@ -42,18 +46,22 @@ pub struct Inbound {
 }
 
 impl Inbound {
+    /// Makes a direction in which nothing will come.
     pub fn closed() -> Self {
         Self { is_closed: true, ..Self::default() }
     }
 
+    /// Whether nothing more will come. Some bytes may still be unread.
     pub fn is_closed(&self) -> bool {
         self.is_closed
     }
 
+    /// Gives how many bytes wait to be read.
     pub fn unread(&self) -> usize {
         self.unread.len()
     }
 
+    /// Keeps a piece of Data for the reader. It fails if the peer had no credit for it.
     pub fn receive(&mut self, Data { bytes, last }: Data) -> Result<(), Failure> {
         if self.is_closed {
             return Ok(());
@@ -66,13 +74,13 @@ impl Inbound {
         Ok(())
     }
 
-    /// A reader that comes back has passed on what it read before. Less than a quarter of the window is not worth a
-    /// frame, and leaves the peer room for the largest Data.
+    /// Takes the credit that is due to the peer. A reader that comes back has passed on what it read before. Less than
+    /// a quarter of the window is not worth a frame, and leaves the peer room for the largest Data.
     pub fn take_credit(&mut self) -> Option<u32> {
         (self.owed >= REPLY_WINDOW / 4 && !self.is_closed).then(|| std::mem::take(&mut self.owed) as u32)
     }
 
-    /// `None` while more is to come and none has.
+    /// Takes the next piece of Data. `None` while more is to come and none has.
     pub fn read(&mut self) -> Option<Data> {
         let bytes = match self.unread.len() {
             0 if !self.is_closed => return None,
@@ -94,20 +102,23 @@ pub struct FeedWindow {
 }
 
 impl FeedWindow {
+    /// Whether the feeds may send more.
     pub fn is_open(&self) -> bool {
         self.unwritten < FEED_WINDOW
     }
 
-    /// A frame counts only once it has left, so a large one on a slow link holds up no other.
+    /// Counts bytes that have left for the edge. A frame counts only once it has left, so a large one on a slow link
+    /// holds up no other.
     pub fn spend(&mut self, bytes: usize) {
         self.unwritten = self.unwritten.saturating_add(bytes);
     }
 
+    /// Notes that the edge has written this many bytes.
     pub fn add_credit(&mut self, bytes: u32) {
         self.unwritten = self.unwritten.saturating_sub(bytes as usize);
     }
 
-    /// Gives the credit to send, once that is worth a frame.
+    /// Counts bytes that are on the edge's disk. Gives the credit to send, once that is worth a frame.
     pub fn written(&mut self, bytes: usize) -> Option<u32> {
         self.owed += bytes;
         (self.owed >= FEED_WINDOW / 4).then(|| std::mem::take(&mut self.owed) as u32)

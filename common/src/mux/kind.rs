@@ -9,6 +9,7 @@ const KEPT_FREE: usize = 32;
 const TERM_BYTES: usize = 512;
 const HEADER_BYTES: usize = 64;
 
+/// What a stream is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Application,
@@ -25,7 +26,7 @@ pub enum Role {
     Acceptor,
 }
 
-/// Small frames go first in any case. This decides among large ones.
+/// A stream's claim on the link. Small frames go first in any case. This decides among large ones.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Priority {
     #[default]
@@ -55,7 +56,7 @@ pub struct Opening {
 }
 
 impl Opening {
-    /// `None` for a frame that opens no stream.
+    /// Reads what a first frame says of its stream. `None` for a frame that opens no stream.
     pub fn of(body: &Body) -> Option<Self> {
         let plain =
             |kind, directions| Self { kind, directions, priority: Priority::Normal, repeats: false, leaves_free: 0 };
@@ -79,7 +80,7 @@ impl Opening {
 }
 
 impl Kind {
-    /// How many one side may have open, and what they are called.
+    /// Gives how many one side may have open, and what they are called.
     pub fn limit(self) -> (usize, &'static str) {
         match self {
             Self::Application => (MAX_APPLICATIONS, "Applications"),
@@ -109,7 +110,7 @@ impl Kind {
     }
 }
 
-/// The memory that a frame stands for.
+/// Estimates the memory that a frame stands for.
 pub fn weight(body: &Body) -> usize {
     let terms =
         |scope: &holdfast_proto::wire::Scope| scope.labels.matches(',').count() + scope.fields.matches(',').count();

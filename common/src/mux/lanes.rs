@@ -53,6 +53,7 @@ pub struct Label {
 }
 
 impl Label {
+    /// Makes a frame ready to leave, in the way that the label says.
     pub fn pack(self, body: Body) -> Parcel {
         let Self { stream, priority, packing } = self;
         let feed_weight = body.feed_weight();
@@ -67,6 +68,7 @@ impl Label {
 }
 
 impl Parcel {
+    /// Gives its size in bytes. For a repeated frame, that is the size of its body before compression.
     pub fn size(&self) -> usize {
         match &self.content {
             Content::Plain(bytes) | Content::Paced(bytes) | Content::Resumable(bytes) => bytes.len(),
@@ -75,7 +77,7 @@ impl Parcel {
     }
 }
 
-/// Comes back with a frame's last byte.
+/// The note that a frame has left. It comes back with the frame's last byte.
 pub struct Left<R> {
     stream: u64,
     pub feed_weight: usize,
@@ -86,6 +88,7 @@ type Waiting<R> = (Parcel, Option<R>);
 /// A WebSocket message, and what comes back with it.
 pub type Message<T> = (Bytes, Option<T>);
 
+/// The frames that wait to leave, in a queue for each stream.
 pub struct Lanes<R> {
     pub outbox: Outbox<Left<R>>,
     /// A stream is in here while a frame of it is in `outbox` or in `bulk`.
@@ -107,6 +110,7 @@ impl<R> Default for Lanes<R> {
 }
 
 impl<R> Lanes<R> {
+    /// Queues a frame behind the others of its stream.
     pub fn push(&mut self, parcel: Parcel, receipt: Option<R>) -> Result<(), Overflow> {
         if self.waiting >= MAX_WAITING || self.waiting_bytes > MAX_WAITING_BYTES {
             return Err(Overflow);
@@ -125,13 +129,13 @@ impl<R> Lanes<R> {
         self.take_turn((parcel, receipt))
     }
 
-    /// Credit is about the other direction, so it does not wait in its stream's lane.
+    /// Queues credit for a stream. That is about the other direction, so it does not wait in the stream's lane.
     pub fn push_credit(&mut self, stream: u64, bytes: u32) -> Result<(), Overflow> {
         let encoded = transfer::encode(&Frame::new(stream, Body::Credit(bytes)));
         self.outbox.push(encoded, Left { stream: 0, feed_weight: 0, receipt: None })
     }
 
-    /// The next WebSocket message.
+    /// Takes the next WebSocket message.
     pub fn pop(&mut self, now: Instant) -> Result<Option<Message<Left<R>>>, Overflow> {
         let popped = self.outbox.pop(now);
         if let Some((_, Some(left))) = &popped {

@@ -50,7 +50,7 @@ pub enum Event {
     Frame(Frame),
 }
 
-/// `R` is a receipt, which comes back when its frame has left.
+/// The streams of one connection, at one side. `R` is a receipt, which comes back when its frame has left.
 pub struct Mux<R> {
     side: Side,
     /// `None` once the connection has ended or overflowed.
@@ -64,6 +64,7 @@ pub struct Mux<R> {
 }
 
 impl<R> Mux<R> {
+    /// Makes the state of a new connection, with no streams.
     pub fn new(side: Side) -> Self {
         Self {
             side,
@@ -98,7 +99,7 @@ impl<R> Mux<R> {
         Ok(StreamHandle { stream, news })
     }
 
-    /// The holder lets go. Unless the stream is over, the peer is told: an acceptor gives it `why`.
+    /// Forgets a stream whose holder lets go. Unless the stream is over, the peer is told: an acceptor gives it `why`.
     pub fn release(&mut self, stream: u64, why: impl FnOnce() -> Failure) {
         let Some(mut state) = self.streams.remove(&stream) else { return };
         self.held_back.remove(&stream);
@@ -108,7 +109,7 @@ impl<R> Mux<R> {
         }
     }
 
-    /// Why a stream is over, if it is.
+    /// Gives why a stream is over, if it is.
     pub fn end_of(&self, stream: u64) -> Option<&End> {
         self.streams.get(&stream).map_or(Some(&End::Finished), |state| state.end())
     }
@@ -118,13 +119,14 @@ impl<R> Mux<R> {
         self.streams.values_mut().for_each(|state| state.break_off(End::Lost));
     }
 
-    /// The connection has ended. Drops the receipts, which tells those who wait.
+    /// Ends all streams and all sending, as the connection has ended. It drops the receipts, which tells those who
+    /// wait.
     pub fn close(&mut self) {
         self.lanes = None;
         self.abandon_streams();
     }
 
-    /// For a holder: false while the frame has to wait for credit. The holder is woken when some comes.
+    /// Whether a holder may send this frame now, or has to wait for credit. The holder is woken when some comes.
     pub fn may_send(&mut self, stream: u64, body: &Body) -> Result<bool, End> {
         let may_send = self.streams.get(&stream).ok_or(End::Finished)?.may_send(body)?;
         if !self.feed.is_open() && body.feed_weight() > 0 {
@@ -134,6 +136,7 @@ impl<R> Mux<R> {
         Ok(may_send)
     }
 
+    /// Gives a stream's priority. One without a holder has the normal one.
     pub fn priority(&self, stream: u64) -> Priority {
         self.streams.get(&stream).map(|state| state.opening.priority).unwrap_or_default()
     }
@@ -156,7 +159,7 @@ impl<R> Mux<R> {
         Label { stream, priority: self.priority(stream), packing }
     }
 
-    /// If too many frames are waiting, the connection ends.
+    /// Queues a frame behind the others of its stream. If too many frames are waiting, the connection ends.
     pub fn push(&mut self, parcel: Parcel, receipt: Option<R>) {
         self.with_lanes(|lanes| lanes.push(parcel, receipt));
     }
@@ -176,7 +179,7 @@ impl<R> Mux<R> {
         self.lanes.as_ref().is_some_and(|lanes| lanes.outbox.is_empty())
     }
 
-    /// The next WebSocket message, with the receipt of the frame that it completes.
+    /// Takes the next WebSocket message, with the receipt of the frame that it completes.
     pub fn pop(&mut self, now: Instant) -> Result<Option<Message<R>>, Overflow> {
         let Some((message, left)) = self.with_lanes(|lanes| lanes.pop(now)).ok_or(Overflow)? else { return Ok(None) };
         if let Some(left) = &left {
@@ -201,6 +204,7 @@ impl<R> Mux<R> {
         }
     }
 
+    /// Hands a frame to its stream, or opens one for it. Gives what is left for the caller to handle.
     pub fn receive(&mut self, frame: Frame) -> Option<Event> {
         let (stream, body) = (frame.stream, frame.body?);
         if let Some(state) = self.streams.get_mut(&stream) {
@@ -236,12 +240,12 @@ impl<R> Mux<R> {
         self.admit(stream, Role::Acceptor, opening, kind::weight(first))
     }
 
-    /// The next frame of a stream that is not Data. `None` if the holder has to wait.
+    /// Takes the next frame of a stream that is not Data. `None` if the holder has to wait.
     pub fn read_message(&mut self, stream: u64) -> Result<Option<Box<Body>>, End> {
         self.streams.get_mut(&stream).ok_or(End::Finished)?.read_message(&mut self.usage)
     }
 
-    /// The next piece of a stream's Data. `None` if the holder has to wait.
+    /// Takes the next piece of a stream's Data. `None` if the holder has to wait.
     pub fn read_data(&mut self, stream: u64) -> Result<Option<Data>, End> {
         let state = self.streams.get_mut(&stream).ok_or(End::Finished)?;
         let (credit, data) = (state.take_credit(), state.read_data());
@@ -251,7 +255,7 @@ impl<R> Mux<R> {
         data
     }
 
-    /// At the edge: frames with this much [`Body::feed_weight`] are on disk.
+    /// Notes at the edge that frames with this much [`Body::feed_weight`] are on disk. The cloud gets credit for them.
     pub fn feed_written(&mut self, weight: usize) {
         if let Some(bytes) = self.feed.written(weight) {
             self.with_lanes(|lanes| lanes.push_credit(0, bytes));
@@ -267,7 +271,7 @@ impl<R> Mux<R> {
         }
     }
 
-    /// How many streams have a holder, and how many bytes of Data wait for those.
+    /// Gives how many streams have a holder, and how many bytes of Data wait for those.
     pub fn load(&self) -> (usize, usize) {
         (self.streams.len(), self.streams.values().map(|state| state.unread_bytes()).sum())
     }

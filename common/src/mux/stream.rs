@@ -36,6 +36,7 @@ impl From<End> for Failure {
     }
 }
 
+/// The state of one stream, at one of its ends.
 pub struct Stream {
     pub opening: Opening,
     role: Role,
@@ -57,6 +58,7 @@ fn data_in(body: &Body) -> Option<&Data> {
 }
 
 impl Stream {
+    /// Starts a stream, with those directions open that `opening` names.
     pub fn new(role: Role, opening: Opening, share: Share) -> Self {
         let (outbound, inbound) = match (opening.directions, role) {
             (Directions::Neither, _) => (Outbound::Closed, Inbound::closed()),
@@ -68,15 +70,17 @@ impl Stream {
         Self { opening, role, outbound, inbound, messages, end: None, share: Some(share), holder }
     }
 
+    /// Wakes the holder, if it waits.
     pub fn wake(&self) {
         self.holder.notify_waiters();
     }
 
+    /// Gives why the stream is over, if it is.
     pub fn end(&self) -> Option<&End> {
         self.end.as_ref()
     }
 
-    /// The first reason stands. What is unread can still be read.
+    /// Ends the stream, and wakes its holder. The first reason stands. What is unread can still be read.
     pub fn break_off(&mut self, end: End) {
         if self.end.as_ref().is_none_or(|earlier| *earlier == End::Finished) {
             self.end = Some(end);
@@ -84,7 +88,7 @@ impl Stream {
         self.wake();
     }
 
-    /// The frame that tells the peer of a stream that this side gives up. `None` if it is over already.
+    /// Gives the frame that tells the peer of a stream that this side gives up. `None` if it is over already.
     pub fn farewell(&self, why: impl FnOnce() -> Failure) -> Option<Body> {
         self.end.is_none().then(|| match self.role {
             Role::Opener => Body::Cancel(Empty {}),
@@ -92,13 +96,14 @@ impl Stream {
         })
     }
 
+    /// Frees the stream's share of `usage`, if it still has one.
     pub fn give_back(&mut self, usage: &mut Usage) {
         if let Some(share) = self.share.take() {
             usage.give_back(share);
         }
     }
 
-    /// False while its Data has to wait for credit.
+    /// Whether this frame may be sent now, or its Data has to wait for credit.
     pub fn may_send(&self, body: &Body) -> Result<bool, End> {
         match (&self.end, data_in(body), &self.outbound) {
             (Some(end), ..) => Err(end.clone()),
@@ -108,6 +113,7 @@ impl Stream {
         }
     }
 
+    /// Counts a frame as sent, which may finish the stream.
     pub fn note_sent(&mut self, body: &Body) {
         if let Some(data) = data_in(body) {
             self.outbound.spend(data);
@@ -118,7 +124,7 @@ impl Stream {
         }
     }
 
-    /// An error means that the peer has broken the rules.
+    /// Takes in a frame from the peer, and wakes the holder. An error means that the peer has broken the rules.
     pub fn receive(&mut self, body: Body, usage: &mut Usage) -> Result<(), Failure> {
         match (body, self.role) {
             (Body::Cancel(_) | Body::Rejected(_), Role::Acceptor) => {
@@ -161,6 +167,7 @@ impl Stream {
         }
     }
 
+    /// Takes the next frame that is not Data. `None` if the holder has to wait.
     pub fn read_message(&mut self, usage: &mut Usage) -> Result<Option<Box<Body>>, End> {
         let Some(message) = self.messages.pop_front() else { return self.end.clone().map_or(Ok(None), Err) };
         if let Some(share) = &mut self.share {
@@ -169,11 +176,12 @@ impl Stream {
         Ok(Some(message))
     }
 
+    /// Takes the credit that is due to the peer, unless the stream is over.
     pub fn take_credit(&mut self) -> Option<u32> {
         self.inbound.take_credit().filter(|_| self.end.is_none())
     }
 
-    /// An error means that the Data was cut short.
+    /// Takes the next piece of Data. An error means that the Data was cut short.
     pub fn read_data(&mut self) -> Result<Option<Data>, End> {
         match (self.inbound.read(), &self.end) {
             (None, Some(end)) => Err(end.clone()),
@@ -181,6 +189,7 @@ impl Stream {
         }
     }
 
+    /// Gives how many bytes of Data wait for the holder.
     pub fn unread_bytes(&self) -> usize {
         self.inbound.unread()
     }

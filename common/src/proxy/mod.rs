@@ -24,7 +24,7 @@ pub struct Setting {
 }
 
 impl Setting {
-    /// The variable in upper case, or else in lower case. An empty one is not set.
+    /// Reads the environment variable in upper case, or else in lower case. An empty one is not set.
     pub fn variable(name: &str) -> Option<Self> {
         [name.to_owned(), name.to_lowercase()].into_iter().find_map(|source| {
             let url = std::env::var(&source).ok()?.trim().to_owned();
@@ -32,7 +32,7 @@ impl Setting {
         })
     }
 
-    /// The variable for the scheme of `target`.
+    /// Reads the variable for the scheme of `target`.
     pub fn for_scheme(target: &Uri) -> Option<Self> {
         Self::variable(if target.scheme_str() == Some("http") { "HTTP_PROXY" } else { "HTTPS_PROXY" })
     }
@@ -46,6 +46,7 @@ fn port(target: &Uri) -> u16 {
     target.port_u16().unwrap_or(if target.scheme_str() == Some("http") { 80 } else { 443 })
 }
 
+/// Whether the host of `target` is `localhost` or a loopback address.
 pub fn is_loopback(target: &Uri) -> bool {
     host(target).eq_ignore_ascii_case("localhost") || host(target).parse().is_ok_and(|it: IpAddr| it.is_loopback())
 }
@@ -62,6 +63,7 @@ enum Route {
     Socks(Intercept),
 }
 
+/// A maker of TCP connections, direct or through a proxy.
 #[derive(Clone)]
 pub struct Connector {
     tcp: HttpConnector,
@@ -69,6 +71,7 @@ pub struct Connector {
 }
 
 impl Connector {
+    /// Makes a connector that goes through `proxy`, if there is one. `timeout` is for the TCP handshake.
     pub fn new(proxy: Option<&Setting>, timeout: Duration) -> anyhow::Result<Self> {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
@@ -77,6 +80,7 @@ impl Connector {
         Ok(Self { tcp, route: proxy.map_or(Ok(Route::Direct), route)? })
     }
 
+    /// Opens a connection to `target`.
     pub async fn connect(self, target: Uri) -> anyhow::Result<TokioIo<TcpStream>> {
         let Self { mut tcp, route } = self;
         Ok(match route {

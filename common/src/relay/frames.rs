@@ -20,12 +20,14 @@ const WEBSOCKET_PONG: u8 = 0x8a;
 const WEBSOCKET_MASKED: u8 = 0x80;
 const WEBSOCKET_MAX_CONTROL: usize = 125;
 
+/// The framing of an upgraded Kubernetes connection.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Protocol {
     Spdy,
     WebSocket,
 }
 
+/// A frame, or a run of bytes that is passed on as it is.
 #[derive(Debug, PartialEq)]
 pub enum Piece {
     /// A client's, with the frame that answers it.
@@ -39,6 +41,7 @@ pub enum Piece {
 }
 
 impl Piece {
+    /// Gives its bytes as they were read.
     pub fn bytes(&self) -> &[u8] {
         let (Self::Ping { frame, .. } | Self::Status(frame) | Self::Other(frame)) = self;
         frame
@@ -54,7 +57,8 @@ enum Length {
 }
 
 impl Protocol {
-    /// That of a 101 with these headers. `None` for an application's own, whose pings are its own business.
+    /// Gives the protocol of a 101 with these headers. `None` for an application's own, whose pings are its own
+    /// business.
     pub fn of(headers: &HeaderMap) -> Option<Self> {
         let text = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
         let subprotocol = text(SEC_WEBSOCKET_PROTOCOL);
@@ -106,12 +110,13 @@ impl Protocol {
     }
 }
 
-/// The SPDY frame that gives a client this exit status.
+/// Makes the SPDY frame that gives a client this exit status.
 pub fn spdy_status(json: &[u8]) -> Vec<u8> {
     let [_, length @ ..] = (json.len() as u32).to_be_bytes();
     [&SPDY_ERROR_STREAM[..], &[SPDY_FIN], &length, json].concat()
 }
 
+/// A buffer that cuts the bytes of one direction into pieces.
 pub struct Splitter {
     /// `None` once the bytes have turned out to be something else. They then pass as they are.
     protocol: Option<Protocol>,
@@ -122,6 +127,7 @@ pub struct Splitter {
 }
 
 impl Splitter {
+    /// Makes a splitter for `protocol`. Without one, bytes pass as they are.
     pub fn new(protocol: Option<Protocol>) -> Self {
         Self { protocol, buffer: BytesMut::new(), rest: 0 }
     }
@@ -131,7 +137,7 @@ impl Splitter {
         self.protocol.is_some() && self.rest == 0
     }
 
-    /// `None` if more must be read first.
+    /// Takes the next piece from the buffer. `None` if more must be read first.
     pub fn next_piece(&mut self) -> Option<Piece> {
         if self.buffer.is_empty() {
             return None;

@@ -21,7 +21,7 @@ use tokio_util::task::TaskTracker;
 use self::splice::splice_until;
 pub use self::splice::{Upgraded, splice};
 
-/// How a client that cannot set headers gives its token.
+/// The start of the subprotocol in which a client that cannot set headers gives its token.
 pub const BEARER_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 /// None of them says who asks.
 const PASSED_HEADERS: [&str; 11] = [
@@ -45,27 +45,28 @@ const FAREWELL: Duration = Duration::from_secs(2);
 static SESSIONS: LazyLock<TaskTracker> = LazyLock::new(TaskTracker::new);
 static STOP: LazyLock<CancellationToken> = LazyLock::new(CancellationToken::new);
 
+/// A connection that bytes can be read from and written to.
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Socket for T {}
 
-/// A socket with which `held`, such as a place among those that may be open, ends.
+/// Ties `held`, such as a place among those that may be open, to a socket, so that the two end together.
 pub fn holding(socket: impl Socket, held: impl Send + Unpin + 'static) -> impl Socket {
     InspectReader::new(socket, move |_| _ = &held)
 }
 
-/// The subprotocols that a WebSocket's client offers.
+/// Gives the subprotocols that a WebSocket's client offers.
 pub fn websocket_protocols(headers: &HeaderMap) -> impl Iterator<Item = &str> {
     let lists = headers.get_all(SEC_WEBSOCKET_PROTOCOL).iter().filter_map(|value| value.to_str().ok());
     lists.flat_map(|list| list.split(',')).map(str::trim)
 }
 
-/// Those, with commas between them, and without a token.
+/// Gives the offered subprotocols, with commas between them, and without a token.
 pub fn public_protocols(headers: &HeaderMap) -> String {
     websocket_protocols(headers).filter(|it| !it.starts_with(BEARER_PROTOCOL)).collect::<Vec<_>>().join(",")
 }
 
-/// A client's request for another target, without its credentials.
+/// Copies a client's request for another target, without its credentials.
 pub fn anonymous<B>(head: &Parts, target: Uri, body: B) -> Request<B> {
     let mut request = Request::new(body);
     (*request.method_mut(), *request.uri_mut()) = (head.method.clone(), target);
@@ -92,7 +93,7 @@ where
     sender.send_request(request).await
 }
 
-/// As [`send`], for a client's request. If the response is a 101, the two are joined once the client has it.
+/// Sends a client's request, as [`send`] does. If the response is a 101, the two are joined once the client has it.
 pub async fn pass<B>(mut request: Request<B>, server: impl Socket) -> hyper::Result<Response<Incoming>>
 where
     B: Body<Data: Send, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
@@ -115,7 +116,8 @@ pub fn join(client: OnUpgrade, server: impl Socket, upgraded: Upgraded) {
     });
 }
 
-/// For a process that is about to exit. A client of `exec` would take a socket that merely closes for success.
+/// Ends all joined sessions, for a process that is about to exit. A client of `exec` would take a socket that merely
+/// closes for success.
 pub async fn end_sessions() {
     STOP.cancel();
     SESSIONS.close();

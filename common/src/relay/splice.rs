@@ -30,7 +30,7 @@ const SILENCE: Duration = Duration::from_secs(120);
 const MAX_PONGS: usize = 4;
 const CUT_SHORT: &str = "the connection to the container was lost, so its output may be incomplete";
 
-/// What the two have agreed on. By default nothing is known of their bytes.
+/// What a client and a server have agreed on. By default nothing is known of their bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Upgraded {
     protocol: Option<Protocol>,
@@ -39,7 +39,7 @@ pub struct Upgraded {
 }
 
 impl Upgraded {
-    /// `headers` are those of the 101.
+    /// Reads what was agreed from the headers of the 101.
     pub fn of(headers: &HeaderMap) -> Self {
         let protocol = Protocol::of(headers);
         let version = headers.get("x-stream-protocol-version");
@@ -158,7 +158,7 @@ pub async fn splice(client: impl Socket, server: impl Socket, upgraded: Upgraded
     splice_until(client, server, upgraded, CancellationToken::new()).await;
 }
 
-/// As [`splice`]. At `stop` the client is treated as if the server had failed.
+/// Copies both ways, as [`splice`] does. At `stop` the client is treated as if the server had failed.
 pub async fn splice_until(client: impl Socket, server: impl Socket, upgraded: Upgraded, stop: CancellationToken) {
     let (mut from_client, to_client) = io::split(client);
     let (from_server, to_server) = io::split(server);

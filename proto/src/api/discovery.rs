@@ -8,6 +8,7 @@ pub struct GroupList {
     pub groups: Vec<Group>,
 }
 
+/// An API group, with its versions.
 #[derive(Debug, Deserialize)]
 pub struct Group {
     pub name: String,
@@ -15,6 +16,7 @@ pub struct Group {
     pub versions: Vec<GroupVersion>,
 }
 
+/// One version of an API group.
 #[derive(Debug, Deserialize)]
 pub struct GroupVersion {
     pub version: String,

@@ -6,7 +6,9 @@ use std::str::FromStr;
 
 use crate::{Malformed, malformed};
 
+/// The field that holds an object's name.
 pub const NAME: &str = "metadata.name";
+/// The field that holds an object's namespace.
 pub const NAMESPACE: &str = "metadata.namespace";
 
 const ESCAPED: [char; 3] = ['\\', ',', '='];
@@ -15,6 +17,7 @@ const ESCAPED: [char; 3] = ['\\', ',', '='];
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FieldSelector(pub BTreeSet<Term>);
 
+/// One comparison of a field with a value.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Term {
     pub field: String,
@@ -22,6 +25,7 @@ pub struct Term {
     pub value: String,
 }
 
+/// How a term compares: with `=` or with `!=`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Operator {
     Is,
@@ -29,25 +33,29 @@ pub enum Operator {
 }
 
 impl Term {
+    /// Makes the term `field=value`.
     pub fn is(field: &str, value: &str) -> Self {
         Self { field: field.into(), operator: Operator::Is, value: value.into() }
     }
 
+    /// Whether the term holds for a field that has `value`.
     pub fn accepts(&self, value: &str) -> bool {
         (self.value == value) == (self.operator == Operator::Is)
     }
 }
 
 impl FieldSelector {
+    /// Whether it has no terms, and so selects everything.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// The fields that every selected object has, with their values.
+    /// Gives the fields that every selected object has, with their values.
     pub fn equalities(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().filter(|term| term.operator == Operator::Is).map(|term| (&*term.field, &*term.value))
     }
 
+    /// Gives the value that `field` must have, if a term demands one.
     pub fn required(&self, field: &str) -> Option<&str> {
         self.equalities().find(|(name, _)| *name == field).map(|(_, value)| value)
     }

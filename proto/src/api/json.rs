@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::value::RawValue;
 
-/// The text of the value at a dotted path, as a slice of `object`.
+/// Gives the text of the value at a dotted path, as a slice of `object`.
 pub fn find<'a>(object: &'a [u8], path: &str) -> Option<&'a [u8]> {
     path.split('.').try_fold(object, |text, key| {
         let members: HashMap<String, &RawValue> = serde_json::from_slice(text).ok()?;
@@ -12,13 +12,13 @@ pub fn find<'a>(object: &'a [u8], path: &str) -> Option<&'a [u8]> {
     })
 }
 
-/// The texts of an array's items.
+/// Gives the texts of an array's items.
 pub fn items(array: &[u8]) -> Option<Vec<&[u8]>> {
     let items: Vec<&RawValue> = serde_json::from_slice(array).ok()?;
     Some(items.into_iter().map(|item| item.get().as_bytes()).collect())
 }
 
-/// The string, number or boolean at a dotted path.
+/// Gives the string, number or boolean at a dotted path, as text.
 pub fn scalar(object: &[u8], path: &str) -> Option<String> {
     match serde_json::from_slice(find(object, path)?).ok()? {
         serde_json::Value::String(text) => Some(text),
@@ -27,14 +27,14 @@ pub fn scalar(object: &[u8], path: &str) -> Option<String> {
     }
 }
 
-/// `object` with `value` in place of what is at a dotted path.
+/// Gives `object` with `value` in place of what is at a dotted path.
 pub fn replace(object: &[u8], path: &str, value: &[u8]) -> Option<Vec<u8>> {
     let old = find(object, path)?;
     let start = old.as_ptr().addr() - object.as_ptr().addr();
     Some([&object[..start], value, &object[start + old.len()..]].concat())
 }
 
-/// `text` as a JSON string.
+/// Gives `text` as a JSON string.
 pub fn quote(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use crate::{Malformed, malformed};
 
+/// An object's labels, by key.
 pub type Labels = BTreeMap<String, String>;
 
 /// A set of requirements that must all hold. Equal sets print the same.
@@ -54,10 +55,12 @@ impl Test {
 }
 
 impl LabelSelector {
+    /// Whether it has no requirements, and so selects everything.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
+    /// Whether it selects an object with these labels.
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|requirement| requirement.test.accepts(labels.get(&requirement.key)))
     }
@@ -67,7 +70,7 @@ impl LabelSelector {
         self.0.iter().all(|ours| narrower.0.iter().any(|it| it.key == ours.key && it.test.implies(&ours.test)))
     }
 
-    /// The labels that every selected object has.
+    /// Gives the labels that every selected object has.
     pub fn equalities(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().filter_map(|requirement| match &requirement.test {
             Test::In(set) if set.len() == 1 => Some((requirement.key.as_str(), set.first()?.as_str())),
@@ -211,11 +214,12 @@ fn unexpected(found: &str, expected: &str) -> Malformed {
     malformed!("unable to parse the label selector: found {found:?}, expected {expected}")
 }
 
-/// One label, as `KEY=VALUE`.
+/// Reads one label, written as `KEY=VALUE`.
 pub fn parse_label(text: &str) -> Option<(&str, &str)> {
     text.split_once('=').filter(|(key, value)| is_key(key) && is_value(value))
 }
 
+/// Whether `text` can be a label's value.
 pub fn is_value(text: &str) -> bool {
     text.is_empty() || is_name(text)
 }
@@ -228,7 +232,7 @@ fn is_name(text: &str) -> bool {
         && text.chars().all(|c| edge(c) || "-_.".contains(c))
 }
 
-/// Also the form of an annotation's key and of a finalizer.
+/// Whether `text` can be a label's key. That is also the form of an annotation's key and of a finalizer.
 pub fn is_key(text: &str) -> bool {
     match text.split_once('/') {
         Some((prefix, name)) => is_subdomain(prefix) && is_name(name),
@@ -236,7 +240,7 @@ pub fn is_key(text: &str) -> bool {
     }
 }
 
-/// As [`is_subdomain`], with what is wrong.
+/// Checks `text` as [`is_subdomain`] does, and says what is wrong.
 pub fn check_subdomain(text: &str) -> Result<(), &'static str> {
     let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c);
     match text {

@@ -17,27 +17,30 @@ pub struct Record<'a> {
 }
 
 impl<'a> Record<'a> {
+    /// Reads a record from its bytes, without parsing the JSON.
     pub fn split(bytes: &'a [u8]) -> Result<Self, Malformed> {
         let end = bytes.iter().position(|&byte| byte == b'\n').ok_or_else(|| malformed!("a record has no row"))?;
         Ok(Self { row: &bytes[..end], json: &bytes[end + 1..] })
     }
 
+    /// Gives the record's bytes.
     pub fn join(self) -> Bytes {
         [self.row, self.json].join(&b'\n').into()
     }
 
-    /// Joined, with another `resourceVersion`.
+    /// Gives the record's bytes, with another `resourceVersion`.
     pub fn at_version(self, version: Version) -> Result<Bytes, Malformed> {
         let json = json::replace(self.json, "metadata.resourceVersion", format!("\"{version}\"").as_bytes());
         Ok(Record { json: &json.ok_or_else(|| malformed!("an object has no version"))?, ..self }.join())
     }
 }
 
-/// What objects are ordered by: `namespace/name`, or the name alone.
+/// Gives the key that objects are ordered by: `namespace/name`, or the name alone.
 pub fn key(namespace: &str, name: &str) -> String {
     if namespace.is_empty() { name.into() } else { format!("{namespace}/{name}") }
 }
 
+/// The part of an object's metadata that Holdfast reads.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Metadata {
@@ -49,15 +52,18 @@ pub struct Metadata {
 }
 
 impl Metadata {
+    /// Gives the resource version as a number.
     pub fn version(&self) -> Result<Version, Malformed> {
         parse_version(&self.resource_version)
     }
 
+    /// Gives the object's key.
     pub fn key(&self) -> String {
         key(&self.namespace, &self.name)
     }
 }
 
+/// Reads a resource version as a number.
 pub fn parse_version(text: &str) -> Result<Version, Malformed> {
     text.parse().map_err(|_| malformed!("the resource version {text:?} is not a number"))
 }
@@ -76,18 +82,21 @@ pub struct Header {
 }
 
 impl Header {
+    /// Reads the metadata and the selectable fields from an object's JSON.
     pub fn parse(resource: &Resource, json: &[u8]) -> Result<Self, Malformed> {
         let Partial { metadata } = serde_json::from_slice(json)?;
         let fields = selectable::fields_of(resource).iter().map(|field| (field.name, field.read(json))).collect();
         Ok(Self { metadata, fields })
     }
 
+    /// Gives each field that a selector can test, with its value.
     pub fn fields(&self) -> impl Iterator<Item = (&str, &str)> {
         let common = [(fields::NAME, &*self.metadata.name), (fields::NAMESPACE, &*self.metadata.namespace)];
         common.into_iter().chain(self.fields.iter().map(|(name, value)| (*name, value.as_str())))
     }
 }
 
+/// An object's record, with its key, version, header and hash.
 #[derive(Debug)]
 pub struct Object {
     pub key: String,
@@ -100,7 +109,8 @@ pub struct Object {
 }
 
 impl Object {
-    /// `kinds` is the hash of the resource's kinds: with new columns, every object must be sent again.
+    /// Reads an object from its record. `kinds` is the hash of the resource's kinds: with new columns, every object
+    /// must be sent again.
     pub fn parse(resource: &Resource, kinds: u64, record: Bytes) -> Result<Self, Malformed> {
         let Record { row, json } = Record::split(&record)?;
         let header = Header::parse(resource, json)?;
@@ -114,6 +124,7 @@ impl Object {
         })
     }
 
+    /// Gives the object's own JSON, without the row.
     pub fn json(&self) -> &[u8] {
         &self.record[self.json_start..]
     }

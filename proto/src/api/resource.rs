@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+/// A type of object, named by its group, version and plural.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Resource {
     pub group: String,
@@ -10,11 +11,12 @@ pub struct Resource {
 }
 
 impl Resource {
+    /// Makes a resource. The core group is the empty one.
     pub fn new(group: &str, version: &str, plural: &str) -> Self {
         Self { group: group.into(), version: version.into(), plural: plural.into() }
     }
 
-    /// The path of the group and version.
+    /// Gives the path of the group and version.
     pub fn prefix(&self) -> String {
         match self.group.as_str() {
             "" => format!("/api/{}", self.version),
@@ -22,6 +24,7 @@ impl Resource {
         }
     }
 
+    /// Whether it is the resource `plural` of the core group.
     pub fn is_core(&self, plural: &str) -> bool {
         self.group.is_empty() && self.plural == plural
     }

@@ -16,6 +16,7 @@ pub const MAX_SCOPE: usize = 16 << 10;
 
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
 
+/// A set of objects: a resource, one namespace or all, and selectors.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Scope {
     pub resource: Resource,
@@ -30,31 +31,34 @@ pub fn is_segment(text: &str) -> bool {
 }
 
 impl Scope {
+    /// Makes the scope of all objects of a resource, in one namespace or in all.
     pub fn all(resource: Resource, namespace: Option<&str>) -> Self {
         let namespace = namespace.map(Into::into);
         Self { resource, namespace, labels: LabelSelector::default(), fields: FieldSelector::default() }
     }
 
+    /// Narrows the scope to the objects called `name`.
     pub fn named(mut self, name: &str) -> Self {
         self.fields.0.insert(Term::is(fields::NAME, name));
         self
     }
 
-    /// The name that every object in the scope has.
+    /// Gives the name that every object in the scope has, if a selector demands one.
     pub fn name(&self) -> Option<&str> {
         self.fields.required(fields::NAME)
     }
 
-    /// The name, if this is the scope of a get.
+    /// Gives the name, if this is the scope of a get.
     pub fn single(&self) -> Option<&str> {
         self.name().filter(|name| self.labels.is_empty() && self.fields.0.len() == 1 && is_segment(name))
     }
 
+    /// Whether it has a label selector or a field selector.
     pub fn has_selectors(&self) -> bool {
         !self.labels.is_empty() || !self.fields.is_empty()
     }
 
-    /// The terms that only the apiserver can evaluate.
+    /// Gives the terms that only the apiserver can evaluate.
     pub fn opaque(&self) -> impl Iterator<Item = &Term> {
         let can_evaluate = |term: &Term| {
             [fields::NAME, fields::NAMESPACE].contains(&term.field.as_str())
@@ -89,13 +93,13 @@ impl Scope {
         self.surrounds(single) && self.name().is_none_or(|name| single.name() == Some(name))
     }
 
-    /// The one key that the scope can hold, if there is only one.
+    /// Gives the one key that the scope can hold, if there is only one.
     pub fn key(&self, namespaced: bool) -> Option<String> {
         let namespace = if namespaced { self.namespace.as_deref()? } else { "" };
         Some(object::key(namespace, self.name()?))
     }
 
-    /// The keys that objects in the scope can have.
+    /// Gives the range of keys that objects in the scope can have.
     pub fn key_range(&self, namespaced: bool) -> (Bound<String>, Bound<String>) {
         match (self.key(namespaced), &self.namespace) {
             (Some(key), _) => (Bound::Included(key.clone()), Bound::Included(key)),
@@ -116,11 +120,12 @@ impl Scope {
         }
     }
 
+    /// Gives the path of the object `name` in the scope's resource and namespace.
     pub fn object_path(&self, name: &str) -> String {
         format!("{}/{}", self.collection_path(), utf8_percent_encode(name, SEGMENT))
     }
 
-    /// The path and query that list the scope. Empty options are left out.
+    /// Gives the path and query that list the scope. Empty options are left out.
     pub fn list_target(&self, options: &[(&str, &str)]) -> String {
         let (labels, fields) = (self.labels.to_string(), self.fields.to_string());
         let selectors = [("labelSelector", labels.as_str()), ("fieldSelector", fields.as_str())];

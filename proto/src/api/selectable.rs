@@ -4,6 +4,7 @@
 use crate::api::json;
 use crate::api::resource::Resource;
 
+/// A field that a selector can name.
 pub struct Field {
     pub name: &'static str,
     /// Where the value is. The first path that has one counts.
@@ -13,6 +14,7 @@ pub struct Field {
 }
 
 impl Field {
+    /// Gives the field's value in an object's JSON.
     pub fn read(&self, object: &[u8]) -> String {
         let found = self.paths.iter().find_map(|path| json::scalar(object, path).filter(|value| !value.is_empty()));
         found.unwrap_or_else(|| self.default.into())
@@ -28,8 +30,8 @@ macro_rules! field {
     };
 }
 
-/// Group, version, plural and fields, besides `metadata.name` and `metadata.namespace`.
-/// A field without a path is one that the apiserver accepts but never fills.
+/// The selectable fields, besides `metadata.name` and `metadata.namespace`, by group, version and plural. A field
+/// without a path is one that the apiserver accepts but never fills.
 pub const TABLE: &[(&str, &str, &str, &[Field])] = &[
     (
         "",
@@ -81,6 +83,7 @@ pub fn is_too_new(resource: &Resource, field: &str, minor: u32) -> bool {
     minor < 31 && resource.is_core("services") && fields_of(resource).iter().any(|it| it.name == field)
 }
 
+/// Gives the fields that `TABLE` has for a resource.
 pub fn fields_of(resource: &Resource) -> &'static [Field] {
     let is_it =
         |group, version, plural| resource.group == group && resource.version == version && resource.plural == plural;

@@ -15,7 +15,7 @@ pub struct Row<'a> {
 }
 
 impl Row<'_> {
-    /// The row as JSON, with `age` in the given column.
+    /// Gives the row as JSON, with `age` in the given column.
     pub fn with_age(self, column: Option<usize>, age: &str) -> Result<Vec<u8>, Malformed> {
         let age = to_raw_value(age)?;
         let mut row: Row<'_> = self;
@@ -26,13 +26,13 @@ impl Row<'_> {
     }
 }
 
-/// One of a Table's `columnDefinitions`. kubectl shows those with a `priority` above 0 only when told `-o wide`.
+/// Makes one of a Table's `columnDefinitions`. kubectl shows those with a `priority` above 0 only when told `-o wide`.
 pub fn column(name: &str, priority: u8) -> serde_json::Value {
     let format = if name == "Name" { "name" } else { "" };
     serde_json::json!({ "name": name, "type": "string", "format": format, "description": name, "priority": priority })
 }
 
-/// An age as the apiserver writes it: two units while the first is small, then one.
+/// Writes an age as the apiserver does: two units while the first is small, then one.
 pub fn age(seconds: i64) -> String {
     const MINUTE: i64 = 60;
     const HOUR: i64 = 60 * MINUTE;

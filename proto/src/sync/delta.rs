@@ -5,7 +5,7 @@ use zstd::zstd_safe::{self, CCtx, CParameter, DCtx};
 
 use crate::{Malformed, malformed};
 
-/// What is to be saved.
+/// What compression is to save: bytes or time.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Aim {
     Bytes,
@@ -18,14 +18,14 @@ pub fn encode(base: &[u8], bytes: &[u8]) -> Bytes {
     Encoder::new(base, Aim::Bytes).encode(bytes)
 }
 
-/// The reverse of [`encode`]. A result of more than `limit` bytes is refused before any is made.
+/// Reverses [`encode`]. A result of more than `limit` bytes is refused before any is made.
 pub fn decode(base: &[u8], packed: &[u8], limit: usize) -> Result<Bytes, Malformed> {
     let mut bytes = Vec::new();
     Decoder::default().decode(base, packed, limit, &mut bytes)?;
     Ok(bytes.into())
 }
 
-/// For many texts with one base. Making one costs more than a small text does.
+/// A compressor for many texts with one base. Making one costs more than a small text does.
 pub struct Encoder<'a> {
     context: CCtx<'a>,
     base: &'a [u8],
@@ -33,10 +33,12 @@ pub struct Encoder<'a> {
 }
 
 impl<'a> Encoder<'a> {
+    /// Makes a compressor for `base`, which may be empty.
     pub fn new(base: &'a [u8], aim: Aim) -> Self {
         Self { context: CCtx::create(), base, aim }
     }
 
+    /// Compresses `bytes` against the base.
     pub fn encode(&mut self, bytes: &[u8]) -> Bytes {
         let mut compress = || {
             let mut packed = Vec::with_capacity(zstd_safe::compress_bound(bytes.len()));
@@ -52,12 +54,13 @@ impl<'a> Encoder<'a> {
     }
 }
 
-/// For many texts.
+/// A decompressor for many texts.
 #[derive(Default)]
 pub struct Decoder(DCtx<'static>);
 
 impl Decoder {
-    /// The result takes the place of what `bytes` had.
+    /// Decompresses `packed` against `base`, unless that would give more than `limit` bytes. The result takes the place
+    /// of what `bytes` had.
     pub fn decode(&mut self, base: &[u8], packed: &[u8], limit: usize, bytes: &mut Vec<u8>) -> Result<(), Malformed> {
         let size = zstd_safe::get_frame_content_size(packed).ok().flatten();
         let size = size.ok_or_else(|| malformed!("compressed data does not state its size"))?;

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use super::{Cause, Rejected, Reply};
 use crate::api::status::Status;
 
-/// Each holds the reply for a client that can be given nothing better.
+/// A reason why something could not be done. Each holds the reply for a client that can be given nothing better.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Failure {
     /// Something on the way is down. It says nothing of the caller or the resource, so what is stored still holds.
@@ -21,25 +21,28 @@ pub enum Failure {
 }
 
 impl Failure {
+    /// Makes a 503 that says what is down.
     pub fn unavailable(why: impl Display) -> Self {
         Self::Unavailable(Status::unavailable(why.to_string()).into())
     }
 
-    /// For a write that was sent, and whose reply was lost.
+    /// Makes the failure of a write that was sent, and whose reply was lost.
     pub fn outcome_unknown(why: &str) -> Self {
         Self::Unavailable(Status::outcome_unknown(why).into())
     }
 
+    /// Makes a verdict on the caller or its request.
     pub fn answer(reply: impl Into<Reply>) -> Self {
         Self::Answer(reply.into())
     }
 
+    /// Makes the 429 for one of Holdfast's own limits.
     pub fn limit(why: impl Into<String>) -> Self {
         Self::Limit(Status::too_many(why).into())
     }
 
-    /// For a reply that says nothing of the caller. One that asks for a retry is kept, since client-go retries on
-    /// that header alone.
+    /// Makes the failure for an apiserver's reply that says nothing of the caller. One that asks for a retry is kept,
+    /// since client-go retries on that header alone.
     pub fn apiserver_failed(reply: Reply) -> Self {
         match reply.retry_after {
             0 => Self::unavailable(apiserver_answers(&reply)),
@@ -47,20 +50,22 @@ impl Failure {
         }
     }
 
+    /// Whether something on the way is down, or the hub may not act as the node.
     pub fn is_unavailable(&self) -> bool {
         matches!(self, Self::Unavailable(_) | Self::CannotImpersonateNode(_))
     }
 
+    /// Whether it is a verdict on the caller or its request.
     pub fn is_answer(&self) -> bool {
         matches!(self, Self::Answer(_))
     }
 
-    /// The same failure, as one that is no verdict.
+    /// Gives the same failure, as one that is no verdict.
     pub fn into_unavailable(self) -> Self {
         if self.is_unavailable() { self } else { Self::unavailable(self.message()) }
     }
 
-    /// The apiserver's own reply, if it has failed and asks to be tried again.
+    /// Gives the apiserver's own reply, if it has failed and asks to be tried again.
     pub fn retry(&self) -> Option<&Reply> {
         match self {
             Self::Unavailable(reply) if reply.retry_after > 0 => Some(reply),
@@ -68,7 +73,7 @@ impl Failure {
         }
     }
 
-    /// For a client that the edge has no stored answer for. `lack` says what it does not have.
+    /// Gives the reply for a client that the edge has no stored answer for. `lack` says what it does not have.
     pub fn explain(&self, lack: impl Display) -> Reply {
         match self.retry() {
             Some(reply) => reply.clone(),
@@ -76,10 +81,12 @@ impl Failure {
         }
     }
 
+    /// Gives the HTTP status of its reply.
     pub fn code(&self) -> u32 {
         self.reply().code
     }
 
+    /// Gives what has gone wrong, for people.
     pub fn message(&self) -> String {
         self.retry().map_or_else(|| self.reply().message(), apiserver_answers)
     }
@@ -92,7 +99,7 @@ impl Failure {
         reply
     }
 
-    /// The same, to keep.
+    /// Gives the reply for a client, to keep.
     pub fn into_reply(self) -> Reply {
         self.reply().clone()
     }
@@ -103,12 +110,12 @@ fn apiserver_answers(reply: &Reply) -> String {
 }
 
 impl Rejected {
-    /// The HTTP status of its reply, or 0 if it has none.
+    /// Gives the HTTP status of its reply, or 0 if it has none.
     pub fn code(&self) -> u32 {
         self.reply.as_ref().map_or(0, |reply| reply.code)
     }
 
-    /// The message of its reply.
+    /// Gives the message of its reply.
     pub fn message(&self) -> String {
         self.reply.as_ref().map(Reply::message).unwrap_or_default()
     }

@@ -12,7 +12,7 @@ struct Column {
 }
 
 impl Kinds {
-    /// The column that shows the time since `metadata.creationTimestamp`.
+    /// Finds the column that shows the time since `metadata.creationTimestamp`.
     pub fn age_column(&self) -> Option<usize> {
         let columns: Vec<Column> = serde_json::from_slice(&self.columns).ok()?;
         columns.iter().position(|Column { name, r#type, description }| {

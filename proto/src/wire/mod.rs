@@ -20,6 +20,7 @@ include!(concat!(env!("OUT_DIR"), "/holdfast.v1.rs"));
 
 /// The largest frame for an edge. The apiserver takes 3 MiB, which JSON's escapes can make six times as long.
 pub const MAX_FRAME_TO_EDGE: usize = 32 << 20;
+/// The largest frame that an edge may send.
 pub const MAX_FRAME_TO_CLOUD: usize = 5 << 20;
 /// The largest body of a forwarded request.
 pub const MAX_REQUEST_BODY: usize = 4 << 20;
@@ -27,7 +28,7 @@ pub const MAX_REQUEST_BODY: usize = 4 << 20;
 pub const REPLY_WINDOW: usize = 256 << 10;
 /// The most bytes in one Data.
 pub const MAX_DATA: usize = 64 << 10;
-/// The cloud sends no more Objects or Changes while this many bytes of them wait for the edge's disk.
+/// How many bytes of Objects and Changes may wait for the edge's disk before the cloud sends no more.
 pub const FEED_WINDOW: usize = 512 << 10;
 /// How many Applications one edge may have open.
 pub const MAX_APPLICATIONS: usize = 2048;
@@ -40,13 +41,13 @@ pub const MAX_PERMITS: usize = 2048;
 /// How many tunnels the cloud may have open to one edge.
 pub const MAX_TUNNELS: usize = 64;
 
-/// Marks a reply that is a delta against its request.
+/// The header that marks a reply as a delta against its request.
 pub const ECHO_HEADER: &str = "holdfast-echo";
 
 /// The `Accept` value of aggregated discovery.
 pub const AGGREGATED_DISCOVERY: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
 
-/// The name of the aggregated discovery document at `path`. The other documents are named by their path.
+/// Gives the name of the aggregated discovery document at `path`. The other documents are named by their path.
 pub fn aggregated_name(path: &str) -> String {
     format!("{path} aggregated")
 }
@@ -64,7 +65,7 @@ impl Capability {
         Self::OfflineReadiness,
     ];
 
-    /// All capabilities of this release, for Hello and Welcome.
+    /// Gives all capabilities of this release, for Hello and Welcome.
     pub fn ours() -> Vec<i32> {
         (1..).map_while(|number| Self::try_from(number).ok()).map(Into::into).collect()
     }
@@ -76,13 +77,14 @@ impl Capability {
 }
 
 impl Frame {
+    /// Makes a frame of `stream`. Stream 0 is the connection itself.
     pub fn new(stream: u64, body: Body) -> Self {
         Self { stream, body: Some(body) }
     }
 }
 
 impl Body {
-    /// What it takes of [`FEED_WINDOW`]. It goes by fields that every release knows, so that both sides agree.
+    /// Gives what it takes of [`FEED_WINDOW`]. It goes by fields that every release knows, so that both sides agree.
     pub fn feed_weight(&self) -> usize {
         const EACH: usize = 128;
         let weight = |change: &Change| match &change.what {
@@ -98,8 +100,10 @@ impl Body {
 }
 
 impl Verb {
+    /// The three verbs of reading.
     pub const ALL: [Verb; 3] = [Verb::Get, Verb::List, Verb::Watch];
 
+    /// Gives the verb as RBAC writes it.
     pub fn name(self) -> &'static str {
         match self {
             Verb::Get => "get",
@@ -110,22 +114,26 @@ impl Verb {
 }
 
 impl Approved {
+    /// Makes an approval of these verbs.
     pub fn new(verbs: &[Verb]) -> Self {
         Self { verbs: verbs.iter().map(|&verb| verb.into()).collect() }
     }
 }
 
 impl Refusal {
+    /// Makes a refusal, with a message for people.
     pub fn new(reason: Reason, message: impl fmt::Display) -> Self {
         Self { reason: reason.into(), message: message.to_string() }
     }
 
+    /// Makes a refusal after which the edge may try again.
     pub fn try_later(message: impl fmt::Display) -> Self {
         Self::new(Reason::TryLater, message)
     }
 }
 
 impl Reason {
+    /// Gives the reason as a label for metrics.
     pub fn name(self) -> &'static str {
         match self {
             Reason::TryLater => "try_later",
@@ -144,13 +152,17 @@ impl Passed {
 }
 
 impl Credential {
+    /// The credential that acts as the edge itself.
     pub const EDGE: Self = Self { who: None };
+    /// The credential that acts as the edge's kubelet.
     pub const KUBELET: Self = Self { who: Some(Who::Kubelet(Empty {})) };
 
+    /// Makes the credential that acts as the owner of `token`.
     pub fn bearer(token: impl Into<String>) -> Self {
         Self { who: Some(Who::Token(token.into())) }
     }
 
+    /// Gives the bearer token, if it has one.
     pub fn token(&self) -> Option<&str> {
         match &self.who {
             Some(Who::Token(token)) => Some(token),

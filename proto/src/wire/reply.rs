@@ -12,10 +12,12 @@ impl From<Status> for Reply {
 }
 
 impl Reply {
+    /// Makes a reply in plain text.
     pub fn text(code: u32, body: impl Into<bytes::Bytes>) -> Self {
         Self { code, content_type: "text/plain; charset=utf-8".into(), body: body.into(), ..Self::default() }
     }
 
+    /// Makes a reply whose body is JSON.
     pub fn json(code: u32, body: impl Into<bytes::Bytes>) -> Self {
         Self { content_type: "application/json".into(), ..Self::text(code, body) }
     }
@@ -31,11 +33,12 @@ impl Reply {
         }
     }
 
+    /// Reads the body as a `Status`, if it can be one.
     pub fn status(&self) -> Option<Status> {
         serde_json::from_slice(&self.body).ok()
     }
 
-    /// What an error says, for people.
+    /// Gives what an error says, for people.
     pub fn message(&self) -> String {
         match self.status() {
             Some(status) => status.message,

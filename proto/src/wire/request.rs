@@ -18,7 +18,7 @@ pub enum Purpose {
 }
 
 impl Upgrade {
-    /// By name. An empty one is absent.
+    /// Gives the headers of the upgrade, by name. An empty one is absent.
     pub fn headers(&mut self) -> [(&'static str, &mut String); 5] {
         [
             ("upgrade", &mut self.protocol),
@@ -31,7 +31,7 @@ impl Upgrade {
 }
 
 impl Request {
-    /// The headers that are forwarded, by name. An empty one is absent.
+    /// Gives the headers that are forwarded, by name. An empty one is absent.
     pub fn headers(&mut self) -> [(&'static str, &mut String); 5] {
         [
             ("accept", &mut self.accept),
@@ -47,6 +47,7 @@ impl Request {
         self.credential.as_ref().unwrap_or(&Credential::EDGE)
     }
 
+    /// Gives what the request is for.
     pub fn purpose(&self) -> Purpose {
         let has_token = self.acts_as().token().is_some();
         match self.method.as_str() {
@@ -63,11 +64,12 @@ impl Request {
         ECHOED.contains(&self.body.len()) && self.purpose() == Purpose::Write
     }
 
+    /// Whether it is a GET or a HEAD.
     pub fn is_read(&self) -> bool {
         ["GET", "HEAD"].contains(&self.method.as_str())
     }
 
-    /// Its path and its query.
+    /// Gives its path and its query.
     pub fn split_target(&self) -> (&str, &str) {
         self.target.split_once('?').unwrap_or((&self.target, ""))
     }

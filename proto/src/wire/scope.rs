@@ -51,7 +51,7 @@ impl TryFrom<wire::Scope> for Scope {
 }
 
 impl wire::Scope {
-    /// For one that a peer has sent.
+    /// Reads a scope that a peer has sent. One that is malformed gets a 400.
     pub fn parse(self) -> Result<Scope, wire::Failure> {
         self.try_into().map_err(|Malformed(why)| wire::Failure::answer(Status::bad_request(why)))
     }

@@ -7,7 +7,7 @@ fn resource(scope: &Option<Scope>) -> &str {
 }
 
 impl Body {
-    /// It has no credential, no query and nothing of an object.
+    /// Describes the frame in a few words. It has no credential, no query and nothing of an object.
     pub fn summary(&self) -> String {
         let name = match self {
             Body::Application(it) => return format!("Application {:.100}", resource(&it.scope)),

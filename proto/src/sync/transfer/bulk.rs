@@ -10,6 +10,7 @@ const TOLERATED_DELAY: Duration = Duration::from_millis(150);
 /// After this the link may be another.
 const IDLE: Duration = Duration::from_secs(1);
 
+/// The limit on unacknowledged chunks that holds for bulk streams.
 pub struct BulkWindow {
     size: usize,
     last_sent: Option<Instant>,
@@ -22,17 +23,20 @@ impl Default for BulkWindow {
 }
 
 impl BulkWindow {
+    /// Whether a bulk chunk may leave while `in_flight` chunks are on their way.
     pub fn has_room(&self, in_flight: usize) -> bool {
         in_flight < self.size
     }
 
+    /// Notes that a bulk chunk has left. After a pause the window starts small again.
     pub fn note_sent(&mut self, now: Instant) {
         if self.last_sent.replace(now).is_some_and(|last| now.saturating_duration_since(last) > IDLE) {
             self.size = self.size.min(FIRST);
         }
     }
 
-    /// A chunk that had `ahead` others before it has taken `round_trip`, where one alone takes `best`.
+    /// Adjusts the window to an acknowledgement. A chunk that had `ahead` others before it has taken `round_trip`,
+    /// where one alone takes `best`.
     pub fn note_ack(&mut self, ahead: usize, round_trip: Duration, best: Duration) {
         let (delay, tolerated) = (round_trip.saturating_sub(best), TOLERATED_DELAY.max(best / 2));
         // How many would have been in time, at this chunk's pace.

@@ -58,7 +58,7 @@ impl Candidate {
     }
 }
 
-/// The same frames in the same order, in fewer messages if that can be done.
+/// Gives the same frames in the same order, in fewer messages if that can be done.
 pub fn bundle(messages: Vec<Bytes>) -> Vec<Bytes> {
     if messages.len() < FEWEST {
         return messages;
@@ -82,7 +82,7 @@ fn pack(run: &[Candidate], bundled: &mut Vec<Bytes>) {
     }
 }
 
-/// `decode` is how a frame from this peer is read.
+/// Gives the frames in a bundle. `decode` is how a frame from this peer is read.
 pub(super) fn unbundle(
     packed: &[u8],
     decode: impl Fn(Bytes) -> Result<Frame, Malformed>,

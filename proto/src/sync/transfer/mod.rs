@@ -33,6 +33,7 @@ pub fn is_worth_resuming(body: &Body) -> bool {
         && body.encoded_len() > CHUNK
 }
 
+/// Gives a frame's bytes, compressed if that is worth it.
 pub fn encode(frame: &Frame) -> Bytes {
     let plain = frame.encode_to_vec();
     // Changes are compressed already, once for all edges.

@@ -47,6 +47,7 @@ pub struct Outbox<R> {
     remnants: Vec<Remnant>,
 }
 
+/// The error that too much waits for a peer that does not read.
 #[derive(Debug, thiserror::Error)]
 #[error("the peer does not read what it is sent")]
 pub struct Overflow;
@@ -70,18 +71,19 @@ impl<R> Default for Outbox<R> {
 }
 
 impl<R> Outbox<R> {
+    /// Queues a frame. A small one is sent whole, and a large one in chunks.
     pub fn push(&mut self, encoded: Bytes, receipt: R) -> Result<(), Overflow> {
         self.enqueue(encoded.len() <= SMALL, encoded, receipt)
     }
 
-    /// For one of a run of frames that could fill the link. Now and then a small one goes as a chunk, so that the
+    /// Queues one of a run of frames that could fill the link. Now and then a small one goes as a chunk, so that the
     /// window holds the run back too.
     pub fn push_paced(&mut self, encoded: Bytes, receipt: R) -> Result<(), Overflow> {
         self.unpaced += encoded.len();
         self.enqueue(encoded.len() <= SMALL && self.unpaced <= CHUNK, encoded, receipt)
     }
 
-    /// As [`Outbox::push_paced`], for a frame that gives way to all others.
+    /// Queues a frame that gives way to all others. It is paced as by [`Outbox::push_paced`].
     pub fn push_bulk(&mut self, encoded: Bytes, receipt: R) -> Result<(), Overflow> {
         let before = self.large.len();
         self.push_paced(encoded, receipt)?;
@@ -91,12 +93,13 @@ impl<R> Outbox<R> {
         Ok(())
     }
 
+    /// Notes the starts of frames that the peer has from earlier connections.
     pub fn expect_remnants(&mut self, remnants: &[Remnant]) {
         self.remnants = remnants.iter().take(MAX_REMNANTS).copied().collect();
         self.remnants.sort_by_key(|remnant| std::cmp::Reverse(remnant.length));
     }
 
-    /// For a frame that was encoded with stream 0. What the peer has of it already is left out.
+    /// Queues a frame that was encoded with stream 0. What the peer has of it already is left out.
     pub fn push_resumable(&mut self, stream: u64, mut encoded: Bytes, receipt: R) -> Result<(), Overflow> {
         let is_start = |it: &Remnant| encoded.get(..it.length as usize).is_some_and(|start| hash(start) == it.hash);
         let remnant = self.remnants.iter().position(is_start).map(|index| self.remnants.remove(index));
@@ -129,7 +132,7 @@ impl<R> Outbox<R> {
         Ok(())
     }
 
-    /// For a frame that comes again and again with little changed. It travels as a delta against the last one.
+    /// Queues a frame that comes again and again with little changed. It travels as a delta against the last one.
     pub fn push_repeated(&mut self, frame: &Frame, receipt: R) -> Result<(), Overflow> {
         if frame.encoded_len() <= MAX_REPEATED {
             let plain = frame.encode_to_vec();
@@ -143,11 +146,12 @@ impl<R> Outbox<R> {
         self.push(encode(frame), receipt)
     }
 
+    /// Whether no frame and no acknowledgement waits to be sent.
     pub fn is_empty(&self) -> bool {
         self.owed_acks == 0 && self.small.is_empty() && self.large.is_empty()
     }
 
-    /// The next WebSocket message.
+    /// Takes the next WebSocket message that may leave, with the receipt of the frame that it completes.
     pub fn pop(&mut self, now: Instant) -> Option<(Bytes, Option<R>)> {
         let message = |stream, body| Bytes::from(Frame::new(stream, body).encode_to_vec());
         if self.owed_acks > 0 {
@@ -178,10 +182,12 @@ impl<R> Outbox<R> {
         Some((chunk, None))
     }
 
+    /// Notes that a chunk has arrived and must be acknowledged.
     pub fn owe_ack(&mut self) {
         self.owed_acks = self.owed_acks.saturating_add(1);
     }
 
+    /// Notes that the peer has acknowledged the oldest `chunks`, and adjusts the windows.
     pub fn acked(&mut self, chunks: u32, now: Instant) {
         for flight in self.in_flight.drain(..self.in_flight.len().min(chunks as usize)) {
             self.window.note_ack(&flight, now);

@@ -64,7 +64,7 @@ impl Outline {
 pub struct Remnants(Vec<(u64, Vec<u8>)>);
 
 impl Remnants {
-    /// For Hello.
+    /// Gives the length and hash of each, for Hello.
     pub fn describe(&self) -> Vec<Remnant> {
         self.0.iter().map(|(hash, bytes)| Remnant { length: bytes.len() as u32, hash: *hash }).collect()
     }
@@ -85,11 +85,12 @@ pub struct Reassembler {
 }
 
 impl Reassembler {
+    /// Makes a reassembler for a new connection to `peer`.
     pub fn new(peer: Peer) -> Self {
         Self { peer, remnants: Remnants::default(), partial: HashMap::new(), last_repeated: Bytes::new() }
     }
 
-    /// What the next connection can go on from.
+    /// Gives the unfinished frames that the next connection can go on from.
     pub fn into_remnants(self) -> Remnants {
         let unfinished = self.partial.into_values().map(|bytes| (hash(&bytes), bytes));
         let mut room = self.peer.limit();
@@ -97,6 +98,7 @@ impl Reassembler {
         Remnants(unfinished.chain(self.remnants.0).filter(fits).take(MAX_REMNANTS).collect())
     }
 
+    /// Takes in one WebSocket message, and says what it amounts to.
     pub fn receive(&mut self, message: Bytes) -> Result<Received, Malformed> {
         let frame = self.decode(message)?;
         let Some(Body::Chunk(Chunk { transfer, data, last, resumes })) = frame.body else {
@@ -125,7 +127,7 @@ impl Reassembler {
         Ok(Received::Chunk(None))
     }
 
-    /// The frames in a [`Body::Bundled`].
+    /// Gives the frames in a [`Body::Bundled`].
     pub fn unbundle(&self, packed: &[u8]) -> Result<Vec<Frame>, Malformed> {
         if self.peer == Peer::Stranger {
             return Err(malformed!("a bundle has come before the Welcome"));

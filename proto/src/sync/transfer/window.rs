@@ -19,6 +19,7 @@ pub struct Flight {
     pub is_bulk: bool,
 }
 
+/// The limit on unacknowledged chunks, which follows the round trip.
 pub struct Window {
     size: usize,
     /// What the link takes when nothing of ours queues in it.
@@ -33,6 +34,7 @@ impl Default for Window {
 }
 
 impl Window {
+    /// Whether a chunk may leave while `in_flight` are on their way. After a pause the window starts small again.
     pub fn has_room(&mut self, in_flight: usize, now: Instant) -> bool {
         if in_flight == 0 && self.last_ack.take_if(|last| now.saturating_duration_since(*last) > IDLE).is_some() {
             self.size = *SIZES.start();
@@ -40,10 +42,12 @@ impl Window {
         in_flight < self.size
     }
 
+    /// Gives the link's round trip when nothing of ours queues in it.
     pub fn best_round_trip(&self) -> Duration {
         self.best_round_trip
     }
 
+    /// Adjusts the window to the acknowledgement of a chunk.
     pub fn note_ack(&mut self, &Flight { sent, ahead, is_bulk }: &Flight, now: Instant) {
         let round_trip = now.saturating_duration_since(sent);
         self.best_round_trip = if ahead == 0 { round_trip } else { self.best_round_trip.min(round_trip) };
