@@ -1,7 +1,7 @@
 //! The one runner of the edge's controllers, modelled on kube-runtime's.
 //!
-//! A controller compares what is with what should be, and acts on the difference. The runner calls it once at the start,
-//! and then when a [`Trigger`] fires or when its last [`Action`] says so. Calls never overlap.
+//! A controller compares what is with what should be, and acts on the difference. The runner calls it once at the
+//! start, and then when a [`Trigger`] fires or when its last [`Action`] says so. Calls never overlap.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,6 +17,7 @@ use tokio::time::sleep;
 
 use crate::link::Link;
 
+/// The first pause of a controller's backoff.
 pub const FIRST_RETRY: Duration = Duration::from_secs(1);
 
 /// Fires when something has changed that a controller goes by.

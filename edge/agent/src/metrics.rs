@@ -22,6 +22,7 @@ pub enum Source {
     Refused,
 }
 
+/// The edge's counters and gauges, with their registry.
 pub struct Metrics {
     pub traffic: Traffic,
     pub connections: Counter,
@@ -37,6 +38,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
+    /// Registers the metrics. `store` is the path of the store's file.
     pub fn new(store: PathBuf) -> Self {
         let mut registry = Registry::with_prefix("holdfast_edge");
         Self {
@@ -57,6 +59,7 @@ impl Metrics {
         }
     }
 
+    /// Counts an answered get, list or watch.
     pub fn count_read(&self, source: Source, code: http::StatusCode) {
         let source = match source {
             Source::Replica => "replica",
@@ -68,10 +71,12 @@ impl Metrics {
         self.reads.get_or_create(&[("source", source.into()), ("code", code.as_str().into())]).inc();
     }
 
+    /// Measures the size of the store's files.
     pub fn store_bytes(&self) -> u64 {
         holdfast_replica::store::size(&self.store)
     }
 
+    /// Measures the store, and writes all metrics as text for a scrape.
     pub fn render(&self) -> String {
         self.store_bytes.set(self.store_bytes() as i64);
         render(&self.registry)

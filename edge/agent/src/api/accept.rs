@@ -9,7 +9,7 @@ pub enum Include {
     Object,
 }
 
-/// The versions are those of `meta.k8s.io`.
+/// The form in which objects are written. The versions are those of `meta.k8s.io`.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Shape {
     #[default]
@@ -48,6 +48,7 @@ fn offers(accept: &str) -> Vec<Offer<'_>> {
     offers.into_iter().map(|(_, _, offer)| offer).collect()
 }
 
+/// Picks the shape that the client likes best, if it accepts any of ours.
 pub fn negotiate(accept: &str, include: Include) -> Option<Shape> {
     offers(accept).iter().find_map(|offer| {
         if ["as", "g", "v"].iter().all(|name| offer.get(name).is_none()) {
@@ -65,12 +66,14 @@ pub fn negotiate(accept: &str, include: Include) -> Option<Shape> {
     })
 }
 
+/// The form in which a discovery document is written.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum DiscoveryShape {
     Legacy,
     Aggregated,
 }
 
+/// Picks the form of a discovery document that the client likes best, if it accepts any of ours.
 pub fn negotiate_discovery(accept: &str, has_aggregated: bool) -> Option<DiscoveryShape> {
     offers(accept).iter().find_map(|offer| match ["as", "g", "v"].map(|name| offer.get(name)) {
         [None, None, None] => Some(DiscoveryShape::Legacy),

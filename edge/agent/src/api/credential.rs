@@ -10,7 +10,8 @@ use super::websocket;
 
 const MAX_TOKEN: usize = 16 << 10;
 
-/// They are never ignored: a request with some that the edge cannot use is refused.
+/// Gives a request's credential: its token, or else that of its door. A token is never ignored: a request with one that
+/// the edge cannot use is refused.
 pub fn of(head: &Parts, door: Door) -> Result<Credential, Status> {
     let Some(value) = head.headers.get(AUTHORIZATION) else {
         if let Some(token) = websocket::token(head) {

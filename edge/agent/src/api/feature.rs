@@ -38,7 +38,8 @@ pub trait Feature: Send + Sync {
         None
     }
 
-    /// Erases all that it has from the cluster, for an edge that is revoked. The replica and the permits are gone by then.
+    /// Erases all that it has from the cluster, for an edge that is revoked. The replica and the permits are gone by
+    /// then.
     fn erase(&self) -> BoxFuture<'_, ()> {
         future::ready(()).boxed()
     }

@@ -29,6 +29,7 @@ fn header(head: &Parts, name: &str) -> String {
     head.headers.get_all(name).iter().filter_map(|value| value.to_str().ok()).collect::<Vec<_>>().join(",")
 }
 
+/// Makes the request for the link, with the headers that are forwarded.
 pub fn request(head: &Parts, credential: Credential, body: Bytes) -> wire::Request {
     let target = head.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
     let mut request = wire::Request {
@@ -42,7 +43,7 @@ pub fn request(head: &Parts, credential: Credential, body: Bytes) -> wire::Reque
     request
 }
 
-/// The headers with which a request asks for another protocol, if it does.
+/// Gives the headers with which a request asks for another protocol, if it does.
 pub fn upgrade(head: &Parts) -> Option<Upgrade> {
     let mut upgrade = Upgrade::default();
     upgrade.headers().into_iter().for_each(|(name, value)| *value = header(head, name));
@@ -51,7 +52,7 @@ pub fn upgrade(head: &Parts) -> Option<Upgrade> {
     (!["", "h2c"].contains(&&*upgrade.protocol)).then_some(upgrade)
 }
 
-/// One permit for each byte of request bodies in memory.
+/// The room for request bodies in memory, with one permit for each byte.
 pub struct Bodies(Semaphore);
 
 impl Default for Bodies {
@@ -61,6 +62,7 @@ impl Default for Bodies {
 }
 
 impl Bodies {
+    /// Reads a whole body, within the limits of size and time. The permits hold its room until they are dropped.
     pub async fn read(&self, body: Incoming) -> Result<(Bytes, Vec<SemaphorePermit<'_>>), Status> {
         let read = tokio::time::timeout(BODY_TIMEOUT, self.collect(body)).await;
         read.map_err(|_| Status::too_many("the request's body could not be read in time"))?
@@ -84,6 +86,7 @@ impl Bodies {
     }
 }
 
+/// Makes the response for the edge's own reply, or for a forwarded one.
 pub fn respond(answer: Answer<Reply>) -> Response {
     match answer {
         Answer::Own(reply) => respond::reply(reply),
@@ -100,6 +103,7 @@ pub fn respond_to(head: &Parts, mut reply: Forwarded) -> Response {
     response
 }
 
+/// Passes on a forwarded reply as its body arrives.
 pub fn stream(mut reply: Forwarded) -> Response {
     let (code, headers) = (reply.code, std::mem::take(&mut reply.headers));
     let mut response = respond::stream(async_stream::try_stream! {

@@ -8,7 +8,8 @@ use http::header::{HOST, ORIGIN};
 use http::request::Parts;
 use http::uri::Authority;
 
-/// The plain listener needs no credentials, so a web page must not be able to reach it through a browser.
+/// Refuses a request to the plain listener that may come from a web page. The plain listener needs no credentials, so a
+/// web page must not be able to reach it through a browser.
 pub fn check_plain(head: &Parts, is_websocket: bool) -> Result<(), Status> {
     let hosts = head.headers.get_all(HOST).iter().map(|host| host.as_bytes());
     if !hosts.chain(head.uri.authority().map(|it| it.as_str().as_bytes())).all(is_loopback) {
@@ -30,6 +31,7 @@ fn is_own(head: &Parts, origin: &HeaderValue) -> bool {
         .is_some_and(|(authority, host)| authority.eq_ignore_ascii_case(host.as_bytes()))
 }
 
+/// Refuses a request that asks to impersonate someone.
 pub fn check(head: &Parts) -> Result<(), Status> {
     if head.headers.keys().any(|name| name.as_str().starts_with("impersonate-")) {
         // The apiserver's words, so that a hub that runs behind an edge by mistake does not blame its callers.

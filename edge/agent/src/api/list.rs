@@ -21,6 +21,7 @@ pub trait Overlay: Send + Sync {
     fn replaces(&self, stored: Record<'_>) -> bool;
 }
 
+/// A list that is being written.
 pub struct List {
     cursor: Cursor,
     scan: Scan,
@@ -29,7 +30,7 @@ pub struct List {
 }
 
 impl List {
-    /// The objects of `overlay` come first, whatever the limit.
+    /// Begins a list, or a further page of one. The objects of `overlay` come first, whatever the limit.
     pub fn new(
         cursor: Cursor,
         mut renderer: Renderer,
@@ -62,7 +63,8 @@ impl List {
         Ok(std::mem::take(&mut renderer.out))
     }
 
-    /// The first piece is read at once, so that trouble in a short list is a clean error.
+    /// Makes the response, which is streamed if the list has several pieces. The first piece is read at once, so that
+    /// trouble in a short list is a clean error.
     pub fn respond(mut self, replica: Replica, mut pieces: Pieces) -> store::Result<Response> {
         let first = self.next()?;
         if self.scan.done {

@@ -29,6 +29,7 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_HEAD: usize = 64 << 10;
 
+/// Accepts and serves a listener's connections. It never returns.
 pub async fn serve(metaserver: &Arc<Metaserver>, listener: &TcpListener, tls: Option<&TlsAcceptor>) {
     let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {

@@ -16,6 +16,7 @@ use super::accept::{self, Include, Shape};
 use crate::serve::source::ObjectsPath;
 use crate::serve::watch::WatchOptions;
 
+/// A get, list or watch whose options have been checked.
 pub struct ReadRequest {
     pub verb: Verb,
     pub scope: Scope,
@@ -54,6 +55,7 @@ fn key_prefix(scope: &Scope) -> String {
     scope.namespace.as_deref().map(|namespace| object::key(namespace, "")).unwrap_or_default()
 }
 
+/// Makes the token for the page that begins at the key `start`.
 pub fn continue_token(scope: &Scope, version: Version, start: &[u8], left: Option<u64>) -> String {
     let start = String::from_utf8_lossy(start.get(key_prefix(scope).len()..).unwrap_or_default()).into();
     let token = Continue { v: CONTINUE_VERSION.into(), rv: version as i64, start, left };
@@ -64,6 +66,7 @@ pub fn continue_token(scope: &Scope, version: Version, start: &[u8], left: Optio
 pub struct Query(Vec<(String, String)>);
 
 impl Query {
+    /// Parses a query string as Go does.
     pub fn new(query: &str) -> Self {
         // Go drops these pairs.
         let is_escape =
@@ -72,14 +75,17 @@ impl Query {
         Self(pairs.flat_map(|pair| form_urlencoded::parse(pair.as_bytes()).into_owned()).collect())
     }
 
+    /// Gives the first value of a parameter.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.iter().find(|(key, _)| key == name).map(|(_, value)| &**value)
     }
 
+    /// Gives the first value of a parameter, or an empty text if it is absent.
     pub fn text(&self, name: &str) -> &str {
         self.get(name).unwrap_or_default()
     }
 
+    /// Reads a parameter as a boolean. Any value but `0` and `false` is true.
     pub fn flag(&self, name: &str) -> Option<bool> {
         self.get(name).map(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
     }
@@ -102,6 +108,7 @@ impl Query {
     }
 }
 
+/// Tells whether a read is a get, a list or a watch.
 pub fn verb(path: &ObjectsPath, query: &Query) -> Verb {
     match &path.name {
         Some(_) if !path.watch => Verb::Get,
@@ -110,7 +117,7 @@ pub fn verb(path: &ObjectsPath, query: &Query) -> Verb {
     }
 }
 
-/// `minor` is that of the cluster's release.
+/// Parses and checks the options of a read. `minor` is that of the cluster's release.
 pub fn parse(path: &ObjectsPath, query: &Query, accept: &str, minor: u32) -> Result<ReadRequest, Status> {
     let verb = verb(path, query);
     let include = match query.text("includeObject") {
@@ -153,10 +160,12 @@ pub fn parse(path: &ObjectsPath, query: &Query, accept: &str, minor: u32) -> Res
     }
 }
 
+/// Makes a 406.
 pub fn not_acceptable(message: &str) -> Status {
     Status::new(406, "NotAcceptable", message)
 }
 
+/// Gives the scope that a path and its selectors name. A get ignores selectors.
 pub fn scope(
     ObjectsPath { resource, namespace, name, .. }: &ObjectsPath,
     query: &Query,

@@ -6,6 +6,7 @@ use percent_encoding::percent_decode_str;
 use crate::serve::documents::Document;
 use crate::serve::source::ObjectsPath;
 
+/// What a path leads to.
 #[derive(Debug, PartialEq)]
 pub enum Route {
     Health,

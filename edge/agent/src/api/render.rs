@@ -23,6 +23,7 @@ pub struct PageEnd {
     pub remaining: Option<u64>,
 }
 
+/// A writer of records in one shape, which collects its bytes in `out`.
 #[derive(Default)]
 pub struct Renderer {
     pub out: Vec<u8>,
@@ -38,6 +39,7 @@ pub struct Renderer {
 }
 
 impl Renderer {
+    /// Makes a renderer for the records of one resource.
     pub fn new(shape: Shape, kinds: Arc<Kinds>, rewriter: Option<Arc<dyn Rewriter>>) -> Self {
         let age_column = matches!(shape, Shape::Table(..)).then(|| kinds.age_column()).flatten();
         let type_meta = type_meta(&kinds.kind, &kinds.api_version);
@@ -52,7 +54,7 @@ impl Renderer {
         self.write(type_meta(kind, &format!("meta.k8s.io/{version}")));
     }
 
-    /// The answer to a get, or the object of an event.
+    /// Writes the answer to a get, or the object of an event.
     pub fn object(&mut self, record: Record<'_>) -> Result<(), Malformed> {
         let rewritten = self.rewrite(record);
         let record = rewritten.as_ref().map_or(record, |(row, json)| Record { row, json });
@@ -113,7 +115,8 @@ impl Renderer {
         Ok(())
     }
 
-    /// Without `version`, the list's metadata follows its items, since only they show where a page ends.
+    /// Writes the start of a list. Without `version`, the list's metadata follows its items, since only they show where
+    /// a page ends.
     pub fn begin_list(&mut self, version: Option<Version>) {
         match self.shape {
             Shape::Objects => self.write(type_meta(&self.kinds.list_kind, &self.kinds.api_version)),
@@ -132,6 +135,7 @@ impl Renderer {
         }
     }
 
+    /// Writes one item of a list.
     pub fn item(&mut self, record: Record<'_>) -> Result<(), Malformed> {
         let rewritten = self.rewrite(record);
         let record = rewritten.as_ref().map_or(record, |(row, json)| Record { row, json });
@@ -149,6 +153,7 @@ impl Renderer {
         Ok(())
     }
 
+    /// Writes the end of a list, and its metadata if the start had none.
     pub fn end_list(&mut self, version: Version, page_end: Option<PageEnd>) {
         self.write(match self.shape {
             _ if self.items > 0 => "]",
@@ -228,6 +233,7 @@ impl Sink for Renderer {
     }
 }
 
+/// Wraps the JSON of a `Status` in a watch event.
 pub fn error_event(status: &[u8]) -> Vec<u8> {
     [br#"{"type":"ERROR","object":"#, status, b"}\n"].concat()
 }

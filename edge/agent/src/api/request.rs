@@ -41,7 +41,7 @@ impl RequestInfo {
         Self { route, is_dry_run: query.get("dryRun").is_some(), query, is_read: is_get }
     }
 
-    /// The object or the collection that the request is for, whatever its method.
+    /// Gives the object or the collection that the request is for, whatever its method.
     pub fn objects(&self) -> Option<&ObjectsPath> {
         match &self.route {
             Route::Objects(path) => Some(path),
@@ -49,7 +49,7 @@ impl RequestInfo {
         }
     }
 
-    /// The same, if it is a get, a list or a watch that the replica may answer.
+    /// Gives what the request is for, if it is a get, a list or a watch that the replica may answer.
     pub fn read(&self) -> Option<&ObjectsPath> {
         self.objects().filter(|_| self.is_read)
     }
@@ -62,7 +62,7 @@ impl RequestInfo {
         })
     }
 
-    /// The subresource that the request is for, if it is one of this core resource.
+    /// Gives the subresource that the request is for, if it is one of this core resource.
     pub fn subresource_of(&self, plural: &str) -> Option<Subresource<'_>> {
         let Route::Subresource(path, subresource) = &self.route else { return None };
         let is_of_resource = path.resource.is_core(plural) && path.resource.version == "v1";

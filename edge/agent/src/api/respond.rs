@@ -18,8 +18,10 @@ use hyper::body::{Body, Frame, SizeHint};
 
 use crate::serve::unread;
 
+/// An HTTP response whose body is whole or streamed.
 pub type Response = http::Response<UnsyncBoxBody<Bytes, io::Error>>;
 
+/// Converts a reply's code. One that is invalid or below 200 becomes a 502.
 pub fn status_code(code: u32) -> StatusCode {
     let code = u16::try_from(code).ok().filter(|code| *code >= 200).and_then(|code| StatusCode::from_u16(code).ok());
     code.unwrap_or(StatusCode::BAD_GATEWAY)
@@ -31,12 +33,14 @@ fn with_headers(mut response: Response, content_type: HeaderValue) -> Response {
     response
 }
 
+/// Makes a response without headers or body.
 pub fn empty(status: StatusCode) -> Response {
     let mut response = Response::default();
     *response.status_mut() = status;
     response
 }
 
+/// Makes the response for a reply that is in memory as a whole.
 pub fn reply(Reply { code, content_type, body, retry_after, warnings }: Reply) -> Response {
     let mut response = Response::new(Full::new(body).map_err(|never| match never {}).boxed_unsync());
     *response.status_mut() = status_code(code);
@@ -47,24 +51,28 @@ pub fn reply(Reply { code, content_type, body, retry_after, warnings }: Reply) -
     with_headers(response, content_type.try_into().unwrap_or(HeaderValue::from_static("application/octet-stream")))
 }
 
+/// Makes a 200 with a JSON body.
 pub fn json(body: Vec<u8>) -> Response {
     reply(Reply::json(200, body))
 }
 
-/// An error in the stream breaks the connection, so that no client takes a part for the whole.
+/// Makes a 200 whose body is streamed. An error in the stream breaks the connection, so that no client takes a part for
+/// the whole.
 pub fn stream(pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Response {
     Response::new(StreamBody::new(pieces.map_ok(Frame::data)).boxed_unsync())
 }
 
+/// Makes a 200 whose body is streamed JSON.
 pub fn json_stream(pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Response {
     with_headers(stream(pieces), HeaderValue::from_static("application/json"))
 }
 
+/// Makes the 500 for an object that cannot be rendered.
 pub fn unwritable(why: Malformed) -> Status {
     Status::new(500, "InternalError", why.0)
 }
 
-/// `warnings` are the values of headers.
+/// Adds a `Warning` header for each of these values.
 pub fn add_warnings(response: &mut Response, warnings: &[String]) {
     for value in warnings.iter().filter_map(|warning| HeaderValue::try_from(warning).ok()) {
         response.headers_mut().append(WARNING, value);

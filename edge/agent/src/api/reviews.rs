@@ -78,7 +78,8 @@ pub fn is_review(ApiRequest { info, wire, .. }: &ApiRequest<'_>) -> bool {
     wire.method == "POST" && wire.body.len() <= MAX_QUESTION && is_of_reviews
 }
 
-/// A review changes nothing, so it falls back as soon as a read does.
+/// Answers a review from the apiserver, or offline from the caller's rights at the edge. A review changes nothing, so
+/// it falls back as soon as a read does.
 pub async fn answer(
     server: &Arc<Server>,
     features: &[Arc<dyn Feature>],

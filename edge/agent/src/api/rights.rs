@@ -11,8 +11,11 @@ use holdfast_replica::{Catalog, Replica};
 use super::feature::Feature;
 use crate::authz::Attributes;
 
+/// The API group of reviews.
 pub const AUTHORIZATION: &str = "authorization.k8s.io";
+/// The resource that asks whether its caller may do one thing.
 pub const ACCESS_REVIEWS: &str = "selfsubjectaccessreviews";
+/// The resource that asks for all that its caller may do in a namespace.
 pub const RULES_REVIEWS: &str = "selfsubjectrulesreviews";
 
 /// A review has no selectors, so a grant with any but a name is no right.
@@ -40,7 +43,8 @@ pub fn rights_of(catalog: &Catalog, features: &[Arc<dyn Feature>], caller: &Call
     rights
 }
 
-/// A scope with selectors answers a get of an object that it holds.
+/// Whether `asked` is a get that the replica would answer for the caller. A scope with selectors answers a get of an
+/// object that it holds.
 pub async fn may_get(replica: &Replica, caller: &Caller, asked: &Attributes) -> bool {
     if asked.verb != Verb::Get.name() || asked.name.is_empty() || !asked.subresource.is_empty() {
         return false;

@@ -36,7 +36,7 @@ pub struct Metaserver {
 }
 
 impl Metaserver {
-    /// `features` get each request in their order.
+    /// Puts the metaserver together. `features` get each request in their order.
     pub fn new(
         server: Server,
         features: Vec<Arc<dyn Feature>>,
@@ -47,6 +47,7 @@ impl Metaserver {
         Self { server: server.into(), features, permits, metrics, pins, bodies: Bodies::default() }
     }
 
+    /// Answers one request, and counts it if it is a read.
     pub(super) async fn handle(self: Arc<Self>, request: Request<Incoming>, door: Door) -> Response {
         let (head, body) = request.into_parts();
         let info = RequestInfo::parse(&head.method, head.uri.path(), head.uri.query().unwrap_or_default());

@@ -27,17 +27,19 @@ use super::respond::{self, Response};
 /// A client has nothing to say but pings.
 const MAX_MESSAGE: usize = 1024;
 
+/// Whether the request asks for an upgrade to a WebSocket.
 pub fn is_asked_for(head: &Parts) -> bool {
     head.headers.get(UPGRADE).is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"))
 }
 
+/// Gives the bearer token among the WebSocket's subprotocols, if there is one. A malformed one is a 401.
 pub fn token(head: &Parts) -> Option<Result<String, Status>> {
     let encoded = websocket_protocols(&head.headers).find_map(|protocol| protocol.strip_prefix(BEARER_PROTOCOL))?;
     let token = BASE64_URL_SAFE_NO_PAD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok());
     Some(token.ok_or_else(Status::unauthorized))
 }
 
-/// `watch` is what a plain request would have got.
+/// Accepts the upgrade, and sends the watch's events in the background. `watch` is what a plain request would have got.
 pub fn accept(head: &Parts, watch: Response) -> Result<Response, Status> {
     let (Some(key), Some(upgrade)) = (head.headers.get(SEC_WEBSOCKET_KEY), head.extensions.get::<OnUpgrade>()) else {
         return Err(Status::bad_request("a WebSocket needs HTTP/1.1 and a Sec-WebSocket-Key"));

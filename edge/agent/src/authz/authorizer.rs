@@ -31,11 +31,13 @@ pub struct Questions {
 }
 
 impl Questions {
+    /// Asks about the verbs in each of the namespaces, in their order.
     pub fn in_namespaces(resource: Resource, verbs: &[&'static str], namespaces: &[&str]) -> Self {
         let places = namespaces.iter().map(|&it| (it.into(), String::new())).collect();
         Self { resource, verbs: verbs.into(), places }
     }
 
+    /// Asks about the verbs in an object's namespace, and then for that object alone.
     pub fn of_object(resource: Resource, verbs: &[&'static str], namespace: &str, name: &str) -> Self {
         Self { resource, verbs: verbs.into(), places: ["", name].map(|name| (namespace.into(), name.into())).into() }
     }
@@ -62,6 +64,7 @@ pub enum Allowed {
     ByReview,
 }
 
+/// The keeper of permits, which decides by them or asks the apiserver. A clone is a handle to the same one.
 #[derive(Clone)]
 pub struct Authorizer {
     pub upstream: Upstream,
@@ -85,18 +88,19 @@ impl Authorizer {
         })
     }
 
-    /// What a caller's permits allow on a resource, in any group.
+    /// Gives what a caller's permits allow on a resource, in any group.
     pub fn rights_of(&self, caller: &Caller, plural: &str) -> Vec<Attributes> {
         let permits = self.permits.read();
         permits.of(caller).map(|permit| &permit.attributes).filter(|it| it.resource == plural).cloned().collect()
     }
 
+    /// Whether one of the caller's permits covers the request.
     pub fn allows(&self, caller: &Caller, attributes: &Attributes) -> bool {
         self.permits.read().of(caller).any(|permit| permit.attributes.covers(attributes))
     }
 
-    /// A permit spares the link. On a first yes it learns of the other `verbs` too: a program that has only ever
-    /// stood by must be able to take over offline.
+    /// Decides a request by a permit, or else by a review. On a first yes it learns of the other `verbs` too: a program
+    /// that has only ever stood by must be able to take over offline.
     pub async fn authorize(
         &self,
         asker: &Asker,
@@ -129,7 +133,7 @@ impl Authorizer {
         Ok(Allowed::ByReview)
     }
 
-    /// For a watch that a review has allowed. `None` if the ledger has a permit for it by now.
+    /// Makes a permit for a watch that a review has allowed. `None` if the ledger has a permit for it by now.
     pub fn permit_for_watch(&self, caller: &Caller, attributes: &Attributes) -> Option<Arc<WatchPermit>> {
         if self.allows(caller, attributes) {
             return None;
@@ -173,7 +177,8 @@ impl Authorizer {
         })
     }
 
-    /// The apiserver has refused what the permits allow. That may have been for another reason than RBAC.
+    /// Reviews the permits for a request that the apiserver has refused, and withdraws those that are denied. The
+    /// refusal may have had another reason than RBAC.
     pub async fn doubt(&self, asker: &Asker, attributes: &Attributes) {
         let covers = |permit: &&Permit| permit.attributes.covers(attributes);
         let doubted: Vec<_> = self.permits.read().of(&asker.caller).filter(covers).cloned().collect();
@@ -190,7 +195,8 @@ impl Authorizer {
         review::review_of(&self.upstream, credential, &permit.attributes, is_held).await
     }
 
-    /// Resolves once the verdicts are on disk, or have failed to get there.
+    /// Keeps each yes as a permit, and withdraws the permit of each no. It resolves once the verdicts are on disk, or
+    /// have failed to get there.
     pub async fn note(&self, verdicts: Vec<(Permit, bool)>) {
         let _ = self.permits.change(Unwritten::Holds, |permits| Ok((permits.note(verdicts), ()))).await;
         // The file may allow what has been withdrawn, and removing it takes no room.

@@ -17,7 +17,8 @@ const MAX_PAIRS: usize = 1024;
 pub struct Prefetched(BTreeMap<(Caller, String), Instant>);
 
 impl Prefetched {
-    /// True if the apiserver is to be asked now.
+    /// Notes a caller as met in a namespace, if it is new there and there is room. True if the apiserver is to be asked
+    /// now.
     pub fn start(&mut self, caller: &Caller, namespace: &str, now: Instant) -> bool {
         let key = (caller.clone(), namespace.to_owned());
         if namespace.len() > 63 || self.0.get(&key).is_some_and(|&until| now < until) {
@@ -28,11 +29,12 @@ impl Prefetched {
         has_room && self.0.insert(key, now + LASTS).is_none()
     }
 
-    /// The apiserver could not say.
+    /// Allows another try after a minute, for when the apiserver could not say.
     pub fn put_off(&mut self, caller: &Caller, namespace: &str, now: Instant) {
         self.0.entry((caller.clone(), namespace.into())).and_modify(|until| *until = now + RETRY);
     }
 
+    /// Forgets the callers that are not to be kept.
     pub fn retain(&mut self, is_kept: impl Fn(&Caller) -> bool) {
         self.0.retain(|(caller, _), _| is_kept(caller));
     }

@@ -44,7 +44,7 @@ impl PermitRefresher {
         refresher
     }
 
-    /// A caller has made a request. If it is new to that namespace, its rights are asked for in the background.
+    /// Asks for a caller's rights in the background, if its request is its first in that namespace.
     pub fn prefetch(&self, asker: Asker, namespace: Option<&str>) {
         if self.authorizer.upstream.link.why_unusable().is_some() {
             return;

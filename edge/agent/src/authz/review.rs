@@ -34,6 +34,7 @@ pub struct Attributes {
 }
 
 impl Attributes {
+    /// Describes a verb on a resource, without a subresource.
     pub fn new(verb: &str, resource: &Resource, namespace: &str, name: &str) -> Self {
         let Resource { group, version, plural } = resource.clone();
         let (namespace, verb, name) = (namespace.into(), verb.into(), name.into());
@@ -49,7 +50,8 @@ impl Attributes {
     }
 }
 
-/// An error is no verdict. A 401 is one on the token alone, which is retired: its account may have others.
+/// Asks the apiserver whether the credential's owner may do this. An error is no verdict. A 401 is one on the token
+/// alone, which is retired: its account may have others.
 pub async fn review(upstream: &Upstream, credential: &Credential, attributes: &Attributes) -> Result<bool, Failure> {
     let request = Request {
         credential: Some(credential.clone()),
@@ -74,7 +76,7 @@ pub async fn review(upstream: &Upstream, credential: &Credential, attributes: &A
     }
 }
 
-/// Of a permit. If that `is_held`, a no will withdraw it, and is made sure of.
+/// Reviews a permit. If that `is_held`, a no will withdraw it, and is made sure of.
 pub async fn review_of(
     upstream: &Upstream,
     credential: &Credential,
@@ -89,7 +91,7 @@ pub async fn review_of(
     review(upstream, credential, attributes).await
 }
 
-/// Of a permit whose caller has no request open. It ends with the last of the caller's tokens.
+/// Reviews a permit whose caller has no request open. The permit ends with the last of the caller's tokens.
 pub async fn recheck(upstream: &Upstream, caller: &Caller, attributes: &Attributes) -> Result<bool, Failure> {
     let mut refused = None;
     loop {
@@ -101,7 +103,7 @@ pub async fn recheck(upstream: &Upstream, caller: &Caller, attributes: &Attribut
     }
 }
 
-/// An apiserver that is starting denies everything.
+/// Fails unless the apiserver is ready. One that is starting denies everything.
 pub async fn check_ready(upstream: &Upstream) -> Result<(), Failure> {
     let ready = Request { method: "GET".into(), target: "/readyz".into(), ..Request::default() };
     match upstream.fetch(ready, MAX_REVIEW).await?.code {

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 const FORMAT: i64 = 1;
 const PAGE_SIZE: usize = 1024;
 
-/// Without a value, its key is removed.
+/// A change to one key of a ledger. Without a value, its key is removed.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Entry {
     pub key: String,
@@ -21,15 +21,18 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Makes an entry that gives a key its value.
     pub fn set(key: impl Into<String>, value: impl Into<Bytes>) -> Self {
         Self { key: key.into(), value: Some(value.into()) }
     }
 
+    /// Makes an entry that removes a key.
     pub fn remove(key: impl Into<String>) -> Self {
         Self { key: key.into(), value: None }
     }
 }
 
+/// A ledger's file, which is made at the first write.
 pub struct Ledger {
     path: PathBuf,
     /// How many bytes the file takes from the start, so that it can be written on a disk that fills later.
@@ -50,11 +53,13 @@ fn checksum(key: &str, value: &[u8]) -> i64 {
 }
 
 impl Ledger {
+    /// Names a ledger, without touching its file.
     pub fn new(path: PathBuf, room: usize) -> Self {
         Self { path, room, connection: None, recovered: None }
     }
 
-    /// With its entries, by key. It makes no file. One that is damaged is replaced, with what can still be read of it.
+    /// Opens a ledger, and gives its entries in the order of their keys. It makes no file. One that is damaged is
+    /// replaced, with what can still be read of it.
     pub fn open(path: &Path, room: usize) -> Result<(Self, Vec<Entry>)> {
         let mut ledger = Self::new(path.into(), room);
         let mut salvage = Self::new(salvage_path(path), 0);
@@ -148,13 +153,13 @@ impl Ledger {
         Ok(())
     }
 
-    /// Makes the file if there is none. After an error, none of the entries is written.
+    /// Writes the entries and syncs them, making the file if there is none. After an error, none of them is written.
     pub fn write(&mut self, entries: &[Entry]) -> Result<()> {
         self.restore()?;
         self.commit(entries, "FULL")
     }
 
-    /// As [`Ledger::write`], but a power cut before the next of those may undo it.
+    /// Writes the entries without a sync. A power cut before the next `write` may undo that.
     pub fn write_unsynced(&mut self, entries: &[Entry]) -> Result<()> {
         self.restore()?;
         self.commit(entries, "NORMAL")
@@ -180,10 +185,12 @@ impl Ledger {
         Ok(transaction.commit()?)
     }
 
+    /// Whether the file is open, with no replacement left to finish.
     pub fn exists(&self) -> bool {
         self.connection.is_some() && self.recovered.is_none()
     }
 
+    /// Removes the file, and all that was salvaged from a damaged one.
     pub fn erase(&mut self) -> Result<()> {
         self.connection = None;
         remove(&self.path)?;

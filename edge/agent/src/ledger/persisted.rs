@@ -73,6 +73,7 @@ impl Disk {
     }
 }
 
+/// State in memory, with the ledger that keeps it.
 pub struct Persisted<S> {
     /// Readers wait neither for the disk, nor for a change to be decided.
     state: RwLock<S>,
@@ -83,6 +84,7 @@ pub struct Persisted<S> {
 }
 
 impl<S: LedgerState> Persisted<S> {
+    /// Opens the state's ledger, and builds the state from its entries.
     pub fn open(data: &DataDir) -> anyhow::Result<Arc<Self>> {
         let path = data.path(S::FILE);
         let (ledger, entries) =
@@ -94,15 +96,18 @@ impl<S: LedgerState> Persisted<S> {
         Ok(Arc::new(Self { state: state.into(), disk, turn: Semaphore::new(1).into(), changes: Default::default() }))
     }
 
+    /// Locks the state for reading.
     pub fn read(&self) -> RwLockReadGuard<'_, S> {
         self.state.read()
     }
 
+    /// Gives a receiver that is told of each change.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
     }
 
-    /// `decide` sees every earlier change. Once it has run, the change is made even if nobody waits for it any more.
+    /// Writes the entries that `decide` gives, and then enters them in the state. `decide` sees every earlier change.
+    /// Once it has run, the change is made even if nobody waits for it any more.
     pub async fn change<T: Send + 'static>(
         self: &Arc<Self>,
         unwritten: Unwritten,
@@ -126,8 +131,8 @@ impl<S: LedgerState> Persisted<S> {
         self.in_turn(change).await
     }
 
-    /// Moves what an earlier release has kept in the file `name` into the ledger. On a full disk it counts all the same,
-    /// and the file stays until the ledger can be written.
+    /// Moves what an earlier release has kept in the file `name` into the ledger. On a full disk it counts all the
+    /// same, and the file stays until the ledger can be written.
     pub async fn import(
         self: &Arc<Self>,
         data: &DataDir,
@@ -147,13 +152,13 @@ impl<S: LedgerState> Persisted<S> {
         }
     }
 
-    /// Makes the file before it is needed, which may be when the disk is full.
+    /// Makes the file now, since the disk may be full when it is needed.
     pub async fn prepare(self: &Arc<Self>) {
         let _ =
             self.in_turn(|_, disk| if disk.ledger.exists() { Ok(()) } else { disk.write(&[], true, S::FILE) }).await;
     }
 
-    /// If the file has entries whose removal could not be written, it goes. `all` gives what is to be in the next.
+    /// Removes the file if it has entries whose removal could not be written. `all` gives what is to be in the next.
     pub async fn discard_outdated_file(self: &Arc<Self>, all: fn(&S) -> Vec<Entry>) {
         let discard = move |persisted: &Self, disk: &mut Disk| {
             if disk.unwritten.values().any(Option::is_none) && disk.ledger.erase().is_ok() {
@@ -165,6 +170,7 @@ impl<S: LedgerState> Persisted<S> {
         let _ = self.in_turn(discard).await;
     }
 
+    /// Empties the state, and removes its files.
     pub async fn erase(self: &Arc<Self>) {
         let erase = |persisted: &Self, disk: &mut Disk| {
             (*persisted.state.write(), disk.unwritten) = Default::default();

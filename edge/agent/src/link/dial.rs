@@ -18,6 +18,7 @@ use tokio_tungstenite::WebSocketStream;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The TLS connection that carries the WebSocket.
 pub type Stream = tokio_rustls::client::TlsStream<TcpStream>;
 
 /// Where the hub is.
@@ -31,7 +32,7 @@ pub struct Address {
 }
 
 impl Address {
-    /// What to add to any message that says why the hub was not reached.
+    /// Gives what to add to any message that says why the hub was not reached. It is empty if the address has a port.
     pub fn port_advice(&self) -> String {
         let host = self.uri.host().unwrap_or_default();
         match self.has_port {
@@ -68,6 +69,7 @@ impl fmt::Display for Address {
     }
 }
 
+/// The error for a server that lacks the CA that the edge trusts.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "the server at {0} does not have the CA that this edge trusts; is it the right hub, and does the load balancer pass TLS through?"
@@ -95,7 +97,7 @@ async fn connect(address: &Address) -> anyhow::Result<TcpStream> {
     })
 }
 
-/// Gives the socket and the hub's CA, which has been checked.
+/// Opens a WebSocket to the hub. It also gives the hub's CA, which has been checked.
 pub async fn dial(
     address: &Address,
     tls: ClientConfig,

@@ -56,7 +56,8 @@ fn refused(refusal: Refusal) -> End {
     }
 }
 
-/// The first pause is under 1 s. For the two minutes in which a hub restarts none is over 10 s, and later none over 20 s.
+/// Gives the pauses between tries to connect, without end. The first pause is under 1 s. For the two minutes in which a
+/// hub restarts none is over 10 s, and later none over 20 s.
 pub fn reconnect_pauses() -> impl Iterator<Item = Duration> {
     // The jitter adds up to as much again.
     let up_to = |longest| ExponentialBuilder::new().with_max_delay(Duration::from_secs(longest)).with_jitter();
@@ -70,6 +71,7 @@ pub type Tunnels = Box<dyn Fn(connection::Stream) + Send + Sync>;
 /// Erases all that the edge has from the cluster.
 pub type Eraser = Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>;
 
+/// The task that keeps the link connected.
 pub struct Dialer {
     pub tunnels: Option<Tunnels>,
     cloud: Address,
@@ -83,12 +85,13 @@ pub struct Dialer {
 }
 
 impl Dialer {
+    /// Makes a dialer that takes no tunnels.
     pub fn new(cloud: Address, membership: Membership, link: Link, replica: Replica, eraser: Eraser) -> Self {
         let remnants = Remnants::default();
         Self { tunnels: None, cloud, membership, link, replica, eraser, remnants, was_duplicate: false }
     }
 
-    /// Ends only if a join is refused.
+    /// Connects, and connects again whenever the link is lost. It ends only if a join is refused.
     pub async fn run(mut self) -> anyhow::Error {
         let (mut backoff, mut logged) = (reconnect_pauses(), VecDeque::new());
         loop {

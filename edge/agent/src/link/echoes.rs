@@ -19,11 +19,12 @@ struct Write {
     until: Instant,
 }
 
-/// The newest come first.
+/// The bodies of the latest large writes, the newest first.
 #[derive(Default)]
 pub struct Echoes(VecDeque<Write>);
 
 impl Echoes {
+    /// Keeps the body of the write on `stream`, and drops the oldest ones that are over the limits.
     pub fn keep(&mut self, stream: u64, body: Bytes, now: Instant) {
         self.0.push_front(Write { stream, body, until: now + KEPT });
         while self.0.len() > MAX_WRITES || self.0.iter().map(|write| write.body.len()).sum::<usize>() > MAX_BYTES {
@@ -31,11 +32,13 @@ impl Echoes {
         }
     }
 
+    /// Drops the bodies whose time is up.
     pub fn forget_old(&mut self, now: Instant) {
         self.0.retain(|write| now < write.until);
     }
 
-    /// A change whose body is gone does not fit what is stored, and its subscription syncs again.
+    /// Gives each echo in a frame the body that it is a delta against. A change whose body is gone does not fit what is
+    /// stored, and its subscription syncs again.
     pub fn complete(&self, frame: &mut Frame) {
         let Some(Body::Changes(changes)) = &mut frame.body else { return };
         for change in &mut changes.changes {

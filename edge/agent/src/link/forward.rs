@@ -26,7 +26,8 @@ pub struct Forwarded {
 }
 
 impl Link {
-    /// An error with the code 503 means that the request has had no effect.
+    /// Sends a request to the apiserver, and waits for the head of its reply. An error with the code 503 means that the
+    /// request has had no effect.
     pub async fn forward(&self, request: Request) -> Result<Forwarded, Failure> {
         let sender = self.connection().map_err(Failure::unavailable)?;
         let body = request.is_echoed().then(|| request.body.clone());
@@ -59,11 +60,12 @@ impl Link {
 }
 
 impl Forwarded {
+    /// Gives the first value of a header, if that is text.
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.iter().find(|header| header.name == name).and_then(|header| str::from_utf8(&header.value).ok())
     }
 
-    /// The next piece of the body. An error means that the body was cut short.
+    /// Reads the next piece of the body. An error means that the body was cut short.
     pub async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
         match self.echo_base.take() {
             Some(base) => Box::pin(self.read_echo(&base)).await.map(Some),
@@ -91,12 +93,12 @@ impl Forwarded {
         Ok(Some(data.bytes))
     }
 
-    /// What follows a 101.
+    /// Turns the reply into a pipe, for what follows a 101.
     pub fn into_pipe(self) -> Pipe {
         Pipe::new(self.stream.into())
     }
 
-    /// The whole reply, for one that the edge itself must read.
+    /// Reads the whole reply, for one that the edge itself must read. A body over `limit` bytes is an error.
     pub async fn collect(&mut self, link: &Link, limit: usize) -> Result<Reply, Failure> {
         let mut body = Vec::new();
         let read = async {

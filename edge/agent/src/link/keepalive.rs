@@ -1,6 +1,7 @@
 //! When to ping, and when to give a connection up.
 //!
-//! Pings are most of what an idle edge costs on a metered line. So they are rare, and an answered request stands in for one.
+//! Pings are most of what an idle edge costs on a metered line. So they are rare, and an answered request stands in for
+//! one.
 
 use std::time::Duration;
 
@@ -9,9 +10,10 @@ use tokio::time::Instant;
 /// With [`PONG_TIMEOUT`] it stays under a minute. So it does under the idle timeout of usual load balancers.
 const PING_INTERVAL: Duration = Duration::from_secs(45);
 const PONG_TIMEOUT: Duration = Duration::from_secs(12);
-/// Between the pings of those who wait.
+/// The shortest time between the pings of those who wait.
 pub const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
+/// What the keepalive asks for at a given moment.
 #[derive(Debug, PartialEq)]
 pub enum Due {
     Nothing,
@@ -19,6 +21,7 @@ pub enum Due {
     GiveUp,
 }
 
+/// A connection's signs of life, and its unanswered pings.
 pub struct Keepalive {
     /// When anything last arrived.
     pub heard: Instant,
@@ -34,24 +37,27 @@ pub struct Keepalive {
 }
 
 impl Keepalive {
+    /// Starts with a connection that is known to work at `now`.
     pub fn new(now: Instant) -> Self {
         Self { heard: now, is_silent: false, proven: now, pinged: now, unanswered: None, awaits_proof: None }
     }
 
+    /// Notes that something has arrived.
     pub fn hear(&mut self, now: Instant) {
         (self.heard, self.is_silent, self.unanswered) = (now, false, None);
     }
 
+    /// Notes a pong, which proves that both directions work.
     pub fn note_pong(&mut self, now: Instant) {
         (self.proven, self.awaits_proof) = (now, None);
     }
 
-    /// The cloud has replied to a request that left at `sent`.
+    /// Notes that the cloud has replied to a request that left at `sent`.
     pub fn note_reply(&mut self, sent: Instant) {
         self.proven = self.proven.max(sent);
     }
 
-    /// Someone waits. True if a ping is to be sent for them.
+    /// Notes that someone waits. True if a ping is to be sent for them.
     pub fn probe(&mut self, now: Instant) -> bool {
         let is_due = now >= self.pinged + PROBE_INTERVAL;
         if is_due {
@@ -61,6 +67,7 @@ impl Keepalive {
         is_due
     }
 
+    /// Says what is to be done now. A ping that it asks for counts as sent.
     pub fn due(&mut self, now: Instant) -> Due {
         if [self.unanswered, self.awaits_proof].into_iter().flatten().any(|since| now >= since + PONG_TIMEOUT) {
             return Due::GiveUp;

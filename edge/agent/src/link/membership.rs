@@ -21,18 +21,20 @@ const CA: &str = "ca.crt";
 const JOINED: &str = "joined.json";
 const MAX_TOKEN_FILE: u64 = 4096;
 
+/// Where the join token comes from.
 pub enum TokenSource {
     Text(String),
     File(PathBuf),
 }
 
 impl TokenSource {
-    /// The credential `token`, if the unit has one.
+    /// Finds the systemd credential `token`, if the unit has one.
     pub fn from_systemd() -> Option<Self> {
         let path = PathBuf::from(std::env::var_os("CREDENTIALS_DIRECTORY")?).join("token");
         path.exists().then_some(Self::File(path))
     }
 
+    /// Reads and parses the token.
     pub fn read(&self) -> anyhow::Result<JoinToken> {
         match self {
             Self::Text(text) => text.parse().context("bad --token"),
@@ -64,7 +66,7 @@ pub struct Enrolment {
 }
 
 impl Enrolment {
-    /// It changes nothing. What is damaged counts as absent.
+    /// Reads what the directory holds. It changes nothing. What is damaged counts as absent.
     pub fn read(directory: &Path) -> Self {
         let read = |name| std::fs::read_to_string(directory.join(name)).ok();
         Self {
@@ -86,6 +88,7 @@ pub enum Standing {
     Revoked,
 }
 
+/// The edge's name, key and standing, as its data directory keeps them.
 pub struct Membership {
     data: DataDir,
     pub node_name: String,
@@ -96,6 +99,7 @@ pub struct Membership {
 }
 
 impl Membership {
+    /// Loads the membership, and makes a key if the edge has none and is still to join.
     pub fn load(data: DataDir, node_name: String, token: Option<TokenSource>) -> anyhow::Result<Self> {
         let damaged = |name| {
             format!("{} is damaged: delete the data directory and join with a new token", data.path(name).display())
@@ -135,11 +139,13 @@ impl Membership {
         data.path(JOINED).exists() && matches!(data.path(CA).try_exists(), Ok(false))
     }
 
+    /// Whether the edge is a member now.
     pub fn has_joined(&self) -> bool {
         matches!(self.standing, Standing::Member { .. })
     }
 
-    /// A revoked edge looks for a new token each time, so that replacing the token file is enough.
+    /// Gives the edge's standing for the next connection. A revoked edge looks for a new token each time, so that
+    /// replacing the token file is enough.
     pub fn standing(&mut self) -> Standing {
         if matches!(self.standing, Standing::Revoked)
             && let Some(token) = self.token.as_ref().and_then(|source| source.read().ok())
@@ -150,6 +156,7 @@ impl Membership {
         self.standing.clone()
     }
 
+    /// Records on disk that the hub has accepted the token, with the hub's CA.
     pub async fn join(&mut self, token: &JoinToken, ca: &CertificateDer<'_>) -> anyhow::Result<()> {
         let joined = Joined { node_name: self.node_name.clone(), token_sha256: sha256_hex(&token.secret) };
         let (data, json) = (self.data.clone(), serde_json::to_vec(&joined)?);
@@ -159,6 +166,7 @@ impl Membership {
         Ok(())
     }
 
+    /// Ends the membership, and removes the hub's CA from the disk.
     pub async fn revoke(&mut self) -> anyhow::Result<()> {
         self.standing = Standing::Revoked;
         let data = self.data.clone();

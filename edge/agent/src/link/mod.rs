@@ -29,7 +29,7 @@ use self::keepalive::{Keepalive, PROBE_INTERVAL};
 pub use self::membership::{Enrolment, Membership, TokenSource};
 pub use self::preflight::{PreflightClient, Refused};
 
-/// With nothing received for this long while a read waits, the link counts as down.
+/// How long a read waits with nothing received, before the link counts as down.
 pub const SILENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
@@ -78,11 +78,12 @@ struct Shared {
     connections: Counter,
 }
 
+/// A handle to the link, which outlasts each connection.
 #[derive(Clone)]
 pub struct Link(Arc<Shared>);
 
 impl Link {
-    /// `numbers` are shared with all else that opens streams on it.
+    /// Makes a link that is down. `numbers` are shared with all else that opens streams on it.
     pub fn new(numbers: Numbers, traffic: Traffic, connections: Counter) -> Self {
         let state =
             watch::Sender::new(State { phase: Phase::Down("it is being connected".into()), since: unix_time() });
@@ -107,8 +108,8 @@ impl Link {
         self.connection().map(|connection| connection.post(0, body)).is_ok()
     }
 
-    /// Has the hub check a caller's permits, now and at each recheck. It resolves only when the hub ends the stream, which
-    /// it does with a [`Failure::Answer`] once one of them is denied.
+    /// Has the hub check a caller's permits, now and at each recheck. It resolves only when the hub ends the stream,
+    /// which it does with a [`Failure::Answer`] once one of them is denied.
     pub async fn check_permits(&self, permits: Permits) -> Result<(), Failure> {
         let (sender, request) = (self.connection().map_err(Failure::unavailable)?, Body::Permits(permits));
         let stream = Stream::open(&sender, &self.0.numbers, &request)?;
@@ -116,6 +117,7 @@ impl Link {
         Err(stream.broken().await.into())
     }
 
+    /// Says why the link cannot be used, if it is down or silent.
     pub fn why_unusable(&self) -> Option<String> {
         self.connection().err()
     }
@@ -126,25 +128,27 @@ impl Link {
         (matches!(state.phase, Phase::Up(_)), state.since)
     }
 
-    /// Those of each connection, and `None` in between.
+    /// Gives a receiver of each connection's terms, with `None` in between.
     pub fn terms(&self) -> watch::Receiver<Option<Terms>> {
         self.0.terms.subscribe()
     }
 
-    /// Those of the present connection. `None` while there is none.
+    /// Gives the terms of the present connection. `None` while there is none.
     pub fn current_terms(&self) -> Option<Terms> {
         *self.0.terms.borrow()
     }
 
-    /// How many connections there have been. It tells one from the next.
+    /// Gives how many connections there have been. It tells one from the next.
     pub fn connection_count(&self) -> u64 {
         self.0.connections.get()
     }
 
+    /// Gives the time since anything last arrived.
     pub fn silent_for(&self) -> Duration {
         self.0.keepalive.lock().heard.elapsed()
     }
 
+    /// Waits until there is a connection.
     pub async fn established(&self) {
         let _ = self.0.state.subscribe().wait_for(|state| matches!(state.phase, Phase::Up(_))).await;
     }

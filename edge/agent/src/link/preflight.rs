@@ -16,11 +16,12 @@ use super::reconnect_pauses;
 const TIMEOUT: Duration = Duration::from_secs(30);
 const RETRIES: usize = 6;
 
-/// The hub was reached, and takes neither the token nor the key.
+/// The error for a hub that was reached, and takes neither the token nor the key.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Refused(String);
 
+/// A client for what is asked of the hub before an edge first runs.
 pub struct PreflightClient<'a> {
     pub cloud: &'a Address,
     pub node_name: &'a str,
@@ -29,11 +30,12 @@ pub struct PreflightClient<'a> {
 }
 
 impl PreflightClient<'_> {
+    /// Asks what would come of a join, without using the token up.
     pub async fn ask(&self) -> anyhow::Result<PreflightResult> {
         Ok(self.insist(false).await?.0)
     }
 
-    /// Uses the token. Gives the hub's CA.
+    /// Has the hub bind the key, which uses the token. It gives the hub's CA.
     pub async fn bind(&self) -> anyhow::Result<CertificateDer<'static>> {
         Ok(self.insist(true).await?.1)
     }

@@ -56,6 +56,7 @@ pub struct Pinned {
 }
 
 impl Pinned {
+    /// Takes on a pin, and holds its scope if the catalog knows its resource.
     pub fn new(pin: Pin, catalog: &Catalog) -> Self {
         let pinned = Self { pin, refusal: Mutex::default(), hold: Mutex::default() };
         // What is stored must not make room for other reads before the pin has had its turn.
@@ -76,7 +77,7 @@ impl Pinned {
         asked
     }
 
-    /// Reads the store.
+    /// Says whether the pin can be served offline, and what is wrong with it. It reads the store.
     pub fn status(&self, replica: &Replica) -> status::Pin {
         let catalog = replica.catalog();
         let (held, reason) = match self.stored(&catalog, replica) {
@@ -119,6 +120,7 @@ pub struct PinController {
 }
 
 impl PinController {
+    /// Makes the controller of one pin.
     pub fn new(pinned: Arc<Pinned>, replica: Replica, link: Link) -> Self {
         Self { pinned, replica, link, logged: None, backoff: Backoff::new(FIRST_RETRY, Self::LONGEST_RETRY) }
     }

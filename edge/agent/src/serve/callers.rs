@@ -14,18 +14,21 @@ use serde::Deserialize;
 /// While the link is up, a token is verified again after this long.
 const TRUSTED_FOR: Duration = Duration::from_secs(600);
 
+/// The record of which tokens have been verified lately.
 #[derive(Default)]
 pub struct Callers {
     /// When each token was last verified. After a restart none has been.
     verified: Mutex<HashMap<TokenHash, Instant>>,
 }
 
+/// What the edge can tell of a credential without the apiserver.
 pub enum Recognized<'a> {
     Caller(Caller),
     /// Send [`review_of`] this token, and give the reply to [`conclude`].
     Unverified(&'a str),
 }
 
+/// What follows from the review of a token.
 pub struct Conclusion {
     /// It must be on disk before the request goes on.
     pub to_store: Option<Command>,
@@ -45,7 +48,7 @@ struct UserInfo {
     extra: HashMap<String, Vec<String>>,
 }
 
-/// Asks the apiserver whose token it is.
+/// Makes the request that asks the apiserver whose token it is.
 pub fn review_of(token: &str) -> Request {
     Request {
         credential: Some(Credential::bearer(token)),
@@ -65,6 +68,7 @@ fn read_review(token: &str, reply: Reply) -> Result<Token, Failure> {
 }
 
 impl Callers {
+    /// Gives a credential's caller, unless it is a token that must be verified first.
     pub fn recognize<'a>(&self, credential: &'a Credential, catalog: &Catalog, now: Instant) -> Recognized<'a> {
         let token = match &credential.who {
             None => return Recognized::Caller(Caller::Edge),
@@ -79,6 +83,7 @@ impl Callers {
         }
     }
 
+    /// Notes that a token has been verified, and forgets those that the catalog no longer has.
     pub fn trust(&self, token: &str, catalog: &Catalog, now: Instant) {
         let mut verified = self.verified.lock();
         verified.retain(|hash, _| catalog.tokens.contains_key(hash));
@@ -86,6 +91,7 @@ impl Callers {
     }
 }
 
+/// Decides whose a token is from its review, or from the catalog if that has failed. A 401 retires the token.
 pub fn conclude(token: &str, review: Result<Reply, Failure>, catalog: &Catalog) -> Conclusion {
     let hash = auth::hash_of(token);
     let known = catalog.tokens.get(&hash).map(Token::caller);

@@ -11,7 +11,7 @@ use super::upstream::{Answer, Upstream};
 
 const MAX_OPENAPI: usize = 64 << 20;
 
-/// One of discovery's.
+/// A discovery document, as a path names it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Document {
     pub path: String,
@@ -19,6 +19,7 @@ pub struct Document {
     pub about: Option<(String, Option<String>)>,
 }
 
+/// The answer to a request for an OpenAPI document.
 pub struct OpenApi {
     pub reply: Reply,
     /// Of a redirect.
@@ -30,7 +31,8 @@ async fn stored(replica: &Replica, kind: EntryKind, name: &str) -> Option<Reply>
     replica.read(move || reader.entry(kind, name.as_bytes()).ok().flatten()).await
 }
 
-/// `name` is that of the document in the shape that the client asks for.
+/// Answers with a stored discovery document, or else forwards the request. `name` is that of the document in the shape
+/// that the client asks for.
 pub async fn discovery(
     upstream: &Upstream,
     Document { path, about }: Document,
@@ -53,6 +55,7 @@ pub async fn discovery(
     })
 }
 
+/// Fetches an OpenAPI document and keeps it. The kept one answers if it is unchanged, or the link is down.
 pub async fn openapi(Upstream { replica, link }: &Upstream, mut request: Request) -> Result<OpenApi, Reply> {
     let path = request.split_target().0.to_owned();
     let name = format!("{path} {}", request.accept);

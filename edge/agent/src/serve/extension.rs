@@ -8,6 +8,7 @@ use holdfast_proto::wire::Credential;
 
 use super::replay::Replays;
 
+/// A part of the agent that changes what some callers read and watch.
 pub trait Extension: Send + Sync {
     /// How a caller is to see the objects of a scope, if the extension has a hand in it.
     fn rewriter(&self, credential: &Credential, scope: &Scope) -> Option<Arc<dyn Rewriter>>;
@@ -16,6 +17,7 @@ pub trait Extension: Send + Sync {
     fn replays(&self, credential: &Credential, scope: &Scope) -> Option<Replays>;
 }
 
+/// A change to how objects are shown in one read.
 pub trait Rewriter: Send + Sync {
     /// The object as it is to be shown, if that differs.
     fn rewrite(&self, kind: &str, json: &[u8]) -> Option<Vec<u8>>;

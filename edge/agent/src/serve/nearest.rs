@@ -56,7 +56,8 @@ fn quote(word: &str) -> String {
     }
 }
 
-/// As a kubectl command. It is of the same resource, and tells the caller nothing of what others may read.
+/// Gives the nearest read that works offline, as a kubectl command. It is of the same resource, and tells the caller
+/// nothing of what others may read.
 pub fn nearest(catalog: &Catalog, caller: &Caller, verb: Verb, wanted: &Scope) -> Option<String> {
     let is_same_resource = |scope: &Scope| {
         scope.resource.group == wanted.resource.group && scope.resource.plural == wanted.resource.plural

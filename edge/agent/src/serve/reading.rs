@@ -12,6 +12,7 @@ use holdfast_replica::store::{self, Reader};
 use super::nearest::nearest;
 use super::source::no_such_path;
 
+/// What is to be done next for a read.
 pub enum Step {
     /// Give it to the engine, and answer with [`Input::Answered`].
     Ask(Ask),
@@ -30,6 +31,7 @@ pub enum Step {
     },
 }
 
+/// What has come of a read's last step.
 pub enum Input {
     Begin,
     Answered(Outcome),
@@ -37,6 +39,7 @@ pub enum Input {
     NotForwarded(Failure),
 }
 
+/// A read on its way to an answer.
 pub struct Reading {
     pub read: Read,
     /// Why the store could not answer. It is not tried again.
@@ -50,6 +53,7 @@ fn refuse(reply: Reply) -> Step {
 }
 
 impl Reading {
+    /// Begins a read, and holds its scope for as long as it lasts.
     pub fn new(read: Read, catalog: &Catalog) -> Self {
         let _hold = catalog.holds.add(read.caller.clone(), read.scope.clone());
         Self { read, store_error: None, _hold }
@@ -60,6 +64,7 @@ impl Reading {
         !matches!(input, Input::NotForwarded(why) if !why.is_unavailable())
     }
 
+    /// Takes in what has happened, and decides on the next step.
     pub fn step(&mut self, input: Input, catalog: &Catalog, reader: &Reader) -> Step {
         let decided = match input {
             Input::Begin => None,

@@ -3,6 +3,7 @@
 use holdfast_proto::api::scope::Scope;
 use tokio::sync::broadcast;
 
+/// The type of a replayed event.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum EventType {
     Added,
@@ -10,7 +11,8 @@ pub enum EventType {
     Deleted,
 }
 
-/// It carries no object. Each watch sends the one that its client has, so none is brought back or goes backwards.
+/// An order to send an event about an object again. It carries no object. Each watch sends the one that its client has,
+/// so none is brought back or goes backwards.
 #[derive(Debug, Clone)]
 pub struct Replay {
     pub event: EventType,
@@ -19,4 +21,5 @@ pub struct Replay {
     pub uid: String,
 }
 
+/// The receiver from which a watch gets its replays.
 pub type Replays = broadcast::Receiver<Replay>;

@@ -31,6 +31,7 @@ fn subscriptions(catalog: &Catalog, is_up: bool, silent_for: u64) -> Vec<Subscri
     subscriptions.collect()
 }
 
+/// Sets the gauges of the link and the replica, before a scrape.
 pub fn update_metrics(Upstream { replica, link }: &Upstream, metrics: &Metrics) {
     let (catalog, link_up) = (replica.catalog(), link.why_unusable().is_none());
     let mut served = subscriptions(&catalog, link_up, link.silent_for().as_secs());
@@ -43,6 +44,7 @@ pub fn update_metrics(Upstream { replica, link }: &Upstream, metrics: &Metrics) 
     metrics.store_writable.set(catalog.fault.is_none().into());
 }
 
+/// Probes the link, and gives the status without the parts that features fill in.
 pub async fn status(upstream: &Upstream, pins: Vec<Arc<Pinned>>, store_bytes: u64) -> Status {
     let Upstream { replica, link } = upstream;
     // Only a real request shows a link that has just gone silent, or an apiserver that is down.

@@ -61,6 +61,7 @@ struct Errand<F> {
     write: F,
 }
 
+/// The part of the metaserver that identifies callers, and carries out their reads and watches.
 pub struct Server {
     pub upstream: Upstream,
     pub unread: Unread,
@@ -70,6 +71,7 @@ pub struct Server {
 }
 
 impl Server {
+    /// Makes a server that has verified no token yet.
     pub fn new(upstream: Upstream, extension: Option<Arc<dyn Extension>>) -> Self {
         Self {
             upstream,
@@ -80,6 +82,7 @@ impl Server {
         }
     }
 
+    /// Finds out whom a credential belongs to. The apiserver is asked about a token that was not verified lately.
     pub async fn identify(&self, credential: &Credential) -> Result<Caller, Reply> {
         let (replica, now) = (&self.upstream.replica, std::time::Instant::now);
         let token = match self.callers.recognize(credential, &replica.catalog(), now()) {
@@ -97,7 +100,7 @@ impl Server {
         caller
     }
 
-    /// Whom the credential was last found to belong to. The apiserver is not asked.
+    /// Gives whom the credential was last found to belong to. The apiserver is not asked.
     pub fn known(&self, credential: &Credential) -> Option<Caller> {
         match self.callers.recognize(credential, &self.upstream.replica.catalog(), std::time::Instant::now()) {
             Recognized::Caller(caller) => Some(caller),
@@ -107,7 +110,7 @@ impl Server {
         }
     }
 
-    /// As [`Server::identify`], for what needs no link. A known token does not wait long to be verified again.
+    /// Identifies a caller for what needs no link. A known token does not wait long to be verified again.
     pub async fn identify_promptly(self: &Arc<Self>, credential: &Credential) -> Result<Caller, Reply> {
         let Some(known) = self.known(credential) else { return self.identify(credential).await };
         let (server, credential) = (self.clone(), credential.clone());
@@ -115,7 +118,8 @@ impl Server {
         tokio::time::timeout(KNOWN_TOKEN_WAIT, verified).await.ok().and_then(Result::ok).unwrap_or(Ok(known))
     }
 
-    /// `request` is the same read for the apiserver. `write` makes the answer, on a thread that may wait for the disk.
+    /// Takes a read to its answer, from the replica or from the apiserver. `request` is the same read for the
+    /// apiserver. `write` makes the answer, on a thread that may wait for the disk.
     pub async fn read<T, F>(self: &Arc<Self>, query: Query, request: Request, write: F) -> Result<Answer<T>, Reply>
     where
         T: Send + 'static,
@@ -220,12 +224,13 @@ impl Server {
         ))
     }
 
+    /// Takes a place among the watches that may be open. The error is a 429.
     pub fn place_for_watch(&self) -> Result<OwnedSemaphorePermit, Status> {
         let full = |_| Status::too_many(format!("this edge has {MAX_WATCHES} watches open, its limit"));
         self.watches.clone().try_acquire_owned().map_err(full)
     }
 
-    /// The bytes of a watch, from `cursor` on. The inner error is a refusal.
+    /// Opens a watch from `cursor` on, and gives its bytes. The inner error is a refusal.
     pub fn watch<S: Sink>(
         &self,
         read: &Read,

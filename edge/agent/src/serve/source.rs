@@ -18,6 +18,7 @@ pub struct ObjectsPath {
     pub watch: bool,
 }
 
+/// Who is to answer a read.
 #[derive(Debug, PartialEq)]
 pub enum Choice<T> {
     Replica(T),
@@ -28,7 +29,7 @@ pub enum Choice<T> {
     Refuse(Status),
 }
 
-/// `parsed` is the read, or what is wrong with its options.
+/// Decides who is to answer a read. `parsed` is the read, or what is wrong with its options.
 pub fn choose<T: AsRef<Scope>>(catalog: &Catalog, path: &ObjectsPath, parsed: Result<T, Status>) -> Choice<T> {
     let discovery = &catalog.discovery;
     // Only a pin makes the edge follow such a scope.
@@ -60,7 +61,7 @@ pub fn choose<T: AsRef<Scope>>(catalog: &Catalog, path: &ObjectsPath, parsed: Re
     }
 }
 
-/// The apiserver's 404 for a path in `group` that leads nowhere. Its built-in groups answer with a `Status`.
+/// Gives the apiserver's 404 for a path in `group` that leads nowhere. Its built-in groups answer with a `Status`.
 pub fn no_such_path(discovery: &Discovery, group: &str) -> Reply {
     let is_built_in =
         (!group.contains('.') || group.ends_with(".k8s.io")) && discovery.lists(group, None) == Some(true);

@@ -16,6 +16,7 @@ const PIECE: usize = 2 << 20;
 /// How many pieces may have room set aside, so that readers who only wait for the disk do not take all of it.
 const TURNS: usize = 2;
 
+/// The room that all unread answers share.
 #[derive(Clone)]
 pub struct Unread {
     /// One permit for each byte.
@@ -30,7 +31,7 @@ impl Default for Unread {
 }
 
 impl Unread {
-    /// The room for an answer of this size, if it needs any. The error is a 429.
+    /// Takes the room for an answer of this size, if it needs any. The error is a 429.
     pub fn take(&self, size: usize) -> Result<Option<OwnedSemaphorePermit>, Reply> {
         let take = || self.room.clone().try_acquire_many_owned(size.min(ROOM) as u32);
         (size > FREE).then(take).transpose().map_err(|_| {
@@ -39,7 +40,8 @@ impl Unread {
         })
     }
 
-    /// No other client may keep the kubelet from its answers, so those are not counted.
+    /// Makes the counter for one list or watch. No other client may keep the kubelet from its answers, so those are not
+    /// counted.
     pub fn pieces_for(&self, caller: &Caller) -> Pieces {
         Pieces { unread: (*caller != Caller::Kubelet).then(|| self.clone()), reserved: None }
     }
@@ -56,12 +58,13 @@ struct Reserved {
     _turn: OwnedSemaphorePermit,
 }
 
+/// Whether a piece is so large that it needs room.
 pub fn is_large(piece: &[u8]) -> bool {
     piece.len() > FREE
 }
 
 impl Pieces {
-    /// For a piece that is read before the answer has begun, so that it can still be refused.
+    /// Takes room for a piece that is read before the answer has begun, so that it can still be refused.
     pub fn admit(&self, piece: Vec<u8>) -> Result<Bytes, Reply> {
         let room = self.unread.as_ref().map(|unread| unread.take(piece.len())).transpose()?;
         Ok(holding(piece, room))
@@ -77,7 +80,7 @@ impl Pieces {
         }
     }
 
-    /// The piece keeps its room until it is dropped. What was not set aside for it is taken if it is there.
+    /// Counts a piece, which keeps its room until it is dropped. What was not set aside for it is taken if it is there.
     pub fn count(&mut self, piece: Vec<u8>) -> Bytes {
         let mut reserved = self.reserved.take().map(|reserved| reserved.room);
         let Some(unread) = self.unread.as_ref().filter(|_| is_large(&piece)) else { return piece.into() };
@@ -87,7 +90,7 @@ impl Pieces {
     }
 }
 
-/// The same bytes, which keep `guard` until the last copy of them is dropped.
+/// Gives the same bytes, which keep `guard` until the last copy of them is dropped.
 pub fn holding(bytes: impl Into<Bytes>, guard: impl Send + 'static) -> Bytes {
     struct Guarded<G> {
         bytes: Bytes,

@@ -10,6 +10,7 @@ use crate::link::{Forwarded, Link, SILENCE};
 
 const FETCH_TIMEOUT: Duration = Duration::from_millis(4500);
 
+/// An answer that the edge has made itself, or the apiserver's.
 pub enum Answer<T> {
     Own(T),
     Forwarded(Forwarded),
@@ -23,7 +24,7 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    /// A token that the apiserver refuses is no longer accepted offline either.
+    /// Forwards a request. A token that the apiserver refuses is no longer accepted offline either.
     pub async fn forward(&self, request: Request) -> Result<Forwarded, Failure> {
         let token = request.acts_as().token().map(auth::hash_of);
         let forwarded = self.link.forward(request).await;
@@ -35,13 +36,14 @@ impl Upstream {
         forwarded
     }
 
-    /// `offline` is the answer if the apiserver cannot be reached.
+    /// Forwards a request, and turns a failure into a reply. `offline` is the answer if the apiserver cannot be
+    /// reached.
     pub async fn forward_or(&self, request: Request, offline: Option<Reply>) -> Result<Forwarded, Reply> {
         let forwarded = self.forward(request).await;
         forwarded.map_err(|why| offline.filter(|_| why.is_unavailable()).unwrap_or_else(|| why.into_reply()))
     }
 
-    /// For a request that is safe to give up on, and whose reply the edge itself must read.
+    /// Forwards a request that is safe to give up on, and reads its whole reply. A 429 or a 5xx is a failure.
     pub async fn fetch(&self, request: Request, limit: usize) -> Result<Reply, Failure> {
         let fetch = async { self.forward(request).await?.collect(&self.link, limit).await };
         let late = |_| Err(Failure::unavailable("the cloud does not answer"));
@@ -56,7 +58,7 @@ impl Upstream {
     }
 }
 
-/// The value of a `Warning` header, which kubectl and client-go show to their user.
+/// Makes the value of a `Warning` header, which kubectl and client-go show to their user.
 pub fn warning(text: &str) -> String {
     let quoted = holdfast_common::process::one_line(text).replace('\\', "\\\\").replace('"', "\\\"");
     format!("299 - \"{quoted}\"")

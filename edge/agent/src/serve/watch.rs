@@ -18,6 +18,7 @@ use holdfast_replica::store::rows::State;
 
 use super::replay::{EventType, Replay};
 
+/// What a client has asked of its watch.
 #[derive(Clone, Copy, Default)]
 pub struct WatchOptions {
     pub initial_events: bool,
@@ -37,6 +38,7 @@ pub enum Event<'a> {
     InitialEnd(Version),
 }
 
+/// How a watch goes on after a step.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Progress {
     /// Take another step at once.
@@ -47,6 +49,7 @@ pub enum Progress {
     Over,
 }
 
+/// An open watch: its place in the log, and whose it is.
 pub struct Watch {
     pub cursor: Cursor,
     pub options: WatchOptions,
@@ -61,7 +64,7 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// `cursor` is what `read` was served.
+    /// Opens a watch, and holds its scope for as long as it lasts. `cursor` is what `read` was served.
     pub fn new(read: &Read, cursor: Cursor, options: WatchOptions, catalog: &Catalog) -> Result<Self> {
         Ok(Self {
             initial: options.initial_events.then(|| cursor.scan(None, None)).transpose()?,

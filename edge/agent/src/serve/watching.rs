@@ -14,6 +14,7 @@ use super::unread::{Pieces, is_large};
 use super::upstream::Upstream;
 use super::watch::{Event, Progress, Watch, WatchOptions};
 
+/// The time between the regular bookmarks of a watch that asks for them.
 pub const BOOKMARK_INTERVAL: Duration = Duration::from_secs(60);
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -25,7 +26,7 @@ pub trait Sink: Send + 'static {
     fn take(&mut self) -> Vec<u8>;
 }
 
-/// When a watch that begins now is to end.
+/// Gives the time at which a watch that begins now is to end.
 pub fn deadline(options: WatchOptions) -> Instant {
     Instant::now() + options.timeout.unwrap_or(LONGEST).min(LONGEST)
 }
@@ -39,7 +40,8 @@ async fn next_replay(replays: &mut Option<Replays>) -> Option<Replay> {
     }
 }
 
-/// `place` is the watch's among those that may be open.
+/// Gives the bytes of a watch as the catalog changes, until the watch ends. `place` is the watch's among those that may
+/// be open.
 pub fn follow(
     Upstream { replica, link }: Upstream,
     mut watch: Watch,

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REPLY: usize = 64 << 20;
 
+/// All that a running edge reports of itself.
 #[derive(Serialize, Deserialize)]
 pub struct Status {
     pub version: String,
@@ -35,6 +36,7 @@ pub struct Status {
     pub rejections: Vec<Rejection>,
 }
 
+/// The state of the link.
 #[derive(Serialize, Deserialize)]
 pub struct Link {
     pub up: bool,
@@ -43,12 +45,14 @@ pub struct Link {
     pub reason: Option<String>,
 }
 
+/// The size of the store, and why it cannot be written if that is so.
 #[derive(Serialize, Deserialize)]
 pub struct Store {
     pub bytes: u64,
     pub fault: Option<String>,
 }
 
+/// How current a subscription is.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SubscriptionState {
@@ -60,6 +64,7 @@ pub enum SubscriptionState {
     Syncing,
 }
 
+/// One subscription, with its state and size.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Subscription {
@@ -74,6 +79,7 @@ pub struct Subscription {
     pub reason: Option<String>,
 }
 
+/// The state of one pin.
 #[derive(Serialize, Deserialize)]
 pub struct Pin {
     /// As it was given.
@@ -85,6 +91,7 @@ pub struct Pin {
     pub reason: Option<String>,
 }
 
+/// The state of an edge that is a node, and of its pods.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Node {
@@ -103,6 +110,7 @@ pub struct Node {
     pub disk: Option<Disk>,
 }
 
+/// How full a file system is.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Disk {
@@ -112,6 +120,7 @@ pub struct Disk {
     pub is_low: bool,
 }
 
+/// Something that a reboot without the link would need, and not find.
 #[derive(Serialize, Deserialize)]
 pub struct Lack {
     /// As `NAMESPACE/NAME`. `None` for what all pods need.
@@ -125,6 +134,7 @@ impl fmt::Display for Lack {
     }
 }
 
+/// One of the node's pods, much as `kubectl get` shows it.
 #[derive(Serialize, Deserialize)]
 pub struct Pod {
     /// As `NAMESPACE/NAME`.
@@ -135,6 +145,7 @@ pub struct Pod {
     pub reason: String,
 }
 
+/// The state of one local lease.
 #[derive(Default, Serialize, Deserialize)]
 pub struct LocalLease {
     /// As `NAMESPACE/NAME`.
@@ -145,7 +156,7 @@ pub struct LocalLease {
     pub renewed: Option<String>,
 }
 
-/// Those that were written while the cluster could not be reached.
+/// The counts of Events that were written while the cluster could not be reached.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Events {
     pub waiting: u64,
@@ -156,6 +167,7 @@ pub struct Events {
     pub refused: u64,
 }
 
+/// An application that the hub has lately rejected.
 #[derive(Serialize, Deserialize)]
 pub struct Rejection {
     pub time: String,
@@ -164,12 +176,14 @@ pub struct Rejection {
     pub message: String,
 }
 
+/// Writes a Unix time as RFC 3339, in whole seconds.
 pub fn timestamp(unix_time: u64) -> String {
     let time = SystemTime::UNIX_EPOCH + Duration::from_secs(unix_time.min(u32::MAX.into()));
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
 impl Status {
+    /// Asks the edge that listens at `address` for its status.
     pub async fn fetch(address: SocketAddr) -> anyhow::Result<Self> {
         let fetch = async {
             let socket = tokio::net::TcpStream::connect(address).await?;
