@@ -21,13 +21,14 @@ use crate::data_dir::DataDir;
 
 /// The CA's key and its certificate. They share a file, so that a power cut cannot part them.
 const AUTHORITY: &str = "local-ca.key";
+/// The file in the data directory that has the CA's certificate.
 pub const CA: &str = "local-ca.crt";
 /// The kubelet's key and its certificate.
 const KUBELET: &str = "kubelet.pem";
 const HOSTS: [&str; 5] =
     ["localhost", "kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"];
 
-/// The TLS listener's. It is made anew once the cluster IPs of `default/kubernetes` are known.
+/// The TLS listener's certificate. It is made anew once the cluster IPs of `default/kubernetes` are known.
 pub struct ServerCertificate {
     ca: Arc<Authority>,
     pub address: SocketAddr,
@@ -42,6 +43,7 @@ impl ServerCertificate {
         Ok(Self { ca, address, cluster_domain: cluster_domain.into(), current })
     }
 
+    /// Makes the certificate anew, unless it has just these cluster IPs. After a failure the old one stays.
     pub fn cover(&self, cluster_ips: &[IpAddr]) {
         let mut current = self.current.lock();
         if current.0 != cluster_ips {
@@ -73,6 +75,7 @@ fn issue_for_server(ca: &Authority, addresses: &[IpAddr], cluster_domain: &str) 
     Ok(CertifiedKey::from_der(vec![certificate.into()], tls::private_key(&key), &tls::provider())?.into())
 }
 
+/// The edge's CA, and what the TLS listener needs.
 pub struct Certificates {
     pub ca: Arc<Authority>,
     /// Asks for a client certificate. The kubelet's is the only one that it accepts.
@@ -81,6 +84,7 @@ pub struct Certificates {
 }
 
 impl Certificates {
+    /// Makes or repairs the files of the CA and the kubelet, and issues the listener's certificate.
     pub fn ensure(data: &DataDir, address: SocketAddr, cluster_domain: &str) -> anyhow::Result<Self> {
         let ca = Arc::new(authority(data)?);
         if data.read(CA)?.as_deref() != Some(ca.certificate_pem.as_bytes()) {
@@ -113,6 +117,7 @@ pub struct Client {
 }
 
 impl Client {
+    /// Makes a client with a new user and a certificate for that.
     pub fn new(ca: &Authority) -> anyhow::Result<Self> {
         let user = format!("holdfast-edge:{:.32}", sha256_hex(tls::generate_key()?.public_key_raw()));
         let (key, certificate) = issue(ca, &user, &[], ExtendedKeyUsagePurpose::ClientAuth)?;
@@ -160,7 +165,8 @@ fn check_client(pem: &[u8], clients: &dyn ClientCertVerifier) -> anyhow::Result<
     Ok(())
 }
 
-/// For a client of the TLS listener on the same device, which root may be.
+/// Gives a TLS configuration with the kubelet's certificate. It is for a client of the TLS listener on the same device,
+/// which root may be.
 pub fn as_kubelet(data_dir: &Path) -> anyhow::Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(data_dir.join(CA))?)?;
@@ -170,7 +176,8 @@ pub fn as_kubelet(data_dir: &Path) -> anyhow::Result<ClientConfig> {
     Ok(config.with_root_certificates(roots).with_client_auth_cert(vec![certificate], key)?)
 }
 
-/// It names the files and does not hold them, so it stays right when they are repaired.
+/// Gives the text of the kubelet's kubeconfig. It names the files and does not hold them, so it stays right when they
+/// are repaired.
 pub fn kubeconfig(data_dir: &Path, address: SocketAddr) -> anyhow::Result<String> {
     let directory = std::path::absolute(data_dir)?;
     let (ca, kubelet) = (serde_json::to_string(&directory.join(CA))?, serde_json::to_string(&directory.join(KUBELET))?);

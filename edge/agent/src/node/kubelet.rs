@@ -1,8 +1,8 @@
 //! The way to this device's kubelet. It leads to one port on loopback, whoever asks, and only if the kubelet has that.
 //!
-//! Any process can take the port while the kubelet is down, and the kubelet's certificate is one that it has made itself.
-//! So a key that is new on the port is challenged: the edge makes a request as a user that has never been seen. The kubelet
-//! asks the edge what that user may do, and shows its client certificate for that. No other process can.
+//! Any process can take the port while the kubelet is down, and the kubelet's certificate is one that it has made
+//! itself. So a key that is new on the port is challenged: the edge makes a request as a user that has never been seen.
+//! The kubelet asks the edge what that user may do, and shows its client certificate for that. No other process can.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -48,6 +48,7 @@ struct Challenge {
     is_met: bool,
 }
 
+/// The client of this device's kubelet.
 pub struct Kubelet {
     address: SocketAddr,
     ca: Arc<Authority>,
@@ -60,6 +61,7 @@ pub struct Kubelet {
 }
 
 impl Kubelet {
+    /// Makes a client for a port on loopback. It does not connect yet.
     pub fn new(port: u16, ca: Arc<Authority>) -> anyhow::Result<Self> {
         Ok(Self {
             address: (Ipv4Addr::LOCALHOST, port).into(),
@@ -71,6 +73,7 @@ impl Kubelet {
         })
     }
 
+    /// Opens a TLS connection, and makes sure that the kubelet is at its other end.
     pub async fn connect(&self) -> Result<impl Socket + use<>, Failure> {
         let connect = async {
             let (socket, key) = self.dial(&self.client).await?;
@@ -119,7 +122,8 @@ impl Kubelet {
         Ok(())
     }
 
-    /// The kubelet asks the cluster what its client may do. If that is the edge, the real caller has been checked.
+    /// Answers the kubelet's review of the edge's own client. `None` for any other request. The kubelet asks the
+    /// cluster what its client may do. If that is the edge, the real caller has been checked.
     pub fn answer_review(&self, request: &ApiRequest<'_>) -> Option<Reply> {
         let is_review = request.info.is_collection("authorization.k8s.io", "subjectaccessreviews");
         if *request.wire.acts_as() != Credential::KUBELET || !is_review {

@@ -58,6 +58,7 @@ use crate::{controller, status};
 /// All pods of a node can fail at once.
 const MAX_REPLAYS: usize = 256;
 
+/// What is configured for a node.
 pub struct Settings {
     pub cluster_domain: String,
     pub has_local_view: bool,
@@ -66,6 +67,7 @@ pub struct Settings {
     pub kubelet_port: u16,
 }
 
+/// The feature that takes the kubelet's own requests, and the extension that changes what is read on a node.
 pub struct Node {
     context: Arc<NodeContext>,
     kubelet: Arc<Kubelet>,
@@ -97,8 +99,8 @@ pub struct Parts {
 }
 
 impl Node {
-    /// `address` is that of the TLS listener. It comes before the link is up, since the view must know of local status
-    /// when the cluster's news comes.
+    /// Starts a node's controllers, and gives its parts. `address` is that of the TLS listener. It comes before the
+    /// link is up, since the view must know of local status when the cluster's news comes.
     pub(crate) async fn build(
         name: &str,
         address: SocketAddr,

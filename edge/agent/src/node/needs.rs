@@ -10,7 +10,9 @@ use super::kinds::volume::{Reference, Source, Volume};
 
 const SECRETS: &str = "secrets";
 const CONFIGMAPS: &str = "configmaps";
+/// The resource of PersistentVolumeClaims.
 pub const CLAIMS: &str = "persistentvolumeclaims";
+/// The resource of PersistentVolumes.
 pub const VOLUMES: &str = "persistentvolumes";
 
 /// What becomes of a pod without an object that it names.

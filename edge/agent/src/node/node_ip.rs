@@ -14,6 +14,7 @@ pub struct DeviceIps {
 }
 
 impl DeviceIps {
+    /// Gives what is known after the helper's next answer.
     pub fn updated(&self, Addresses { own, mut primary }: Addresses) -> Self {
         let is_replaced = |old: &IpAddr| primary.iter().any(|new| new.is_ipv4() == old.is_ipv4());
         let kept: Vec<_> = self.last_primary.iter().copied().filter(|old| !is_replaced(old)).collect();
@@ -22,11 +23,13 @@ impl DeviceIps {
         Self { own, last_primary: primary }
     }
 
+    /// Whether the device has this address now.
     pub fn has(&self, ip: IpAddr) -> bool {
         self.own.contains(&ip)
     }
 
-    /// The address that takes the place of a stored one. One that the device has stays, since its owner may have chosen it.
+    /// Gives the address that takes the place of a stored one. One that the device has stays, since its owner may have
+    /// chosen it.
     pub fn current(&self, stored: IpAddr) -> IpAddr {
         let primary = self.last_primary.iter().copied().find(|ip| ip.is_ipv4() == stored.is_ipv4());
         primary.filter(|_| !self.has(stored)).unwrap_or(stored)

@@ -27,6 +27,7 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(600);
 const AT_ONCE: usize = 8;
 
+/// The controller that has the replica follow what this node's pods need.
 pub struct PodDependencies {
     upstream: Upstream,
     pods: Arc<Scope>,
@@ -82,6 +83,7 @@ impl Controller for PodDependencies {
 }
 
 impl PodDependencies {
+    /// Makes a controller that has seen no pod yet.
     pub fn new(node_name: &str, upstream: Upstream) -> Self {
         Self {
             upstream,

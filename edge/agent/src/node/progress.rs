@@ -18,7 +18,7 @@ const SHORTEST_PROOF: i64 = 60;
 /// What the kubelet has last said through this edge, by the pod's UID.
 pub type Reported = BTreeMap<String, Progress>;
 
-/// This is a file format.
+/// A pod's phase and address, and the state of its containers. This is a file format.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Progress {
@@ -30,7 +30,7 @@ pub struct Progress {
     containers: Vec<Container>,
 }
 
-/// This is a file format.
+/// The state of one container. This is a file format.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Container {
@@ -61,7 +61,8 @@ impl Container {
         }
     }
 
-    /// Between two crashes it runs, so it counts until it has clearly outlasted its last run. `now` is Unix time.
+    /// Whether it keeps crashing. Between two crashes it runs, so it counts until it has clearly outlasted its last
+    /// run. `now` is Unix time.
     pub fn is_crashing(&self, now: i64) -> bool {
         let proof =
             self.last_run.filter(|&last| last < STABLE).map(|last| (2 * last.max(0)).clamp(SHORTEST_PROOF, STABLE));
@@ -72,12 +73,13 @@ impl Container {
 }
 
 impl Progress {
-    /// As the cluster has it.
+    /// Gives a pod's progress as the cluster has it.
     pub fn of(pod: &Pod) -> Self {
         Self::default().patched(&pod.status)
     }
 
-    /// `status` is a pod's, or a patch of it. Any patch replaces these lists as a whole.
+    /// Gives the progress with what `status` changes. `status` is a pod's, or a patch of it. Any patch replaces these
+    /// lists as a whole.
     pub fn patched(&self, status: &Value) -> Self {
         let text = |name, old: &String| {
             status.get(name).map_or(old.clone(), |it| format!("{:.253}", it.as_str().unwrap_or_default()))
@@ -95,35 +97,42 @@ impl Progress {
         }
     }
 
+    /// Whether nothing is known of the pod.
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
 
+    /// Whether the pod has succeeded or failed.
     pub fn has_ended(&self) -> bool {
         ["Succeeded", "Failed"].contains(&self.phase.as_str())
     }
 
+    /// Whether the pod's phase is `Failed`.
     pub fn has_failed(&self) -> bool {
         self.phase == "Failed"
     }
 
+    /// Gives the pod's address, if it has one.
     pub fn pod_ip(&self) -> Option<IpAddr> {
         self.pod_ip.parse().ok()
     }
 
+    /// Gives the container or the init container of this name.
     pub fn container(&self, name: &str) -> Option<&Container> {
         self.init_containers.iter().chain(&self.containers).find(|it| it.name == name)
     }
 
+    /// Counts the containers that are ready, without the init containers.
     pub fn ready(&self) -> usize {
         self.containers.iter().filter(|it| it.is_ready).count()
     }
 
+    /// Adds up the restarts of the containers and the init containers.
     pub fn restarts(&self) -> u64 {
         self.init_containers.iter().chain(&self.containers).fold(0, |sum, it| sum.saturating_add(it.restarts))
     }
 
-    /// The word in the column STATUS.
+    /// Gives the word in the column STATUS.
     pub fn summary(&self) -> String {
         let is_stuck = |it: &&Container| !["", "Completed", "PodInitializing"].contains(&it.reason.as_str());
         let of_init = self.init_containers.iter().find(is_stuck).map(|it| format!("Init:{}", it.reason));

@@ -1,7 +1,8 @@
 //! Has the kubelet start a pod again that it has evicted or refused, while the cluster does not know of that.
 //!
-//! A kubelet never takes up a pod that has failed; a controller makes a new one. Offline none can. So the kubelet's watch
-//! says that the pod is deleted, and then that it is added. The kubelet's own admission decides whether the cause is gone.
+//! A kubelet never takes up a pod that has failed; a controller makes a new one. Offline none can. So the kubelet's
+//! watch says that the pod is deleted, and then that it is added. The kubelet's own admission decides whether the cause
+//! is gone.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -108,6 +109,7 @@ impl Controller for Readmission {
 }
 
 impl Readmission {
+    /// Makes a controller that has tried no pod yet.
     pub fn new(node: Arc<NodeContext>, reported: watch::Receiver<Reported>) -> Self {
         Self { node, reported, tries: BTreeMap::new() }
     }

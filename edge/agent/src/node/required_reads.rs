@@ -34,6 +34,7 @@ pub struct RequiredReadController {
 }
 
 impl RequiredReadController {
+    /// Makes the controller, which holds the read's scope for as long as it lives.
     pub fn new(upstream: Upstream, read: RequiredRead) -> Self {
         let _hold = upstream.replica.catalog().holds.add(read.caller.clone(), read.scope.clone());
         Self { upstream, read, _hold }

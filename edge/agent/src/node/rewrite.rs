@@ -108,11 +108,13 @@ impl Rewriter for LocalApi {
 pub struct ServicePort(pub SocketAddr);
 
 impl ServicePort {
-    /// At an address that others reach too, it would take the port from whatever serves them.
+    /// Whether the edge's address is IPv4, and link-local or loopback. At an address that others reach too, it would
+    /// take the port from whatever serves them.
     pub fn is_possible(&self) -> bool {
         matches!(self.0.ip(), IpAddr::V4(ip) if ip.is_link_local() || ip.is_loopback())
     }
 
+    /// Whether a read of the scope is to be shown the changed Service.
     pub fn concerns(&self, scope: &Scope) -> bool {
         self.is_possible() && self.0.port() != 443 && is_of_service_proxy(scope)
     }

@@ -15,26 +15,29 @@ use serde::de::DeserializeOwned;
 use super::kinds::pod::Pod;
 use crate::controller::{Trigger, on_catalog};
 
+/// Gives the scope of all objects of a core resource.
 pub fn core(plural: &str) -> Scope {
     Scope::all(Resource::new("", "v1", plural), None)
 }
 
+/// Gives the scope of a get of a Node.
 pub fn node(name: &str) -> Scope {
     core("nodes").named(name)
 }
 
+/// Gives the scope of a node's pods.
 pub fn pods_of(node_name: &str) -> Scope {
     let mut pods = core("pods");
     pods.fields.0.insert(Term::is("spec.nodeName", node_name));
     pods
 }
 
-/// `None` unless all of the scope is stored. It may wait for the disk.
+/// Opens a cursor on a scope, as the kubelet. `None` unless all of the scope is stored. It may wait for the disk.
 pub fn open(replica: &Replica, verb: Verb, scope: Arc<Scope>) -> Option<Cursor> {
     Read::stored(Caller::Kubelet, verb, scope, &replica.catalog(), &replica.reader)
 }
 
-/// The one object of a scope that has a name. It waits for the disk.
+/// Gives the one object of a scope that has a name. It waits for the disk.
 pub fn object<T: DeserializeOwned>(cursor: &Cursor) -> Option<T> {
     serde_json::from_slice(Record::split(&cursor.find().ok()??).ok()?.json).ok()
 }
@@ -55,7 +58,7 @@ pub fn collect<T>(cursor: &Cursor, parse: impl Fn(&[u8]) -> serde_json::Result<T
     Ok(all)
 }
 
-/// Changes with anything that the kubelet can read of these core resources.
+/// Gives a number that changes with anything that the kubelet can read of these core resources.
 pub fn fingerprint(catalog: &Catalog, plurals: &[&str]) -> u64 {
     let matters = |scope: &Scope| plurals.iter().any(|plural| scope.resource.is_core(plural));
     let subscriptions = catalog.subscriptions.values().filter(|it| matters(&it.scope) && it.is_complete());
@@ -69,24 +72,25 @@ pub fn on_change_of(replica: &Replica, plurals: &'static [&str]) -> Trigger {
     on_catalog(replica, |catalog| fingerprint(catalog, plurals))
 }
 
-/// They are kept as JSON, which takes a fraction of the memory.
+/// A node's pods. They are kept as JSON, which takes a fraction of the memory.
 #[derive(Default)]
 pub struct Pods(Vec<Vec<u8>>);
 
 impl Pods {
+    /// Parses the pods one at a time, and leaves out any that cannot be read.
     pub fn parsed(&self) -> impl Iterator<Item = Pod> {
         self.0.iter().filter_map(|json| serde_json::from_slice(json).ok())
     }
 }
 
-/// `None` unless all of the node's are stored.
+/// Gives the node's pods. `None` unless all are stored.
 pub async fn own_pods(replica: &Replica, node_name: &str) -> Option<Pods> {
     let (scope, for_reader) = (pods_of(node_name), replica.clone());
     let copy_all = move || collect(&open(&for_reader, Verb::List, scope.into())?, |json| Ok(json.to_vec())).ok();
     replica.read(copy_all).await.map(Pods)
 }
 
-/// `None` unless it is stored as one of this node's.
+/// Gives a pod by its name. `None` unless it is stored as one of this node's.
 pub async fn pod(replica: &Replica, node_name: &str, namespace: &str, name: &str) -> Option<Pod> {
     let (scope, for_reader) =
         (Scope { namespace: Some(namespace.into()), ..pods_of(node_name).named(name) }, replica.clone());

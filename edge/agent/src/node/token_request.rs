@@ -70,14 +70,14 @@ fn owner(reply: &[u8], pod: &str) -> Option<Token> {
     Some(Token { account: account.key(), token, pod: pod.into(), serial: 0 })
 }
 
-/// One of the kubelet's, for a token that is bound to a pod.
+/// The kubelet's request for a token that is bound to a pod.
 pub struct TokenRequest {
     request: Request,
     spec: Spec,
 }
 
 impl TokenRequest {
-    /// Any other request is forwarded as it is.
+    /// Parses a request whose reply is to be stored. Any other request is forwarded as it is.
     pub fn recognize(ApiRequest { info, wire: request, .. }: &ApiRequest<'_>) -> Option<Self> {
         let is_for_token = info.subresource_of("serviceaccounts")?.subresource == "token" && request.method == "POST";
         let takes_json = negotiate(&request.accept, Default::default()) == Some(Shape::Objects);
@@ -90,6 +90,7 @@ impl TokenRequest {
         })
     }
 
+    /// Forwards it and stores the token. If the cluster cannot be asked, it gives the stored one.
     pub async fn answer(self, upstream: &Upstream) -> Reply {
         let (Self { request, spec }, replica) = (self, &upstream.replica);
         let key = sha256(serde_json::json!([request.split_target().0, spec]).to_string().as_bytes());

@@ -8,8 +8,9 @@ use super::protobuf::{Field, Layout};
 use super::time::{MicroTime, Time};
 use super::{Kind, text};
 
-/// Four fields keep the bytes that protobuf has brought, UTF-8 or not. The apiserver limits their length, and recorders
-/// cut them to it anywhere, so with U+FFFD in the place of a byte the Event could be refused.
+/// An Event of the core group. Four fields keep the bytes that protobuf has brought, UTF-8 or not. The apiserver limits
+/// their length, and recorders cut them to it anywhere, so with U+FFFD in the place of a byte the Event could be
+/// refused.
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Event {
@@ -87,7 +88,7 @@ impl Event {
         self.byte_fields().iter().all(|bytes| str::from_utf8(bytes).is_ok())
     }
 
-    /// How often it has happened.
+    /// Counts how often it has happened.
     pub fn occurrences(&self) -> i32 {
         self.series.as_ref().map_or(self.count, |series| series.count).max(1)
     }
@@ -105,6 +106,7 @@ impl Event {
     }
 }
 
+/// An Event of `events.k8s.io/v1`.
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct EventV1 {
@@ -213,6 +215,7 @@ impl From<Event> for EventV1 {
     }
 }
 
+/// An object that an Event is about.
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Reference {
@@ -232,6 +235,7 @@ pub struct Reference {
     pub field_path: String,
 }
 
+/// The component and the host that have reported an Event.
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Source {
@@ -241,6 +245,7 @@ pub struct Source {
     pub host: String,
 }
 
+/// How often an Event has happened, and when it last did.
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Series {

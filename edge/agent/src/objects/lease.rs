@@ -8,6 +8,7 @@ use super::meta::Metadata;
 use super::protobuf::{Field, Layout};
 use super::time::MicroTime;
 
+/// A Lease, without its `managedFields`.
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Lease {
@@ -24,6 +25,7 @@ impl Kind for Lease {
         &[(1, Field::Message(Metadata::LAYOUT)), (2, Field::Message(&[(3, Field::Pair), (4, Field::Pair)]))];
 }
 
+/// Who holds a lease, and for how long.
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {

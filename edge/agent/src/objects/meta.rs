@@ -9,6 +9,7 @@ use super::Kind;
 use super::protobuf::{Field, Layout};
 use super::time::Time;
 
+/// An object's metadata, without `managedFields` and `selfLink`.
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Metadata {
@@ -41,7 +42,7 @@ pub struct Metadata {
 }
 
 impl Metadata {
-    /// The last is `managedFields`, which is not read.
+    /// Its fields that have a length and are no `String`. The last is `managedFields`, which is not read.
     pub const LAYOUT: Layout = &[
         (8, Field::Pair),
         (9, Field::Pair),
@@ -91,6 +92,7 @@ impl Metadata {
     }
 }
 
+/// One of an object's `ownerReferences`.
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Owner {
@@ -108,6 +110,7 @@ pub struct Owner {
     pub block_owner_deletion: Option<bool>,
 }
 
+/// The body of a delete, as far as the edge goes by it.
 #[derive(Message, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct DeleteOptions {
@@ -124,6 +127,7 @@ impl Kind for DeleteOptions {
     const LAYOUT: Layout = &[(2, Field::Message(&[]))];
 }
 
+/// What an object must have if it is to be deleted.
 #[derive(Clone, Message, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Preconditions {

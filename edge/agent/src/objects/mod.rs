@@ -35,6 +35,7 @@ const EMPTY_COUNTS: [&str; 4] = ["annotations", "deletionGracePeriodSeconds", "l
 /// These are there even if all their members are empty.
 const OPTIONAL_OBJECTS: [&str; 2] = ["related", "series"];
 
+/// A kind of object that the edge reads and writes in both encodings.
 pub trait Kind: Message + Default + Serialize + DeserializeOwned {
     const API_VERSION: &str;
     const KIND: &str;
@@ -50,6 +51,7 @@ pub struct Body {
     pub bytes: Bytes,
 }
 
+/// An object that has been read from a body.
 pub struct Decoded<T> {
     pub object: T,
     /// The paths of the first fields that its kind does not have.
@@ -88,10 +90,12 @@ struct Dropped {
     _self_link: Option<String>,
 }
 
+/// Gives a `Content-Type` without its parameters.
 pub fn media_type(content_type: &str) -> &str {
     content_type.split(';').next().unwrap_or_default().trim()
 }
 
+/// Makes the 415 for a body's type. `accepted` says what to send instead.
 pub fn unsupported(content_type: &str, accepted: &str) -> Status {
     let message = format!("this edge cannot read a body of the type {content_type:?}; send {accepted}");
     Status::new(415, "UnsupportedMediaType", message)
@@ -107,7 +111,7 @@ fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<serde_json::Result<T>, Stat
     Ok(serde_json::from_str(&text::repair_json(json)))
 }
 
-/// For a look at a part of a small body, in either encoding. Its kind is not checked.
+/// Reads a part of a small body, in either encoding. Its kind is not checked.
 pub fn peek<T: Message + Default + DeserializeOwned>(body: &[u8]) -> Option<T> {
     if body.len() > MAX_PEEKED {
         return None;
@@ -118,7 +122,7 @@ pub fn peek<T: Message + Default + DeserializeOwned>(body: &[u8]) -> Option<T> {
     }
 }
 
-/// A body in JSON, or in protobuf as client-go sends it.
+/// Reads a body in JSON, or in protobuf as client-go sends it.
 pub fn decode<T: Kind>(content_type: &str, body: &[u8]) -> Result<Decoded<T>, Status> {
     match media_type(content_type) {
         "" | "application/json" => {
@@ -139,7 +143,7 @@ pub fn decode<T: Kind>(content_type: &str, body: &[u8]) -> Result<Decoded<T>, St
     }
 }
 
-/// `managedFields` are left out.
+/// Reads an object from parsed JSON, as the apiserver does. `managedFields` are left out.
 pub fn from_value<T: Kind>(mut value: Value) -> Result<Decoded<T>, Status> {
     replace_null_items(&mut value);
     prune(&mut value, Empty::Counts);
@@ -189,19 +193,20 @@ fn has_list_for_object(sent: &Value, read: &Value) -> bool {
     }
 }
 
+/// Writes an object as a protobuf body, with its envelope.
 pub fn to_protobuf<T: Kind>(object: &T) -> Vec<u8> {
     let type_meta = TypeMeta { api_version: T::API_VERSION.into(), kind: T::KIND.into() };
     Envelope { type_meta, raw: object.encode_to_vec() }.to_body()
 }
 
-/// Without what is empty, and without its kind.
+/// Gives an object as JSON, without what is empty, and without its kind.
 pub fn to_value<T: Kind>(object: &T) -> Value {
     let mut value = serde_json::to_value(object).unwrap_or_default();
     prune(&mut value, Empty::IsNone);
     value
 }
 
-/// `value` is an object with some member. Its kind comes first, as the apiserver writes it.
+/// Writes `value`, which is an object with some member. Its kind comes first, as the apiserver writes it.
 pub fn to_json<T: Kind>(value: &Value) -> Vec<u8> {
     let members = value.to_string();
     format!(r#"{{"kind":"{}","apiVersion":"{}",{}"#, T::KIND, T::API_VERSION, &members[1..]).into()
@@ -229,6 +234,7 @@ fn prune(value: &mut Value, empty: Empty) {
     }
 }
 
+/// Puts a message into an envelope that names no kind.
 #[cfg(test)]
 pub fn envelop(raw: Vec<u8>) -> Vec<u8> {
     Envelope { type_meta: TypeMeta::default(), raw }.to_body()

@@ -8,7 +8,9 @@ use serde_json::{Map, Value};
 use super::size::{MAX_VALUES, check_values};
 use super::{media_type, parse, unsupported};
 
+/// The media type of a server-side apply.
 pub const APPLY: &str = "application/apply-patch+yaml";
+/// The media type of a strategic merge patch.
 pub const STRATEGIC: &str = "application/strategic-merge-patch+json";
 
 /// Of a JSON patch, and items in a list that is merged.
@@ -17,6 +19,7 @@ const MAX_OPERATIONS: usize = 256;
 /// The lists that a strategic patch merges, all in the metadata, with what tells their items apart.
 const MERGED_LISTS: [(&str, Option<&str>); 2] = [("finalizers", None), ("ownerReferences", Some("uid"))];
 
+/// How a patch says what is to change.
 #[derive(Clone, Copy, PartialEq)]
 pub enum PatchType {
     Json,
@@ -39,13 +42,15 @@ impl PatchType {
     }
 }
 
-/// A patch stays text until it is used, since a tree takes many times the room and a write may have to wait.
+/// A patch that is known to parse. It stays text until it is used, since a tree takes many times the room and a write
+/// may have to wait.
 pub struct Patch {
     pub r#type: PatchType,
     json: Bytes,
 }
 
 impl Patch {
+    /// Takes a request's body, if it can be read as a patch of its type.
     pub fn parse(content_type: &str, json: Bytes) -> Result<Self, Status> {
         let Some(r#type) = PatchType::of(content_type) else {
             let status = unsupported(content_type, "a JSON, merge, strategic or apply patch");
@@ -63,12 +68,13 @@ impl Patch {
         parse(&self.json)?.map_err(|why| Status::bad_request(format!("this edge takes a patch as JSON: {why}")))
     }
 
-    /// For any type but a JSON patch.
+    /// Parses a patch of any type but a JSON patch.
     pub fn to_object(&self) -> Result<Value, Status> {
         self.read::<Map<_, _>>().map(Value::from)
     }
 
-    /// `limit` is how many bytes a JSON patch may make of the object. An apply only adds and changes here.
+    /// Applies the patch to an object. `limit` is how many bytes a JSON patch may make of the object. An apply only
+    /// adds and changes here.
     pub fn change(&self, object: &mut Value, limit: usize) -> Result<(), Status> {
         match self.r#type {
             PatchType::Json => run(&self.read()?, object, limit),
@@ -78,7 +84,8 @@ impl Patch {
     }
 }
 
-/// A patch whose result cannot be read as its kind is invalid, where such a body is a bad request.
+/// Turns an error into a 422. A patch whose result cannot be read as its kind is invalid, where such a body is a bad
+/// request.
 pub fn invalid_result(status: Status) -> Status {
     Status { code: 422, reason: "Invalid".into(), ..status }
 }
@@ -100,6 +107,7 @@ fn run(operations: &json_patch::Patch, object: &mut Value, limit: usize) -> Resu
     Ok(())
 }
 
+/// Applies a strategic merge patch. Only the finalizers and the owners are merged as lists.
 pub fn merge_strategically(object: &mut Value, patch: &Value) -> Result<(), Status> {
     let in_metadata = patch["metadata"].as_object().into_iter().flat_map(Map::values);
     if in_metadata.filter_map(Value::as_array).any(|list| list.len() > MAX_OPERATIONS) {

@@ -7,7 +7,9 @@ use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_va
 use super::size::{MAX_VALUES, VALUES_OF_OBJECT, too_many_values};
 use super::text;
 
+/// The media type of a protobuf body.
 pub const MEDIA_TYPE: &str = "application/vnd.kubernetes.protobuf";
+/// The bytes that such a body begins with.
 pub const MAGIC: &[u8] = b"k8s\0";
 
 /// What follows the magic number.
@@ -19,6 +21,7 @@ pub struct Envelope {
     pub raw: Vec<u8>,
 }
 
+/// The kind of the object in an envelope.
 #[derive(Message)]
 pub struct TypeMeta {
     #[prost(string, tag = "1")]
@@ -28,11 +31,13 @@ pub struct TypeMeta {
 }
 
 impl Envelope {
+    /// Reads the envelope of a body.
     pub fn open(body: &[u8]) -> Result<Self, Status> {
         let envelope = body.strip_prefix(MAGIC).ok_or_else(|| malformed("it lacks the magic number"))?;
         Self::decode(envelope).map_err(malformed)
     }
 
+    /// Writes the body, with the magic number.
     pub fn to_body(&self) -> Vec<u8> {
         [MAGIC, &self.encode_to_vec()].concat()
     }
@@ -41,6 +46,7 @@ impl Envelope {
 /// The fields of a message that have a length and are no `String`, by their tags.
 pub type Layout = &'static [(u32, Field)];
 
+/// What a field of a `Layout` holds.
 pub enum Field {
     Message(Layout),
     /// A map of strings, or a time.

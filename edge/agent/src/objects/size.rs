@@ -3,12 +3,13 @@
 
 use holdfast_proto::api::status::Status;
 
-/// For a Lease, an Event or a review.
+/// The most values of a Lease, an Event or a review.
 pub const MAX_VALUES: usize = 8192;
-/// An object has room for several members from the start.
+/// How many values an object counts as. It has room for several members from the start.
 pub const VALUES_OF_OBJECT: usize = 8;
 const MAX_DEPTH: usize = 100;
 
+/// Makes the 413 for a body with more than `limit` values.
 pub fn too_many_values(limit: usize) -> Status {
     Status::too_large(format!("this edge reads at most {limit} values, where an object counts as {VALUES_OF_OBJECT}"))
 }

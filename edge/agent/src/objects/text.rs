@@ -4,7 +4,8 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Deserializer, Serializer};
 
-/// Unlike [`String::from_utf8_lossy`], it replaces each byte of a character that was cut.
+/// Gives bytes as text, with U+FFFD for each that is not UTF-8. Unlike [`String::from_utf8_lossy`], it replaces each
+/// byte of a character that was cut.
 pub fn to_utf8(bytes: &[u8]) -> Cow<'_, str> {
     if let Ok(text) = str::from_utf8(bytes) {
         return text.into();
@@ -36,11 +37,12 @@ pub fn repair_json(json: &[u8]) -> Cow<'_, str> {
     json
 }
 
-/// For `#[serde(with)]` on a field that keeps its bytes.
+/// Writes bytes as a string, for `#[serde(with)]` on a field that keeps its bytes.
 pub fn serialize<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(&to_utf8(bytes))
 }
 
+/// Reads a string as bytes, for the same fields.
 pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
     String::deserialize(deserializer).map(String::into_bytes)
 }

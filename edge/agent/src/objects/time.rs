@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 const EPOCH: DateTime = DateTime::constant(1970, 1, 1, 0, 0, 0, 0);
 
-/// In JSON it has this many digits after the second.
+/// A point in time. In JSON it has `DIGITS` digits after the second.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Message)]
 pub struct Stamp<const DIGITS: usize> {
     /// Protobuf has none where JSON has null.
@@ -17,10 +17,13 @@ pub struct Stamp<const DIGITS: usize> {
     nanos: i32,
 }
 
+/// A time in whole seconds.
 pub type Time = Stamp<0>;
+/// A time in microseconds.
 pub type MicroTime = Stamp<6>;
 
 impl<const DIGITS: usize> Stamp<DIGITS> {
+    /// Gives the time of a second in Unix time.
     pub fn at(unix_time: u64) -> Self {
         Self { seconds: Some(unix_time as i64), nanos: 0 }
     }

@@ -8,8 +8,10 @@ use holdfast_proto::api::status::{Details, FieldCause, MAX_CAUSES, Status};
 
 use super::meta::{Metadata, Owner};
 
+/// The complaint about a key, such as a label's, that is malformed.
 pub const BAD_KEY: &str =
     "must be a name of at most 63 letters, digits, '-', '_' and '.', perhaps after a domain and '/'";
+/// The apiserver's words for a write that names an old version.
 pub const MODIFIED: &str =
     "the object has been modified; please apply your changes to the latest version and try again";
 const BAD_VALUE: &str = "must be at most 63 letters, digits, '-', '_' and '.'";
@@ -53,23 +55,26 @@ impl Causes {
         }
     }
 
-    /// `value` is invalid unless the condition `holds`.
+    /// Notes that `value` is invalid, unless the condition `holds`.
     pub fn check(&mut self, holds: bool, field: &str, value: impl Debug, why: &str) {
         if !holds {
             self.add("FieldValueInvalid", field, format!("Invalid value: {:.260}: {why}", format!("{value:?}")));
         }
     }
 
+    /// Notes that a field is missing, unless it `is_present`.
     pub fn require(&mut self, is_present: bool, field: &str) {
         if !is_present {
             self.add("FieldValueRequired", field, "Required value".into());
         }
     }
 
+    /// Notes a change of a field that is immutable.
     pub fn check_unchanged<T: PartialEq + Debug>(&mut self, field: &str, old: T, new: T) {
         self.check(old == new, field, new, "field is immutable");
     }
 
+    /// Notes what is wrong with an object's metadata.
     pub fn check_metadata(&mut self, metadata: &Metadata, names: Names) {
         let Metadata { name, generate_name, namespace, generation, .. } = metadata;
         if let (false, Err(why)) = (generate_name.is_empty(), names.check_prefix(generate_name)) {
@@ -118,6 +123,7 @@ impl Causes {
         self.check(controllers < 2, FIELD, controllers, "only one can be the controller");
     }
 
+    /// Notes what an update may not change in the metadata.
     pub fn check_metadata_update(&mut self, old: &Metadata, new: &Metadata) {
         let is_added = |finalizer: &String| !old.finalizers.contains(finalizer);
         if old.deletion_timestamp.is_some() && new.finalizers.iter().any(is_added) {
@@ -133,6 +139,7 @@ impl Causes {
         );
     }
 
+    /// Gives the 422, if anything has been noted.
     pub fn finish(self, group: &str, kind: &str, name: &str) -> Result<(), Status> {
         if self.0.is_empty() {
             return Ok(());
@@ -141,7 +148,7 @@ impl Causes {
     }
 }
 
-/// The namespace in a body may be left out, but may not differ from that of the path.
+/// Refuses a body whose namespace differs from that of the path. It may be left out.
 pub fn check_namespace(sent: &Metadata, namespace: &str) -> Result<(), Status> {
     if ["", namespace].contains(&sent.namespace.as_str()) {
         return Ok(());
@@ -149,6 +156,7 @@ pub fn check_namespace(sent: &Metadata, namespace: &str) -> Result<(), Status> {
     Err(Status::bad_request("the namespace of the provided object does not match the namespace sent on the request"))
 }
 
+/// Refuses a body whose name differs from that of the path.
 pub fn check_name(sent: &Metadata, name: &str) -> Result<(), Status> {
     if sent.name == name {
         return Ok(());
@@ -159,13 +167,14 @@ pub fn check_name(sent: &Metadata, name: &str) -> Result<(), Status> {
     )))
 }
 
-/// The number in a `resourceVersion`, where none is 0.
+/// Gives the number in a `resourceVersion`, where none is 0.
 pub fn parse_version(text: &str) -> Result<u64, Status> {
     let version = if text.is_empty() { Some(0) } else { text.parse().ok().filter(|_| !text.starts_with('+')) };
     version.ok_or_else(|| Status::new(500, "", format!("the resourceVersion {text:?} is no number")))
 }
 
-/// The apiserver's storage refuses this, after validation. It overlooks a version that is no number.
+/// Refuses a new object that has a version, as the apiserver's storage does after validation. It overlooks a version
+/// that is no number.
 pub fn check_unversioned(sent: &Metadata) -> Result<(), Status> {
     match parse_version(&sent.resource_version) {
         Ok(1..) => Err(Status::new(500, "", "resourceVersion should not be set on objects to be created")),

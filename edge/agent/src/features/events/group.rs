@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 
 use crate::objects::{self, Decoded, Event, EventV1};
 
-/// Of an Event, and of a request's body.
+/// The most bytes of an Event, and of a request's body.
 pub const MAX_EVENT: usize = 64 << 10;
 
-/// This is a file format.
+/// An API group that has Events. This is a file format.
 #[derive(Debug, Clone, Copy, PartialEq, prost::Enumeration)]
 pub enum Group {
     Core = 0,
@@ -18,16 +18,20 @@ pub enum Group {
 }
 
 impl Group {
+    /// The two groups.
     pub const BOTH: [Self; 2] = [Self::Core, Self::Events];
 
+    /// Gives the group of a resource, if that is Events.
     pub fn of(resource: &Resource) -> Option<Self> {
         Self::BOTH.into_iter().find(|group| resource.plural == "events" && group.resource() == *resource)
     }
 
+    /// Gives this group's resource of Events.
     pub fn resource(self) -> Resource {
         Resource::new(if self == Self::Core { "" } else { "events.k8s.io" }, "v1", "events")
     }
 
+    /// Reads a body in this group's form, and gives the Event in the core group's.
     pub fn decode(self, content_type: &str, body: &[u8]) -> Result<Decoded<Event>, Status> {
         match self {
             Self::Core => objects::decode(content_type, body),
@@ -36,7 +40,7 @@ impl Group {
         }
     }
 
-    /// The content type and the body of a create. It is protobuf only if JSON would change the Event.
+    /// Gives the content type and the body of a create. It is protobuf only if JSON would change the Event.
     pub fn encode(self, event: &Event) -> (&'static str, Vec<u8>) {
         match self {
             _ if event.is_utf8() => ("application/json", self.to_json(event)),
@@ -45,6 +49,7 @@ impl Group {
         }
     }
 
+    /// Gives the Event in this group's form, without its kind.
     pub fn to_value(self, event: &Event) -> Value {
         match self {
             Self::Core => objects::to_value(event),
@@ -52,6 +57,7 @@ impl Group {
         }
     }
 
+    /// Writes the Event in this group's form, with its kind.
     pub fn to_json(self, event: &Event) -> Vec<u8> {
         let mut value = self.to_value(event);
         match self {
@@ -64,7 +70,8 @@ impl Group {
         }
     }
 
-    /// The strategic patch that brings an earlier copy up to `event`. It has all that this group lets a patch change.
+    /// Gives the strategic patch that brings an earlier copy up to `event`. It has all that this group lets a patch
+    /// change.
     pub fn patch_to(self, event: &Event) -> Value {
         let mut members = self.to_value(event).as_object().cloned().unwrap_or_default();
         // A count that has gone back to one is left out, and must be removed.
@@ -82,7 +89,7 @@ impl Group {
         members.into()
     }
 
-    /// The same Events, in the core group's words.
+    /// Gives the scope of the same Events, in the core group's words.
     pub fn to_core(self, scope: &Scope) -> Scope {
         let renamed = |term: &Term| match (self, term.field.as_str()) {
             (Self::Core, _) => term.clone(),

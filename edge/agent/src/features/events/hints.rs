@@ -1,5 +1,6 @@
 //! What the edge has last done with Events that are not in its queue. A writer may send such an Event again, and a hint
-//! then keeps it from being counted twice or not at all. Hints are on disk, since a writer outlives a restart of the edge.
+//! then keeps it from being counted twice or not at all. Hints are on disk, since a writer outlives a restart of the
+//! edge.
 
 use std::collections::BTreeMap;
 
@@ -13,6 +14,7 @@ const HINT: &str = "hint/";
 /// A writer tries again within seconds, and at most 256 requests are under way.
 const PLACES: u64 = 1024;
 
+/// What the edge has last done with an Event.
 #[derive(Clone, Copy)]
 pub enum Hint {
     /// It was sent, so the cluster may have it. It takes no part in folding.
@@ -21,7 +23,7 @@ pub enum Hint {
     AskedFor = 1,
 }
 
-/// This is a file format.
+/// A hint as it is stored. This is a file format.
 #[derive(Clone, Copy, Message)]
 pub struct Noted {
     /// Higher for a later hint.
@@ -36,16 +38,18 @@ impl Noted {
         format!("{HINT}{}", self.number % PLACES)
     }
 
+    /// Gives the entry that stores it.
     pub fn entry(self) -> Entry {
         Entry::set(self.key(), self.encode_to_vec())
     }
 
+    /// Gives the entry that empties its place.
     pub fn removal(self) -> Entry {
         Entry::remove(self.key())
     }
 }
 
-/// A new hint takes the place of the oldest.
+/// The latest hints. A new hint takes the place of the oldest.
 #[derive(Default)]
 pub struct Hints {
     hashes: BTreeMap<u64, u64>,
@@ -69,12 +73,13 @@ impl Hints {
         }
     }
 
+    /// Whether this hint is noted for the Event.
     pub fn has(&self, hint: Hint, namespace: &str, name: &str) -> bool {
         let wanted = hash(hint, namespace, name);
         self.hashes.values().any(|&it| it == wanted)
     }
 
-    /// It counts once its entry is made.
+    /// Makes the next hint. It counts once its entry is made.
     pub fn note(&self, hint: Hint, namespace: &str, name: &str) -> Noted {
         Noted { number: self.next, hash: hash(hint, namespace, name) }
     }

@@ -43,6 +43,7 @@ use crate::status;
 /// Admission may add to an Event, and JSON's escapes make it longer.
 const MAX_REPLY: usize = 16 * MAX_EVENT;
 
+/// The feature that keeps Events while the cluster cannot be reached.
 pub struct Events {
     authorizer: Authorizer,
     queue: Arc<Persisted<Queue>>,
@@ -245,6 +246,7 @@ impl Events {
             || self.authorizer.allows(caller, &Attributes::new("list", &Group::Core.resource(), namespace, ""))
     }
 
+    /// Gives the Events of a scope that wait, as a reader gets them. It fails if unread answers have taken all room.
     pub async fn waiting_in(&self, group: Group, scope: &Scope) -> Result<Shown, Reply> {
         if self.queue.read().len() == 0 {
             return Ok(Shown::default());
@@ -260,6 +262,7 @@ impl Events {
         self.authorizer.upstream.replica.read(select).await
     }
 
+    /// Counts the Events that wait, and those that are lost.
     pub fn status(&self) -> status::Events {
         let queue = self.queue.read();
         let (waiting, bytes) = (queue.len() as u64, queue.bytes() as u64);

@@ -21,7 +21,7 @@ use crate::outbox::{self, Header, Item, Serial};
 /// A recorder repeats only its newest like Event, so this is how many recorders one writer may have for the same news.
 const MAX_ALIASES: usize = 32;
 
-/// This is a file format.
+/// An Event in the queue, with those that are folded into it. This is a file format.
 #[derive(Clone, PartialEq, Message)]
 pub struct Waiting {
     /// As `Caller::stored_name` gives it.
@@ -52,7 +52,7 @@ pub struct Waiting {
 }
 
 impl Waiting {
-    /// With all that is folded into it, and without what only the cluster sets.
+    /// Gives the Event with all that is folded into it, and without what only the cluster sets.
     pub fn whole(&self) -> Event {
         let mut event = self.event.clone();
         event.metadata.clear_system_fields();
@@ -62,7 +62,7 @@ impl Waiting {
         event
     }
 
-    /// What to send if its create gets 409. `None` if the cluster's copy is the same.
+    /// Gives what to send if its create gets 409. `None` if the cluster's copy is the same.
     pub fn patch_for_earlier_copy(&self) -> Option<Value> {
         let event = self.whole();
         (self.is_patched || event.occurrences() > 1).then(|| self.group().patch_to(&event))
@@ -172,7 +172,8 @@ impl Queue {
         Some((serial, slot.unpack()))
     }
 
-    /// If so, [`Queue::must_take`] needs to know the writer.
+    /// Whether an Event has this name, or had it before it was folded. If so, [`Queue::must_take`] needs to know the
+    /// writer.
     pub fn has_name(&self, namespace: &str, name: &str) -> bool {
         self.find(namespace, name).is_some()
     }
@@ -186,6 +187,7 @@ impl Queue {
         }
     }
 
+    /// Gives the change that adds an Event, or folds it into a like one. A name that is taken gets 409.
     pub fn create(&self, new: Waiting) -> Result<Change, Status> {
         let Metadata { namespace, name, .. } = &new.event.metadata;
         if self.find(namespace, name).is_some() {
@@ -207,8 +209,8 @@ impl Queue {
         can_fold.then(|| Change::new(Some(serial), vec![folded]))
     }
 
-    /// `base` is the Event with its name and namespace, and whole if it `is_known` without the queue. The change comes
-    /// with the Event as its writer now has it.
+    /// Gives the change that patches an Event. `base` is the Event with its name and namespace, and whole if it
+    /// `is_known` without the queue. The change comes with the Event as its writer now has it.
     pub fn patch(&self, base: Waiting, is_known: bool, patch: &EventPatch) -> Result<(Change, Event), Status> {
         let (group, Metadata { namespace, name, .. }) = (base.group(), base.event.metadata.clone());
         let found = self.find(&namespace, &name).map(|(serial, it)| (serial, Waiting { has_arrived: false, ..it }));

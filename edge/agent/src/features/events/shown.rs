@@ -22,9 +22,10 @@ use crate::objects::{Event, EventV1, Kind, Time, to_utf8};
 const MAX_SHOWN: usize = 1000;
 /// No further Event is added to an answer that has this many bytes of them.
 const MAX_BYTES: usize = 3 << 20;
-/// For all answers that their clients have not read yet.
+/// The bytes for all answers that their clients have not read yet.
 pub const ROOM: usize = 16 << 20;
 
+/// The waiting Events that one answer shows.
 #[derive(Default)]
 pub struct Shown {
     /// The row and the JSON of each, the oldest first.
@@ -37,7 +38,7 @@ pub struct Shown {
 }
 
 impl Shown {
-    /// `packed` has the newest first.
+    /// Picks the newest Events of a scope, and counts them all. `packed` has the newest first.
     pub fn select(packed: &[Bytes], group: Group, scope: &Scope, now: u64) -> Self {
         let (core, mut shown) = (group.to_core(scope), Self::default());
         let is_in = |event: &Event| {
@@ -54,7 +55,8 @@ impl Shown {
         shown
     }
 
-    /// For kubectl, which takes an error and an empty list alike for "none": one Event that says what is not known.
+    /// Makes one Event that says what is not known. It is for kubectl, which takes an error and an empty list alike for
+    /// "none".
     pub fn notice(group: Group, scope: &Scope, text: &str, now: u64) -> Self {
         let (core, mut event, mut shown) = (group.to_core(scope), Event::default(), Self::default());
         let asked = |field, default: &str| core.fields.required(field).unwrap_or(default).to_owned();
@@ -98,6 +100,7 @@ impl Overlay for Shown {
     }
 }
 
+/// Gives the kinds and the table columns of a group's Events.
 pub fn kinds(group: Group) -> Kinds {
     let wide = ["Subobject", "Source", "First Seen", "Count", "Name"];
     let names = ["Last Seen", "Type", "Reason", "Object", wide[0], wide[1], "Message", wide[2], wide[3], wide[4]];

@@ -11,7 +11,7 @@ const MAX_WORD: usize = 128;
 const MAX_MESSAGE: usize = 1024;
 const STANDARD_FINALIZERS: [&str; 3] = ["kubernetes", "orphan", "foregroundDeletion"];
 
-/// `old` is the Event that a patch has made this one of.
+/// Refuses an Event that the apiserver would refuse. `old` is the Event that a patch has made this one of.
 pub fn validate(group: Group, event: &Event, old: Option<&Event>) -> Result<(), Status> {
     let mut causes = Causes::default();
     check_content(&mut causes, event);

@@ -11,11 +11,13 @@ use crate::objects::patch::{Patch, PatchType, invalid_result};
 use crate::objects::validation::{MODIFIED, check_name, check_namespace, check_unversioned, parse_version};
 use crate::objects::{Body, Event, FieldValidation, Kind};
 
+/// What a write does to its Event.
 pub enum Action {
     Create(NewEvent),
     Patch(EventPatch),
 }
 
+/// A create or a patch of an Event.
 pub struct Write {
     pub group: Group,
     pub namespace: String,
@@ -66,13 +68,14 @@ impl Write {
     }
 }
 
+/// The body of a create, which is decoded when its turn comes.
 pub struct NewEvent {
     body: Body,
     field_validation: FieldValidation,
 }
 
 impl NewEvent {
-    /// The Event that the apiserver would make, or its refusal.
+    /// Gives the Event that the apiserver would make, or its refusal.
     pub fn to_event(&self, group: Group, namespace: &str) -> Result<Event, Status> {
         let sent = group.decode(&self.body.content_type, &self.body.bytes)?;
         sent.check_fields(self.field_validation)?;
@@ -88,13 +91,14 @@ impl NewEvent {
     }
 }
 
+/// A patch of an Event, with what comes of unknown fields.
 pub struct EventPatch {
     pub patch: Patch,
     pub field_validation: FieldValidation,
 }
 
 impl EventPatch {
-    /// The Event that the apiserver would make of `old`, or its refusal.
+    /// Gives the Event that the apiserver would make of `old`, or its refusal.
     pub fn apply(&self, group: Group, old: &Event) -> Result<Event, Status> {
         let mut event = self.merge(group, old)?;
         // The cluster may have a later version than `old`, but an Event that it has not had has none.
@@ -108,8 +112,8 @@ impl EventPatch {
         Ok(event)
     }
 
-    /// For an Event of which `bare` has only the name and the namespace. `None` unless the patch has all the rest, as
-    /// those of the recorder of kube-rs do.
+    /// Makes a whole Event of the patch and `bare`, which has only the name and the namespace. `None` unless the patch
+    /// has all the rest, as those of the recorder of kube-rs do.
     pub fn to_whole(&self, group: Group, bare: &Event) -> Option<Result<Event, Status>> {
         let event = self.merge(group, bare).ok().filter(|it| !it.involved_object.name.is_empty())?;
         Some(validate(group, &event, None).map(|()| event))

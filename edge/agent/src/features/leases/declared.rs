@@ -7,6 +7,7 @@ use holdfast_proto::api::fields::{NAME, NAMESPACE};
 use holdfast_proto::api::labels::check_subdomain;
 use holdfast_proto::api::scope::Scope;
 
+/// A lease, or a namespace of leases, that is declared to be local.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Declared {
     pub namespace: String,
@@ -61,6 +62,7 @@ impl fmt::Display for Declared {
 }
 
 impl Declared {
+    /// Whether it makes this lease local.
     pub fn includes(&self, namespace: &str, name: &str) -> bool {
         self.namespace == namespace && self.name.as_ref().is_none_or(|own| own == name)
     }
@@ -78,6 +80,7 @@ impl Declared {
     }
 }
 
+/// Says where the leases of a scope are.
 pub fn place<'a>(declared: &'a [Declared], scope: &Scope) -> Place<'a> {
     match declared.iter().find(|it| it.may_be_in(scope)) {
         _ if declared.iter().any(|it| it.has_all_of(scope)) => Place::Device,

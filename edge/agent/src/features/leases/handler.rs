@@ -29,7 +29,7 @@ use crate::serve::server::Server;
 use crate::serve::source::ObjectsPath;
 use crate::serve::upstream::warning;
 
-/// `None` if the request is for the cluster's leases, or for none.
+/// Answers a request for local leases. `None` if the request is for the cluster's leases, or for none.
 pub async fn answer(
     server: &Arc<Server>,
     leases: &Leases,

@@ -13,6 +13,7 @@ type Path = Vec<String>;
 /// A list or a map has null, beside the fields for its items.
 type Fields = BTreeMap<Path, Value>;
 
+/// The kind of write by which a manager has set its fields.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Operation {
     Apply,
@@ -27,6 +28,7 @@ struct Manager {
     fields: BTreeSet<Path>,
 }
 
+/// The managers of a lease, each with its fields.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Managers(Vec<Manager>);
 
@@ -98,6 +100,7 @@ fn tree_of(paths: &BTreeSet<Path>) -> Value {
 }
 
 impl Managers {
+    /// Reads `managedFields`, and leaves out an entry that it cannot read.
     pub fn from_json(list: &Value) -> Self {
         let manager = |entry: &Value| {
             let mut fields = BTreeSet::new();
@@ -109,6 +112,7 @@ impl Managers {
         Self(list.as_array().into_iter().flatten().filter_map(manager).collect())
     }
 
+    /// Gives `managedFields`, or `None` if there is no manager.
     pub fn to_json(&self) -> Option<Value> {
         let entry = |Manager { operation, time, name, fields }: &Manager| {
             json!({
@@ -123,7 +127,7 @@ impl Managers {
         (!self.0.is_empty()).then(|| self.0.iter().map(entry).collect())
     }
 
-    /// Any write but an apply: its writer takes what it changes.
+    /// Records any write but an apply. Its writer takes what it changes.
     pub fn update(&mut self, writer: Writer<'_>, old: &Value, new: &Value) {
         let (old, new) = (fields_of(old), fields_of(new));
         let changed = changed(&old, &new);
@@ -136,7 +140,8 @@ impl Managers {
         self.settle(own, &(&changed | &lost));
     }
 
-    /// `new` is `old` with all that is `wanted`. What the writer alone had, and wants no more, is taken out of it.
+    /// Records an apply, or refuses it for its conflicts. `new` is `old` with all that is `wanted`. What the writer
+    /// alone had, and wants no more, is taken out of it.
     pub fn apply(
         &mut self,
         writer: Writer<'_>,

@@ -34,10 +34,12 @@ use crate::status;
 
 const VERBS: &[&str] = &["get", "list", "watch", "create", "update", "patch", "delete", "deletecollection"];
 
+/// Gives the resource of Leases.
 pub fn resource() -> Resource {
     Resource::new("coordination.k8s.io", "v1", "leases")
 }
 
+/// Gives the kinds and the table columns of Leases.
 pub fn kinds() -> Kinds {
     let columns = ["Name", "Holder", "Age"].map(|name| column(name, 0));
     Kinds {
@@ -50,7 +52,7 @@ pub fn kinds() -> Kinds {
     }
 }
 
-/// A lease's `kubectl get` row, but for its age.
+/// Gives a lease's `kubectl get` row, but for its age.
 pub fn row(json: &[u8]) -> Vec<u8> {
     let [name, holder] = ["metadata.name", "spec.holderIdentity"].map(|path| scalar(json, path).unwrap_or_default());
     json!({ "cells": [name, holder, ""] }).to_string().into()
@@ -131,6 +133,7 @@ fn within(permit: &Attributes, Declared { namespace, name }: &Declared) -> Optio
 }
 
 impl Leases {
+    /// Checks that a caller may do this with local leases.
     pub async fn authorize(&self, asker: &Asker, attributes: &Attributes) -> Result<Allowed, Reply> {
         self.authorizer.authorize(asker, attributes, VERBS).await
     }
@@ -147,7 +150,8 @@ impl Leases {
         Ok(())
     }
 
-    /// With the texts of its warnings. It resolves once the write is on disk.
+    /// Authorises and makes a write, and gives its outcome with the texts of its warnings. It resolves once the write
+    /// is on disk.
     pub async fn write(&self, asker: &Asker, write: Write) -> Result<(Outcome, Vec<String>), Reply> {
         let attributes = |verb, name| Attributes::new(verb, &resource(), &write.namespace, name);
         let is_create = matches!(write.action, Action::Create(_));
@@ -172,7 +176,7 @@ impl Leases {
         Ok(self.storage.change(Unwritten::Fails, decide).await?)
     }
 
-    /// Those that exist, and each that is declared and does not yet.
+    /// Lists the leases that exist, and each that is declared and does not yet.
     pub fn status(&self) -> Vec<status::LocalLease> {
         let (storage, mut leases) = (self.storage.read(), Vec::new());
         let is_of =

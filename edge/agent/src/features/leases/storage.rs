@@ -40,6 +40,7 @@ pub enum Notice {
     Deleted(Bytes),
 }
 
+/// The state of the ledger of local leases.
 pub struct LeaseStorage {
     /// By `namespace/name`.
     leases: BTreeMap<String, Bytes>,
@@ -91,20 +92,22 @@ fn is_in(scope: &Scope, json: &[u8]) -> bool {
 }
 
 impl LeaseStorage {
+    /// Gives the version of the last write.
     pub fn version(&self) -> Version {
         self.version
     }
 
+    /// Gives the JSON of each lease, by `namespace/name`.
     pub fn all(&self) -> &BTreeMap<String, Bytes> {
         &self.leases
     }
 
-    /// The entries that make `version` the one in which the lease under `key` becomes `json`.
+    /// Gives the entries that make `version` the one in which the lease under `key` becomes `json`.
     pub fn entries(version: Version, key: &str, json: Option<Bytes>) -> [Entry; 2] {
         [Entry::set(VERSION, version.to_string()), Entry { key: format!("{LEASE}{key}"), value: json }]
     }
 
-    /// The version at which a read is answered.
+    /// Gives the version at which a read is answered.
     pub fn version_for(&self, freshness: Freshness) -> Result<Version, Status> {
         match freshness {
             Freshness::AtLeast(asked) | Freshness::Exact(asked) if asked > self.version => Err(self.too_large(asked)),
@@ -130,7 +133,7 @@ impl LeaseStorage {
         Ok(self.changes.iter().filter(move |change| change.version > version))
     }
 
-    /// By key, as they were at `version`.
+    /// Gives the leases of a scope by key, as they were at `version`.
     pub fn list(&self, scope: &Scope, version: Version) -> Result<Vec<(String, Bytes)>, Status> {
         let range = scope.key_range(true);
         let mut leases: BTreeMap<_, _> = self.leases.range(range).map(|(key, json)| (key, Some(json))).collect();
@@ -139,7 +142,7 @@ impl LeaseStorage {
         Ok(selected.map(|(key, json)| (key.clone(), json.clone())).collect())
     }
 
-    /// What has happened in the scope after `version`.
+    /// Gives what has happened in the scope after `version`.
     pub fn since(&self, scope: &Scope, version: Version) -> Result<Vec<Notice>, Status> {
         let notice = |change: &Change| match [&change.old, &change.new]
             .map(|it| it.clone().filter(|it| is_in(scope, it)))

@@ -6,6 +6,7 @@ use super::resource;
 use crate::objects::validation::{Causes, Names, parse_version};
 use crate::objects::{Kind, Lease, Metadata};
 
+/// Refuses a lease that the apiserver would refuse. `old` is the one that it replaces.
 pub fn validate(lease: &Lease, old: Option<&Lease>) -> Result<(), Status> {
     let Lease { metadata, spec } = lease;
     let mut causes = Causes::default();

@@ -15,6 +15,7 @@ use crate::authz::{Allowed, Asker, Attributes, WatchPermit};
 use crate::serve::watch::{Event, WatchOptions};
 use crate::serve::watching::{BOOKMARK_INTERVAL, Sink, deadline};
 
+/// One client's watch of local leases.
 pub struct Watch {
     pub asker: Asker,
     pub attributes: Attributes,
@@ -58,7 +59,7 @@ impl Watch {
         has_permit && self.asker.credential.token().is_none_or(is_known)
     }
 
-    /// It ends with its permit, and the client's next watch says why.
+    /// Streams the watch's events. It ends with its permit, and the client's next watch says why.
     pub fn follow(mut self, leases: Leases, mut sink: impl Sink) -> impl Stream<Item = Vec<u8>> + Send + 'static {
         let (mut changes, mut verdicts) = (leases.storage.changes(), leases.authorizer.permits.changes());
         let own_permit = match self.allowed {

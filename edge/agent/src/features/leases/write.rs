@@ -18,11 +18,12 @@ use crate::objects::size::{MAX_VALUES, check_values};
 use crate::objects::validation::{MODIFIED, check_name, check_namespace, check_unversioned, parse_version};
 use crate::objects::{self, Body, Decoded, Kind, Lease, MicroTime, Preconditions, Time};
 
-/// Of a lease as JSON, and of a request's body.
+/// The most bytes of a lease as JSON, and of a request's body.
 pub const MAX_LEASE: usize = 64 << 10;
 const MAX_LEASES: usize = 1024;
 const MAX_BYTES: usize = 1 << 20;
 
+/// What a write does, with what it has sent.
 pub enum Action {
     Create(Body),
     Update(Body),
@@ -31,6 +32,7 @@ pub enum Action {
     DeleteAll(Scope),
 }
 
+/// A request that writes local leases.
 pub struct Write {
     pub namespace: String,
     /// Empty for [`Action::DeleteAll`].
@@ -48,6 +50,7 @@ pub struct Circumstances {
     pub may_create: bool,
 }
 
+/// What a write has done, for its answer.
 #[derive(Debug)]
 pub enum Outcome {
     Created(Bytes),
@@ -101,6 +104,7 @@ pub struct Decision<'a> {
 }
 
 impl Write {
+    /// Gives the verb by which it is authorised.
     pub fn verb(&self) -> &'static str {
         match self.action {
             Action::Create(_) => "create",
@@ -137,10 +141,12 @@ fn naming_the_kind(mut status: Status) -> Status {
 }
 
 impl<'a> Decision<'a> {
+    /// Begins a decision that has no entries and no warnings.
     pub fn new(storage: &'a LeaseStorage, write: &'a Write, circumstances: Circumstances) -> Self {
         Self { storage, write, circumstances, entries: Vec::new(), warnings: Vec::new() }
     }
 
+    /// Works out the write's outcome, and fills in `entries` and `warnings`.
     pub fn decide(&mut self) -> Result<Outcome, Status> {
         let Write { namespace, name, action, .. } = self.write;
         let old = self.storage.all().get(&key(namespace, name)).map(|json| Stored::parse(json)).transpose()?;

@@ -18,6 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(35);
 /// An apiserver without its etcd may never answer. After this long its readiness tells that from a slow webhook.
 const PATIENCE: Duration = Duration::from_secs(3);
 
+/// What the cluster's admission has said of a session.
 #[derive(Debug, PartialEq)]
 pub enum Admission {
     Admitted,
@@ -25,7 +26,7 @@ pub enum Admission {
     Refused(Reply),
 }
 
-/// `target` is the request's path and query. An error is no verdict.
+/// Asks whether a session would be admitted. `target` is the request's path and query. An error is no verdict.
 pub async fn ask(upstream: &Upstream, credential: &Credential, target: &str) -> Result<Admission, Failure> {
     let give_up = async {
         tokio::time::sleep(PATIENCE).await;
@@ -39,7 +40,8 @@ pub async fn ask(upstream: &Upstream, credential: &Credential, target: &str) -> 
     }
 }
 
-/// For a session that a refusal will withdraw. An apiserver that is starting, or has lost its etcd, refuses them all.
+/// Asks, and asks a ready apiserver again after a refusal that is no denial. It is for a session that a refusal will
+/// withdraw. An apiserver that is starting, or has lost its etcd, refuses them all.
 pub async fn make_sure<F: Future<Output = Result<Admission, Failure>>>(
     ask: impl Fn() -> F,
     check_ready: impl Future<Output = Result<(), Failure>>,

@@ -35,7 +35,7 @@ pub struct ConsoleAuthorizer {
 }
 
 impl ConsoleAuthorizer {
-    /// Also moves the permits of release 0.2 into the ledger.
+    /// Makes the authorizer, and moves the permits of release 0.2 into the ledger.
     pub async fn new(authorizer: Authorizer, data: &DataDir, node_name: &str) -> Self {
         authorizer.permits.import(data, migration::OLD_FILE, migration::parse).await;
         Self { authorizer, node_name: node_name.into() }
@@ -104,7 +104,8 @@ impl ConsoleAuthorizer {
         }
     }
 
-    /// A policy can go by the pod, the container and the command, so in an outage only the very same session passes again.
+    /// A policy can go by the pod, the container and the command, so in an outage only the very same session passes
+    /// again.
     fn recall(&self, session: &Permit, outage: Failure) -> Verdict {
         if self.authorizer.permits.read().contains(session) { Verdict::Allowed } else { Verdict::Unknown(outage) }
     }

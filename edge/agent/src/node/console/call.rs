@@ -27,8 +27,10 @@ pub enum Action {
 }
 
 impl Action {
+    /// Every action.
     pub const ALL: [Self; 4] = [Self::Log, Self::Exec, Self::Attach, Self::PortForward];
 
+    /// Gives the pod's subresource that it is asked at.
     pub fn subresource(self) -> &'static str {
         match self {
             Self::Log => "log",
@@ -38,6 +40,7 @@ impl Action {
         }
     }
 
+    /// Gives the right that it needs on a pod. An empty name stands for all.
     pub fn attributes(self, namespace: &str, pod: &str) -> Attributes {
         // A WebSocket is opened with a GET, but that does not make it a read.
         let verb = if self == Self::Log { "get" } else { "create" };
@@ -46,6 +49,7 @@ impl Action {
     }
 }
 
+/// A request that the console serves.
 pub struct Call {
     pub namespace: String,
     pub pod: String,
@@ -98,7 +102,7 @@ impl Call {
         SWITCHES.into_iter().filter(|(name, _)| self.values(name).next().is_some_and(is_on))
     }
 
-    /// The apiserver's path and query for an exec, an attach or a port-forward. It is written anew from what the
+    /// Gives the apiserver's path and query for an exec, an attach or a port-forward. It is written anew from what the
     /// kubelet will be told, so that the two cannot read it differently.
     pub fn target_in_cluster(&self) -> String {
         let mut query = form_urlencoded::Serializer::new(String::new());
@@ -110,7 +114,7 @@ impl Call {
         format!("/api/v1/namespaces/{namespace}/pods/{pod}/{}?{}", action.subresource(), query.finish())
     }
 
-    /// The kubelet's path and query. `spec` is the pod's.
+    /// Gives the kubelet's path and query. `spec` is the pod's.
     pub fn target(&self, spec: &PodSpec) -> Result<Uri, Status> {
         let mut query = form_urlencoded::Serializer::new(String::new());
         let (root, container) = match self.action {

@@ -7,7 +7,7 @@ use super::call::Action;
 use crate::authz::Permit;
 use crate::ledger::Entry;
 
-/// Its name in the data directory.
+/// The file's name in the data directory.
 pub const OLD_FILE: &str = "permits.json";
 
 #[derive(Deserialize)]

@@ -36,6 +36,7 @@ const MAX_SESSIONS: usize = 64;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_ERROR: usize = 16 << 10;
 
+/// The feature that passes calls for this node's pods to the kubelet.
 pub struct Console {
     node_name: String,
     kubelet: Arc<Kubelet>,
@@ -58,6 +59,7 @@ impl Feature for Console {
 }
 
 impl Console {
+    /// Makes a console that has no session open.
     pub fn new(node_name: &str, kubelet: Arc<Kubelet>, authorizer: Arc<ConsoleAuthorizer>) -> Self {
         let [sessions_of_root, sessions_of_others] = [MAX_SESSIONS; 2].map(Semaphore::new).map(Arc::new);
         Self { node_name: node_name.into(), kubelet, authorizer, sessions_of_root, sessions_of_others }

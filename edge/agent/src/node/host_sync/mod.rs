@@ -21,6 +21,7 @@ const TICK: Duration = Duration::from_secs(1);
 /// No pod is restarted for an address that lasts less, as during a short failover. The kubelet has it by then too.
 const SETTLE: Duration = Duration::from_secs(10);
 
+/// The controller that keeps the root helper up to date, and has it restart pods and the kubelet.
 pub struct HostSync {
     pub node: Arc<NodeContext>,
     pub state: State,
@@ -77,7 +78,8 @@ impl HostSync {
             state.told = Some(needs);
         }
 
-        // A watch that is between two connections misses a replay, so it is repeated while the stored Node is out of date.
+        // A watch that is between two connections misses a replay, so it is repeated while the stored Node is out of
+        // date.
         if current != state.shown || current != stock.needs.node_addresses {
             let object = stored::node(&node.name);
             let _ = node.replays.send(Replay { event: EventType::Modified, object, uid: stock.node_uid.clone() });

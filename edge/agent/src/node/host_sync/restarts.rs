@@ -33,11 +33,12 @@ impl Turns {
     }
 }
 
-/// A kubelet registers its Node only when it starts.
+/// The restarts of a kubelet whose Node is gone. A kubelet registers its Node only when it starts.
 #[derive(Default)]
 pub struct KubeletRestarts(Option<Turns>);
 
 impl KubeletRestarts {
+    /// Whether the kubelet is to be restarted now. A yes counts as a restart.
     pub fn is_due(&mut self, is_node_gone: bool, now: Instant) -> bool {
         self.0.take_if(|_| !is_node_gone);
         is_node_gone && self.0.get_or_insert_with(|| Turns::new(now + FIRST_PAUSE)).take_turn(now)
@@ -53,7 +54,7 @@ pub struct AddressUser {
     pub pod_ip: Option<IpAddr>,
 }
 
-/// Each by the pod's UID.
+/// The restarts of pods whose address the device has lost, each by the pod's UID.
 #[derive(Default)]
 pub struct PodRestarts {
     /// No status shows a variable, so it counts as what the Node had when the pod was first seen or last restarted.
@@ -62,7 +63,7 @@ pub struct PodRestarts {
 }
 
 impl PodRestarts {
-    /// The UIDs of the pods to restart now. `node` are the Node's current addresses.
+    /// Gives the UIDs of the pods to restart now. `node` are the Node's current addresses.
     pub fn due(
         &mut self,
         users: &[AddressUser],

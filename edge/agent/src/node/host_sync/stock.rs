@@ -16,6 +16,7 @@ use crate::node::kinds::volume::Source;
 use crate::node::progress::Progress;
 use crate::node::{needs, stored, tunnel};
 
+/// What the stored Node, pods and Services mean for the root helper.
 #[derive(Default)]
 pub struct Stock {
     /// With the addresses of the stored Node.
@@ -58,6 +59,7 @@ impl Stock {
     /// What [`Stock::read`] goes by.
     pub const RESOURCES: &[&str] = &["pods", "services", "nodes"];
 
+    /// Reads it from the replica. What is not stored stays empty.
     pub async fn read(replica: &Replica, node_name: &str) -> Self {
         let pods = stored::own_pods(replica, node_name).await;
         let (for_reader, node) = (replica.clone(), stored::node(node_name));

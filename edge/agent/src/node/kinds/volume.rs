@@ -7,7 +7,8 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 from_json! {
-    /// An object that a pod needs: a claim or a PersistentVolume with its spec, or a Secret or a ConfigMap with its keys.
+    /// An object that a pod needs: a claim or a PersistentVolume with its spec, or a Secret or a ConfigMap with its
+    /// keys.
     pub struct Dependency {
         pub spec: Volume,
         data: BTreeMap<String, IgnoredAny>,

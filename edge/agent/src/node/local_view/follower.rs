@@ -41,6 +41,7 @@ pub struct Inbox {
     pub arrivals: watch::Receiver<()>,
 }
 
+/// The controller that keeps the local view.
 pub struct Follower {
     upstream: Upstream,
     saved: Arc<Persisted<SavedStatuses>>,
@@ -88,6 +89,7 @@ impl Controller for Follower {
 }
 
 impl Follower {
+    /// Starts from the saved statuses, without a plan.
     pub fn new(
         upstream: Upstream,
         saved: Arc<Persisted<SavedStatuses>>,
@@ -110,7 +112,8 @@ impl Follower {
         }
     }
 
-    /// Resolves once readers see the result.
+    /// Reads the replica, applies the patch if there is one, and gives the engine the new plan. Resolves once readers
+    /// see the result.
     pub async fn refresh(&mut self, patch: Option<&Patch>) {
         let (replica, inputs) = (self.upstream.replica.clone(), self.inputs.clone());
         let node_name = self.node_name.clone();

@@ -17,6 +17,7 @@ use crate::node::stored;
 
 const ZONE: &str = "topology.kubernetes.io/zone";
 
+/// The stored pods, Services and Node, as far as a plan goes by them.
 #[derive(Default)]
 pub struct Inputs {
     pub pods: Vec<Pod>,
@@ -34,7 +35,7 @@ impl Inputs {
     /// What [`Inputs::update`] goes by.
     pub const RESOURCES: &[&str] = &["pods", "services", "nodes"];
 
-    /// `None` if the pods or the Services are not stored. It waits for the disk.
+    /// Brings it up to date with the replica. `None` if the pods or the Services are not stored. It waits for the disk.
     pub fn update(&mut self, replica: &Replica, node_name: &str) -> Option<()> {
         let pods = stored::open(replica, Verb::List, stored::pods_of(node_name).into())?;
         self.are_pods_current = pods.subscription.is_current();

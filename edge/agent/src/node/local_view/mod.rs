@@ -78,13 +78,13 @@ impl LocalView {
         let _ = is_done.await;
     }
 
-    /// For an edge that is revoked. Resolves once local status is gone, from the disk too.
+    /// Erases local status, for an edge that is revoked. Resolves once it is gone, from the disk too.
     pub async fn erase(&self) {
         *self.shown.lock() = None;
         self.tell(News::Revoked).await;
     }
 
-    /// What must be followed for it, besides the Node and its pods. A kubelet may not list EndpointSlices.
+    /// Gives what must be followed for it, besides the Node and its pods. A kubelet may not list EndpointSlices.
     pub fn needs() -> [RequiredRead; 2] {
         [
             RequiredRead { caller: Caller::Edge, verb: Verb::List, scope: plan::all_slices().into() },

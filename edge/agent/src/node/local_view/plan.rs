@@ -17,6 +17,7 @@ const SERVICE_NAME: &str = "kubernetes.io/service-name";
 const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
 const CONTROLLER: &str = "endpointslice-controller.k8s.io";
 
+/// All that the replica needs to derive the view from the cluster's slices.
 #[derive(PartialEq)]
 pub struct Plan {
     pub node_name: String,
@@ -28,6 +29,7 @@ pub struct Plan {
     pub running: BTreeSet<String>,
 }
 
+/// Gives the scope of all EndpointSlices.
 pub fn all_slices() -> Scope {
     Scope::all(Resource::new("discovery.k8s.io", "v1", "endpointslices"), None)
 }

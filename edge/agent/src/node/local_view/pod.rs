@@ -7,12 +7,14 @@ use super::status::PodStatus;
 use crate::node::kinds;
 use crate::node::kinds::pod::{Condition, Container, ContainerPort};
 
+/// A container's port that a Service can name.
 #[derive(Debug, Clone, PartialEq)]
 pub struct NamedPort {
     pub port: ContainerPort,
     pub is_of_sidecar: bool,
 }
 
+/// The part of a pod that its endpoints go by.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Pod {
     pub namespace: String,
@@ -64,11 +66,12 @@ impl Pod {
         })
     }
 
+    /// Whether it has this namespace and name.
     pub fn is_called(&self, namespace: &str, name: &str) -> bool {
         self.namespace == namespace && self.name == name
     }
 
-    /// What the kubelet had last said, as far as the cluster's object shows.
+    /// Gives what the kubelet had last said, as far as the cluster's object shows.
     pub fn reported_status(&self) -> PodStatus {
         PodStatus { is_ready: self.status.is_ready || self.is_overruled, ..self.status.clone() }
     }

@@ -16,6 +16,7 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// Whether both have the same address type and the same ports, in any order.
     pub fn is_like(&self, other: &Self) -> bool {
         self.address_type == other.address_type
             && self.ports.len() == other.ports.len()
@@ -23,6 +24,7 @@ impl Shape {
     }
 }
 
+/// One address of a pod, with the shape of the slice that it belongs in.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Endpoint {
     pub shape: Shape,
@@ -44,7 +46,7 @@ fn matches(selector: &Labels, labels: &Labels) -> bool {
 }
 
 impl Service {
-    /// `None` unless the controller makes endpoints for it of one of `pods`.
+    /// Reads a Service's JSON. `None` unless the controller makes endpoints for it of one of `pods`.
     pub fn selecting(json: &[u8], pods: &[Pod]) -> Option<Self> {
         // Most Services are of no concern, and are read no further than this.
         let selector: Labels = serde_json::from_slice(json::find(json, "spec.selector")?).ok()?;
@@ -69,7 +71,7 @@ impl Service {
             .is_some_and(|it| it == "Auto" || it == "auto")
     }
 
-    /// One for each address family that both have.
+    /// Gives the pod's endpoints, one for each address family that both have.
     pub fn endpoints(&self, pod: &Pod, status: &PodStatus, around: &Surroundings<'_>) -> Vec<Endpoint> {
         let ports: Vec<_> = self.spec.ports.iter().filter_map(|port| resolve(port, pod, around)).collect();
         let addresses = status.addresses.iter().filter(|_| !status.has_ended);

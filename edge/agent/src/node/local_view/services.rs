@@ -13,6 +13,7 @@ use super::pod::Pod;
 use crate::node::kinds::service::Service;
 use crate::node::stored;
 
+/// The Services that select a pod of this node.
 #[derive(Default)]
 pub struct Services {
     pub selecting: BTreeMap<Group, Service>,
@@ -26,7 +27,8 @@ fn group_of(service: &Service) -> Group {
 }
 
 impl Services {
-    /// `newest` is a cursor on all Services. It waits for the disk.
+    /// Brings them up to date with the stored Services and with `pods`. `newest` is a cursor on all Services. It waits
+    /// for the disk.
     pub fn update(&mut self, newest: Cursor, pods: &[Pod], reader: &Reader) -> store::Result<()> {
         let behind = self.cursor.take().filter(|it| it.subscription.id == newest.subscription.id);
         if behind.is_none_or(|behind| self.catch_up(behind, &newest, pods).is_err()) {

@@ -12,6 +12,7 @@ const ANNOTATION: &str = "holdfast.io/local-view";
 /// How many ports or addresses a row shows.
 const SHOWN: usize = 3;
 
+/// An EndpointSlice that is being edited.
 pub struct Slice {
     key: String,
     pub shape: Shape,
@@ -31,6 +32,7 @@ pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
 }
 
 impl Slice {
+    /// Reads one of the cluster's slices. What it cannot read is empty.
     pub fn parse(Object { key, json }: &Object<'_>) -> Self {
         let object: Value = serde_json::from_slice(json).unwrap_or_default();
         let ports = items(&object["ports"]).filter(|port| port.is_object()).cloned().collect();
@@ -38,12 +40,12 @@ impl Slice {
         Self { key: (*key).into(), shape, endpoints: items(&object["endpoints"]).cloned().collect(), object }
     }
 
-    /// The controller keeps one of these for a Service that has no endpoints.
+    /// Whether it has no ports and no endpoints. The controller keeps one of these for a Service that has no endpoints.
     pub fn is_placeholder(&self) -> bool {
         self.shape.ports.is_empty() && self.endpoints.is_empty()
     }
 
-    /// An empty one for the same Service. Its name and UID are the same each time, and no other node's.
+    /// Makes an empty slice for the same Service. Its name and UID are the same each time, and no other node's.
     pub fn sibling(&self, service: &str, shape: &Shape, node_name: &str) -> Self {
         let metadata = &self.object["metadata"];
         let namespace = text(&metadata["namespace"]);
@@ -59,6 +61,7 @@ impl Slice {
         Self { key: object::key(&namespace, &name), shape: shape.clone(), endpoints: Vec::new(), object }
     }
 
+    /// Writes the slice and its row. The result has no record if the slice is unchanged.
     pub fn finish(self) -> Derived {
         let Self { key, shape, endpoints, mut object } = self;
         let is_unchanged =

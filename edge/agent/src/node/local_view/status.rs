@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::node::progress::Progress;
 use crate::objects::patch::PatchType;
 
-/// This is a file format.
+/// The part of a pod's status that the edge goes by. This is a file format.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodStatus {
@@ -55,11 +55,13 @@ fn address(text: &str) -> Result<IpAddr, String> {
 }
 
 impl PodStatus {
+    /// Reads a pod's whole status. One that is malformed counts as empty.
     pub fn of(status: &Value) -> Self {
         Self::default().patched(status, PatchType::Merge).unwrap_or_default()
     }
 
-    /// `status` is that member of the patch. An error says what is wrong with it.
+    /// Gives the status after a merge patch or a strategic one. `status` is that member of the patch. An error says
+    /// what is wrong with it.
     pub fn patched(&self, status: &Value, kind: PatchType) -> Result<Self, String> {
         let starts_empty = match status {
             Value::Null => true,

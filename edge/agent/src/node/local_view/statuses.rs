@@ -15,13 +15,14 @@ use crate::objects::size::check_values;
 
 /// The kubelet's patch follows its get at once.
 const SHOWN_FOR: Duration = Duration::from_secs(10);
-/// A kubelet whose status differs from the cluster's tries every 10 s, but on a slow link it has many pods to get through.
+/// A kubelet whose status differs from the cluster's tries every 10 s, but on a slow link it has many pods to get
+/// through.
 const SILENCE: Duration = Duration::from_secs(600);
 /// A larger patch is only forwarded. A status of a few hundred containers is within both.
 const MAX_PATCH_BYTES: usize = 512 << 10;
 const MAX_PATCH_VALUES: usize = 32 << 10;
 
-/// One of the kubelet's, of a pod's status.
+/// The kubelet's patch of a pod's status.
 pub struct Patch {
     pub namespace: String,
     pub name: String,
@@ -47,6 +48,7 @@ pub enum Gets {
     Forwarded,
 }
 
+/// The local status of this node's pods.
 #[derive(Default)]
 pub struct Statuses {
     /// By the pod's UID.
@@ -74,20 +76,23 @@ impl Statuses {
         self.has_changed = true;
     }
 
+    /// Gives what the kubelet has last said of a pod: through this edge, or else as the cluster's object shows.
     pub fn of(&self, pod: &Pod) -> PodStatus {
         self.said.get(&pod.uid).cloned().unwrap_or_else(|| pod.reported_status())
     }
 
+    /// Gives the progress of each pod that has any.
     pub fn reported(&self) -> Reported {
         let said = self.said.iter().filter(|(_, status)| !status.progress.is_empty());
         said.map(|(uid, status)| (uid.clone(), status.progress.clone())).collect()
     }
 
+    /// Notes what the kubelet's last get of a pod gave.
     pub fn note_shown(&mut self, pod: Pod, now: Instant) {
         self.shown = Some((pod, now));
     }
 
-    /// `stored` are this node's pods. After an error, which names the cause, all is as it was.
+    /// Takes in a patch. `stored` are this node's pods. After an error, which names the cause, all is as it was.
     pub fn apply(&mut self, patch: &Patch, stored: &[Pod], gets: Gets, now: Instant) -> Result<(), String> {
         let is_it = |pod: &Pod| pod.is_called(&patch.namespace, &patch.name);
         let shown = self.shown.take().filter(|(pod, at)| is_it(pod) && now < *at + SHOWN_FOR).map(|(pod, _)| pod);

@@ -1,4 +1,5 @@
-//! Whether a pod's selector and required affinity hold for its Node. The kubelet checks that again at each of its starts.
+//! Whether a pod's selector and required affinity hold for its Node. The kubelet checks that again at each of its
+//! starts.
 
 use crate::node::kinds::node::Node;
 use crate::node::kinds::pod::{NodeSelectorTerm, Pod, Requirement};

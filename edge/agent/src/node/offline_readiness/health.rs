@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use crate::node::kinds::pod::{Pod, RestartPolicy};
 use crate::node::progress::Progress;
 
-/// `pod` has not ended for the cluster. `running` are its containers that the runtime runs, and `now` is Unix time.
+/// Says what is wrong with how a pod runs, if anything is. `pod` has not ended for the cluster. `running` are its
+/// containers that the runtime runs, and `now` is Unix time.
 pub fn complaint(pod: &Pod, progress: &Progress, running: Option<&BTreeSet<String>>, now: i64) -> Option<String> {
     let needs_to_run = pod.restarts(RestartPolicy::Always);
     if progress.has_failed() && !progress.reason.is_empty() {

@@ -20,6 +20,7 @@ pub enum Stored<T> {
     Unknown,
 }
 
+/// What the device has for a pod.
 pub struct Stock<'a> {
     pub findings: &'a Findings,
     pub look_up: &'a dyn Fn(&Scope) -> Stored<Dependency>,

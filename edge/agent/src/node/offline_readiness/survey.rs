@@ -25,6 +25,7 @@ const LOW_PERCENT: u8 = 85;
 /// A boot writes a few megabytes before any pod runs.
 const MIN_FREE_BYTES: u64 = 32 << 20;
 
+/// All that one verdict is made from.
 pub struct Survey {
     pub replica: Replica,
     pub node_name: String,
@@ -35,7 +36,7 @@ pub struct Survey {
     pub findings: anyhow::Result<Findings>,
 }
 
-/// What the root helper must look for.
+/// Gives what the root helper must look for.
 pub fn inspection(pods: Option<&Pods>) -> Inspection {
     let mut inspection = Inspection::default();
     for pod in pods.into_iter().flat_map(Pods::parsed) {
@@ -58,6 +59,7 @@ fn workload(pod: &Pod) -> Option<String> {
 }
 
 impl Survey {
+    /// Gives what the device and each pod would lack after a reboot, and the state of each pod.
     pub fn verdict(self) -> status::Node {
         let catalog = self.replica.catalog();
         let node = self.look_up(&stored::node(&self.node_name));

@@ -1,5 +1,5 @@
-//! The cluster's copy of a Node names the hub's tunnel first. On the device, every reader sees the Node's own addresses,
-//! and for this Node those that the device has now.
+//! The cluster's copy of a Node names the hub's tunnel first. On the device, every reader sees the Node's own
+//! addresses, and for this Node those that the device has now.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -112,19 +112,20 @@ fn internal_ip(address: &Address) -> Option<IpAddr> {
     address.address.parse().ok().filter(|_| address.r#type == TYPES[0])
 }
 
-/// Those that the kubelet has written into a Node.
+/// Gives the internal IPs that the kubelet has written into a Node.
 pub fn internal_ips(node: &Node) -> Vec<IpAddr> {
     let stored = &node.status.addresses;
     let own = Note::of(&node.metadata.annotations).map_or(stored.clone(), |note| own_addresses(stored, &note));
     own.iter().filter_map(internal_ip).collect()
 }
 
+/// Whether the Node has the tunnel's annotation.
 pub fn names_hub(node: &Node) -> bool {
     Note::of(&node.metadata.annotations).is_some()
 }
 
-/// The merge patch of its status after which the Node names `hub`, or none, and has the device's address. `None` if it
-/// does so already. The kubelet is shown that address, and so would not write it.
+/// Gives the merge patch of its status after which the Node names `hub`, or none, and has the device's address. `None`
+/// if it does so already. The kubelet is shown that address, and so would not write it.
 pub fn patch(node: &Node, hub: Option<SocketAddr>, kubelet_port: u16, device: &DeviceIps) -> Option<Value> {
     let metadata = &node.metadata;
     let stored = Reach::of(&node.status)?;
@@ -150,7 +151,8 @@ pub fn patch(node: &Node, hub: Option<SocketAddr>, kubelet_port: u16, device: &D
     })
 }
 
-/// For every read of Nodes. So `status.hostIP` stays true, and the kubelet finds nothing to correct.
+/// The rewriter that shows each Node with its own addresses, in every read. So `status.hostIP` stays true, and the
+/// kubelet finds nothing to correct.
 #[derive(Default)]
 pub struct OwnAddresses {
     /// Whether this node is behind the tunnel, or about to be.
@@ -160,6 +162,7 @@ pub struct OwnAddresses {
 }
 
 impl OwnAddresses {
+    /// Makes the rewriter for the device of this Node.
     pub fn of(node_name: &str) -> Self {
         Self { node_name: node_name.into(), ..Self::default() }
     }
@@ -236,7 +239,8 @@ mod tests {
     fn own_status() -> impl Strategy<Value = Value> {
         let ips = prop::collection::btree_set(("InternalIP|ExternalIP", "10\\.(0|96)\\.0\\.[12]"), 1..4);
         (ips, any::<bool>(), 10250..10252).prop_map(|(mut ips, has_hostname, port)| {
-            // A kubelet always writes one. Without it, an address that is the hub's cannot be told from the hub's entry.
+            // A kubelet always writes one. Without it, an address that is the hub's cannot be told from the hub's
+            // entry.
             if has_hostname || ips.iter().any(|(_, ip)| ip.starts_with("10.96.")) {
                 ips.insert(("Hostname".into(), "a".into()));
             }

@@ -15,13 +15,15 @@ pub use self::node_status::NodeStatusController;
 use super::kubelet::Kubelet;
 use crate::link::Tunnels;
 
+/// Whether the edge lets the cloud reach its kubelet.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Consent {
     Given,
     Refused,
 }
 
-/// The limit of streams bounds its tasks.
+/// Gives the handler of the tunnel's streams, which carries each to the kubelet or refuses it. The limit of streams
+/// bounds its tasks.
 pub fn acceptor(kubelet: Arc<Kubelet>, consent: Consent) -> Tunnels {
     Box::new(move |stream| match consent {
         Consent::Given => _ = tokio::spawn(carry(kubelet.clone(), stream.into())),

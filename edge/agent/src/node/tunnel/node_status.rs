@@ -18,6 +18,7 @@ use crate::serve::upstream::Upstream;
 
 const MAX_REPLY: usize = 4 << 20;
 
+/// The controller that writes the Node's addresses.
 pub struct NodeStatusController {
     pub node: Arc<NodeContext>,
     pub consent: Consent,
