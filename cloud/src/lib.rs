@@ -14,6 +14,5 @@ mod identity;
 pub mod informers;
 mod metrics;
 mod presence;
-mod run;
 mod streams;
 mod transport;

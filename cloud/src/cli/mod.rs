@@ -2,6 +2,7 @@
 
 mod cluster;
 mod hub_address;
+mod run;
 mod token;
 
 use std::net::{IpAddr, SocketAddr};
@@ -14,9 +15,9 @@ use clap::{Args, Parser, Subcommand};
 use holdfast_common::process::{self, Logging, Shell, address, name};
 
 use self::cluster::Cluster;
+use self::run::run;
 use self::token::Token;
 use crate::authz::Sharing;
-use crate::run::run;
 use crate::streams::tunnel;
 
 const EXAMPLES: &str = "Examples:

@@ -8,8 +8,7 @@ use anyhow::anyhow;
 use holdfast_proto::wire::{Credential, Failure, Request, Verb};
 use serde_json::Value;
 
-use super::Consent;
-use super::addresses;
+use super::{Consent, addresses};
 use crate::controller::{Action, Controller, Trigger, on_change, on_link};
 use crate::node::context::NodeContext;
 use crate::node::kinds::node::Node;

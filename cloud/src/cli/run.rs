@@ -8,10 +8,10 @@ use holdfast_common::tasks::Tasks;
 use holdfast_common::{process, relay, tls};
 use tokio_util::sync::CancellationToken;
 
+use super::Run;
 use crate::admin::Admin;
 use crate::apiserver::ApiServer;
 use crate::authz::{Access, Recheck};
-use crate::cli::Run;
 use crate::controllers::{self, ADDONS, Addon, Autonomy, JoinedNodes, Limits, NodeLabels, NodeNames};
 use crate::discovery;
 use crate::feeds::Controller;
