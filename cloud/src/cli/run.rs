@@ -107,7 +107,7 @@ pub async fn run(config: kube::Config, flags: Run) -> anyhow::Result<()> {
         metrics,
         draining,
     };
-    admin.set_ready(true);
+    admin.set_ready(!hub.draining.is_cancelled());
     tracing::info!(address = %listener.local_addr()?, "the hub listens");
     Arc::new(hub).serve(listener).await;
     relay::end_sessions().await;
