@@ -10,4 +10,6 @@ static TARGET: LazyLock<targets::Target> = LazyLock::new(|| {
     targets::TARGETS.into_iter().find(|(it, _)| *it == name).expect("there is such a target").1
 });
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = TARGET(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    TARGET(input);
+});
