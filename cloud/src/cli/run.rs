@@ -14,7 +14,7 @@ use crate::apiserver::ApiServer;
 use crate::authz::{Access, Recheck};
 use crate::controllers::{self, ADDONS, Addon, Autonomy, JoinedNodes, Limits, NodeLabels, NodeNames};
 use crate::discovery;
-use crate::feeds::Controller;
+use crate::feeds::Backend;
 use crate::hub::Hub;
 use crate::identity::ca;
 use crate::identity::watch::{self, Observer};
@@ -94,7 +94,7 @@ pub async fn run(config: kube::Config, flags: Run) -> anyhow::Result<()> {
         tls: Arc::new(tls::hub_config(&ca)?).into(),
         tunnel_address: tunnel.as_ref().map(|tunnel| tunnel.address),
         edges_namespace,
-        controller: Arc::new(Controller::new(api.clone(), access, metrics.clone())),
+        backend: Arc::new(Backend::new(api.clone(), access, metrics.clone())),
         recheck_interval: flags.recheck_interval,
         dns_domain: flags.dns_domain,
         api,

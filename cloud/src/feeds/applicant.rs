@@ -1,4 +1,4 @@
-//! One connected edge, as the controller sees it: its share of the apiserver, of the processors and of memory.
+//! One connected edge, as its feeds see it: its share of the apiserver, of the processors and of memory.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -11,7 +11,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
 use super::barrier::{self, Barrier};
 use super::feed::Recipient;
-use super::{Controller, freshness};
+use super::{Backend, freshness};
 use crate::apiserver::{Actor, Identity};
 use crate::authz::access::Asker;
 use crate::authz::wider::Questions;
@@ -32,7 +32,7 @@ const MANY_APPLICATIONS: usize = 32;
 
 /// What the Applications and barriers of one connection share.
 pub struct Applicant {
-    pub controller: Arc<Controller>,
+    pub backend: Arc<Backend>,
     pub identity: Arc<Identity>,
     pub recipient: Recipient,
     /// So that one edge cannot take all of the cloud's turns at the apiserver.
@@ -124,9 +124,9 @@ impl BarrierSender {
 
 impl Applicant {
     /// Sets up the turns and the room of an edge that has just connected.
-    pub fn new(controller: Arc<Controller>, identity: Identity, was_cut_short: bool) -> Self {
+    pub fn new(backend: Arc<Backend>, identity: Identity, was_cut_short: bool) -> Self {
         Self {
-            controller,
+            backend,
             identity: Arc::new(identity),
             recipient: Recipient::default(),
             application_turns: Semaphore::new(TURNS),
@@ -169,8 +169,8 @@ impl Applicant {
         let asker = self.asker(actor, Need::now(Urgency::ReadWaits));
         let pass = async {
             let (turn, informer) = (self.barrier_turns.acquire().await, application.informer());
-            let seen = freshness::for_barrier(&self.controller, &asker, &barrier, informer.as_deref(), &self.scan_turn)
-                .await?;
+            let seen =
+                freshness::for_barrier(&self.backend, &asker, &barrier, informer.as_deref(), &self.scan_turn).await?;
             drop(turn);
             let (passed, passing) = oneshot::channel();
             application.send((barrier, seen, Ticket { passed, _room }));

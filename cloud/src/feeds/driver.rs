@@ -102,12 +102,12 @@ impl<'a> Driver<'a> {
         scope: &Scope,
         granted: &[Verb],
     ) -> Result<Input<Ticket>, Failure> {
-        let controller = &self.applicant.controller;
+        let backend = &self.applicant.backend;
         match step {
             Step::Review { known } => {
                 let _turn = self.take_apiserver_turn().await;
                 let asker = self.applicant.asker(&self.actor, self.need);
-                return Ok(Input::Reviewed(Box::pin(controller.access.verbs(&asker, scope, known, granted)).await));
+                return Ok(Input::Reviewed(Box::pin(backend.access.verbs(&asker, scope, known, granted)).await));
             }
             Step::ClusterVersion => {
                 let _turn = self.take_apiserver_turn().await;
@@ -131,8 +131,8 @@ impl<'a> Driver<'a> {
     async fn probe(&mut self, verb: Verb, scope: &Scope, wants_objects: bool) -> Result<Option<Target>, Failure> {
         self.need.urgency = Urgency::ReadWaits;
         self.apiserver_turn = self.take_apiserver_turn().await;
-        let Applicant { controller, scan_turn, .. } = self.applicant;
-        let version = match controller.probes.probe(&self.actor, scope, verb, Extent::FirstPage).await? {
+        let Applicant { backend, scan_turn, .. } = self.applicant;
+        let version = match backend.probes.probe(&self.actor, scope, verb, Extent::FirstPage).await? {
             Some(Seen { target, extent: Extent::Whole }) => return Ok(Some(target)),
             Some(Seen { target, extent: Extent::FirstPage }) if wants_objects => target.version,
             _ => return Ok(None),
@@ -149,7 +149,7 @@ impl<'a> Driver<'a> {
         {
             return Ok(Some(target));
         }
-        controller.probes.whole(&self.actor, scope, verb).await
+        backend.probes.whole(&self.actor, scope, verb).await
     }
 
     async fn find_cache(&mut self, scope: &Scope, may_list_and_watch: bool) -> Result<Input<Ticket>, Failure> {
@@ -159,11 +159,11 @@ impl<'a> Driver<'a> {
 
     /// On a node, an informer may act as a caller that may list and watch.
     async fn informer(&mut self, scope: &Scope, may_list_and_watch: bool) -> Result<Arc<Informer>, Failure> {
-        let Applicant { controller, identity, .. } = self.applicant;
+        let Applicant { backend, identity, .. } = self.applicant;
         let caller = (identity.may_be_kubelet && may_list_and_watch).then_some(&self.actor);
         let lease = match self.lease.take() {
             Some(lease) => lease,
-            None => controller.informers.lease(scope, &identity.name, caller).await?,
+            None => backend.informers.lease(scope, &identity.name, caller).await?,
         };
         self.barriers.set_informer(&lease.informer);
         Ok(self.lease.insert(lease).informer.clone())
@@ -214,7 +214,7 @@ impl<'a> Driver<'a> {
             biased;
             () = recheck => {
                 // Never an answer from before the last one, which it could undo.
-                let Need { since, urgency } = self.applicant.controller.access.recheck.need();
+                let Need { since, urgency } = self.applicant.backend.access.recheck.need();
                 (self.retry, self.need) = (None, Need { since: since.max(self.need.since), urgency });
                 Input::Recheck
             }
@@ -254,7 +254,7 @@ impl<'a> Driver<'a> {
             Some(Failure::Unavailable(_) | Failure::CannotImpersonateNode(_)) => "unavailable",
         };
         if !std::mem::replace(&mut self.has_started, true) {
-            self.applicant.controller.metrics.applications.get_or_create(&[("outcome", outcome)]).inc();
+            self.applicant.backend.metrics.applications.get_or_create(&[("outcome", outcome)]).inc();
         }
     }
 }

@@ -8,7 +8,7 @@ use holdfast_proto::wire::{Failure, Verb};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::Controller;
+use super::Backend;
 use super::barrier::Barrier;
 use crate::authz::access::Asker;
 use crate::coalescer::Need;
@@ -19,13 +19,13 @@ use crate::informers::informer::Informer;
 /// Finds out what a barrier's read would see now. `None` if the caller may watch but not list. `scan_turn` is that of
 /// its edge.
 pub async fn for_barrier(
-    controller: &Controller,
+    backend: &Backend,
     asker: &Asker<'_>,
     Barrier { scope, verb, .. }: &Barrier,
     informer: Option<&Informer>,
     scan_turn: &Semaphore,
 ) -> Result<Option<Target>, Failure> {
-    let own_read = || controller.probes.whole(asker.actor, scope, *verb);
+    let own_read = || backend.probes.whole(asker.actor, scope, *verb);
     let Some((informer, cache)) = informer.zip(informer.and_then(Informer::cache)) else { return own_read().await };
     if *verb == Verb::Get {
         let Some(seen) = own_read().await? else { return Ok(None) };
@@ -33,7 +33,7 @@ pub async fn for_barrier(
     }
     let place = informer.consistent_read.join(scope);
     if place.has_company || count(&cache, scope, scan_turn).await > SMALL_SCOPE {
-        let permission = controller.access.allows(asker, scope, *verb);
+        let permission = backend.access.allows(asker, scope, *verb);
         match tokio::join!(permission, place.target(asker.need, &cache)) {
             (true, Ok(target)) => return Ok(Some(target)),
             (true, Err(why)) if why.is_unavailable() => return Err(why),

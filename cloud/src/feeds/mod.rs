@@ -20,15 +20,15 @@ use crate::informers::registry::Informers;
 use crate::metrics::Metrics;
 
 /// What the Applications of all edges share: reviews, probes and informers.
-pub(crate) struct Controller {
+pub(crate) struct Backend {
     pub access: Access,
     probes: probe::Probes,
     informers: Arc<Informers>,
     metrics: Arc<Metrics>,
 }
 
-impl Controller {
-    /// Sets up a controller that has no informers yet.
+impl Backend {
+    /// Sets up a backend that has no informers yet.
     pub fn new(api: ApiServer, access: Access, metrics: Arc<Metrics>) -> Self {
         let informers = Arc::new(Informers::new(api.clone(), metrics.clone()));
         Self { access, probes: probe::Probes::new(api), informers, metrics }

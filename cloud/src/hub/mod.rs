@@ -26,7 +26,7 @@ use self::session::{Receiver, Session};
 use crate::apiserver::ApiServer;
 use crate::controllers::NodeNames;
 use crate::discovery::Discovery;
-use crate::feeds::Controller;
+use crate::feeds::Backend;
 use crate::metrics::Metrics;
 use crate::presence::{Arrivals, Members, Reporter};
 
@@ -49,7 +49,7 @@ pub(crate) struct Hub {
     pub reporter: Arc<Reporter>,
     pub arrivals: Arc<Arrivals>,
     pub backlog: Backlog,
-    pub controller: Arc<Controller>,
+    pub backend: Arc<Backend>,
     pub discovery: Discovery,
     pub recheck_interval: Duration,
     /// What edges' Nodes are to name.

@@ -54,7 +54,7 @@ impl Session {
     pub fn new(hub: Arc<Hub>, seat: Seat, hello: &Hello, protocol: u32) -> Self {
         let identity = Identity::new(&hub.edges_namespace, &seat.name, seat.occupant.key.kubelet);
         seat.occupant.sender.expect_remnants(&hello.remnants);
-        let applicant = Applicant::new(hub.controller.clone(), identity, !hello.remnants.is_empty());
+        let applicant = Applicant::new(hub.backend.clone(), identity, !hello.remnants.is_empty());
         let _counted = Counted::new(hub.metrics.connections.clone());
         Self {
             hub,

@@ -16,7 +16,7 @@ const FIRST_RETRY: Duration = Duration::from_secs(5);
 
 /// Reviews each line of `permits` now and at each recheck. It ends with the first denial, or with a refusal of the token.
 pub async fn check(applicant: &Applicant, actor: &Actor, permits: &str) -> Result<(), Failure> {
-    let access = &applicant.controller.access;
+    let access = &applicant.backend.access;
     let mut rechecks = applicant.recheck.subscribe();
     let mut backoff = Backoff::new(FIRST_RETRY, access.recheck.period().max(FIRST_RETRY)).with_jitter();
     let mut need = Need::now(Urgency::Renewal);
