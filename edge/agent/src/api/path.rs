@@ -16,7 +16,7 @@ pub enum Route {
     Discovery(Document),
     OpenApi,
     Objects(ObjectsPath),
-    /// Of one object in a namespace.
+    /// Of one object, in any group.
     Subresource(ObjectsPath, String),
     /// Only the apiserver can answer it.
     Other,
@@ -77,6 +77,7 @@ fn objects(group: &str, version: &str, segments: &[&str]) -> Route {
         ["namespaces", namespace, plural, name, subresource] if !watch => {
             Route::Subresource(path(Some(namespace), plural, Some(name)), subresource.into())
         }
+        [plural, name, subresource] if !watch => Route::Subresource(path(None, plural, Some(name)), subresource.into()),
         [plural] => Route::Objects(path(None, plural, None)),
         [plural, name] => Route::Objects(path(None, plural, Some(name))),
         _ => Route::Other,

@@ -62,9 +62,15 @@ impl RequestInfo {
         })
     }
 
-    /// Gives the subresource that the request is for, if it is one of this core resource.
-    pub fn subresource_of(&self, plural: &str) -> Option<Subresource<'_>> {
+    /// Gives the object and the subresource that the request is for, in any group.
+    pub fn subresource(&self) -> Option<(&ObjectsPath, &str)> {
         let Route::Subresource(path, subresource) = &self.route else { return None };
+        Some((path, subresource))
+    }
+
+    /// Gives the subresource that the request is for, if it is one of this core resource in a namespace.
+    pub fn subresource_of(&self, plural: &str) -> Option<Subresource<'_>> {
+        let (path, subresource) = self.subresource()?;
         let is_of_resource = path.resource.is_core(plural) && path.resource.version == "v1";
         is_of_resource.then_some(Subresource {
             namespace: path.namespace.as_deref()?,

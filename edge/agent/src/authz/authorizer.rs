@@ -25,6 +25,8 @@ const MAX_UNFINISHED: usize = 64;
 #[derive(Clone, PartialEq)]
 pub struct Questions {
     pub resource: Resource,
+    /// Empty for the resource itself.
+    pub subresource: String,
     pub verbs: Vec<&'static str>,
     /// Each is a namespace and a name, the widest first.
     pub places: Vec<(String, String)>,
@@ -34,12 +36,13 @@ impl Questions {
     /// Asks about the verbs in each of the namespaces, in their order.
     pub fn in_namespaces(resource: Resource, verbs: &[&'static str], namespaces: &[&str]) -> Self {
         let places = namespaces.iter().map(|&it| (it.into(), String::new())).collect();
-        Self { resource, verbs: verbs.into(), places }
+        Self { resource, subresource: String::new(), verbs: verbs.into(), places }
     }
 
     /// Asks about the verbs in an object's namespace, and then for that object alone.
     pub fn of_object(resource: Resource, verbs: &[&'static str], namespace: &str, name: &str) -> Self {
-        Self { resource, verbs: verbs.into(), places: ["", name].map(|name| (namespace.into(), name.into())).into() }
+        let places = ["", name].map(|name| (namespace.into(), name.into())).into();
+        Self { places, ..Self::in_namespaces(resource, verbs, &[]) }
     }
 }
 
@@ -126,7 +129,8 @@ impl Authorizer {
                 return Err(why.explain(lack));
             }
         }
-        let questions = Questions::of_object(resource, verbs, namespace, name);
+        let mut questions = Questions::of_object(resource, verbs, namespace, name);
+        questions.subresource.clone_from(&attributes.subresource);
         let (authorizer, asker) = (self.clone(), asker.clone());
         // On a slow link the client may give up first, and its next try should not start anew.
         let _ = tokio::spawn(async move { authorizer.learn(&asker, &questions).await }).await;
@@ -156,11 +160,12 @@ impl Authorizer {
         if self.permits.read().is_full() {
             return Ok(());
         }
-        let Questions { resource, verbs, places } = questions;
+        let Questions { resource, subresource, verbs, places } = questions;
         let widest = async |verb: &&str| {
             let mut verdicts: Vec<(Permit, bool)> = Vec::new();
             for (namespace, name) in places {
-                let permit = Permit::new(&asker.caller, Attributes::new(verb, resource, namespace, name));
+                let mut permit = Permit::new(&asker.caller, Attributes::new(verb, resource, namespace, name));
+                permit.attributes.subresource.clone_from(subresource);
                 if verdicts.last().is_none_or(|(last, is_allowed)| !is_allowed && *last != permit) {
                     verdicts.push((permit.clone(), self.review(&permit, &asker.credential).await?));
                 }

@@ -1,4 +1,4 @@
-//! What the agent can do beside being a replica, one folder for each [`Feature`].
+//! What the agent can do beside being a replica, one folder for each `Feature`.
 //!
 //! What a feature keeps, the cloud cannot send again. So each has a ledger of its own, waits for no other, and is not
 //! lost with the replica.

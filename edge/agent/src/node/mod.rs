@@ -1,4 +1,4 @@
-//! All that exists only for a kubelet. [`Node::build`] is the one way in: the rest of the edge knows its [`Parts`].
+//! All that exists only for a kubelet. `Node::build` is the one way in: the rest of the edge knows its [`Parts`].
 
 mod certificates;
 mod console;
