@@ -145,7 +145,7 @@ impl Access {
             return Ok(Verdict::Allowed);
         }
         let _turn = self.reviews.acquire().await;
-        review::ask(&self.api, actor, &attributes).await
+        review::send(&self.api, actor, &attributes).await
     }
 
     /// Whether a review that answers for many allows the read.

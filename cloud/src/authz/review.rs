@@ -63,11 +63,16 @@ fn without_selectors(scope: &Scope, verb: Verb, namespace: &str, name: &str) -> 
     })
 }
 
-/// Asks the apiserver, as `actor`, whether that may do what the attributes say.
+/// Asks the apiserver, as `actor`, whether that may do what the attributes say. A refusal of the review is no verdict,
+/// unless it is of the token.
 pub async fn ask(api: &ApiServer, actor: &Actor, attributes: &Attributes) -> Result<Verdict, Failure> {
+    send(api, actor, attributes).await.map_err(|why| if why.code() == 401 { why } else { why.into_unavailable() })
+}
+
+/// Sends a review, and gives any refusal of it as it is.
+pub async fn send(api: &ApiServer, actor: &Actor, attributes: &Attributes) -> Result<Verdict, Failure> {
     let path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
-    let reply = api.post(actor, path, attributes.0.clone().into()).await;
-    let reply = reply.map_err(|why| if why.code() == 401 { why } else { why.into_unavailable() })?;
+    let reply = api.post(actor, path, attributes.0.clone().into()).await?;
     let undecided = |why| Verdict::Undecided(Failure::unavailable(format!("access cannot be checked: {why}")));
     let error = json::scalar(&reply, "status.evaluationError").filter(|error| !error.is_empty());
     Ok(match (json::scalar(&reply, "status.allowed").as_deref(), error) {

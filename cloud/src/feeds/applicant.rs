@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use holdfast_common::mux::MAX_HELD_BYTES;
-use holdfast_proto::wire::{Failure, Passed};
+use holdfast_proto::wire::{Failure, MAX_PERMITS, Passed};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
@@ -42,6 +42,8 @@ pub struct Applicant {
     pub sync_turns: Semaphore,
     /// So that the scans of its scopes take one processor at most.
     pub scan_turn: Semaphore,
+    /// For the permits that it has the hub check, each of which is a review at every recheck.
+    pub permit_places: Semaphore,
     /// For the inventories and barriers that its feeds hold.
     handed_bytes: Arc<Semaphore>,
     /// The edge's last connection ended inside a frame. Frames then keep their first size, so that the next
@@ -133,6 +135,7 @@ impl Applicant {
             barrier_turns: Semaphore::new(TURNS),
             sync_turns: Semaphore::new(TURNS),
             scan_turn: Semaphore::new(1),
+            permit_places: Semaphore::new(MAX_PERMITS),
             handed_bytes: Semaphore::new(MAX_HELD_BYTES).into(),
             was_cut_short,
             recheck: watch::Sender::new(()),
