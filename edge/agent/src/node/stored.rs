@@ -77,16 +77,17 @@ pub fn on_change_of(replica: &Replica, plurals: &'static [&str]) -> Trigger {
 pub struct Pods(Vec<Vec<u8>>);
 
 impl Pods {
-    /// Parses the pods one at a time, and leaves out any that cannot be read.
+    /// Parses the pods one at a time.
     pub fn parsed(&self) -> impl Iterator<Item = Pod> {
         self.0.iter().filter_map(|json| serde_json::from_slice(json).ok())
     }
 }
 
-/// Gives the node's pods. `None` unless all are stored.
+/// Gives the node's pods. `None` unless all are stored and can be read.
 pub async fn own_pods(replica: &Replica, node_name: &str) -> Option<Pods> {
     let (scope, for_reader) = (pods_of(node_name), replica.clone());
-    let copy_all = move || collect(&open(&for_reader, Verb::List, scope.into())?, |json| Ok(json.to_vec())).ok();
+    let copy = |json: &[u8]| serde_json::from_slice::<Pod>(json).map(|_| json.to_vec());
+    let copy_all = move || collect(&open(&for_reader, Verb::List, scope.into())?, copy).ok();
     replica.read(copy_all).await.map(Pods)
 }
 
