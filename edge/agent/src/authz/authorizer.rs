@@ -152,7 +152,7 @@ impl Authorizer {
     }
 
     fn watch_permits(&self) -> Vec<Arc<WatchPermit>> {
-        self.watch_permits.borrow().iter().filter_map(Weak::upgrade).collect()
+        self.watch_permits.borrow().iter().filter_map(Weak::upgrade).filter(|it| !it.withdrawn.is_cancelled()).collect()
     }
 
     /// Asks the apiserver, and keeps each yes. With no room for one it asks nothing, since a request may be waiting.
@@ -204,8 +204,6 @@ impl Authorizer {
     /// have failed to get there.
     pub async fn note(&self, verdicts: Vec<(Permit, bool)>) {
         let _ = self.permits.change(Unwritten::Holds, |permits| Ok((permits.note(verdicts), ()))).await;
-        // The file may allow what has been withdrawn, and removing it takes no room.
-        self.permits.discard_outdated_file(Permits::entries).await;
     }
 
     /// Gives the permits that are to be checked again, for each caller.
@@ -231,6 +229,7 @@ impl Authorizer {
             if review::recheck(&self.upstream, caller, attributes).await == Ok(false) {
                 let permit = Permit::new(caller, attributes.clone());
                 self.watch_permits().iter().filter(|it| it.permit == permit).for_each(|it| it.withdrawn.cancel());
+                self.watch_permits.send_modify(|_| {});
                 // The right may have been narrowed, and not taken away.
                 self.prefetched.lock().retain(|other| other != caller);
                 self.note(vec![(permit, false)]).await;

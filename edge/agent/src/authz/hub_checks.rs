@@ -16,6 +16,8 @@ use crate::controller::{Action, Controller, FIRST_RETRY, Trigger, on_catalog, on
 
 /// A new caller gets its permits one by one, and its token should not cross the link for each.
 const PACE: Duration = Duration::from_secs(1);
+/// After the end of a stream that has changed nothing, as when the link was silent.
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
 /// What the hub is to check for one caller.
 #[derive(Clone, PartialEq)]
@@ -51,9 +53,11 @@ impl Controller for HubChecks {
     async fn reconcile(&mut self) -> anyhow::Result<Action> {
         let upstream = &self.authorizer.upstream;
         let mut earlier = std::mem::take(&mut self.open);
-        if !upstream.link.current_terms().is_some_and(|terms| terms.checks_permits) {
+        let Some(terms) = upstream.link.current_terms().filter(|terms| terms.checks_permits) else {
             return Ok(Action::AwaitChange);
-        }
+        };
+        // A task ends only by a panic.
+        earlier.retain(|_, (_, task)| !task.is_finished());
         for (caller, permits) in self.authorizer.by_caller() {
             let Some(credential) = upstream.replica.catalog().credential(&caller) else { continue };
             let check = Check { credential, permits, connection: upstream.link.connection_count() };
@@ -63,8 +67,9 @@ impl Controller for HubChecks {
             });
             self.open.insert(caller, open);
         }
+        drop(earlier);
         tokio::time::sleep(PACE).await;
-        Ok(Action::AwaitChange)
+        Ok(Action::Requeue(terms.recheck_interval))
     }
 }
 
@@ -72,9 +77,10 @@ impl Controller for HubChecks {
 async fn keep_checked(authorizer: Authorizer, caller: Caller, Check { credential, permits, .. }: Check) {
     let lines = permits.iter().filter_map(|attributes| serde_json::to_string(attributes).ok());
     let request = wire::Permits { credential: Some(credential), attributes: lines.collect::<Vec<_>>().join("\n") };
-    let mut backoff = Backoff::new(FIRST_RETRY, HubChecks::LONGEST_RETRY);
+    let mut backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
     loop {
-        if authorizer.upstream.link.check_permits(request.clone()).await.is_err_and(|why| why.is_answer()) {
+        // If the hub has no room for them, the edge checks them itself too.
+        if authorizer.upstream.link.check_permits(request.clone()).await.is_err_and(|why| !why.is_unavailable()) {
             authorizer.recheck(&caller, &permits).await;
         }
         tokio::time::sleep(backoff.pause()).await;

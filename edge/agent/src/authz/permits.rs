@@ -67,6 +67,11 @@ impl LedgerState for Permits {
             None => self.0.remove(&permit),
         };
     }
+
+    /// A permit that was withdrawn must not return with a restart.
+    fn entries_if_removals_must_last(&self) -> Option<Vec<Entry>> {
+        Some(self.0.iter().map(|(permit, &last_use)| permit.entry(last_use)).collect())
+    }
 }
 
 impl Permits {
@@ -97,11 +102,6 @@ impl Permits {
         let first = Permit::new(caller, Attributes::default());
         let from_first = self.0.range(first.clone()..).map(|(permit, _)| permit);
         from_first.take_while(move |permit| permit.caller == first.caller).filter(|permit| permit.session.is_none())
-    }
-
-    /// Gives the entries of a ledger with all of them.
-    pub fn entries(&self) -> Vec<Entry> {
-        self.0.iter().map(|(permit, &last_use)| permit.entry(last_use)).collect()
     }
 
     /// Gives the entries that take in the apiserver's verdicts. A yes for which there is no room is left out.

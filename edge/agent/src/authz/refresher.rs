@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures::future::{BoxFuture, join_all};
+use futures::{StreamExt, stream};
 use holdfast_common::tasks::Tasks;
 use holdfast_proto::wire::{Credential, Failure};
 use holdfast_replica::auth::Caller;
@@ -12,6 +13,7 @@ use super::authorizer::{Asker, Authorizer};
 use super::hub_checks::HubChecks;
 use crate::controller::{self, Action, Controller, Trigger, on_link};
 
+const CALLERS_AT_ONCE: usize = 4;
 static EDGE: Asker = Asker { caller: Caller::Edge, credential: Credential::EDGE };
 
 /// A feature that a caller may first use in an outage, when the apiserver cannot be asked.
@@ -90,11 +92,12 @@ impl Controller for PermitRefresher {
         let Some(terms) = authorizer.upstream.link.current_terms() else { return Ok(Action::AwaitChange) };
         let has_credential = |caller: &Caller| authorizer.upstream.replica.catalog().credential(caller).is_some();
         // Without a token, a caller loses its permits here. Until now a new pod could have taken them over.
-        for (caller, permits) in authorizer.by_caller() {
-            if !terms.checks_permits || !has_credential(&caller) {
-                authorizer.recheck(&caller, &permits).await;
-            }
-        }
+        let mut due = Vec::from_iter(authorizer.by_caller());
+        due.retain(|(caller, _)| !terms.checks_permits || !has_credential(caller));
+        // In a random order, so that short connections reach all.
+        fastrand::shuffle(&mut due);
+        let recheck = |(caller, permits)| async move { authorizer.recheck(&caller, &permits).await };
+        stream::iter(due).for_each_concurrent(CALLERS_AT_ONCE, recheck).await;
         authorizer.prefetched.lock().retain(has_credential);
         // What could not be written gets another try.
         authorizer.note(Vec::new()).await;

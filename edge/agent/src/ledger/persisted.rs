@@ -22,6 +22,12 @@ pub trait LedgerState: Default + Send + Sync + 'static {
 
     /// All that was in the file has been entered.
     fn loaded(&mut self) {}
+
+    /// Gives all entries, if no file at all is better than one that still has a removed entry. Removing a file takes no
+    /// room, and these go into the next one.
+    fn entries_if_removals_must_last(&self) -> Option<Vec<Entry>> {
+        None
+    }
 }
 
 /// What comes of a change that cannot be written.
@@ -50,6 +56,16 @@ pub fn erase<S: LedgerState>(data: &DataDir) {
 }
 
 impl Disk {
+    fn discard_outdated_file(&mut self, state: &impl LedgerState) {
+        if self.unwritten.values().any(Option::is_none)
+            && let Some(all) = state.entries_if_removals_must_last()
+            && self.ledger.erase().is_ok()
+        {
+            self.erase_imported();
+            self.unwritten = all.into_iter().map(|Entry { key, value }| (key, value)).collect();
+        }
+    }
+
     fn erase_imported(&mut self) {
         if let Some((data, name)) = self.imported.take() {
             data.erase(name);
@@ -125,6 +141,8 @@ impl<S: LedgerState> Persisted<S> {
             }
             let mut state = persisted.state.write();
             entries.into_iter().for_each(|entry| state.enter(entry));
+            drop(state);
+            disk.discard_outdated_file(&*persisted.read());
             persisted.changes.send_replace(());
             Ok(outcome)
         };
@@ -156,18 +174,6 @@ impl<S: LedgerState> Persisted<S> {
     pub async fn prepare(self: &Arc<Self>) {
         let _ =
             self.in_turn(|_, disk| if disk.ledger.exists() { Ok(()) } else { disk.write(&[], true, S::FILE) }).await;
-    }
-
-    /// Removes the file if it has entries whose removal could not be written. `all` gives what is to be in the next.
-    pub async fn discard_outdated_file(self: &Arc<Self>, all: fn(&S) -> Vec<Entry>) {
-        let discard = move |persisted: &Self, disk: &mut Disk| {
-            if disk.unwritten.values().any(Option::is_none) && disk.ledger.erase().is_ok() {
-                disk.erase_imported();
-                disk.unwritten = all(&persisted.read()).into_iter().map(|Entry { key, value }| (key, value)).collect();
-            }
-            Ok(())
-        };
-        let _ = self.in_turn(discard).await;
     }
 
     /// Empties the state, and removes its files.
