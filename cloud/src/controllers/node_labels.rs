@@ -2,19 +2,19 @@
 //!
 //! The hub does it, as each node, so it also reaches shops that are offline or have an older agent.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
+use futures::future::Either;
 use futures::stream::BoxStream;
 use futures::{StreamExt, future, stream};
 use holdfast_proto::api::node::EDGE_LABEL;
 use http::{Request, header};
 use k8s_openapi::api::core::v1::Node;
 use kube::core::PartialObjectMeta;
-use kube::runtime::WatchStreamExt;
-use kube::runtime::watcher::Config;
+use kube::runtime::watcher::{Config, Event};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
@@ -58,6 +58,26 @@ fn patch_for(node: &PartialObjectMeta<Node>) -> Option<Value> {
     Some(json!({ "metadata": metadata }))
 }
 
+/// The names of the Nodes that lack an edge's labels. Any other join costs no request, so a fleet holds up no Node.
+#[derive(Default)]
+struct Unlabelled(HashSet<String>);
+
+impl Unlabelled {
+    /// Takes in an event of the watch. Gives the name of its Node if that lacks the labels.
+    fn note(&mut self, event: Event<PartialObjectMeta<Node>>) -> Option<String> {
+        match event {
+            Event::Apply(node) | Event::InitApply(node) if patch_for(&node).is_some() => {
+                self.0.insert(node.name_any());
+                return Some(node.name_any());
+            }
+            Event::Apply(node) | Event::InitApply(node) | Event::Delete(node) => _ = self.0.remove(&node.name_any()),
+            Event::Init => self.0.clear(),
+            Event::InitDone => {}
+        }
+        None
+    }
+}
+
 impl NodeLabels {
     fn nodes(&self) -> Api<PartialObjectMeta<Node>> {
         Api::all(self.api.client())
@@ -70,13 +90,18 @@ impl Reconciler for NodeLabels {
     async fn triggers(self: Arc<Self>) -> BoxStream<'static, String> {
         let joins = self.joined.changes().await;
         self.joined.any().await;
-        let nodes = follow(self.nodes(), Config::default(), RELIST_PAUSE).applied_objects();
-        let unlabelled = nodes.filter_map(move |node| {
-            let node = node.inspect_err(|error| tracing::debug!(%error, "cannot watch Nodes")).ok();
-            let name = node.filter(|node| patch_for(node).is_some()).map(|node| node.name_any());
-            future::ready(name.filter(|name| self.joined.contains(name)))
+        let nodes = follow(self.nodes(), Config::default(), RELIST_PAUSE).filter_map(|event| {
+            future::ready(event.inspect_err(|error| tracing::debug!(%error, "cannot watch Nodes")).ok())
         });
-        stream::select(joins, unlabelled).boxed()
+        let mut unlabelled = Unlabelled::default();
+        let due = stream::select(joins.map(Either::Left), nodes.map(Either::Right)).filter_map(move |news| {
+            let name = match news {
+                Either::Left(joined) => Some(joined),
+                Either::Right(event) => unlabelled.note(event),
+            };
+            future::ready(name.filter(|name| unlabelled.0.contains(name) && self.joined.contains(name)))
+        });
+        due.boxed()
     }
 
     async fn reconcile(&self, name: &str) -> anyhow::Result<()> {
