@@ -314,7 +314,9 @@ async fn a_secret_is_followed_once_as_whoever_may_read_it() {
     world.cluster.stop_apiserver();
     world.cluster.start_apiserver().await;
     until("the informer has ended", async || {
-        world.cloud.process.log().contains("an informer has failed scope=secrets")
+        // If the apiserver is slow to start, the informer is found idle before it can fail.
+        let ends = ["an informer has failed scope=secrets", "an informer has no subscribers and stops scope=secrets"];
+        ends.iter().any(|end| world.cloud.process.log().contains(end))
     })
     .await;
     world.admin.patch(&shared, &labels(json!({ "round": "3" }))).await.ok();
