@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use tokio::sync::{broadcast, watch};
 
+use super::addresses::OwnAddresses;
 use super::progress::Reported;
-use super::tunnel::OwnAddresses;
 use crate::host_api::Host;
 use crate::serve::replay::Replay;
 use crate::serve::upstream::Upstream;

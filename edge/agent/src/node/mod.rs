@@ -1,5 +1,6 @@
 //! All that exists only for a kubelet. `Node::build` is the one way in: the rest of the edge knows its [`Parts`].
 
+mod addresses;
 mod certificates;
 mod console;
 mod context;
@@ -31,6 +32,7 @@ use holdfast_replica::auth::Caller;
 use rustls::ServerConfig;
 use tokio::sync::broadcast;
 
+use self::addresses::OwnAddresses;
 use self::certificates::Certificates;
 pub use self::certificates::{CA, as_kubelet, kubeconfig};
 use self::console::{Console, ConsoleAuthorizer};
@@ -44,7 +46,7 @@ use self::required_reads::{RequiredRead, RequiredReadController};
 use self::rewrite::{LocalApi, ServicePort};
 use self::token_request::TokenRequest;
 pub use self::tunnel::Consent;
-use self::tunnel::{NodeStatusController, OwnAddresses};
+use self::tunnel::NodeStatusController;
 use crate::api::{ApiRequest, Feature, Handled, respond};
 use crate::authz::{Authorizer, PermitUser};
 use crate::data_dir::DataDir;

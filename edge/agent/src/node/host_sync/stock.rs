@@ -14,7 +14,7 @@ use crate::node::kinds::pod::{Pod, RestartPolicy};
 use crate::node::kinds::service;
 use crate::node::kinds::volume::Source;
 use crate::node::progress::Progress;
-use crate::node::{needs, stored, tunnel};
+use crate::node::{addresses, needs, stored};
 
 /// What the stored Node, pods and Services mean for the root helper.
 #[derive(Default)]
@@ -84,7 +84,7 @@ impl Stock {
         let cursor = stored::open(replica, Verb::Get, scope.into());
         let node: Node = cursor.as_ref().and_then(stored::object).unwrap_or_default();
         let needs = Needs {
-            node_addresses: tunnel::internal_ips(&node),
+            node_addresses: addresses::internal_ips(&node),
             pod_cidrs: node.spec.pod_cidrs,
             cluster_ips: cluster_ips(replica).unwrap_or_default(),
             ..Needs::default()

@@ -1,6 +1,5 @@
 //! This node's end of the tunnel: takes the cloud's connections to the kubelet, and has the Node name the hub.
 
-mod addresses;
 mod node_status;
 
 use std::sync::Arc;
@@ -10,7 +9,6 @@ use holdfast_common::relay;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Body, Failure, Response};
 
-pub use self::addresses::{OwnAddresses, internal_ips};
 pub use self::node_status::NodeStatusController;
 use super::kubelet::Kubelet;
 use crate::link::Tunnels;

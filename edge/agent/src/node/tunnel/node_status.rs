@@ -8,11 +8,11 @@ use anyhow::anyhow;
 use holdfast_proto::wire::{Credential, Failure, Request, Verb};
 use serde_json::Value;
 
-use super::{Consent, addresses};
+use super::Consent;
 use crate::controller::{Action, Controller, Trigger, on_change, on_link};
 use crate::node::context::NodeContext;
 use crate::node::kinds::node::Node;
-use crate::node::stored;
+use crate::node::{addresses, stored};
 use crate::serve::upstream::Upstream;
 
 const MAX_REPLY: usize = 4 << 20;
