@@ -1,5 +1,6 @@
 //! The Kubernetes API as far as Holdfast looks into it: scopes, selectors, objects, errors and tables.
 
+pub mod affinity;
 pub mod discovery;
 pub mod fields;
 pub mod json;

@@ -1,5 +1,6 @@
 //! A Pod.
 
+use holdfast_proto::api::affinity::Affinity;
 use holdfast_proto::api::labels::Labels;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -77,30 +78,6 @@ from_json! {
         pub reason: String,
         pub message: String,
         pub last_heartbeat_time: Option<Time>,
-    }
-
-    pub struct Affinity {
-        pub node_affinity: NodeAffinity,
-    }
-
-    pub struct NodeAffinity {
-        #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
-        pub required: NodeSelector,
-    }
-
-    pub struct NodeSelector {
-        pub node_selector_terms: Vec<NodeSelectorTerm>,
-    }
-
-    pub struct NodeSelectorTerm {
-        pub match_expressions: Vec<Requirement>,
-        pub match_fields: Vec<Requirement>,
-    }
-
-    pub struct Requirement {
-        pub key: String,
-        pub operator: String,
-        pub values: Vec<String>,
     }
 }
 

@@ -1,6 +1,5 @@
 //! Offline readiness: whether this node's pods would all start again if it rebooted now, without its link.
 
-mod affinity;
 mod health;
 mod lacks;
 mod survey;

@@ -9,11 +9,11 @@ use holdfast_replica::handle::unix_time;
 use holdfast_replica::{Catalog, Replica};
 use serde::de::DeserializeOwned;
 
+use super::health;
 use super::lacks::{Stock, Stored, lacks};
-use super::{affinity, health};
 use crate::host_api::{Disk, Findings, Inspection};
 use crate::node::kinds::node::Node;
-use crate::node::kinds::pod::{Pod, RestartPolicy};
+use crate::node::kinds::pod::{Pod, PodSpec, RestartPolicy};
 use crate::node::needs;
 use crate::node::progress::{Progress, Reported, is_wanted};
 use crate::node::rewrite::is_of_service_proxy;
@@ -145,7 +145,10 @@ impl Survey {
         };
         let is_done = progress.has_ended() && !pod.restarts(RestartPolicy::Always);
         let mut found = if is_done { BTreeSet::new() } else { lacks(pod, &stock) };
-        if node.is_some_and(|node| !affinity::matches(pod, node)) {
+        // The kubelet checks that again at each of its starts.
+        let PodSpec { affinity, node_selector, .. } = &pod.spec;
+        if node.is_some_and(|Node { metadata, .. }| !affinity.matches(node_selector, &metadata.name, &metadata.labels))
+        {
             found.insert("its node selector or affinity no longer matches the Node".into());
         }
         if let Ok(findings) = &self.findings {
