@@ -2,7 +2,7 @@ use prost_types::field_descriptor_proto::Type;
 use prost_types::{DescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet};
 
 /// The bodies of a Frame that hold lists of messages.
-const WITH_LISTS: [&str; 4] = ["changes", "discovery", "objects", "response"];
+const WITH_LISTS: [&str; 6] = ["changes", "discovery", "objects", "response", "rollout_report", "rollouts"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=holdfast.proto");

@@ -12,3 +12,4 @@ pub mod scope;
 pub mod selectable;
 pub mod status;
 pub mod table;
+pub mod workload;

@@ -4,6 +4,7 @@ mod failure;
 mod kinds;
 mod reply;
 mod request;
+pub mod rollouts;
 mod scope;
 mod summary;
 

@@ -20,6 +20,7 @@ impl Body {
             Body::Commit(_) => "Commit",
             Body::Resync(_) | Body::ReplicaState(_) | Body::Offer(_) | Body::Inventory(_) => "Catch-up",
             Body::Permits(_) => "Permits",
+            Body::RolloutReport(_) | Body::Rollouts(_) => "Rollouts",
             Body::Passed(_) => "Passed",
             Body::Response(_) => "Response",
             Body::Data(_) => "Data",

@@ -8,6 +8,7 @@ use prost::Message;
 use super::{CHUNK, MAX_REMNANTS, MAX_REPEATED, TRANSFERS};
 use crate::sync::delta;
 use crate::sync::digest::hash;
+use crate::wire::rollouts::MAX_REPORT;
 use crate::wire::{self, Body, Chunk, Frame, Remnant};
 use crate::{Malformed, malformed};
 
@@ -53,7 +54,10 @@ impl Outline {
             Self { response: Some(_), .. } if frame_size > MAX_RESPONSE => {
                 Err(malformed!("the head of a reply is larger than {MAX_RESPONSE} bytes"))
             }
-            Self { changes: None, discovery: None, objects: None, .. } => Ok(()),
+            Self { rollout_report: Some(_), .. } if frame_size > MAX_REPORT => {
+                Err(malformed!("a report of rollouts is larger than {MAX_REPORT} bytes"))
+            }
+            Self { changes: None, discovery: None, objects: None, rollouts: None, .. } => Ok(()),
             _ => Err(malformed!("only the cloud may send this frame")),
         }
     }
