@@ -16,3 +16,5 @@ mod metrics;
 mod presence;
 mod streams;
 mod transport;
+
+pub use self::controllers::rollouts;

@@ -7,6 +7,7 @@ mod autonomy;
 mod joined;
 mod node_labels;
 mod node_names;
+pub mod rollouts;
 mod runner;
 
 pub use self::addons::{ADDONS, Addon};

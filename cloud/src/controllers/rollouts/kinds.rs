@@ -1,0 +1,125 @@
+//! What rollouts go by in the cluster's pods and Nodes. The hub caches only that.
+
+use holdfast_proto::api::labels::Labels;
+use holdfast_proto::api::workload::{Controller, WorkloadRef};
+use k8s_openapi::api::core::v1::{self as core, NodeSpec, Taint};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::Resource;
+use kube::api::ObjectMeta;
+use serde::Deserialize;
+
+/// A pod that has a node and a workload. Times are Unix times.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Pod {
+    pub uid: String,
+    pub name: String,
+    pub node: String,
+    pub owner_uid: String,
+    pub revision: String,
+    /// When it was deleted, without its grace period.
+    pub deleted_at: Option<i64>,
+    /// It is being evicted or preempted.
+    pub is_disrupted: bool,
+    /// A kubelet has taken it up, and it has not ended.
+    pub has_started: bool,
+    pub ready_since: Option<i64>,
+}
+
+/// A Node.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Node {
+    pub labels: Labels,
+    pub taints: Vec<Taint>,
+    pub is_cordoned: bool,
+    pub is_ready: bool,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    phase: String,
+    start_time: Option<Time>,
+    conditions: Vec<Condition>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Condition {
+    r#type: String,
+    status: String,
+    last_transition_time: Option<Time>,
+}
+
+impl Status {
+    fn if_true(&self, kind: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|it| it.r#type == kind && it.status == "True")
+    }
+}
+
+/// Gives a time as Unix time.
+pub fn seconds(time: &Time) -> i64 {
+    time.0.as_second()
+}
+
+/// A pod as it is watched.
+#[derive(Debug, Clone, Default, Deserialize, Resource)]
+#[resource(inherit = core::Pod)]
+#[serde(default)]
+pub struct PodObject {
+    pub metadata: ObjectMeta,
+    pub spec: PodSpec,
+    status: Status,
+}
+
+/// What is read of a pod's spec.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodSpec {
+    pub node_name: String,
+}
+
+impl PodObject {
+    /// Gives the pod with its workload, if it has one.
+    pub fn summary(self) -> Option<(WorkloadRef, Pod)> {
+        let Self { metadata, spec, status } = self;
+        let owner = metadata.owner_references?.into_iter().find(|owner| owner.controller == Some(true))?;
+        let controller = Controller { api_version: &owner.api_version, kind: &owner.kind, name: &owner.name };
+        let labels = metadata.labels?;
+        let (workload, revision) = WorkloadRef::of_pod(&metadata.namespace?, controller, &labels)?;
+        let grace_period = metadata.deletion_grace_period_seconds.unwrap_or_default();
+        let pod = Pod {
+            uid: metadata.uid?,
+            name: metadata.name?,
+            node: spec.node_name,
+            owner_uid: owner.uid,
+            revision: revision.into(),
+            deleted_at: metadata.deletion_timestamp.map(|due| seconds(&due).saturating_sub(grace_period)),
+            is_disrupted: status.if_true("DisruptionTarget").is_some(),
+            has_started: status.start_time.is_some() && !["Succeeded", "Failed"].contains(&&*status.phase),
+            ready_since: status.if_true("Ready").map(|ready| ready.last_transition_time.as_ref().map_or(0, seconds)),
+        };
+        Some((workload, pod))
+    }
+}
+
+/// A Node as it is watched.
+#[derive(Debug, Clone, Default, Deserialize, Resource)]
+#[resource(inherit = core::Node)]
+#[serde(default)]
+pub struct NodeObject {
+    pub metadata: ObjectMeta,
+    spec: NodeSpec,
+    status: Status,
+}
+
+impl NodeObject {
+    /// Gives what is cached of it.
+    pub fn summary(self) -> Node {
+        Node {
+            labels: self.metadata.labels.unwrap_or_default(),
+            taints: self.spec.taints.unwrap_or_default(),
+            is_cordoned: self.spec.unschedulable == Some(true),
+            is_ready: self.status.if_true("Ready").is_some(),
+        }
+    }
+}

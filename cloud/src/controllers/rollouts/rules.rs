@@ -1,0 +1,158 @@
+//! The hub's verdict on each pod of a workload: whether it is outdated, and whether its deletion is an update. It has no
+//! socket and no clock.
+
+use std::collections::{BTreeMap, HashMap};
+
+use holdfast_proto::api::workload::{Kind, WorkloadRef};
+use holdfast_proto::wire::rollouts::{Handover, Turn, Verdict};
+use holdfast_proto::wire::{PodRollout, PodVerdict, Rollout};
+
+use super::kinds::{Node, Pod};
+use super::template::Admission;
+use super::workload::Workload;
+
+/// What a node that is connected to this replica has reported of one workload.
+#[derive(Debug, Clone, Default)]
+pub struct Report {
+    /// When its connection began, in milliseconds of Unix time.
+    pub connected_at: i64,
+    pub pods: Vec<PodRollout>,
+}
+
+/// All that is known of one workload.
+pub struct Situation<'a> {
+    pub name: &'a WorkloadRef,
+    /// `None` if it is gone, or asks to be left alone.
+    pub workload: Option<&'a Workload>,
+    /// Its pods, by their node.
+    pub pods: BTreeMap<&'a str, Vec<&'a Pod>>,
+    pub nodes: &'a HashMap<String, Node>,
+    /// One for each node at this replica that has or reports a pod of it.
+    pub reports: BTreeMap<&'a str, Report>,
+    /// Unix time.
+    pub now: i64,
+}
+
+/// A pod that needs a verdict.
+pub struct Subject {
+    pub pod: Pod,
+    /// The cluster no longer has it.
+    is_gone: bool,
+    is_replaced: bool,
+    pub ticket: u64,
+}
+
+impl Subject {
+    fn is_deleted(&self) -> bool {
+        self.is_gone || self.pod.deleted_at.is_some()
+    }
+}
+
+impl Situation<'_> {
+    /// Gives all pods of the workload.
+    pub fn all_pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.values().flatten().copied()
+    }
+
+    /// Gives the pods that the cluster has on a node, and those that only the node still has.
+    pub fn subjects(&self, node: &str) -> Vec<Subject> {
+        let in_cluster = self.pods.get(node).map_or(&[][..], Vec::as_slice);
+        let reported = self.reports.get(node).map_or(&[][..], |report| &report.pods);
+        let present = in_cluster.iter().map(|&pod| {
+            let report = reported.iter().find(|it| it.uid == pod.uid);
+            let is_replaced = report.is_some_and(|it| it.is_replaced);
+            Subject { pod: pod.clone(), is_gone: false, is_replaced, ticket: report.map_or(0, |it| it.ticket) }
+        });
+        let gone = reported.iter().filter(|it| in_cluster.iter().all(|pod| pod.uid != it.uid)).map(|it| {
+            let PodRollout { uid, name, owner_uid, revision, .. } = it.clone();
+            let pod = Pod { uid, name, node: node.into(), owner_uid, revision, has_started: true, ..Pod::default() };
+            Subject { pod, is_gone: true, is_replaced: it.is_replaced, ticket: it.ticket }
+        });
+        let mut all: Vec<_> = present.chain(gone).collect();
+        // If only some of the deleted ones will be replaced, those come first.
+        all.sort_by_key(|it| (!it.is_replaced, !it.pod.has_started, it.pod.uid.clone()));
+        all
+    }
+
+    /// Gives what a node is to be told, but for turns. `None` if it has nothing to wait for.
+    pub fn rollout_on(&self, node: &str) -> Option<Rollout> {
+        let subjects = self.subjects(node);
+        let is_mixed = subjects.iter().any(|it| it.pod.revision != subjects[0].pod.revision);
+        let is_asked_about = self.reports.get(node).is_some_and(|report| !report.pods.is_empty());
+        let is_outdated = |it: &Subject| self.workload.is_some_and(|workload| workload.is_outdated(&it.pod));
+        if !is_mixed && !is_asked_about && !subjects.iter().any(|it| it.is_deleted() || is_outdated(it)) {
+            return None;
+        }
+
+        let mut rollout = Rollout { workload: self.name.to_string(), ..Rollout::default() };
+        for subject in &subjects {
+            // A pod that is kept for falling back and its successor share one place.
+            let is_peer = |it: &Subject| (&it.pod.revision, it.is_gone) == (&subject.pod.revision, subject.is_gone);
+            let peers = subjects.iter().zip(&rollout.pods).filter(|(it, _)| is_peer(it));
+            let replaced_so_far = peers.filter(|(_, it)| it.verdict() == Verdict::Replaced).count();
+            let (verdict, handover) = self.judge(subject, replaced_so_far);
+            let (uid, turn) = (subject.pod.uid.clone(), Turn::NotNeeded.into());
+            rollout.pods.push(PodVerdict { uid, verdict: verdict.into(), handover: handover.into(), turn, ticket: 0 });
+        }
+        // A node learns nothing of a workload that is not for it.
+        let is_for_node = |workload: &&Workload| subjects.iter().any(|it| self.handover(workload, &it.pod).is_some());
+        if let Some(workload) = self.workload.filter(is_for_node) {
+            rollout.uid.clone_from(&workload.uid);
+            rollout.set_strategy(workload.strategy);
+            rollout.images = workload.template.images();
+            rollout.pull_secrets = workload.template.pull_secrets();
+            rollout.fall_back_after.clone_from(&workload.fall_back_after);
+        }
+        Some(rollout)
+    }
+
+    fn judge(&self, subject: &Subject, replaced_so_far: usize) -> (Verdict, Handover) {
+        let no_update = if subject.is_deleted() { Verdict::Leaving } else { Verdict::Current };
+        let Some(workload) = self.workload else { return (no_update, Handover::Never) };
+        let Some(handover) = self.handover(workload, &subject.pod) else { return (no_update, Handover::Never) };
+        let is_outdated = workload.is_outdated(&subject.pod);
+        let is_update = match subject.pod.deleted_at {
+            _ if !subject.is_deleted() => return (if is_outdated { Verdict::Outdated } else { no_update }, handover),
+            _ if subject.is_replaced => true,
+            // It may have been outdated then, before an undo.
+            Some(deleted_at) => is_outdated || deleted_at < workload.changed_at,
+            // It had no grace period, so its successor may be on its way already.
+            None => is_outdated && handover != Handover::Never,
+        };
+        let is_replaced = is_update && !subject.pod.is_disrupted && replaced_so_far < self.vacancies(workload, subject);
+        (if is_replaced { Verdict::Replaced } else { no_update }, handover)
+    }
+
+    /// Counts the pods that are still to come up in the place of a deleted one. A scale-down leaves none.
+    fn vacancies(&self, workload: &Workload, subject: &Subject) -> usize {
+        let is_up = |pod: &Pod| workload.is_current(pod) && workload.is_available(pod, self.now);
+        if workload.kind != Kind::Deployment {
+            let mut neighbours = self.pods.get(&*subject.pod.node).into_iter().flatten();
+            let is_succeeded = neighbours.any(|pod| workload.slot(pod) == workload.slot(&subject.pod) && is_up(pod));
+            return if is_succeeded { 0 } else { usize::MAX };
+        }
+        // A pod that was kept stays until its successor is available, since it may have to come back.
+        let counts = |pod: &&Pod| match subject.is_replaced && workload.is_current(pod) {
+            true => is_up(pod),
+            false => pod.deleted_at.is_none() && pod.has_started,
+        };
+        workload.replicas.saturating_sub(self.all_pods().filter(counts).count())
+    }
+
+    /// Says whether the pod's node may take it out of the cluster. `None` if no successor can come to that node.
+    pub fn handover(&self, workload: &Workload, pod: &Pod) -> Option<Handover> {
+        let node = self.nodes.get(&pod.node).filter(|_| workload.would_replace(pod))?;
+        let volumes: Vec<_> = workload.claims(pod).filter_map(|claim| workload.volumes.get(&claim)).collect();
+        let fits = |name: &str, node: &Node| {
+            workload.template.selects(name, node) && volumes.iter().all(|it| it.matches(name, &node.labels))
+        };
+        let could_move = || self.nodes.iter().any(|(name, other)| *name != pod.node && fits(name, other));
+        match workload.template.admission(node, workload.kind == Kind::DaemonSet) {
+            _ if !fits(&pod.node, node) => None,
+            Admission::Never => None,
+            _ if workload.is_exclusive() && could_move() => Some(Handover::Never),
+            Admission::Later => Some(Handover::Later),
+            Admission::Now => Some(Handover::Now),
+        }
+    }
+}
