@@ -17,6 +17,7 @@ pub struct Metrics {
     pub tunnel_requests: Labelled,
     pub nodes_not_offline_ready: Gauge,
     pub nodes_low_on_disk: Gauge,
+    pub rollout_pods: Labelled<Gauge>,
     pub registry: Registry,
 }
 
@@ -41,6 +42,11 @@ impl Metrics {
                 &mut registry,
                 "nodes_low_on_disk",
                 "Nodes of the whole fleet whose disk is low on room",
+            ),
+            rollout_pods: add(
+                &mut registry,
+                "rollout_pods",
+                "Pods of the whole fleet that are being updated, by state",
             ),
             registry,
         };

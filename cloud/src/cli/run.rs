@@ -12,7 +12,7 @@ use super::Run;
 use crate::admin::Admin;
 use crate::apiserver::ApiServer;
 use crate::authz::{Access, Recheck};
-use crate::controllers::{self, ADDONS, Addon, Autonomy, JoinedNodes, Limits, NodeLabels, NodeNames};
+use crate::controllers::{self, ADDONS, Addon, Autonomy, JoinedNodes, Limits, NodeLabels, NodeNames, Rollouts};
 use crate::discovery;
 use crate::feeds::Backend;
 use crate::hub::Hub;
@@ -20,7 +20,7 @@ use crate::identity::ca;
 use crate::identity::watch::{self, Observer};
 use crate::metrics::Metrics;
 use crate::presence::replicas::Replicas;
-use crate::presence::{Arrivals, ConditionCount, Members, Orphans, Reporter};
+use crate::presence::{Arrivals, ConditionCount, Members, Orphans, Reporter, RolloutCount};
 use crate::streams::tunnel::{self, Tunnel};
 
 /// Runs the hub until it has drained after SIGTERM or SIGINT.
@@ -65,7 +65,10 @@ pub async fn run(config: kube::Config, flags: Run) -> anyhow::Result<()> {
     for name in ADDONS {
         controllers::spawn(&mut tasks, Arc::new(Addon { name, client: client.clone() }));
     }
-    let observers: Vec<Arc<dyn Observer>> = vec![members.clone(), unready, low_on_disk, joined];
+    let rollouts = Rollouts::start(&mut tasks, &api, &namespace, joined.clone());
+    let updating = Arc::new(RolloutCount::new(metrics.rollout_pods.clone()));
+    let observers: Vec<Arc<dyn Observer>> =
+        vec![members.clone(), unready, low_on_disk, updating, rollouts.clone(), joined];
     tasks.spawn("EdgeNodes", (client.clone(), observers), |(client, all)| watch::follow(client, all).boxed());
 
     let replicas = enlist(&api, &namespace, tunnel_settings.as_ref()).await?;
@@ -100,6 +103,7 @@ pub async fn run(config: kube::Config, flags: Run) -> anyhow::Result<()> {
         api,
         members,
         node_names,
+        rollouts,
         reporter,
         arrivals,
         backlog: Default::default(),

@@ -15,4 +15,5 @@ pub use self::autonomy::{Autonomy, Limits};
 pub use self::joined::JoinedNodes;
 pub use self::node_labels::NodeLabels;
 pub use self::node_names::NodeNames;
+pub(crate) use self::rollouts::Rollouts;
 pub use self::runner::spawn;

@@ -24,7 +24,7 @@ use tracing::Instrument;
 use self::backlog::Backlog;
 use self::session::{Receiver, Session};
 use crate::apiserver::ApiServer;
-use crate::controllers::NodeNames;
+use crate::controllers::{NodeNames, Rollouts};
 use crate::discovery::Discovery;
 use crate::feeds::Backend;
 use crate::metrics::Metrics;
@@ -46,6 +46,7 @@ pub(crate) struct Hub {
     pub api: ApiServer,
     pub members: Arc<Members>,
     pub node_names: Arc<NodeNames>,
+    pub rollouts: Arc<Rollouts>,
     pub reporter: Arc<Reporter>,
     pub arrivals: Arc<Arrivals>,
     pub backlog: Backlog,

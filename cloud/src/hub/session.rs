@@ -6,7 +6,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use holdfast_common::connection::{self, Event};
-use holdfast_proto::wire::{Body, Capability, Frame, Hello, Reason, Refusal, Welcome};
+use holdfast_proto::wire::rollouts::MAX_REPORTED_PODS;
+use holdfast_proto::wire::{Body, Capability, Frame, Hello, Reason, Refusal, RolloutReport, Welcome};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -20,8 +21,8 @@ use crate::feeds::applicant::Applicant;
 use crate::identity::edge_node::{Condition, Status};
 use crate::metrics::Counted;
 use crate::presence::members::Seat;
-use crate::presence::offline_readiness;
 use crate::presence::seats::News;
+use crate::presence::{keep_shown, offline_readiness, rollouts};
 
 /// The receiving half of an edge's connection.
 pub type Receiver = connection::Receiver<Box<tokio_rustls::server::TlsStream<TcpStream>>>;
@@ -41,6 +42,7 @@ pub struct Session {
     status: OnceLock<Status>,
     /// What a node has last said of itself.
     readiness: watch::Sender<Vec<Condition>>,
+    rollouts: watch::Sender<Option<RolloutReport>>,
     _counted: Counted,
 }
 
@@ -65,6 +67,7 @@ impl Session {
             agent_version: hello.agent_version.clone(),
             status: OnceLock::new(),
             readiness: watch::Sender::default(),
+            rollouts: watch::Sender::default(),
             _counted,
         }
     }
@@ -87,6 +90,7 @@ impl Session {
             refusal = self.seat.lost() => Ok(refusal),
             refusal = self.keep_link() => Ok(refusal),
             never = self.keep_readiness_shown() => match never {},
+            never = self.serve_rollouts() => match never {},
             error = self.send_discovery(self.hub.discovery.clone(), fresh) => Err(error),
         };
         self.seat.occupant.sender.abandon_streams();
@@ -110,6 +114,7 @@ impl Session {
         let status = self.status.get_or_init(|| reporter.connected(name, &self.agent_version, &occupant.connection));
         self.hub.arrivals.add(name, status.clone());
         self.readiness.send_modify(|_| {});
+        self.rollouts.send_modify(|_| {});
         loop {
             let _ = rivals.changed().await;
             // An earlier one is this device's own, written late.
@@ -127,14 +132,53 @@ impl Session {
         let mut told = self.readiness.subscribe();
         // Most edges never say, and then hold none of this. A copy of a device must not speak for it.
         let _ = told.wait_for(|told| !told.is_empty() && self.status.get().is_some()).await;
-        Box::pin(offline_readiness::keep_shown(&self.seat.name, told, &self.hub.members, &self.hub.reporter)).await
+        let show = |told: &Vec<_>| {
+            self.hub.reporter.readiness(&self.seat.name, offline_readiness::not_shown(told, &self.stored_status()));
+        };
+        Box::pin(keep_shown(told, show)).await
     }
 
-    fn doubt_readiness(&self) {
-        if self.readiness.borrow().is_empty()
-            && let Some(stored) = self.hub.members.stored(&self.seat.name)
-        {
-            self.readiness.send_replace(offline_readiness::unknown(&stored.status));
+    async fn serve_rollouts(&self) -> Infallible {
+        let mut reports = self.rollouts.subscribe();
+        let _ = reports.wait_for(|report| report.is_some() && self.status.get().is_some()).await;
+        let Seat { name, occupant, .. } = &self.seat;
+        let show = |report: &Option<RolloutReport>| {
+            self.hub.reporter.rollouts(
+                name,
+                report.as_ref().map(rollouts::shown).unwrap_or_default(),
+                &self.stored_status(),
+            );
+        };
+        let serve = Box::pin(self.hub.rollouts.sessions.serve(name, reports.clone(), &occupant.sender));
+        futures::future::select(serve, Box::pin(keep_shown(reports, show))).await.factor_first().0
+    }
+
+    fn stored_status(&self) -> Status {
+        self.hub.members.stored(&self.seat.name).map(|stored| stored.status).unwrap_or_default()
+    }
+
+    /// Takes back what the `EdgeNode` shows of an edge that no longer says it.
+    fn doubt_status(&self) {
+        let stored = self.stored_status();
+        if self.readiness.borrow().is_empty() {
+            self.readiness.send_replace(offline_readiness::unknown(&stored));
+        }
+        if self.rollouts.borrow().is_none() {
+            self.hub.reporter.rollouts(&self.seat.name, Vec::new(), &stored);
+        }
+    }
+
+    /// Takes in what a node says of itself.
+    fn hear(&self, body: Body) {
+        match body {
+            _ if !self.seat.occupant.key.kubelet => {}
+            Body::OfflineReadiness(told) => _ = self.readiness.send_replace(offline_readiness::conditions(&told)),
+            Body::RolloutReport(mut report) => {
+                report.pods.truncate(MAX_REPORTED_PODS);
+                report.pods.shrink_to_fit();
+                self.rollouts.send_replace(Some(report));
+            }
+            _ => {}
         }
     }
 
@@ -159,9 +203,7 @@ impl Session {
                     match event? {
                         Event::Opened(stream, first) => router.route(stream, first),
                         Event::Pong => self.seat.occupant.hear_pong(),
-                        Event::Frame(Frame { body: Some(Body::OfflineReadiness(told)), .. }) if self.seat.occupant.key.kubelet => {
-                            self.readiness.send_replace(offline_readiness::conditions(&told));
-                        }
+                        Event::Frame(Frame { body: Some(body), .. }) => self.hear(body),
                         Event::Frame(_) | Event::Other => {}
                     }
                 }
@@ -171,7 +213,7 @@ impl Session {
                     self.applicant.recheck.send_replace(());
                     self.hub.forget_duplicate(&self.seat.name);
                     if Instant::now() > readiness_due {
-                        self.doubt_readiness();
+                        self.doubt_status();
                     }
                 }
                 () = &mut silence => return Err(connection::Error::Closed),

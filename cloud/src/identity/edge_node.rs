@@ -44,6 +44,27 @@ pub struct Spec {
     // A patch without any keeps them, so a device that replaces another gets that one's.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub node_labels: Vec<String>,
+    /// The time of each day in which pods are swapped for new versions. Without it, that is any time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub update_window: Option<UpdateWindow>,
+}
+
+const TIME_OF_DAY: &str = "^([01][0-9]|2[0-3]):[0-5][0-9]$";
+
+/// A time of each day.
+#[derive(Debug, Clone, Default, PartialEq, JsonSchema, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("required" = ["start", "end", "timeZone"]))]
+pub struct UpdateWindow {
+    /// As HH:MM.
+    #[schemars(extend("pattern" = TIME_OF_DAY))]
+    pub start: String,
+    /// As HH:MM. Unless it is after the start, it is on the next day.
+    #[schemars(extend("pattern" = TIME_OF_DAY))]
+    pub end: String,
+    /// A name from the IANA time zone database, such as Europe/Berlin.
+    #[schemars(length(max = 64))]
+    pub time_zone: String,
 }
 
 /// What the cluster keeps of a join token.
@@ -105,6 +126,25 @@ pub struct Status {
     #[serde(skip_serializing)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+    /// The node's pods that are being updated, as it last said.
+    #[serde(skip_serializing)]
+    pub rollouts: Vec<PodRollout>,
+}
+
+/// The update of one pod.
+#[derive(Debug, Clone, Default, PartialEq, JsonSchema, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PodRollout {
+    /// As KIND/NAMESPACE/NAME.
+    pub workload: String,
+    /// The name of the old pod, which the cluster may no longer have.
+    pub pod: String,
+    /// Downloading, Waiting, Swapping or FallenBack.
+    pub state: String,
+    /// What it waits for.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reason: String,
+    pub message: String,
 }
 
 /// The state of an edge's link, as its status shows it.
@@ -257,7 +297,7 @@ pub(crate) async fn create_token(
 ) -> anyhow::Result<JoinToken> {
     let (token, stored) = terms.issue(ca)?;
     let edges = Api::<EdgeNode>::all(client.clone());
-    let spec = Spec { token: Some(stored), key: None, node_labels: terms.node_labels.clone() };
+    let spec = Spec { token: Some(stored), node_labels: terms.node_labels.clone(), ..Spec::default() };
     let stored = match edges.create(&PostParams::default(), &EdgeNode::new(name, spec.clone())).await {
         Err(kube::Error::Api(status)) if status.code == 409 => {
             edges.patch(name, &PatchParams::default(), &Patch::Merge(json!({ "spec": spec }))).await

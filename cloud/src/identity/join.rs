@@ -99,7 +99,12 @@ impl Join {
 
     async fn bind(&self, client: &Client) -> Result<(), Refusal> {
         let edges = Api::<EdgeNode>::all(client.clone());
-        let spec = edge_node::Spec { token: None, key: Some(self.key.clone()), node_labels: self.node_labels.clone() };
+        let spec = edge_node::Spec {
+            token: None,
+            key: Some(self.key.clone()),
+            node_labels: self.node_labels.clone(),
+            ..Default::default()
+        };
         let bound = match &self.version {
             None => edges.create(&PostParams::default(), &EdgeNode::new(&self.name, spec)).await,
             Some(version) => {

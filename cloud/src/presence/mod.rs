@@ -7,6 +7,7 @@ pub mod offline_readiness;
 mod orphans;
 pub mod replicas;
 mod report;
+pub mod rollouts;
 pub mod seats;
 mod switch;
 
@@ -14,4 +15,5 @@ pub use self::arrivals::Arrivals;
 pub use self::members::Members;
 pub use self::offline_readiness::ConditionCount;
 pub use self::orphans::Orphans;
-pub use self::report::Reporter;
+pub use self::report::{Reporter, keep_shown};
+pub use self::rollouts::RolloutCount;

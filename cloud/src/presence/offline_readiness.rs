@@ -2,26 +2,18 @@
 //! metrics.
 
 use std::collections::HashSet;
-use std::convert::Infallible;
 use std::time::Duration;
 
 use holdfast_proto::wire::OfflineReadiness;
 use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
-use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
 
-use super::members::Members;
-use super::report::Reporter;
 use crate::identity::edge_node::{Condition, EdgeNode, LOW_DISK_SPACE, OFFLINE_READY, Status};
 use crate::identity::watch::Observer;
 
 /// How long an edge may say nothing of its readiness before its conditions become unknown. A node that gives its
 /// offline readiness does so within seconds of its Welcome.
 pub const PATIENCE: Duration = Duration::from_secs(20);
-/// However often an edge changes its mind.
-const PAUSE: Duration = Duration::from_secs(5);
-const LONGEST_CHECK: Duration = Duration::from_secs(600);
 const NOT_REPORTED: (&str, &str) = ("Unknown", "NotReported");
 
 /// Gives the conditions `OfflineReady` and `LowDiskSpace` for what a node has reported.
@@ -52,24 +44,9 @@ fn is_shown(wanted: &Condition, shown: &[Condition]) -> bool {
     }
 }
 
-/// Keeps the conditions that one connection reports in its `EdgeNode`. It writes only what that does not show, so a
-/// reconnect costs the apiserver nothing.
-pub async fn keep_shown(
-    edge: &str,
-    mut told: watch::Receiver<Vec<Condition>>,
-    members: &Members,
-    reporter: &Reporter,
-) -> Infallible {
-    let mut check = PAUSE;
-    loop {
-        let shown = members.stored(edge).map(|stored| stored.status.conditions).unwrap_or_default();
-        let mut wanted = told.borrow_and_update().clone();
-        wanted.retain(|it| !is_shown(it, &shown));
-        reporter.readiness(edge, wanted);
-        sleep(PAUSE).await;
-        // The write may fail, or be undone by an older replica.
-        check = if timeout(check, told.changed()).await.is_ok() { PAUSE } else { (2 * check).min(LONGEST_CHECK) };
-    }
+/// Gives those of the conditions that the status does not show yet.
+pub fn not_shown(told: &[Condition], stored: &Status) -> Vec<Condition> {
+    told.iter().filter(|it| !is_shown(it, &stored.conditions)).cloned().collect()
 }
 
 /// Counts the nodes whose condition has some status, at whichever replica they are.

@@ -1,6 +1,7 @@
 //! Tells the admin what edges do: in the log, in an `EdgeNode`'s status and in its Events. Each at a bounded rate.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,12 +14,12 @@ use kube::runtime::events::{Event, EventType, Recorder};
 use kube::{Api, Client, Resource};
 use parking_lot::Mutex;
 use serde_json::json;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 use super::members::{Members, Stored};
 use crate::apiserver::TIMEOUT;
-use crate::identity::edge_node::{Condition, DUPLICATE, EdgeNode, Link, SEEN_NOW, Status, time_ago};
+use crate::identity::edge_node::{Condition, DUPLICATE, EdgeNode, Link, PodRollout, SEEN_NOW, Status, time_ago};
 
 /// The pause after each write, which allows at most 40 a second.
 pub const WRITE_PAUSE: Duration = Duration::from_millis(25);
@@ -30,6 +31,21 @@ const MAX_QUEUED_EVENTS: usize = 64;
 const EVENTS_PER_EDGE: usize = 5;
 const EVENT_PERIOD: Duration = Duration::from_secs(600);
 const MAX_EDGES_PER_PERIOD: usize = 1024;
+/// However often an edge changes its mind.
+const SHOW_PAUSE: Duration = Duration::from_secs(5);
+const LONGEST_CHECK: Duration = Duration::from_secs(600);
+
+/// Keeps what one connection has `told` in its `EdgeNode`. `show` reports only what that lacks, so a reconnect costs the
+/// apiserver nothing.
+pub async fn keep_shown<T>(mut told: watch::Receiver<T>, show: impl Fn(&T)) -> Infallible {
+    let mut check = SHOW_PAUSE;
+    loop {
+        show(&told.borrow_and_update());
+        tokio::time::sleep(SHOW_PAUSE).await;
+        // The write may fail, or be undone by an older replica.
+        check = if timeout(check, told.changed()).await.is_ok() { SHOW_PAUSE } else { (2 * check).min(LONGEST_CHECK) };
+    }
+}
 
 struct Note {
     edge: String,
@@ -45,6 +61,9 @@ struct Pending {
     duplicates: BTreeMap<String, Condition>,
     /// They wait for all else.
     readiness: BTreeMap<String, Vec<Condition>>,
+    /// They come last. An edge keeps its place while its list changes, so that none is passed over.
+    rollouts: HashMap<String, Vec<PodRollout>>,
+    rollout_order: VecDeque<String>,
     notes: VecDeque<Note>,
     noted: HashMap<String, Vec<String>>,
     period_start: Option<Instant>,
@@ -53,6 +72,11 @@ struct Pending {
 impl Pending {
     fn next_condition(&mut self) -> Option<(String, Condition)> {
         self.duplicates.pop_first().or_else(|| self.order.is_empty().then(|| self.next_of_readiness())?)
+    }
+
+    fn next_rollouts(&mut self) -> Option<(String, Vec<PodRollout>)> {
+        let edge = self.rollout_order.pop_front_if(|_| self.order.is_empty())?;
+        self.rollouts.remove_entry(&edge)
     }
 
     fn next_of_readiness(&mut self) -> Option<(String, Condition)> {
@@ -141,6 +165,16 @@ impl Reporter {
         self.work.notify_one();
     }
 
+    /// Reports the updates of a node's pods, unless `stored` shows them and no others wait.
+    pub fn rollouts(&self, edge: &str, pods: Vec<PodRollout>, stored: &Status) {
+        let mut pending = self.pending.lock();
+        let is_due = pods != stored.rollouts || pending.rollouts.contains_key(edge);
+        if is_due && pending.rollouts.insert(edge.into(), pods).is_none() {
+            pending.rollout_order.push_back(edge.into());
+            self.work.notify_one();
+        }
+    }
+
     /// Reports in the log and in an Event that the edge was refused.
     pub fn refused(&self, edge: &str, refusal: &Refusal) {
         self.note(edge, "Refused", &refusal.message);
@@ -214,6 +248,12 @@ impl Reporter {
         if let Some((edge, condition)) = condition {
             // If this fails, the cache shows so and it is asked for again.
             let _ = timeout(TIMEOUT, self.write_condition(&edge, condition)).await;
+            return Some(WRITE_PAUSE);
+        }
+        let rollouts = self.pending.lock().next_rollouts();
+        if let Some((edge, pods)) = rollouts {
+            let patch = Patch::Merge(json!({ "status": { "rollouts": Some(pods).filter(|pods| !pods.is_empty()) } }));
+            let _ = timeout(TIMEOUT, self.nodes.patch_status(&edge, &PatchParams::default(), &patch)).await;
             return Some(WRITE_PAUSE);
         }
         let (edge, status) = {

@@ -82,6 +82,28 @@ versions:
               - expires
               - sha256
               type: object
+            updateWindow:
+              description: >-
+                The time of each day in which pods are swapped for new versions. Without it,
+                that is any time.
+              properties:
+                end:
+                  description: As HH:MM. Unless it is after the start, it is on the next day.
+                  pattern: ^([01][0-9]|2[0-3]):[0-5][0-9]$
+                  type: string
+                start:
+                  description: As HH:MM.
+                  pattern: ^([01][0-9]|2[0-3]):[0-5][0-9]$
+                  type: string
+                timeZone:
+                  description: A name from the IANA time zone database, such as Europe/Berlin.
+                  maxLength: 64
+                  type: string
+              required:
+              - end
+              - start
+              - timeZone
+              type: object
           type: object
         status:
           description: The latest connection.
@@ -139,6 +161,27 @@ versions:
             replica:
               description: The cloud replica that it last connected to.
               type: string
+            rollouts:
+              description: The node's pods that are being updated, as it last said.
+              items:
+                description: The update of one pod.
+                properties:
+                  message:
+                    type: string
+                  pod:
+                    description: The name of the old pod, which the cluster may no longer have.
+                    type: string
+                  reason:
+                    description: What it waits for.
+                    type: string
+                  state:
+                    description: Downloading, Waiting, Swapping or FallenBack.
+                    type: string
+                  workload:
+                    description: As KIND/NAMESPACE/NAME.
+                    type: string
+                type: object
+              type: array
           type: object
       title: EdgeNode
       type: object

@@ -124,9 +124,9 @@
   matchConditions: [{{ include "holdfast.isHub" $ }}]
   validations:
     - expression: >-
-        request.resource.resource == 'leases' ? request.name.startsWith('holdfast-replica-') :
+        request.resource.resource == 'leases' ? request.name.matches('^holdfast-(replica|rollout)-') :
         request.name == 'holdfast-ca' && dyn(object).type == 'kubernetes.io/tls'
-      message: the hub may write only its CA and the Leases of its replicas
+      message: the hub may write only its CA and the Leases of its replicas and rollouts
       reason: Forbidden
 {{- range $addon, $template := dict "dns" "holdfast.dns.daemonSet" "kube-proxy" "holdfast.kubeProxy.daemonSet" }}
 ---

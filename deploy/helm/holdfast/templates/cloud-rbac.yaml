@@ -10,8 +10,8 @@ rules:
   # RBAC cannot limit a create to one name.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [services], resourceNames: [holdfast-cloud, holdfast-tunnel], verbs: [get]}
-  # Replicas know each other by these.
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, patch, delete]}
+  # Replicas know each other by these, and share the turns of a rollout.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, patch, delete]}
 ---
 {{ include "holdfast.binding" (list $ .Release.Namespace) }}
 ---
@@ -57,6 +57,9 @@ rules:
   {{- end }}
   # To lift the limits of tolerations, and to put them back.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  # To tell which pods are outdated.
+  - {apiGroups: [apps], resources: [daemonsets, deployments, statefulsets], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [controllerrevisions, replicasets], verbs: [list]}
   # What a kubelet, kube-proxy and CoreDNS read. Secrets are followed as a node that needs them.
   - apiGroups: [""]
     resources:

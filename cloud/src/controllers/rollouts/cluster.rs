@@ -1,0 +1,122 @@
+//! The reads and writes of rollouts: a workload with its revisions and volumes, and the Lease that has its turns.
+
+use anyhow::{Context, ensure};
+use holdfast_proto::api::affinity::NodeAffinity;
+use holdfast_proto::api::json;
+use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_proto::api::workload::{Kind, WorkloadRef};
+use holdfast_proto::sync::digest::sha256_hex;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::Api;
+use kube::api::{DeleteParams, ObjectMeta, PostParams, Preconditions};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::pacing::Turns;
+use super::workload::{Object, Workload};
+use crate::apiserver::{Actor, ApiServer, TIMEOUT};
+
+const TURNS: &str = "holdfast.io/turns";
+/// For people, since the Lease's name is a hash.
+const WORKLOAD: &str = "holdfast.io/workload";
+
+#[derive(Deserialize)]
+struct List<T> {
+    items: Vec<T>,
+}
+
+/// The hub's client for rollouts.
+pub struct Cluster {
+    pub api: ApiServer,
+    /// In the hub's namespace.
+    pub leases: Api<Lease>,
+}
+
+/// A workload's turns, as they were read.
+pub struct StoredTurns {
+    pub turns: Turns,
+    /// `None` while there is no Lease.
+    version: Option<String>,
+}
+
+fn lease_name(workload: &WorkloadRef) -> String {
+    format!("holdfast-rollout-{:.20}", sha256_hex(workload.to_string().as_bytes()))
+}
+
+impl Cluster {
+    /// Makes a consistent list. The hub may list all of these, and so needs no right to get them.
+    async fn list<T: DeserializeOwned>(&self, scope: &Scope) -> anyhow::Result<Vec<T>> {
+        let listed = self.api.get(&Actor::Cloud, &scope.list_target(&[]), "application/json").await;
+        let body = listed.map_err(|why| anyhow::anyhow!(why.message()))?;
+        Ok(serde_json::from_slice::<List<T>>(&body).with_context(|| format!("cannot read {scope}"))?.items)
+    }
+
+    /// Reads a workload as it is now. `None` if it is gone, or asks to be left alone.
+    pub async fn workload(&self, name: &WorkloadRef) -> anyhow::Result<Option<Workload>> {
+        let all = |plural| Scope::all(Resource::new("apps", "v1", plural), Some(&name.namespace));
+        let Some(object) = self.list::<Object>(&all(name.kind.plural()).named(&name.name)).await?.pop() else {
+            return Ok(None);
+        };
+        let revisions = all(if name.kind == Kind::Deployment { "replicasets" } else { "controllerrevisions" });
+        let labels = object.selector().parse().map_err(|why| anyhow::anyhow!("its selector is not valid: {why}"))?;
+        let revisions = self.list(&Scope { labels, ..revisions }).await?;
+        Ok(Workload::new(name.kind, object, revisions))
+    }
+
+    /// Reads which Nodes can mount a claim's volume. Any can if it has none yet.
+    pub async fn volume_affinity(&self, namespace: &str, claim: &str) -> anyhow::Result<NodeAffinity> {
+        let find = async |plural, namespace, name: &str| {
+            let scope = Scope::all(Resource::new("", "v1", plural), namespace).named(name);
+            anyhow::Ok(self.list::<Box<serde_json::value::RawValue>>(&scope).await?.pop())
+        };
+        let claim = find("persistentvolumeclaims", Some(namespace), claim).await?;
+        let Some(volume) = claim.and_then(|it| json::scalar(it.get().as_bytes(), "spec.volumeName")) else {
+            return Ok(NodeAffinity::default());
+        };
+        let volume = find("persistentvolumes", None, &volume).await?;
+        let affinity = volume.as_ref().and_then(|it| json::find(it.get().as_bytes(), "spec.nodeAffinity"));
+        Ok(affinity.map(serde_json::from_slice).transpose()?.unwrap_or_default())
+    }
+
+    /// Reads a workload's turns.
+    pub async fn turns(&self, workload: &WorkloadRef) -> anyhow::Result<StoredTurns> {
+        let lease = tokio::time::timeout(TIMEOUT, self.leases.get_opt(&lease_name(workload))).await??;
+        let metadata = lease.unwrap_or_default().metadata;
+        let turns = metadata.annotations.and_then(|all| serde_json::from_str(all.get(TURNS)?).ok());
+        Ok(StoredTurns { turns: turns.unwrap_or_default(), version: metadata.resource_version })
+    }
+
+    /// Stores a workload's turns. False if another replica has changed them since they were read. Without a turn there
+    /// is no Lease.
+    pub async fn store(&self, workload: &WorkloadRef, before: &StoredTurns, turns: &Turns) -> anyhow::Result<bool> {
+        let name = lease_name(workload);
+        let annotations = [(TURNS.into(), serde_json::to_string(turns)?), (WORKLOAD.into(), workload.to_string())];
+        let resource_version = before.version.clone();
+        let metadata = ObjectMeta {
+            name: Some(name.clone()),
+            annotations: Some(annotations.into()),
+            resource_version: resource_version.clone(),
+            ..ObjectMeta::default()
+        };
+        let lease = Lease { metadata, spec: None };
+        let write = async {
+            match (&before.version, turns.holders.is_empty()) {
+                (None, true) => Ok(()),
+                (None, false) => self.leases.create(&PostParams::default(), &lease).await.map(drop),
+                (Some(_), _) if before.turns == *turns && !turns.holders.is_empty() => Ok(()),
+                (Some(_), false) => self.leases.replace(&name, &PostParams::default(), &lease).await.map(drop),
+                (Some(_), true) => {
+                    let params = DeleteParams::default().preconditions(Preconditions { resource_version, uid: None });
+                    self.leases.delete(&name, &params).await.map(drop)
+                }
+            }
+        };
+        match tokio::time::timeout(TIMEOUT, write).await? {
+            Err(kube::Error::Api(status)) => {
+                ensure!(matches!(status.code, 404 | 409), "cannot store its turns: {}", status.message);
+                Ok(false)
+            }
+            written => Ok(written.map(|()| true)?),
+        }
+    }
+}
