@@ -1,6 +1,6 @@
 //! What the replica holds, and who may read it.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use holdfast_proto::Version;
@@ -11,7 +11,7 @@ use holdfast_proto::wire::{Credential, Kinds, Verb};
 use super::discovery::Discovery;
 pub use super::usage::{Hold, Holds, Mark};
 use super::view_version::is_view_version;
-use crate::auth::{Caller, Issued, Token, TokenHash};
+use crate::auth::{Caller, Issued, Token, TokenHash, hash_of};
 use crate::store::rows::{Head, State, SubscriptionId, VIEW};
 
 /// Whether the cloud sends a subscription's changes.
@@ -138,6 +138,9 @@ pub struct Catalog {
     pub tokens: Arc<BTreeMap<TokenHash, Token>>,
     /// By the hash of their request.
     pub issued: Arc<BTreeMap<[u8; 32], Issued>>,
+    /// The UIDs of the pods that go on running although the cluster has deleted them. The apiserver refuses their
+    /// tokens, so those count on this device alone.
+    pub held_pods: Arc<BTreeSet<String>>,
     pub discovery: Arc<Discovery>,
     /// Why the store cannot be written, if it cannot.
     pub fault: Option<Arc<str>>,
@@ -197,7 +200,18 @@ impl Catalog {
 
     /// Gives the credential to act as the caller with while it has no request open.
     pub fn credential(&self, caller: &Caller) -> Option<Credential> {
-        credential(&self.tokens, caller)
+        credential(&self.tokens, &self.held_pods, caller)
+    }
+
+    /// Whether the caller has a token, if only that of a held pod. It keeps its rights for as long.
+    pub fn has_token(&self, caller: &Caller) -> bool {
+        has_token(&self.tokens, caller)
+    }
+
+    /// Gives the owner of the credential, if it is the token of a held pod.
+    pub fn owner_if_held(&self, credential: &Credential) -> Option<Caller> {
+        let token = credential.token().filter(|_| !self.held_pods.is_empty())?;
+        self.tokens.get(&hash_of(token)).filter(|token| self.held_pods.contains(&token.pod)).map(Token::caller)
     }
 
     /// Whether the two have the same contents. It compares by identity, which is cheap and errs only towards "no".
@@ -211,6 +225,7 @@ impl Catalog {
             && Arc::ptr_eq(&self.grants, &other.grants)
             && Arc::ptr_eq(&self.tokens, &other.tokens)
             && Arc::ptr_eq(&self.issued, &other.issued)
+            && Arc::ptr_eq(&self.held_pods, &other.held_pods)
             && Arc::ptr_eq(&self.discovery, &other.discovery)
             && Arc::ptr_eq(&self.rejections, &other.rejections)
             && self.fault == other.fault
@@ -236,9 +251,18 @@ pub(super) fn allows(grants: &BTreeMap<GrantKey, Grant>, caller: &Caller, verb: 
     grants_for(grants, caller, verb, scope).inspect(|(_, grant)| grant.read.set()).count() > 0
 }
 
-/// Gives the caller's own credential, or for an account its newest token.
-pub(super) fn credential(tokens: &BTreeMap<TokenHash, Token>, caller: &Caller) -> Option<Credential> {
+/// Whether the caller has a token, or needs none.
+pub(super) fn has_token(tokens: &BTreeMap<TokenHash, Token>, caller: &Caller) -> bool {
+    credential(tokens, &BTreeSet::new(), caller).is_some()
+}
+
+/// Gives the caller's own credential, or for an account its newest token that is no held pod's.
+pub(super) fn credential(
+    tokens: &BTreeMap<TokenHash, Token>,
+    held_pods: &BTreeSet<String>,
+    caller: &Caller,
+) -> Option<Credential> {
     let Caller::Account(account) = caller else { return caller.own_credential() };
-    let its_own = tokens.values().filter(|token| token.account == account.as_str());
+    let its_own = tokens.values().filter(|token| token.account == account.as_str() && !held_pods.contains(&token.pod));
     its_own.max_by_key(|token| token.serial).map(|newest| Credential::bearer(&*newest.token))
 }

@@ -143,6 +143,7 @@ impl Engine {
             Command::RetireToken(hash) => grants.tokens.retire(&hash),
             Command::Issued(request, reply) => grants.tokens.set_issued(request, reply),
             Command::ForgetTokensOfPods(uids) => grants.tokens.forget_of_pods(&uids),
+            Command::HoldPods(uids) => grants.tokens.hold_pods(uids),
             Command::EraseAll => {
                 self.set_connected(false);
                 self.holdings.erase()?;

@@ -35,6 +35,7 @@ impl Holdings {
             grants: self.grants.all().clone(),
             tokens: self.grants.tokens.accepted(),
             issued: self.grants.tokens.issued(),
+            held_pods: self.grants.tokens.held_pods(),
             discovery: self.disk.durable().discovery.clone(),
             fault: self.disk.fault(),
             rejections: self.rejections.recent(),

@@ -43,6 +43,8 @@ pub enum Command {
     Issued([u8; 32], Option<Issued>),
     /// The objects with these UIDs are gone, and the tokens that were bound to them go too.
     ForgetTokensOfPods(BTreeSet<String>),
+    /// The pods with these UIDs, and no others, go on running although the cluster has deleted them.
+    HoldPods(BTreeSet<String>),
     /// The apiserver has refused a read that was forwarded.
     Denied(Ask, Failure),
     /// The view goes by this from now on. Without one, it comes to equal its source and then ends.

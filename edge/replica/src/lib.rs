@@ -36,7 +36,7 @@ mod sync;
 mod upkeep;
 mod usage;
 pub mod view;
-mod view_version;
+pub mod view_version;
 
 pub use self::catalog::Catalog;
 pub use self::handle::Replica;

@@ -22,6 +22,11 @@ pub fn first() -> Version {
     fastrand::u64(RANGE.start..RANGE.start.midpoint(RANGE.end))
 }
 
+/// Gives a version that stands for a content, by its hash. It is for a view that keeps no log.
+pub fn of_hash(hash: u64) -> Version {
+    RANGE.start + hash % (RANGE.end - RANGE.start)
+}
+
 /// Gives a version far past `last`. A store that was put back to an older state has served the next few already.
 pub fn after_gap(last: Version) -> Version {
     last + fastrand::u64(1..LONGEST_GAP)

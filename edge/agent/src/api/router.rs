@@ -78,7 +78,7 @@ impl Metaserver {
             guard::check_plain(head, is_websocket)?;
         }
         guard::check(head)?;
-        let credential = credential::of(head, door);
+        let credential = credential::of(head, door).map(|shown| self.server.effective(shown));
         match (&info.route, info.read()) {
             (Route::Health, _) => Ok(respond::reply(Reply::text(200, "ok"))),
             (Route::Metrics, _) if credential == Ok(Credential::EDGE) => Ok(self.metrics()),

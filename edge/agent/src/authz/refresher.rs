@@ -90,7 +90,7 @@ impl Controller for PermitRefresher {
     async fn reconcile(&mut self) -> anyhow::Result<Action> {
         let authorizer = &self.authorizer;
         let Some(terms) = authorizer.upstream.link.current_terms() else { return Ok(Action::AwaitChange) };
-        let has_credential = |caller: &Caller| authorizer.upstream.replica.catalog().credential(caller).is_some();
+        let has_credential = |caller: &Caller| authorizer.upstream.replica.catalog().has_token(caller);
         // Without a token, a caller loses its permits here. Until now a new pod could have taken them over.
         let mut due = Vec::from_iter(authorizer.by_caller());
         due.retain(|(caller, _)| !terms.checks_permits || !has_credential(caller));

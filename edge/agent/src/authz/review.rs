@@ -8,7 +8,7 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::serve::upstream::Upstream;
+use crate::serve::upstream::{HELD_POD, Upstream};
 
 const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 const MAX_REVIEW: usize = 64 << 10;
@@ -95,7 +95,10 @@ pub async fn review_of(
 pub async fn recheck(upstream: &Upstream, caller: &Caller, attributes: &Attributes) -> Result<bool, Failure> {
     let mut refused = None;
     loop {
-        let Some(credential) = upstream.replica.catalog().credential(caller) else { return Ok(false) };
+        let catalog = upstream.replica.catalog();
+        let Some(credential) = catalog.credential(caller) else {
+            return if catalog.has_token(caller) { Err(Failure::unavailable(HELD_POD)) } else { Ok(false) };
+        };
         match review_of(upstream, &credential, attributes, true).await {
             Err(why) if why.code() == 401 && refused.as_ref() != Some(&credential) => refused = Some(credential),
             verdict => return verdict,

@@ -24,7 +24,7 @@ use super::callers::{self, Callers, Conclusion, Recognized};
 use super::extension::{Extension, Rewriter};
 use super::reading::{Input, Reading, Step};
 use super::unread::Unread;
-use super::upstream::{Answer, Upstream, warning};
+use super::upstream::{Answer, HELD_POD, Upstream, warning};
 use super::watch::{Watch, WatchOptions};
 use super::watching::{self, Sink};
 use crate::link::{Forwarded, SILENCE};
@@ -82,6 +82,13 @@ impl Server {
         }
     }
 
+    /// Gives the credential that a request acts with. A held pod borrows the token of another pod of its account, such
+    /// as its successor.
+    pub fn effective(&self, credential: Credential) -> Credential {
+        let catalog = self.upstream.replica.catalog();
+        catalog.owner_if_held(&credential).and_then(|owner| catalog.credential(&owner)).unwrap_or(credential)
+    }
+
     /// Finds out whom a credential belongs to. The apiserver is asked about a token that was not verified lately.
     pub async fn identify(&self, credential: &Credential) -> Result<Caller, Reply> {
         let (replica, now) = (&self.upstream.replica, std::time::Instant::now);
@@ -131,7 +138,8 @@ impl Server {
         let rewriter = self.extension.as_ref().and_then(|extension| extension.rewriter(&credential, &query.scope));
         let mut read =
             Read::new(self.identify(&credential).await?, credential, query.verb, query.scope, query.freshness);
-        read.offline = link.why_unusable();
+        let is_held = replica.catalog().owner_if_held(&read.credential).is_some();
+        read.offline = link.why_unusable().or_else(|| is_held.then(|| HELD_POD.into()));
         let mut errand = Box::new(Errand { reading: Reading::new(read, &replica.catalog()), rewriter, write });
         let mut input = Input::Begin;
         loop {

@@ -9,6 +9,8 @@ use holdfast_replica::{Replica, auth};
 use crate::link::{Forwarded, Link, SILENCE};
 
 const FETCH_TIMEOUT: Duration = Duration::from_millis(4500);
+/// Why a held pod is served as in an outage, while no other pod of its account has a token.
+pub const HELD_POD: &str = "the cluster has deleted this pod for an update, and no longer accepts its token";
 
 /// An answer that the edge has made itself, or the apiserver's.
 pub enum Answer<T> {
@@ -26,6 +28,9 @@ pub struct Upstream {
 impl Upstream {
     /// Forwards a request. A token that the apiserver refuses is no longer accepted offline either.
     pub async fn forward(&self, request: Request) -> Result<Forwarded, Failure> {
+        if self.replica.catalog().owner_if_held(request.acts_as()).is_some() {
+            return Err(Failure::unavailable(HELD_POD));
+        }
         let token = request.acts_as().token().map(auth::hash_of);
         let forwarded = self.link.forward(request).await;
         if let (Err(why), Some(token)) = (&forwarded, token)

@@ -129,10 +129,10 @@ impl Grants {
 
     /// Adds a token that the apiserver has accepted. While a caller has no token, nobody can ask whether its grants
     /// still hold. So with its first token they allow nothing until they have been renewed. Their objects stay, which
-    /// makes that quick.
+    /// makes that quick. A held pod goes on with the grants as they are.
     pub fn add_token(&mut self, token: Token) {
         let caller = token.caller();
-        let was_unchecked = self.tokens.credential(&caller).is_none();
+        let was_unchecked = !self.tokens.has_any(&caller) && !self.tokens.held_pods().contains(&token.pod);
         if was_unchecked && self.grants.keys().any(|(holder, _)| *holder == caller) {
             for (_, grant) in self.edit().iter_mut().filter(|((holder, _), _)| *holder == caller) {
                 grant.verbs.clear();

@@ -20,13 +20,15 @@ pub struct Tokens {
     accepted: Arc<BTreeMap<TokenHash, Token>>,
     /// By the hash of their request.
     issued: Arc<BTreeMap<[u8; 32], Issued>>,
+    /// See [`Catalog::held_pods`].
+    held_pods: Arc<BTreeSet<String>>,
     has_changed: bool,
 }
 
 impl Tokens {
     /// Starts from the tokens of a stored catalog.
     pub(super) fn new(stored: &Catalog) -> Self {
-        Self { accepted: stored.tokens.clone(), issued: stored.issued.clone(), has_changed: false }
+        Self { accepted: stored.tokens.clone(), issued: stored.issued.clone(), ..Self::default() }
     }
 
     /// Gives the tokens that the apiserver has accepted.
@@ -41,7 +43,23 @@ impl Tokens {
 
     /// Gives the credential to act as the caller with while it has no request open.
     pub fn credential(&self, caller: &Caller) -> Option<Credential> {
-        catalog::credential(&self.accepted, caller)
+        catalog::credential(&self.accepted, &self.held_pods, caller)
+    }
+
+    /// Whether the caller has a token, if only that of a held pod.
+    pub(super) fn has_any(&self, caller: &Caller) -> bool {
+        catalog::has_token(&self.accepted, caller)
+    }
+
+    /// Gives the UIDs of the held pods.
+    pub fn held_pods(&self) -> Arc<BTreeSet<String>> {
+        self.held_pods.clone()
+    }
+
+    /// Takes these pods, and no others, for held.
+    pub fn hold_pods(&mut self, uids: BTreeSet<String>) {
+        self.held_pods = uids.into();
+        self.has_changed = true;
     }
 
     /// Whether the accepted tokens may have changed since the last call.
@@ -77,9 +95,9 @@ impl Tokens {
         }
     }
 
-    /// Stops accepting a token.
+    /// Stops accepting a token, unless it is a held pod's.
     pub fn retire(&mut self, hash: &TokenHash) {
-        if self.accepted.contains_key(hash) {
+        if self.accepted.get(hash).is_some_and(|token| !self.held_pods.contains(&token.pod)) {
             self.edit().remove(hash);
         }
     }
