@@ -14,6 +14,8 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
+use crate::pull_credentials::Credentials;
+
 /// The name of the helper's socket. It is in the data directory, which only the agent and root can enter.
 pub const SOCKET: &str = "host.sock";
 const MAX_MESSAGE: usize = 4 << 20;
@@ -30,6 +32,72 @@ pub enum Request {
     /// Stops the containers of the pod with this UID. The kubelet starts them again.
     RestartPod(String),
     RestartKubelet,
+    Stage(Staging),
+}
+
+/// The images that updates need. The helper has containerd pull them, and gives up on any that an earlier request named.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Staging {
+    pub pulls: Vec<Pull>,
+    /// When it changes, as with each new connection, a pull that has failed is tried again at once.
+    pub attempt: u64,
+}
+
+/// An image that is to be on the device.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Pull {
+    pub image: StagedImage,
+    /// They are tried in this order.
+    pub credentials: Vec<Credentials>,
+}
+
+/// An image, and when it is pulled.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StagedImage {
+    pub name: String,
+    pub policy: PullPolicy,
+}
+
+/// When an image is pulled.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum PullPolicy {
+    Never,
+    IfNotPresent,
+    /// Once for the pod with this UID, even if the image is there.
+    OnceFor(String),
+}
+
+/// The reply to [`Request::Stage`].
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Staged {
+    /// One for each pull, in their order.
+    pub images: Vec<ImageState>,
+    /// The UIDs of the pods of which a sandbox or a container runs.
+    pub running: BTreeSet<String>,
+}
+
+/// How far the pull of an image has come.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum ImageState {
+    /// It is on the disk, and would outlast a power cut.
+    Present,
+    Pulling(Download),
+    /// It is tried again after a pause.
+    Failed(String),
+}
+
+/// The bytes of a pull.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Download {
+    pub done: u64,
+    /// Of the layers that have begun.
+    pub total: u64,
 }
 
 /// What the node's pods need of the host. The helper keeps to the last that it was given.
@@ -120,6 +188,11 @@ impl Host {
     /// Gives a client of the helper at this socket, without connecting.
     pub fn at(socket: &Path) -> Self {
         Self(socket.into())
+    }
+
+    /// Whether a helper has ever run on this device. Its socket outlasts a reboot.
+    pub fn is_installed(&self) -> bool {
+        self.0.exists()
     }
 
     /// Sends a request on a new connection, and gives the reply. It waits for `TIMEOUT` at most.

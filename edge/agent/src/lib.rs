@@ -13,6 +13,7 @@ pub mod node;
 pub mod objects;
 mod outbox;
 pub mod pin;
+pub mod pull_credentials;
 pub mod run;
 pub mod serve;
 pub mod status;

@@ -1,8 +1,7 @@
 //! Finds the facts for the agent's verdict on a reboot that only root can see.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -75,11 +74,9 @@ impl Inspector {
         }
     }
 
-    /// containerd does not sync what it unpacks. After a power cut the image would be listed, and its files empty.
     async fn sync(&self, ids: BTreeSet<String>, directory: PathBuf) -> anyhow::Result<()> {
         if !ids.is_subset(&self.synced.lock()) {
-            let sync = |directory: &Path| anyhow::Ok(rustix::fs::syncfs(File::open(directory)?)?);
-            blocking(move || sync(&directory)).await.context("cannot write the images to the disk")?;
+            blocking(move || disk::sync(&directory)).await?;
             *self.synced.lock() = ids;
         }
         Ok(())

@@ -13,6 +13,7 @@ mod kubelet_settings;
 mod network;
 mod places;
 mod pod_network;
+mod puller;
 mod resolvers;
 mod run;
 pub mod runtime;

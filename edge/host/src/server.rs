@@ -16,6 +16,7 @@ use tokio::time::{sleep, timeout};
 
 use super::inspection::{Failures, Inspector};
 use super::places::KUBELET_UNIT;
+use super::puller::Puller;
 use super::runtime::Containerd;
 use super::system::{self, blocking};
 
@@ -30,6 +31,7 @@ pub struct Server {
     socket: PathBuf,
     containerd: Containerd,
     inspector: Inspector,
+    puller: Puller,
     stopping: Arc<Semaphore>,
     needs: watch::Sender<Option<Arc<Needs>>>,
     addresses: watch::Receiver<Option<Addresses>>,
@@ -46,12 +48,18 @@ impl Server {
     ) -> Self {
         let socket = data_dir.join(host_api::SOCKET);
         let inspector = Inspector::new(containerd.clone(), data_dir, failures);
-        Self { socket, inspector, stopping: Semaphore::new(MAX_STOPPING).into(), containerd, needs, addresses }
+        let puller = Puller::new(containerd.clone());
+        Self { socket, inspector, puller, stopping: Semaphore::new(MAX_STOPPING).into(), containerd, needs, addresses }
     }
 
-    /// Serves for ever, and binds the socket again whenever it is gone. The data directory may not be there yet, and
-    /// its owner may empty it at any time.
+    /// Serves for ever.
     pub async fn run(&self) {
+        tokio::join!(self.listen(), self.puller.run());
+    }
+
+    /// Binds the socket again whenever it is gone. The data directory may not be there yet, and its owner may empty it
+    /// at any time.
+    async fn listen(&self) {
         let mut has_warned = false;
         loop {
             match self.bind() {
@@ -108,6 +116,7 @@ impl Server {
             Request::Inspect(inspection) => {
                 return Ok(serde_json::to_value(self.inspector.inspect(inspection).await?)?);
             }
+            Request::Stage(staging) => return Ok(json!(self.puller.stage(staging).await?)),
             Request::SetNeeds(needs) => _ = self.needs.send_replace(Some(needs.into())),
             Request::RestartPod(uid) => self.restart_pod(&uid).await?,
             Request::RestartKubelet => blocking(|| system::restart_if_running(KUBELET_UNIT)).await?,

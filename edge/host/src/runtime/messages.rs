@@ -204,6 +204,46 @@ impl ImageRequest {
     }
 }
 
+/// The request of `PullImage`.
+#[derive(Message)]
+#[prost(skip_debug)]
+pub struct PullRequest {
+    #[prost(message, required, tag = "1")]
+    pub image: Id,
+    #[prost(message, tag = "2")]
+    pub auth: Option<Auth>,
+}
+
+/// The credentials for a pull.
+#[derive(Message)]
+#[prost(skip_debug)]
+pub struct Auth {
+    #[prost(string, tag = "1")]
+    pub username: String,
+    #[prost(string, tag = "2")]
+    pub password: String,
+    #[prost(string, tag = "3")]
+    pub auth: String,
+}
+
+/// A blob that containerd has begun to download.
+#[derive(Clone, PartialEq, Message)]
+pub struct Ingest {
+    #[prost(string, tag = "3")]
+    pub name: String,
+    #[prost(uint64, tag = "4")]
+    pub offset: u64,
+    #[prost(uint64, tag = "5")]
+    pub total: u64,
+}
+
+/// The reply to `ListStatuses`, which is containerd's own and no part of CRI.
+#[derive(Message)]
+pub struct Ingests {
+    #[prost(message, repeated, tag = "1")]
+    pub items: Vec<Ingest>,
+}
+
 /// A file system that has images.
 #[derive(Message)]
 pub struct ImageFilesystem {

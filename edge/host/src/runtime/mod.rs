@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use bytes::BufMut;
+use holdfast_agent::pull_credentials::Credentials;
 use prost::Message;
 use serde_json::Value;
 use tokio::net::UnixStream;
 
 use self::messages::*;
-pub use self::messages::{Container, Image, Sandbox};
+pub use self::messages::{Container, Image, Ingest, Sandbox};
 
 mod messages;
 
@@ -25,6 +26,8 @@ const GRACE_PERIOD: u32 = 30;
 const MAX_REPLY: usize = 16 << 20;
 /// A gRPC message begins with a flag and its length.
 const PREFIX: usize = 5;
+/// Whoever pulls watches the progress too.
+const PULL_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
 const TRIAL_POD: &str = "holdfast-join";
 
 /// The settings of the containerd that runs, whatever its files say by now.
@@ -87,7 +90,7 @@ impl Default for Containerd {
 
 impl Containerd {
     async fn call<Reply: Message + Default>(&self, method: &str, request: &impl Message) -> anyhow::Result<Reply> {
-        self.call_within(TIMEOUT, method, request).await
+        self.call_within(TIMEOUT, &format!("runtime.v1.{method}"), request).await
     }
 
     async fn call_within<Reply: Message + Default>(
@@ -98,7 +101,8 @@ impl Containerd {
     ) -> anyhow::Result<Reply> {
         let (client, connection) = h2::client::handshake(UnixStream::connect(&self.0).await?).await?;
         let exchange = async {
-            let head = http::Request::post(format!("http://localhost/runtime.v1.{method}"));
+            let head =
+                http::Request::post(format!("http://localhost/{method}")).header("containerd-namespace", "k8s.io");
             let head = head.header("content-type", "application/grpc").header("te", "trailers").body(())?;
             let (response, mut body) = client.ready().await?.send_request(head, false)?;
             let mut message = vec![0];
@@ -188,7 +192,8 @@ impl Containerd {
     pub async fn stop_container(&self, container: Container) -> anyhow::Result<()> {
         let seconds = container.grace_period().unwrap_or(GRACE_PERIOD);
         let request = StopContainer { id: container.id, timeout: seconds.into() };
-        self.call_within(TIMEOUT + Duration::from_secs(seconds.into()), "RuntimeService/StopContainer", &request).await
+        let limit = TIMEOUT + Duration::from_secs(seconds.into());
+        self.call_within(limit, "runtime.v1.RuntimeService/StopContainer", &request).await
     }
 
     /// Gives the id of the container's first process.
@@ -208,6 +213,21 @@ impl Containerd {
     pub async fn image_id(&self, name: &str) -> anyhow::Result<Option<String>> {
         let found: Images = self.call("ImageService/ImageStatus", &ImageRequest::of(name)).await?;
         Ok(found.items.into_iter().next().map(|image| image.id))
+    }
+
+    /// Pulls an image, as a kubelet would. Dropping the call ends the pull.
+    pub async fn pull_image(&self, name: &str, credentials: Option<Credentials>) -> anyhow::Result<()> {
+        let auth = credentials.map(|Credentials { username, password, auth }| Auth { username, password, auth });
+        let request = PullRequest { image: Id { id: name.into() }, auth };
+        self.call_within(PULL_TIMEOUT, "runtime.v1.ImageService/PullImage", &request).await
+    }
+
+    /// Lists the blobs that are being downloaded, or whose download has broken off.
+    pub async fn ingests(&self) -> anyhow::Result<Vec<Ingest>> {
+        Ok(self
+            .call_within::<Ingests>(TIMEOUT, "containerd.services.content.v1.Content/ListStatuses", &())
+            .await?
+            .items)
     }
 
     /// Removes the image with this id.
