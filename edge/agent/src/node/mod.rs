@@ -16,6 +16,7 @@ mod progress;
 mod readmission;
 mod required_reads;
 mod rewrite;
+pub mod rollouts;
 mod stored;
 mod token_request;
 mod tunnel;

@@ -1,0 +1,6 @@
+//! Updates of this node's pods: download first, then swap.
+
+pub mod facts;
+mod plan;
+pub mod rules;
+pub mod update;
