@@ -19,6 +19,7 @@ pub mod relay;
 pub mod released;
 pub mod shim;
 pub mod tools;
+pub mod workloads;
 pub mod world;
 
 use std::path::{Path, PathBuf};
