@@ -3,10 +3,12 @@
 use std::io::Write;
 use std::net::SocketAddr;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Parser, Subcommand, ValueEnum};
 use holdfast_agent::link::Address;
 use holdfast_agent::node;
+use holdfast_agent::node::rollouts::holds;
 use holdfast_agent::run::flags::{Data, Kubelet, Listen, Settings, Token, reachable};
 use holdfast_agent::run::run;
 use holdfast_agent::status::Status;
@@ -21,6 +23,7 @@ const EXAMPLES: &str = "Examples:
   holdfast-edge run ... --local-lease shop/till-controller
   kubectl --server http://127.0.0.1:10550 get services
   holdfast-edge status
+  holdfast-edge hold --for 30m
   holdfast-edge kubeconfig --tls-listen 169.254.20.1:10443 > /etc/kubernetes/kubelet.conf";
 
 /// Holdfast's edge agent, which serves the Kubernetes API with or without a link to the cluster
@@ -72,6 +75,19 @@ enum Command {
         /// How to print it
         #[arg(long, short, env = "HOLDFAST_OUTPUT", default_value = "text")]
         output: Output,
+    },
+    /// Swap no pod for a new version for a while. Downloads go on. It needs root
+    Hold {
+        #[command(flatten)]
+        data: Data,
+        /// How long, up to 24h
+        #[arg(long = "for", env = "HOLDFAST_HOLD_FOR", default_value = "2h", value_parser = holds::parse_length, value_name = "DURATION")]
+        length: Duration,
+    },
+    /// End the hold that `hold` has set. It needs root
+    Release {
+        #[command(flatten)]
+        data: Data,
     },
     /// Print the kubelet's kubeconfig
     Kubeconfig {
@@ -150,6 +166,14 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
         }
         Command::Reset { yes } => return runtime.block_on(setup::reset(yes)),
         Command::Status { listen, output } => return runtime.block_on(status(listen.listen, output)),
+        Command::Hold { data, length } => {
+            let until = holds::hold(&data.data_dir, length)?;
+            writeln!(std::io::stdout(), "No swap of a pod begins until {until}, or until `holdfast-edge release`.")?;
+        }
+        Command::Release { data } => {
+            let said = if holds::release(&data.data_dir)? { "The hold has ended." } else { "There was no hold." };
+            writeln!(std::io::stdout(), "{said}")?;
+        }
         Command::Kubeconfig { data, tls_listen } => {
             std::io::stdout().write_all(node::kubeconfig(&data.data_dir, tls_listen)?.as_bytes())?;
         }

@@ -27,6 +27,12 @@ impl DataDir {
         create().map(Self).with_context(|| format!("cannot use {} (--data-dir)", path.display()))
     }
 
+    /// Opens the directory of an agent that has run, for another command.
+    pub fn open(path: &Path) -> anyhow::Result<Self> {
+        let advice = || format!("cannot use {}; run it as root, with the agent's --data-dir", path.display());
+        fs::read_dir(path).and_then(|_| path.canonicalize()).map(Self).with_context(advice)
+    }
+
     /// Keeps other agents out for as long as the result lives.
     pub fn lock(&self) -> anyhow::Result<File> {
         let directory = File::open(&self.0)?;
@@ -52,8 +58,14 @@ impl DataDir {
 
     /// Writes a file, and waits for the disk. After a power cut the file is whole, old or new.
     pub fn write(&self, name: &str, content: &[u8]) -> anyhow::Result<()> {
+        self.write_with(name, content, Permissions::from_mode(0o600))
+    }
+
+    /// Writes a file as [`DataDir::write`] does, with these permissions.
+    pub fn write_with(&self, name: &str, content: &[u8], permissions: Permissions) -> anyhow::Result<()> {
         let write = || {
             let mut file = tempfile::NamedTempFile::with_prefix_in(UNFINISHED, &self.0)?;
+            file.as_file().set_permissions(permissions)?;
             file.write_all(content)?;
             file.as_file().sync_all()?;
             file.persist(self.path(name))?;

@@ -27,8 +27,9 @@ async fn a_pod_that_is_evicted_offline_is_offered_again_to_the_kubelet_alone() {
     let kubelet = edge.as_kubelet(address);
     let version = edge.api.get("/api/v1/pods").await.ok()["metadata"]["resourceVersion"].take();
     let watch = format!("{WATCH}&resourceVersion={}", version.as_str().unwrap());
-    kubelet.get("/api/v1/pods?fieldSelector=spec.nodeName=a").await.ok();
-    kubelet.watch(&watch).await;
+    let listed = kubelet.get("/api/v1/pods?fieldSelector=spec.nodeName=a").await.ok();
+    let own_watch = format!("{WATCH}&resourceVersion={}", listed["metadata"]["resourceVersion"].as_str().unwrap());
+    kubelet.watch(&own_watch).await;
     edge.api.watch(&watch).await;
     until("the view has started", async || edge.status().await["localView"] == true).await;
     for name in ["bare", "owned"] {
@@ -42,7 +43,7 @@ async fn a_pod_that_is_evicted_offline_is_offered_again_to_the_kubelet_alone() {
         kubelet.send(Method::PATCH, &path, "application/strategic-merge-patch+json", patch).await.expect(503);
     }
     edge.restart().await;
-    let (mut of_kubelet, mut of_other) = (kubelet.watch(&watch).await, edge.api.watch(&watch).await);
+    let (mut of_kubelet, mut of_other) = (kubelet.watch(&own_watch).await, edge.api.watch(&watch).await);
     for expected in ["DELETED owned", "BOOKMARK", "ADDED owned", "BOOKMARK"] {
         assert_eq!(of_kubelet.next_line().await, expected);
     }

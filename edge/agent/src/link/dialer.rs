@@ -222,6 +222,9 @@ impl Dialer {
             }
             match heard {
                 Some(Event::Frame(Frame { body: Some(Body::Refusal(refusal)), .. })) => return Err(refused(refusal)),
+                Some(Event::Frame(Frame { body: Some(Body::Rollouts(said)), .. })) => {
+                    self.link.0.rollouts.send_replace(said.into());
+                }
                 Some(Event::Frame(mut frame)) => {
                     self.link.0.echoes.lock().complete(&mut frame);
                     self.replica.receive(frame).await;

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use holdfast_common::connection::{Sender, Stream, Traffic};
 use holdfast_common::mux::Numbers;
-use holdfast_proto::wire::{Body, Capability, Failure, Permits, Welcome};
+use holdfast_proto::wire::{Body, Capability, Failure, Permits, Rollouts, Welcome};
 use holdfast_replica::handle::unix_time;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
@@ -54,6 +54,8 @@ pub struct Terms {
     pub recheck_interval: Duration,
     /// Whether it does that for permits too. A hub of 0.2 leaves it to the edge.
     pub checks_permits: bool,
+    /// Whether it tells updates from other deletions. A hub of 0.2 does not.
+    pub has_rollouts: bool,
 }
 
 impl Terms {
@@ -63,6 +65,7 @@ impl Terms {
             tunnel: welcome.tunnel_address.parse().ok(),
             recheck_interval: Duration::from_secs(seconds.into()),
             checks_permits: welcome.capabilities.contains(&Capability::Permits.into()),
+            has_rollouts: welcome.capabilities.contains(&Capability::Rollouts.into()),
         }
     }
 }
@@ -70,6 +73,8 @@ impl Terms {
 struct Shared {
     /// `None` while there is no connection.
     terms: watch::Sender<Option<Terms>>,
+    /// What the hub has said on this connection.
+    rollouts: watch::Sender<Arc<Rollouts>>,
     state: watch::Sender<State>,
     keepalive: Mutex<Keepalive>,
     echoes: Mutex<Echoes>,
@@ -88,8 +93,16 @@ impl Link {
         let state =
             watch::Sender::new(State { phase: Phase::Down("it is being connected".into()), since: unix_time() });
         let keepalive = Mutex::new(Keepalive::new(Instant::now()));
-        let (terms, echoes) = Default::default();
-        Self(Arc::new(Shared { terms, state, keepalive, echoes, numbers, traffic, connections }))
+        Self(Arc::new(Shared {
+            terms: watch::Sender::default(),
+            rollouts: watch::Sender::default(),
+            state,
+            keepalive,
+            echoes: Mutex::default(),
+            numbers,
+            traffic,
+            connections,
+        }))
     }
 
     fn connection(&self) -> Result<Sender, String> {
@@ -122,6 +135,11 @@ impl Link {
         self.connection().err()
     }
 
+    /// Whether nothing has arrived since a request gave up waiting. Unlike [`Link::why_unusable`] it sends no ping.
+    pub fn is_silent(&self) -> bool {
+        self.0.keepalive.lock().is_silent
+    }
+
     /// Whether there is a connection, and since which Unix time that has been so.
     pub fn state(&self) -> (bool, u64) {
         let state = self.0.state.borrow();
@@ -131,6 +149,11 @@ impl Link {
     /// Gives a receiver of each connection's terms, with `None` in between.
     pub fn terms(&self) -> watch::Receiver<Option<Terms>> {
         self.0.terms.subscribe()
+    }
+
+    /// Gives a receiver of what the hub says of rollouts. That is empty at the start of each connection.
+    pub fn rollouts(&self) -> watch::Receiver<Arc<Rollouts>> {
+        self.0.rollouts.subscribe()
     }
 
     /// Gives the terms of the present connection. `None` while there is none.
@@ -183,6 +206,7 @@ impl Link {
     fn enter(&self, phase: Phase) {
         if matches!(phase, Phase::Down(_)) {
             self.0.terms.send_if_modified(|terms| terms.take().is_some());
+            self.0.rollouts.send_if_modified(|said| *std::mem::take(said) != Rollouts::default());
         }
         self.0.state.send_modify(|state| {
             if matches!(phase, Phase::Up(_)) != matches!(state.phase, Phase::Up(_)) {

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use tokio::sync::{broadcast, watch};
 
 use super::addresses::OwnAddresses;
+use super::pods::PodView;
 use super::progress::Reported;
+use super::token_request::Prefetched;
 use crate::host_api::Host;
 use crate::serve::replay::Replay;
 use crate::serve::upstream::Upstream;
@@ -17,6 +19,8 @@ pub struct NodeContext {
     /// The root helper.
     pub host: Host,
     pub addresses: Arc<OwnAddresses>,
+    pub pods: PodView,
+    pub prefetched: Arc<Prefetched>,
     /// `None` without the local view, which keeps that.
     pub reported: Option<watch::Receiver<Reported>>,
     /// For the kubelet's watches.

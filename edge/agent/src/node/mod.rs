@@ -1,6 +1,7 @@
 //! All that exists only for a kubelet. `Node::build` is the one way in: the rest of the edge knows its [`Parts`].
 
 mod addresses;
+mod as_node;
 mod certificates;
 mod console;
 mod context;
@@ -12,6 +13,7 @@ mod needs;
 mod node_ip;
 mod offline_readiness;
 mod pod_dependencies;
+mod pods;
 mod progress;
 mod readmission;
 mod required_reads;
@@ -30,6 +32,7 @@ use holdfast_common::tasks::Tasks;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Credential, Verb};
 use holdfast_replica::auth::Caller;
+use prometheus_client::registry::Registry;
 use rustls::ServerConfig;
 use tokio::sync::broadcast;
 
@@ -40,8 +43,9 @@ use self::console::{Console, ConsoleAuthorizer};
 use self::context::NodeContext;
 use self::host_sync::HostSync;
 use self::kubelet::Kubelet;
-use self::local_view::{LocalView, SavedStatuses};
+use self::local_view::{LocalView, NotForwarded, SavedStatuses};
 use self::pod_dependencies::PodDependencies;
+use self::pods::PodView;
 use self::readmission::Readmission;
 use self::required_reads::{RequiredRead, RequiredReadController};
 use self::rewrite::{LocalApi, ServicePort};
@@ -87,6 +91,7 @@ impl Feature for Leftovers {
         async {
             self.0.erase(console::OLD_FILE);
             SavedStatuses::erase(&self.0);
+            rollouts::erase(&self.0);
         }
         .boxed()
     }
@@ -111,6 +116,7 @@ impl Node {
         authorizer: &Authorizer,
         data: &DataDir,
         tasks: &mut Tasks,
+        metrics: &mut Registry,
     ) -> anyhow::Result<Parts> {
         let &Settings { ref cluster_domain, has_local_view, has_console, tunnel: consent, kubelet_port } = settings;
         let Certificates { ca, server, certificate } = Certificates::ensure(data, address, cluster_domain)?;
@@ -118,11 +124,14 @@ impl Node {
         let link = &upstream.link;
         let mut needs =
             vec![RequiredRead { caller: Caller::Kubelet, verb: Verb::Get, scope: stored::node(name).into() }];
-        controller::spawn(tasks, link, PodDependencies::new(name, upstream.clone()));
+        let pods = PodView::new(upstream.replica.clone(), name);
 
-        let (mut local_view, mut reported) = (None, None);
+        let mut local_view = None;
+        let mut reported = None;
+        let mut view_starter = None;
         if has_local_view {
-            let view = LocalView::start(upstream, data, name, certificate, tasks).await?;
+            let (view, starter) = LocalView::open(upstream, data, name, certificate, pods.clone()).await?;
+            view_starter = Some(starter);
             needs.extend(LocalView::needs());
             reported = Some(view.reported.clone());
             local_view = Some((view.into(), ServicePort(address).into()));
@@ -140,12 +149,19 @@ impl Node {
             upstream: upstream.clone(),
             host: Host::at(&data.path(host_api::SOCKET)),
             addresses: Arc::new(OwnAddresses::of(name)),
+            pods: pods.clone(),
+            prefetched: Arc::default(),
             reported,
             replays: broadcast::Sender::new(MAX_REPLAYS),
         });
+        let rollouts = rollouts::start(&context, authorizer, data, tasks, metrics).await?;
+        if let Some(starter) = view_starter {
+            starter.start(tasks, link).await;
+        }
+        controller::spawn(tasks, link, PodDependencies::new(name, upstream.clone(), pods.clone()));
         let node_status = NodeStatusController { node: context.clone(), consent, kubelet_port, answered: None };
         controller::spawn(tasks, link, node_status);
-        let authorizer = Arc::new(ConsoleAuthorizer::new(authorizer.clone(), data, name).await);
+        let authorizer = Arc::new(ConsoleAuthorizer::new(authorizer.clone(), data, pods.clone()).await);
 
         if let Some(reported) = context.reported.clone() {
             controller::spawn(tasks, link, Readmission::new(context.clone(), reported));
@@ -155,9 +171,9 @@ impl Node {
 
         let has_service_port = has_local_view && ServicePort(address).is_possible();
         let local_api = Arc::new(LocalApi { address, ca_pem: ca.certificate_pem.clone(), has_service_port });
-        let mut features = Vec::<Arc<dyn Feature>>::new();
+        let mut features = Vec::<Arc<dyn Feature>>::from([Arc::new(rollouts) as _]);
         if has_console {
-            features.push(Arc::new(Console::new(name, kubelet.clone(), authorizer.clone())));
+            features.push(Arc::new(Console::new(pods, kubelet.clone(), authorizer.clone())));
         }
         let tunnels = tunnel::acceptor(kubelet.clone(), consent);
         let node = Arc::new(Self { context, kubelet, authorizer, local_api, local_view });
@@ -170,11 +186,16 @@ impl Extension for Node {
     fn rewriter(&self, credential: &Credential, scope: &Scope) -> Option<Arc<dyn Rewriter>> {
         let is_kubelet = *credential == Credential::KUBELET;
         let is_get_of_pod = || scope.resource.is_core("pods") && scope.single().is_some();
+        let is_of_view_with_held_pod = || {
+            let catalog = self.context.upstream.replica.catalog();
+            !catalog.held_pods.is_empty() && catalog.view_of(scope).is_some()
+        };
         match &self.local_view {
             _ if scope.resource.is_core("nodes") => Some(self.context.addresses.clone()),
             _ if is_kubelet && LocalApi::concerns(scope) => Some(self.local_api.clone()),
             Some((view, _)) if is_kubelet && is_get_of_pod() => Some(view.clone()),
             Some((_, port)) if port.concerns(scope) => Some(port.clone()),
+            Some(_) if is_of_view_with_held_pod() => Some(Arc::new(NotForwarded)),
             _ => None,
         }
     }
@@ -186,19 +207,20 @@ impl Extension for Node {
 }
 
 impl Feature for Node {
-    fn handle<'a>(&'a self, _: &'a Arc<Server>, request: &'a ApiRequest<'a>) -> BoxFuture<'a, Handled> {
+    fn handle<'a>(&'a self, server: &'a Arc<Server>, request: &'a ApiRequest<'a>) -> BoxFuture<'a, Handled> {
         async {
             if let Some(reply) = self.kubelet.answer_review(request) {
                 return Ok(Some(respond::reply(reply)));
             }
             if let Some(token_request) = TokenRequest::recognize(request) {
-                return Ok(Some(respond::reply(token_request.answer(&self.context.upstream).await)));
+                let NodeContext { upstream, prefetched, .. } = &*self.context;
+                return Ok(Some(respond::reply(token_request.answer(upstream, prefetched).await)));
             }
             // A patch is forwarded all the same, whether or not that will work.
             if let Some((view, _)) = &self.local_view {
                 view.take_in(request).await;
             }
-            Ok(None)
+            pods::answer(&self.context.pods, server, self, request).await
         }
         .boxed()
     }

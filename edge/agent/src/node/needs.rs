@@ -6,10 +6,13 @@ use holdfast_proto::api::scope::{Resource, Scope, is_segment};
 use serde::Deserialize;
 
 use super::kinds::pod::Pod;
-use super::kinds::volume::{Reference, Source, Volume};
+use super::kinds::volume::{Dependency, Reference, Source, Volume};
+use super::stored::Stored;
 
-const SECRETS: &str = "secrets";
-const CONFIGMAPS: &str = "configmaps";
+/// The resource of Secrets.
+pub const SECRETS: &str = "secrets";
+/// The resource of ConfigMaps.
+pub const CONFIGMAPS: &str = "configmaps";
 /// The resource of PersistentVolumeClaims.
 pub const CLAIMS: &str = "persistentvolumeclaims";
 /// The resource of PersistentVolumes.
@@ -33,7 +36,41 @@ pub struct Need {
     pub keys: Vec<String>,
 }
 
-fn scope(plural: &str, namespace: Option<&str>, name: &str) -> Option<Scope> {
+impl Need {
+    /// Names the object, for people.
+    pub fn describe(&self) -> String {
+        format!("the {} {}", kind_of(&self.scope).unwrap_or_default(), self.scope.name().unwrap_or_default())
+    }
+
+    /// Says what keeps a pod from starting with what is stored of the object.
+    pub fn lacks(&self, stored: &Stored<Dependency>) -> Vec<String> {
+        let object = self.describe();
+        match (stored, self.necessity) {
+            (_, Necessity::ForPulling) | (Stored::Present(_) | Stored::Absent, Necessity::Optional) => Vec::new(),
+            (Stored::Present(found), _) => {
+                let missing = self.keys.iter().filter(|key| !found.has_key(key));
+                missing.map(|key| format!("{object} has no key {key}")).collect()
+            }
+            (Stored::Absent, _) => vec![format!("{object} does not exist")],
+            (Stored::Unknown, _) => vec![format!("{object} is not stored")],
+        }
+    }
+}
+
+/// Gives the kind of a scope's objects, if they are pods or what pods need.
+pub fn kind_of(scope: &Scope) -> Option<&'static str> {
+    let kinds = [
+        ("pods", "Pod"),
+        (SECRETS, "Secret"),
+        (CONFIGMAPS, "ConfigMap"),
+        (CLAIMS, "PersistentVolumeClaim"),
+        (VOLUMES, "PersistentVolume"),
+    ];
+    kinds.into_iter().find(|(plural, _)| scope.resource.is_core(plural)).map(|(_, kind)| kind)
+}
+
+/// Gives the scope of a get of a core object. `None` for a name that no object can have.
+pub fn scope(plural: &str, namespace: Option<&str>, name: &str) -> Option<Scope> {
     is_segment(name).then(|| Scope::all(Resource::new("", "v1", plural), namespace).named(name))
 }
 
@@ -55,7 +92,7 @@ pub fn itself(pod: &Pod) -> Option<Scope> {
 /// An image, and what in the pod names it.
 pub struct ImageUse<'a> {
     pub name: &'a str,
-    pub is_always_pulled: bool,
+    pub pull_policy: &'a str,
     /// For people.
     pub user: String,
 }
@@ -64,12 +101,12 @@ pub struct ImageUse<'a> {
 pub fn images(pod: &Pod) -> impl Iterator<Item = ImageUse<'_>> {
     let of_containers = pod.all_containers().map(|container| ImageUse {
         name: &container.image,
-        is_always_pulled: container.image_pull_policy == "Always",
+        pull_policy: &container.image_pull_policy,
         user: format!("the container {}", container.name),
     });
     of_containers.chain(pod.spec.volumes.iter().flat_map(|volume| &volume.image).map(|image| ImageUse {
         name: &image.reference,
-        is_always_pulled: image.pull_policy == "Always",
+        pull_policy: &image.pull_policy,
         user: "an image volume".into(),
     }))
 }
@@ -103,6 +140,22 @@ pub fn of_storage(spec: &Volume) -> Vec<Need> {
     let secrets = spec.csi.node_stage_secret_ref.iter().chain(&spec.csi.node_publish_secret_ref);
     let secrets = secrets.filter_map(|secret| need(SECRETS, secret.namespace.as_deref(), secret));
     need(VOLUMES, None, &by_name(spec.volume_name.clone())).into_iter().chain(secrets).collect()
+}
+
+/// Gives all objects that a pod needs, each with what `look_up` finds of it.
+pub fn resolve(pod: &Pod, mut look_up: impl FnMut(&Scope) -> Stored<Dependency>) -> Vec<(Need, Stored<Dependency>)> {
+    let (mut wanted, mut resolved) = (of_pod(pod), Vec::new());
+    // Pods name claims, claims name volumes, and volumes name Secrets.
+    for _ in 0..3 {
+        for need in std::mem::take(&mut wanted) {
+            let stored = look_up(&need.scope);
+            if let Stored::Present(found) = &stored {
+                wanted.extend(of_storage(&found.spec));
+            }
+            resolved.push((need, stored));
+        }
+    }
+    resolved
 }
 
 #[cfg(test)]

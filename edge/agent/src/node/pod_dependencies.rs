@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 use super::kinds::pod::Pod;
 use super::kinds::volume::Dependency;
 use super::needs::{self, CLAIMS, VOLUMES};
+use super::pods::PodView;
 use super::stored;
 use crate::controller::{Action, Controller, Trigger, on_catalog};
 use crate::serve::upstream::Upstream;
@@ -31,6 +32,7 @@ const AT_ONCE: usize = 8;
 pub struct PodDependencies {
     upstream: Upstream,
     pods: Arc<Scope>,
+    view: PodView,
     /// The UIDs of the pods at the last look.
     seen: BTreeSet<String>,
     /// What could not be followed since the last retry.
@@ -49,7 +51,11 @@ impl Controller for PodDependencies {
             (grants.count(), catalog.issued.len())
         };
         let replica = &self.upstream.replica;
-        vec![stored::on_change_of(replica, &["pods", CLAIMS, VOLUMES]), on_catalog(replica, rights)]
+        vec![
+            stored::on_change_of(replica, &["pods", CLAIMS, VOLUMES]),
+            on_catalog(replica, rights),
+            self.view.trigger(),
+        ]
     }
 
     /// It has a backoff of its own, since what fails for one pod must not hold up the next pod.
@@ -84,10 +90,11 @@ impl Controller for PodDependencies {
 
 impl PodDependencies {
     /// Makes a controller that has seen no pod yet.
-    pub fn new(node_name: &str, upstream: Upstream) -> Self {
+    pub fn new(node_name: &str, upstream: Upstream, view: PodView) -> Self {
         Self {
             upstream,
             pods: stored::pods_of(node_name).into(),
+            view,
             seen: BTreeSet::new(),
             failed: BTreeSet::new(),
             backoff: Backoff::new(FIRST_RETRY, LAST_RETRY),
@@ -153,7 +160,9 @@ impl PodDependencies {
         self.upstream.replica.read(read_all).await
     }
 
-    async fn forget_tokens(&mut self, pods: BTreeSet<String>, subscription: SubscriptionId) {
+    async fn forget_tokens(&mut self, mut pods: BTreeSet<String>, subscription: SubscriptionId) {
+        // An update keeps pods that the cluster no longer has.
+        pods.extend(self.view.latest().iter().flat_map(|it| &it.uids).cloned());
         let mut gone = &self.seen - &pods;
         // A token's pod that the replica has never shown may be on its way to it.
         let owners: BTreeSet<_> =

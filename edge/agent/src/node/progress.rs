@@ -102,6 +102,17 @@ impl Progress {
         *self == Self::default()
     }
 
+    /// Whether any container has ever run. The phase alone is `Pending` again after a reboot, while init containers run.
+    pub fn has_started(&self) -> bool {
+        let mut all = self.init_containers.iter().chain(&self.containers);
+        self.phase == "Running" || all.any(|it| it.started_at.is_some() || it.restarts > 0)
+    }
+
+    /// Whether all containers are ready.
+    pub fn is_ready(&self) -> bool {
+        !self.containers.is_empty() && self.ready() == self.containers.len()
+    }
+
     /// Whether the pod has succeeded or failed.
     pub fn has_ended(&self) -> bool {
         ["Succeeded", "Failed"].contains(&self.phase.as_str())

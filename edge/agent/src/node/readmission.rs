@@ -12,8 +12,8 @@ use tokio::sync::watch;
 
 use super::context::NodeContext;
 use super::kinds::pod::{Pod, RestartPolicy};
+use super::needs;
 use super::progress::{Progress, Reported, is_wanted};
-use super::{needs, stored};
 use crate::controller::{Action, Controller, Trigger, on_change};
 use crate::serve::replay::{EventType, Replay};
 
@@ -117,7 +117,7 @@ impl Readmission {
     async fn look(&mut self, reported: &Reported) {
         let tries = &mut self.tries;
         let is_of_concern = |uid: &str| tries.contains_key(uid) || reported.get(uid).is_some_and(Progress::has_failed);
-        let pods = stored::own_pods(&self.node.upstream.replica, &self.node.name).await.unwrap_or_default();
+        let pods = self.node.pods.current().await.unwrap_or_default();
         let pods: Vec<_> = pods.parsed().filter(|pod| is_of_concern(&pod.metadata.uid)).collect();
         let now = Instant::now();
         tries.retain(|uid, tries| !tries.is_over(now) && pods.iter().any(|pod| pod.metadata.uid == *uid));

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use holdfast_proto::api::fields::Term;
 use holdfast_proto::api::object::Record;
 use holdfast_proto::api::scope::{Resource, Scope};
@@ -12,7 +13,6 @@ use holdfast_replica::reading::read::Read;
 use holdfast_replica::{Catalog, Replica, store};
 use serde::de::DeserializeOwned;
 
-use super::kinds::pod::Pod;
 use crate::controller::{Trigger, on_catalog};
 
 /// Gives the scope of all objects of a core resource.
@@ -72,30 +72,32 @@ pub fn on_change_of(replica: &Replica, plurals: &'static [&str]) -> Trigger {
     on_catalog(replica, |catalog| fingerprint(catalog, plurals))
 }
 
-/// A node's pods. They are kept as JSON, which takes a fraction of the memory.
-#[derive(Default)]
-pub struct Pods(Vec<Vec<u8>>);
+/// What the kubelet would get for an object offline.
+#[derive(Clone)]
+pub enum Stored<T> {
+    Present(T),
+    Absent,
+    Unknown,
+}
 
-impl Pods {
-    /// Parses the pods one at a time.
-    pub fn parsed(&self) -> impl Iterator<Item = Pod> {
-        self.0.iter().filter_map(|json| serde_json::from_slice(json).ok())
+impl Stored<Bytes> {
+    /// Parses the object. One that cannot be read is as good as not stored.
+    pub fn parse<T: DeserializeOwned>(&self) -> Stored<T> {
+        match self {
+            Self::Present(json) => serde_json::from_slice(json).map_or(Stored::Unknown, Stored::Present),
+            Self::Absent => Stored::Absent,
+            Self::Unknown => Stored::Unknown,
+        }
     }
 }
 
-/// Gives the node's pods. `None` unless all are stored and can be read.
-pub async fn own_pods(replica: &Replica, node_name: &str) -> Option<Pods> {
-    let (scope, for_reader) = (pods_of(node_name), replica.clone());
-    let copy = |json: &[u8]| serde_json::from_slice::<Pod>(json).map(|_| json.to_vec());
-    let copy_all = move || collect(&open(&for_reader, Verb::List, scope.into())?, copy).ok();
-    replica.read(copy_all).await.map(Pods)
-}
-
-/// Gives a pod by its name. `None` unless it is stored as one of this node's.
-pub async fn pod(replica: &Replica, node_name: &str, namespace: &str, name: &str) -> Option<Pod> {
-    let (scope, for_reader) =
-        (Scope { namespace: Some(namespace.into()), ..pods_of(node_name).named(name) }, replica.clone());
-    let pod = replica.read(move || object(&open(&for_reader, Verb::List, scope.into())?)).await;
-    // A wider subscription has the pods of other nodes too.
-    pod.filter(|pod: &Pod| pod.spec.node_name == node_name)
+/// Gives the JSON of the object that `scope` names. It waits for the disk.
+pub fn look_up(replica: &Replica, scope: &Scope) -> Stored<Bytes> {
+    match open(replica, Verb::Get, scope.clone().into()).map(|cursor| cursor.get()) {
+        Some(Ok(Some(record))) => {
+            Record::split(&record).map_or(Stored::Unknown, |it| Stored::Present(Bytes::copy_from_slice(it.json)))
+        }
+        Some(Ok(None)) => Stored::Absent,
+        _ => Stored::Unknown,
+    }
 }

@@ -1,19 +1,38 @@
 //! The kubelet's TokenRequests. Replies are stored, so that its pods start offline.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
 use base64::prelude::*;
 use holdfast_proto::api::json;
 use holdfast_proto::sync::digest::sha256;
 use holdfast_proto::wire::{Credential, Failure, Reply, Request};
+use holdfast_replica::Catalog;
 use holdfast_replica::auth::{Account, Issued, Token};
 use holdfast_replica::input::Command;
+use parking_lot::Mutex;
 use prost::Message;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
+use super::kinds::pod::Pod;
+use super::kinds::volume::{TokenSource, Volume};
+use super::{as_node, needs};
 use crate::api::ApiRequest;
 use crate::api::accept::{Shape, negotiate};
+use crate::objects::Metadata;
 use crate::serve::upstream::{Upstream, warning};
 
 const MAX_REPLY: usize = 64 << 10;
+/// Half of the shortest life that a token can have.
+const FRESH_FOR: Duration = Duration::from_secs(300);
+
+/// The hash of a request.
+pub type Key = [u8; 32];
+
+/// When each token was issued that the kubelet has yet to ask for.
+#[derive(Default)]
+pub struct Prefetched(Mutex<BTreeMap<Key, Instant>>);
 
 #[derive(Message, Deserialize)]
 struct Object {
@@ -21,7 +40,7 @@ struct Object {
     spec: Spec,
 }
 
-#[derive(Message, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     #[prost(string, repeated, tag = "1")]
@@ -33,7 +52,7 @@ struct Spec {
     expiration_seconds: Option<i64>,
 }
 
-#[derive(Message, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 #[serde(default)]
 struct BoundObject {
     #[prost(string, tag = "1")]
@@ -71,6 +90,7 @@ fn owner(reply: &[u8], pod: &str) -> Option<Token> {
 }
 
 /// The kubelet's request for a token that is bound to a pod.
+#[derive(Clone, PartialEq)]
 pub struct TokenRequest {
     request: Request,
     spec: Spec,
@@ -90,10 +110,65 @@ impl TokenRequest {
         })
     }
 
+    /// Gives the requests that the kubelet makes for a pod's volumes.
+    pub fn all_of(pod: &Pod) -> Vec<Self> {
+        let Metadata { namespace, name, uid, .. } = &pod.metadata;
+        let Some(account) = needs::scope("serviceaccounts", Some(namespace), &pod.spec.service_account_name) else {
+            return Vec::new();
+        };
+        let projections = pod.spec.volumes.iter().flat_map(Volume::projections);
+        let sources: BTreeSet<_> = projections.flat_map(|it| &it.service_account_token).collect();
+        let request_for = |source: &TokenSource| {
+            let spec = Spec {
+                audiences: Vec::from_iter(Some(source.audience.clone()).filter(|it| !it.is_empty())),
+                bound_object_ref: BoundObject { kind: "Pod".into(), name: name.clone(), uid: uid.clone() },
+                expiration_seconds: Some(source.expiration_seconds),
+            };
+            let mut body = json!({ "spec": spec });
+            body["spec"]["boundObjectRef"]["apiVersion"] = "v1".into();
+            let target = format!("{}/token", account.object_path(&pod.spec.service_account_name));
+            Self { request: as_node::request("POST", target, &body), spec }
+        };
+        sources.into_iter().map(request_for).collect()
+    }
+
+    /// Gives the hash under which its reply is stored.
+    pub fn key(&self) -> Key {
+        sha256(json!([self.request.split_target().0, self.spec]).to_string().as_bytes())
+    }
+
+    /// Gives the stored token, if it is one for the apiserver.
+    pub fn stored_token(&self, catalog: &Catalog) -> Option<Token> {
+        let issued = catalog.issued.get(&self.key()).filter(|_| self.spec.audiences.is_empty())?;
+        owner(&issued.json, &issued.pod)
+    }
+
+    /// Answers the kubelet. It gets the stored token at once if that was `prefetched` a moment ago, so that a link which
+    /// has gone silent does not delay a swap. The same goes for a held pod, which the cluster gives no token.
+    pub async fn answer(self, upstream: &Upstream, prefetched: &Prefetched) -> Reply {
+        let (key, catalog) = (self.key(), upstream.replica.catalog());
+        let is_fresh = prefetched.0.lock().remove(&key).is_some_and(|at| at.elapsed() < FRESH_FOR);
+        match catalog.issued.get(&key) {
+            Some(issued) if is_fresh || catalog.held_pods.contains(&issued.pod) => {
+                Reply::json(201, issued.json.clone())
+            }
+            _ => self.forward(upstream).await,
+        }
+    }
+
+    /// Gets the token before the kubelet asks for it.
+    pub async fn prefetch(self, upstream: &Upstream, prefetched: &Prefetched) -> Reply {
+        let (key, reply) = (self.key(), self.forward(upstream).await);
+        let mut prefetched = prefetched.0.lock();
+        prefetched.retain(|_, at| at.elapsed() < FRESH_FOR);
+        prefetched.insert(key, Instant::now());
+        reply
+    }
+
     /// Forwards it and stores the token. If the cluster cannot be asked, it gives the stored one.
-    pub async fn answer(self, upstream: &Upstream) -> Reply {
-        let (Self { request, spec }, replica) = (self, &upstream.replica);
-        let key = sha256(serde_json::json!([request.split_target().0, spec]).to_string().as_bytes());
+    async fn forward(self, upstream: &Upstream) -> Reply {
+        let (key, replica) = (self.key(), &upstream.replica);
+        let Self { request, spec } = self;
         let pod = spec.bound_object_ref.uid;
         match upstream.fetch(request, MAX_REPLY).await {
             Ok(reply) if reply.code == 201 => {
@@ -123,7 +198,7 @@ impl TokenRequest {
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use serde_json::{json, to_value};
+    use serde_json::to_value;
 
     use super::*;
 

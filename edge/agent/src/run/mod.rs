@@ -90,7 +90,16 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let mut secure = None;
     if let Some(listener) = tls_listener {
         let address = listener.local_addr()?;
-        let node = Node::build(&settings.node_name, address, &node_settings, &authorizer, &data, &mut tasks).await?;
+        let node = Node::build(
+            &settings.node_name,
+            address,
+            &node_settings,
+            &authorizer,
+            &data,
+            &mut tasks,
+            &mut metrics.registry,
+        )
+        .await?;
         features.extend(node.features);
         extension = Some(node.extension);
         tunnels = Some(node.tunnels);

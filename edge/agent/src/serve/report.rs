@@ -68,6 +68,8 @@ pub async fn status(upstream: &Upstream, pins: Vec<Arc<Pinned>>, store_bytes: u6
         local_view: catalog.subscriptions.values().any(|it| it.is_view() && it.is_complete()),
         pins,
         node: None,
+        rollouts: Vec::new(),
+        holds: Vec::new(),
         local_leases: Vec::new(),
         events: status::Events::default(),
         rejections: rejections.collect(),

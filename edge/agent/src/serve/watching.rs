@@ -31,8 +31,9 @@ pub fn deadline(options: WatchOptions) -> Instant {
     Instant::now() + options.timeout.unwrap_or(LONGEST).min(LONGEST)
 }
 
-/// One that a slow client has missed is left out. Whoever sends them repeats them until they have had their effect.
-async fn next_replay(replays: &mut Option<Replays>) -> Option<Replay> {
+/// Waits for the next replay. One that a slow client has missed is left out. Whoever sends them repeats them until they
+/// have had their effect.
+pub async fn next_replay(replays: &mut Option<Replays>) -> Option<Replay> {
     let replays = replays.as_mut()?;
     match replays.recv().await {
         Ok(replay) => Some(replay),

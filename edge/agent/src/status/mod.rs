@@ -28,6 +28,10 @@ pub struct Status {
     pub pins: Vec<Pin>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<Node>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rollouts: Vec<Rollout>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub holds: Vec<Hold>,
     #[serde(default, rename = "localLeases")]
     pub local_leases: Vec<LocalLease>,
     #[serde(default)]
@@ -143,6 +147,32 @@ pub struct Pod {
     pub containers: usize,
     pub restarts: u64,
     pub reason: String,
+}
+
+/// The update of one pod.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Rollout {
+    /// As `KIND/NAMESPACE/NAME`.
+    pub workload: String,
+    /// The old one, as `NAMESPACE/NAME`.
+    pub pod: String,
+    pub state: String,
+    /// What it waits for.
+    pub reason: String,
+    pub message: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub downloaded_bytes: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image_bytes: Option<u64>,
+}
+
+/// A hold on swaps.
+#[derive(Serialize, Deserialize)]
+pub struct Hold {
+    /// `root`, or a pod's as `NAMESPACE/NAME`.
+    pub name: String,
+    pub until: String,
 }
 
 /// The state of one local lease.

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use holdfast_common::process::one_line;
 use holdfast_proto::api::table::age;
 
-use super::{Disk, Events, Link, LocalLease, Node, Pin, Pod, Rejection, Status, Subscription};
+use super::{Disk, Events, Hold, Link, LocalLease, Node, Pin, Pod, Rejection, Rollout, Status, Subscription};
 
 fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
@@ -18,6 +18,13 @@ impl fmt::Display for Status {
         if let Some(node) = &self.node {
             write_pods(f, node)?;
         }
+        let update = |Rollout { pod, state, message, .. }: &_| one_line(&format!("{state:<11} {pod}: {message}"));
+        write_section(f, "Updates", self.rollouts.iter().map(update))?;
+        write_section(
+            f,
+            "Holds",
+            self.holds.iter().map(|Hold { name, until }| one_line(&format!("{name}, until {until}"))),
+        )?;
         write_section(f, "Local leases", self.local_leases.iter().map(lease_line))?;
         write_subscriptions(f, &self.subscriptions)?;
         write_section(f, "Pins", self.pins.iter().map(pin_line))?;

@@ -11,7 +11,7 @@ use super::migration;
 use crate::authz::{Asker, Attributes, Authorizer, Permit, PermitUser, review};
 use crate::data_dir::DataDir;
 use crate::ledger::Unwritten;
-use crate::node::stored;
+use crate::node::pods::PodView;
 
 /// A session with a longer path and query is not kept.
 const MAX_TARGET: usize = 8 << 10;
@@ -31,14 +31,14 @@ pub enum Verdict {
 /// The console's rules for asking the apiserver. What that allows is kept with all other permits.
 pub struct ConsoleAuthorizer {
     authorizer: Authorizer,
-    node_name: String,
+    pods: PodView,
 }
 
 impl ConsoleAuthorizer {
     /// Makes the authorizer, and moves the permits of release 0.2 into the ledger.
-    pub async fn new(authorizer: Authorizer, data: &DataDir, node_name: &str) -> Self {
+    pub async fn new(authorizer: Authorizer, data: &DataDir, pods: PodView) -> Self {
         authorizer.permits.import(data, migration::OLD_FILE, migration::parse).await;
-        Self { authorizer, node_name: node_name.into() }
+        Self { authorizer, pods }
     }
 
     /// Decides on a call, and keeps what the apiserver has said of it.
@@ -121,7 +121,7 @@ impl ConsoleAuthorizer {
     /// Whether a permit for one pod has lost its pod, or a session its admission. The hub checks neither.
     async fn has_lapsed(&self, permit: &Permit) -> bool {
         let (replica, Attributes { namespace, name, .. }) = (&self.authorizer.upstream.replica, &permit.attributes);
-        let pod = stored::pod(replica, &self.node_name, namespace, name).await;
+        let pod = self.pods.find(namespace, name).await;
         let Some(credential) = pod.and(replica.catalog().credential(&permit.caller())) else { return true };
         permit.session.is_some() && matches!(self.ask_admission(&credential, permit).await, Ok(Admission::Refused(_)))
     }

@@ -25,7 +25,7 @@ use self::authorizer::Verdict;
 use self::call::{Action, Call};
 pub use self::migration::OLD_FILE;
 use super::kubelet::Kubelet;
-use super::stored;
+use super::pods::PodView;
 use crate::api::{ApiRequest, Feature, Handled, Response};
 use crate::authz::{Asker, Attributes};
 use crate::serve::server::Server;
@@ -38,7 +38,7 @@ const MAX_ERROR: usize = 16 << 10;
 
 /// The feature that passes calls for this node's pods to the kubelet.
 pub struct Console {
-    node_name: String,
+    pods: PodView,
     kubelet: Arc<Kubelet>,
     authorizer: Arc<ConsoleAuthorizer>,
     sessions_of_root: Arc<Semaphore>,
@@ -60,13 +60,13 @@ impl Feature for Console {
 
 impl Console {
     /// Makes a console that has no session open.
-    pub fn new(node_name: &str, kubelet: Arc<Kubelet>, authorizer: Arc<ConsoleAuthorizer>) -> Self {
+    pub fn new(pods: PodView, kubelet: Arc<Kubelet>, authorizer: Arc<ConsoleAuthorizer>) -> Self {
         let [sessions_of_root, sessions_of_others] = [MAX_SESSIONS; 2].map(Semaphore::new).map(Arc::new);
-        Self { node_name: node_name.into(), kubelet, authorizer, sessions_of_root, sessions_of_others }
+        Self { pods, kubelet, authorizer, sessions_of_root, sessions_of_others }
     }
 
     async fn serve(&self, server: &Server, head: &Parts, credential: &Credential, call: Call) -> Handled {
-        let Some(pod) = stored::pod(&server.upstream.replica, &self.node_name, &call.namespace, &call.pod).await else {
+        let Some(pod) = self.pods.find(&call.namespace, &call.pod).await else {
             return Ok(None);
         };
         let asker = Asker { caller: server.identify(credential).await?, credential: credential.clone() };

@@ -12,6 +12,7 @@ use tokio::sync::watch;
 use self::restarts::{KubeletRestarts, PodRestarts};
 use self::stock::Stock;
 use super::context::NodeContext;
+use super::pods::Pods;
 use super::stored;
 use crate::controller::{Action, Controller, Trigger};
 use crate::host_api::{Needs, Polled, Request};
@@ -27,11 +28,14 @@ pub struct HostSync {
     pub state: State,
 }
 
+/// The fingerprint of the catalog, and the pods.
+type Sources = (u64, Option<Arc<Pods>>);
+
 /// What is remembered from one step to the next.
 #[derive(Default)]
 pub struct State {
-    /// With the fingerprint of the catalog that it was read from.
-    stock: Option<(u64, Stock)>,
+    /// With what it was read from.
+    stock: Option<(Sources, Stock)>,
     /// What the helper has.
     told: Option<Needs>,
     /// The Node's addresses as the kubelet has been sent them.
@@ -66,10 +70,11 @@ impl HostSync {
         let device = addresses.map_or(device.clone(), |addresses| device.updated(addresses));
         node.addresses.device.send_if_modified(|old| std::mem::replace(old, device.clone()) != device);
 
-        let seen = stored::fingerprint(&node.upstream.replica.catalog(), Stock::RESOURCES);
+        let pods = node.pods.latest();
+        let seen = (stored::fingerprint(&node.upstream.replica.catalog(), Stock::RESOURCES), pods.clone());
         let stock = match &mut state.stock {
             Some((at, stock)) if *at == seen => stock,
-            other => &other.insert((seen, Stock::read(&node.upstream.replica, &node.name).await)).1,
+            other => &other.insert((seen, Stock::read(&node.upstream.replica, &node.name, pods.as_deref()).await)).1,
         };
         let current: Vec<_> = stock.needs.node_addresses.iter().map(|&ip| device.current(ip)).collect();
         let needs = Needs { node_addresses: current.clone(), ..stock.needs.clone() };

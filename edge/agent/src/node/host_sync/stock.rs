@@ -13,6 +13,7 @@ use crate::node::kinds::node::Node;
 use crate::node::kinds::pod::{Pod, RestartPolicy};
 use crate::node::kinds::service;
 use crate::node::kinds::volume::Source;
+use crate::node::pods::Pods;
 use crate::node::progress::Progress;
 use crate::node::{addresses, needs, stored};
 
@@ -56,16 +57,15 @@ fn cluster_ips(replica: &Replica) -> Option<BTreeSet<IpAddr>> {
 }
 
 impl Stock {
-    /// What [`Stock::read`] goes by.
-    pub const RESOURCES: &[&str] = &["pods", "services", "nodes"];
+    /// What [`Stock::read`] goes by, beside the pods.
+    pub const RESOURCES: &[&str] = &["services", "nodes"];
 
     /// Reads it from the replica. What is not stored stays empty.
-    pub async fn read(replica: &Replica, node_name: &str) -> Self {
-        let pods = stored::own_pods(replica, node_name).await;
+    pub async fn read(replica: &Replica, node_name: &str, pods: Option<&Pods>) -> Self {
         let (for_reader, node) = (replica.clone(), stored::node(node_name));
         let mut stock = replica.read(move || Self::of_node(&for_reader, node)).await;
         let Some(pods) = pods else { return stock };
-        let mut images = BTreeSet::new();
+        let mut images = pods.spare_images.clone();
         for pod in pods.parsed() {
             images.extend(needs::images(&pod).map(|image| image.name.to_owned()));
             stock.address_users.extend(address_user(&pod));

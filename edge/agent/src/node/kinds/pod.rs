@@ -29,6 +29,8 @@ from_json! {
 
     pub struct PodSpec {
         pub node_name: String,
+        pub service_account_name: String,
+        pub termination_grace_period_seconds: Option<i64>,
         pub restart_policy: Option<RestartPolicy>,
         pub init_containers: Vec<Container>,
         pub containers: Vec<Container>,

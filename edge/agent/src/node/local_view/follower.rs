@@ -19,6 +19,7 @@ use super::statuses::{Gets, Patch, Statuses};
 use crate::controller::{Action, Controller, Trigger, on_change};
 use crate::ledger::{Persisted, Unwritten};
 use crate::node::certificates::ServerCertificate;
+use crate::node::pods::PodView;
 use crate::node::progress::Reported;
 use crate::node::stored;
 use crate::serve::upstream::Upstream;
@@ -48,6 +49,7 @@ pub struct Follower {
     node_name: String,
     certificate: Arc<ServerCertificate>,
     inbox: Inbox,
+    pods: PodView,
     /// The reader's thread updates them while the follower waits.
     inputs: Arc<Mutex<Inputs>>,
     statuses: Statuses,
@@ -62,7 +64,8 @@ impl Controller for Follower {
     const NAME: &str = "keep the local view";
 
     fn triggers(&self) -> Vec<Trigger> {
-        vec![stored::on_change_of(&self.upstream.replica, Inputs::RESOURCES), on_change(self.inbox.arrivals.clone())]
+        let stored = stored::on_change_of(&self.upstream.replica, Inputs::RESOURCES);
+        vec![stored, self.pods.trigger(), on_change(self.inbox.arrivals.clone())]
     }
 
     async fn reconcile(&mut self) -> anyhow::Result<Action> {
@@ -96,6 +99,7 @@ impl Follower {
         node_name: &str,
         certificate: Arc<ServerCertificate>,
         inbox: Inbox,
+        pods: PodView,
     ) -> Self {
         let statuses = Statuses::new(saved.read().pods.clone());
         Self {
@@ -104,6 +108,7 @@ impl Follower {
             node_name: node_name.into(),
             certificate,
             inbox,
+            pods,
             inputs: Arc::default(),
             reported: watch::Sender::new(statuses.reported()),
             statuses,
@@ -117,7 +122,9 @@ impl Follower {
     pub async fn refresh(&mut self, patch: Option<&Patch>) {
         let (replica, inputs) = (self.upstream.replica.clone(), self.inputs.clone());
         let node_name = self.node_name.clone();
-        let is_stored = self.upstream.replica.read(move || inputs.lock().update(&replica, &node_name).is_some()).await;
+        let pods = self.pods.current().await;
+        let update = move || inputs.lock().update(&replica, &node_name, &*pods?);
+        let is_stored = self.upstream.replica.read(update).await.is_some();
         if let Some(patch) = patch {
             self.apply(patch);
         }

@@ -13,6 +13,7 @@ use super::pod::Pod;
 use super::services::Services;
 use crate::node::kinds::node::Node;
 use crate::node::kinds::service;
+use crate::node::pods::{Objects, Pods};
 use crate::node::stored;
 
 const ZONE: &str = "topology.kubernetes.io/zone";
@@ -27,22 +28,20 @@ pub struct Inputs {
     pub zone: Option<String>,
     /// Those of `default/kubernetes`.
     pub cluster_ips: Vec<IpAddr>,
-    /// Of the subscription that `pods` were read from.
-    pods_digest: Option<u64>,
+    /// What `pods` were read from.
+    shown: Arc<Objects>,
 }
 
 impl Inputs {
-    /// What [`Inputs::update`] goes by.
-    pub const RESOURCES: &[&str] = &["pods", "services", "nodes"];
+    /// What [`Inputs::update`] goes by, beside the pods.
+    pub const RESOURCES: &[&str] = &["services", "nodes"];
 
-    /// Brings it up to date with the replica. `None` if the pods or the Services are not stored. It waits for the disk.
-    pub fn update(&mut self, replica: &Replica, node_name: &str) -> Option<()> {
-        let pods = stored::open(replica, Verb::List, stored::pods_of(node_name).into())?;
-        self.are_pods_current = pods.subscription.is_current();
-        if self.pods_digest != Some(pods.subscription.head.digest) {
-            let read = stored::collect(&pods, Pod::parse);
-            self.pods = read.inspect_err(|error| replica.report(pods.subscription.id, error)).ok()?;
-            self.pods_digest = Some(pods.subscription.head.digest);
+    /// Brings it up to date with the replica. `None` if the Services are not stored. It waits for the disk.
+    pub fn update(&mut self, replica: &Replica, node_name: &str, pods: &Pods) -> Option<()> {
+        self.are_pods_current = pods.is_current;
+        if self.shown != pods.shown {
+            self.pods = pods.json().filter_map(|json| Pod::parse(json).ok()).collect();
+            self.shown = pods.shown.clone();
         }
 
         let services = stored::open(replica, Verb::List, stored::core("services").into());

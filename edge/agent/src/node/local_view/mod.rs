@@ -28,12 +28,14 @@ use self::pod::Pod;
 pub use self::saved::SavedStatuses;
 use self::statuses::Patch;
 use super::certificates::ServerCertificate;
+use super::pods::PodView;
 use super::progress::Reported;
 use super::required_reads::RequiredRead;
 use super::stored;
 use crate::api::ApiRequest;
 use crate::controller;
 use crate::data_dir::DataDir;
+use crate::link::Link;
 use crate::serve::extension::Rewriter;
 use crate::serve::upstream::Upstream;
 
@@ -50,24 +52,46 @@ pub struct LocalView {
     pub reported: watch::Receiver<Reported>,
 }
 
-impl LocalView {
+/// A view's controller, before it runs.
+pub struct Starter(Follower);
+
+impl Starter {
     /// Starts the view. It resolves once the engine has its first plan, which must be before the link is up.
-    pub async fn start(
+    pub async fn start(mut self, tasks: &mut Tasks, link: &Link) {
+        self.0.refresh(None).await;
+        controller::spawn(tasks, link, self.0);
+    }
+}
+
+/// For reads of the view while a pod is held, which the cluster's slices leave out.
+pub struct NotForwarded;
+
+impl Rewriter for NotForwarded {
+    fn rewrite(&self, _: &str, _: &[u8]) -> Option<Vec<u8>> {
+        None
+    }
+
+    fn why_not_forwarded(&self) -> Option<&'static str> {
+        Some("an update holds a pod whose endpoints only this device has")
+    }
+}
+
+impl LocalView {
+    /// Opens the view's saved state. It makes no plan until [`Starter::start`], since the pods go by that state.
+    pub async fn open(
         upstream: &Upstream,
         data: &DataDir,
         node_name: &str,
         certificate: Arc<ServerCertificate>,
-        tasks: &mut Tasks,
-    ) -> anyhow::Result<Self> {
+        pods: PodView,
+    ) -> anyhow::Result<(Self, Starter)> {
         let (news, received) = mpsc::channel(QUEUE);
         let arrivals = watch::Sender::new(());
         let inbox = Inbox { news: received, arrivals: arrivals.subscribe() };
-        let mut follower =
-            Follower::new(upstream.clone(), SavedStatuses::open(data).await?, node_name, certificate, inbox);
-        follower.refresh(None).await;
+        let saved = SavedStatuses::open(data).await?;
+        let follower = Follower::new(upstream.clone(), saved, node_name, certificate, inbox, pods);
         let reported = follower.reported.subscribe();
-        controller::spawn(tasks, &upstream.link, follower);
-        Ok(Self { news, arrivals, shown: Mutex::default(), reported })
+        Ok((Self { news, arrivals, shown: Mutex::default(), reported }, Starter(follower)))
     }
 
     /// Resolves once the follower has acted on the news.

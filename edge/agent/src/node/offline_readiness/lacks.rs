@@ -7,18 +7,12 @@ use holdfast_proto::api::scope::Scope;
 use crate::host_api::Findings;
 use crate::node::kinds::pod::Pod;
 use crate::node::kinds::volume::{Dependency, Volume};
-use crate::node::needs::{self, CLAIMS, Necessity, Need, VOLUMES};
+use crate::node::needs;
+use crate::node::stored::Stored;
 
 const ATTACHED: &str = "must be attached, and the kubelet mounts it only after telling the cluster";
 const REMOTE: &str = "is on a server, which may be out of reach";
 const REMOTE_VOLUMES: &[&str] = &["nfs", "cephfs", "glusterfs", "rbd", "azureFile"];
-
-/// What the kubelet would get for an object offline.
-pub enum Stored<T> {
-    Present(T),
-    Absent,
-    Unknown,
-}
 
 /// What the device has for a pod.
 pub struct Stock<'a> {
@@ -34,7 +28,7 @@ pub struct Stock<'a> {
 pub fn lacks(pod: &Pod, stock: &Stock<'_>) -> BTreeSet<String> {
     let mut lacks = BTreeSet::new();
     for image in needs::images(pod) {
-        if image.is_always_pulled {
+        if image.pull_policy == "Always" {
             lacks.insert(format!("{} needs the registry: its pull policy is Always", image.user));
         }
         if stock.findings.missing_images.contains(image.name) {
@@ -74,28 +68,15 @@ fn volume_needs(volume: &Volume) -> Option<&'static str> {
 }
 
 fn add_missing_objects(pod: &Pod, stock: &Stock<'_>, lacks: &mut BTreeSet<String>) {
-    let mut wanted = needs::of_pod(pod);
-    wanted.retain(|need| need.necessity != Necessity::ForPulling);
-    // Pods name claims, claims name volumes, and volumes name Secrets.
-    for _ in 0..3 {
-        for Need { scope, necessity, keys } in std::mem::take(&mut wanted) {
-            let object = format!("the {} {}", kind_of(&scope), scope.name().unwrap_or_default());
-            match (stock.look_up)(&scope) {
-                Stored::Present(found) if is_attached(&found.spec, stock.attached) => {
-                    lacks.insert(format!("{object} {ATTACHED}"));
-                }
-                Stored::Present(found) if found.spec.is_any_of(REMOTE_VOLUMES) => {
-                    lacks.insert(format!("{object} {REMOTE}"));
-                }
-                Stored::Present(found) => {
-                    let missing = keys.iter().filter(|key| necessity == Necessity::Required && !found.has_key(key));
-                    lacks.extend(missing.map(|key| format!("{object} has no key {key}")));
-                    wanted.extend(needs::of_storage(&found.spec));
-                }
-                Stored::Absent if necessity == Necessity::Optional => {}
-                Stored::Absent => _ = lacks.insert(format!("{object} does not exist")),
-                Stored::Unknown => _ = lacks.insert(format!("{object} is not stored")),
+    for (need, stored) in needs::resolve(pod, stock.look_up) {
+        match &stored {
+            Stored::Present(found) if is_attached(&found.spec, stock.attached) => {
+                lacks.insert(format!("{} {ATTACHED}", need.describe()));
             }
+            Stored::Present(found) if found.spec.is_any_of(REMOTE_VOLUMES) => {
+                lacks.insert(format!("{} {REMOTE}", need.describe()));
+            }
+            _ => lacks.extend(need.lacks(&stored)),
         }
     }
 }
@@ -103,15 +84,6 @@ fn add_missing_objects(pod: &Pod, stock: &Stock<'_>, lacks: &mut BTreeSet<String
 fn is_attached(volume: &Volume, attached: &[String]) -> bool {
     let in_use = format!("kubernetes.io/csi/{}^{}", volume.csi.driver, volume.csi.volume_handle);
     volume.is_any_of(&["iscsi", "fc"]) || attached.contains(&in_use)
-}
-
-fn kind_of(scope: &Scope) -> &'static str {
-    match scope.resource.plural.as_str() {
-        CLAIMS => "PersistentVolumeClaim",
-        VOLUMES => "PersistentVolume",
-        "secrets" => "Secret",
-        _ => "ConfigMap",
-    }
 }
 
 #[cfg(test)]

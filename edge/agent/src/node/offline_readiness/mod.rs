@@ -21,7 +21,7 @@ use crate::serve::upstream::Upstream;
 use crate::status;
 
 /// What the verdict goes by.
-const RESOURCES: &[&str] = &["pods", "nodes", "services", "secrets", "configmaps", CLAIMS, VOLUMES];
+const RESOURCES: &[&str] = &["nodes", "services", "secrets", "configmaps", CLAIMS, VOLUMES];
 /// Nothing tells the agent of a change to the images or the disk.
 const LOOK_AGAIN: Duration = Duration::from_secs(30);
 
@@ -33,8 +33,8 @@ pub async fn status(node: &NodeContext) -> Option<status::Node> {
     if !has_grants && reported.as_ref().is_none_or(Reported::is_empty) {
         return None;
     }
-    let pods = stored::own_pods(replica, &node.name).await;
-    let findings = node.host.call(&Request::Inspect(survey::inspection(pods.as_ref()))).await;
+    let pods = node.pods.current().await;
+    let findings = node.host.call(&Request::Inspect(survey::inspection(pods.as_deref()))).await;
     let survey = Survey { replica: replica.clone(), node_name: node.name.clone(), pods, reported, findings };
     Some(replica.read(move || survey.verdict()).await)
 }
@@ -54,7 +54,8 @@ impl Controller for Reporter {
     fn triggers(&self) -> Vec<Trigger> {
         let Upstream { replica, link } = &self.node.upstream;
         let tokens = on_catalog(replica, |catalog| catalog.issued.len());
-        let mut triggers = vec![stored::on_change_of(replica, RESOURCES), tokens, on_link(link)];
+        let mut triggers =
+            vec![stored::on_change_of(replica, RESOURCES), tokens, on_link(link), self.node.pods.trigger()];
         triggers.extend(self.node.reported.clone().map(on_change));
         triggers
     }

@@ -1,23 +1,24 @@
 //! Puts the verdict together, from the replica and from what the root helper has found. It waits for the disk.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use holdfast_proto::api::scope::Scope;
-use holdfast_proto::wire::Verb;
 use holdfast_replica::auth::Caller;
 use holdfast_replica::handle::unix_time;
 use holdfast_replica::{Catalog, Replica};
 use serde::de::DeserializeOwned;
 
 use super::health;
-use super::lacks::{Stock, Stored, lacks};
+use super::lacks::{Stock, lacks};
 use crate::host_api::{Disk, Findings, Inspection};
 use crate::node::kinds::node::Node;
 use crate::node::kinds::pod::{Pod, PodSpec, RestartPolicy};
 use crate::node::needs;
+use crate::node::pods::Pods;
 use crate::node::progress::{Progress, Reported, is_wanted};
 use crate::node::rewrite::is_of_service_proxy;
-use crate::node::stored::{self, Pods};
+use crate::node::stored::{self, Stored};
 use crate::status::{self, Lack};
 
 /// From here on room is low. The helper has begun to remove unused images before.
@@ -30,7 +31,7 @@ pub struct Survey {
     pub replica: Replica,
     pub node_name: String,
     /// `None` unless all are stored.
-    pub pods: Option<Pods>,
+    pub pods: Option<Arc<Pods>>,
     /// `None` without the local view, which keeps that.
     pub reported: Option<Reported>,
     pub findings: anyhow::Result<Findings>,
@@ -77,7 +78,7 @@ impl Survey {
             ..status::Node::default()
         };
         let node = if let Stored::Present(node) = node { Some(node) } else { None };
-        let pods = || self.pods.iter().flat_map(Pods::parsed);
+        let pods = || self.pods.iter().flat_map(|pods| pods.parsed());
         let workloads: BTreeSet<_> = pods().filter(is_wanted).filter_map(|pod| workload(&pod)).collect();
         for pod in pods() {
             let name = format!("{}/{}", pod.metadata.namespace, pod.metadata.name);
@@ -160,11 +161,7 @@ impl Survey {
     }
 
     fn look_up<T: DeserializeOwned>(&self, scope: &Scope) -> Stored<T> {
-        let Some(cursor) = stored::open(&self.replica, Verb::Get, scope.clone().into()) else { return Stored::Unknown };
-        match cursor.get() {
-            Ok(Some(_)) => stored::object(&cursor).map_or(Stored::Unknown, Stored::Present),
-            Ok(None) => Stored::Absent,
-            Err(_) => Stored::Unknown,
-        }
+        let kept = self.pods.as_ref().and_then(|pods| pods.kept.get(scope)).cloned();
+        kept.map_or_else(|| stored::look_up(&self.replica, scope), Stored::Present).parse()
     }
 }

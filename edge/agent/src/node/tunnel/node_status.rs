@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::anyhow;
-use holdfast_proto::wire::{Credential, Failure, Request, Verb};
+use holdfast_proto::wire::{Failure, Verb};
 use serde_json::Value;
 
 use super::Consent;
 use crate::controller::{Action, Controller, Trigger, on_change, on_link};
 use crate::node::context::NodeContext;
 use crate::node::kinds::node::Node;
-use crate::node::{addresses, stored};
+use crate::node::{addresses, as_node, stored};
 use crate::serve::upstream::Upstream;
 
 const MAX_REPLY: usize = 4 << 20;
@@ -68,15 +68,8 @@ impl NodeStatusController {
     }
 
     async fn send(&self, patch: Value) -> Result<(), Failure> {
-        let request = Request {
-            credential: Some(Credential::KUBELET),
-            method: "PATCH".into(),
-            target: format!("{}/status", stored::node(&self.node.name).object_path(&self.node.name)),
-            content_type: "application/merge-patch+json".into(),
-            user_agent: "holdfast-edge".into(),
-            body: patch.to_string().into(),
-            ..Request::default()
-        };
+        let target = format!("{}/status", stored::node(&self.node.name).object_path(&self.node.name));
+        let request = as_node::request("PATCH", target, &patch);
         match self.node.upstream.fetch(request, MAX_REPLY).await? {
             // After a conflict the newer Node is on its way.
             reply if matches!(reply.code, 200 | 409) => Ok(()),
