@@ -9,11 +9,11 @@ metadata:
   name: holdfast-dns
   namespace: kube-system
   labels: {app.kubernetes.io/name: holdfast-dns}
-  annotations: {helm.sh/resource-policy: keep}
+  annotations: {helm.sh/resource-policy: keep, holdfast.io/rollout: paced}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: holdfast-dns}
-  # A rolling update deletes the pods of offline nodes first. A link that returns for a moment would then leave a node without DNS.
+  # The hub paces its updates. A rolling update would delete the pods of offline nodes, which an agent of 0.2 does not hold.
   updateStrategy: {type: OnDelete}
   template:
     metadata:

@@ -8,6 +8,7 @@ metadata:
   name: holdfast-kube-proxy
   namespace: kube-system
   labels: {app.kubernetes.io/name: holdfast-kube-proxy}
+  annotations: {holdfast.io/rollout: paced}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: holdfast-kube-proxy}
