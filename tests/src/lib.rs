@@ -13,6 +13,7 @@ pub mod migrations;
 pub mod node;
 pub mod objects;
 pub mod pki;
+pub mod played;
 pub mod process;
 pub mod raw;
 pub mod relay;

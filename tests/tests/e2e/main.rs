@@ -33,6 +33,7 @@ mod programs;
 mod readmission;
 mod restarts;
 mod reviews;
+mod rollouts;
 mod settings;
 mod sharing;
 mod store_faults;
