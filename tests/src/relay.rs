@@ -81,6 +81,10 @@ impl Relay {
         self.shared.mode.send_replace(mode);
     }
 
+    pub fn mode(&self) -> Mode {
+        *self.shared.mode.borrow()
+    }
+
     /// For new connections.
     pub fn retarget(&self, target: SocketAddr) {
         self.shared.target.send_replace(target);

@@ -47,8 +47,9 @@ async fn story(network: PrivateNetwork) {
 }
 
 async fn play(shop: &mut Shop) -> anyhow::Result<()> {
-    println!("\nSpace cuts or restores the link; r reboots the device; q quits.");
+    println!("\nSpace cuts or restores the link; r reboots the device; v ships a version; q quits.");
     let (keys, mut is_up, start) = (Keys::take()?, true, now());
+    let mut version = 1;
     let mut ticks = tokio::time::interval(Duration::from_secs(1));
     loop {
         tokio::select! {
@@ -62,13 +63,19 @@ async fn play(shop: &mut Shop) -> anyhow::Result<()> {
                     shop.device.cut_power();
                     shop.device.power_on();
                 }
+                Some('v') => {
+                    version += 1;
+                    shop.ship(&version.to_string()).await;
+                    println!("Version {version} is shipped. It comes from a registry at 64 kbit/s.\r");
+                }
                 Some(_) => {}
             },
             _ = ticks.tick() => {
                 let (sales, node) = (shop.pods.sales(start), shop.site.readiness("/api/v1/nodes/shop").await);
                 let lost = sales.iter().filter(|(_, seller)| seller == "lost").count();
+                let update = shop.updates().await.into_iter().next().unwrap_or_default();
                 let (link, node) = (if is_up { "up" } else { "cut" }, if node == "True" { "Ready" } else { "NotReady" });
-                println!("Link {link:<3}   in the cluster {node:<8}   {} sold, {lost} lost\r", sales.len() - lost);
+                println!("Link {link:<3}   in the cluster {node:<8}   {} sold, {lost} lost   {update}\r", sales.len() - lost);
             }
         }
     }

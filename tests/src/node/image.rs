@@ -48,14 +48,20 @@ fn with_libraries(programs: &[(&str, &Path)]) -> Files {
     sources.into_iter().map(|(path, source)| (path, fs::read(source).unwrap())).collect()
 }
 
-fn image(name: &str, layer: Vec<u8>, mut config: Value) -> Vec<u8> {
+/// The configuration of an image with these layers.
+pub fn configuration(layers: &[&[u8]], mut config: Value) -> Value {
     config["Env"] = json!(["PATH=/bin"]);
-    let config = json!({
+    let digests: Vec<_> = layers.iter().map(|layer| format!("sha256:{}", sha256_hex(layer))).collect();
+    json!({
         "architecture": if ARE_ON_ARM { "arm64" } else { "amd64" },
         "os": "linux",
         "config": config,
-        "rootfs": { "type": "layers", "diff_ids": [format!("sha256:{}", sha256_hex(&layer))] },
-    });
+        "rootfs": { "type": "layers", "diff_ids": digests },
+    })
+}
+
+fn image(name: &str, layer: Vec<u8>, config: Value) -> Vec<u8> {
+    let config = configuration(&[&layer], config);
     let manifest = json!([{ "Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"] }]);
     let files = [
         ("layer.tar", layer),
@@ -63,6 +69,23 @@ fn image(name: &str, layer: Vec<u8>, mut config: Value) -> Vec<u8> {
         ("manifest.json", manifest.to_string().into()),
     ];
     archive(&files.map(|(name, content)| (name.into(), content)).into(), &[])
+}
+
+/// The one layer of an image from this module, and its settings.
+pub fn unpack(image: &[u8]) -> (Vec<u8>, Value) {
+    let mut archive = tar::Archive::new(image);
+    let mut files = archive.entries().unwrap().flatten().map(|mut file| {
+        let mut content = Vec::new();
+        std::io::copy(&mut file, &mut content).unwrap();
+        content
+    });
+    (files.next().unwrap(), serde_json::from_slice::<Value>(&files.next().unwrap()).unwrap()["config"].take())
+}
+
+/// A layer with `/www/version`, and with so many bytes that do not compress.
+pub fn version_layer(version: &str, bytes: usize) -> Vec<u8> {
+    let ballast = std::iter::repeat_with(|| fastrand::u8(..)).take(bytes).collect();
+    archive(&vec![("/www/version".into(), version.into()), ("/ballast".into(), ballast)], &[])
 }
 
 pub fn busybox() -> Vec<u8> {

@@ -7,6 +7,8 @@ pub mod device;
 pub mod image;
 pub mod machine;
 pub mod pod;
+pub mod registry;
+pub mod releases;
 pub mod shop;
 pub mod vm;
 
@@ -29,7 +31,7 @@ use crate::{pki, until};
 /// Where devices find the hub, or the apiserver.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
 
-/// The ordinary node pulls from a registry there, if a test starts one.
+/// Devices pull from a registry there, if a test starts one.
 pub const REGISTRY: SocketAddr = SocketAddr::new(IpAddr::V4(GATEWAY), 5000);
 
 /// What Nodes name, if the hub has a tunnel.
@@ -77,7 +79,7 @@ pub struct Site {
     pub gate: Gate,
     pace: Pace,
     /// For the next device.
-    images: Vec<Vec<u8>>,
+    pub images: Vec<Vec<u8>>,
     _controllers: Vec<Process>,
     pub cluster: Cluster,
 }

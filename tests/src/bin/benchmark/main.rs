@@ -11,6 +11,7 @@ mod local;
 mod memory;
 mod node;
 mod one_edge;
+mod release;
 mod report;
 mod requests;
 mod shop;
@@ -38,6 +39,8 @@ enum Part {
     Node,
     /// Needs root
     Shop,
+    /// Needs root, and `docker-registry`
+    Release,
     /// Needs root
     Tunnel,
 }
@@ -106,6 +109,9 @@ fn main() -> anyhow::Result<()> {
     }
     if wants(Part::Shop) {
         shop::measure();
+    }
+    if wants(Part::Release) {
+        release::measure();
     }
     Ok(())
 }

@@ -6,10 +6,11 @@ mod workload;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::device::Device;
-use super::{Pace, PrivateNetwork, Site};
+use super::registry::{self, PULL_SECRET, Registry};
+use super::{Pace, PrivateNetwork, Site, image};
 use crate::process::Process;
 use crate::relay::Mode;
 use crate::{until, within};
@@ -51,6 +52,8 @@ pub struct Shop {
     pub device: Device,
     /// Whether each scenario kills the edge at some point.
     pub kills_edge: bool,
+    /// Once a version has been shipped.
+    registry: Option<Registry>,
     resolver: Process,
     pub site: Site,
 }
@@ -78,18 +81,55 @@ impl Shop {
                 (site.direct_device().await, "direct")
             }
         };
-        let shop = Self { pods: Workload::deploy(&site, node).await, device, kills_edge: false, resolver, site };
+        let shop = Self {
+            pods: Workload::deploy(&site, node).await,
+            device,
+            kills_edge: false,
+            registry: None,
+            resolver,
+            site,
+        };
         shop.settle().await;
         shop
     }
 
-    /// The device's resolver goes silent with it.
+    /// Starts it when it is first needed.
+    pub async fn registry(&mut self) -> &Registry {
+        if self.registry.is_none() {
+            let registry = Registry::start(&self.site).await;
+            if self.device.link.mode() == Mode::Cut {
+                registry.link.set(Mode::Cut);
+            }
+            self.registry = Some(registry);
+        }
+        self.registry.as_ref().unwrap()
+    }
+
+    /// Gives the databases a new image.
+    pub async fn ship(&mut self, version: &str) {
+        let image = self.registry().await.push(&image::busybox(), version).await;
+        let spec =
+            json!({ "containers": [{ "name": "db", "image": image }], "imagePullSecrets": [{ "name": PULL_SECRET }] });
+        let patch = json!({ "spec": { "template": { "spec": spec } } }).to_string();
+        self.site.cluster.run("kubectl", &["patch", "statefulset/db", "-p", &patch]).await.success();
+    }
+
+    /// The lines of `holdfast-edge status` about updates.
+    pub async fn updates(&self) -> Vec<String> {
+        let status = self.device.run("bin/holdfast-edge status").await.stdout;
+        let section = status.lines().skip_while(|line| *line != "Updates:").skip(1);
+        section.take_while(|line| !line.is_empty()).map(|line| line.trim().into()).collect()
+    }
+
+    /// The device's resolver and the registry go with it.
     pub fn cut_link(&mut self) {
+        self.registry.iter().for_each(|registry| registry.link.set(Mode::Cut));
         self.device.link.set(Mode::Cut);
         self.resolver.signal(Signal::SIGSTOP);
     }
 
     pub fn mend_link(&mut self) {
+        self.registry.iter().for_each(|registry| registry.link.set(registry::SLOW));
         self.device.link.set(Mode::Up);
         self.resolver.signal(Signal::SIGCONT);
     }

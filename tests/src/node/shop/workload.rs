@@ -29,7 +29,8 @@ echo "\$now \$code" >>/out/$POD/probes
 printf 'Status: %s\r\n\r\n' \$code
 END
 busybox chmod +x /www/cgi-bin/ready
-exec httpd -f -p 8080 -h /www"#;
+trap exit TERM
+httpd -f -p 8080 -h /www & wait"#;
 
 pub fn now() -> Moment {
     moment(fs::read_to_string("/proc/uptime").unwrap().split(' ').next().unwrap())
@@ -98,7 +99,7 @@ impl Workload {
     }
 
     /// The whole lines of a file that begin with a time after `since`.
-    fn events(&self, file: &str, since: Moment) -> Vec<(Moment, String)> {
+    pub fn events(&self, file: &str, since: Moment) -> Vec<(Moment, String)> {
         let text = fs::read_to_string(self.directory.join(file)).unwrap_or_default();
         let lines = text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')?.split_once(' '));
         lines.map(|(time, what)| (moment(time), what.into())).filter(|(time, _)| *time > since).collect()
