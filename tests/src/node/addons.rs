@@ -52,10 +52,13 @@ impl Site {
         self.cluster.run("kubeadm", &phase).await.success();
 
         let (kube_proxy, nft) = (tool("kube-proxy").await, which::which("nft").unwrap());
+        // Without these names a kube-proxy that finds the rules of an earlier one takes them for stale, and removes its own.
+        let protocols = self.cluster.path("protocols");
+        fs::write(&protocols, "tcp 6 TCP\nudp 17 UDP\n").unwrap();
         self.images = vec![
             image::of(
                 &format!("example.com/kube-proxy:{version}"),
-                &[("/usr/local/bin/kube-proxy", &kube_proxy), ("/bin/nft", &nft)],
+                &[("/usr/local/bin/kube-proxy", &kube_proxy), ("/bin/nft", &nft), ("/etc/protocols", &protocols)],
             ),
             image::of(COREDNS, &[("/coredns", &tool("coredns").await)]),
         ];
