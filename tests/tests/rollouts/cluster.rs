@@ -209,7 +209,8 @@ impl Cluster {
         }
         let new_ready = new.iter().filter(|uid| self.pods[*uid].is_ready).count();
         if old.len() + new_ready > replicas - unavailable {
-            self.delete(old.into_iter().min_by_key(|uid| (self.pods[uid].has_started, self.pods[uid].is_ready)));
+            // Those that are not ready go first, from the oldest ReplicaSet on.
+            self.delete(old.into_iter().min_by_key(|uid| self.pods[uid].is_ready));
         }
     }
 }

@@ -114,6 +114,25 @@ fn a_shop_that_has_missed_releases_goes_straight_to_the_newest() {
 }
 
 #[test]
+fn a_fix_for_a_version_that_an_offline_shop_has_half_taken_goes_straight_to_the_fix() {
+    let surges = |it: &Spec| [Shape::Rolling, Shape::Surge].contains(&it.shape) && !it.stops_first;
+    for (spec, flaw) in specs().into_iter().filter(surges).flat_map(|it| [(it, Flaw::NeverReady), (it, Flaw::None)]) {
+        let mut world = World::new(spec);
+        world.ship(version(2, flaw));
+        world.run(if flaw == Flaw::None { 4 } else { 20 });
+        world.strike(0, Fault::Cut { ticks: 30 });
+        world.run(15);
+        world.ship(version(3, Flaw::None));
+        world.run(15);
+        with_each_fault(world, 25, |mut world, fault, story| {
+            settle(&mut world, story);
+            assert_eq!(world.shops[0].has_run.contains(&2), flaw == Flaw::NeverReady, "{story}");
+            assert!(world.shops[0].closed <= SWAP + cost(fault), "{story}: closed for {}", world.shops[0].closed);
+        });
+    }
+}
+
+#[test]
 fn a_version_that_cannot_start_never_closes_the_shop_and_can_be_undone() {
     for (spec, flaw) in specs().into_iter().flat_map(|spec| [(spec, Flaw::NoImage), (spec, Flaw::NoSecret)]) {
         let mut world = World::new(spec);

@@ -7,6 +7,7 @@ use holdfast_cloud::rollouts::kinds::{Node, Pod};
 use holdfast_cloud::rollouts::pacing::{Pacing, Turns};
 use holdfast_cloud::rollouts::rules::{Report, Situation};
 use holdfast_cloud::rollouts::workload::Workload;
+use holdfast_proto::api::node::EDGE_LABEL;
 use holdfast_tests::workloads::Shape;
 use k8s_openapi::api::core::v1::Taint;
 
@@ -159,7 +160,12 @@ impl World {
             let taints = Vec::from_iter((!is_ready).then_some(taint));
             (
                 name.clone(),
-                Node { labels: [("name".into(), name.clone())].into(), taints, is_cordoned: false, is_ready },
+                Node {
+                    labels: [("name".into(), name.clone()), (EDGE_LABEL.into(), "true".into())].into(),
+                    taints,
+                    is_cordoned: false,
+                    is_ready,
+                },
             )
         };
         let nodes: HashMap<_, _> = names.iter().enumerate().map(node).collect();

@@ -125,18 +125,19 @@ impl Situation<'_> {
 
     /// Counts the pods that are still to come up in the place of a deleted one. A scale-down leaves none.
     fn vacancies(&self, workload: &Workload, subject: &Subject) -> usize {
-        let is_up = |pod: &Pod| workload.is_current(pod) && workload.is_available(pod, self.now);
-        if workload.kind != Kind::Deployment {
-            let mut neighbours = self.pods.get(&*subject.pod.node).into_iter().flatten();
-            let is_succeeded = neighbours.any(|pod| workload.slot(pod) == workload.slot(&subject.pod) && is_up(pod));
-            return if is_succeeded { 0 } else { usize::MAX };
+        let is_available = |pod: &&Pod| workload.is_available(pod, self.now);
+        if workload.kind == Kind::Deployment {
+            return workload.replicas.saturating_sub(self.all_pods().filter(is_available).count());
         }
-        // A pod that was kept stays until its successor is available, since it may have to come back.
-        let counts = |pod: &&Pod| match subject.is_replaced && workload.is_current(pod) {
-            true => is_up(pod),
-            false => pod.deleted_at.is_none() && pod.has_started,
-        };
-        workload.replicas.saturating_sub(self.all_pods().filter(counts).count())
+        let is_succeeded = self.successors(workload, &subject.pod).any(|pod| is_available(&pod));
+        if is_succeeded { 0 } else { usize::MAX }
+    }
+
+    /// Gives the pods of the present template that the cluster has put in this pod's place.
+    fn successors<'a>(&'a self, workload: &'a Workload, pod: &'a Pod) -> impl Iterator<Item = &'a Pod> {
+        let neighbours = self.pods.get(&*pod.node).into_iter().flatten().copied();
+        neighbours
+            .filter(|it| workload.slot(it) == workload.slot(pod) && workload.is_current(it) && it.deleted_at.is_none())
     }
 
     /// Says whether the pod's node may take it out of the cluster. `None` if no successor can come to that node.

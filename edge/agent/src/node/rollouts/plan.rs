@@ -91,7 +91,8 @@ impl State {
             is_in_the_way && replaces(new, old, update, facts)
         };
         let must_wait = |new: &Identity| self.updates.iter().any(|update| must_wait_for(new, update));
-        let is_hidden = self.is_new(uid, facts) && pod.identity.as_ref().is_some_and(must_wait);
+        let is_hidden = self.is_new(uid, facts)
+            && pod.identity.as_ref().is_some_and(|new| must_wait(new) || self.is_skipped(uid, new));
         (!is_hidden).then_some(Shown::AsIs)
     }
 

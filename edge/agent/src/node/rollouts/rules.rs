@@ -88,6 +88,14 @@ impl State {
         !self.is_known(uid, facts) && !self.updates.contains_key(uid)
     }
 
+    /// Whether a new pod is of a version between the old one and the newest. A Deployment keeps such a pod for a while.
+    pub(super) fn is_skipped(&self, uid: &str, pod: &Identity) -> bool {
+        let verdict = self.rollouts.get(&pod.workload).and_then(|rollout| rollout.verdict_on(uid));
+        let is_older =
+            |it: &Update| it.phase != Phase::Released && it.pod.is_sibling_of(pod) && it.pod.revision != pod.revision;
+        verdict.is_some_and(|it| it.verdict() == Verdict::Outdated) && self.updates.values().any(is_older)
+    }
+
     fn begin_updates(&mut self, facts: &Facts<'_>) {
         if matches!(facts.hub, Hub::Unaware) {
             return;
@@ -340,7 +348,11 @@ impl State {
             let is_ready_online = facts.health(successor) == Health::Ready && matches!(facts.hub, Hub::Online(_));
             is_ready_online || !facts.pods.contains_key(successor) || self.updates.contains_key(successor)
         };
-        let has_left_nothing = !facts.pods.contains_key(uid) && update.recalled.is_empty();
+        let is_skipped = |(uid, pod): (&String, &Identity)| {
+            pod.is_sibling_of(&update.pod) && self.is_new(uid, facts) && self.is_skipped(uid, pod)
+        };
+        let has_left_nothing =
+            !facts.pods.contains_key(uid) && update.recalled.is_empty() && !facts.identities().any(is_skipped);
         let is_over = has_left_nothing && update.successor.iter().all(has_settled);
         if is_over || matches!(facts.hub, Hub::Unaware) { Next::Forget } else { Next::Stay }
     }
