@@ -150,7 +150,8 @@ impl Situation<'_> {
         let could_move = || self.nodes.iter().any(|(name, other)| *name != pod.node && fits(name, other));
         match workload.template.admission(node, workload.kind == Kind::DaemonSet) {
             _ if !fits(&pod.node, node) => None,
-            Admission::Never => None,
+            // A cordon or a taint stops no pod that is here already.
+            Admission::Never => self.successors(workload, pod).next().map(|_| Handover::Later),
             _ if workload.is_exclusive() && could_move() => Some(Handover::Never),
             Admission::Later => Some(Handover::Later),
             Admission::Now => Some(Handover::Now),

@@ -60,6 +60,51 @@ async fn only_an_update_keeps_a_deleted_pod_running() {
 }
 
 #[tokio::test]
+async fn a_cordon_or_a_taint_during_the_download_stops_nothing() {
+    let chain = Chain::start().await;
+    let shop = chain.shop("a").await;
+    let kubectl =
+        async |line: &str| chain.world.cluster.run("kubectl", &Vec::from_iter(line.split(' '))).await.success();
+    for (shape, closes, opens) in [
+        (Shape::Recreate, "cordon a", "uncordon a"),
+        (Shape::DaemonSet, "taint node a b:NoSchedule", "taint node a b-"),
+    ] {
+        deploy(&chain, shape, &shape.manifest(with_image("till:1"))).await;
+        ship(&chain, shape, "missing:2").await;
+        until_scheduled(&chain, shape, "missing:2").await;
+        kubectl(closes).await;
+        // Once the device complains of this, it has a verdict from after the cordon.
+        kubectl(&format!("annotate {} holdfast.io/fall-back-after=soon", shape.reference())).await;
+        until("the device has heard of it", async || shop.edge.status_text().await.contains("is not valid")).await;
+        assert_eq!((shop.selling(), chain.record.lock().most_closed), (vec!["till:1".into()], 0));
+        kubectl(opens).await;
+        clear(&chain, shape, &shop).await;
+    }
+}
+
+#[tokio::test]
+async fn no_pod_of_recreate_stops_until_all_have_a_successor() {
+    let (chain, shape) = (Chain::start().await, Shape::Recreate);
+    let (admin, shop) = (&chain.world.admin, chain.shop("a").await);
+    let mut manifest = shape.manifest(with_image("till:1"));
+    manifest["spec"]["replicas"] = 2.into();
+    deploy(&chain, shape, &manifest).await;
+    // Only one pod can have the port.
+    let container = json!({ "name": "main", "image": "till:2", "ports": [{ "containerPort": 80, "hostPort": 80 }] });
+    shape.ship(admin, &json!({ "containers": [container] })).await;
+    until_scheduled(&chain, shape, "till:2").await;
+    until("both wait", async || {
+        let updates = shop.edge.status().await["rollouts"].take();
+        [&updates[0], &updates[1]].iter().all(|it| it["message"] == "not all old pods have a successor yet")
+    })
+    .await;
+    assert_eq!(shop.selling(), ["till:1"; 2]);
+
+    admin.patch(&shape.path(), &json!({ "spec": { "replicas": 1 } })).await.ok();
+    shop.until_selling(&["till:2"]).await;
+}
+
+#[tokio::test]
 async fn a_scale_down_during_an_update_keeps_only_as_many_as_are_left() {
     let (chain, shape) = (Chain::start().await, Shape::Recreate);
     let shop = chain.shop("a").await;

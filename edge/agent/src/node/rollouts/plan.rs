@@ -144,6 +144,8 @@ impl State {
                 Progress::new(Step::Turn, "as many other nodes are being updated as the workload allows")
             } else if candidate.is_none() && facts.is_deleted(uid) {
                 Progress::new(Step::Controller, "the new pod has yet to be made and scheduled")
+            } else if self.successors_needed(update) > 1 && facts.is_deleted(uid) {
+                Progress::new(Step::Controller, "not all old pods have a successor yet")
             } else {
                 Progress::new(Step::Controller, "the old pod has yet to be deleted")
             }

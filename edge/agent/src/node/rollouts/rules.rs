@@ -244,8 +244,11 @@ impl State {
         }
 
         let is_update = update.is_replaced || !facts.is_deleted(uid);
-        let staged = candidates.into_iter().find(|it| staging_of(it).obstacle.is_none());
-        let Some(successor) = staged.filter(|_| may_swap && is_update) else { return Next::Stay };
+        let staged: Vec<_> = candidates.into_iter().filter(|it| staging_of(it).obstacle.is_none()).collect();
+        let are_enough = staged.len() >= self.successors_needed(update);
+        let Some(successor) = staged.into_iter().next().filter(|_| may_swap && is_update && are_enough) else {
+            return Next::Stay;
+        };
         (update.successor, update.failed_revision) = (Some(successor), None);
         match rollout.strategy() {
             Strategy::Surge => Next::Enter(Phase::Surging),
@@ -301,6 +304,13 @@ impl State {
             _ if facts.now >= update.shown_at + SHORTEST_ABSENCE => Next::Enter(Phase::Serving),
             _ => Next::Stay,
         }
+    }
+
+    /// Counts the successors that must be staged before the pod stops. With `Recreate` none can start until all old pods
+    /// have stopped.
+    pub(super) fn successors_needed(&self, update: &Update) -> usize {
+        let is_serving = |it: &&Update| it.phase == Phase::Serving && it.pod.is_sibling_of(&update.pod);
+        if self.is_recreate(update) { self.updates.values().filter(is_serving).count() } else { 1 }
     }
 
     fn is_recreate(&self, update: &Update) -> bool {
