@@ -1,8 +1,8 @@
 //! What follows from the state of the updates: what the kubelet is shown, and what is fetched, deleted and reported.
 
 use holdfast_proto::api::workload::Kind;
-use holdfast_proto::wire::PodRollout;
 use holdfast_proto::wire::rollouts::{Handover, MAX_MESSAGE, Step, Strategy, Verdict};
+use holdfast_proto::wire::{PodRollout, PodVerdict};
 
 use super::facts::{ClusterPod, Deletion, Facts, Health, Hub, Identity, Plan, Progress, Shown, Target};
 use super::rules::{State, fall_back_after, has_turn, is_down, replaces};
@@ -107,7 +107,10 @@ impl State {
             || facts.is_deleted(uid)
             || (is_outdated && !is_chosen && pod.workload.kind != Kind::Deployment);
         let is_there = facts.pods.get(uid).is_some_and(|it| it.deletion != Deletion::Forced);
-        if is_useless && is_there && verdict.is_some_and(|it| it.handover() == Handover::Now) {
+        // A verdict from before its deletion does not know where the next pod may go.
+        let is_fresh =
+            |it: &&PodVerdict| !facts.is_deleted(uid) || matches!(it.verdict(), Verdict::Replaced | Verdict::Leaving);
+        if is_useless && is_there && verdict.filter(is_fresh).is_some_and(|it| it.handover() == Handover::Now) {
             plan.to_delete.push(uid.into());
         }
         let has_failed = |it: &Update| it.pod.is_sibling_of(pod) && it.failed_revision.as_ref() == Some(&pod.revision);

@@ -60,9 +60,10 @@ pub fn undeleted(pod: &Bytes) -> Bytes {
     })
 }
 
-/// Gives the pod as if it had never started.
+/// Gives the pod as if it had never started, and needed no registry for that.
 pub fn unstarted(pod: &Bytes) -> Bytes {
-    json::replace(pod, "status", br#"{"phase":"Pending"}"#).map_or_else(|| pod.clone(), Bytes::from)
+    let pod = edit(pod, "spec", spare_the_registry);
+    json::replace(&pod, "status", br#"{"phase":"Pending"}"#).map_or(pod, Bytes::from)
 }
 
 /// Gives the pod as the kubelet is to see it.
@@ -83,7 +84,7 @@ pub fn show(pod: &Bytes, shown: Shown) -> Bytes {
     }
 }
 
-/// The images have just been pulled for this pod, with its own credentials.
+/// The images have been pulled for this pod, with its own credentials.
 fn spare_the_registry(spec: &mut serde_json::Map<String, Value>) {
     let lists = spec.iter_mut().filter(|(name, _)| ["initContainers", "containers", "volumes"].contains(&&***name));
     for item in lists.filter_map(|(_, list)| list.as_array_mut()).flatten() {
