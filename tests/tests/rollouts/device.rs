@@ -33,6 +33,7 @@ pub struct Device {
     /// What the hub has said on this connection. `None` while there is none.
     pub said: Option<Vec<Rollout>>,
     pub is_hub_unaware: bool,
+    pub is_on_hold: bool,
     pub is_agent_down: bool,
     pub state: State,
     pub plan: std::rc::Rc<Plan>,
@@ -133,7 +134,7 @@ impl Device {
                 self.said.as_deref().map_or(Hub::Offline, Hub::Online)
             },
             staging: &staging,
-            wait: None,
+            wait: self.is_on_hold.then(|| Progress::new(Step::Hold, "")),
             is_offline_with_window: false,
             can_store: true,
             now: Duration::from_secs(uptime.into()),

@@ -167,6 +167,24 @@ fn a_version_that_is_not_ready_gives_way_without_a_link() {
 }
 
 #[test]
+fn a_hold_keeps_a_pod_that_sells_but_not_one_that_has_long_been_down() {
+    let mut world = World::new(specs()[0]);
+    world.shops[0].device.is_on_hold = true;
+    world.ship(version(2, Flaw::NeverReady));
+    world.run(200);
+    world.strike(0, Fault::PowerCut { then_offline: 0 });
+    world.run(20);
+    assert_eq!(world.shops[0].has_run, [1].into());
+
+    world.shops[0].device.is_on_hold = false;
+    world.run(200);
+    world.shops[0].device.is_on_hold = true;
+    world.ship(version(1, Flaw::None));
+    world.run(20);
+    assert!(world.has_settled());
+}
+
+#[test]
 fn a_pod_that_may_move_never_runs_twice() {
     for spec in specs().into_iter().filter(|it| it.shape.kind() != "DaemonSet") {
         let mut world = World::new(Spec { nodes: 2, may_move: true, ..spec });

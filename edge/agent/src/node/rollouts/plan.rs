@@ -5,7 +5,7 @@ use holdfast_proto::wire::rollouts::{Handover, MAX_MESSAGE, Step, Strategy, Verd
 use holdfast_proto::wire::{PodRollout, PodVerdict};
 
 use super::facts::{ClusterPod, Deletion, Facts, Health, Hub, Identity, Plan, Progress, Shown, Target};
-use super::rules::{State, fall_back_after, has_turn, is_down, replaces};
+use super::rules::{State, fall_back_after, has_turn, replaces};
 use super::update::{Phase, Update};
 
 impl State {
@@ -137,7 +137,7 @@ impl State {
         }
         let template = || Target::Template { uid: uid.into(), rollout: rollout.clone() };
         let staging = (facts.staging)(&candidate.clone().map_or_else(template, |uid| Target::Pod { uid }));
-        let wait = facts.wait.clone().filter(|_| !is_down(uid, update, facts));
+        let wait = facts.wait.clone().filter(|_| !self.is_down(uid, facts));
         let mut progress = staging.obstacle.or(wait).unwrap_or_else(|| {
             if !facts.can_store {
                 Progress::new(Step::Dependency, "this device's disk cannot be written")

@@ -28,6 +28,8 @@ pub struct State {
     pub rollouts: BTreeMap<WorkloadRef, Rollout>,
     /// The UIDs of the pods that the last step has shown. It is not saved.
     pub shown: BTreeSet<String>,
+    /// Since when each of those has not been ready. It is not saved.
+    pub unready_since: BTreeMap<String, Duration>,
     /// The last ticket. It must start at another number in each run of the agent.
     pub last_ticket: u64,
 }
@@ -46,7 +48,11 @@ pub fn fall_back_after(rollout: &Rollout) -> Option<Result<Duration, humantime::
 
 impl State {
     /// Takes each update as far as the facts allow.
-    pub fn advance(&mut self, facts: &Facts<'_>) {
+    pub(super) fn advance(&mut self, facts: &Facts<'_>) {
+        let unready_since = std::mem::take(&mut self.unready_since);
+        for uid in self.shown.iter().filter(|uid| facts.health(uid) != Health::Ready) {
+            self.unready_since.insert(uid.clone(), unready_since.get(uid).copied().unwrap_or(facts.now));
+        }
         for _ in 0..MAX_ROUNDS {
             // A pod whose own swap has just ended may be deleted already.
             self.begin_updates(facts);
@@ -158,9 +164,6 @@ impl State {
         if update.is_shown() {
             update.shown_at = facts.now;
         }
-        if facts.health(uid) == Health::Ready || !update.is_shown() {
-            update.ready_at = facts.now;
-        }
         let stops_next = if update.is_shown() { Some(uid) } else { update.successor.as_deref() };
         if let Some((running, stops_next)) = facts.running.zip(stops_next) {
             let is_stopping = matches!(update.phase, Phase::Stopping | Phase::Recalling | Phase::Released);
@@ -227,7 +230,8 @@ impl State {
         // A node that has fallen back keeps its turn, which stops the rollout.
         let has_fallen_back = update.failed_revision.is_some() && candidates.is_empty();
         self.set_ticket(update, is_paced && (has_fallen_back || (has_images && facts.wait.is_none())));
-        let may_swap = facts.can_store && may_swap(uid, update, &rollout, facts);
+        let may_swap = facts.can_store
+            && (self.is_down(uid, facts) || (facts.wait.is_none() && has_turn(uid, update, &rollout, facts)));
 
         let verdict = facts.hub.verdict(uid, &update.pod);
         if let Some(verdict) = verdict.filter(|it| it.handover() == Handover::Now && facts.can_store) {
@@ -258,6 +262,12 @@ impl State {
                 Next::Enter(Phase::Stopping)
             }
         }
+    }
+
+    /// Whether the pod has been down for so long that nothing is gained by waiting.
+    pub(super) fn is_down(&self, uid: &str, facts: &Facts<'_>) -> bool {
+        let is_long_unready = self.unready_since.get(uid).is_some_and(|&since| facts.now >= since + DOWN_AFTER);
+        is_long_unready || facts.health(uid) == Health::Ended
     }
 
     fn set_ticket(&mut self, update: &mut Update, wants_turn: bool) {
@@ -373,11 +383,6 @@ pub(super) fn replaces(new: &Identity, uid: &str, update: &Update, facts: &Facts
     new.is_sibling_of(&update.pod) && (new.revision != update.pod.revision || facts.is_deleted(uid))
 }
 
-/// Whether the old pod has been down for so long that nothing is gained by waiting.
-pub(super) fn is_down(uid: &str, update: &Update, facts: &Facts<'_>) -> bool {
-    facts.health(uid) == Health::Ended || facts.now >= update.ready_at + DOWN_AFTER
-}
-
 /// Whether the rollout's pace lets the pod be swapped now.
 pub(super) fn has_turn(uid: &str, update: &Update, rollout: &Rollout, facts: &Facts<'_>) -> bool {
     rollout.verdict_on(uid).is_some_and(|verdict| match verdict.turn() {
@@ -386,10 +391,6 @@ pub(super) fn has_turn(uid: &str, update: &Update, rollout: &Rollout, facts: &Fa
         Turn::Granted | Turn::WaitUnlessOffline => facts.is_offline_with_window,
         Turn::Wait => false,
     })
-}
-
-fn may_swap(uid: &str, update: &Update, rollout: &Rollout, facts: &Facts<'_>) -> bool {
-    is_down(uid, update, facts) || (facts.wait.is_none() && has_turn(uid, update, rollout, facts))
 }
 
 fn while_surging(uid: &str, update: &mut Update, facts: &Facts<'_>) -> Next {

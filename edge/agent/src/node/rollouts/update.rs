@@ -68,9 +68,6 @@ pub struct Update {
     /// When the old pod was last shown to the kubelet.
     #[serde(skip)]
     pub shown_at: Duration,
-    /// When the old pod was last ready, or first seen.
-    #[serde(skip)]
-    pub ready_at: Duration,
 }
 
 impl Update {
@@ -89,7 +86,6 @@ impl Update {
             ticket: 0,
             since: now,
             shown_at: now,
-            ready_at: now,
         }
     }
 
