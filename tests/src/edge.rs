@@ -177,8 +177,13 @@ impl Edge {
         for name in [format!("{file}-wal"), file.into()] {
             std::fs::copy(self.setup.data.join(&name), copy.path().join(&name)).ok()?;
         }
-        let lines = "SELECT coalesce(group_concat(key || ' ' || CAST(value AS TEXT), char(10)), '') FROM entries";
-        rusqlite::Connection::open(copy.path().join(file)).ok()?.query_row(lines, [], |row| row.get(0)).ok()
+        let ledger = rusqlite::Connection::open(copy.path().join(file)).ok()?;
+        let line = |row: &rusqlite::Row<'_>| {
+            Ok(format!("{} {}", row.get::<_, String>(0)?, String::from_utf8_lossy(&row.get::<_, Vec<u8>>(1)?)))
+        };
+        let mut entries = ledger.prepare("SELECT key, value FROM entries").ok()?;
+        let lines: Result<Vec<_>, _> = entries.query_map([], line).ok()?.collect();
+        Some(lines.ok()?.join("\n"))
     }
 
     /// Waits until no entry of a ledger has `text`.

@@ -201,7 +201,7 @@ impl Extension for Node {
     }
 
     fn replays(&self, credential: &Credential, scope: &Scope) -> Option<Replays> {
-        let is_replayed = scope.resource.is_core("pods") || scope.resource.is_core("nodes");
+        let is_replayed = needs::kind_of(scope).is_some() || scope.resource.is_core("nodes");
         (*credential == Credential::KUBELET && is_replayed).then(|| self.context.replays.subscribe())
     }
 }

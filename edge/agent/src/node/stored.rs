@@ -8,7 +8,7 @@ use holdfast_proto::api::object::Record;
 use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_proto::wire::Verb;
 use holdfast_replica::auth::Caller;
-use holdfast_replica::reading::cursor::Cursor;
+use holdfast_replica::reading::cursor::{Cursor, Notice};
 use holdfast_replica::reading::read::Read;
 use holdfast_replica::{Catalog, Replica, store};
 use serde::de::DeserializeOwned;
@@ -89,6 +89,21 @@ impl Stored<Bytes> {
             Self::Unknown => Stored::Unknown,
         }
     }
+}
+
+/// Gives the JSON that a deleted object had last, for as long as its subscription's log has that. It waits for the disk.
+pub fn look_up_deleted(replica: &Replica, scope: &Scope) -> Option<Bytes> {
+    let mut cursor = open(replica, Verb::Get, scope.clone().into())?;
+    let (subscription, mut last) = (cursor.subscription.clone(), None);
+    cursor.rewind(subscription.head.tail_version).ok()?;
+    let mut note = |notice: Notice<'_>| {
+        if let Notice::Deleted(record) = notice {
+            last = Some(Bytes::copy_from_slice(record.json));
+        }
+        Ok(())
+    };
+    while cursor.watch(&subscription, &mut note).ok()? {}
+    last
 }
 
 /// Gives the JSON of the object that `scope` names. It waits for the disk.

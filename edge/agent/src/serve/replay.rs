@@ -9,6 +9,8 @@ pub enum EventType {
     Added,
     Modified,
     Deleted,
+    /// No event: a watch of that object alone ends, so that its client asks anew.
+    Expired,
 }
 
 /// An order to send an event about an object again. It carries no object. Each watch sends the one that its client has,

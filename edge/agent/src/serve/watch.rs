@@ -118,6 +118,9 @@ impl Watch {
             Notice::Bookmark(_) => Ok(()),
         })?;
         if let Some(replay) = self.replay.take_if(|_| !has_more) {
+            if replay.event == EventType::Expired && replay.object == *self.cursor.scope {
+                return Ok(Progress::Over);
+            }
             self.send_again(replay, emit)?;
         }
         Ok(match (has_more, is_closed) {
@@ -138,6 +141,7 @@ impl Watch {
             EventType::Added => Event::Added(record),
             EventType::Modified => Event::Modified(record),
             EventType::Deleted => Event::Deleted(record),
+            EventType::Expired => return Ok(()),
         })?;
         emit(Event::Bookmark(self.cursor.version))
     }

@@ -23,6 +23,17 @@ pub async fn run(shop: &PlayedShop, arguments: &[&str]) -> Output {
     holdfast_tests::process::run(command).await
 }
 
+/// Waits until the successor with this image has its verdict and all that it needs, and only a hold is left.
+pub async fn until_stored(chain: &Chain, shape: Shape, image: &str, shop: &PlayedShop) {
+    let successor = until_scheduled(chain, shape, image).await;
+    let uid = successor["metadata"]["uid"].as_str().unwrap();
+    until("all of it is stored", async || {
+        let has_verdict = shop.edge.ledger("updates.db").is_some_and(|entries| entries.contains(uid));
+        has_verdict && shop.edge.status().await["rollouts"][0]["reason"] == "Hold"
+    })
+    .await;
+}
+
 async fn until_edge_node_shows(admin: &Api, part: &str, value: Value) {
     until(&format!("the EdgeNode shows {value}"), async || {
         admin.get(EDGE_NODE).await.ok()["status"]["rollouts"][0][part] == value
@@ -86,14 +97,7 @@ async fn a_pod_with_the_right_holds_the_device_offline_too_and_each_hold_ends() 
 
     run(&shop, &["hold", "--for", "30m"]).await.success();
     ship(&chain, shape, "till:2").await;
-    until_scheduled(&chain, shape, "till:2").await;
-    let uid = || async { shape.pods(&chain.world.admin).await[0]["metadata"]["uid"].as_str().unwrap().to_owned() };
-    let uid = uid().await;
-    until("all of it is stored", async || {
-        let has_verdict = shop.edge.ledger("updates.db").is_some_and(|entries| entries.contains(&uid));
-        has_verdict && shop.edge.status().await["rollouts"][0]["reason"] == "Hold"
-    })
-    .await;
+    until_stored(&chain, shape, "till:2", &shop).await;
     shop.edge.cut().await;
     hold(&other, "1m").await.expect(503);
     hold(&till, "10m").await.ok();

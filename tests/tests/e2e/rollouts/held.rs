@@ -61,10 +61,17 @@ async fn a_pod_that_the_cluster_no_longer_has_keeps_its_endpoint_its_secret_and_
     let (pod, till) = old_pod(&chain, shape, &shop).await;
     till.get(CONFIGMAPS).await.ok();
 
+    // The release removes the old Secret, and reaches the shop after an outage.
     *shop.is_pull_stuck.lock() = true;
-    shape.ship(admin, &json!({ "containers": with_image("till:2")["containers"], "volumes": null })).await;
-    until_scheduled(&chain, shape, "till:2").await;
+    let by_name = format!("{DEFAULT}/secrets?fieldSelector=metadata.name=one&watch=1");
+    let mut open_watch = shop.as_kubelet().watch(&by_name).await;
+    shop.edge.cut().await;
     admin.delete(&format!("{DEFAULT}/secrets/one")).await.ok();
+    shape.ship(admin, &json!({ "containers": with_image("till:2")["containers"], "volumes": null })).await;
+    shop.edge.reconnect().await;
+    until_scheduled(&chain, shape, "till:2").await;
+    open_watch.rest().await;
+    assert_eq!(shop.as_kubelet().watch(&by_name).await.next_line().await, "ADDED one");
     until("the cluster has no endpoint", async || endpoints(admin).await.is_empty()).await;
     let token = request_token(&shop.as_kubelet(), &pod).await.ok()["status"]["token"].take();
     until("it refuses the token", async || admin.with_token(token.as_str().unwrap()).get(CONFIGMAPS).await.code == 401)

@@ -89,7 +89,7 @@ async fn version_1_sells_until_version_2_can_start_without_the_link() {
         // Only root's hold is left to wait for when the link falls.
         choices::run(&shop, &["hold"]).await.success();
         *shop.is_pull_stuck.lock() = false;
-        shop.until_update_is("Waiting/Hold").await;
+        choices::until_stored(&chain, shape, &next, &shop).await;
         shop.edge.cut().await;
         shop.reboot().await;
         shop.until_selling(&["till:1"]).await;
@@ -132,6 +132,26 @@ async fn a_release_that_cannot_start_is_named_in_an_event_until_it_is_undone() {
         assert!(shop.starts().iter().all(|image| image == "till:1"), "{shape:?}: {:?}", shop.starts());
         clear(&chain, shape, &shop).await;
     }
+}
+
+#[tokio::test]
+async fn a_successor_that_always_pulls_needs_no_registry_until_it_is_ready_and_online() {
+    let (chain, shape) = (Chain::start().await, Shape::StatefulSet);
+    let shop = chain.shop("a").await;
+    let policy = async || {
+        let pods = shop.as_kubelet().items("/api/v1/pods?fieldSelector=spec.nodeName=a").await;
+        pods[0]["spec"]["containers"][0]["imagePullPolicy"].clone()
+    };
+    deploy(&chain, shape, &shape.manifest(with_image("till:1"))).await;
+    choices::run(&shop, &["hold"]).await.success();
+    ship(&chain, shape, "till:latest").await;
+    choices::until_stored(&chain, shape, "till:latest", &shop).await;
+    shop.edge.cut().await;
+    choices::run(&shop, &["release"]).await.success();
+    shop.until_selling(&["till:latest"]).await;
+    assert_eq!(policy().await, "IfNotPresent");
+    shop.edge.reconnect().await;
+    until("the kubelet gets the cluster's pod", async || policy().await == "Always").await;
 }
 
 #[tokio::test]

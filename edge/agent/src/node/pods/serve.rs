@@ -226,6 +226,7 @@ impl Watch {
             EventType::Added => Event::Added(record(json)),
             EventType::Modified => Event::Modified(record(json)),
             EventType::Deleted => Event::Deleted(record(json)),
+            EventType::Expired => return,
         });
         self.bookmark();
     }

@@ -8,7 +8,7 @@ use holdfast_proto::wire::rollouts::MAX_REPORTED_PODS;
 use holdfast_proto::wire::{Body, PodRollout, RolloutReport, Rollouts};
 use holdfast_replica::input::Command;
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, broadcast, watch};
 
 use super::facts::Progress;
 use super::planner::{Inputs, Outputs, Planner};
@@ -19,6 +19,7 @@ use crate::controller::{Action, Controller, Trigger};
 use crate::ledger::{Persisted, Unwritten};
 use crate::node::pods::PodView;
 use crate::node::progress::Reported;
+use crate::serve::replay::{EventType, Replay};
 use crate::serve::upstream::Upstream;
 
 /// For the window, root's hold and the limits of time.
@@ -57,6 +58,7 @@ pub struct Follower {
     pub upstream: Upstream,
     pub stores: Arc<Stores>,
     pub view: PodView,
+    pub replays: broadcast::Sender<Replay>,
     /// `None` without the local view. No pod is held then, since it would have no endpoints.
     pub reported: Option<watch::Receiver<Reported>>,
     pub findings: watch::Receiver<Findings>,
@@ -102,7 +104,14 @@ impl Controller for Follower {
             replica.carry_out(Command::Token(token)).await;
         }
         let has_pods = pods.is_some();
+        let kept_before = self.view.latest().unwrap_or_default();
+        let newly_kept = pods.iter().flat_map(|it| it.kept.keys()).filter(|it| !kept_before.kept.contains_key(it));
+        let newly_kept: Vec<_> = newly_kept.cloned().collect();
         self.view.publish(pods, mark, is_holding);
+        // The kubelet's open watch has told it that the object is gone.
+        for object in newly_kept {
+            let _ = self.replays.send(Replay { event: EventType::Expired, object, uid: String::new() });
+        }
         wishes.retain(|purpose, _| self.is_saved || !matches!(purpose, Purpose::Deletion { .. }));
         send_if_new(&self.wishes, wishes);
         send_if_new(&self.wanted, wanted);

@@ -108,6 +108,7 @@ pub(super) async fn start(
         upstream: upstream.clone(),
         stores: stores.clone(),
         view: node.pods.clone(),
+        replays: node.replays.clone(),
         reported: node.reported.clone(),
         findings: findings.subscribe(),
         wanted: watch::Sender::default(),

@@ -22,7 +22,7 @@ use super::staging::Stock;
 use super::update::Phase;
 use super::{pod_json, window};
 use crate::node::kinds::pod::Pod;
-use crate::node::needs;
+use crate::node::needs::{self, Necessity};
 use crate::node::pods::source::{ByUid, Mark, Source};
 use crate::node::pods::{Objects, Pods};
 use crate::node::progress::{self, Reported};
@@ -221,25 +221,34 @@ impl Planner {
         Pods { shown: Objects::new(by_key), local, uids, ..Pods::default() }
     }
 
-    /// Copies what the held pods need, since the node loses its right to that with them.
+    /// Copies what the old pods need. A release may delete that, and the node loses its right to it with them.
     fn keep_needs(&mut self, plan: &Plan, pods: &mut Pods, outputs: &mut Outputs) {
         let before = std::mem::take(&mut self.memory.objects);
         let catalog = self.replica.catalog();
         for (uid, json) in &self.memory.pods {
             let pod = parse(json);
             pods.spare_images.extend(needs::images(&pod).map(|image| image.name.to_owned()));
-            if !plan.held.contains(uid) {
-                continue;
-            }
+            let needs = needs::of_pod(&pod);
+            let is_required =
+                |scope: &Scope| needs.iter().any(|it| it.scope == *scope && it.necessity == Necessity::Required);
             let copy = |scope: &Scope| {
+                // It may have gone before the update began, or in the same catch-up.
+                let deleted = || is_required(scope).then(|| stored::look_up_deleted(&self.replica, scope)).flatten();
                 let json = match stored::look_up(&self.replica, scope) {
                     Stored::Present(json) => Some(json),
-                    _ => before.get(scope).cloned().inspect(|json| _ = pods.kept.insert(scope.clone(), json.clone())),
+                    _ => before
+                        .get(scope)
+                        .cloned()
+                        .or_else(deleted)
+                        .inspect(|json| _ = pods.kept.insert(scope.clone(), json.clone())),
                 };
                 self.memory.objects.extend(json.clone().map(|json| (scope.clone(), json)));
                 json.map_or(Stored::Unknown, Stored::Present).parse()
             };
             needs::resolve(&pod, copy);
+            if !plan.held.contains(uid) {
+                continue;
+            }
             let tokens = TokenRequest::all_of(&pod).into_iter().filter_map(|request| request.stored_token(&catalog));
             outputs
                 .lost_tokens

@@ -41,7 +41,7 @@ pub struct Memory {
     pub state: State,
     /// The JSON of each old pod, by its UID.
     pub pods: BTreeMap<String, Bytes>,
-    /// The JSON of what the held pods need.
+    /// The JSON of what the old pods need.
     pub objects: BTreeMap<Scope, Bytes>,
     pub window: Option<UpdateWindow>,
 }
