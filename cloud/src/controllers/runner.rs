@@ -1,7 +1,7 @@
 //! Runs a controller on kube-runtime's `Controller`.
 //!
-//! The hub caches neither the cluster's pods nor its Nodes. So the `Controller`'s store has only names, and each
-//! `reconcile` reads what it needs.
+//! The hub caches no whole pod or Node. So the `Controller`'s store has only names, and each `reconcile` reads what it
+//! needs.
 
 use std::collections::HashMap;
 use std::convert::Infallible;

@@ -46,12 +46,15 @@ pub struct Cache {
     pub nodes: HashMap<String, Node>,
     pub sessions: HashMap<String, Session>,
     pub due: BTreeSet<WorkloadRef>,
+    /// No epoch comes twice, even for a workload that was forgotten in between.
+    last_epoch: u64,
 }
 
 impl Cache {
     fn read_again(&mut self, name: &WorkloadRef) {
         if let Some(known) = self.workloads.get_mut(name) {
-            known.epoch += 1;
+            self.last_epoch += 1;
+            known.epoch = self.last_epoch;
             self.due.insert(name.clone());
         }
     }
@@ -115,7 +118,8 @@ impl Cache {
             known.nodes.insert(node.into());
             let was_reported = |uid| before.get(&name).into_iter().flatten().any(|it| it.uid == uid);
             if pods.iter().any(|pod| !known.pods.contains_key(&pod.uid) && !was_reported(&*pod.uid)) {
-                known.epoch += 1;
+                self.last_epoch += 1;
+                known.epoch = self.last_epoch;
             }
             self.due.insert(name);
         }

@@ -13,15 +13,15 @@ mod template;
 mod watches;
 pub mod workload;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::BoxStream;
-use futures::{FutureExt, StreamExt, stream};
+use futures::{FutureExt, StreamExt, future, stream};
 use holdfast_common::tasks::Tasks;
 use holdfast_proto::api::workload::WorkloadRef;
-use holdfast_proto::wire::rollouts::Turn;
+use holdfast_proto::wire::rollouts::{Turn, Verdict};
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -38,7 +38,7 @@ use crate::apiserver::ApiServer;
 use crate::identity::edge_node::EdgeNode;
 use crate::identity::watch::Observer;
 
-/// How often a paced rollout is looked at while nothing happens. A pod becomes available by waiting, and another replica
+/// How often a rollout is looked at while nothing happens. A pod becomes available by waiting, and another replica
 /// may have taken a turn back.
 const TICK: Duration = Duration::from_secs(3);
 
@@ -46,8 +46,17 @@ const TICK: Duration = Duration::from_secs(3);
 pub(crate) struct Rollouts {
     cluster: Cluster,
     pub sessions: Sessions,
-    /// The workloads that have a turn, or a node at this replica that waits for one.
-    paced: Mutex<BTreeSet<WorkloadRef>>,
+    /// The workloads that are looked at with each [`TICK`].
+    under_way: Mutex<BTreeMap<WorkloadRef, UnderWay>>,
+}
+
+/// Why a workload needs a look from time to time.
+#[derive(Clone, Copy, PartialEq)]
+enum UnderWay {
+    /// A node at this replica keeps a deleted pod.
+    Replacing,
+    /// A node has a turn, or one at this replica waits for one.
+    Paced,
 }
 
 impl Rollouts {
@@ -59,7 +68,7 @@ impl Rollouts {
             readiness: watch::Sender::new(Readiness::default()),
             windows: watch::Sender::new(HashMap::new()),
         };
-        let rollouts = Arc::new(Self { cluster, sessions, paced: Mutex::default() });
+        let rollouts = Arc::new(Self { cluster, sessions, under_way: Mutex::default() });
         tasks.spawn("workloads", (rollouts.clone(), joined), |(rollouts, joined)| rollouts.watch(joined).boxed());
         runner::spawn(tasks, rollouts.clone());
         rollouts
@@ -92,7 +101,6 @@ impl Rollouts {
             let earlier = known.and_then(|known| known.read.clone()).filter(|(read_in, _)| *read_in == epoch);
             (epoch, earlier, cache.marks.contains_key(name))
         };
-        // An edge cannot make the hub read what does not exist.
         let mut workload = match earlier {
             Some((_, workload)) => workload,
             None if may_exist => self.cluster.workload(name).await?.map(Arc::new),
@@ -132,12 +140,11 @@ impl Rollouts {
         Ok(stored.turns)
     }
 
-    /// Tells the nodes, unless the workload may have changed since it was read in `epoch`. It is due again then. True
-    /// if a node has a turn or waits for one.
-    fn tell(&self, name: &WorkloadRef, epoch: u64, workload: Option<&Workload>, turns: &Turns) -> bool {
+    /// Tells the nodes, unless the workload may have changed since it was read in `epoch`. It is due again then.
+    fn tell(&self, name: &WorkloadRef, epoch: u64, workload: Option<&Workload>, turns: &Turns) -> Option<UnderWay> {
         let tell = |cache: &mut Cache| {
             if cache.workloads.get(name).is_some_and(|known| known.epoch != epoch) {
-                return true;
+                return self.under_way.lock().get(name).copied();
             }
             let situation = cache.situation(name, workload, now());
             let pacing = Pacing::of(&situation);
@@ -149,12 +156,35 @@ impl Rollouts {
                 }
                 rollouts.push((node.to_owned(), rollout));
             }
-            let mut verdicts = rollouts.iter().flat_map(|(_, rollout)| rollout).flat_map(|it| &it.pods);
-            let is_waiting = verdicts.any(|pod| pod.turn() != Turn::NotNeeded);
+            let verdicts = || rollouts.iter().flat_map(|(_, rollout)| rollout).flat_map(|it| &it.pods);
+            let under_way = if verdicts().any(|pod| pod.turn() != Turn::NotNeeded) {
+                Some(UnderWay::Paced)
+            } else {
+                verdicts().any(|pod| pod.verdict() == Verdict::Replaced).then_some(UnderWay::Replacing)
+            };
             cache.tell(name, rollouts);
-            is_waiting
+            under_way
         };
-        self.edit(tell).unwrap_or_default() || !turns.holders.is_empty()
+        let under_way = self.edit(tell).flatten();
+        if turns.holders.is_empty() { under_way } else { Some(UnderWay::Paced) }
+    }
+
+    /// Deals with a workload that needs no read: one without a pod at this replica, as most are, or one that does not
+    /// exist. The runner remembers each name that it gets, and an edge can invent any number.
+    fn settle_at_once(&self, name: &WorkloadRef) -> bool {
+        let (is_of_concern, exists, epoch) = {
+            let cache = self.sessions.cache.borrow();
+            (
+                cache.concerns_replica(name),
+                cache.marks.contains_key(name),
+                cache.workloads.get(name).map_or(0, |it| it.epoch),
+            )
+        };
+        let needs_read = self.under_way.lock().contains_key(name) || (is_of_concern && exists);
+        if !needs_read {
+            self.tell(name, epoch, None, &Turns::default());
+        }
+        !needs_read
     }
 
     /// Whether a node at this replica asks for a turn.
@@ -177,32 +207,29 @@ impl Reconciler for Rollouts {
             let _ = rollouts.sessions.cache.subscribe().wait_for(|cache| !cache.due.is_empty()).await;
             Some((rollouts.edit(|cache| std::mem::take(&mut cache.due))?, rollouts))
         });
-        let ticks = stream::unfold(self, async |rollouts| {
+        let ticks = stream::unfold(self.clone(), async |rollouts| {
             tokio::time::sleep(TICK).await;
-            let paced = rollouts.paced.lock().clone();
-            Some((paced, rollouts))
+            let under_way = rollouts.under_way.lock().keys().cloned().collect();
+            Some((under_way, rollouts))
         });
-        stream::select(changes, ticks).flat_map(stream::iter).map(|name| name.to_string()).boxed()
+        let due = stream::select(changes, ticks).flat_map(stream::iter);
+        due.filter(move |name| future::ready(!self.settle_at_once(name))).map(|name| name.to_string()).boxed()
     }
 
     async fn reconcile(&self, name: &str) -> anyhow::Result<()> {
         let name: WorkloadRef = name.parse()?;
-        let was_paced = self.paced.lock().contains(&name);
-        // Most of a cluster's workloads have no pod on an edge.
-        if !was_paced && !self.sessions.cache.borrow().concerns_replica(&name) {
-            self.edit(|cache| cache.tell(&name, Vec::new()));
-            return Ok(());
-        }
+        let was_paced = self.under_way.lock().get(&name) == Some(&UnderWay::Paced);
         let (epoch, workload) = self.read(&name).await?;
         let workload = workload.as_deref();
         let has_tickets = workload.is_some_and(|it| it.budget.is_some()) && self.has_tickets(&name);
         // A verdict must not wait for a Lease that cannot be written.
         let turns =
             if was_paced || has_tickets { self.take_turns(&name, workload).await } else { Ok(Turns::default()) };
-        let is_paced = self.tell(&name, epoch, workload, turns.as_ref().unwrap_or(&Turns::default()));
+        let why = self.tell(&name, epoch, workload, turns.as_ref().unwrap_or(&Turns::default()));
         turns?;
-        let mut paced = self.paced.lock();
-        _ = if is_paced { paced.insert(name) } else { paced.remove(&name) };
+        let mut under_way = self.under_way.lock();
+        under_way.remove(&name);
+        under_way.extend(why.map(|why| (name, why)));
         Ok(())
     }
 }

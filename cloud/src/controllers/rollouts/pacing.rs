@@ -5,8 +5,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use holdfast_proto::wire::Rollout;
+use holdfast_proto::api::node::EDGE_LABEL;
 use holdfast_proto::wire::rollouts::{Turn, Verdict};
+use holdfast_proto::wire::{PodVerdict, Rollout};
 use serde::{Deserialize, Serialize};
 
 use super::kinds::Pod;
@@ -50,12 +51,17 @@ impl<'a> Pacing<'a> {
         let is_available = |pod: &Pod| workload.is_available(pod, situation.now);
         let is_node_up = |pod: &Pod| situation.nodes.get(&pod.node).is_some_and(|node| node.is_ready);
         let failing = current().filter(|pod| pod.has_started && !is_available(pod) && is_node_up(pod));
+        // The cloud's nodes take no turns. Their controller has begun with any whose pod is deleted or new.
+        let is_in_cloud =
+            |pod: &Pod| situation.nodes.get(&pod.node).is_some_and(|it| !it.labels.contains_key(EDGE_LABEL));
+        let has_begun = |pod: &&Pod| (pod.deleted_at.is_some() || workload.is_current(pod)) && !is_available(pod);
+        let in_cloud = situation.all_pods().filter(|pod| is_in_cloud(pod) && is_node_up(pod)).filter(has_begun);
         Some(Self {
             situation,
             workload,
             budget: workload.budget?,
             is_proven: current().any(is_available),
-            unavailable: failing.map(|pod| workload.slot(pod)).collect(),
+            unavailable: failing.chain(in_cloud).map(|pod| workload.slot(pod)).collect(),
         })
     }
 
@@ -66,15 +72,17 @@ impl<'a> Pacing<'a> {
         turns.holders.retain(|slot, holder| !self.is_over(slot, holder, is_new_template));
         for (&node, report) in &self.situation.reports {
             let asks = report.pods.iter().any(|pod| pod.ticket != 0);
-            let subjects = if asks { self.situation.subjects(node) } else { Vec::new() };
-            for subject in subjects.iter().filter(|it| it.ticket != 0) {
+            let Some(rollout) = asks.then(|| self.situation.rollout_on(node)).flatten() else { continue };
+            let is_due = |pod: &PodVerdict| matches!(pod.verdict(), Verdict::Outdated | Verdict::Replaced);
+            let subjects = self.situation.subjects(node);
+            for (subject, _) in subjects.iter().zip(&rollout.pods).filter(|(it, pod)| it.ticket != 0 && is_due(pod)) {
                 let slot = self.workload.slot(&subject.pod);
                 let holder = Holder { node: node.into(), connected_at: report.connected_at };
-                let is_due = match turns.holders.get(slot) {
+                let is_granted = match turns.holders.get(slot) {
                     Some(earlier) => earlier.node == node && earlier.connected_at < holder.connected_at,
                     None => self.unavailable.contains(slot) || self.has_room(&turns),
                 };
-                if is_due && !self.is_over(slot, &holder, false) {
+                if is_granted && !self.is_over(slot, &holder, false) {
                     turns.holders.insert(slot.into(), holder);
                 }
             }

@@ -14,7 +14,7 @@ use super::cache::{Cache, Session, Told};
 use super::watches::Readiness;
 use crate::identity::edge_node::UpdateWindow;
 
-/// However often an edge changes its report.
+/// After a report, for each workload that it has changed. Each may cost two requests, for which all other edges wait.
 const REPORT_PAUSE: Duration = Duration::from_millis(100);
 
 /// What the sessions of nodes share with the controller.
@@ -84,10 +84,13 @@ impl Sessions {
             cache.sessions.insert(node.into(), session);
         });
         let take_in = async {
+            let mut before = BTreeMap::new();
             loop {
                 let reported = reports.borrow_and_update().as_ref().map(by_workload).unwrap_or_default();
+                let changed = reported.iter().filter(|(name, pods)| before.get(*name) != Some(*pods)).count();
+                before = reported.clone();
                 attached.change(|cache| cache.set_report(node, reported));
-                tokio::time::sleep(REPORT_PAUSE).await;
+                tokio::time::sleep(REPORT_PAUSE * changed.max(1) as u32).await;
                 let _ = reports.changed().await;
             }
         };
