@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use holdfast_tests::node::in_private_network;
 use holdfast_tests::node::releases::{Outcome, Releases};
-use holdfast_tests::node::shop::Kind;
+use holdfast_tests::node::shop::{Kind, Shop};
+use holdfast_tests::until;
 use holdfast_tests::workloads::Shape;
 
 /// Less than any of the outages, so a shop that has waited for one to end is over it.
@@ -19,10 +20,24 @@ fn check(what: &str, outcome: Outcome, limit: Duration, versions: &[&str]) {
     assert!(outcome.versions.iter().all(|sold| sold == versions), "{what}: {outcome:?}");
 }
 
+async fn ship_as_the_demo_does(shop: &mut Shop) {
+    shop.ship("demo").await;
+    let has_begun = |line: &String| line.starts_with("Downloading default/db-") && line.contains(" kB of ");
+    until("`status` shows how far the download is", async || shop.updates().await.iter().any(has_begun)).await;
+    until("both databases are updated", async || {
+        let status =
+            shop.site.admin.get("/apis/apps/v1/namespaces/default/statefulsets/db").await.ok()["status"].take();
+        status["updatedReplicas"] == 2 && status["readyReplicas"] == 2
+    })
+    .await;
+}
+
 #[test]
 fn the_shop_sells_through_any_release() {
     in_private_network(async |network| {
-        let mut shop = Releases::open(network, Kind::WithHoldfast).await;
+        let mut shop = Shop::open(network, Kind::WithHoldfast).await;
+        ship_as_the_demo_does(&mut shop).await;
+        let mut shop = Releases::in_shop(shop, Kind::WithHoldfast).await;
         check("a restart", shop.restart().await, SWAP, &["1"]);
         check("a cut during the download", shop.cut_during_download().await, SWAP, &["1", "2"]);
         check("a reboot during the download", shop.reboot_during_download().await, SWAP_AND_START, &["2", "3"]);

@@ -6,9 +6,9 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
+use super::image;
 use super::registry::{PULL_SECRET, Registry};
 use super::shop::{Kind, Moment, Shop, now};
-use super::{PrivateNetwork, image};
 use crate::workloads::Shape;
 use crate::{until, within};
 
@@ -48,8 +48,8 @@ pub struct Releases {
 }
 
 impl Releases {
-    pub async fn open(network: PrivateNetwork, kind: Kind) -> Self {
-        let shop = Shop::open(network, kind).await;
+    /// Puts the five workloads in the place of the shop's own.
+    pub async fn in_shop(shop: Shop, kind: Kind) -> Self {
         let mut releases = Self { kind, shipped: 0, version: String::new(), shop };
         let admin = releases.shop.site.admin.clone();
         for path in ["deployments/till", "statefulsets/db"] {

@@ -2,7 +2,7 @@
 
 use holdfast_tests::node::in_private_network;
 use holdfast_tests::node::releases::{Outcome, Releases};
-use holdfast_tests::node::shop::Kind;
+use holdfast_tests::node::shop::{Kind, Shop};
 
 use crate::report::{row, table};
 
@@ -14,7 +14,7 @@ pub fn measure() {
     for (kind, title) in [(Kind::WithHoldfast, "With Holdfast"), (Kind::Direct, "Baseline")] {
         table(&[title, "DaemonSet", "With `maxSurge`", "StatefulSet", "`Recreate`", "Rolling Deployment"]);
         in_private_network(async |network| {
-            let mut shop = Releases::open(network, kind).await;
+            let mut shop = Releases::in_shop(Shop::open(network, kind).await, kind).await;
             print("The image is there, and the link is good", shop.restart().await);
             print("The link falls during the download, for 30 s", shop.cut_during_download().await);
             print("For 45 s, with a power cut", shop.reboot_during_download().await);

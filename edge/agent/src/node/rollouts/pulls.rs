@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use crate::controller::{Action, Controller, Trigger, on_change};
+use crate::controller::{Action, Controller, Trigger, on_change, on_link};
 use crate::host_api::{Host, ImageState, Pull, Request, Staged, StagedImage, Staging};
 use crate::link::Link;
 
 /// Each of these adds to the time that a shop is closed.
 const WHILE_SWAPPING: Duration = Duration::from_millis(100);
 const WHILE_PULLING: Duration = Duration::from_millis(500);
-const WHILE_WAITING: Duration = Duration::from_secs(5);
+const WHILE_WAITING: Duration = Duration::from_secs(3);
 
 /// What the updates need of the helper.
 #[derive(Clone, Default, PartialEq)]
@@ -53,7 +53,7 @@ impl Controller for Pulls {
     const NAME: &str = "have images pulled";
 
     fn triggers(&self) -> Vec<Trigger> {
-        vec![on_change(self.wanted.clone())]
+        vec![on_change(self.wanted.clone()), on_link(&self.link)]
     }
 
     async fn reconcile(&mut self) -> anyhow::Result<Action> {
@@ -72,13 +72,13 @@ impl Controller for Pulls {
             Err(_) if !self.host.is_installed() => Findings::NoHelper,
             Err(why) => Findings::Silent(format!("{why:#}")),
         };
-        let has_all =
-            matches!(&findings, Findings::Known { images, .. } if images.values().all(|it| *it == ImageState::Present));
+        let is_under_way = |state: &ImageState| matches!(state, ImageState::Pulling(_));
+        let pause = match &findings {
+            _ if wanted.is_swapping => WHILE_SWAPPING,
+            Findings::Known { images, .. } if images.values().any(is_under_way) => WHILE_PULLING,
+            _ => WHILE_WAITING,
+        };
         self.findings.send_if_modified(|old| std::mem::replace(old, findings.clone()) != findings);
-        Ok(Action::Requeue(match (wanted.is_swapping, has_all) {
-            (true, _) => WHILE_SWAPPING,
-            (false, false) => WHILE_PULLING,
-            (false, true) => WHILE_WAITING,
-        }))
+        Ok(Action::Requeue(pause))
     }
 }
