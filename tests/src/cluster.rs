@@ -260,6 +260,8 @@ impl Cluster {
             self.admin.get("/apis/holdfast.io/v1alpha1/edgenodes").await.code == 200
         })
         .await;
+        // Now and then a new apiserver writes an Event about its own Service, which tests of Events would find.
+        self.admin.delete("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name=kubernetes").await.ok();
         notes
     }
 
