@@ -271,7 +271,7 @@ impl Planner {
             }
             let requests = if matches!(target, Target::Pod { .. }) { TokenRequest::all_of(&pod) } else { Vec::new() };
             let missing = requests.into_iter().filter(|request| !catalog.issued.contains_key(&request.key()));
-            outputs.wishes.extend(missing.map(|request| (Purpose::Token(request.key()), Wish::Token(request))));
+            outputs.wishes.extend(missing.map(|request| (Purpose::Token(request.key()), Wish::Token(request.into()))));
         }
     }
 

@@ -39,7 +39,7 @@ pub enum Purpose {
 #[derive(Clone, PartialEq)]
 pub enum Wish {
     Deletion { namespace: String, name: String, uid: String },
-    Token(TokenRequest),
+    Token(Box<TokenRequest>),
     Event { workload: WorkloadRef, uid: String, step: Step, message: String },
 }
 
