@@ -3,6 +3,7 @@
 
 mod cluster;
 mod device;
+mod races;
 mod world;
 
 use holdfast_tests::workloads::Shape;

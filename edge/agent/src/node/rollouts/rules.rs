@@ -126,22 +126,28 @@ impl State {
             Some(_) => return None,
             None => facts.health(uid) != Health::NotStarted,
         };
-        let is_newer = |(other, it): (&String, &Identity)| {
-            it.is_sibling_of(pod)
-                && it.revision != pod.revision
-                && self.is_new(other, facts)
-                && !facts.is_deleted(other)
-        };
         let is_due = match facts.hub.verdict(uid, pod).map(PodVerdict::verdict) {
             _ if is_deleted => true,
-            Some(verdict) => matches!(verdict, Verdict::Outdated | Verdict::Replaced),
-            None => facts.identities().any(is_newer),
+            Some(Verdict::Outdated | Verdict::Replaced) => true,
+            Some(_) => self.is_verdict_stale(pod, facts),
+            None => facts.identities().any(|other| self.may_be_successor(other, pod, facts)),
         };
         match (is_due, has_something_to_keep) {
             (true, true) => Some(Phase::Serving),
             (true, false) if is_deleted => Some(Phase::Released),
             _ => None,
         }
+    }
+
+    /// Whether the other is a new pod of another revision in the same place.
+    fn may_be_successor(&self, (uid, other): (&String, &Identity), pod: &Identity, facts: &Facts<'_>) -> bool {
+        other.is_sibling_of(pod) && other.revision != pod.revision && self.is_new(uid, facts) && !facts.is_deleted(uid)
+    }
+
+    /// Whether a possible successor has come that the hub's verdicts do not name yet. The feed of pods can overtake them.
+    fn is_verdict_stale(&self, pod: &Identity, facts: &Facts<'_>) -> bool {
+        let mut successors = facts.identities().filter(|&other| self.may_be_successor(other, pod, facts));
+        successors.any(|(uid, other)| facts.hub.verdict(uid, other).is_none())
     }
 
     /// True if the update has entered another phase, or is over.
@@ -180,6 +186,7 @@ impl State {
         let is_orphaned =
             in_cluster.is_some_and(|pod| pod.identity.as_ref().is_none_or(|it| !it.is_sibling_of(&update.pod)));
         let is_undone = !facts.is_deleted(uid)
+            && !self.is_verdict_stale(&update.pod, facts)
             && verdict.is_some_and(|it| {
                 it.verdict() == Verdict::Current && !(update.is_handed_over && it.handover() == Handover::Now)
             });
