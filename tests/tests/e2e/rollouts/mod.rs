@@ -164,13 +164,18 @@ async fn a_pod_that_could_move_never_runs_on_two_nodes() {
         deploy(&chain, shape, &shape.manifest(with_image("till:1"))).await;
         cordon("uncordon").await;
         *shop.is_pull_stuck.lock() = true;
-        let next = format!("{}:2", shape.name());
-        ship(&chain, shape, &next).await;
+        ship(&chain, shape, "skipped:2").await;
         until("the controller has deleted it", async || {
             !shape.pods(&chain.world.admin).await[0]["metadata"]["deletionTimestamp"].is_null()
         })
         .await;
-        shop.until_update_is("Downloading").await;
+        // The verdict that names this image has seen the deletion.
+        let next = format!("{}:3", shape.name());
+        ship(&chain, shape, &next).await;
+        until("the shop downloads it", async || {
+            shop.until_update_is("Downloading").await["message"].as_str().unwrap().contains(&next)
+        })
+        .await;
 
         // Without the link no successor could come, so it goes on selling.
         shop.edge.cut().await;
