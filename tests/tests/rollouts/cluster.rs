@@ -1,7 +1,8 @@
 //! A model of the cluster: one workload with its controller, the scheduler, and the node controller.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use holdfast_cloud::rollouts::kinds::Fence;
 use holdfast_cloud::rollouts::workload::Workload;
 use holdfast_proto::api::workload::{Kind, WorkloadRef};
 use holdfast_tests::workloads::Shape;
@@ -17,6 +18,8 @@ pub enum Flaw {
     NoImage,
     NoSecret,
     NeverReady,
+    /// The scheduler finds no room for it.
+    NoRoom,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -25,13 +28,24 @@ pub struct Version {
     pub flaw: Flaw,
 }
 
+/// Where the scheduler puts a new version.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Placement {
+    /// A selector allows one node alone.
+    Selected,
+    /// Any node would do, and it prefers the one that has the old version.
+    Stays,
+    /// It prefers the last node.
+    Moves,
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Spec {
     pub shape: Shape,
     pub nodes: usize,
     pub replicas: usize,
-    /// Whether its pods may run on any node, and not on the first alone. A DaemonSet's always do.
-    pub may_move: bool,
+    /// A DaemonSet's pods are on all nodes, whatever this says.
+    pub placement: Placement,
     /// For a rolling Deployment: `maxSurge: 0` and `maxUnavailable: 1`.
     pub stops_first: bool,
     pub falls_back: bool,
@@ -44,6 +58,8 @@ pub struct Pod {
     /// The node that a DaemonSet has made it for.
     meant_for: Option<usize>,
     pub node: Option<usize>,
+    /// A fence has kept it off the node that the scheduler has last chosen.
+    pub has_met_fence: bool,
     pub deleted_at: Option<u32>,
     pub has_started: bool,
     pub is_ready: bool,
@@ -59,13 +75,25 @@ pub struct Cluster {
     pub heard: Vec<u32>,
     /// Each template that it has had, with the time from which.
     pub history: Vec<(Version, u32)>,
+    /// The node that has the label which the selector names.
+    pub selected: usize,
+    pub fences: BTreeSet<Fence>,
     made: u32,
 }
 
 impl Cluster {
     pub fn new(spec: Spec) -> Self {
         let first = Version { number: 1, flaw: Flaw::None };
-        Self { spec, now: 0, pods: BTreeMap::new(), heard: vec![0; spec.nodes], history: vec![(first, 0)], made: 0 }
+        Self {
+            spec,
+            now: 0,
+            pods: BTreeMap::new(),
+            heard: vec![0; spec.nodes],
+            history: vec![(first, 0)],
+            selected: 0,
+            fences: BTreeSet::new(),
+            made: 0,
+        }
     }
 
     pub fn version(&self) -> Version {
@@ -87,8 +115,9 @@ impl Cluster {
 
     /// Gives the workload as the hub reads it.
     pub fn workload(&self) -> Workload {
-        let Spec { shape, may_move, .. } = self.spec;
-        let selector = if may_move || shape.kind() == "DaemonSet" { json!({}) } else { json!({ "name": "0" }) };
+        let Spec { shape, placement, .. } = self.spec;
+        let is_selected = placement == Placement::Selected && shape.kind() != "DaemonSet";
+        let selector = if is_selected { json!({ "selected": "true" }) } else { json!({}) };
         let manifest = |version: Version| {
             shape.manifest(json!({ "nodeSelector": selector, "containers": [{ "image": version.number.to_string() }] }))
         };
@@ -112,10 +141,18 @@ impl Cluster {
         self.now += 1;
         let up: Vec<_> = (0..self.spec.nodes).map(|node| self.is_node_up(node)).collect();
         self.pods.retain(|_, pod| pod.node.is_some() || pod.deleted_at.is_none());
-        // A pod that may move prefers the last node, and so does.
-        let anywhere = up.iter().rposition(|&it| it).filter(|_| self.spec.may_move && self.history.len() > 1);
+        let preferred = match self.spec.placement {
+            Placement::Moves if self.history.len() > 1 => up.iter().rposition(|&it| it),
+            Placement::Stays => up.iter().position(|&it| it),
+            _ => Some(self.selected),
+        };
         for pod in self.pods.values_mut() {
-            pod.node = pod.node.or(pod.meant_for.or(anywhere).or(Some(0)).filter(|&node| up[node]));
+            if pod.node.is_none() {
+                let chosen = pod.meant_for.or(preferred).filter(|&node| up[node] && pod.version.flaw != Flaw::NoRoom);
+                let mut fences = self.fences.iter().filter(|it| it.covers(&it.node, &pod.name));
+                pod.has_met_fence = chosen.is_some_and(|node| fences.any(|it| it.node != node.to_string()));
+                pod.node = chosen.filter(|_| !pod.has_met_fence);
+            }
             pod.is_ready &= pod.node.is_some_and(|node| up[node]);
         }
         match self.name().kind {
@@ -135,6 +172,7 @@ impl Cluster {
             version: self.version(),
             meant_for,
             node: None,
+            has_met_fence: false,
             deleted_at: None,
             has_started: false,
             is_ready: false,

@@ -8,7 +8,7 @@ mod world;
 
 use holdfast_tests::workloads::Shape;
 
-use self::cluster::{Flaw, Spec, Version};
+use self::cluster::{Flaw, Placement, Spec, Version};
 use self::device::{START, STOP};
 use self::world::{Fault, RESTART, World};
 
@@ -33,7 +33,14 @@ fn version(number: u32, flaw: Flaw) -> Version {
 
 /// Each shape in one shop, and those that can be with two replicas too.
 fn specs() -> Vec<Spec> {
-    let one = |shape| Spec { shape, nodes: 1, replicas: 1, may_move: false, stops_first: false, falls_back: false };
+    let one = |shape| Spec {
+        shape,
+        nodes: 1,
+        replicas: 1,
+        placement: Placement::Selected,
+        stops_first: false,
+        falls_back: false,
+    };
     let mut all = Vec::from(Shape::ALL.map(one));
     all.push(Spec { stops_first: true, ..one(Shape::Rolling) });
     let two: Vec<_> =
@@ -61,6 +68,11 @@ fn settle(world: &mut World, story: &str) {
     panic!("{story}: it has not settled\n{:#?}\n{updates:#?}", world.cluster.pods);
 }
 
+fn settle_in_one_swap(world: &mut World, fault: Fault, story: &str) {
+    settle(world, story);
+    assert!(world.shops[0].closed <= SWAP + cost(fault), "{story}: closed for {}", world.shops[0].closed);
+}
+
 /// Gives `check` the world just after each fault, at each of the next `ticks`.
 fn with_each_fault(mut world: World, ticks: u32, mut check: impl FnMut(World, Fault, &str)) {
     for tick in 0..ticks {
@@ -78,10 +90,7 @@ fn a_fault_at_any_tick_closes_the_shop_for_one_swap_at_most() {
     for spec in specs() {
         let mut world = World::new(spec);
         world.ship(version(2, Flaw::None));
-        with_each_fault(world, 40, |mut world, fault, story| {
-            settle(&mut world, story);
-            assert!(world.shops[0].closed <= SWAP + cost(fault), "{story}: closed for {}", world.shops[0].closed);
-        });
+        with_each_fault(world, 40, |mut world, fault, story| settle_in_one_swap(&mut world, fault, story));
     }
 }
 
@@ -107,9 +116,8 @@ fn a_shop_that_has_missed_releases_goes_straight_to_the_newest() {
         }
         world.run(10);
         with_each_fault(world, 25, |mut world, fault, story| {
-            settle(&mut world, story);
+            settle_in_one_swap(&mut world, fault, story);
             assert_eq!(world.shops[0].has_run, [1, 4].into(), "{story}");
-            assert!(world.shops[0].closed <= SWAP + cost(fault), "{story}: closed for {}", world.shops[0].closed);
         });
     }
 }
@@ -126,9 +134,8 @@ fn a_fix_for_a_version_that_an_offline_shop_has_half_taken_goes_straight_to_the_
         world.ship(version(3, Flaw::None));
         world.run(15);
         with_each_fault(world, 25, |mut world, fault, story| {
-            settle(&mut world, story);
+            settle_in_one_swap(&mut world, fault, story);
             assert_eq!(world.shops[0].has_run.contains(&2), flaw == Flaw::NeverReady, "{story}");
-            assert!(world.shops[0].closed <= SWAP + cost(fault), "{story}: closed for {}", world.shops[0].closed);
         });
     }
 }
@@ -141,10 +148,7 @@ fn a_version_that_cannot_start_never_closes_the_shop_and_can_be_undone() {
         world.run(30);
         assert_eq!(world.shops[0].closed, 0, "{spec:?} with {flaw:?}");
         world.ship(version(1, Flaw::None));
-        with_each_fault(world, 15, |mut world, fault, story| {
-            settle(&mut world, story);
-            assert!(world.shops[0].closed <= SWAP + cost(fault), "{story}: closed for {}", world.shops[0].closed);
-        });
+        with_each_fault(world, 15, |mut world, fault, story| settle_in_one_swap(&mut world, fault, story));
     }
 }
 
@@ -188,9 +192,39 @@ fn a_hold_keeps_a_pod_that_sells_but_not_one_that_has_long_been_down() {
 #[test]
 fn a_pod_that_may_move_never_runs_twice() {
     for spec in specs().into_iter().filter(|it| it.shape.kind() != "DaemonSet") {
-        let mut world = World::new(Spec { nodes: 2, may_move: true, ..spec });
+        let mut world = World::new(Spec { nodes: 2, placement: Placement::Moves, ..spec });
         world.ship(version(2, Flaw::None));
         with_each_fault(world, 30, |mut world, _, story| settle(&mut world, story));
+    }
+}
+
+#[test]
+fn a_pod_that_may_move_but_stays_closes_the_shop_for_one_swap_at_most() {
+    for spec in specs().into_iter().filter(|it| it.shape.kind() != "DaemonSet" && it.replicas == 1) {
+        let mut world = World::new(Spec { nodes: 2, placement: Placement::Stays, ..spec });
+        world.ship(version(2, Flaw::None));
+        with_each_fault(world, 30, |mut world, fault, story| {
+            settle(&mut world, story);
+            let has_stayed = world.shops[1].has_run.is_empty();
+            assert!(!has_stayed || world.shops[0].closed <= SWAP + cost(fault), "{story}: {}", world.shops[0].closed);
+        });
+    }
+}
+
+#[test]
+fn a_workload_that_is_moved_while_its_successor_has_no_room_never_runs_twice() {
+    for spec in specs().into_iter().filter(|it| [Shape::StatefulSet, Shape::Recreate].contains(&it.shape)) {
+        let mut world = World::new(Spec { nodes: 2, ..spec });
+        world.ship(version(2, Flaw::NoRoom));
+        world.run(20);
+        assert_eq!(world.shops[0].closed, 0, "{spec:?}");
+        with_each_fault(world, 3, |mut world, _, story| {
+            world.cluster.selected = 1;
+            world.ship(version(3, Flaw::None));
+            // A person does so, since a StatefulSet's controller waits for a pod that has no node.
+            world.cluster.pods.retain(|_, pod| pod.node.is_some());
+            settle(&mut world, story);
+        });
     }
 }
 
@@ -216,7 +250,10 @@ fn offline_shops_hold_up_no_other_and_a_broken_version_stops_at_the_first() {
 fn tell_story(seed: u64) {
     let mut random = fastrand::Rng::with_seed(seed);
     let spec = random.choice(specs()).unwrap();
-    let spec = Spec { nodes: random.usize(1..=3), may_move: random.u8(..4) == 0, falls_back: random.bool(), ..spec };
+    let placement =
+        random.choice([Placement::Selected, Placement::Selected, Placement::Stays, Placement::Moves]).unwrap();
+    let may_move = placement != Placement::Selected;
+    let spec = Spec { nodes: random.usize(1..=3), placement, falls_back: random.bool(), ..spec };
     let (mut world, story) = (World::new(spec), format!("seed {seed}, {spec:?}"));
     world.random = Some(random.fork());
     let versions = [Flaw::None, Flaw::None, Flaw::NoImage, Flaw::NoSecret]
@@ -224,7 +261,7 @@ fn tell_story(seed: u64) {
         .zip(1..)
         .map(|(flaw, number)| version(number, flaw));
     // Kubernetes itself cannot undo a StatefulSet whose pod has been shown to a kubelet and cannot start.
-    let can_undo = !(spec.may_move && spec.nodes > 1 && spec.shape == Shape::StatefulSet);
+    let can_undo = !(may_move && spec.nodes > 1 && spec.shape == Shape::StatefulSet);
     let versions: Vec<_> = versions.filter(|it| can_undo || it.flaw == Flaw::None).collect();
     let mut allowed = vec![0; spec.nodes];
     for _ in 0..12 {
@@ -240,7 +277,7 @@ fn tell_story(seed: u64) {
     }
     world.ship(version(9, Flaw::None));
     settle(&mut world, &story);
-    let stays = |node| spec.shape.kind() == "DaemonSet" || spec.nodes == 1 || (node == 0 && !spec.may_move);
+    let stays = |node| spec.shape.kind() == "DaemonSet" || spec.nodes == 1 || (node == 0 && !may_move);
     for node in (0..spec.nodes).filter(|&node| stays(node)) {
         let closed = world.shops[node].closed;
         assert!(

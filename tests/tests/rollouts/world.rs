@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 
+use holdfast_cloud::rollouts::fencing;
 use holdfast_cloud::rollouts::kinds::{Node, Pod};
 use holdfast_cloud::rollouts::pacing::{Pacing, Turns};
 use holdfast_cloud::rollouts::rules::{Report, Situation};
@@ -103,6 +104,7 @@ impl World {
             })
             && self.shops.iter().all(|shop| shop.device.state.updates.is_empty())
             && self.turns.holders.is_empty()
+            && self.cluster.fences.is_empty()
     }
 
     fn is_on_time(&mut self) -> bool {
@@ -161,7 +163,11 @@ impl World {
             (
                 name.clone(),
                 Node {
-                    labels: [("name".into(), name.clone()), (EDGE_LABEL.into(), "true".into())].into(),
+                    labels: [
+                        ("selected".into(), (number == cluster.selected).to_string()),
+                        (EDGE_LABEL.into(), "true".into()),
+                    ]
+                    .into(),
                     taints,
                     is_cordoned: false,
                     is_ready,
@@ -173,7 +179,7 @@ impl World {
             Some(Pod {
                 uid: uid.clone(),
                 name: pod.name.clone(),
-                node: pod.node?.to_string(),
+                node: pod.node.map(|it| it.to_string()).or(pod.has_met_fence.then(String::new))?,
                 owner_uid: "owner".into(),
                 revision: pod.version.number.to_string(),
                 deleted_at: pod.deleted_at.map(Into::into),
@@ -186,8 +192,14 @@ impl World {
         let situation = Situation {
             name: &cluster.name(),
             workload: Some(&self.workload.1),
-            pods: names.iter().map(|name| (&**name, pods.iter().filter(|pod| pod.node == *name).collect())).collect(),
+            pods: names
+                .iter()
+                .map(String::as_str)
+                .chain([""])
+                .map(|name| (name, pods.iter().filter(|pod| pod.node == name).collect()))
+                .collect(),
             nodes: &nodes,
+            fences: cluster.fences.clone(),
             reports: names
                 .iter()
                 .zip(&self.shops)
@@ -202,7 +214,9 @@ impl World {
             pacing.iter().for_each(|pacing| pacing.fill_in(name, &self.turns, &mut rollout));
             Some((name.parse().unwrap(), rollout))
         };
-        situation.reports.keys().filter_map(told).collect()
+        let told = situation.reports.keys().filter_map(told).collect();
+        self.cluster.fences = fencing::fences(&situation);
+        told
     }
 
     fn print(&self) {

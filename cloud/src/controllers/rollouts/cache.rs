@@ -1,4 +1,4 @@
-//! What a replica knows of pods, Nodes and its own edges, and which workloads therefore need a look.
+//! What a replica knows of pods, Nodes, fences and its own edges, and which workloads therefore need a look.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use holdfast_proto::api::workload::WorkloadRef;
 use holdfast_proto::wire::{PodRollout, Rollout};
 use tokio::sync::watch;
 
-use super::kinds::{Node, Pod};
+use super::kinds::{Fence, Node, Pod};
 use super::rules::{Report, Situation};
 use super::workload::Workload;
 
@@ -44,6 +44,7 @@ pub struct Cache {
     /// For each node, the workload of each pod by its UID.
     pub on_node: HashMap<String, HashMap<String, WorkloadRef>>,
     pub nodes: HashMap<String, Node>,
+    pub fences: HashMap<WorkloadRef, BTreeSet<Fence>>,
     pub sessions: HashMap<String, Session>,
     pub due: BTreeSet<WorkloadRef>,
     /// No epoch comes twice, even for a workload that was forgotten in between.
@@ -102,8 +103,25 @@ impl Cache {
         }
     }
 
-    /// Makes all workloads due that a node has or reports a pod of.
+    /// Takes in whether a fence exists.
+    pub fn set_fence(&mut self, fence: Fence, exists: bool) {
+        let name = fence.workload.clone();
+        let fences = self.fences.entry(name.clone()).or_default();
+        if exists {
+            fences.insert(fence);
+        } else {
+            fences.remove(&fence);
+        }
+        if fences.is_empty() {
+            self.fences.remove(&name);
+        }
+        self.due.insert(name);
+    }
+
+    /// Makes all workloads due that a node has a pod or a fence of, or reports a pod of.
     pub fn look_at(&mut self, node: &str) {
+        let fences = self.fences.values().flatten().filter(|fence| fence.node == node);
+        self.due.extend(fences.map(|fence| fence.workload.clone()));
         self.due.extend(self.on_node.get(node).into_iter().flat_map(HashMap::values).cloned());
         self.due.extend(self.sessions.get(node).into_iter().flat_map(|session| session.reported.keys()).cloned());
     }
@@ -139,11 +157,14 @@ impl Cache {
             pods.entry(&*pod.node).or_default().push(pod);
         }
         let nodes = pods.keys().copied().chain(known.into_iter().flat_map(|known| &known.nodes).map(String::as_str));
+        let fences = self.fences.get(name).into_iter().flatten();
+        let nodes = nodes.chain(fences.clone().map(|fence| &*fence.node));
         let report_of = |node| {
             let Session { connected_at, reported, .. } = self.sessions.get(node)?;
             Some((node, Report { connected_at: *connected_at, pods: reported.get(name).cloned().unwrap_or_default() }))
         };
-        Situation { name, workload, reports: nodes.filter_map(report_of).collect(), pods, nodes: &self.nodes, now }
+        let reports = nodes.filter_map(report_of).collect();
+        Situation { name, workload, reports, pods, nodes: &self.nodes, fences: fences.cloned().collect(), now }
     }
 
     /// Tells each of these nodes its part of a workload's rollout, or that it has none. It forgets a workload of which

@@ -12,13 +12,12 @@ use kube::api::{DeleteParams, ObjectMeta, PostParams, Preconditions};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::fence_leases::WORKLOAD;
 use super::pacing::Turns;
 use super::workload::{Object, Workload};
 use crate::apiserver::{Actor, ApiServer, TIMEOUT};
 
 const TURNS: &str = "holdfast.io/turns";
-/// For people, since the Lease's name is a hash.
-const WORKLOAD: &str = "holdfast.io/workload";
 
 #[derive(Deserialize)]
 struct List<T> {

@@ -1,4 +1,4 @@
-//! What rollouts go by in the cluster's pods and Nodes. The hub caches only that.
+//! What rollouts go by in the cluster's pods, Nodes and fences. The hub caches only that.
 
 use holdfast_proto::api::labels::Labels;
 use holdfast_proto::api::workload::{Controller, WorkloadRef};
@@ -8,11 +8,15 @@ use kube::Resource;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 
-/// A pod that has a node and a workload. Times are Unix times.
+/// The chart's admission policy that enforces fences.
+const FENCE_POLICY: &str = "holdfast-fences";
+
+/// A pod that has a workload. Times are Unix times.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Pod {
     pub uid: String,
     pub name: String,
+    /// Empty for a pod that a fence has kept off a node.
     pub node: String,
     pub owner_uid: String,
     pub revision: String,
@@ -34,6 +38,24 @@ pub struct Node {
     pub is_ready: bool,
 }
 
+/// Says that a node may run a pod which the cluster no longer has.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Fence {
+    pub workload: WorkloadRef,
+    pub node: String,
+    /// The name of a StatefulSet's pod. `None` for all pods of a Deployment.
+    pub pod: Option<String>,
+    /// Of the node's connection. An older one, which another replica may still have open, cannot lift the fence.
+    pub connected_at: i64,
+}
+
+impl Fence {
+    /// Whether it stands for the pod of this name on this node.
+    pub fn covers(&self, node: &str, pod: &str) -> bool {
+        self.node == node && self.pod.as_ref().is_none_or(|name| name == pod)
+    }
+}
+
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Status {
@@ -47,12 +69,18 @@ struct Status {
 struct Condition {
     r#type: String,
     status: String,
+    message: String,
     last_transition_time: Option<Time>,
 }
 
 impl Status {
     fn if_true(&self, kind: &str) -> Option<&Condition> {
         self.conditions.iter().find(|it| it.r#type == kind && it.status == "True")
+    }
+
+    /// The scheduler keeps nothing of a refused binding but the apiserver's message.
+    fn has_met_fence(&self) -> bool {
+        self.conditions.iter().any(|it| it.r#type == "PodScheduled" && it.message.contains(FENCE_POLICY))
     }
 }
 
@@ -79,9 +107,12 @@ pub struct PodSpec {
 }
 
 impl PodObject {
-    /// Gives the pod with its workload, if it has one.
+    /// Gives the pod with its workload, if it has one. A pod without a node counts only once it has met a fence.
     pub fn summary(self) -> Option<(WorkloadRef, Pod)> {
         let Self { metadata, spec, status } = self;
+        if spec.node_name.is_empty() && !status.has_met_fence() {
+            return None;
+        }
         let owner = metadata.owner_references?.into_iter().find(|owner| owner.controller == Some(true))?;
         let controller = Controller { api_version: &owner.api_version, kind: &owner.kind, name: &owner.name };
         let labels = metadata.labels?;

@@ -1,10 +1,13 @@
 //! The hub's part in rollouts: it tells each node which of its pods are outdated and what replaces them, whether a
 //! deletion is an update, and whose turn it is. `docs/design/rollouts.md` has the whole picture.
 //!
-//! `watches` fill the `cache`, and `cluster` reads each workload that needs a look. `rules` and `pacing` then decide.
+//! `watches` fill the `cache`, and `cluster` reads each workload that needs a look. `rules`, `pacing` and `fencing`
+//! then decide.
 
 mod cache;
 mod cluster;
+mod fence_leases;
+pub mod fencing;
 pub mod kinds;
 pub mod pacing;
 pub mod rules;
@@ -79,7 +82,7 @@ impl Rollouts {
         drop(joined.changes().await);
         joined.any().await;
         let Sessions { cache, readiness, .. } = &self.sessions;
-        Watches { api: &self.cluster.api, cache, readiness }.run().await;
+        Watches { api: &self.cluster.api, leases: &self.cluster.leases, cache, readiness }.run().await;
     }
 
     /// Changes the cache without waking those who wait for due workloads.
@@ -140,6 +143,22 @@ impl Rollouts {
         Ok(stored.turns)
     }
 
+    /// Makes and deletes the workload's fences. The watch then brings them into the cache, and the workload is due again.
+    async fn fence(&self, name: &WorkloadRef, workload: Option<&Workload>) -> anyhow::Result<()> {
+        let (wanted, present) = {
+            let cache = self.sessions.cache.borrow();
+            let situation = cache.situation(name, workload, now());
+            (fencing::fences(&situation), situation.fences)
+        };
+        for fence in wanted.difference(&present) {
+            fence_leases::create(&self.cluster.leases, fence).await?;
+        }
+        for fence in present.difference(&wanted) {
+            fence_leases::delete(&self.cluster.leases, fence).await?;
+        }
+        Ok(())
+    }
+
     /// Tells the nodes, unless the workload may have changed since it was read in `epoch`. It is due again then.
     fn tell(&self, name: &WorkloadRef, epoch: u64, workload: Option<&Workload>, turns: &Turns) -> Option<UnderWay> {
         let tell = |cache: &mut Cache| {
@@ -180,7 +199,8 @@ impl Rollouts {
                 cache.workloads.get(name).map_or(0, |it| it.epoch),
             )
         };
-        let needs_read = self.under_way.lock().contains_key(name) || (is_of_concern && exists);
+        let has_fences = self.sessions.cache.borrow().fences.contains_key(name);
+        let needs_read = self.under_way.lock().contains_key(name) || (is_of_concern && exists) || has_fences;
         if !needs_read {
             self.tell(name, epoch, None, &Turns::default());
         }
@@ -226,6 +246,7 @@ impl Reconciler for Rollouts {
         let turns =
             if was_paced || has_tickets { self.take_turns(&name, workload).await } else { Ok(Turns::default()) };
         let why = self.tell(&name, epoch, workload, turns.as_ref().unwrap_or(&Turns::default()));
+        self.fence(&name, workload).await?;
         turns?;
         let mut under_way = self.under_way.lock();
         under_way.remove(&name);

@@ -1,13 +1,13 @@
 //! The hub's verdict on each pod of a workload: whether it is outdated, and whether its deletion is an update. It has no
 //! socket and no clock.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use holdfast_proto::api::workload::{Kind, WorkloadRef};
-use holdfast_proto::wire::rollouts::{Handover, Turn, Verdict};
+use holdfast_proto::wire::rollouts::{Handover, Verdict};
 use holdfast_proto::wire::{PodRollout, PodVerdict, Rollout};
 
-use super::kinds::{Node, Pod};
+use super::kinds::{Fence, Node, Pod};
 use super::template::Admission;
 use super::workload::Workload;
 
@@ -24,11 +24,12 @@ pub struct Situation<'a> {
     pub name: &'a WorkloadRef,
     /// `None` if it is gone, or asks to be left alone.
     pub workload: Option<&'a Workload>,
-    /// Its pods, by their node.
+    /// Its pods, by their node. Those that a fence has kept off a node are under the empty name.
     pub pods: BTreeMap<&'a str, Vec<&'a Pod>>,
     pub nodes: &'a HashMap<String, Node>,
     /// One for each node at this replica that has or reports a pod of it.
     pub reports: BTreeMap<&'a str, Report>,
+    pub fences: BTreeSet<Fence>,
     /// Unix time.
     pub now: i64,
 }
@@ -37,7 +38,8 @@ pub struct Situation<'a> {
 pub struct Subject {
     pub pod: Pod,
     /// The cluster no longer has it.
-    is_gone: bool,
+    pub is_gone: bool,
+    pub is_reported: bool,
     is_replaced: bool,
     pub ticket: u64,
 }
@@ -61,12 +63,13 @@ impl Situation<'_> {
         let present = in_cluster.iter().map(|&pod| {
             let report = reported.iter().find(|it| it.uid == pod.uid);
             let is_replaced = report.is_some_and(|it| it.is_replaced);
-            Subject { pod: pod.clone(), is_gone: false, is_replaced, ticket: report.map_or(0, |it| it.ticket) }
+            let ticket = report.map_or(0, |it| it.ticket);
+            Subject { pod: pod.clone(), is_gone: false, is_reported: report.is_some(), is_replaced, ticket }
         });
         let gone = reported.iter().filter(|it| in_cluster.iter().all(|pod| pod.uid != it.uid)).map(|it| {
             let PodRollout { uid, name, owner_uid, revision, .. } = it.clone();
             let pod = Pod { uid, name, node: node.into(), owner_uid, revision, has_started: true, ..Pod::default() };
-            Subject { pod, is_gone: true, is_replaced: it.is_replaced, ticket: it.ticket }
+            Subject { pod, is_gone: true, is_reported: true, is_replaced: it.is_replaced, ticket: it.ticket }
         });
         let mut all: Vec<_> = present.chain(gone).collect();
         // If only some of the deleted ones will be replaced, those come first.
@@ -91,11 +94,16 @@ impl Situation<'_> {
             let peers = subjects.iter().zip(&rollout.pods).filter(|(it, _)| is_peer(it));
             let replaced_so_far = peers.filter(|(_, it)| it.verdict() == Verdict::Replaced).count();
             let (verdict, handover) = self.judge(subject, replaced_so_far);
-            let (uid, turn) = (subject.pod.uid.clone(), Turn::NotNeeded.into());
-            rollout.pods.push(PodVerdict { uid, verdict: verdict.into(), handover: handover.into(), turn, ticket: 0 });
+            rollout.pods.push(PodVerdict {
+                uid: subject.pod.uid.clone(),
+                verdict: verdict.into(),
+                handover: handover.into(),
+                may_move: self.workload.is_some_and(|it| it.is_exclusive() && self.may_move(it, &subject.pod)),
+                ..PodVerdict::default()
+            });
         }
         // A node learns nothing of a workload that is not for it.
-        let is_for_node = |workload: &&Workload| subjects.iter().any(|it| self.handover(workload, &it.pod).is_some());
+        let is_for_node = |workload: &&Workload| subjects.iter().any(|it| self.handover(workload, it).is_some());
         if let Some(workload) = self.workload.filter(is_for_node) {
             rollout.uid.clone_from(&workload.uid);
             rollout.set_strategy(workload.strategy);
@@ -109,7 +117,7 @@ impl Situation<'_> {
     fn judge(&self, subject: &Subject, replaced_so_far: usize) -> (Verdict, Handover) {
         let no_update = if subject.is_deleted() { Verdict::Leaving } else { Verdict::Current };
         let Some(workload) = self.workload else { return (no_update, Handover::Never) };
-        let Some(handover) = self.handover(workload, &subject.pod) else { return (no_update, Handover::Never) };
+        let Some(handover) = self.handover(workload, subject) else { return (no_update, Handover::Never) };
         let is_outdated = workload.is_outdated(&subject.pod);
         let is_update = match subject.pod.deleted_at {
             _ if !subject.is_deleted() => return (if is_outdated { Verdict::Outdated } else { no_update }, handover),
@@ -141,20 +149,41 @@ impl Situation<'_> {
     }
 
     /// Says whether the pod's node may take it out of the cluster. `None` if no successor can come to that node.
-    pub fn handover(&self, workload: &Workload, pod: &Pod) -> Option<Handover> {
-        let node = self.nodes.get(&pod.node).filter(|_| workload.would_replace(pod))?;
-        let volumes: Vec<_> = workload.claims(pod).filter_map(|claim| workload.volumes.get(&claim)).collect();
-        let fits = |name: &str, node: &Node| {
-            workload.template.selects(name, node) && volumes.iter().all(|it| it.matches(name, &node.labels))
-        };
-        let could_move = || self.nodes.iter().any(|(name, other)| *name != pod.node && fits(name, other));
+    fn handover(&self, workload: &Workload, subject: &Subject) -> Option<Handover> {
+        let pod = &subject.pod;
+        let node =
+            self.nodes.get(&pod.node).filter(|it| workload.would_replace(pod) && workload.fits(pod, &pod.node, it))?;
+        let lacks_fence = workload.is_exclusive() && !self.is_fenced(pod);
+        let may_get_fence = !subject.is_gone && (subject.is_reported || pod.has_started);
         match workload.template.admission(node, workload.kind == Kind::DaemonSet) {
-            _ if !fits(&pod.node, node) => None,
             // A cordon or a taint stops no pod that is here already.
             Admission::Never => self.successors(workload, pod).next().map(|_| Handover::Later),
-            _ if workload.is_exclusive() && could_move() => Some(Handover::Never),
+            _ if self.is_wanted_elsewhere(workload, pod) => Some(Handover::Never),
+            _ if lacks_fence && may_get_fence => Some(Handover::Later),
+            _ if lacks_fence && self.may_move(workload, pod) => Some(Handover::Never),
             Admission::Later => Some(Handover::Later),
             Admission::Now => Some(Handover::Now),
         }
+    }
+
+    /// Whether a fence stands for the pod.
+    pub fn is_fenced(&self, pod: &Pod) -> bool {
+        self.fences.iter().any(|fence| fence.covers(&pod.node, &pod.name))
+    }
+
+    /// Whether another Node could take the pod's successor.
+    fn may_move(&self, workload: &Workload, pod: &Pod) -> bool {
+        self.nodes.iter().any(|(name, node)| *name != pod.node && workload.fits(pod, name, node))
+    }
+
+    /// Whether a fence has kept the pod's successor off the node that the scheduler has chosen. A StatefulSet waits for
+    /// that successor even if it is outdated by now.
+    fn is_wanted_elsewhere(&self, workload: &Workload, pod: &Pod) -> bool {
+        let mut refused = self.pods.get("").into_iter().flatten();
+        let is_successor = |it: &&Pod| match workload.kind {
+            Kind::StatefulSet => it.name == pod.name,
+            _ => workload.is_current(it),
+        };
+        pod.has_started && refused.any(is_successor)
     }
 }

@@ -78,10 +78,13 @@ impl Sessions {
     ) -> Infallible {
         let attached = Attached { cache: &self.cache, node, told: watch::Sender::default() };
         let connected_at = Timestamp::now().as_millisecond();
+        let first = reports.borrow().as_ref().map(by_workload).unwrap_or_default();
         self.cache.send_modify(|cache| {
             let session = Session { connected_at, reported: BTreeMap::new(), told: attached.told.clone() };
             cache.look_at(node);
             cache.sessions.insert(node.into(), session);
+            // A session without its report would lift the node's fences.
+            cache.set_report(node, first);
         });
         let take_in = async {
             let mut before = BTreeMap::new();

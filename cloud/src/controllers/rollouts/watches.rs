@@ -1,4 +1,4 @@
-//! Keeps the cache up to date, with one watch each of pods, Nodes and the three kinds of workload.
+//! Keeps the cache up to date, with one watch each of pods, Nodes, fences and the three kinds of workload.
 
 use std::collections::HashSet;
 use std::fmt::Debug;
@@ -8,6 +8,7 @@ use futures::StreamExt;
 use holdfast_proto::api::workload::{Kind, WorkloadRef};
 use holdfast_proto::sync::digest::hash;
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
+use k8s_openapi::api::coordination::v1::Lease;
 use kube::core::PartialObjectMeta;
 use kube::runtime::watcher::{Config, Error, Event};
 use kube::{Api, Resource, ResourceExt};
@@ -15,13 +16,14 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
 use super::cache::Cache;
-use super::kinds::{NodeObject, PodObject};
+use super::fence_leases;
+use super::kinds::{Fence, NodeObject, PodObject};
 use crate::apiserver::ApiServer;
 use crate::transport::follow;
 
 /// Short, since a pod's deletion waits for its verdict.
 const RELIST_PAUSE: Duration = Duration::from_secs(2);
-const WATCHES: usize = 2 + Kind::ALL.len();
+const WATCHES: usize = 3 + Kind::ALL.len();
 
 /// Whether the hub can give verdicts.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -41,7 +43,7 @@ impl Readiness {
 /// A kind of object that the cache takes in.
 trait Watched: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static {
     type Key: Eq + std::hash::Hash + Send;
-    const FIELDS: &str = "";
+    const LABELS: &str = "";
 
     fn key(&self) -> Self::Key;
     fn keys(cache: &Cache) -> Vec<Self::Key>;
@@ -52,7 +54,6 @@ trait Watched: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + S
 impl Watched for PodObject {
     /// Its node and its UID.
     type Key = (String, String);
-    const FIELDS: &str = "spec.nodeName!=";
 
     fn key(&self) -> Self::Key {
         (self.spec.node_name.clone(), self.uid().unwrap_or_default())
@@ -63,7 +64,30 @@ impl Watched for PodObject {
     }
 
     fn set(cache: &mut Cache, (node, uid): Self::Key, pod: Option<Self>) {
+        // Until now it may have been without a node.
+        if !node.is_empty() {
+            cache.set_pod("", &uid, None);
+        }
         cache.set_pod(&node, &uid, pod.and_then(Self::summary));
+    }
+}
+
+impl Watched for Lease {
+    type Key = Option<Fence>;
+    const LABELS: &str = fence_leases::LABEL;
+
+    fn key(&self) -> Option<Fence> {
+        fence_leases::read(self)
+    }
+
+    fn keys(cache: &Cache) -> Vec<Option<Fence>> {
+        cache.fences.values().flatten().cloned().map(Some).collect()
+    }
+
+    fn set(cache: &mut Cache, fence: Option<Fence>, lease: Option<Self>) {
+        if let Some(fence) = fence {
+            cache.set_fence(fence, lease.is_some());
+        }
     }
 }
 
@@ -114,6 +138,8 @@ fn mark(object: &impl Resource) -> u64 {
 /// The watches, and what they feed.
 pub struct Watches<'a> {
     pub api: &'a ApiServer,
+    /// In the hub's namespace.
+    pub leases: &'a Api<Lease>,
     pub cache: &'a watch::Sender<Cache>,
     pub readiness: &'a watch::Sender<Readiness>,
 }
@@ -122,16 +148,17 @@ impl Watches<'_> {
     /// Runs them for ever.
     pub async fn run(&self) {
         tokio::join!(
-            self.keep::<PodObject>(),
-            self.keep::<NodeObject>(),
-            self.keep::<PartialObjectMeta<DaemonSet>>(),
-            self.keep::<PartialObjectMeta<StatefulSet>>(),
-            self.keep::<PartialObjectMeta<Deployment>>(),
+            self.keep::<PodObject>(Api::all(self.api.client())),
+            self.keep::<NodeObject>(Api::all(self.api.client())),
+            self.keep::<PartialObjectMeta<DaemonSet>>(Api::all(self.api.client())),
+            self.keep::<PartialObjectMeta<StatefulSet>>(Api::all(self.api.client())),
+            self.keep::<PartialObjectMeta<Deployment>>(Api::all(self.api.client())),
+            self.keep(self.leases.clone()),
         );
     }
 
-    async fn keep<K: Watched>(&self) {
-        let mut events = follow(Api::<K>::all(self.api.client()), Config::default().fields(K::FIELDS), RELIST_PAUSE);
+    async fn keep<K: Watched>(&self, api: Api<K>) {
+        let mut events = follow(api, Config::default().labels(K::LABELS), RELIST_PAUSE);
         let mut listed = HashSet::new();
         let mut has_listed = false;
         // One that is starting refuses everything.

@@ -12,7 +12,7 @@ use kube::api::ObjectMeta;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::kinds::{Pod, seconds};
+use super::kinds::{Node, Pod, seconds};
 use super::template::Template;
 
 /// `paced` has the hub pace a workload that is `OnDelete`. `stock` keeps Holdfast out of its updates.
@@ -238,6 +238,12 @@ impl Workload {
     /// Gives what a pod shares with its successor: a StatefulSet's pod its name, and any other its node.
     pub fn slot<'a>(&self, pod: &'a Pod) -> &'a str {
         if self.kind == Kind::StatefulSet { &pod.name } else { &pod.node }
+    }
+
+    /// Whether the template and the volumes allow the pod's successor on a Node.
+    pub fn fits(&self, pod: &Pod, name: &str, node: &Node) -> bool {
+        let is_mountable = |claim| self.volumes.get(&claim).is_none_or(|it| it.matches(name, &node.labels));
+        self.template.selects(name, node) && self.claims(pod).all(is_mountable)
     }
 
     /// Gives the names of the claims that the pod's successor will have.

@@ -2,6 +2,7 @@
 
 mod choices;
 mod deletions;
+mod exclusive;
 mod fleet;
 mod held;
 
@@ -152,69 +153,4 @@ async fn a_successor_that_always_pulls_needs_no_registry_until_it_is_ready_and_o
     assert_eq!(policy().await, "IfNotPresent");
     shop.edge.reconnect().await;
     until("the kubelet gets the cluster's pod", async || policy().await == "Always").await;
-}
-
-#[tokio::test]
-async fn a_pod_that_could_move_never_runs_on_two_nodes() {
-    let chain = Chain::start().await;
-    let (shop, other) = (chain.shop("a").await, chain.shop("b").await);
-    let cordon = async |verb| chain.world.cluster.run("kubectl", &[verb, "b"]).await.success();
-    for shape in [Shape::StatefulSet, Shape::Recreate] {
-        cordon("cordon").await;
-        deploy(&chain, shape, &shape.manifest(with_image("till:1"))).await;
-        cordon("uncordon").await;
-        *shop.is_pull_stuck.lock() = true;
-        ship(&chain, shape, "skipped:2").await;
-        until("the controller has deleted it", async || {
-            !shape.pods(&chain.world.admin).await[0]["metadata"]["deletionTimestamp"].is_null()
-        })
-        .await;
-        // The verdict that names this image has seen the deletion.
-        let next = format!("{}:3", shape.name());
-        ship(&chain, shape, &next).await;
-        until("the shop downloads it", async || {
-            shop.until_update_is("Downloading").await["message"].as_str().unwrap().contains(&next)
-        })
-        .await;
-
-        // Without the link no successor could come, so it goes on selling.
-        shop.edge.cut().await;
-        *shop.is_pull_stuck.lock() = false;
-        shop.until_update_is("Waiting/Link").await;
-        assert_eq!(shape.pods(&chain.world.admin).await[0]["spec"]["containers"][0]["image"], "till:1");
-        assert_eq!(shop.selling(), ["till:1"]);
-        shop.edge.reconnect().await;
-        until_settled(&chain, shape, &next, 1).await;
-        assert_eq!(chain.record.lock().most_running, 1);
-        clear(&chain, shape, &shop).await;
-        other.until_selling(&[]).await;
-    }
-}
-
-#[tokio::test]
-async fn a_volume_on_the_device_ties_a_successor_to_it() {
-    let (chain, shape) = (Chain::start().await, Shape::StatefulSet);
-    let (admin, shop, _other) = (&chain.world.admin, chain.shop("a").await, chain.shop("b").await);
-    let here = json!({ "matchExpressions": [{ "key": "kubernetes.io/hostname", "operator": "In", "values": ["a"] }] });
-    let volume = json!({
-        "capacity": { "storage": "1Gi" },
-        "accessModes": ["ReadWriteOnce"],
-        "local": { "path": "/data" },
-        "nodeAffinity": { "required": { "nodeSelectorTerms": [here] } },
-        "claimRef": { "namespace": "default", "name": "data-statefulset-0" },
-    });
-    admin.post("/api/v1/persistentvolumes", &json!({ "metadata": { "name": "disk" }, "spec": volume })).await.ok();
-    let claim = json!({ "accessModes": ["ReadWriteOnce"], "resources": { "requests": { "storage": "1Gi" } }, "volumeName": "disk" });
-    let metadata = json!({ "name": "data", "annotations": { "pv.kubernetes.io/bind-completed": "yes" } });
-    let mut manifest = shape.manifest(with_image("till:1"));
-    manifest["spec"]["volumeClaimTemplates"] = json!([{ "metadata": metadata, "spec": claim }]);
-    deploy(&chain, shape, &manifest).await;
-
-    *shop.is_pull_stuck.lock() = true;
-    ship(&chain, shape, "till:2").await;
-    assert_eq!(until_scheduled(&chain, shape, "till:2").await["spec"]["nodeName"], "a");
-    assert_eq!(shop.selling(), ["till:1"]);
-    *shop.is_pull_stuck.lock() = false;
-    until_settled(&chain, shape, "till:2", 1).await;
-    assert_eq!(chain.record.lock().most_running, 1);
 }

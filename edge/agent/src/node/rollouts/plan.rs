@@ -52,6 +52,14 @@ impl State {
         if is_to_leave_cluster && deletion.is_some_and(|it| it != Deletion::Forced) {
             plan.to_delete.push(uid.into());
         }
+        // The hub keeps its fence until the pod has ended.
+        if update.phase == Phase::Released && update.is_handed_over && !update.has_ended(uid, facts) {
+            let progress = Progress::new(Step::Swap, "the old pod is being stopped");
+            plan.report.push((
+                PodRollout { is_replaced: false, ticket: 0, ..report(uid, update, &progress, facts) },
+                progress,
+            ));
+        }
         if update.phase == Phase::Done || (update.phase == Phase::Released && deletion.is_some()) {
             return;
         }
@@ -103,9 +111,10 @@ impl State {
         let verdict = facts.hub.verdict(uid, pod);
         let is_outdated = verdict.is_some_and(|it| it.verdict() == Verdict::Outdated);
         let is_chosen = self.updates.values().any(|update| update.is_for(uid));
+        let must_download_first = verdict.is_some_and(|it| it.may_move) && self.is_downloading_for(pod, facts);
         let is_useless = is_recalled
             || facts.is_deleted(uid)
-            || (is_outdated && !is_chosen && pod.workload.kind != Kind::Deployment);
+            || (is_outdated && !is_chosen && pod.workload.kind != Kind::Deployment && !must_download_first);
         let is_there = facts.pods.get(uid).is_some_and(|it| it.deletion != Deletion::Forced);
         // A verdict from before its deletion does not know where the next pod may go.
         let is_fresh =
@@ -117,6 +126,15 @@ impl State {
         if !is_useless && !is_outdated && !self.updates.values().any(has_failed) {
             plan.to_stage.push(Target::Pod { uid: uid.into() });
         }
+    }
+
+    /// Whether the old pod in this one's place still waits for the images of the template.
+    fn is_downloading_for(&self, pod: &Identity, facts: &Facts<'_>) -> bool {
+        let Some(rollout) = self.rollouts.get(&pod.workload) else { return false };
+        let mut old = self.updates.iter().filter(|(_, it)| it.phase == Phase::Serving && it.pod.is_sibling_of(pod));
+        old.any(|(uid, _)| {
+            !(facts.staging)(&Target::Template { uid: uid.clone(), rollout: rollout.clone() }).has_images
+        })
     }
 
     fn progress(&self, uid: &str, update: &Update, facts: &Facts<'_>) -> Progress {

@@ -243,20 +243,22 @@ impl State {
         let verdict = facts.hub.verdict(uid, &update.pod);
         if let Some(verdict) = verdict.filter(|it| it.handover() == Handover::Now && facts.can_store) {
             let is_own_turn = verdict.verdict() == Verdict::Outdated && is_paced && may_swap && has_images;
-            if verdict.verdict() == Verdict::Replaced || (is_own_turn && candidates.is_empty()) {
+            // A StatefulSet cannot undo a successor that is meant for another node, so its images must exist.
+            let is_due = verdict.verdict() == Verdict::Replaced && (has_images || !verdict.may_move);
+            if is_due || (is_own_turn && candidates.is_empty()) {
                 (update.is_handed_over, update.is_replaced) = (true, true);
             }
         }
-        // Its successor is made only once it has ended, so the link must hold for that long.
+        // Its successor gets a node only once it has ended.
         let must_end_first =
             verdict.is_some_and(|it| (it.verdict(), it.handover()) == (Verdict::Replaced, Handover::Never));
-        if must_end_first && candidates.is_empty() && may_swap && template.obstacle.is_none() {
+        if must_end_first && candidates.is_empty() && may_swap && template.has_images {
             return Next::Enter(Phase::Released);
         }
 
         let is_update = update.is_replaced || !facts.is_deleted(uid);
         let staged: Vec<_> = candidates.into_iter().filter(|it| staging_of(it).obstacle.is_none()).collect();
-        let are_enough = staged.len() >= self.successors_needed(update);
+        let are_enough = must_end_first || staged.len() >= self.successors_needed(update);
         let Some(successor) = staged.into_iter().next().filter(|_| may_swap && is_update && are_enough) else {
             return Next::Stay;
         };
