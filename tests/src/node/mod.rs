@@ -121,7 +121,8 @@ impl Site {
         self.cloud.process.kill();
         self.cluster.run("helm", &["uninstall", "holdfast", "-n", "holdfast"]).await.success();
         let kept = ["crd/edgenodes.holdfast.io", "crd/fleettokens.holdfast.io", "ns/holdfast", "ns/holdfast-edges"];
-        self.cluster.run("kubectl", &[&["delete"][..], &kept].concat()).await.success();
+        let policy = ["validatingadmissionpolicy/holdfast-fences", "validatingadmissionpolicybinding/holdfast-fences"];
+        self.cluster.run("kubectl", &[&["delete"][..], &kept, &policy].concat()).await.success();
     }
 
     /// A replica with a tunnel, which has a certificate that the apiserver can verify.

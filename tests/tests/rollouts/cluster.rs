@@ -37,6 +37,8 @@ pub enum Placement {
     Stays,
     /// It prefers the last node.
     Moves,
+    /// Each replica prefers a node of its own.
+    Spreads,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -146,8 +148,10 @@ impl Cluster {
             Placement::Stays => up.iter().position(|&it| it),
             _ => Some(self.selected),
         };
-        for pod in self.pods.values_mut() {
+        for (place, pod) in self.pods.values_mut().enumerate() {
             if pod.node.is_none() {
+                let preferred =
+                    if self.spec.placement == Placement::Spreads { Some(place % up.len()) } else { preferred };
                 let chosen = pod.meant_for.or(preferred).filter(|&node| up[node] && pod.version.flaw != Flaw::NoRoom);
                 let mut fences = self.fences.iter().filter(|it| it.covers(&it.node, &pod.name));
                 pod.has_met_fence = chosen.is_some_and(|node| fences.any(|it| it.node != node.to_string()));

@@ -229,6 +229,25 @@ fn a_workload_that_is_moved_while_its_successor_has_no_room_never_runs_twice() {
 }
 
 #[test]
+fn with_recreate_in_two_shops_neither_closes_while_the_other_must_wait() {
+    let spec = specs().into_iter().find(|it| it.shape == Shape::Recreate && it.replicas == 2).unwrap();
+    for is_offline in [false, true] {
+        let mut world = World::new(Spec { nodes: 2, placement: Placement::Spreads, ..spec });
+        world.shops[0].device.is_on_hold = true;
+        world.ship(version(2, Flaw::None));
+        world.run(60);
+        // The second shop has taken its pod out of the cluster by now.
+        world.shops[1].device.is_on_hold = true;
+        world.strike(1, Fault::Cut { ticks: if is_offline { 100 } else { 1 } });
+        world.run(20);
+        world.shops[0].device.is_on_hold = false;
+        settle(&mut world, "two shops");
+        let closed = [0, 1].map(|node| world.shops[node].closed);
+        assert!(closed.iter().all(|&ticks| ticks < OUTAGE), "{is_offline}: closed for {closed:?}");
+    }
+}
+
+#[test]
 fn offline_shops_hold_up_no_other_and_a_broken_version_stops_at_the_first() {
     for spec in specs().into_iter().filter(|it| it.shape.kind() == "DaemonSet") {
         let mut world = World::new(Spec { nodes: 6, ..spec });

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use holdfast_proto::api::workload::{Kind, WorkloadRef};
-use holdfast_proto::wire::rollouts::{Handover, Verdict};
+use holdfast_proto::wire::rollouts::{Handover, Strategy, Verdict};
 use holdfast_proto::wire::{PodRollout, PodVerdict, Rollout};
 
 use super::kinds::{Fence, Node, Pod};
@@ -99,6 +99,7 @@ impl Situation<'_> {
                 verdict: verdict.into(),
                 handover: handover.into(),
                 may_move: self.workload.is_some_and(|it| it.is_exclusive() && self.may_move(it, &subject.pod)),
+                is_spread: self.is_spread(node),
                 ..PodVerdict::default()
             });
         }
@@ -157,8 +158,9 @@ impl Situation<'_> {
         let may_get_fence = !subject.is_gone && (subject.is_reported || pod.has_started);
         match workload.template.admission(node, workload.kind == Kind::DaemonSet) {
             // A cordon or a taint stops no pod that is here already.
-            Admission::Never => self.successors(workload, pod).next().map(|_| Handover::Later),
-            _ if self.is_wanted_elsewhere(workload, pod) => Some(Handover::Never),
+            Admission::Never if self.successors(workload, pod).next().is_none() => None,
+            _ if self.is_wanted_elsewhere(workload, pod) && self.may_all_stop(workload) => Some(Handover::Never),
+            Admission::Never => Some(Handover::Later),
             _ if lacks_fence && may_get_fence => Some(Handover::Later),
             _ if lacks_fence && self.may_move(workload, pod) => Some(Handover::Never),
             Admission::Later => Some(Handover::Later),
@@ -169,6 +171,19 @@ impl Situation<'_> {
     /// Whether a fence stands for the pod.
     pub fn is_fenced(&self, pod: &Pod) -> bool {
         self.fences.iter().any(|fence| fence.covers(&pod.node, &pod.name))
+    }
+
+    /// Whether it is a Deployment with `Recreate` that has old pods on other nodes too.
+    fn is_spread(&self, node: &str) -> bool {
+        let Some(workload) = self.workload.filter(|it| it.strategy == Strategy::Recreate) else { return false };
+        let old = self.all_pods().filter(|pod| !pod.node.is_empty() && !workload.is_current(pod));
+        old.map(|pod| &pod.node).chain(self.fences.iter().map(|fence| &fence.node)).any(|other| other != node)
+    }
+
+    /// With `Recreate` no successor starts until all old pods have ended, so none stops while another's node is offline.
+    fn may_all_stop(&self, workload: &Workload) -> bool {
+        let is_up = |fence: &Fence| self.nodes.get(&fence.node).is_none_or(|node| node.is_ready);
+        workload.strategy != Strategy::Recreate || self.fences.iter().all(is_up)
     }
 
     /// Whether another Node could take the pod's successor.

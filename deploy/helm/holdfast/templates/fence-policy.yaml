@@ -2,7 +2,8 @@
 # A device may still run a pod that the cluster no longer has. If that pod must not run twice, the hub keeps a Lease for it,
 # and its successors may go to that device alone. This is checked once for each such Lease.
 {{- $leases := printf "{parameterNotFoundAction: Allow, namespace: %q, selector: {matchExpressions: [{key: holdfast.io/fence, operator: Exists}]}}" .Release.Namespace }}
-{{ include "holdfast.policy" (list $ "holdfast-fences" $leases) }}
+{{- /* kube-apiserver stops following Leases for good once no policy names them, so this one outlasts an uninstall. */}}
+{{ include "holdfast.policy" (list $ "holdfast-fences" $leases) | replace "\nmetadata:\n" "\nmetadata:\n  annotations: {helm.sh/resource-policy: keep}\n" }}
   paramKind: {apiVersion: coordination.k8s.io/v1, kind: Lease}
   # A malformed Lease must not stop all scheduling.
   failurePolicy: Ignore

@@ -1,5 +1,6 @@
 //! Pods that must not run twice, in a cluster with more than one shop.
 
+use holdfast_tests::cloud::Cloud;
 use holdfast_tests::played::Chain;
 use holdfast_tests::until;
 use holdfast_tests::workloads::Shape;
@@ -105,6 +106,38 @@ async fn a_fence_holds_up_no_other_workload_and_can_be_lifted_for_a_dead_device(
     let command: Vec<_> = message.split_once("kubectl ").unwrap().1.split(' ').collect();
     chain.world.cluster.run("kubectl", &command).await.success();
     other.until_selling(&["till:3"]).await;
+}
+
+/// kube-apiserver stops following a kind of parameter for good once no policy names it.
+#[tokio::test]
+async fn a_fence_holds_after_the_chart_was_uninstalled_and_installed_again() {
+    let (mut chain, shape) = (Chain::start().await, Shape::Recreate);
+    let policy = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings/holdfast-fences";
+    chain.world.cluster.run("helm", &["uninstall", "holdfast", "-n", "holdfast"]).await.success();
+    chain.world.admin.get(policy).await.ok();
+    chain
+        .world
+        .cluster
+        .install(&json!({ "kubelet": { "enabled": true }, "dns": { "enabled": false }, "replicas": 0 }))
+        .await;
+    chain.world.cloud = Cloud::start(&chain.world.cluster, &chain.world.admin.base, &["--autonomy"]).await;
+    let (shop, _other) = (chain.shop("a").await, chain.shop("b").await);
+    ship_too_large(&chain, shape).await;
+    shop.edge.cut().await;
+    move_away(&chain, shape).await;
+    until_unscheduled(&chain, shape, "may still run on a").await;
+}
+
+#[tokio::test]
+async fn a_pod_that_would_move_goes_on_selling_if_its_image_cannot_be_checked() {
+    let (chain, shape) = (Chain::start().await, Shape::StatefulSet);
+    let (shop, _other) = (chain.shop("a").await, chain.shop("b").await);
+    deploy(&chain, shape, &shape.manifest(preferring("a", "till:1"))).await;
+    let mut mistyped = preferring("b", "missing:2");
+    mistyped["imagePullSecrets"] = json!([{ "name": "new" }]);
+    shape.ship(&chain.world.admin, &mistyped).await;
+    until_complaint(&chain, shape, "if that needs a new Secret").await;
+    assert_eq!((shop.selling(), chain.record.lock().most_closed), (vec!["till:1".into()], 0));
 }
 
 #[tokio::test]

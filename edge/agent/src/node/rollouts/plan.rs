@@ -155,6 +155,16 @@ impl State {
         }
         let template = || Target::Template { uid: uid.into(), rollout: rollout.clone() };
         let staging = (facts.staging)(&candidate.clone().map_or_else(template, |uid| Target::Pod { uid }));
+        let is_moving = rollout.verdict_on(uid).is_some_and(|it| it.handover() == Handover::Never);
+        if let Some(obstacle) =
+            staging.obstacle.as_ref().filter(|_| is_moving && candidate.is_none() && staging.has_images)
+        {
+            let message = format!(
+                "{}; if that needs a new Secret, annotate the workload with holdfast.io/rollout=stock",
+                obstacle.message
+            );
+            return Progress { is_fault: true, ..Progress::new(obstacle.step, message) };
+        }
         let wait = facts.wait.clone().filter(|_| !self.is_down(uid, facts));
         let mut progress = staging.obstacle.or(wait).unwrap_or_else(|| {
             if !facts.can_store {
@@ -163,6 +173,11 @@ impl State {
                 Progress::new(Step::Link, "the link is down")
             } else if !has_turn(uid, update, rollout, facts) {
                 Progress::new(Step::Turn, "as many other nodes are being updated as the workload allows")
+            } else if candidate.is_none() && facts.is_deleted(uid) && update.pod.workload.kind == Kind::StatefulSet {
+                Progress::new(
+                    Step::Controller,
+                    "the new pod has yet to be made and scheduled; if its release is withdrawn, delete it",
+                )
             } else if candidate.is_none() && facts.is_deleted(uid) {
                 Progress::new(Step::Controller, "the new pod has yet to be made and scheduled")
             } else if self.successors_needed(update) > 1 && facts.is_deleted(uid) {

@@ -245,6 +245,8 @@ impl State {
             let is_own_turn = verdict.verdict() == Verdict::Outdated && is_paced && may_swap && has_images;
             // A StatefulSet cannot undo a successor that is meant for another node, so its images must exist.
             let is_due = verdict.verdict() == Verdict::Replaced && (has_images || !verdict.may_move);
+            // The controller makes successors once the last node has handed over, and then all must stop together.
+            let is_due = is_due && (may_swap || !verdict.is_spread);
             if is_due || (is_own_turn && candidates.is_empty()) {
                 (update.is_handed_over, update.is_replaced) = (true, true);
             }
@@ -252,7 +254,8 @@ impl State {
         // Its successor gets a node only once it has ended.
         let must_end_first =
             verdict.is_some_and(|it| (it.verdict(), it.handover()) == (Verdict::Replaced, Handover::Never));
-        if must_end_first && candidates.is_empty() && may_swap && template.has_images {
+        let may_stop = may_swap || (update.is_handed_over && verdict.is_some_and(|it| it.is_spread));
+        if must_end_first && candidates.is_empty() && may_stop && template.obstacle.is_none() {
             return Next::Enter(Phase::Released);
         }
 
