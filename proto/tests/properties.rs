@@ -257,6 +257,14 @@ fn bulk_fills_a_link_and_leaves_room_for_a_keystroke() {
 }
 
 #[test]
+fn bulk_fills_a_satellite_link() {
+    let (mut outbox, now) = (Outbox::default(), &mut Instant::now());
+    outbox.push_bulk(vec![0; 100_000_000].into(), ()).unwrap();
+    let (time, queued) = drain(&mut outbox, now, |_| (10_000_000, Duration::from_secs(2)));
+    assert!(time < Duration::from_secs(100) && queued < Duration::from_millis(1200), "{time:?} and {queued:?}");
+}
+
+#[test]
 fn a_run_of_small_frames_is_held_back_by_the_window() {
     let (mut outbox, now) = (Outbox::default(), Instant::now());
     let run = |outbox: &mut Outbox<()>| {

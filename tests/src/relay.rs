@@ -13,6 +13,11 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
+const PACKET: usize = 1400;
+/// How many pieces wait in each direction, beside those that are travelling on a slow line.
+const QUEUE: usize = 64;
+const MAX_PIECES: usize = 4096;
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Direction {
     ToServer,
@@ -115,6 +120,11 @@ impl Relay {
     }
 }
 
+/// Waits until the channel holds fewer than so many pieces.
+async fn until_fewer<T>(channel: &mpsc::Sender<T>, pieces: usize) {
+    let _ = channel.reserve_many(MAX_PIECES.saturating_sub(pieces) + 1).await;
+}
+
 impl Shared {
     async fn carry(self: Arc<Self>, client: TcpStream) -> Option<()> {
         let mut mode = self.mode.subscribe();
@@ -146,18 +156,21 @@ impl Shared {
         mut from: OwnedReadHalf,
         mut to: OwnedWriteHalf,
     ) -> Option<()> {
-        let (send, mut pieces) = mpsc::channel(64);
+        let (send, mut pieces) = mpsc::channel(MAX_PIECES);
         let read = async move {
             let mut buffer = vec![0; 16 << 10];
             while let Ok(size @ 1..) = from.read(&mut buffer).await {
                 let mode = *self.mode.borrow();
                 if let Mode::Slow { bits_per_second, round_trip } = mode {
-                    for packet in buffer[..size].chunks(1400) {
+                    let on_the_line = (round_trip / 2).as_secs_f64() * f64::from(bits_per_second) / 8.0;
+                    for packet in buffer[..size].chunks(PACKET) {
+                        until_fewer(&send, QUEUE + on_the_line as usize / PACKET).await;
                         let sent =
                             self.queue(direction, Duration::from_secs(8) * packet.len() as u32 / bits_per_second);
                         let _ = send.send((Some(sent + round_trip / 2), packet.to_vec())).await;
                     }
                 } else {
+                    until_fewer(&send, QUEUE).await;
                     let _ = send.send((None, buffer[..size].to_vec())).await;
                 }
             }

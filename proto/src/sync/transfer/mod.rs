@@ -18,6 +18,8 @@ use crate::wire::{Body, Frame};
 
 /// Half a second at 64 kbit/s.
 const CHUNK: usize = 4096;
+/// So many chunks fill 10 Mbit/s at a round trip of 3 s.
+const MAX_IN_FLIGHT: usize = 1024;
 /// The largest WebSocket message.
 pub const MAX_MESSAGE: usize = CHUNK + 64;
 const WORTH_PACKING: usize = 200;

@@ -1,7 +1,7 @@
 //! Decides what is sent next.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use prost::Message;
@@ -182,6 +182,16 @@ impl<R> Outbox<R> {
         Some((chunk, None))
     }
 
+    /// Gives how many chunks are on their way.
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.len()
+    }
+
+    /// Gives the link's round trip when nothing of ours queues in it.
+    pub fn best_round_trip(&self) -> Duration {
+        self.window.best_round_trip()
+    }
+
     /// Notes that a chunk has arrived and must be acknowledged.
     pub fn owe_ack(&mut self) {
         self.owed_acks = self.owed_acks.saturating_add(1);
@@ -193,7 +203,7 @@ impl<R> Outbox<R> {
             self.window.note_ack(&flight, now);
             if flight.is_bulk {
                 let round_trip = now.saturating_duration_since(flight.sent);
-                self.bulk_window.note_ack(flight.ahead, round_trip, self.window.best_round_trip());
+                self.bulk_window.note_ack(flight.ahead, round_trip, self.window.best_round_trip(), now);
             }
         }
     }

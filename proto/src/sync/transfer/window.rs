@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-const SIZES: std::ops::RangeInclusive<usize> = 2..=256;
+const SIZES: std::ops::RangeInclusive<usize> = 2..=super::MAX_IN_FLIGHT;
 /// How long chunks may queue in the network before fewer are sent.
 const TOLERATED_DELAY: Duration = Duration::from_millis(600);
 /// After this the link may be another.
@@ -56,7 +56,12 @@ impl Window {
         if delay > TOLERATED_DELAY {
             // Not our own queue: the link has become slower. One chunk goes alone, to measure it anew.
             let is_slower = ahead < *SIZES.start() && self.size <= *SIZES.start() && gap < delay / 2;
-            self.size = if is_slower { 1 } else { (self.size - 1).max(*SIZES.start()) };
+            // On a long link a whole window of late chunks is on its way, and one less for each would leave none.
+            let is_long = delay < self.best_round_trip;
+            let in_time =
+                (self.best_round_trip + TOLERATED_DELAY / 2).div_duration_f32(round_trip) * (ahead + 1) as f32;
+            let floor = if is_long { self.size.min(in_time as usize) } else { 0 };
+            self.size = if is_slower { 1 } else { (self.size - 1).max(floor).max(*SIZES.start()) };
             return;
         }
         let growth = match gap {
