@@ -2,7 +2,7 @@ use prost_types::field_descriptor_proto::Type;
 use prost_types::{DescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet};
 
 /// The bodies of a Frame that hold lists of messages.
-const WITH_LISTS: [&str; 6] = ["changes", "discovery", "objects", "response", "rollout_report", "rollouts"];
+const WITH_LISTS: [&str; 7] = ["changes", "discovery", "objects", "pulled", "response", "rollout_report", "rollouts"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=holdfast.proto");
@@ -12,8 +12,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .bytes(["."])
         // The same documents must make the same bytes, or a transfer of them could not be resumed.
         .btree_map(["."])
-        // It may hold a bearer token.
-        .skip_debug([".holdfast.v1.Credential"])
+        // These may hold a bearer token or a password.
+        .skip_debug([".holdfast.v1.Credential", ".holdfast.v1.Pull"])
         .compile_fds(files)?;
     Ok(())
 }

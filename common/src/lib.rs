@@ -2,6 +2,7 @@
 
 pub mod backoff;
 pub mod connection;
+pub mod disk;
 pub mod metrics;
 pub mod mux;
 pub mod process;

@@ -1,8 +1,9 @@
-//! What the cloud and the edge must agree on. No I/O.
+//! What the cloud and the edge must agree on. It opens no socket and no file.
 //!
-//! [`sync`] uses [`wire`], and both use [`api`].
+//! [`images`] and [`sync`] use [`wire`], and all use [`api`].
 
 pub mod api;
+pub mod images;
 pub mod sync;
 pub mod token;
 pub mod wire;

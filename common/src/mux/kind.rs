@@ -1,7 +1,11 @@
 //! The kinds of stream. A new one is a variant of [`Kind`], and an arm in each match of this file. It also needs a
 //! `Capability` that its opener checks: an older peer ignores a frame that it does not know, and never answers.
 
-use holdfast_proto::wire::{Body, MAX_APPLICATIONS, MAX_BARRIERS, MAX_PERMITS, MAX_REQUESTS, MAX_TUNNELS, Purpose};
+use holdfast_proto::wire::pulls::Answer;
+use holdfast_proto::wire::{
+    Body, MAX_APPLICATIONS, MAX_BARRIERS, MAX_PERMITS, MAX_PULLS, MAX_REQUESTS, MAX_TUNNELS, PULL_WINDOW, Purpose,
+    REPLY_WINDOW,
+};
 
 /// Watches and logs can stay open for hours, and must not keep a lease from being renewed.
 const KEPT_FREE: usize = 32;
@@ -15,6 +19,7 @@ pub enum Kind {
     Application,
     Barrier,
     Permits,
+    Pull,
     Request,
     Tunnel,
 }
@@ -73,6 +78,7 @@ impl Opening {
                     Purpose::Read | Purpose::Write => plain,
                 })
             }
+            Body::Pull(_) => Some(Self { priority: Priority::Bulk, ..plain(Kind::Pull, Directions::Acceptor) }),
             Body::Tunnel(_) => Some(Self { priority: Priority::Bulk, ..plain(Kind::Tunnel, Directions::Both) }),
             _ => None,
         }
@@ -86,9 +92,15 @@ impl Kind {
             Self::Application => (MAX_APPLICATIONS, "Applications"),
             Self::Barrier => (MAX_BARRIERS, "barriers"),
             Self::Permits => (MAX_PERMITS, "checks of permits"),
+            Self::Pull => (MAX_PULLS, "pulls"),
             Self::Request => (MAX_REQUESTS, "forwarded requests"),
             Self::Tunnel => (MAX_TUNNELS, "tunnels"),
         }
+    }
+
+    /// Gives how many bytes of Data may be on their way, in each direction.
+    pub fn window(self) -> usize {
+        if self == Self::Pull { PULL_WINDOW } else { REPLY_WINDOW }
     }
 
     /// Whether its holder reads such a frame as a message. Any other is dropped.
@@ -96,6 +108,7 @@ impl Kind {
         match self {
             Self::Application => role == Role::Acceptor && matches!(body, Body::ReplicaState(_) | Body::Inventory(_)),
             Self::Barrier | Self::Permits => false,
+            Self::Pull => role == Role::Opener && matches!(body, Body::Pulled(_)),
             Self::Request | Self::Tunnel => role == Role::Opener && matches!(body, Body::Response(_)),
         }
     }
@@ -105,6 +118,7 @@ impl Kind {
         match self {
             Self::Application => matches!(body, Body::Restored(_)),
             Self::Barrier => matches!(body, Body::Passed(_)),
+            Self::Pull => matches!(body, Body::Pulled(it) if !matches!(it.what, Some(Answer::Payload(_)))),
             Self::Permits | Self::Request | Self::Tunnel => false,
         }
     }

@@ -129,7 +129,7 @@ impl<R> Mux<R> {
     /// Whether a holder may send this frame now, or has to wait for credit. The holder is woken when some comes.
     pub fn may_send(&mut self, stream: u64, body: &Body) -> Result<bool, End> {
         let may_send = self.streams.get(&stream).ok_or(End::Finished)?.may_send(body)?;
-        if !self.feed.is_open() && body.feed_weight() > 0 {
+        if body.feed_weight() > 0 && !self.feed.is_open() {
             self.held_back.insert(stream);
             return Ok(false);
         }
@@ -182,8 +182,8 @@ impl<R> Mux<R> {
     /// Takes the next WebSocket message, with the receipt of the frame that it completes.
     pub fn pop(&mut self, now: Instant) -> Result<Option<Message<R>>, Overflow> {
         let Some((message, left)) = self.with_lanes(|lanes| lanes.pop(now)).ok_or(Overflow)? else { return Ok(None) };
-        if let Some(left) = &left {
-            self.feed.spend(left.feed_weight);
+        if let Some((left, lanes)) = left.as_ref().zip(self.lanes.as_ref()) {
+            self.feed.spend(left.feed_weight, lanes.outbox.in_flight());
         }
         Ok(Some((message, left.and_then(|left| left.receipt))))
     }
@@ -197,7 +197,9 @@ impl<R> Mux<R> {
                 frame
             }
             (Received::Ack(chunks), Some(lanes)) => {
+                let before = lanes.outbox.in_flight();
                 lanes.outbox.acked(chunks, now);
+                self.feed.note_ack(before - lanes.outbox.in_flight(), lanes.outbox.best_round_trip());
                 None
             }
             (_, None) => None,

@@ -60,11 +60,12 @@ fn data_in(body: &Body) -> Option<&Data> {
 impl Stream {
     /// Starts a stream, with those directions open that `opening` names.
     pub fn new(role: Role, opening: Opening, share: Share) -> Self {
+        let window = opening.kind.window();
         let (outbound, inbound) = match (opening.directions, role) {
             (Directions::Neither, _) => (Outbound::Closed, Inbound::closed()),
-            (Directions::Acceptor, Role::Opener) => (Outbound::Closed, Inbound::default()),
-            (Directions::Acceptor, Role::Acceptor) => (Outbound::NEW, Inbound::closed()),
-            (Directions::Both, _) => (Outbound::NEW, Inbound::default()),
+            (Directions::Acceptor, Role::Opener) => (Outbound::Closed, Inbound::new(window)),
+            (Directions::Acceptor, Role::Acceptor) => (Outbound::new(window), Inbound::closed()),
+            (Directions::Both, _) => (Outbound::new(window), Inbound::new(window)),
         };
         let (messages, holder) = Default::default();
         Self { opening, role, outbound, inbound, messages, end: None, share: Some(share), holder }

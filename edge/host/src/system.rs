@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, anyhow, ensure};
 use holdfast_common::process::one_line;
+pub use holdfast_common::tasks::blocking;
 
 /// Those of a unit's `PATH`. The caller's own may have more, which a unit would not find.
 const PROGRAM_DIRECTORIES: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
@@ -35,11 +36,6 @@ pub fn lock() -> anyhow::Result<File> {
 /// Gives the path at which a unit would find a program.
 pub fn find_program(name: &str) -> Option<PathBuf> {
     PROGRAM_DIRECTORIES.iter().map(|directory| Path::new(directory).join(name)).find(|path| path.is_file())
-}
-
-/// Runs work that waits for programs or for the disk on a thread of its own.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }
 
 fn output(words: &[&str], input: &str) -> std::io::Result<std::process::Output> {

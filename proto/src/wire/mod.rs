@@ -2,6 +2,7 @@
 
 mod failure;
 mod kinds;
+pub mod pulls;
 mod reply;
 mod request;
 pub mod rollouts;
@@ -27,6 +28,8 @@ pub const MAX_FRAME_TO_CLOUD: usize = 5 << 20;
 pub const MAX_REQUEST_BODY: usize = 4 << 20;
 /// How many bytes of Data may be on their way to a reader, in each direction of a stream.
 pub const REPLY_WINDOW: usize = 256 << 10;
+/// The same for a layer of an image. It fills 10 Mbit/s at a round trip of 2 s.
+pub const PULL_WINDOW: usize = 4 << 20;
 /// The most bytes in one Data.
 pub const MAX_DATA: usize = 64 << 10;
 /// How many bytes of Objects and Changes may wait for the edge's disk before the cloud sends no more.
@@ -39,6 +42,8 @@ pub const MAX_BARRIERS: usize = 64;
 pub const MAX_REQUESTS: usize = 256;
 /// How many permits an edge keeps. It may have as many streams of them open, since each can be another caller's.
 pub const MAX_PERMITS: usize = 2048;
+/// How many pulls one edge may have open.
+pub const MAX_PULLS: usize = 16;
 /// How many tunnels the cloud may have open to one edge.
 pub const MAX_TUNNELS: usize = 64;
 

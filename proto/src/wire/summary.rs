@@ -21,6 +21,7 @@ impl Body {
             Body::Resync(_) | Body::ReplicaState(_) | Body::Offer(_) | Body::Inventory(_) => "Catch-up",
             Body::Permits(_) => "Permits",
             Body::RolloutReport(_) | Body::Rollouts(_) => "Rollouts",
+            Body::Pull(_) | Body::Pulled(_) => "Pull",
             Body::Passed(_) => "Passed",
             Body::Response(_) => "Response",
             Body::Data(_) => "Data",
