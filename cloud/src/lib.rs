@@ -11,6 +11,7 @@ mod discovery;
 pub mod feeds;
 mod hub;
 mod identity;
+mod images;
 pub mod informers;
 mod metrics;
 mod presence;

@@ -18,6 +18,8 @@ pub struct Metrics {
     pub nodes_not_offline_ready: Gauge,
     pub nodes_low_on_disk: Gauge,
     pub rollout_pods: Labelled<Gauge>,
+    pub image_cache_bytes: Gauge,
+    pub image_layers: Labelled,
     pub registry: Registry,
 }
 
@@ -48,6 +50,8 @@ impl Metrics {
                 "rollout_pods",
                 "Pods of the whole fleet that are being updated, by state",
             ),
+            image_cache_bytes: add(&mut registry, "image_cache_bytes", "What the cache of images takes on the disk"),
+            image_layers: add(&mut registry, "image_layers", "Layers that were downloaded or packed anew, by form"),
             registry,
         };
         // `rate` misses the first increase of a series that did not exist before.
@@ -59,6 +63,9 @@ impl Metrics {
         }
         for outcome in ["passed", "denied", "failed"] {
             metrics.tunnel_requests.get_or_create_owned(&[("outcome", outcome)]);
+        }
+        for form in ["original", "zstd", "patch"] {
+            metrics.image_layers.get_or_create_owned(&[("form", form)]);
         }
         for state in ["starting", "synced"] {
             metrics.informers.get_or_create_owned(&[("state", state)]);

@@ -11,8 +11,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
+use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand};
 use holdfast_common::process::{self, Logging, Shell, address, name};
+use holdfast_proto::images::ImageName;
 
 use self::cluster::Cluster;
 use self::run::run;
@@ -66,6 +68,18 @@ pub(crate) struct Run {
     /// The domain that CoreDNS serves on edges' nodes, for `holdfast-edge join`; without it they have no DNS
     #[arg(long, env = "HOLDFAST_DNS_DOMAIN", value_parser = name, value_name = "NAME")]
     pub dns_domain: Option<String>,
+    /// How much the cache of images may take in the directory for temporary files. With 0, devices pull by themselves
+    #[arg(long, env = "HOLDFAST_IMAGE_CACHE_SIZE", default_value = "8Gi", value_name = "SIZE")]
+    pub image_cache_size: ByteSize,
+    /// The repositories of containerd's pause image, which every node may pull. Separate them with ','
+    #[arg(
+        long,
+        env = "HOLDFAST_SANDBOX_IMAGES",
+        default_value = "registry.k8s.io/pause",
+        value_delimiter = ',',
+        value_name = "NAME"
+    )]
+    pub sandbox_images: Vec<ImageName>,
     #[command(flatten)]
     pub tunnel: Tunnel,
     #[command(flatten)]

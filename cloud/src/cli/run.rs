@@ -18,6 +18,7 @@ use crate::feeds::Backend;
 use crate::hub::Hub;
 use crate::identity::ca;
 use crate::identity::watch::{self, Observer};
+use crate::images::{self, Images};
 use crate::metrics::Metrics;
 use crate::presence::replicas::Replicas;
 use crate::presence::{Arrivals, ConditionCount, Members, Orphans, Reporter, RolloutCount};
@@ -93,7 +94,9 @@ pub async fn run(config: kube::Config, flags: Run) -> anyhow::Result<()> {
     }
 
     let access = Access::new(api.clone(), &edges_namespace, flags.shared_reviews, Recheck(flags.recheck_interval));
+    let of_images = images::Settings { cache_bytes: flags.image_cache_size.0, sandbox_images: flags.sandbox_images };
     let hub = Hub {
+        images: Images::new(api.clone(), rollouts.clone(), of_images, &metrics)?,
         tls: Arc::new(tls::hub_config(&ca)?).into(),
         tunnel_address: tunnel.as_ref().map(|tunnel| tunnel.address),
         edges_namespace,

@@ -27,6 +27,7 @@ use crate::apiserver::ApiServer;
 use crate::controllers::{NodeNames, Rollouts};
 use crate::discovery::Discovery;
 use crate::feeds::Backend;
+use crate::images::Images;
 use crate::metrics::Metrics;
 use crate::presence::{Arrivals, Members, Reporter};
 
@@ -47,6 +48,7 @@ pub(crate) struct Hub {
     pub members: Arc<Members>,
     pub node_names: Arc<NodeNames>,
     pub rollouts: Arc<Rollouts>,
+    pub images: Images,
     pub reporter: Arc<Reporter>,
     pub arrivals: Arc<Arrivals>,
     pub backlog: Backlog,

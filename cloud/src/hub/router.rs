@@ -88,6 +88,7 @@ impl Router {
             Body::Application(application) => self.apply(stream.clone(), application),
             Body::Barrier(barrier) => self.barrier(stream.clone(), barrier, weight),
             Body::Permits(permits) => self.check_permits(permits),
+            Body::Pull(pull) => Ok(self.pull(stream.clone(), pull)),
             Body::Request(request) => self.forward(stream.clone(), request),
             _ => Err(Failure::unavailable("the cloud serves no such stream")),
         };
@@ -135,6 +136,11 @@ impl Router {
     fn check_permits(&self, wire::Permits { credential, attributes }: wire::Permits) -> Result<Work, Failure> {
         let (actor, applicant) = (Actor::of(&self.applicant.identity, credential)?, self.applicant.clone());
         Ok(async move { permits::check(&applicant, &actor, &attributes).await }.boxed())
+    }
+
+    fn pull(&self, stream: Arc<Stream>, pull: wire::Pull) -> Work {
+        let (hub, edge) = (self.hub.clone(), self.applicant.identity.clone());
+        async move { hub.images.serve(&edge, pull, &stream).await }.boxed()
     }
 
     /// An edge has one turn at a time, so that it cannot take those of the others.

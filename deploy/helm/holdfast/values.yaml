@@ -66,6 +66,17 @@ kubeProxy:
   # Members of its KubeProxyConfiguration.
   config: {}
 
+images:
+  # What each replica's cache of layers may take, in an emptyDir. With "0", devices pull from the registries themselves.
+  cacheSize: 8Gi
+  # A ConfigMap whose ca.crt has the CAs of private registries.
+  caConfigMap: ""
+  # The repositories of containerd's pause image, which every node may pull.
+  sandbox: [registry.k8s.io/pause]
+
+# Further variables for the hub, as in a container. HTTPS_PROXY and NO_PROXY lead it to registries.
+extraEnv: []
+
 tunnel:
   # Lets the apiserver and scrapers reach the kubelets of edges: logs, exec, port-forward and metrics.
   enabled: false

@@ -69,6 +69,12 @@ fn to_wire(UpdateWindow { start, end, time_zone }: UpdateWindow) -> wire::Update
 }
 
 impl Sessions {
+    /// Gives the images that a node has been told to download for its updates.
+    pub fn images_for(&self, node: &str) -> Vec<String> {
+        let told = self.cache.borrow().sessions.get(node).map(|session| session.told.borrow().clone());
+        told.into_iter().flat_map(Told::into_values).flat_map(|it| it.images).map(|image| image.name).collect()
+    }
+
     /// Serves a node that has sent its first report, for as long as its connection lasts.
     pub async fn serve(
         &self,

@@ -1,4 +1,5 @@
 {{- $tunnel := ternary .Values.tunnel dict (not (empty (.Values.tunnel).enabled)) -}}
+{{- $images := .Values.images | default dict -}}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "holdfast.metadata" (list $ "holdfast-cloud" .Release.Namespace) }}
@@ -36,10 +37,14 @@ spec:
         runAsUser: 65532
         runAsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
-      {{- with $tunnel.certificateSecret }}
       volumes:
+        {{- with $tunnel.certificateSecret }}
         - {name: tunnel, secret: {secretName: {{ . | quote }}}}
-      {{- end }}
+        {{- end }}
+        {{- with $images.caConfigMap }}
+        - {name: registry-ca, configMap: {name: {{ . | quote }}}}
+        {{- end }}
+        - {name: image-cache, emptyDir: {}}
       containers:
         - name: cloud
           image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
@@ -61,11 +66,29 @@ spec:
             - {name: HOLDFAST_TUNNEL_ADDRESS, value: {{ $tunnel.address | default "" | quote }}}
             - {name: HOLDFAST_REPLICA_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             {{- end }}
-          {{- if $tunnel.certificateSecret }}
+            {{- if $tunnel.certificateSecret }}
             - {name: HOLDFAST_TUNNEL_CERTIFICATE, value: /etc/holdfast/tunnel}
+            {{- end }}
+            {{- if hasKey $images "cacheSize" }}
+            - {name: HOLDFAST_IMAGE_CACHE_SIZE, value: {{ toJson $images.cacheSize | trimAll "\"" | quote }}}
+            {{- end }}
+            {{- with $images.sandbox }}
+            - {name: HOLDFAST_SANDBOX_IMAGES, value: {{ join "," . | quote }}}
+            {{- end }}
+            {{- if $images.caConfigMap }}
+            - {name: SSL_CERT_FILE, value: /etc/holdfast/registry-ca/ca.crt}
+            {{- end }}
+            {{- range .Values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
           volumeMounts:
+            {{- if $tunnel.certificateSecret }}
             - {name: tunnel, mountPath: /etc/holdfast/tunnel, readOnly: true}
-          {{- end }}
+            {{- end }}
+            {{- if $images.caConfigMap }}
+            - {name: registry-ca, mountPath: /etc/holdfast/registry-ca, readOnly: true}
+            {{- end }}
+            - {name: image-cache, mountPath: /tmp}
           ports:
             - {name: hub, containerPort: 10000}
             - {name: admin, containerPort: 10001}
