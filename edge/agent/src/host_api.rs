@@ -3,11 +3,12 @@
 //! Requests have addresses and names, never a command. The agent faces the network, and the helper must not trust it more.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use holdfast_proto::images::Digest;
 use ipnet::IpNet;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -33,6 +34,28 @@ pub enum Request {
     RestartPod(String),
     RestartKubelet,
     Stage(Staging),
+    /// Asks what containerd has of the image with this id and these unpacked layers.
+    FindImage {
+        id: Digest,
+        diff_ids: Vec<Digest>,
+    },
+    /// Has containerd pull a twin from the agent, which gives it the image with this id but under no name. It is repeated
+    /// until its [`ImageState`] is no longer `Pulling`.
+    Unpack {
+        twin: String,
+        id: Digest,
+    },
+    /// The reply is no JSON, but the bytes of containerd's blob. It is empty if there is none.
+    ReadBlob(Digest),
+}
+
+/// The reply to [`Request::FindImage`].
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FoundImage {
+    pub is_present: bool,
+    /// How many of the lowest layers containerd has unpacked already, and so will not fetch.
+    pub unpacked_layers: usize,
 }
 
 /// The images that updates need. The helper has containerd pull them, and gives up on any that an earlier request named.
@@ -137,6 +160,8 @@ pub struct Addresses {
 pub struct Inspection {
     pub images: BTreeSet<String>,
     pub paths: BTreeSet<PathBuf>,
+    /// The address of the agent's mirror, if that listens.
+    pub mirror: Option<SocketAddr>,
 }
 
 /// The reply to [`Request::Inspect`].
@@ -144,6 +169,8 @@ pub struct Inspection {
 #[serde(default, rename_all = "camelCase")]
 pub struct Findings {
     pub missing_images: BTreeSet<String>,
+    /// Those that containerd pulls from the agent.
+    pub mirrored_images: BTreeSet<String>,
     pub missing_paths: BTreeSet<PathBuf>,
     /// The names of the containers that run, by their pod's UID.
     pub running: BTreeMap<String, BTreeSet<String>>,
@@ -193,6 +220,15 @@ impl Host {
     /// Whether a helper has ever run on this device. Its socket outlasts a reboot.
     pub fn is_installed(&self) -> bool {
         self.0.exists()
+    }
+
+    /// Gives the bytes of one of containerd's blobs. It waits for the helper.
+    pub fn read_blob(&self, digest: Digest) -> std::io::Result<impl std::io::Read + use<>> {
+        let socket = std::os::unix::net::UnixStream::connect(&self.0)?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        serde_json::to_writer(&socket, &Request::ReadBlob(digest))?;
+        socket.shutdown(Shutdown::Write)?;
+        Ok(socket)
     }
 
     /// Sends a request on a new connection, and gives the reply. It waits for `TIMEOUT` at most.

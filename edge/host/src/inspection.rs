@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::places::{KUBELET_ROOT, KUBELET_UNIT};
 use super::pod_network::{Network, installed_plugins};
+use super::registry_hosts::Hosts;
 use super::runtime::{Containerd, Settings};
 use super::system::{self, blocking};
 use super::{disk, firewall, joined};
@@ -34,12 +35,16 @@ impl Inspector {
 
     /// Finds what is missing, what runs, and what would keep pods down after a boot. It also syncs the images that it
     /// finds to the disk.
-    pub async fn inspect(&self, Inspection { images, mut paths }: Inspection) -> anyhow::Result<Findings> {
+    pub async fn inspect(&self, Inspection { images, mut paths, mirror }: Inspection) -> anyhow::Result<Findings> {
         let mut findings = Findings::default();
         let settings = self.containerd.settings().await.context("containerd does not answer")?;
         findings.faults.extend(
             self.failures.lock().iter().map(|(what, why)| format!("the root helper cannot {what} ({why:.200})")),
         );
+        let hosts = Hosts::of(&settings);
+        let is_mirrored =
+            |name: &&String| mirror.zip(hosts.as_ref()).is_some_and(|(mirror, hosts)| hosts.lead_to(mirror, name));
+        findings.mirrored_images.extend(images.iter().filter(is_mirrored).cloned());
         let mut ids = BTreeSet::new();
         for name in images {
             // It fails for a name that no image can have.

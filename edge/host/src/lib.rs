@@ -14,12 +14,15 @@ mod network;
 mod places;
 mod pod_network;
 mod puller;
+mod registry_hosts;
 mod resolvers;
 mod run;
 pub mod runtime;
 mod server;
 pub mod setup;
 mod system;
+mod unpacker;
+mod unsynced;
 
 use self::kubelet_settings::disk_settings;
 pub use self::run::run;

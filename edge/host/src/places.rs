@@ -24,6 +24,8 @@ pub const KUBELET_ROOT: &str = "/var/lib/kubelet";
 pub const KUBELET_CONFIG: &str = "/etc/holdfast/kubelet.json";
 /// The directory for the owner's additions to the kubelet's configuration.
 pub const KUBELET_DROP_INS: &str = "/etc/holdfast/kubelet.conf.d";
+/// containerd's configuration.
+pub const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
 /// The name of the file with `join`'s pod network. It sorts first, so that a network which a DaemonSet of the cluster
 /// adds later does not take over.
 pub const NETWORK_FILE: &str = "00-holdfast.conflist";
@@ -49,3 +51,5 @@ pub const DNS: SocketAddr = SocketAddr::new(ADDRESS, 53);
 pub const KUBELET: SocketAddr = SocketAddr::new(LISTEN.ip(), 10250);
 /// Where the kubelet answers health checks.
 pub const KUBELET_HEALTH: SocketAddr = SocketAddr::new(LISTEN.ip(), 10248);
+/// Where the agent serves images to containerd.
+pub const MIRROR: SocketAddr = SocketAddr::new(LISTEN.ip(), 10551);

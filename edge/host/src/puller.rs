@@ -1,7 +1,7 @@
 //! Has containerd pull the images of updates, one at a time, while the old pods still run.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, ensure};
@@ -17,6 +17,7 @@ use super::disk;
 use super::places::KUBELET_ROOT;
 use super::runtime::{Containerd, Ingest};
 use super::system::{self, blocking};
+use super::unsynced::Marker;
 
 const MAX_PULLS: usize = 1024;
 const TICK: Duration = Duration::from_millis(500);
@@ -28,8 +29,6 @@ const STALL: Duration = Duration::from_secs(120);
 const LONGEST_UNPACK: Duration = Duration::from_secs(1800);
 /// A pull ends before it takes the room that the running pods need.
 const MIN_FREE_BYTES: u64 = 128 << 20;
-/// A file in containerd's root. It names a new image from the start of its pull until that is on the disk.
-const UNSYNCED: &str = "holdfast-unsynced-image";
 
 /// Adds up the progress of one pull from containerd's lists of downloads.
 #[derive(Default)]
@@ -74,27 +73,26 @@ pub struct Puller {
     work: Notify,
     /// The ids of the images that are known to be on the disk, and not only in its cache.
     synced: Mutex<BTreeSet<String>>,
-    /// Set once a pull that a power cut has interrupted is undone.
-    recovery: tokio::sync::OnceCell<()>,
+    marker: Marker,
 }
 
 impl Puller {
     /// Makes a puller that is to pull nothing.
     pub fn new(containerd: Containerd) -> Self {
         Self {
+            marker: Marker::new(containerd.clone(), "holdfast-unsynced-image"),
             containerd,
             wanted: watch::Sender::default(),
             tries: Mutex::default(),
             work: Notify::new(),
             synced: Mutex::default(),
-            recovery: Default::default(),
         }
     }
 
     /// Takes in what is wanted now, and says how far each image is.
     pub async fn stage(&self, staging: Staging) -> anyhow::Result<Staged> {
         ensure!(staging.pulls.len() <= MAX_PULLS, "more than {MAX_PULLS} images are to be pulled");
-        self.recovery.get_or_try_init(|| self.recover()).await?;
+        self.marker.recover().await?;
         let before = self.wanted.send_replace(staging.clone());
         self.tries.lock().retain(|image, tries| {
             let find = |staging: &Staging| staging.pulls.iter().find(|pull| pull.image == *image).cloned();
@@ -154,29 +152,6 @@ impl Puller {
         Ok(())
     }
 
-    async fn marker(&self) -> anyhow::Result<PathBuf> {
-        Ok(self.containerd.settings().await?.root.join(UNSYNCED))
-    }
-
-    /// Removes an image whose files a power cut may have emptied, so that it is pulled again.
-    async fn recover(&self) -> anyhow::Result<()> {
-        let marker = self.marker().await?;
-        let name = system::read(&marker);
-        if !name.is_empty()
-            && let Ok(Some(id)) = self.containerd.image_id(&name).await
-        {
-            let containers = self.containerd.containers().await?;
-            let images = self.containerd.images().await?;
-            // The id may be that of an older image too, which a new tag has only named again.
-            let has_other_names = images.iter().any(|it| it.id == id && it.tags.len().max(it.digests.len()) > 1);
-            if !has_other_names && containers.iter().all(|container| container.image != id) {
-                tracing::warn!(image = one_line(&name), "an image is pulled again, since its pull was interrupted");
-                self.containerd.remove_image(&id).await?;
-            }
-        }
-        system::remove(&marker)
-    }
-
     /// Pulls what is due, for ever. The agent's requests wake it.
     pub async fn run(&self) {
         loop {
@@ -215,11 +190,10 @@ impl Puller {
     }
 
     async fn pull(&self, Pull { image, credentials }: &Pull) -> anyhow::Result<()> {
-        let (marker, directory) = (self.marker().await?, self.containerd.image_directory().await?);
+        let directory = self.containerd.image_directory().await?;
         check_room(&directory)?;
         if self.containerd.image_id(&image.name).await?.is_none() {
-            let (marker, name) = (marker.clone(), image.name.clone());
-            blocking(move || system::write(&marker, name.as_bytes(), 0o600)).await?;
+            self.marker.set(image.name.clone()).await?;
         }
         let of_node = system::read(Path::new(KUBELET_ROOT).join("config.json"));
         let mut credentials = credentials.clone();
@@ -237,7 +211,7 @@ impl Puller {
             outcome = try_each => outcome?,
             stopped = self.supervise(image, meter, &directory) => stopped?,
         }
-        blocking(move || disk::sync(&directory).and_then(|()| system::remove(&marker))).await
+        self.marker.sync_and_clear().await
     }
 
     /// Shows the progress of a pull, and fails if that must end.
@@ -259,7 +233,8 @@ impl Puller {
     }
 }
 
-fn check_room(directory: &Path) -> anyhow::Result<()> {
+/// Fails if a pull would take the room that the running pods need.
+pub fn check_room(directory: &Path) -> anyhow::Result<()> {
     ensure!(disk::usage(directory)?.free_bytes >= MIN_FREE_BYTES, "the disk has no room for it");
     Ok(())
 }

@@ -19,6 +19,7 @@ use super::places::KUBELET_UNIT;
 use super::puller::Puller;
 use super::runtime::Containerd;
 use super::system::{self, blocking};
+use super::unpacker::Unpacker;
 
 const AT_ONCE: usize = 16;
 const MAX_STOPPING: usize = 256;
@@ -32,6 +33,7 @@ pub struct Server {
     containerd: Containerd,
     inspector: Inspector,
     puller: Puller,
+    unpacker: Arc<Unpacker>,
     stopping: Arc<Semaphore>,
     needs: watch::Sender<Option<Arc<Needs>>>,
     addresses: watch::Receiver<Option<Addresses>>,
@@ -49,7 +51,17 @@ impl Server {
         let socket = data_dir.join(host_api::SOCKET);
         let inspector = Inspector::new(containerd.clone(), data_dir, failures);
         let puller = Puller::new(containerd.clone());
-        Self { socket, inspector, puller, stopping: Semaphore::new(MAX_STOPPING).into(), containerd, needs, addresses }
+        let unpacker = Unpacker::new(containerd.clone());
+        Self {
+            socket,
+            inspector,
+            puller,
+            unpacker,
+            stopping: Semaphore::new(MAX_STOPPING).into(),
+            containerd,
+            needs,
+            addresses,
+        }
     }
 
     /// Serves for ever.
@@ -102,7 +114,11 @@ impl Server {
     }
 
     async fn answer(&self, mut socket: UnixStream) -> anyhow::Result<()> {
-        let outcome = async { self.carry_out(host_api::receive(&mut socket).await?).await }.await;
+        let outcome = match host_api::receive(&mut socket).await {
+            Ok(Request::ReadBlob(digest)) => return self.unpacker.send_blob(digest, &mut socket).await,
+            Ok(request) => self.carry_out(request).await,
+            Err(error) => Err(error),
+        };
         let reply: Reply<Value> = outcome.map_err(|error| one_line(&format!("{error:#}")));
         host_api::send(&mut socket, &reply).await
     }
@@ -117,6 +133,9 @@ impl Server {
                 return Ok(serde_json::to_value(self.inspector.inspect(inspection).await?)?);
             }
             Request::Stage(staging) => return Ok(json!(self.puller.stage(staging).await?)),
+            Request::FindImage { id, diff_ids } => return Ok(json!(self.unpacker.find(id, &diff_ids).await?)),
+            Request::Unpack { twin, id } => return Ok(json!(self.unpacker.unpack(twin, id)?)),
+            Request::ReadBlob(_) => {}
             Request::SetNeeds(needs) => _ = self.needs.send_replace(Some(needs.into())),
             Request::RestartPod(uid) => self.restart_pod(&uid).await?,
             Request::RestartKubelet => blocking(|| system::restart_if_running(KUBELET_UNIT)).await?,

@@ -195,12 +195,19 @@ pub struct Images {
 pub struct ImageRequest {
     #[prost(message, required, tag = "1")]
     image: Id,
+    #[prost(bool, tag = "2")]
+    verbose: bool,
 }
 
 impl ImageRequest {
     /// Makes a request for the image with this name or id.
     pub fn of(name: &str) -> Self {
-        Self { image: Id { id: name.into() } }
+        Self { image: Id { id: name.into() }, verbose: false }
+    }
+
+    /// Asks for the image's configuration too.
+    pub fn verbose(self) -> Self {
+        Self { verbose: true, ..self }
     }
 }
 

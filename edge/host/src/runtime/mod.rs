@@ -8,6 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use bytes::BufMut;
 use holdfast_agent::pull_credentials::Credentials;
+use holdfast_proto::api::json;
+use holdfast_proto::images::Digest;
 use prost::Message;
 use serde_json::Value;
 use tokio::net::UnixStream;
@@ -45,6 +47,10 @@ pub struct Settings {
     pub sandbox_image: Option<String>,
     /// It has the files of each sandbox.
     pub root: PathBuf,
+    /// It has the content store.
+    pub containerd_root: PathBuf,
+    /// Where the `hosts.toml` of each registry is, or empty. From 2.0 on it is not shown.
+    pub hosts_directory: Option<String>,
 }
 
 impl Settings {
@@ -65,6 +71,8 @@ impl Settings {
             network_directory: cni["confDir"].as_str()?.into(),
             sandbox_image: config["sandboxImage"].as_str().map(Into::into),
             root: config["rootDir"].as_str().unwrap_or_default().into(),
+            containerd_root: config["containerdRootDir"].as_str().unwrap_or_default().into(),
+            hosts_directory: config["registry"]["configPath"].as_str().map(Into::into),
         })
     }
 }
@@ -200,7 +208,7 @@ impl Containerd {
     pub async fn process_of(&self, id: String) -> anyhow::Result<i32> {
         let request = ContainerStatusRequest { id, verbose: true };
         let status: Info = self.call("RuntimeService/ContainerStatus", &request).await?;
-        let pid = status.info.get("info").and_then(|json| holdfast_proto::api::json::scalar(json.as_bytes(), "pid"));
+        let pid = status.info.get("info").and_then(|it| json::scalar(it.as_bytes(), "pid"));
         Ok(pid.context("containerd does not name its process")?.parse()?)
     }
 
@@ -213,6 +221,18 @@ impl Containerd {
     pub async fn image_id(&self, name: &str) -> anyhow::Result<Option<String>> {
         let found: Images = self.call("ImageService/ImageStatus", &ImageRequest::of(name)).await?;
         Ok(found.items.into_iter().next().map(|image| image.id))
+    }
+
+    /// Gives the digests of an image's unpacked layers, the lowest first.
+    pub async fn diff_ids(&self, id: &str) -> anyhow::Result<Vec<Digest>> {
+        let status: Info = self.call("ImageService/ImageStatus", &ImageRequest::of(id).verbose()).await?;
+        let ids = status.info.get("info").and_then(|it| json::find(it.as_bytes(), "imageSpec.rootfs.diff_ids"));
+        Ok(ids.and_then(|it| serde_json::from_slice(it).ok()).unwrap_or_default())
+    }
+
+    /// Takes one name from an image, which stays. CRI could only remove it with all its names.
+    pub async fn remove_name(&self, name: &str) -> anyhow::Result<()> {
+        self.call_within(TIMEOUT, "containerd.services.images.v1.Images/Delete", &Id { id: name.into() }).await
     }
 
     /// Pulls an image, as a kubelet would. Dropping the call ends the pull.
