@@ -56,6 +56,8 @@ pub struct Terms {
     pub checks_permits: bool,
     /// Whether it tells updates from other deletions. A hub of 0.2 does not.
     pub has_rollouts: bool,
+    /// Whether it carries images. A hub of 0.2 does not.
+    pub has_images: bool,
 }
 
 impl Terms {
@@ -66,6 +68,7 @@ impl Terms {
             recheck_interval: Duration::from_secs(seconds.into()),
             checks_permits: welcome.capabilities.contains(&Capability::Permits.into()),
             has_rollouts: welcome.capabilities.contains(&Capability::Rollouts.into()),
+            has_images: welcome.capabilities.contains(&Capability::Images.into()),
         }
     }
 }
@@ -124,10 +127,15 @@ impl Link {
     /// Has the hub check a caller's permits, now and at each recheck. It resolves only when the hub ends the stream,
     /// which it does with a [`Failure::Answer`] once one of them is denied.
     pub async fn check_permits(&self, permits: Permits) -> Result<(), Failure> {
-        let (sender, request) = (self.connection().map_err(Failure::unavailable)?, Body::Permits(permits));
-        let stream = Stream::open(&sender, &self.0.numbers, &request)?;
-        stream.send(request).await?;
-        Err(stream.broken().await.into())
+        Err(self.open(Body::Permits(permits)).await?.broken().await.into())
+    }
+
+    /// Opens a stream on the present connection, and sends its first frame.
+    pub async fn open(&self, first: Body) -> Result<Stream, Failure> {
+        let sender = self.connection().map_err(Failure::unavailable)?;
+        let stream = Stream::open(&sender, &self.0.numbers, &first)?;
+        stream.send(first).await?;
+        Ok(stream)
     }
 
     /// Says why the link cannot be used, if it is down or silent.
