@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use base64::prelude::*;
+use holdfast_proto::api::json;
 use serde::{Deserialize, Serialize};
 
 const DOCKER_HUB: &str = "index.docker.io";
@@ -14,6 +16,14 @@ pub struct Credentials {
     pub password: String,
     /// Both of those, in Base64.
     pub auth: String,
+}
+
+impl Credentials {
+    /// Gives the header that containerd makes of them.
+    pub fn authorization(&self) -> String {
+        let joined = || BASE64_STANDARD.encode(format!("{}:{}", self.username, self.password));
+        format!("Basic {}", if self.auth.is_empty() { joined() } else { self.auth.clone() })
+    }
 }
 
 impl std::fmt::Debug for Credentials {
@@ -55,6 +65,12 @@ fn matches_host(pattern: &str, host: &str) -> bool {
         None => pattern == part,
     };
     patterns.len() == parts.len() && patterns.iter().zip(&parts).all(matches)
+}
+
+/// Gives the configuration in the JSON of a pull Secret.
+pub fn config_in(secret: &[u8]) -> Option<Vec<u8>> {
+    let mut data: BTreeMap<String, String> = serde_json::from_slice(json::find(secret, "data")?).ok()?;
+    BASE64_STANDARD.decode(data.remove(".dockerconfigjson").or_else(|| data.remove(".dockercfg"))?).ok()
 }
 
 /// Gives the credentials that a configuration has for an image, those of the longest key first. One that cannot be read

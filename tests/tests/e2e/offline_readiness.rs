@@ -105,7 +105,7 @@ async fn a_node_says_before_the_outage_which_pods_would_not_start() {
 
     let expected = [
         "default/latest: the container main is not running",
-        "default/latest: the container main needs the registry: its pull policy is Always",
+        "default/latest: the container main pulls example.com/sign at each start, and that has not come through this edge",
         "default/till: a token of its service account is not stored",
         "default/till: the ConfigMap later does not exist",
         "default/till: the image till:1 is not on this device",

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::sync::{broadcast, watch};
 
 use super::addresses::OwnAddresses;
+use super::images::Images;
 use super::pods::PodView;
 use super::progress::Reported;
 use super::token_request::Prefetched;
@@ -20,6 +21,7 @@ pub struct NodeContext {
     pub host: Host,
     pub addresses: Arc<OwnAddresses>,
     pub pods: PodView,
+    pub images: Arc<Images>,
     pub prefetched: Arc<Prefetched>,
     /// `None` without the local view, which keeps that.
     pub reported: Option<watch::Receiver<Reported>>,

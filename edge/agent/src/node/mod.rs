@@ -6,6 +6,7 @@ mod certificates;
 mod console;
 mod context;
 mod host_sync;
+mod images;
 pub mod kinds;
 mod kubelet;
 mod local_view;
@@ -42,6 +43,8 @@ pub use self::certificates::{CA, as_kubelet, kubeconfig};
 use self::console::{Console, ConsoleAuthorizer};
 use self::context::NodeContext;
 use self::host_sync::HostSync;
+use self::images::Images;
+pub use self::images::Settings as ImageSettings;
 use self::kubelet::Kubelet;
 use self::local_view::{LocalView, NotForwarded, SavedStatuses};
 use self::pod_dependencies::PodDependencies;
@@ -72,6 +75,7 @@ pub struct Settings {
     pub has_console: bool,
     pub tunnel: Consent,
     pub kubelet_port: u16,
+    pub images: ImageSettings,
 }
 
 /// The feature that takes the kubelet's own requests, and the extension that changes what is read on a node.
@@ -92,6 +96,7 @@ impl Feature for Leftovers {
             self.0.erase(console::OLD_FILE);
             SavedStatuses::erase(&self.0);
             rollouts::erase(&self.0);
+            images::erase(&self.0);
         }
         .boxed()
     }
@@ -118,7 +123,8 @@ impl Node {
         tasks: &mut Tasks,
         metrics: &mut Registry,
     ) -> anyhow::Result<Parts> {
-        let &Settings { ref cluster_domain, has_local_view, has_console, tunnel: consent, kubelet_port } = settings;
+        let &Settings { ref cluster_domain, has_local_view, has_console, tunnel: consent, kubelet_port, images } =
+            settings;
         let Certificates { ca, server, certificate } = Certificates::ensure(data, address, cluster_domain)?;
         let upstream = &authorizer.upstream;
         let link = &upstream.link;
@@ -144,10 +150,13 @@ impl Node {
         }
 
         let kubelet = Arc::new(Kubelet::new(kubelet_port, ca.clone())?);
+        let host = Host::at(&data.path(host_api::SOCKET));
+        let images = Images::start(images, (upstream, &pods, &host), data, tasks, metrics);
         let context = Arc::new(NodeContext {
             name: name.into(),
             upstream: upstream.clone(),
-            host: Host::at(&data.path(host_api::SOCKET)),
+            host,
+            images: images.clone(),
             addresses: Arc::new(OwnAddresses::of(name)),
             pods: pods.clone(),
             prefetched: Arc::default(),
@@ -171,7 +180,7 @@ impl Node {
 
         let has_service_port = has_local_view && ServicePort(address).is_possible();
         let local_api = Arc::new(LocalApi { address, ca_pem: ca.certificate_pem.clone(), has_service_port });
-        let mut features = Vec::<Arc<dyn Feature>>::from([Arc::new(rollouts) as _]);
+        let mut features = Vec::<Arc<dyn Feature>>::from([Arc::new(rollouts) as _, images as _]);
         if has_console {
             features.push(Arc::new(Console::new(pods, kubelet.clone(), authorizer.clone())));
         }

@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use bytesize::ByteSize;
 use clap::error::ErrorKind;
 use clap::{ArgAction, ArgMatches, Args, FromArgMatches};
 use holdfast_common::process::{self, Logging, name};
@@ -70,6 +71,12 @@ pub struct Settings {
     #[arg(long, env = "HOLDFAST_CONSOLE", default_value = "true", default_missing_value = "true")]
     #[arg(action = ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
     console: bool,
+    /// On a node, where containerd pulls images from. It must be a loopback address
+    #[arg(long, env = "HOLDFAST_MIRROR_LISTEN", default_value = "127.0.0.1:10551", value_parser = loopback, value_name = "ADDR")]
+    mirror_listen: SocketAddr,
+    /// On a node, how much the store of images may take in the data directory
+    #[arg(long, env = "HOLDFAST_IMAGE_STORE_SIZE", default_value = "4Gi", value_name = "SIZE")]
+    image_store_size: ByteSize,
     #[command(flatten)]
     kubelet: Kubelet,
     /// Follow a scope from the start, in kubectl's words: 'pods -n shop -l app=till'. Repeat it, or separate with ';'
@@ -91,6 +98,7 @@ impl Settings {
             has_console: self.console,
             tunnel: if self.tunnel { Consent::Given } else { Consent::Refused },
             kubelet_port: self.kubelet.kubelet_port,
+            images: node::ImageSettings { listen: self.mirror_listen, store_bytes: self.image_store_size.0 },
         }
     }
 }

@@ -70,6 +70,7 @@ pub async fn status(upstream: &Upstream, pins: Vec<Arc<Pinned>>, store_bytes: u6
         node: None,
         rollouts: Vec::new(),
         holds: Vec::new(),
+        images: Vec::new(),
         local_leases: Vec::new(),
         events: status::Events::default(),
         rejections: rejections.collect(),

@@ -32,6 +32,8 @@ pub struct Status {
     pub rollouts: Vec<Rollout>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub holds: Vec<Hold>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<Image>,
     #[serde(default, rename = "localLeases")]
     pub local_leases: Vec<LocalLease>,
     #[serde(default)]
@@ -160,6 +162,19 @@ pub struct Rollout {
     pub state: String,
     /// What it waits for.
     pub reason: String,
+    pub message: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub downloaded_bytes: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image_bytes: Option<u64>,
+}
+
+/// An image that is on its way, or a repository that does not come over the link.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Image {
+    pub name: String,
+    pub state: String,
     pub message: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub downloaded_bytes: Option<u64>,

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use holdfast_common::process::one_line;
 use holdfast_proto::api::table::age;
 
-use super::{Disk, Events, Hold, Link, LocalLease, Node, Pin, Pod, Rejection, Rollout, Status, Subscription};
+use super::{Disk, Events, Hold, Image, Link, LocalLease, Node, Pin, Pod, Rejection, Rollout, Status, Subscription};
 
 fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
@@ -25,6 +25,7 @@ impl fmt::Display for Status {
             "Holds",
             self.holds.iter().map(|Hold { name, until }| one_line(&format!("{name}, until {until}"))),
         )?;
+        write_section(f, "Images", self.images.iter().map(image_line))?;
         write_section(f, "Local leases", self.local_leases.iter().map(lease_line))?;
         write_subscriptions(f, &self.subscriptions)?;
         write_section(f, "Pins", self.pins.iter().map(pin_line))?;
@@ -81,6 +82,12 @@ fn write_pods(f: &mut Formatter<'_>, Node { pods, is_from_kubelet, .. }: &Node) 
     pods.iter().try_for_each(|Pod { name, ready, containers, restarts, reason }| {
         writeln!(f, "{:<6} {restarts:>8}  {:<19} {}", format!("{ready}/{containers}"), one_line(reason), one_line(name))
     })
+}
+
+fn image_line(Image { name, state, message, downloaded_bytes, image_bytes }: &Image) -> String {
+    let bytes = downloaded_bytes.zip(*image_bytes).map(|(done, total)| format!("{} of {}", size(done), size(total)));
+    let details: Vec<_> = bytes.into_iter().chain([message.clone()]).filter(|it| !it.is_empty()).collect();
+    one_line(&format!("{state} {name}: {}", details.join("; ")))
 }
 
 fn lease_line(LocalLease { name, exists, holder, renewed }: &LocalLease) -> String {

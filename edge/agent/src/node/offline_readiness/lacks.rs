@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use holdfast_proto::api::scope::Scope;
 
 use crate::host_api::Findings;
+use crate::node::images::Holding;
 use crate::node::kinds::pod::Pod;
 use crate::node::kinds::volume::{Dependency, Volume};
 use crate::node::needs;
@@ -18,6 +19,8 @@ const REMOTE_VOLUMES: &[&str] = &["nfs", "cephfs", "glusterfs", "rbd", "azureFil
 pub struct Stock<'a> {
     pub findings: &'a Findings,
     pub look_up: &'a dyn Fn(&Scope) -> Stored<Dependency>,
+    /// What the mirror would give the pod of an image.
+    pub holding: &'a dyn Fn(&str) -> Holding,
     /// The Node's `volumesInUse`, which has only those that must be attached.
     pub attached: &'a [String],
     /// How many tokens are stored for the pod.
@@ -28,10 +31,17 @@ pub struct Stock<'a> {
 pub fn lacks(pod: &Pod, stock: &Stock<'_>) -> BTreeSet<String> {
     let mut lacks = BTreeSet::new();
     for image in needs::images(pod) {
-        if image.pull_policy == "Always" {
-            lacks.insert(format!("{} needs the registry: its pull policy is Always", image.user));
+        let is_mirrored = stock.findings.mirrored_images.contains(image.name);
+        let holding = || if is_mirrored { (stock.holding)(image.name) } else { Holding::Nothing };
+        if image.pull_policy == "Always" && holding() == Holding::Nothing {
+            lacks.insert(format!(
+                "{} pulls {} at each start, and that has not come through this edge",
+                image.user, image.name
+            ));
         }
-        if stock.findings.missing_images.contains(image.name) {
+        if stock.findings.missing_images.contains(image.name)
+            && (image.pull_policy == "Never" || holding() != Holding::Whole)
+        {
             lacks.insert(format!("the image {} is not on this device", image.name));
         }
     }
@@ -102,7 +112,7 @@ mod tests {
             missing_paths: ["/gone".into()].into(),
             ..Findings::default()
         };
-        let stock = Stock { findings: &findings, look_up, attached, tokens: 0 };
+        let stock = Stock { findings: &findings, look_up, holding: &|_| Holding::Whole, attached, tokens: 0 };
         lacks(&serde_json::from_value(json!({ "spec": spec })).unwrap(), &stock).into_iter().collect()
     }
 
@@ -153,7 +163,7 @@ mod tests {
             _ => present(json!({ "spec": { "csi": { "driver": "d", "volumeHandle": "h" } } })),
         };
         let of_image = [
-            "an image volume needs the registry: its pull policy is Always",
+            "an image volume pulls model:1 at each start, and that has not come through this edge",
             "the image model:1 is not on this device",
         ];
         assert_eq!(found(spec.clone(), &look_up, &[]), of_image);

@@ -16,7 +16,7 @@ use super::needs::{CLAIMS, VOLUMES};
 use super::progress::Reported;
 use super::stored;
 use crate::controller::{Action, Controller, Trigger, on_catalog, on_change, on_link};
-use crate::host_api::Request;
+use crate::host_api::{Inspection, Request};
 use crate::serve::upstream::Upstream;
 use crate::status;
 
@@ -34,8 +34,16 @@ pub async fn status(node: &NodeContext) -> Option<status::Node> {
         return None;
     }
     let pods = node.pods.current().await;
-    let findings = node.host.call(&Request::Inspect(survey::inspection(pods.as_deref()))).await;
-    let survey = Survey { replica: replica.clone(), node_name: node.name.clone(), pods, reported, findings };
+    let inspection = Inspection { mirror: node.images.address(), ..survey::inspection(pods.as_deref()) };
+    let findings = node.host.call(&Request::Inspect(inspection)).await;
+    let survey = Survey {
+        replica: replica.clone(),
+        images: node.images.clone(),
+        node_name: node.name.clone(),
+        pods,
+        reported,
+        findings,
+    };
     Some(replica.read(move || survey.verdict()).await)
 }
 

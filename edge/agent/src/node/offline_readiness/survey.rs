@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use super::health;
 use super::lacks::{Stock, lacks};
 use crate::host_api::{Disk, Findings, Inspection};
+use crate::node::images::Images;
 use crate::node::kinds::node::Node;
 use crate::node::kinds::pod::{Pod, PodSpec, RestartPolicy};
 use crate::node::needs;
@@ -29,6 +30,7 @@ const MIN_FREE_BYTES: u64 = 32 << 20;
 /// All that one verdict is made from.
 pub struct Survey {
     pub replica: Replica,
+    pub images: Arc<Images>,
     pub node_name: String,
     /// `None` unless all are stored.
     pub pods: Option<Arc<Pods>>,
@@ -141,6 +143,7 @@ impl Survey {
         let stock = Stock {
             findings: self.findings.as_ref().unwrap_or(&unknown),
             look_up: &|scope| self.look_up(scope),
+            holding: &|image| self.images.holding(pod, image),
             attached: node.map_or(&[], |node| &node.status.volumes_in_use),
             tokens: catalog.issued.values().filter(|issued| issued.pod == *uid).count(),
         };

@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub use self::serve::answer;
-use self::source::{Mark, mark};
+use self::source::{ByUid, Mark, mark};
 use super::kinds::pod::Pod;
 use super::stored;
 use crate::controller::{Trigger, on_change};
@@ -55,6 +55,8 @@ pub struct Pods {
     pub kept: BTreeMap<Scope, Bytes>,
     /// Of all that are shown, hidden or kept for falling back.
     pub uids: BTreeSet<String>,
+    /// As the cluster has them, whether they are shown or hidden.
+    pub in_cluster: ByUid,
     /// The images of the next and the last versions.
     pub spare_images: BTreeSet<String>,
     /// Whether they follow the cluster, given a link that works.

@@ -134,7 +134,13 @@ pub(super) async fn start(
     controller::spawn(
         tasks,
         link,
-        Pulls { host: node.host.clone(), link: link.clone(), wanted: follower.wanted.subscribe(), findings },
+        Pulls {
+            host: node.host.clone(),
+            link: link.clone(),
+            images: node.images.clone(),
+            wanted: follower.wanted.subscribe(),
+            findings,
+        },
     );
     controller::spawn(tasks, link, forwarder);
     controller::spawn(tasks, link, follower);

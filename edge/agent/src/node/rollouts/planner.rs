@@ -218,7 +218,7 @@ impl Planner {
             by_key.insert(key, pod_json::show(json, shown));
         }
         let uids = self.cluster.json.keys().chain(self.memory.pods.keys()).cloned().collect();
-        Pods { shown: Objects::new(by_key), local, uids, ..Pods::default() }
+        Pods { shown: Objects::new(by_key), local, uids, in_cluster: self.cluster.json.clone(), ..Pods::default() }
     }
 
     /// Copies what the old pods need. A release may delete that, and the node loses its right to it with them.

@@ -1,6 +1,7 @@
 //! Has the root helper pull the images of updates, and asks it what runs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -8,6 +9,7 @@ use tokio::sync::watch;
 use crate::controller::{Action, Controller, Trigger, on_change, on_link};
 use crate::host_api::{Host, ImageState, Pull, Request, Staged, StagedImage, Staging};
 use crate::link::Link;
+use crate::node::images::Images;
 
 /// Each of these adds to the time that a shop is closed.
 const WHILE_SWAPPING: Duration = Duration::from_millis(100);
@@ -45,6 +47,7 @@ impl Default for Findings {
 pub struct Pulls {
     pub host: Host,
     pub link: Link,
+    pub images: Arc<Images>,
     pub wanted: watch::Receiver<Wanted>,
     pub findings: watch::Sender<Findings>,
 }
@@ -53,7 +56,7 @@ impl Controller for Pulls {
     const NAME: &str = "have images pulled";
 
     fn triggers(&self) -> Vec<Trigger> {
-        vec![on_change(self.wanted.clone()), on_link(&self.link)]
+        vec![on_change(self.wanted.clone()), on_link(&self.link), on_change(self.images.finished())]
     }
 
     async fn reconcile(&mut self) -> anyhow::Result<Action> {
@@ -62,11 +65,13 @@ impl Controller for Pulls {
         if is_idle && *self.findings.borrow() == Findings::default() {
             return Ok(Action::AwaitChange);
         }
-        let staging = Staging { pulls: wanted.pulls.clone(), attempt: self.link.connection_count() };
+        let attempt = self.link.connection_count() + *self.images.finished().borrow();
+        let staging = Staging { pulls: wanted.pulls.clone(), attempt };
         let findings = match self.host.call(&Request::Stage(staging)).await {
             _ if is_idle => Findings::default(),
             Ok(Staged { images, running }) => {
-                let images = wanted.pulls.into_iter().map(|pull| pull.image).zip(images).collect();
+                let images = wanted.pulls.into_iter().map(|pull| pull.image).zip(images);
+                let images = images.map(|(image, state)| (image.clone(), self.with_download(&image, state))).collect();
                 Findings::Known { images, running: Some(running) }
             }
             Err(_) if !self.host.is_installed() => Findings::NoHelper,
@@ -80,5 +85,13 @@ impl Controller for Pulls {
         };
         self.findings.send_if_modified(|old| std::mem::replace(old, findings.clone()) != findings);
         Ok(Action::Requeue(pause))
+    }
+}
+
+impl Pulls {
+    /// containerd sees nothing of a download by the mirror, which also goes on when containerd gives up.
+    fn with_download(&self, image: &StagedImage, state: ImageState) -> ImageState {
+        let download = self.images.download_of(&image.name).filter(|_| state != ImageState::Present);
+        download.map_or(state, ImageState::Pulling)
     }
 }

@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use base64::prelude::*;
 use bytes::Bytes;
 use bytesize::ByteSize;
-use holdfast_proto::api::json;
 use holdfast_proto::wire::Verb;
 use holdfast_proto::wire::rollouts::Step;
 use holdfast_replica::Replica;
@@ -136,8 +134,7 @@ impl Stock<'_> {
 
 fn docker_config(secret: &Stored<Bytes>) -> Option<Vec<u8>> {
     let Stored::Present(secret) = secret else { return None };
-    let mut data: BTreeMap<String, String> = serde_json::from_slice(json::find(secret, "data")?).ok()?;
-    BASE64_STANDARD.decode(data.remove(".dockerconfigjson").or_else(|| data.remove(".dockercfg"))?).ok()
+    pull_credentials::config_in(secret)
 }
 
 /// containerd begins by naming the image twice.
