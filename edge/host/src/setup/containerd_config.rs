@@ -5,8 +5,6 @@ use toml_edit::{DocumentMut, Item, Table, TableLike, value};
 
 use crate::runtime::Settings;
 
-/// The path of containerd's configuration.
-pub const PATH: &str = "/etc/containerd/config.toml";
 const RUNC: &str = "io.containerd.runc.v2";
 
 /// Whether pods need a change. With cgroup v2, systemd must be the only one that manages cgroups.
@@ -14,20 +12,27 @@ pub fn is_due(settings: &Settings, has_cgroup_v2: bool) -> bool {
     (has_cgroup_v2 && !settings.has_systemd_cgroups) || settings.runtime_type.is_empty()
 }
 
-fn table<'a>(parent: &'a mut dyn TableLike, name: &str) -> anyhow::Result<&'a mut dyn TableLike> {
+/// Gives a table, which it makes if need be.
+pub fn table<'a>(parent: &'a mut dyn TableLike, name: &str) -> anyhow::Result<&'a mut dyn TableLike> {
     let mut new = Table::new();
     new.set_implicit(true);
     parent.entry(name).or_insert(Item::Table(new)).as_table_like_mut().with_context(|| format!("{name} is no table"))
 }
 
-/// Gives the file's text with a type and systemd's cgroups for `runtime`. A table that has only options loses the
-/// default type.
-pub fn edit(text: &str, runtime: &str) -> anyhow::Result<String> {
+/// Reads the file's text. One that has no settings gets a version.
+pub fn parse(text: &str) -> anyhow::Result<DocumentMut> {
     let mut config: DocumentMut =
         text.parse().map_err(|error: toml_edit::TomlError| anyhow::anyhow!("{}", error.message()))?;
     if !config.contains_key("version") && !config.contains_key("plugins") && !config.contains_key("disabled_plugins") {
         config.insert("version", value(2));
     }
+    Ok(config)
+}
+
+/// Gives the file's text with a type and systemd's cgroups for `runtime`. A table that has only options loses the
+/// default type.
+pub fn edit(text: &str, runtime: &str) -> anyhow::Result<String> {
+    let mut config = parse(text)?;
     let plugin = match config.get("version").and_then(Item::as_integer) {
         None | Some(1) => "cri",
         Some(2) => "io.containerd.grpc.v1.cri",

@@ -10,6 +10,7 @@ use holdfast_replica::handle::unix_time;
 use socket2::{Domain, Socket, Type};
 
 use super::containerd_config;
+use super::mirror_config::{self, Edited};
 use crate::firewall;
 use crate::places::*;
 use crate::pod_network::{self, Network};
@@ -146,7 +147,7 @@ impl Device {
             has_edge_unit: UNIT_DIRECTORIES.iter().any(is_foreign_unit),
             is_edge_masked: system::ask(&["systemctl", "is-enabled", EDGE_UNIT]).starts_with("masked"),
             edge: Unit::state(EDGE_UNIT),
-            busy: [LISTEN, TLS_LISTEN, DNS, KUBELET, KUBELET_HEALTH].into_iter().filter(is_busy).collect(),
+            busy: [LISTEN, TLS_LISTEN, MIRROR, DNS, KUBELET, KUBELET_HEALTH].into_iter().filter(is_busy).collect(),
             proxies: PROXY_VARIABLES
                 .into_iter()
                 .filter_map(|name| Some((name, Setting::variable(name)?.url)))
@@ -173,6 +174,15 @@ impl Runtime {
 }
 
 impl NodeParts {
+    /// Gives containerd's files as they should be.
+    pub fn edit_runtime_config(&self, runtime: &runtime::Settings) -> anyhow::Result<Edited> {
+        let mut text = self.runtime_config.clone();
+        if containerd_config::is_due(runtime, self.has_cgroup_v2) {
+            text = containerd_config::edit(&text, &runtime.default_runtime)?;
+        }
+        mirror_config::edit(&text, runtime.hosts_directory.as_deref(), |path| read(path))
+    }
+
     async fn survey() -> Self {
         let runtime = Runtime::survey().await;
         let settings = runtime.settings().cloned().unwrap_or_default();
@@ -195,7 +205,7 @@ impl NodeParts {
             network: other.map(|it| it.path.clone()),
             broken_networks: networks.iter().map_while(|it| Some((it.path.clone(), it.defect(&plugins)?))).collect(),
             firewall,
-            runtime_config: read(containerd_config::PATH),
+            runtime_config: read(CONTAINERD_CONFIG),
             plugins,
             ip: system::find_program("ip"),
             has_iptables: system::find_program("iptables").is_some(),

@@ -6,7 +6,6 @@ use std::time::Duration;
 use holdfast_proto::api::labels::check_subdomain;
 use holdfast_proto::wire::PreflightResult;
 
-use super::containerd_config::{self, PATH as CONTAINERD_CONFIG};
 use super::device::{Device, NodeParts, Runtime};
 use crate::places::*;
 
@@ -101,6 +100,7 @@ impl Case<'_> {
                 .then(|| fault("iptables is missing", "install the package iptables")),
             swap(node),
             self.port(TLS_LISTEN, "the edge").filter(|_| !edge.active),
+            self.port(MIRROR, "the edge").filter(|_| !edge.active),
             self.port(KUBELET, "the kubelet").filter(|_| !is_running),
             self.port(KUBELET_HEALTH, "the kubelet").filter(|_| !is_running),
             self.port(DNS, "CoreDNS").filter(|_| has_dns && !has_joined),
@@ -171,11 +171,10 @@ fn runtime(node: &NodeParts) -> Option<Fault> {
             let remedy = edit("install containerd 1.6 or later, take cri out of disabled_plugins");
             fault(format!("containerd serves no CRI v1 ({why:.300})"), remedy)
         }
-        Runtime::Running(settings) if containerd_config::is_due(settings, node.has_cgroup_v2) => {
-            let why = containerd_config::edit(&node.runtime_config, &settings.default_runtime).err()?;
+        Runtime::Running(settings) => {
+            let why = format!("{:#}", node.edit_runtime_config(settings).err()?);
             fault(format!("{CONTAINERD_CONFIG} cannot be edited ({why:.300})"), "correct it")
         }
-        Runtime::Running(_) => return None,
     })
 }
 

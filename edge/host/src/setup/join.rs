@@ -160,7 +160,10 @@ fn show(plan: &Plan) {
     plan.files.iter().for_each(show_file);
     // It is not shown, since it may have a registry's password.
     if let Some(File { path, .. }) = plan.runtime_config() {
-        say(format_args!("Would give the default runtime a type and SystemdCgroup = true in {}.", path.display()));
+        say(format_args!(
+            "Would set the directory of registries, and any missing settings of the runtime, in {}.",
+            path.display()
+        ));
     }
     if plan.node.is_some() {
         say(format_args!("Would add the node's name to {}, unless it is there.", hosts_file::PATH));

@@ -120,7 +120,10 @@ impl Journal {
             }
         }
         if let Some(file) = plan.runtime_config() {
-            self.runtime_config.get_or_insert_with(|| file.content.clone());
+            // A file that its owner has changed since an earlier `join` stays the owner's.
+            if self.runtime_config.as_ref().is_none_or(|written| *written == system::read(&file.path)) {
+                self.runtime_config = Some(file.content.clone());
+            }
         }
         self.owns_data |= !has_key;
         self.note_directories(PRIVATE_DATA_DIR.as_ref());

@@ -9,6 +9,7 @@ mod faults;
 mod join;
 mod journal;
 mod kubelet_config;
+mod mirror_config;
 mod own_node;
 mod plan;
 mod reset;

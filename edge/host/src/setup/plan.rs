@@ -13,6 +13,7 @@ use holdfast_proto::wire::PreflightResult;
 use super::containerd_config;
 use super::device::Device;
 use super::kubelet_config::{Taint, kubelet_config};
+use super::mirror_config::Edited;
 use crate::places::*;
 use crate::pod_network;
 
@@ -150,15 +151,15 @@ impl Plan {
 
         let taint = if checked.untainted { Taint::None } else { Taint::Edge };
         let mut config = kubelet_config(DATA_DIR.as_ref(), TLS_LISTEN, domain, KUBELET.port(), taint)?;
-        let runtime_config = if containerd_config::is_due(runtime, parts.has_cgroup_v2) {
-            let content = containerd_config::edit(&parts.runtime_config, &runtime.default_runtime)?;
-            // It may have a registry's password.
-            let mode = std::fs::metadata(containerd_config::PATH).map_or(0o644, |it| it.permissions().mode() & 0o777);
-            Some(File { path: containerd_config::PATH.into(), content, mode })
-        } else {
-            None
-        };
-        let has_systemd_cgroups = runtime.has_systemd_cgroups || runtime_config.is_some();
+        let Edited { config: content, hosts } = parts.edit_runtime_config(runtime)?;
+        let is_in_force = content == parts.runtime_config && runtime.hosts_directory.as_deref() != Some("");
+        let changes_cgroups = containerd_config::is_due(runtime, parts.has_cgroup_v2);
+        // It may have a registry's password.
+        let mode = std::fs::metadata(CONTAINERD_CONFIG).map_or(0o644, |it| it.permissions().mode() & 0o777);
+        let runtime_config =
+            (changes_cgroups || !is_in_force).then(|| File { path: CONTAINERD_CONFIG.into(), content, mode });
+        self.files.extend(hosts.into_iter().map(|(path, content)| File { path, content, mode: 0o644 }));
+        let has_systemd_cgroups = runtime.has_systemd_cgroups || changes_cgroups;
         config["cgroupDriver"] = if has_systemd_cgroups { "systemd" } else { "cgroupfs" }.into();
         // Swap that comes back unforeseen, as zram does, must not keep the node down after a reboot.
         config["failSwapOn"] = false.into();

@@ -9,12 +9,11 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use holdfast_common::process::one_line;
 
-use super::containerd_config;
 use super::journal::{Earlier, EarlierNode, Journal, has_address};
 use crate::places::*;
 use crate::runtime::Containerd;
 use crate::system::{self, Unit, run_aloud, say};
-use crate::{firewall, hosts_file, network};
+use crate::{firewall, hosts_file, network, registry_hosts};
 
 const REMOVAL_ROUNDS: usize = 3;
 const BETWEEN_ROUNDS: Duration = Duration::from_secs(2);
@@ -97,11 +96,21 @@ fn restore_network(earlier: &EarlierNode) -> anyhow::Result<()> {
 
 /// Putting the old file back would lose what its owner has written since.
 fn spare_edited_runtime_config(journal: &mut Journal) {
-    let path = containerd_config::PATH;
+    let path = CONTAINERD_CONFIG;
     if journal.runtime_config.as_ref().is_some_and(|written| *written != system::read(path)) {
         journal.files.remove(Path::new(path));
+        // Those files have the owner's mirrors by now.
+        journal.files.retain(|path, _| !path.ends_with(registry_hosts::FILE) || !keep_without_agent(path));
         say(format_args!("{path} has changed since `join`, and stays as it is."));
     }
+}
+
+/// If a `hosts.toml` has more than the agent in it, this takes the agent out, and gives true.
+fn keep_without_agent(path: &Path) -> bool {
+    let text = system::read(path);
+    let rest: Vec<_> = text.lines().filter(|line| !line.contains(&format!("\"http://{MIRROR}\""))).collect();
+    let has_more = rest.iter().any(|line| !["", "[host]"].contains(&line.trim()));
+    has_more && system::write(path, (rest.join("\n") + "\n").as_bytes(), 0o644).is_ok()
 }
 
 async fn our_pods(earlier: &EarlierNode) -> anyhow::Result<BTreeSet<String>> {
