@@ -53,6 +53,8 @@ impl Setup {
             &self.listen.to_string(),
         ]);
         command.arg("--data-dir").arg(&self.data).args(self.token.iter().flat_map(|token| ["--token", token]));
+        // A variable, since earlier releases do not know the flag.
+        command.env("HOLDFAST_MIRROR_LISTEN", "127.0.0.1:0");
         command.args(&self.flags).envs(self.environment.clone());
         command
     }

@@ -8,6 +8,7 @@ pub mod cluster;
 pub mod conversation;
 pub mod edge;
 pub mod gate;
+pub mod images;
 pub mod keys;
 pub mod migrations;
 pub mod node;
@@ -34,8 +35,13 @@ pub fn repository() -> PathBuf {
 
 /// The YAML blocks on a page of the manual.
 pub fn yaml_in(page: &str) -> Vec<String> {
+    blocks_in(page, "yaml")
+}
+
+/// The blocks in one language on a page of the manual.
+pub fn blocks_in(page: &str, language: &str) -> Vec<String> {
     let text = std::fs::read_to_string(repository().join("docs").join(page)).unwrap();
-    text.split("```yaml\n").skip(1).filter_map(|rest| Some(rest.split_once("```")?.0.into())).collect()
+    text.split(&format!("```{language}\n")).skip(1).filter_map(|rest| Some(rest.split_once("```")?.0.into())).collect()
 }
 
 /// On Ctrl-C it drops `work`, which ends its processes and removes its files.

@@ -199,7 +199,7 @@ impl Finder {
 type Installer = fn(&Path, &Path) -> Result<()>;
 
 /// Gives what the command printed.
-pub(crate) fn output_of(command: &mut Command) -> Result<String> {
+pub fn output_of(command: &mut Command) -> Result<String> {
     let output = command.stderr(std::io::stderr()).output()?;
     ensure!(output.status.success(), "{} failed", command.get_program().display());
     Ok(String::from_utf8_lossy(&output.stdout).into())

@@ -44,8 +44,12 @@ pub(super) fn kube_proxy_config() -> Value {
     })
 }
 
-/// For a containerd whose networks are in `network_directory`.
-pub(super) fn containerd_config(network_directory: &Path) -> String {
+/// For a containerd whose networks are in `network_directory`. Without `hosts_directory` it has the older table of mirrors.
+pub(super) fn containerd_config(network_directory: &Path, hosts_directory: Option<&Path>) -> String {
+    let registries = match hosts_directory {
+        Some(directory) => format!("config_path = {}", json!(directory)),
+        None => format!(r#"mirrors."{REGISTRY}".endpoint = ["http://{REGISTRY}"]"#),
+    };
     format!(
         r#"version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt"]
@@ -55,7 +59,7 @@ restrict_oom_score_adj = true
 disable_apparmor = true
 containerd.snapshotter = "native"
 cni = {{ bin_dir = "/usr/lib/cni", conf_dir = {} }}
-registry.mirrors."{REGISTRY}".endpoint = ["http://{REGISTRY}"]
+registry.{registries}
 "#,
         image::NAME,
         json!(network_directory),
@@ -96,7 +100,7 @@ impl Device {
         Equipment { uplink, pace, images }: Equipment,
     ) -> Self {
         let home = cluster.path(name);
-        for directory in ["bin", "cni", "confinement", "images"] {
+        for directory in ["bin", "cni", "confinement", "images", "hosts/_default", &format!("hosts/{REGISTRY}")] {
             fs::create_dir_all(home.join(directory)).unwrap();
         }
         let write = |name: &str, text: String| fs::write(home.join(name), text).unwrap();
@@ -122,6 +126,7 @@ impl Device {
         match uplink {
             Uplink::Edge { token } => {
                 write("token", token);
+                write("hosts/_default/hosts.toml", crate::blocks_in("guides/by-hand.md", "toml").remove(1));
                 write("kube-proxy.conf", kubeconfig("http://127.0.0.1:10550".into(), String::new()));
             }
             Uplink::Direct => {
@@ -137,7 +142,8 @@ impl Device {
         let ipam = json!({ "type": "host-local", "subnet": format!("10.244.{number}.0/24"), "routes": [{ "dst": "0.0.0.0/0" }] });
         let network = json!({ "cniVersion": "1.0.0", "name": "pods", "plugins": [{ "type": "ptp", "ipam": ipam }] });
         write("cni/pods.conflist", network.to_string());
-        write("containerd.toml", containerd_config(&home.join("cni")));
+        write(&format!("hosts/{REGISTRY}/hosts.toml"), format!("server = \"http://{REGISTRY}\"\n[host]\n"));
+        write("containerd.toml", containerd_config(&home.join("cni"), Some(&home.join("hosts"))));
         let mut kubelet = confinement();
         (kubelet["failSwapOn"], kubelet["resolvConf"]) = (false.into(), json!(home.join("resolv.conf")));
         if pace == Pace::Quick {

@@ -84,7 +84,11 @@ pub fn unpack(image: &[u8]) -> (Vec<u8>, Value) {
 
 /// A layer with `/www/version`, and with so many bytes that do not compress.
 pub fn version_layer(version: &str, bytes: usize) -> Vec<u8> {
-    let ballast = std::iter::repeat_with(|| fastrand::u8(..)).take(bytes).collect();
+    layer_with(version, std::iter::repeat_with(|| fastrand::u8(..)).take(bytes).collect())
+}
+
+/// A layer with `/www/version`, and with a file of these bytes.
+pub fn layer_with(version: &str, ballast: Vec<u8>) -> Vec<u8> {
     archive(&vec![("/www/version".into(), version.into()), ("/ballast".into(), ballast)], &[])
 }
 

@@ -34,6 +34,9 @@ pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 1);
 /// Devices pull from a registry there, if a test starts one.
 pub const REGISTRY: SocketAddr = SocketAddr::new(IpAddr::V4(GATEWAY), 5000);
 
+/// The hub trusts a registry there, and devices do not.
+pub const TLS_REGISTRY: SocketAddr = SocketAddr::new(IpAddr::V4(GATEWAY), 5443);
+
 /// What Nodes name, if the hub has a tunnel.
 pub const TUNNEL: SocketAddr = SocketAddr::new(IpAddr::V4(GATEWAY), 10002);
 
@@ -109,7 +112,11 @@ impl Site {
         }
         cluster.install(&values()).await;
         let gate = Gate::to(&cluster.admin.base).await;
-        let cloud = Cloud::start(&cluster, &gate.base, &["--autonomy"]).await;
+        let mut hub = cluster.command(program("holdfast-cloud"));
+        hub.env("SSL_CERT_FILE", cluster.path("ca.crt"))
+            .env("HOLDFAST_SANDBOX_IMAGES", format!("{TLS_REGISTRY}/pause"));
+        let mut cloud = Cloud::spawn_as(hub, &cluster, &gate.base, &["--autonomy"]).await;
+        cloud.ready().await;
         let admin = cluster.admin.clone();
         let account = "/api/v1/namespaces/default/serviceaccounts/default";
         until("the controllers run", async || admin.get(account).await.code == 200).await;

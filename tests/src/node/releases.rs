@@ -140,7 +140,7 @@ impl Releases {
 
     /// Waits until a third of the next download has crossed.
     async fn until_downloading(&mut self) {
-        let link = &self.shop.registry().await.link;
+        let link = self.shop.registry().await.link();
         let before = link.bytes();
         until("the download is under way", async || link.bytes() > before + 30_000).await;
     }

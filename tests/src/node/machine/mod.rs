@@ -97,7 +97,7 @@ impl Machine {
             format!("ip link set eth0 up\nip address add {ADDRESS}/24 dev eth0\nip route add default via {GATEWAY}\n");
         self.write("/usr/lib/plug-in.sh", plug_in);
         self.write("/usr/lib/confine.sh", [include_str!("../sysctls.sh"), include_str!("confine.sh")].concat());
-        self.write("/etc/containerd/config.toml", containerd_config("/etc/cni/net.d".as_ref()));
+        self.write("/etc/containerd/config.toml", containerd_config("/etc/cni/net.d".as_ref(), None));
         self.write("/etc/holdfast/kubelet.conf.d/confinement.conf", confinement().to_string());
         self.write("/etc/systemd/system.conf.d/quick.conf", "[Manager]\nDefaultTimeoutStopSec=5\n");
         // What the pods write is in /tmp, which a boot would empty.

@@ -98,7 +98,7 @@ impl Shop {
         if self.registry.is_none() {
             let registry = Registry::start(&self.site).await;
             if self.device.link.mode() == Mode::Cut {
-                registry.link.set(Mode::Cut);
+                registry.link().set(Mode::Cut);
             }
             self.registry = Some(registry);
         }
@@ -123,13 +123,13 @@ impl Shop {
 
     /// The device's resolver and the registry go with it.
     pub fn cut_link(&mut self) {
-        self.registry.iter().for_each(|registry| registry.link.set(Mode::Cut));
+        self.registry.iter().for_each(|registry| registry.link().set(Mode::Cut));
         self.device.link.set(Mode::Cut);
         self.resolver.signal(Signal::SIGSTOP);
     }
 
     pub fn mend_link(&mut self) {
-        self.registry.iter().for_each(|registry| registry.link.set(registry::SLOW));
+        self.registry.iter().for_each(|registry| registry.link().set(registry::SLOW));
         self.device.link.set(Mode::Up);
         self.resolver.signal(Signal::SIGCONT);
     }
