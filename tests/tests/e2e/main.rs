@@ -15,6 +15,7 @@ mod events;
 mod guest;
 mod hub_outages;
 mod hub_rights;
+mod images;
 mod informers;
 mod kinds;
 mod kubelet;
