@@ -16,21 +16,21 @@ use crate::workload::{self, DEPLOYMENTS};
 
 const OBJECTS: usize = 10_000;
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
-const SLOW: Mode = Mode::Slow { bits_per_second: 64_000, round_trip: Duration::from_millis(600) };
-const FAR: Mode = Mode::Slow { bits_per_second: 10_000_000, round_trip: Duration::from_secs(2) };
+pub const SLOW: Mode = Mode::Slow { bits_per_second: 64_000, round_trip: Duration::from_millis(600) };
+pub const FAR: Mode = Mode::Slow { bits_per_second: 10_000_000, round_trip: Duration::from_secs(2) };
 const PLAIN: Mode = Mode::Slow { bits_per_second: 1_000_000, round_trip: Duration::from_millis(50) };
 const UP_FOR: Duration = Duration::from_secs(4);
 const DOWN_FOR: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(420);
 
 #[derive(Clone, Copy)]
-enum Link {
+pub enum Link {
     Steady(Mode),
     Falling,
 }
 
 impl Link {
-    async fn play(self, relay: &Relay) -> ! {
+    pub async fn play(self, relay: &Relay) -> ! {
         if let Self::Steady(mode) = self {
             relay.set(mode);
             std::future::pending::<()>().await;
@@ -45,14 +45,20 @@ impl Link {
 }
 
 #[derive(Default)]
-struct Renewals {
+pub struct Renewals {
     /// Of those that got through.
     slowest: Duration,
     failed: usize,
 }
 
+impl std::fmt::Display for Renewals {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}; {} failed", time(self.slowest), self.failed)
+    }
+}
+
 /// Renews a lease each second, for ever.
-async fn renew(world: &World, api: &Api, Renewals { slowest, failed }: &mut Renewals) -> ! {
+pub async fn renew(world: &World, api: &Api, Renewals { slowest, failed }: &mut Renewals) -> ! {
     let name = format!("lease-{}", fastrand::u32(..));
     world.admin.post(LEASES, &json!({ "metadata": { "name": name } })).await.ok();
     let path = format!("{LEASES}/{name}");
@@ -83,11 +89,7 @@ async fn first_sync(world: &World, link: Link, relay: &Relay, lister: &Api, rene
         synced = tokio::time::timeout(PATIENCE, list) => synced,
     };
     let took = synced.map_or_else(|_| format!("Not in {}", time(PATIENCE)), |()| time(start.elapsed()));
-    [
-        took,
-        format!("{}; {} failed", time(renewals.slowest), renewals.failed),
-        (relay.connections() - connections).to_string(),
-    ]
+    [took, renewals.to_string(), (relay.connections() - connections).to_string()]
 }
 
 async fn direct(world: &World) -> (Relay, Api) {

@@ -5,6 +5,7 @@ mod enrolment;
 mod fleet;
 mod frames;
 mod growth;
+mod images;
 mod links;
 mod lists;
 mod local;
@@ -41,6 +42,12 @@ enum Part {
     Shop,
     /// Needs root, and `docker-registry`
     Release,
+    /// Needs root, `docker-registry`, pip and micromamba
+    Images,
+    /// Needs `docker-registry`
+    ImageLinks,
+    /// Needs `docker-registry`
+    ImageFleet,
     /// Needs root
     Tunnel,
 }
@@ -91,6 +98,12 @@ fn main() -> anyhow::Result<()> {
             if wants(Part::Links) {
                 links::measure().await;
             }
+            if wants(Part::ImageLinks) {
+                images::links::measure().await;
+            }
+            if wants(Part::ImageFleet) {
+                images::fleet::measure().await;
+            }
             if wants(Part::Fleet) {
                 fleet::measure(cli.edges).await;
             } else if wants(Part::FleetNodes) {
@@ -109,6 +122,9 @@ fn main() -> anyhow::Result<()> {
     }
     if wants(Part::Shop) {
         shop::measure();
+    }
+    if wants(Part::Images) {
+        images::measure();
     }
     if wants(Part::Release) {
         release::measure();
