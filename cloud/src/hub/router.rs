@@ -22,6 +22,7 @@ use crate::feeds::applicant::{Applicant, BarrierQueue, BarrierSender};
 use crate::feeds::application::Application;
 use crate::feeds::barrier::{self, Barrier};
 use crate::feeds::driver::Driver;
+use crate::images::Quota;
 use crate::streams::apiserver::Forward;
 use crate::streams::permits;
 
@@ -48,13 +49,15 @@ pub struct Router {
     tasks: JoinSet<u64>,
     /// That of its last request from a backlog.
     last_turn: Option<Instant>,
+    /// `None` until it pulls an image.
+    quota: Option<Arc<Quota>>,
 }
 
 impl Router {
     /// Makes a router whose Applications wait until `discovery_sent` is true.
     pub fn new(hub: Arc<Hub>, applicant: Arc<Applicant>, discovery_sent: watch::Receiver<bool>) -> Self {
         let (applications, writes, tasks) = Default::default();
-        Self { hub, applicant, discovery_sent, applications, writes, tasks, last_turn: None }
+        Self { hub, applicant, discovery_sent, applications, writes, tasks, last_turn: None, quota: None }
     }
 
     /// Whether a forwarded write is under way.
@@ -138,9 +141,10 @@ impl Router {
         Ok(async move { permits::check(&applicant, &actor, &attributes).await }.boxed())
     }
 
-    fn pull(&self, stream: Arc<Stream>, pull: wire::Pull) -> Work {
+    fn pull(&mut self, stream: Arc<Stream>, pull: wire::Pull) -> Work {
         let (hub, edge) = (self.hub.clone(), self.applicant.identity.clone());
-        async move { hub.images.serve(&edge, pull, &stream).await }.boxed()
+        let quota = self.quota.get_or_insert_with(|| Quota::new(&edge.name)).clone();
+        async move { hub.images.serve(&edge, quota, pull, &stream).await }.boxed()
     }
 
     /// An edge has one turn at a time, so that it cannot take those of the others.

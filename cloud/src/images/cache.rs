@@ -1,6 +1,6 @@
 //! The hub's cache of layers and patches. Each is made once, whoever asks and however often their links fall.
 //!
-//! Its files have no names, so a hub that ends leaves nothing behind, and one that is being sent outlasts its eviction.
+//! Its files have no names, so a hub that ends leaves nothing behind.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -8,14 +8,14 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use holdfast_common::disk;
 use holdfast_proto::images::Digest;
 use holdfast_proto::wire::PullFailure;
-use holdfast_proto::wire::pulls::Form;
+use holdfast_proto::wire::pulls::{Cause, Form};
 use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
 
@@ -23,6 +23,8 @@ use prometheus_client::metrics::gauge::Gauge;
 const MAX_ENTRIES: usize = 4096;
 /// So many can be under way for one edge, which therefore cannot keep the others waiting for long.
 const MAX_BEGUN: usize = 16;
+/// What cannot be made is not tried again for so long, since a try can take minutes.
+const FAILURE_LASTS: Duration = Duration::from_secs(900);
 /// A file takes its room in steps of at least this, or of a sixty-fourth of a small cache.
 const STEP: u64 = 4 << 20;
 
@@ -54,6 +56,7 @@ pub type Outcome = Result<Arc<Blob>, PullFailure>;
 
 struct Entry {
     outcome: Shared<BoxFuture<'static, Outcome>>,
+    begun: Instant,
     used: Instant,
     /// The edge that has asked for it first.
     edge: String,
@@ -62,7 +65,7 @@ struct Entry {
 /// The cache of one replica.
 pub struct Cache {
     directory: PathBuf,
-    pub limit: u64,
+    limit: u64,
     /// Of all spools, whether or not they are complete.
     bytes: Gauge,
     entries: Mutex<HashMap<Key, Entry>>,
@@ -81,7 +84,10 @@ impl Cache {
         }
         let outcome = {
             let mut entries = self.entries.lock();
-            entries.retain(|_, entry| !matches!(entry.outcome.peek(), Some(Err(_))));
+            entries.retain(|_, entry| match entry.outcome.peek() {
+                Some(Err(why)) => why.cause() == Cause::Unsupported && entry.begun.elapsed() < FAILURE_LASTS,
+                _ => true,
+            });
             let begun = entries.values().filter(|it| it.edge == edge && it.outcome.peek().is_none());
             if !entries.contains_key(&key) && begun.count() >= MAX_BEGUN {
                 return Err(PullFailure::unavailable("the hub is still fetching other layers for this node"));
@@ -92,7 +98,7 @@ impl Cache {
                 let outcome = made.boxed().shared();
                 // Only one that has been awaited can be seen to be complete.
                 tokio::spawn(outcome.clone().map(drop));
-                Entry { outcome, used: Instant::now(), edge: edge.into() }
+                Entry { outcome, begun: Instant::now(), used: Instant::now(), edge: edge.into() }
             });
             entry.used = Instant::now();
             entry.outcome.clone()
@@ -105,12 +111,26 @@ impl Cache {
         self.entries.lock().retain(|_, it| !matches!(it.outcome.peek(), Some(Ok(blob)) if Arc::ptr_eq(blob, damaged)));
     }
 
-    /// Forgets the complete entry that has been unused the longest. False if there is none.
+    /// Forgets the complete entry that has been unused the longest. False if there is none. A blob that somebody holds stays,
+    /// since its room would not be free, and the next edge would have it fetched again.
     fn evict(&self) -> bool {
         let mut entries = self.entries.lock();
-        let complete = entries.iter().filter(|(_, entry)| entry.outcome.peek().is_some());
+        let mut cached = HashMap::<_, usize>::new();
+        for blob in entries.values().filter_map(|entry| entry.outcome.peek()?.as_ref().ok()) {
+            *cached.entry(Arc::as_ptr(blob)).or_default() += 1;
+        }
+        let is_free = |outcome: &Outcome| {
+            outcome.as_ref().map_or(true, |it| Some(&Arc::strong_count(it)) == cached.get(&Arc::as_ptr(it)))
+        };
+        let complete = entries.iter().filter(|(_, entry)| entry.outcome.peek().is_some_and(is_free));
         let oldest = complete.min_by_key(|(_, entry)| entry.used).map(|(key, _)| key.clone());
         oldest.is_some_and(|key| entries.remove(&key).is_some())
+    }
+
+    /// Gives the most that it could hold now, by its bound and by the disk. It waits for the disk.
+    pub fn capacity(&self) -> u64 {
+        let spare = disk::spare_bytes(&self.directory, u64::MAX).unwrap_or_default();
+        self.limit.min(spare.saturating_add(self.bytes.get()).max(0) as u64)
     }
 
     /// Takes room, and evicts for it. It waits for the disk.

@@ -2,8 +2,10 @@
 
 use std::io::{self, BufWriter, Read, Write};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::TryStreamExt;
+use futures::future::OptionFuture;
 use holdfast_common::metrics::Labelled;
 use holdfast_common::tasks::blocking;
 use holdfast_proto::images::{Digest, Hashing, layer};
@@ -25,6 +27,7 @@ const THOROUGH_LEVEL: i32 = 19;
 const QUICK_LEVEL: i32 = 9;
 /// Another form costs the device a second pull, so it must save a part of this.
 const MIN_SAVING: u64 = 50;
+const BASE_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];
 const BUFFER: usize = 256 << 10;
 
 /// The maker of payloads.
@@ -50,13 +53,19 @@ impl Layers {
     /// Gives a layer as the registry has it.
     pub async fn original(self: &Arc<Self>, repository: &Repository, layer: Digest) -> Outcome {
         let key = Key { repository: repository.name.repository(), layer, packing: Packing::Original };
-        self.cache.get(key, &repository.edge, self.clone().download(repository.clone(), layer)).await
+        self.cache.get(key, &repository.quota.edge, self.clone().download(repository.clone(), layer)).await
     }
 
     /// Gives a layer in the fewest bytes, for an edge that has `base`.
     pub async fn smallest(self: &Arc<Self>, repository: &Repository, layer: Digest, base: Option<Digest>) -> Outcome {
-        let key = Key { repository: repository.name.repository(), layer, packing: Packing::Smallest(base) };
-        self.cache.get(key, &repository.edge, self.clone().repack(repository.clone(), layer, base)).await
+        let against = async |base| {
+            let key = Key { repository: repository.name.repository(), layer, packing: Packing::Smallest(base) };
+            self.cache.get(key, &repository.quota.edge, self.clone().repack(repository.clone(), layer, base)).await
+        };
+        match against(base).await {
+            Err(why) if why.cause() == Cause::Unsupported && base.is_some() => against(None).await,
+            outcome => outcome,
+        }
     }
 
     async fn download(self: Arc<Self>, mut repository: Repository, digest: Digest) -> Outcome {
@@ -79,20 +88,40 @@ impl Layers {
         Ok(blob.into())
     }
 
+    /// It fails as `Unsupported` if no patch can be made against that base.
     async fn repack(self: Arc<Self>, repository: Repository, layer: Digest, base: Option<Digest>) -> Outcome {
         let original = self.original(&repository, layer).await?;
-        let base = match base {
-            Some(base) => self.original(&repository, base).await.map(Some).or_else(unless_passing)?,
-            None => None,
-        };
+        let base = OptionFuture::from(base.map(|base| self.base(&repository, base))).await.transpose()?;
+        let _own_place = repository.quota.packing.acquire().await;
         let _place = self.packings.acquire().await;
-        let (cache, new) = (self.cache.clone(), original.clone());
-        let packed = blocking(move || {
-            let patch = base.and_then(|base| report(make_patch(&cache, &base.content, &new.content)));
-            patch.or_else(|| report(pack(&cache, &new.content)))
+        let (cache, new, is_patch) = (self.cache.clone(), original.clone(), base.is_some());
+        let packed = blocking(move || match base {
+            Some(base) => make_patch(&cache, &base.content, &new.content),
+            None => pack(&cache, &new.content),
         });
-        let saves = |it: &Blob| it.content.size < original.content.size - original.content.size / MIN_SAVING;
-        Ok(packed.await.filter(saves).inspect(|it| self.count(it.form)).map_or(original, Arc::new))
+        match packed.await.inspect_err(|error| tracing::info!(%error, %layer, "a layer crosses in a larger form")) {
+            Ok(blob) if blob.content.size < original.content.size - original.content.size / MIN_SAVING => {
+                self.count(blob.form);
+                Ok(blob.into())
+            }
+            Err(error) if is_patch => Err(PullFailure::new(Cause::Unsupported, error)),
+            _ => Ok(original),
+        }
+    }
+
+    /// A base is worth some tries, since a whole fleet takes the whole layer without it.
+    async fn base(self: &Arc<Self>, repository: &Repository, base: Digest) -> Outcome {
+        let mut pauses = BASE_PAUSES.iter();
+        loop {
+            let why = match self.original(repository, base).await {
+                Err(why) if why.cause() != Cause::Throttled => why,
+                outcome => return outcome,
+            };
+            match pauses.next().filter(|_| why.cause() != Cause::NotFound) {
+                Some(pause) => tokio::time::sleep(*pause).await,
+                None => return Err(PullFailure::new(Cause::Unsupported, why)),
+            }
+        }
     }
 
     fn count(&self, form: Form) {
@@ -103,15 +132,6 @@ impl Layers {
         };
         self.made.get_or_create(&[("form", name)]).inc();
     }
-}
-
-/// A base that the registry has deleted is done without. One that it holds back for a moment is worth the wait.
-fn unless_passing(why: PullFailure) -> Result<Option<Arc<Blob>>, PullFailure> {
-    if why.cause() == Cause::Throttled { Err(why) } else { Ok(None) }
-}
-
-fn report(packed: io::Result<Blob>) -> Option<Blob> {
-    packed.inspect_err(|error| tracing::info!(%error, "a layer crosses in a larger form")).ok()
 }
 
 fn write(

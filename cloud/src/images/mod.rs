@@ -6,12 +6,13 @@
 mod cache;
 mod diff;
 mod layers;
+mod quota;
 mod registry;
 mod resolver;
 
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use holdfast_common::connection::Stream;
@@ -24,6 +25,7 @@ use holdfast_proto::wire::{Body, Data, Documents, Failure, LayerWish, Payload, P
 
 use self::cache::{Blob, Cache};
 use self::layers::Layers;
+pub use self::quota::Quota;
 use self::registry::{Registries, Repository};
 use self::resolver::Resolver;
 use crate::apiserver::{Actor, ApiServer, Identity};
@@ -37,7 +39,8 @@ const TRUSTED_FOR: Duration = Duration::from_secs(60);
 const PIECE: usize = (8 << 10) - 24;
 const PIECES_PER_READ: usize = 8;
 const STALL_TIMEOUT: Duration = Duration::from_secs(300);
-const MAX_ARCHITECTURE: usize = 16;
+/// Those that the agent is built for.
+const ARCHITECTURES: [&str; 2] = ["amd64", "arm64"];
 
 /// What is configured for images.
 pub struct Settings {
@@ -77,9 +80,15 @@ impl Images {
     }
 
     /// Answers one pull of an edge.
-    pub async fn serve(&self, edge: &Arc<Identity>, pull: Pull, stream: &Stream) -> Result<(), Failure> {
+    pub async fn serve(
+        &self,
+        edge: &Arc<Identity>,
+        quota: Arc<Quota>,
+        pull: Pull,
+        stream: &Stream,
+    ) -> Result<(), Failure> {
         let answer = async |what| stream.send(Body::Pulled(Pulled { what: Some(what) })).await;
-        match self.find(edge, pull).await {
+        match self.find(edge, quota, pull).await {
             Err(why) => _ = answer(Answer::Failure(why)).await?,
             Ok(Found::Documents(documents)) => _ = answer(Answer::Documents(documents)).await?,
             Ok(Found::Payload(blob, offset)) => {
@@ -92,18 +101,21 @@ impl Images {
         Ok(())
     }
 
-    async fn find(&self, edge: &Arc<Identity>, pull: Pull) -> Result<Found, PullFailure> {
+    async fn find(&self, edge: &Arc<Identity>, quota: Arc<Quota>, pull: Pull) -> Result<Found, PullFailure> {
+        quota.take(Instant::now())?;
         let name: ImageName = pull.image.parse().map_err(|why| PullFailure::new(Cause::Unsupported, why))?;
         let is_sandbox = self.sandbox_images.iter().any(|it| it.repository() == name.repository());
         if !edge.may_be_kubelet || !(is_sandbox || self.is_given(edge, &name, &pull.pod).await?) {
             return Err(PullFailure::new(Cause::NotGiven, format!("the cluster has not given {name} to this node")));
         }
-        let repository = Repository::new(self.registries.clone(), name, &edge.name, &pull.authorization);
-        let architecture = format!("{:.MAX_ARCHITECTURE$}", pull.architecture);
+        let repository = Repository::new(self.registries.clone(), name, quota, &pull.authorization);
+        let architecture = ARCHITECTURES.into_iter().find(|it| *it == pull.architecture);
+        let architecture = architecture
+            .ok_or_else(|| PullFailure::new(Cause::Unsupported, "the hub does not know this architecture"))?;
         match pull.what {
-            Some(Wish::Layer(wish)) => self.find_layer(&repository, &architecture, wish).await,
+            Some(Wish::Layer(wish)) => self.find_layer(&repository, architecture, wish).await,
             Some(Wish::DocumentsUnless(held)) => {
-                let resolved = self.resolver.resolve(&repository, &architecture, Need::now(Urgency::ReadWaits)).await?;
+                let resolved = self.resolver.resolve(&repository, architecture, Need::now(Urgency::ReadWaits)).await?;
                 self.check_room(resolved.image.layers.iter().map(|it| it.blob.size).max().unwrap_or_default()).await?;
                 let is_held = held.parse() == Ok(resolved.image.root().digest);
                 let documents = if is_held { Vec::new() } else { resolved.documents.clone() };
@@ -133,10 +145,12 @@ impl Images {
 
     async fn check_room(&self, largest_layer: u64) -> Result<(), PullFailure> {
         let cache = self.layers.cache.clone();
-        if largest_layer >= cache.limit - cache.limit / 16 {
-            return Err(PullFailure::new(Cause::Unsupported, "a layer of it is too large for the hub's cache"));
+        let capacity = blocking(move || cache.spool().map(|_| cache.capacity())).await;
+        let capacity = capacity.map_err(|why| PullFailure::new(Cause::Unsupported, why))?;
+        if largest_layer >= capacity - capacity / 16 {
+            return Err(PullFailure::new(Cause::Unsupported, "the hub's cache has no room for a layer of it"));
         }
-        blocking(move || cache.spool().map(drop)).await.map_err(|why| PullFailure::new(Cause::Unsupported, why))
+        Ok(())
     }
 
     async fn find_layer(

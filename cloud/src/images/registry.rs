@@ -15,8 +15,10 @@ use holdfast_proto::wire::pulls::Cause;
 use http::{HeaderValue, Method, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
 use parking_lot::Mutex;
-use reqwest::{RequestBuilder, Response, Url};
+use reqwest::{Response, Url, redirect};
 use serde::Deserialize;
+
+use super::quota::Quota;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
@@ -25,6 +27,7 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 /// After a 429 without `Retry-After`.
 const USUAL_PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+const MAX_REDIRECTS: usize = 10;
 const MAX_PAUSES: usize = 1024;
 
 /// A registry, and a hash of the credentials. Registries count requests for each account.
@@ -52,7 +55,7 @@ impl Registries {
             .user_agent(concat!("holdfast-cloud/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(CONNECT_TIMEOUT)
             .read_timeout(READ_TIMEOUT)
-            .referer(false);
+            .redirect(redirect::Policy::none());
         Ok(Arc::new(Self { http: http.build()?, pauses: Mutex::default() }))
     }
 }
@@ -62,18 +65,21 @@ impl Registries {
 pub struct Repository {
     registries: Arc<Registries>,
     pub name: ImageName,
-    /// The edge that it is read for.
-    pub edge: String,
+    /// Of the edge that it is read for.
+    pub quota: Arc<Quota>,
     /// For basic authentication.
     credentials: Option<HeaderValue>,
+    /// `None` until a request has got through.
+    scheme: Option<&'static str>,
     /// What the last challenge has led to.
-    session: Option<Session>,
+    grant: Option<Grant>,
 }
 
+/// An `Authorization` header, and the one server that may see it.
 #[derive(Clone)]
-struct Session {
-    scheme: &'static str,
-    authorization: Option<HeaderValue>,
+struct Grant {
+    server: Url,
+    header: HeaderValue,
 }
 
 #[derive(Deserialize)]
@@ -101,8 +107,8 @@ fn cause_of(error: reqwest::Error) -> String {
 
 impl Repository {
     /// Opens the repository of `name`, without a request.
-    pub fn new(registries: Arc<Registries>, name: ImageName, edge: &str, authorization: &str) -> Self {
-        Self { registries, name, edge: edge.into(), credentials: sensitive(authorization), session: None }
+    pub fn new(registries: Arc<Registries>, name: ImageName, quota: Arc<Quota>, authorization: &str) -> Self {
+        Self { registries, name, quota, credentials: sensitive(authorization), scheme: None, grant: None }
     }
 
     /// Gives whom the registry takes the requests to be from.
@@ -136,75 +142,86 @@ impl Repository {
 
     async fn request(&mut self, method: Method, path: &str) -> Result<Response, PullFailure> {
         self.check_pause()?;
-        let mut response = match self.session.clone() {
-            Some(session) => self.send_in(&session, &method, path).await?,
-            None => self.begin_session(&method, path).await?,
+        let mut response = match self.scheme {
+            Some(scheme) => self.send(&method, self.url(scheme, path)?, self.grant.as_ref()).await?,
+            None => self.find_scheme(&method, path).await?,
         };
-        // A blob store that a redirect has led to gets no credentials.
-        if response.status() == StatusCode::UNAUTHORIZED && response.url().authority() == self.authority() {
-            let scheme = self.session.as_ref().map_or("https", |it| it.scheme);
-            let session = Session { scheme, authorization: self.answer_challenge(&response).await? };
-            response = self.send_in(&session, &method, path).await?;
-            self.session = Some(session);
+        let url = self.url(self.scheme.unwrap_or("https"), path)?;
+        let is_own = |response: &Response| response.url().origin() == url.origin();
+        if response.status() == StatusCode::UNAUTHORIZED {
+            self.grant = self.answer_challenge(&response, is_own(&response)).await?;
+            response = self.send(&method, url.clone(), self.grant.as_ref()).await?;
         }
-        self.judge(response)
-    }
-
-    fn authority(&self) -> String {
-        let url = Url::parse(&format!("https://{}", self.name.location()));
-        url.map(|it| it.authority().to_owned()).unwrap_or_default()
-    }
-
-    async fn begin_session(&mut self, method: &Method, path: &str) -> Result<Response, PullFailure> {
-        let mut session = Session { scheme: "https", authorization: None };
-        let mut response = self.send_in(&session, method, path).await;
-        if self.name.is_on_loopback()
-            && let Err(over_tls) = response
-        {
-            session.scheme = "http";
-            // That is what a server which speaks TLS answers.
-            let plain = self.send_in(&session, method, path).await.ok();
-            response = plain.filter(|it| it.status() != StatusCode::BAD_REQUEST).ok_or(over_tls);
-        }
-        self.session = Some(session);
-        response
-    }
-
-    async fn send_in(&self, session: &Session, method: &Method, path: &str) -> Result<Response, PullFailure> {
-        let url = format!("{}://{}/{path}", session.scheme, self.name.location());
-        let request = self.registries.http.request(method.clone(), url).header(header::ACCEPT, ACCEPT);
-        self.send(request, session.authorization.as_ref()).await
-    }
-
-    async fn send(
-        &self,
-        request: RequestBuilder,
-        authorization: Option<&HeaderValue>,
-    ) -> Result<Response, PullFailure> {
-        let request = authorization.into_iter().fold(request, |it, value| it.header(header::AUTHORIZATION, value));
-        request.send().await.map_err(|error| {
-            let cause = if error.is_connect() { Cause::Unreachable } else { Cause::Unavailable };
-            PullFailure::new(cause, format!("the hub cannot reach {}: {}", self.name.registry, cause_of(error)))
+        // containerd would show that server the credentials, and the hub does not.
+        let is_elsewhere = !is_own(&response);
+        self.judge(response).map_err(|why| match why.cause() {
+            Cause::Denied if is_elsewhere => PullFailure::new(Cause::Unsupported, format!("{why}, after a redirect")),
+            _ => why,
         })
     }
 
-    /// Gives the `Authorization` header that a 401 asks for.
-    async fn answer_challenge(&self, refusal: &Response) -> Result<Option<HeaderValue>, PullFailure> {
-        let Some(url) = self.token_url(refusal) else { return Ok(self.credentials.clone()) };
+    fn url(&self, scheme: &str, path: &str) -> Result<Url, PullFailure> {
+        Url::parse(&format!("{scheme}://{}/{path}", self.name.location()))
+            .map_err(|why| PullFailure::new(Cause::Unsupported, why))
+    }
+
+    async fn find_scheme(&mut self, method: &Method, path: &str) -> Result<Response, PullFailure> {
+        let (scheme, response) = match self.send(method, self.url("https", path)?, None).await {
+            Err(over_tls) if self.name.is_on_loopback() => {
+                let plain = self.send(method, self.url("http", path)?, None).await.ok();
+                // That is what a server which speaks TLS answers.
+                ("http", plain.filter(|it| it.status() != StatusCode::BAD_REQUEST).ok_or(over_tls)?)
+            }
+            response => ("https", response?),
+        };
+        self.scheme = Some(scheme);
+        Ok(response)
+    }
+
+    /// Sends a request, and follows its redirects. reqwest would show the header to a blob store that redirects once more.
+    async fn send(&self, method: &Method, mut url: Url, grant: Option<&Grant>) -> Result<Response, PullFailure> {
+        for _ in 0..MAX_REDIRECTS {
+            let mut request = self.registries.http.request(method.clone(), url.clone()).header(header::ACCEPT, ACCEPT);
+            if let Some(grant) = grant.filter(|it| it.server.origin() == url.origin()) {
+                request = request.header(header::AUTHORIZATION, &grant.header);
+            }
+            let response = request.send().await.map_err(|error| {
+                let cause = if error.is_connect() { Cause::Unreachable } else { Cause::Unavailable };
+                PullFailure::new(cause, format!("the hub cannot reach {}: {}", self.name.registry, cause_of(error)))
+            })?;
+            let location = response.headers().get(header::LOCATION).filter(|_| response.status().is_redirection());
+            match location.and_then(|it| url.join(it.to_str().ok()?).ok()) {
+                Some(next) => url = next,
+                None => return Ok(response),
+            }
+        }
+        Err(PullFailure::unavailable(format!("{} redirects without end", self.name.registry)))
+    }
+
+    /// Gives what a 401 asks for. A server that a redirect has led to is asked as a stranger.
+    async fn answer_challenge(&self, refusal: &Response, is_own: bool) -> Result<Option<Grant>, PullFailure> {
+        let credentials_for =
+            |server: &Url| Some(Grant { server: server.clone(), header: self.credentials.clone().filter(|_| is_own)? });
+        let Some(url) = self.token_url(refusal, is_own) else { return Ok(credentials_for(refusal.url())) };
         if url.scheme() != "https" && !self.name.is_on_loopback() {
             return Err(PullFailure::new(
                 Cause::Unsupported,
                 format!("the token server of {} has no TLS", self.name.registry),
             ));
         }
-        let response = self.judge(self.send(self.registries.http.get(url), self.credentials.as_ref()).await?)?;
+        let response = match self.judge(self.send(&Method::GET, url.clone(), credentials_for(&url).as_ref()).await?) {
+            Err(why) if why.cause() == Cause::Denied && !is_own => return Ok(None),
+            response => response?,
+        };
         let token = serde_json::from_slice::<Token>(&self.read(response).await?).ok();
-        let token = token.and_then(|it| sensitive(&format!("Bearer {}", it.token.or(it.access_token)?)));
-        token.map(Some).ok_or_else(|| PullFailure::unavailable(format!("{} has given no token", self.name.registry)))
+        let header = token.and_then(|it| sensitive(&format!("Bearer {}", it.token.or(it.access_token)?)));
+        let header =
+            header.ok_or_else(|| PullFailure::unavailable(format!("{} has given no token", self.name.registry)))?;
+        Ok(Some(Grant { server: refusal.url().clone(), header }))
     }
 
-    /// `None` unless the registry asks for a bearer token.
-    fn token_url(&self, refusal: &Response) -> Option<Url> {
+    /// `None` unless the server asks for a bearer token.
+    fn token_url(&self, refusal: &Response, is_own: bool) -> Option<Url> {
         let headers = refusal.headers().get_all(header::WWW_AUTHENTICATE).iter().filter_map(|it| it.to_str().ok());
         let mut challenges = headers.flat_map(http_auth::ChallengeParser::new).flatten();
         let bearer = challenges.find(|it| it.scheme.eq_ignore_ascii_case("bearer"))?;
@@ -212,7 +229,9 @@ impl Repository {
             bearer.params.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted)).map(|(_, it)| it.to_unescaped())
         };
         let mut url = Url::parse(&parameter("realm")?).ok()?;
-        let scope = format!("repository:{}:pull", self.name.path);
+        // After a redirect the repository may have another name.
+        let scope =
+            parameter("scope").filter(|_| !is_own).unwrap_or_else(|| format!("repository:{}:pull", self.name.path));
         url.query_pairs_mut().extend_pairs(parameter("service").map(|it| ("service", it))).append_pair("scope", &scope);
         Some(url)
     }

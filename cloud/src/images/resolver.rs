@@ -28,6 +28,9 @@ type Outcome = Result<Arc<Resolved>, PullFailure>;
 /// The last is the architecture.
 type Question = (ImageName, Account, String);
 
+/// Those who ask one question, and when one last did.
+type Asked = (Arc<Coalescer<Outcome>>, Instant);
+
 /// Documents by their repository and digest. One repository never serves another's.
 #[derive(Default)]
 struct Documents {
@@ -38,8 +41,7 @@ struct Documents {
 /// The resolver of all edges at this replica.
 #[derive(Default)]
 pub struct Resolver {
-    /// Each with when it was last asked.
-    questions: Mutex<HashMap<Question, (Arc<Coalescer<Outcome>>, Instant)>>,
+    questions: Mutex<HashMap<Question, Asked>>,
     documents: Arc<Mutex<Documents>>,
 }
 

@@ -104,7 +104,8 @@ impl Inbound {
 
 /// For each such part of the link's round trip, one more [`FEED_WINDOW`] may be on its way.
 const ROUND_TRIP_PER_WINDOW: Duration = Duration::from_millis(100);
-const MAX_WINDOWS: u128 = 32;
+/// An edge stops reading its link when 8 MiB wait for its disk.
+const MAX_WINDOWS: u128 = 14;
 
 /// Holds all of an edge's feeds back while its disk is behind, so that its link stays free for all else.
 #[derive(Default)]

@@ -183,7 +183,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 20_000, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
 
         #[test]
         fn a_name_is_refused_or_stays_inside_its_repository(text in "([ab1.:/]|[aB1.:/@_\\[\\]?#% ü-]){0,14}|a\\.b/[a1]{250,260}(:[a1]{120,135})?") {

@@ -1,4 +1,5 @@
-//! What stands beside a registry: the server that gives out its tokens, and the blob store that it redirects to.
+//! What stands beside a registry: the server that gives out its tokens, and the blob store that it redirects to. That
+//! redirects once more.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -82,6 +83,7 @@ impl SideServer {
                 let handler = service_fn(move |request| {
                     let (code, body) = answer(&request, &mut state.lock(), &signer, &storage);
                     let response = Response::builder().status(code).header("retry-after", RETRY_AFTER);
+                    let response = response.header("location", format!("{}?signed", request.uri().path()));
                     std::future::ready(Ok::<_, Infallible>(response.body(Full::<bytes::Bytes>::from(body)).unwrap()))
                 });
                 connections
@@ -106,6 +108,9 @@ fn answer<B>(request: &Request<B>, state: &mut State, signer: &Signer, storage: 
         return (200, json!({ "token": signer.token(repository, actions) }).to_string().into());
     }
     state.has_seen_credentials |= authorization.is_some();
+    if request.uri().query().is_none() {
+        return (307, Vec::new());
+    }
     let Ok(blob) = std::fs::read(storage.join(&request.uri().path()[1..])) else { return (404, Vec::new()) };
     if blob.starts_with(b"{") {
         return (200, blob);
