@@ -169,6 +169,8 @@ pub struct Inspection {
 #[serde(default, rename_all = "camelCase")]
 pub struct Findings {
     pub missing_images: BTreeSet<String>,
+    /// Of those that are not missing.
+    pub image_ids: BTreeSet<String>,
     /// Those that containerd pulls from the agent.
     pub mirrored_images: BTreeSet<String>,
     pub missing_paths: BTreeSet<PathBuf>,

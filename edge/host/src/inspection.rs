@@ -42,8 +42,7 @@ impl Inspector {
             self.failures.lock().iter().map(|(what, why)| format!("the root helper cannot {what} ({why:.200})")),
         );
         let hosts = Hosts::of(&settings);
-        let is_mirrored =
-            |name: &&String| mirror.zip(hosts.as_ref()).is_some_and(|(mirror, hosts)| hosts.lead_to(mirror, name));
+        let is_mirrored = |name: &&String| mirror.is_some_and(|mirror| hosts.lead_to(mirror, name));
         findings.mirrored_images.extend(images.iter().filter(is_mirrored).cloned());
         let mut ids = BTreeSet::new();
         for name in images {
@@ -53,6 +52,7 @@ impl Inspector {
                 None => findings.missing_images.insert(name),
             };
         }
+        findings.image_ids.clone_from(&ids);
         match self.sandbox_image(&settings).await? {
             Some(id) => _ = ids.insert(id),
             None => findings.faults.push("containerd's pause image is not on this device".into()),

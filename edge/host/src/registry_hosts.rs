@@ -29,26 +29,42 @@ pub fn configured_path(config: &DocumentMut) -> Option<&str> {
     config.get("plugins")?.get(plugin(config))?.get("registry")?.get("config_path")?.as_str()
 }
 
-/// The directory that containerd goes by.
-pub struct Hosts(PathBuf);
+/// The directories that containerd goes by, in their order.
+pub struct Hosts(Vec<PathBuf>);
 
 impl Hosts {
-    /// `None` if it has none.
-    pub fn of(settings: &Settings) -> Option<Self> {
+    /// Finds them for the containerd that runs.
+    pub fn of(settings: &Settings) -> Self {
         let in_file = || configured_path(&system::read(CONTAINERD_CONFIG).parse().ok()?).map(String::from);
-        let paths = settings.hosts_directory.clone().or_else(in_file)?;
-        paths.split(':').next().filter(|path| !path.is_empty()).map(|path| Self(path.into()))
+        let paths = settings.hosts_directory.clone().or_else(in_file).unwrap_or_default();
+        Self(paths.split(':').filter(|path| !path.is_empty()).map(PathBuf::from).collect())
     }
 
-    /// Whether containerd asks the agent's mirror for this image, if no other has it.
+    /// Whether containerd asks the agent's mirror for this image, before any other.
     pub fn lead_to(&self, mirror: SocketAddr, image: &str) -> bool {
         let Ok(ImageName { registry, .. }) = image.parse() else { return false };
         let with_underscores = registry.rsplit_once(':').map(|(host, port)| format!("{host}_{port}_"));
-        let names = with_underscores.into_iter().chain([registry, DEFAULT.into()]);
-        let Some(directory) = names.map(|name| self.0.join(name)).find(|path| path.exists()) else { return false };
+        let names: Vec<_> = with_underscores.into_iter().chain([registry, DEFAULT.into()]).collect();
+        let mut directories = self.0.iter().flat_map(|root| names.iter().map(|name| root.join(name)));
+        let Some(directory) = directories.find(|path| path.exists()) else { return false };
         let Ok(hosts) = system::read(directory.join(FILE)).parse::<DocumentMut>() else { return false };
-        let url = format!("http://{mirror}");
-        hosts.get("server").and_then(Item::as_str) == Some(&url)
-            || hosts.get("host").is_some_and(|it| it.get(&url).is_some())
+        let first = hosts.get("host").and_then(|it| it.as_table_like()?.iter().next()).map(|(url, _)| url);
+        first.or(hosts.get("server").and_then(Item::as_str)) == Some(&format!("http://{mirror}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_image_comes_through_the_agent_only_if_no_other_mirror_is_asked_first() {
+        let (root, server) = (tempfile::tempdir().unwrap(), "server = \"http://127.0.0.1:10551\"");
+        for (name, hosts) in [(DEFAULT, "[host]"), ("docker.io", "[host.\"https://near\"]")] {
+            system::write(&root.path().join(name).join(FILE), format!("{server}\r\n{hosts}").as_bytes(), 0o644)
+                .unwrap();
+        }
+        let leads = |image| Hosts(vec![root.path().into()]).lead_to(crate::places::MIRROR, image);
+        assert_eq!(["example.com:5000/till", "till"].map(leads), [true, false]);
     }
 }

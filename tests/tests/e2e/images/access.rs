@@ -145,5 +145,6 @@ async fn containerd_goes_by_itself_only_where_the_hub_cannot() {
     shop.edge.cut().await;
     shop.edge.link.retarget(old.address);
     shop.edge.reconnect().await;
-    assert_eq!(shop.containerd.pull(&name, "").await, Err(307));
+    assert_eq!(shop.containerd.pull(&name, "").await, Ok(digest));
+    assert_eq!(shop.containerd.pull(&of_no_pod, "").await, Err(307));
 }

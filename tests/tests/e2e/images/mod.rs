@@ -135,11 +135,10 @@ async fn a_damaged_blob_is_fetched_again_and_a_registry_that_lies_is_not_believe
     let in_registry = registry.storage.join(format!("docker/registry/v2/blobs/sha256/{}/{hex}/data", &hex[..2]));
     damage(&in_registry);
     shop.give(&third).await;
-    let mend = async {
-        until("status names it", async || shop.edge.status_text().await.contains("does not match its digest")).await;
-        damage(&in_registry);
-    };
-    assert_eq!(tokio::join!(shop.containerd.pull(&third, ""), mend).0, Ok(image.digest()));
+    assert_eq!(shop.containerd.pull(&third, "").await, Err(0), "a download that is stuck must not keep the kubelet");
+    assert!(shop.edge.status_text().await.contains("does not match its digest"));
+    damage(&in_registry);
+    assert_eq!(until_pulled(&shop, &third, "").await, image.digest());
 }
 
 #[tokio::test]

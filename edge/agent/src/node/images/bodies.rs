@@ -20,7 +20,7 @@ use crate::link::Link;
 
 /// containerd 1.7 ends a pull that has made no progress for a minute.
 const TRICKLE: Duration = Duration::from_secs(20);
-/// The kubelet pulls one image at a time, so one that waits for the link must not keep the others waiting for long.
+/// The kubelet pulls one image at a time, so one that waits for the link or the registry must not keep the others waiting for long.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(15);
 const TICK: Duration = Duration::from_secs(1);
 const BUFFER: usize = 128 << 10;
@@ -37,6 +37,10 @@ pub fn file(path: PathBuf, offset: u64) -> impl Stream<Item = io::Result<Bytes>>
     }
 }
 
+fn is_stuck(progress: &Progress, link: &Link) -> bool {
+    progress.needs_link() && (link.why_unusable().is_some() || !progress.obstacle.is_empty())
+}
+
 /// Streams a manifest a byte at a time until its image is ready, and then at once. containerd asks for layers only when it
 /// has the manifest, and waits for as long as that makes progress.
 pub fn held_back(
@@ -45,14 +49,14 @@ pub fn held_back(
     link: Link,
 ) -> impl Stream<Item = io::Result<Bytes>> {
     try_stream! {
-        let (mut next_byte, mut last_online) = (Instant::now(), Instant::now());
+        let (mut next_byte, mut last_moving) = (Instant::now(), Instant::now());
         loop {
             let ended = timeout(TICK, progress.wait_for(|it| it.outcome.is_some())).await.map(|it| it.map(|it| it.outcome.clone()));
             match ended {
                 Ok(Ok(Some(Outcome::Ready | Outcome::PassThrough))) => break,
                 Ok(_) => Err(io::Error::other("the download has failed"))?,
-                Err(_) if link.why_unusable().is_none() || !progress.borrow().needs_link() => last_online = Instant::now(),
-                Err(_) if last_online.elapsed() > LONGEST_OUTAGE => Err(io::Error::other("the link is down"))?,
+                Err(_) if !is_stuck(&progress.borrow(), &link) => last_moving = Instant::now(),
+                Err(_) if last_moving.elapsed() > LONGEST_OUTAGE => Err(io::Error::other("the download waits"))?,
                 Err(_) => {}
             }
             if Instant::now() >= next_byte {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::try_join_all;
 use holdfast_common::process::one_line;
@@ -23,6 +24,8 @@ use crate::host_api::{Download, FoundImage, Host, Request};
 
 /// One crosses the link while the hub packs the next, and the device applies the last.
 const TRANSFERS_AT_ONCE: usize = 3;
+/// Only containerd knows when an image that is passed on has arrived.
+const PASS_THROUGH_POLL: Duration = Duration::from_secs(10);
 
 /// How a download has ended.
 #[derive(Debug, Clone, PartialEq)]
@@ -166,7 +169,13 @@ impl Downloads {
             tracing::info!(image = %record.name, bytes = progress.borrow().bytes().total, "an image has arrived");
             self.finished.send_modify(|count| *count += 1);
         }
-        progress.send_modify(|progress| progress.outcome = Some(outcome));
+        progress.send_modify(|progress| progress.outcome = Some(outcome.clone()));
+        if outcome == Outcome::PassThrough && found.is_some() {
+            while !self.host.call(&find).await.is_ok_and(|it: FoundImage| it.is_present) {
+                tokio::time::sleep(PASS_THROUGH_POLL).await;
+            }
+            return self.store.change(|index| index.note_arrival(image)).await;
+        }
         for layer in image.layers.iter().take(found.map_or(0, |it| it.unpacked_layers)) {
             let (host, layer) = (self.host.clone(), layer.clone());
             self.store.run(move |store| local_copy::keep(store, &host, &layer)).await;
@@ -242,7 +251,10 @@ impl Downloads {
         let _place = self.transfers.acquire().await;
         let tell = |news| {
             progress.send_modify(|progress| match news {
-                News::Bytes(bytes) => _ = progress.layers.insert(digest, bytes),
+                News::Bytes(bytes) => {
+                    progress.layers.insert(digest, bytes);
+                    progress.obstacle.clear();
+                }
                 News::Obstacle(why) => progress.obstacle = why,
             });
         };

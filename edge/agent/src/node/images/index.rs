@@ -101,9 +101,8 @@ impl Index {
         }
     }
 
-    /// Takes in that containerd pulls by itself. The agent then no longer knows what the name means.
+    /// Takes in that containerd pulls by itself. The records stay, since the cause may pass, and an outage come.
     pub fn note_direct(&mut self, name: &ImageName, direct: Direct) {
-        self.records.retain(|record| record.name != *name);
         if self.direct.len() >= MAX_DIRECT {
             self.direct.pop_first();
         }

@@ -256,8 +256,8 @@ impl Mirror {
         let stored = self.store.run(move |store| store.blobs.find(digest)).await.filter(|blob| blob.is_original());
         let is_downloading = self.downloads.find(record).is_some_and(|it| it.borrow().outcome.is_none());
         let body = match (stored, self.link.why_unusable()) {
-            _ if is_downloading => return error(503, "UNAVAILABLE", "its image is still being downloaded"),
             (Some(blob), _) => bodies::file(self.store.blobs.path(&blob), offset).boxed(),
+            _ if is_downloading => return error(503, "UNAVAILABLE", "its image is still being downloaded"),
             (None, Some(why)) => return error(503, "UNAVAILABLE", why),
             (None, None) => {
                 bodies::passed_through(Source { name: record.name.clone(), ..source.clone() }, digest, offset).boxed()

@@ -1,5 +1,6 @@
 //! What the mirror could give a pod while the link is down.
 
+use holdfast_proto::images::Digest;
 use holdfast_replica::Replica;
 
 use super::store::Store;
@@ -10,8 +11,8 @@ use crate::node::kinds::pod::Pod;
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Holding {
     Nothing,
-    /// What its name means. That is enough while containerd has the image.
-    Documents,
+    /// What its name means. That is enough while containerd has the image with this id.
+    Documents(Digest),
     Whole,
 }
 
@@ -26,8 +27,8 @@ pub fn holding(store: &Store, replica: &Replica, pod: &Pod, image: &str) -> Hold
     let is_accepted = {
         let index = store.index.lock();
         // The kubelet can have credentials of its own, which the agent does not know.
-        let has_any =
-            credentials.len() == 1 && index.accepted.get(&name.repository()).is_some_and(|all| !all.is_empty());
+        let has_any = pod.spec.image_pull_secrets.is_empty()
+            && index.accepted.get(&name.repository()).is_some_and(|all| !all.is_empty());
         has_any || credentials.iter().any(|it| index.accepts(&name, it))
     };
     let blobs = store.blobs.list();
@@ -37,6 +38,6 @@ pub fn holding(store: &Store, replica: &Replica, pod: &Pod, image: &str) -> Hold
     } else if record.image.layers.iter().all(|it| has(it.blob.digest)) {
         Holding::Whole
     } else {
-        Holding::Documents
+        Holding::Documents(record.image.config.digest)
     }
 }

@@ -9,7 +9,6 @@ use std::time::Duration;
 use holdfast_proto::images::ImageName;
 use holdfast_replica::Replica;
 
-use super::downloads::Outcome;
 use super::mirror::Mirror;
 use super::offline::Holding;
 use super::resolver::{Route, resolve};
@@ -106,15 +105,15 @@ fn find_due(Mirror { store, downloads, .. }: &Mirror, replica: &Replica, pods: &
     for pod in pods.parsed() {
         for image in needs::images(&pod) {
             let Some(name) = image.name.parse().ok().filter(|name| named.contains(name)) else { continue };
-            let unfinished = store.index.lock().newest(&name).filter(|it| !it.has_arrived).cloned();
-            let outcome = unfinished.as_ref().and_then(|it| downloads.find(it)).map(|it| it.borrow().outcome.clone());
-            let is_due = match (unfinished, outcome) {
-                (Some(_), None | Some(Some(Outcome::PassThrough))) => true,
-                (Some(_), Some(_)) => false,
-                (None, _) => {
-                    image.pull_policy == "Always"
-                        && offline::holding(store, replica, &pod, image.name) == Holding::Nothing
-                }
+            let (newest, is_direct) = {
+                let index = store.index.lock();
+                (index.newest(&name).cloned(), index.direct.contains_key(&name.repository()))
+            };
+            let is_due = match newest {
+                Some(record) if !record.has_arrived => downloads.find(&record).is_none(),
+                _ if image.pull_policy != "Always" => false,
+                // containerd may have pulled a later version by itself.
+                _ => is_direct || offline::holding(store, replica, &pod, image.name) == Holding::Nothing,
             };
             if is_due {
                 due.push(Due {

@@ -56,8 +56,8 @@ pub async fn resolve(store: &Arc<Store>, source: &Source) -> Route {
         }
         Cause::NotFound => return Route::NotFound(why.message),
         Cause::Unavailable | Cause::Throttled => return without_registry(store, source, &credentials, why),
-        // A registry that nobody reaches must not keep a pod from starting again.
-        Cause::Unreachable if known.is_some() && !is_reachable_from_here(source).await => {
+        // A redirect that leads nowhere must not keep a pod from starting again.
+        Cause::Unreachable | Cause::Unsupported if known.is_some() && !is_reachable_from_here(source).await => {
             return without_registry(store, source, &credentials, why);
         }
         Cause::Unreachable | Cause::Unsupported => true,

@@ -36,7 +36,7 @@ pub enum Error {
 /// What a transfer tells of itself.
 pub enum News {
     Bytes(Download),
-    /// Why it waits. Empty once it goes on.
+    /// Why it waits, or empty.
     Obstacle(String),
 }
 
@@ -93,7 +93,12 @@ impl Transfer<'_> {
             match attempt.await {
                 Err(Error::Hub(why)) => {
                     (self.tell)(News::Obstacle(why.to_string()));
+                    let connection = self.source.link.connection_count();
                     self.source.pause_after(why, &mut backoff).await?;
+                    // The hub may now take long to answer, and that is no obstacle.
+                    if self.source.link.connection_count() != connection {
+                        (self.tell)(News::Obstacle(String::new()));
+                    }
                 }
                 outcome => return outcome,
             }
@@ -125,7 +130,6 @@ impl Transfer<'_> {
         if let Some(stale) = partial.filter(|_| !is_resumed) {
             self.store.run(move |store| store.blobs.remove(&stale)).await;
         }
-        (self.tell)(News::Obstacle(String::new()));
         Ok((form, blob, size, stream))
     }
 

@@ -33,7 +33,12 @@ pub fn lacks(pod: &Pod, stock: &Stock<'_>) -> BTreeSet<String> {
     for image in needs::images(pod) {
         let is_mirrored = stock.findings.mirrored_images.contains(image.name);
         let holding = || if is_mirrored { (stock.holding)(image.name) } else { Holding::Nothing };
-        if image.pull_policy == "Always" && holding() == Holding::Nothing {
+        let can_pull = || match holding() {
+            Holding::Nothing => false,
+            Holding::Documents(id) => stock.findings.image_ids.contains(&id.to_string()),
+            Holding::Whole => true,
+        };
+        if image.pull_policy == "Always" && !can_pull() {
             lacks.insert(format!(
                 "{} pulls {} at each start, and that has not come through this edge",
                 image.user, image.name
