@@ -118,7 +118,9 @@ async fn a_release_is_downloaded_while_the_old_pod_runs(site: &Site, registry: &
     shape
         .create(&site.admin, &shape.manifest(pod_spec(&registry.push("till:3", &version("3", Packing::Gzip)).await)))
         .await;
+    let path = async || format!("{DEFAULT}/pods/{}", holdfast_tests::api::name(&shape.pods(&site.admin).await[0]));
     until_started(device, &["3"]).await;
+    until("it is ready", async || site.readiness(&path().await).await == "True").await;
     let (base, settings) = image::unpack(&image::busybox());
     let next = Image::new(&[&base, &image::layer_with("4", noise(4, 300_000))], Packing::Gzip, settings);
     let slow = Mode::Slow { bits_per_second: 64_000, round_trip: Duration::from_millis(100) };
@@ -211,5 +213,14 @@ fn a_device_that_reaches_only_the_hub_joins_and_keeps_its_owners_mirror() {
 
         machine.run("./holdfast-edge reset").await.success();
         assert_eq!(files().await, before);
+
+        // What the owner adds afterwards is the owner's.
+        site.cluster.run("kubectl", &["delete", "edgenode", "shop"]).await.success();
+        let token = join_token(&site.cluster, "shop", &["--kubelet"]).await;
+        machine.run(&format!("./holdfast-edge join --cloud wss://{} --token {token}", link.address)).await.success();
+        let default = "/etc/containerd/certs.d/_default/hosts.toml";
+        let added =
+            format!("echo '[host.\"http://peer\"]' >>{default}; ./holdfast-edge reset >/dev/null; cat {default}");
+        assert_eq!(machine.run(&added).await.success().trim(), "[host]\n[host.\"http://peer\"]");
     });
 }

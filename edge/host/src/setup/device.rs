@@ -180,7 +180,7 @@ impl NodeParts {
         if containerd_config::is_due(runtime, self.has_cgroup_v2) {
             text = containerd_config::edit(&text, &runtime.default_runtime)?;
         }
-        mirror_config::edit(&text, runtime.hosts_directory.as_deref(), |path| read(path))
+        mirror_config::edit(&text, runtime.hosts_directory.as_deref(), |path| path.exists().then(|| read(path)))
     }
 
     async fn survey() -> Self {

@@ -157,8 +157,11 @@ fn show(plan: &Plan) {
     if let Some(program) = &plan.program {
         say(format_args!("Would copy {} to {PROGRAM}.\n", program.display()));
     }
-    plan.files.iter().for_each(show_file);
-    // It is not shown, since it may have a registry's password.
+    plan.files.iter().filter(|file| !file.is_for_registry()).for_each(show_file);
+    // These are not shown, since they may have a registry's password.
+    for File { path, .. } in plan.files.iter().filter(|file| file.is_for_registry()) {
+        say(format_args!("Would say where images come from in {}.", path.display()));
+    }
     if let Some(File { path, .. }) = plan.runtime_config() {
         say(format_args!(
             "Would set the directory of registries, and any missing settings of the runtime, in {}.",

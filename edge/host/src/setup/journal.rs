@@ -47,6 +47,8 @@ pub struct Journal {
     pub node: Option<EarlierNode>,
     /// What `join` has made of containerd's configuration. If that has changed since, it is the owner's again.
     pub runtime_config: Option<String>,
+    /// The same for each `hosts.toml`.
+    pub registry_hosts: BTreeMap<PathBuf, String>,
 }
 
 /// What was at a path before `join` wrote there.
@@ -124,6 +126,9 @@ impl Journal {
             if self.runtime_config.as_ref().is_none_or(|written| *written == system::read(&file.path)) {
                 self.runtime_config = Some(file.content.clone());
             }
+        }
+        for file in plan.files.iter().filter(|file| file.is_for_registry()) {
+            self.registry_hosts.entry(file.path.clone()).or_insert_with(|| file.content.clone());
         }
         self.owns_data |= !has_key;
         self.note_directories(PRIVATE_DATA_DIR.as_ref());

@@ -15,7 +15,7 @@ use super::device::Device;
 use super::kubelet_config::{Taint, kubelet_config};
 use super::mirror_config::Edited;
 use crate::places::*;
-use crate::pod_network;
+use crate::{pod_network, registry_hosts};
 
 /// Each with where `join` puts it on a device without the package.
 const PACKAGED_UNITS: [(&str, &str); 2] = [
@@ -154,11 +154,9 @@ impl Plan {
         let Edited { config: content, hosts } = parts.edit_runtime_config(runtime)?;
         let is_in_force = content == parts.runtime_config && runtime.hosts_directory.as_deref() != Some("");
         let changes_cgroups = containerd_config::is_due(runtime, parts.has_cgroup_v2);
-        // It may have a registry's password.
-        let mode = std::fs::metadata(CONTAINERD_CONFIG).map_or(0o644, |it| it.permissions().mode() & 0o777);
         let runtime_config =
-            (changes_cgroups || !is_in_force).then(|| File { path: CONTAINERD_CONFIG.into(), content, mode });
-        self.files.extend(hosts.into_iter().map(|(path, content)| File { path, content, mode: 0o644 }));
+            (changes_cgroups || !is_in_force).then(|| File::replacing(CONTAINERD_CONFIG.into(), content));
+        self.files.extend(hosts.into_iter().map(|(path, content)| File::replacing(path, content)));
         let has_systemd_cgroups = runtime.has_systemd_cgroups || changes_cgroups;
         config["cgroupDriver"] = if has_systemd_cgroups { "systemd" } else { "cgroupfs" }.into();
         // Swap that comes back unforeseen, as zram does, must not keep the node down after a reboot.
@@ -217,6 +215,17 @@ impl Network {
 }
 
 impl File {
+    /// Makes a file of containerd's. It keeps its mode, since it may have a registry's password.
+    fn replacing(path: PathBuf, content: String) -> Self {
+        let mode = std::fs::metadata(&path).map_or(0o644, |it| it.permissions().mode() & 0o777);
+        Self { path, content, mode }
+    }
+
+    /// Whether it says where a registry's images come from.
+    pub fn is_for_registry(&self) -> bool {
+        self.path.ends_with(registry_hosts::FILE)
+    }
+
     /// Whether the device has the file with this content. Its mode does not count.
     pub fn is_in_place(&self) -> bool {
         std::fs::read(&self.path).is_ok_and(|content| content == self.content.as_bytes())

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::{IsTerminal, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use super::journal::{Earlier, EarlierNode, Journal, has_address};
 use crate::places::*;
 use crate::runtime::Containerd;
 use crate::system::{self, Unit, run_aloud, say};
-use crate::{firewall, hosts_file, network, registry_hosts};
+use crate::{firewall, hosts_file, network};
 
 const REMOVAL_ROUNDS: usize = 3;
 const BETWEEN_ROUNDS: Duration = Duration::from_secs(2);
@@ -97,11 +98,16 @@ fn restore_network(earlier: &EarlierNode) -> anyhow::Result<()> {
 /// Putting the old file back would lose what its owner has written since.
 fn spare_edited_runtime_config(journal: &mut Journal) {
     let path = CONTAINERD_CONFIG;
-    if journal.runtime_config.as_ref().is_some_and(|written| *written != system::read(path)) {
+    let is_edited = journal.runtime_config.as_ref().is_some_and(|written| *written != system::read(path));
+    if is_edited {
         journal.files.remove(Path::new(path));
-        // Those files have the owner's mirrors by now.
-        journal.files.retain(|path, _| !path.ends_with(registry_hosts::FILE) || !keep_without_agent(path));
         say(format_args!("{path} has changed since `join`, and stays as it is."));
+    }
+    // If that file stays, these have the mirrors that were in it.
+    for (path, written) in &journal.registry_hosts {
+        if (is_edited || *written != system::read(path)) && keep_without_agent(path) {
+            journal.files.remove(path);
+        }
     }
 }
 
@@ -110,7 +116,8 @@ fn keep_without_agent(path: &Path) -> bool {
     let text = system::read(path);
     let rest: Vec<_> = text.lines().filter(|line| !line.contains(&format!("\"http://{MIRROR}\""))).collect();
     let has_more = rest.iter().any(|line| !["", "[host]"].contains(&line.trim()));
-    has_more && system::write(path, (rest.join("\n") + "\n").as_bytes(), 0o644).is_ok()
+    let mode = std::fs::metadata(path).map_or(0o600, |it| it.permissions().mode() & 0o777);
+    has_more && system::write(path, (rest.join("\n") + "\n").as_bytes(), mode).is_ok()
 }
 
 async fn our_pods(earlier: &EarlierNode) -> anyhow::Result<BTreeSet<String>> {
