@@ -142,6 +142,29 @@ async fn a_release_is_downloaded_while_the_old_pod_runs(site: &Site, registry: &
     device.link.set(Mode::Up);
 }
 
+async fn the_store_gives_way_before_its_disk_is_full(site: &Site, registry: &Registry, device: &Device) {
+    const STORE: &str = "/var/lib/holdfast/images";
+    let (base, settings) = image::unpack(&image::busybox());
+    let run = async |name: &str, size| {
+        let layer = image::layer_with(name, noise(size as u64, size));
+        run_pod(
+            site,
+            name,
+            &registry.push(&format!("{name}:1"), &Image::new(&[&base, &layer], Packing::Gzip, settings.clone())).await,
+        )
+        .await
+    };
+    let free = async || device.run(&format!("stat -f -c %a {STORE}")).await.success().trim().parse::<u64>().unwrap();
+    device.run(&format!("mount -t tmpfs -o nr_blocks=1000 tmpfs {STORE}")).await.success();
+    run("small", BALLAST).await;
+    run("large", 4 * BALLAST).await;
+    assert!(status(device).await.contains("/large:1: the store has no room for it"));
+    assert!((150..800).contains(&free().await));
+    device.run(&format!("cat /dev/zero >{STORE}/other")).await;
+    until("it has made room", async || free().await >= 150).await;
+    device.run(&format!("umount {STORE}")).await.success();
+}
+
 async fn a_registry_in_the_site_is_asked_directly(site: &Site, device: &Device) {
     let in_site = Registry::start(&site.cluster, ([127, 0, 0, 1], 0).into(), Kind::Plain).await;
     let name = in_site.push("sign:1", &version("5", Packing::Gzip)).await;
@@ -167,6 +190,7 @@ fn pods_get_their_images_over_the_link() {
         let mut device = site.edge_device().await;
         latest_works_online_and_offline(&site, &registry, &mut device).await;
         a_release_is_downloaded_while_the_old_pod_runs(&site, &registry, &device).await;
+        the_store_gives_way_before_its_disk_is_full(&site, &registry, &device).await;
         a_registry_in_the_site_is_asked_directly(&site, &device).await;
     });
 }

@@ -118,7 +118,7 @@ impl Blobs {
 
     /// Gives the bytes that the disk can spare, or with a minus those that it lacks.
     pub fn spare_bytes(&self) -> i64 {
-        disk::spare_bytes(self.0.parent().unwrap_or(&self.0), MOST_KEPT_FREE).unwrap_or_default()
+        self.0.ancestors().find_map(|path| disk::spare_bytes(path, MOST_KEPT_FREE).ok()).unwrap_or_default()
     }
 
     /// Opens a partial blob, to append to it.
