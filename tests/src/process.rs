@@ -81,6 +81,10 @@ pub fn command(program: impl AsRef<Path>, home: &Path) -> Command {
         .env("HOME", home)
         .env("PATH", std::env::var_os("PATH").unwrap_or_default())
         .stdin(Stdio::null());
+    // Kubernetes' programs spend much of their start collecting garbage. The benchmark leaves them as they are.
+    if cfg!(debug_assertions) {
+        command.env("GOGC", "400").env("GOMEMLIMIT", "1GiB");
+    }
     command
 }
 
