@@ -30,6 +30,8 @@ pub const RETRY_AFTER: u64 = 3;
 pub struct State {
     /// The headers that get a token. Anyone gets one for a repository in `public/`.
     pub accepted: Vec<String>,
+    /// Where it sends what it is asked as a registry itself, as a vanity host does.
+    pub moved_to: String,
     /// So many of the next requests for a layer get a 429.
     pub refusals: usize,
     /// When the blob store was asked for a layer, and for how many bytes.
@@ -83,7 +85,11 @@ impl SideServer {
                 let handler = service_fn(move |request| {
                     let (code, body) = answer(&request, &mut state.lock(), &signer, &storage);
                     let response = Response::builder().status(code).header("retry-after", RETRY_AFTER);
-                    let response = response.header("location", format!("{}?signed", request.uri().path()));
+                    let location = match request.uri().path().strip_prefix("/v2/") {
+                        Some(rest) => format!("{}/{rest}", state.lock().moved_to),
+                        None => format!("{}?signed", request.uri().path()),
+                    };
+                    let response = response.header("location", location);
                     std::future::ready(Ok::<_, Infallible>(response.body(Full::<bytes::Bytes>::from(body)).unwrap()))
                 });
                 connections

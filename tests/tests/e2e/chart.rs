@@ -53,6 +53,8 @@ async fn the_cloud_runs_as_the_deployment_says() {
     // The ports are fixed, so the address is this test's own.
     let host = format!("127.{}.{}.1", fastrand::u8(1..255), fastrand::u8(..));
     let mut values = json!({ "listenAddress": host, "log": { "format": "json" }, "autonomy": { "enabled": true } });
+    values["extraEnv"] = json!([{ "name": "HOLDFAST_RECHECK_INTERVAL", "value": "7m" }]);
+    values["images"] = json!({ "cacheSize": 8_000_000_000_u64, "sandbox": ["example.com/pause", "pause"] });
     (values["kubelet"], values["tunnel"]) =
         (json!({ "enabled": true }), json!({ "enabled": true, "certificateSecret": "tunnel" }));
     assert!(cluster.install(&values).await.contains("exec deploy/holdfast-cloud -- holdfast-cloud token create"));
@@ -75,6 +77,7 @@ async fn the_cloud_runs_as_the_deployment_says() {
     let container = &pod["containers"][0];
     let text = |value: &Value| value.as_str().unwrap().to_owned();
     let list = |name: &str| container[name].as_array().unwrap().iter();
+    assert!(list("env").any(|variable| *variable == values["extraEnv"][0]));
     let account = kubeconfig(&cluster, &cluster.admin.base).await;
     assert_eq!(pod["volumes"][0]["secret"]["secretName"], "tunnel");
     let secret = cluster.path("tunnel");

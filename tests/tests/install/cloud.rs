@@ -105,6 +105,20 @@ impl Installation {
         self.site.cluster.run("kubectl", &arguments.split(' ').collect::<Vec<_>>()).await.success()
     }
 
+    /// Runs the guide's commands for a registry with the cluster's CA.
+    pub async fn trust_private_ca(&self, dist: &Path) {
+        let (cluster, commands) = (&self.site.cluster, holdfast_tests::blocks_in("guides/images.md", "sh").remove(0));
+        let chart = format!("holdfast-{}.tgz", env!("CARGO_PKG_VERSION"));
+        std::fs::copy(dist.join(&chart), cluster.path(&chart)).unwrap();
+        let mut shell = cluster.command("sh");
+        shell
+            .env("PATH", path_with(&[tool("kubectl").await, tool("helm").await]))
+            .env("KUBECONFIG", &cluster.kubeconfig);
+        shell.args(["-ec", &commands]);
+        run(shell).await.success();
+        self.kubectl("-n holdfast rollout status deploy/holdfast-cloud").await;
+    }
+
     pub async fn join_command(&self, flags: &str) -> String {
         let create = "-n holdfast exec deploy/holdfast-cloud -- holdfast-cloud token create --print-join-command";
         self.kubectl(&format!("{create} {flags}")).await.trim().into()

@@ -5,9 +5,13 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use holdfast_tests::images::registry::{Kind, Registry};
+use holdfast_tests::images::{Image, Packing};
 use holdfast_tests::node::machine::Machine;
 use holdfast_tests::node::shop::{OUTSIDE_NAME, Workload, now};
+use holdfast_tests::node::{TLS_REGISTRY, image};
 use holdfast_tests::{released, until, within};
+use serde_json::json;
 
 use crate::cloud::Installation;
 
@@ -190,6 +194,24 @@ impl Owner<'_> {
         self.machine.plug_in().await;
         self.has_logs().await;
         pods
+    }
+
+    /// The device does not trust that registry, so the image can only come from the hub's pods.
+    pub async fn run_an_image_from_the_hub(&self) {
+        let site = &self.cloud.site;
+        let registry = Registry::start(&site.cluster, TLS_REGISTRY, Kind::Open).await;
+        self.cloud.trust_private_ca(&self.dist).await;
+        let (base, settings) = image::unpack(&image::busybox());
+        let layers = [&*base, &image::layer_with("1", b"text".repeat(99_999))];
+        let name = registry.push("sign:1", &Image::new(&layers, Packing::Plain, settings)).await;
+        let spec = json!({ "nodeName": "shop", "containers": [{ "name": "main", "image": name }], "terminationGracePeriodSeconds": 0 });
+        site.admin
+            .post("/api/v1/namespaces/default/pods", &json!({ "metadata": { "name": "sign" }, "spec": spec }))
+            .await
+            .ok();
+        let path = "/api/v1/namespaces/default/pods/sign";
+        within(Duration::from_secs(180), "it runs", async || site.readiness(path).await == "True").await;
+        site.admin.delete(path).await.ok();
     }
 
     pub async fn reset(&self, before: &State) {

@@ -41,6 +41,7 @@ fn the_readme_makes_a_device_a_node_and_reset_undoes_it() {
         let before = owner.state().await;
         owner.join(&line).await;
         let pods = owner.sell_through_an_offline_reboot().await;
+        owner.run_an_image_from_the_hub().await;
         owner.paste_other_lines(&line, &pods).await;
         owner.reset(&before).await;
         owner.take_the_old_name(&pods).await;

@@ -39,6 +39,10 @@ async fn a_private_image_needs_credentials_that_the_registry_has_accepted() {
     };
     assert_eq!(codes(&["", "shop:wrong", LOGIN]).await, [401, 401, 200]);
     shop.containerd.pull(&public, "").await.unwrap();
+    registry.side.state.lock().moved_to = format!("https://{}/v2/public", registry.link.address);
+    let moved = format!("{}/sign:1", registry.side.address);
+    shop.give(&moved).await;
+    assert_eq!(shop.containerd.pull(&moved, "").await, shop.containerd.pull(&public, "").await);
     let layer = format!("blobs/{}", Digest::of(&image.blobs[1]));
     for (name, code) in [(&private, 401), (&public, 404)] {
         assert_eq!(shop.containerd.request(Method::GET, &name.parse().unwrap(), &layer, "").await.code, code);
