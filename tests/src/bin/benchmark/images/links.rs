@@ -81,7 +81,7 @@ async fn pull(world: &World, registry: &Registry, name: &str, link: Link, size: 
             took,
             used,
             bytes(relay.bytes() - before),
-            renewals.to_string(),
+            if matches!(link, Link::Falling) { String::new() } else { renewals.to_string() },
             (relay.connections() - connections).to_string(),
         ]
     };
