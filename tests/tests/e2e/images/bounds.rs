@@ -1,10 +1,12 @@
 //! The store and the cache stay within their bounds, and an image arrives all the same.
 
-use holdfast_tests::images::registry::Kind;
+use std::time::Duration;
+
+use holdfast_tests::images::registry::{Kind, LOGIN};
 use holdfast_tests::images::shop::{Shop, world};
 use holdfast_tests::images::{Image, noise};
 
-use super::{SIZE, layer, registry};
+use super::{SIZE, layer, registry, until_pulled};
 
 #[tokio::test]
 async fn the_store_and_the_cache_give_way() {
@@ -42,4 +44,23 @@ async fn a_patch_that_the_hub_has_no_room_for_gives_way_to_the_whole_layer() {
         shop.give(&name).await;
         assert!(shop.cost_of(&name, "").await > SIZE as u64);
     }
+}
+
+#[tokio::test]
+async fn an_image_that_is_stuck_keeps_no_other_waiting() {
+    let world = world(&[]).await;
+    let (throttling, other) = (registry(&world, Kind::Tokens).await, registry(&world, Kind::Open).await);
+    let shop = Shop::open(&world, "a", &[]).await;
+    let layers = [1, 2, 3, 4].map(|seed| noise(seed, 1000));
+    let stuck = throttling.push("sign:1", &Image::of(&layers.each_ref().map(Vec::as_slice))).await;
+    let wanted = other.push("till:1", &Image::of(&[&noise(5, 1000)])).await;
+    throttling.side.state.lock().refusals = usize::MAX;
+    shop.give(&stuck).await;
+    shop.give(&wanted).await;
+
+    assert!(shop.containerd.pull(&stuck, LOGIN).await.is_err());
+    let pull = tokio::time::timeout(Duration::from_secs(60), shop.containerd.pull(&wanted, ""));
+    pull.await.expect("it waits behind the other").unwrap();
+    throttling.side.state.lock().refusals = 0;
+    until_pulled(&shop, &stuck, LOGIN).await;
 }

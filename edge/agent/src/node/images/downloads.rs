@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use holdfast_common::process::one_line;
 use holdfast_proto::images::{Digest, ImageName};
 use parking_lot::Mutex;
@@ -78,7 +78,7 @@ pub struct Downloads {
     jobs: Mutex<BTreeMap<ImageName, Job>>,
     /// The layers that some download is fetching.
     busy: watch::Sender<BTreeSet<Digest>>,
-    transfers: Semaphore,
+    receiving: Semaphore,
     patching: Semaphore,
 }
 
@@ -102,7 +102,7 @@ impl Downloads {
             finished: watch::Sender::default(),
             jobs: Mutex::default(),
             busy: watch::Sender::default(),
-            transfers: Semaphore::new(TRANSFERS_AT_ONCE),
+            receiving: Semaphore::new(TRANSFERS_AT_ONCE),
             patching: Semaphore::new(1),
         })
     }
@@ -202,11 +202,13 @@ impl Downloads {
         if !missing.is_empty() && !self.make_room(source, progress).await {
             return Outcome::PassThrough;
         }
-        let fetches = missing.iter().map(|&position| self.fetch(record, position, source, found.is_some(), progress));
-        match try_join_all(fetches).await {
+        let fetches = stream::iter(missing).map(Ok).try_for_each_concurrent(TRANSFERS_AT_ONCE, |position| {
+            self.fetch(record, position, source, found.is_some(), progress)
+        });
+        match fetches.await {
             Err(transfer::Error::Disk(_)) => return Outcome::PassThrough,
             Err(why) => return Outcome::Failed(why.to_string()),
-            Ok(_) => {}
+            Ok(()) => {}
         }
 
         let is_needed = |blob: &Blob| image.layers.iter().skip(unpacked).any(|it| it.blob.digest == blob.digest);
@@ -248,7 +250,6 @@ impl Downloads {
             let _ = self.busy.subscribe().wait_for(|busy| !busy.contains(&digest)).await;
         }
         let _busy = Busy(&self.busy, digest);
-        let _place = self.transfers.acquire().await;
         let tell = |news| {
             progress.send_modify(|progress| match news {
                 News::Bytes(bytes) => {
@@ -265,8 +266,7 @@ impl Downloads {
             return Ok(());
         }
         let base = self.store.index.lock().bases(record, position).into_iter().find_map(whole).filter(|_| may_repack);
-        Transfer { source, store: &self.store, layer, may_repack, base, patching: &self.patching, tell: &tell }
-            .run()
-            .await
+        let Self { store, receiving, patching, .. } = self;
+        Transfer { source, store, layer, may_repack, base, receiving, patching, tell: &tell }.run().await
     }
 }

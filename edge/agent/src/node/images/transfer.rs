@@ -9,6 +9,7 @@ use holdfast_proto::images::documents::Layer;
 use holdfast_proto::images::{Digest, Hashing, layer, patch};
 use holdfast_proto::wire::pulls::Form;
 use holdfast_proto::wire::{LayerWish, PullFailure};
+use tokio::sync::Semaphore;
 
 use super::blobs::{Blob, Blobs};
 use super::source::{self, Source};
@@ -48,8 +49,10 @@ pub struct Transfer<'a> {
     /// Whether containerd can be given the layer in another form.
     pub may_repack: bool,
     pub base: Option<Blob>,
+    /// Bounds the transfers of all images. One that pauses has no place, or a registry that is down would hold up the others.
+    pub receiving: &'a Semaphore,
     /// Patches are applied one at a time, for the sake of memory.
-    pub patching: &'a tokio::sync::Semaphore,
+    pub patching: &'a Semaphore,
     pub tell: &'a (dyn Fn(News) + Sync),
 }
 
@@ -85,6 +88,7 @@ impl Transfer<'_> {
         let mut backoff = source::backoff();
         loop {
             let attempt = async {
+                let _place = self.receiving.acquire().await;
                 let (form, blob, size, stream) = self.open(doubts).await?;
                 doubts = false;
                 backoff.reset();
