@@ -58,6 +58,15 @@ impl Progress {
     pub fn needs_link(&self) -> bool {
         self.outcome.is_none() && self.bytes().done < self.bytes().total
     }
+
+    /// Whether `status` shows it. One that has all layers can still fail to unpack.
+    fn is_shown(&self) -> bool {
+        match self.outcome {
+            Some(Outcome::Ready) => false,
+            Some(Outcome::Failed(_)) => true,
+            Some(Outcome::PassThrough) | None => !self.layers.is_empty(),
+        }
+    }
 }
 
 struct Job {
@@ -132,7 +141,7 @@ impl Downloads {
     pub fn all(&self) -> Vec<(ImageName, Progress)> {
         let jobs = self.jobs.lock();
         let all = jobs.iter().map(|(name, job)| (name.clone(), job.progress.borrow().clone()));
-        all.filter(|(_, it)| !it.layers.is_empty() && it.outcome != Some(Outcome::Ready)).collect()
+        all.filter(|(_, progress)| progress.is_shown()).collect()
     }
 
     /// Ends the downloads whose records fail the test.
@@ -268,5 +277,17 @@ impl Downloads {
         let base = self.store.index.lock().bases(record, position).into_iter().find_map(whole).filter(|_| may_repack);
         let Self { store, receiving, patching, .. } = self;
         Transfer { source, store, layer, may_repack, base, receiving, patching, tell: &tell }.run().await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_an_image_that_needs_no_link_only_a_failure_is_shown() {
+        let outcomes = [None, Some(Outcome::Ready), Some(Outcome::Failed("no space left on device".into()))];
+        let is_shown = outcomes.map(|outcome| Progress { outcome, ..Progress::default() }.is_shown());
+        assert_eq!(is_shown, [false, false, true]);
     }
 }
