@@ -6,6 +6,7 @@ use bytes::Bytes;
 use holdfast_proto::api::fields::Term;
 use holdfast_proto::api::object::Record;
 use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_proto::sync::digest::Digest;
 use holdfast_proto::wire::Verb;
 use holdfast_replica::auth::Caller;
 use holdfast_replica::reading::cursor::{Cursor, Notice};
@@ -63,8 +64,11 @@ pub fn fingerprint(catalog: &Catalog, plurals: &[&str]) -> u64 {
     let matters = |scope: &Scope| plurals.iter().any(|plural| scope.resource.is_core(plural));
     let subscriptions = catalog.subscriptions.values().filter(|it| matters(&it.scope) && it.is_complete());
     let grants = catalog.grants.keys().filter(|(caller, scope)| *caller == Caller::Kubelet && matters(scope));
-    let marks = subscriptions.map(|it| it.head.digest ^ (it.id << 1 | u64::from(it.is_current())));
-    marks.fold((grants.count() as u64) << 32, u64::wrapping_add)
+    let mut sum = Digest(grants.count() as u64);
+    for it in subscriptions {
+        sum.add(&(it.id << 1 | u64::from(it.is_current())).to_le_bytes(), it.head.digest);
+    }
+    sum.0
 }
 
 /// Fires when the [`fingerprint`] of these core resources changes.
@@ -114,5 +118,27 @@ pub fn look_up(replica: &Replica, scope: &Scope) -> Stored<Bytes> {
         }
         Some(Ok(None)) => Stored::Absent,
         _ => Stored::Unknown,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use holdfast_replica::catalog::{FeedState, Subscription};
+    use holdfast_replica::store::rows::{Head, State};
+
+    use super::*;
+
+    #[test]
+    fn changes_of_several_subscriptions_do_not_cancel_each_other() {
+        let of = |digests: [u64; 2], following| {
+            let subscription = |(id, digest)| {
+                let head = Head { state: State::Complete.into(), digest, ..Head::default() };
+                (id, Arc::new(Subscription { following, ..Subscription::new(id, core("pods"), <_>::default(), head) }))
+            };
+            let subscriptions = (1..).zip(digests).map(subscription).collect();
+            fingerprint(&Catalog { subscriptions, ..Catalog::default() }, &["pods"])
+        };
+        assert_ne!(of([16, 33], FeedState::Live), of([16, 33], FeedState::NotYet), "the link goes down");
+        assert_ne!(of([16, 0], FeedState::Live), of([0, 16], FeedState::Live), "an object moves");
     }
 }
