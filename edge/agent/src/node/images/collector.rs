@@ -30,13 +30,14 @@ impl Controller for Collector {
 
     async fn reconcile(&mut self) -> anyhow::Result<Action> {
         let Mirror { store, downloads, link, pods } = &*self.mirror;
-        let named = pods.latest().map(|pods| uses::named(&pods));
+        let pods = pods.latest();
+        let named = pods.as_deref().map(uses::named);
         if let Some(named) = &named {
             downloads.retain(|record| record.is_sandbox || named.contains(&record.name));
         }
         let in_use = downloads.layers_in_use();
         // Pods that were stored long ago say nothing of what is needed.
-        let is_settled = link.state().0 && pods.latest().is_some_and(|pods| pods.is_current);
+        let is_settled = link.state().0 && pods.is_some_and(|pods| pods.is_current);
         let collect = move |store: &Store| {
             if let Some(named) = named.as_ref().filter(|_| is_settled) {
                 store.prune(named);
