@@ -41,6 +41,11 @@ impl Blob {
         self.own == self.digest
     }
 
+    /// Whether it is all of this document or layer, in any form.
+    pub fn is_whole(&self, digest: Digest) -> bool {
+        self.digest == digest && !self.is_partial
+    }
+
     fn file_name(&self) -> String {
         let (digest, own) = (self.digest.hex(), self.own.hex());
         match self.is_partial {
@@ -75,7 +80,7 @@ impl Blobs {
 
     /// Finds a blob that is whole, in any form.
     pub fn find(&self, digest: Digest) -> Option<Blob> {
-        self.list().into_iter().find(|it| it.digest == digest && !it.is_partial)
+        self.list().into_iter().find(|it| it.is_whole(digest))
     }
 
     /// Finds a blob that is whole and matches its digest. One that does not is removed.

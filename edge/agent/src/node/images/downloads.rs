@@ -269,7 +269,7 @@ impl Downloads {
             });
         };
         let stored = self.store.run(|store| store.blobs.list()).await;
-        let whole = |digest: Digest| stored.iter().copied().find(|it| it.digest == digest && !it.is_partial);
+        let whole = |digest: Digest| stored.iter().copied().find(|it| it.is_whole(digest));
         if let Some(Blob { size, .. }) = whole(digest) {
             tell(News::Bytes(Download { done: size, total: size }));
             return Ok(());

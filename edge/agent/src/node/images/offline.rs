@@ -32,7 +32,7 @@ pub fn holding(store: &Store, replica: &Replica, pod: &Pod, image: &str) -> Hold
         has_any || credentials.iter().any(|it| index.accepts(&name, it))
     };
     let blobs = store.blobs.list();
-    let has = |digest| blobs.iter().any(|blob| blob.digest == digest && !blob.is_partial);
+    let has = |digest| blobs.iter().any(|blob| blob.is_whole(digest));
     if !is_accepted || !record.image.documents().all(|it| has(it.digest)) {
         Holding::Nothing
     } else if record.image.layers.iter().all(|it| has(it.blob.digest)) {
