@@ -11,12 +11,21 @@ pub struct Affinity {
     node_affinity: NodeAffinity,
 }
 
-/// The `nodeAffinity` of a pod or of a PersistentVolume, as far as it is required.
+/// The `nodeAffinity` of a pod or of a PersistentVolume.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct NodeAffinity {
     #[serde(alias = "requiredDuringSchedulingIgnoredDuringExecution")]
     required: NodeSelector,
+    #[serde(rename = "preferredDuringSchedulingIgnoredDuringExecution")]
+    preferred: Vec<PreferredTerm>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct PreferredTerm {
+    weight: i32,
+    preference: NodeSelectorTerm,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -57,15 +66,18 @@ impl Requirement {
     }
 }
 
+impl NodeSelectorTerm {
+    fn is_met(&self, name: &str, labels: &Labels) -> bool {
+        self.match_expressions.iter().all(|it| it.holds(labels.get(&it.key).map(String::as_str)))
+            && self.match_fields.iter().all(|it| it.holds(Some(name)))
+    }
+}
+
 impl NodeAffinity {
     /// Whether it holds for the Node with this name and these labels.
     pub fn matches(&self, name: &str, labels: &Labels) -> bool {
-        let is_met = |term: &NodeSelectorTerm| {
-            term.match_expressions.iter().all(|it| it.holds(labels.get(&it.key).map(String::as_str)))
-                && term.match_fields.iter().all(|it| it.holds(Some(name)))
-        };
         let terms = &self.required.node_selector_terms;
-        terms.is_empty() || terms.iter().any(is_met)
+        terms.is_empty() || terms.iter().any(|term| term.is_met(name, labels))
     }
 }
 
@@ -74,6 +86,12 @@ impl Affinity {
     pub fn matches(&self, node_selector: &Labels, name: &str, labels: &Labels) -> bool {
         node_selector.iter().all(|(key, value)| labels.get(key) == Some(value))
             && self.node_affinity.matches(name, labels)
+    }
+
+    /// Adds up the weights of the preferred terms that this Node meets.
+    pub fn preference(&self, name: &str, labels: &Labels) -> i64 {
+        let met = self.node_affinity.preferred.iter().filter(|it| it.preference.is_met(name, labels));
+        met.map(|it| i64::from(it.weight)).sum()
     }
 }
 

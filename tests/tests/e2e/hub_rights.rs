@@ -207,6 +207,24 @@ async fn a_stolen_hub_reads_no_other_secret() {
 }
 
 #[tokio::test]
+async fn a_stolen_hub_nominates_only_edges_and_only_for_pods_that_a_fence_has_refused() {
+    let world = start().await;
+    let thief = thief(&world).await;
+    let _edge = edge_beside_a_cloud_node(&world).await;
+    let path = format!("{DEFAULT}/pods/pending/status");
+    let nominating = |node| json!({ "status": { "nominatedNodeName": node } });
+    assert_refused_by_policy(&thief.patch(&path, &nominating("a")).await);
+
+    let refused = json!({ "type": "PodScheduled", "status": "False", "message": "denied by 'holdfast-fences'" });
+    world.admin.patch(&path, &json!({ "status": { "conditions": [refused] } })).await.ok();
+    assert_refused_by_policy(&thief.patch(&path, &nominating("cloud")).await);
+    thief.patch(&path, &nominating("a")).await.ok();
+    for change in [json!({ "status": { "phase": "Failed" } }), json!({ "metadata": { "annotations": { "a": "1" } } })] {
+        assert_refused_by_policy(&thief.patch(&path, &change).await);
+    }
+}
+
+#[tokio::test]
 async fn a_stolen_hub_changes_nothing_but_tolerations() {
     let world = start().await;
     let thief = thief(&world).await;

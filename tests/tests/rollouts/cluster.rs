@@ -35,7 +35,9 @@ pub enum Placement {
     Selected,
     /// Any node would do, and it prefers the one that has the old version.
     Stays,
-    /// It prefers the last node.
+    /// It prefers the last node, unless another is nominated.
+    Drifts,
+    /// Only the last node has room.
     Moves,
     /// Each replica prefers a node of its own.
     Spreads,
@@ -62,6 +64,8 @@ pub struct Pod {
     pub node: Option<usize>,
     /// A fence has kept it off the node that the scheduler has last chosen.
     pub has_met_fence: bool,
+    pub nominated: Option<usize>,
+    pub nominated_at: Option<u32>,
     pub deleted_at: Option<u32>,
     pub has_started: bool,
     pub is_ready: bool,
@@ -144,7 +148,7 @@ impl Cluster {
         let up: Vec<_> = (0..self.spec.nodes).map(|node| self.is_node_up(node)).collect();
         self.pods.retain(|_, pod| pod.node.is_some() || pod.deleted_at.is_none());
         let preferred = match self.spec.placement {
-            Placement::Moves if self.history.len() > 1 => up.iter().rposition(|&it| it),
+            Placement::Drifts | Placement::Moves if self.history.len() > 1 => up.iter().rposition(|&it| it),
             Placement::Stays => up.iter().position(|&it| it),
             _ => Some(self.selected),
         };
@@ -152,7 +156,13 @@ impl Cluster {
             if pod.node.is_none() {
                 let preferred =
                     if self.spec.placement == Placement::Spreads { Some(place % up.len()) } else { preferred };
-                let chosen = pod.meant_for.or(preferred).filter(|&node| up[node] && pod.version.flaw != Flaw::NoRoom);
+                let may_be_nominated = ![Placement::Moves, Placement::Selected].contains(&self.spec.placement);
+                let nominated = pod.nominated.take().filter(|&node| up[node] && may_be_nominated);
+                let chosen = pod
+                    .meant_for
+                    .or(nominated)
+                    .or(preferred)
+                    .filter(|&node| up[node] && pod.version.flaw != Flaw::NoRoom);
                 let mut fences = self.fences.iter().filter(|it| it.covers(&it.node, &pod.name));
                 pod.has_met_fence = chosen.is_some_and(|node| fences.any(|it| it.node != node.to_string()));
                 pod.node = chosen.filter(|_| !pod.has_met_fence);
@@ -177,6 +187,8 @@ impl Cluster {
             meant_for,
             node: None,
             has_met_fence: false,
+            nominated: None,
+            nominated_at: None,
             deleted_at: None,
             has_started: false,
             is_ready: false,

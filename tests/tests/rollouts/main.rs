@@ -212,6 +212,20 @@ fn a_pod_that_may_move_but_stays_closes_the_shop_for_one_swap_at_most() {
 }
 
 #[test]
+fn a_pod_that_the_scheduler_would_move_stays_and_goes_on_selling_while_its_secret_is_missing() {
+    for spec in specs().into_iter().filter(|it| [Shape::StatefulSet, Shape::Recreate].contains(&it.shape)) {
+        let mut world = World::new(Spec { nodes: 2, placement: Placement::Drifts, ..spec });
+        world.ship(version(2, Flaw::NoSecret));
+        with_each_fault(world, 30, |mut world, fault, story| {
+            world.run(2 * OUTAGE);
+            world.ship(version(3, Flaw::None));
+            settle_in_one_swap(&mut world, fault, story);
+            assert_eq!(world.shops[1].has_run, [].into(), "{story}");
+        });
+    }
+}
+
+#[test]
 fn a_workload_that_is_moved_while_its_successor_has_no_room_never_runs_twice() {
     for spec in specs().into_iter().filter(|it| [Shape::StatefulSet, Shape::Recreate].contains(&it.shape)) {
         let mut world = World::new(Spec { nodes: 2, ..spec });
@@ -269,8 +283,9 @@ fn offline_shops_hold_up_no_other_and_a_broken_version_stops_at_the_first() {
 fn tell_story(seed: u64) {
     let mut random = fastrand::Rng::with_seed(seed);
     let spec = random.choice(specs()).unwrap();
-    let placement =
-        random.choice([Placement::Selected, Placement::Selected, Placement::Stays, Placement::Moves]).unwrap();
+    let placement = random
+        .choice([Placement::Selected, Placement::Selected, Placement::Stays, Placement::Drifts, Placement::Moves])
+        .unwrap();
     let may_move = placement != Placement::Selected;
     let spec = Spec { nodes: random.usize(1..=3), placement, falls_back: random.bool(), ..spec };
     let (mut world, story) = (World::new(spec), format!("seed {seed}, {spec:?}"));

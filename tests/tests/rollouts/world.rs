@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 
-use holdfast_cloud::rollouts::fencing;
-use holdfast_cloud::rollouts::kinds::{Node, Pod};
+use holdfast_cloud::rollouts::kinds::{Node, Pod, Refusal};
 use holdfast_cloud::rollouts::pacing::{Pacing, Turns};
 use holdfast_cloud::rollouts::rules::{Report, Situation};
 use holdfast_cloud::rollouts::workload::Workload;
+use holdfast_cloud::rollouts::{fencing, nomination};
 use holdfast_proto::api::node::EDGE_LABEL;
 use holdfast_tests::workloads::Shape;
 use k8s_openapi::api::core::v1::Taint;
@@ -138,7 +138,8 @@ impl World {
             }
             device.step_kubelet(cluster, is_online);
             if is_online {
-                let report = shop.report.get_or_insert(Report { connected_at: now.into(), pods: Vec::new() });
+                let report =
+                    shop.report.get_or_insert(Report { connected_at: i64::from(now) * 1000, pods: Vec::new() });
                 report.pods = device.plan.report.iter().map(|(pod, _)| pod.clone()).collect();
             }
         }
@@ -186,6 +187,11 @@ impl World {
                 is_disrupted: false,
                 has_started: pod.has_started,
                 ready_since: pod.is_ready.then_some(0),
+                refusal: pod.node.is_none().then(|| Refusal {
+                    resource_version: String::new(),
+                    nominated_node: pod.nominated.map(|it| it.to_string()).unwrap_or_default(),
+                    nominated_at: pod.nominated_at.map_or(-1, i64::from),
+                }),
             })
         });
         let pods: Vec<_> = pods.collect();
@@ -216,6 +222,10 @@ impl World {
         };
         let told = situation.reports.keys().filter_map(told).collect();
         self.cluster.fences = fencing::fences(&situation);
+        for (pod, node) in nomination::nominations(&situation) {
+            let pod = self.cluster.pods.get_mut(&pod.uid).unwrap();
+            (pod.nominated, pod.nominated_at) = (node.parse().ok(), Some(self.cluster.now));
+        }
         told
     }
 

@@ -1,4 +1,5 @@
-//! The reads and writes of rollouts: a workload with its revisions and volumes, and the Lease that has its turns.
+//! The reads and writes of rollouts: a workload with its revisions and volumes, the Lease that has its turns, and
+//! nominations.
 
 use anyhow::{Context, ensure};
 use holdfast_proto::api::affinity::NodeAffinity;
@@ -8,11 +9,13 @@ use holdfast_proto::api::workload::{Kind, WorkloadRef};
 use holdfast_proto::sync::digest::sha256_hex;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::Api;
-use kube::api::{DeleteParams, ObjectMeta, PostParams, Preconditions};
+use kube::api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::json;
 
 use super::fence_leases::WORKLOAD;
+use super::kinds::{NOMINATED_AT, Pod, PodObject};
 use super::pacing::Turns;
 use super::workload::{Object, Workload};
 use crate::apiserver::{Actor, ApiServer, TIMEOUT};
@@ -77,6 +80,17 @@ impl Cluster {
         Ok(affinity.map(serde_json::from_slice).transpose()?.unwrap_or_default())
     }
 
+    /// Has the scheduler try a node first for a pod, unless the pod has changed. `now` is the Unix time.
+    pub async fn nominate(&self, namespace: &str, pod: &Pod, node: &str, now: i64) -> anyhow::Result<()> {
+        let version = pod.refusal.as_ref().map(|it| &it.resource_version);
+        let metadata = json!({ "resourceVersion": version, "annotations": { NOMINATED_AT: now.to_string() } });
+        let patch = Patch::Merge(json!({ "metadata": metadata, "status": { "nominatedNodeName": node } }));
+        let pods = Api::<PodObject>::namespaced(self.api.client(), namespace);
+        let patched =
+            tokio::time::timeout(TIMEOUT, pods.patch_status(&pod.name, &PatchParams::default(), &patch)).await?;
+        is_written(patched, "cannot nominate a node for its pod").map(drop)
+    }
+
     /// Reads a workload's turns.
     pub async fn turns(&self, workload: &WorkloadRef) -> anyhow::Result<StoredTurns> {
         let lease = tokio::time::timeout(TIMEOUT, self.leases.get_opt(&lease_name(workload))).await??;
@@ -110,12 +124,17 @@ impl Cluster {
                 }
             }
         };
-        match tokio::time::timeout(TIMEOUT, write).await? {
-            Err(kube::Error::Api(status)) => {
-                ensure!(matches!(status.code, 404 | 409), "cannot store its turns: {}", status.message);
-                Ok(false)
-            }
-            written => Ok(written.map(|()| true)?),
+        is_written(tokio::time::timeout(TIMEOUT, write).await?, "cannot store its turns")
+    }
+}
+
+/// False if the object has changed or gone since it was read. `failure` begins the message of any other error.
+pub fn is_written<T>(result: kube::Result<T>, failure: &str) -> anyhow::Result<bool> {
+    match result {
+        Err(kube::Error::Api(status)) => {
+            ensure!(matches!(status.code, 404 | 409), "{failure}: {}", status.message);
+            Ok(false)
         }
+        written => Ok(written.map(|_| true)?),
     }
 }

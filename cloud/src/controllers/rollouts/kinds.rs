@@ -10,6 +10,8 @@ use serde::Deserialize;
 
 /// The chart's admission policy that enforces fences.
 const FENCE_POLICY: &str = "holdfast-fences";
+/// The annotation of a pod that the hub has nominated for a node, with the Unix time.
+pub const NOMINATED_AT: &str = "holdfast.io/nominated-at";
 
 /// A pod that has a workload. Times are Unix times.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -27,6 +29,18 @@ pub struct Pod {
     /// A kubelet has taken it up, and it has not ended.
     pub has_started: bool,
     pub ready_since: Option<i64>,
+    /// `None` for a pod that has a node.
+    pub refusal: Option<Refusal>,
+}
+
+/// What is known of a pod that a fence has kept off a node.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Refusal {
+    pub resource_version: String,
+    /// The scheduler empties it when a binding fails.
+    pub nominated_node: String,
+    /// When the hub has last set that, or -1.
+    pub nominated_at: i64,
 }
 
 /// A Node.
@@ -60,6 +74,7 @@ impl Fence {
 #[serde(default, rename_all = "camelCase")]
 struct Status {
     phase: String,
+    nominated_node_name: String,
     start_time: Option<Time>,
     conditions: Vec<Condition>,
 }
@@ -118,7 +133,14 @@ impl PodObject {
         let labels = metadata.labels?;
         let (workload, revision) = WorkloadRef::of_pod(&metadata.namespace?, controller, &labels)?;
         let grace_period = metadata.deletion_grace_period_seconds.unwrap_or_default();
+        let nominated_at = metadata.annotations.and_then(|all| all.get(NOMINATED_AT)?.parse::<u32>().ok());
+        let refusal = Refusal {
+            resource_version: metadata.resource_version.unwrap_or_default(),
+            nominated_node: status.nominated_node_name.clone(),
+            nominated_at: nominated_at.map_or(-1, i64::from),
+        };
         let pod = Pod {
+            refusal: spec.node_name.is_empty().then_some(refusal),
             uid: metadata.uid?,
             name: metadata.name?,
             node: spec.node_name,

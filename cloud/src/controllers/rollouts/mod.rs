@@ -1,14 +1,15 @@
 //! The hub's part in rollouts: it tells each node which of its pods are outdated and what replaces them, whether a
 //! deletion is an update, and whose turn it is. `docs/design/rollouts.md` has the whole picture.
 //!
-//! `watches` fill the `cache`, and `cluster` reads each workload that needs a look. `rules`, `pacing` and `fencing`
-//! then decide.
+//! `watches` fill the `cache`, and `cluster` reads each workload that needs a look. `rules`, `pacing`, `fencing`
+//! and `nomination` then decide.
 
 mod cache;
 mod cluster;
 mod fence_leases;
 pub mod fencing;
 pub mod kinds;
+pub mod nomination;
 pub mod pacing;
 pub mod rules;
 mod session;
@@ -159,6 +160,19 @@ impl Rollouts {
         Ok(())
     }
 
+    /// Nominates nodes for the successors that a fence has refused.
+    async fn nominate(&self, name: &WorkloadRef, workload: Option<&Workload>) -> anyhow::Result<()> {
+        let wanted: Vec<_> = {
+            let cache = self.sessions.cache.borrow();
+            let situation = cache.situation(name, workload, now());
+            nomination::nominations(&situation).into_iter().map(|(pod, node)| (pod.clone(), node.to_owned())).collect()
+        };
+        for (pod, node) in wanted {
+            self.cluster.nominate(&name.namespace, &pod, &node, now()).await?;
+        }
+        Ok(())
+    }
+
     /// Tells the nodes, unless the workload may have changed since it was read in `epoch`. It is due again then.
     fn tell(&self, name: &WorkloadRef, epoch: u64, workload: Option<&Workload>, turns: &Turns) -> Option<UnderWay> {
         let tell = |cache: &mut Cache| {
@@ -247,6 +261,7 @@ impl Reconciler for Rollouts {
             if was_paced || has_tickets { self.take_turns(&name, workload).await } else { Ok(Turns::default()) };
         let why = self.tell(&name, epoch, workload, turns.as_ref().unwrap_or(&Turns::default()));
         self.fence(&name, workload).await?;
+        self.nominate(&name, workload).await?;
         turns?;
         let mut under_way = self.under_way.lock();
         under_way.remove(&name);

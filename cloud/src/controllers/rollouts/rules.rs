@@ -8,6 +8,7 @@ use holdfast_proto::wire::rollouts::{Handover, Strategy, Verdict};
 use holdfast_proto::wire::{PodRollout, PodVerdict, Rollout};
 
 use super::kinds::{Fence, Node, Pod};
+use super::nomination::Successor;
 use super::template::Admission;
 use super::workload::Workload;
 
@@ -45,14 +46,15 @@ pub struct Subject {
 }
 
 impl Subject {
-    fn is_deleted(&self) -> bool {
+    /// Whether the cluster has deleted it, or no longer has it.
+    pub fn is_deleted(&self) -> bool {
         self.is_gone || self.pod.deleted_at.is_some()
     }
 }
 
-impl Situation<'_> {
+impl<'a> Situation<'a> {
     /// Gives all pods of the workload.
-    pub fn all_pods(&self) -> impl Iterator<Item = &Pod> {
+    pub fn all_pods(&self) -> impl Iterator<Item = &'a Pod> {
         self.pods.values().flatten().copied()
     }
 
@@ -143,7 +145,7 @@ impl Situation<'_> {
     }
 
     /// Gives the pods of the present template that the cluster has put in this pod's place.
-    fn successors<'a>(&'a self, workload: &'a Workload, pod: &'a Pod) -> impl Iterator<Item = &'a Pod> {
+    fn successors(&self, workload: &Workload, pod: &Pod) -> impl Iterator<Item = &'a Pod> {
         let neighbours = self.pods.get(&*pod.node).into_iter().flatten().copied();
         neighbours
             .filter(|it| workload.slot(it) == workload.slot(pod) && workload.is_current(it) && it.deleted_at.is_none())
@@ -159,7 +161,9 @@ impl Situation<'_> {
         match workload.template.admission(node, workload.kind == Kind::DaemonSet) {
             // A cordon or a taint stops no pod that is here already.
             Admission::Never if self.successors(workload, pod).next().is_none() => None,
-            _ if self.is_wanted_elsewhere(workload, pod) && self.may_all_stop(workload) => Some(Handover::Never),
+            _ if self.successor(workload, pod, &[]) == Successor::Elsewhere && self.may_all_stop(workload) => {
+                Some(Handover::Never)
+            }
             Admission::Never => Some(Handover::Later),
             _ if lacks_fence && may_get_fence => Some(Handover::Later),
             _ if lacks_fence && self.may_move(workload, pod) => Some(Handover::Never),
@@ -189,16 +193,5 @@ impl Situation<'_> {
     /// Whether another Node could take the pod's successor.
     fn may_move(&self, workload: &Workload, pod: &Pod) -> bool {
         self.nodes.iter().any(|(name, node)| *name != pod.node && workload.fits(pod, name, node))
-    }
-
-    /// Whether a fence has kept the pod's successor off the node that the scheduler has chosen. A StatefulSet waits for
-    /// that successor even if it is outdated by now.
-    fn is_wanted_elsewhere(&self, workload: &Workload, pod: &Pod) -> bool {
-        let mut refused = self.pods.get("").into_iter().flatten();
-        let is_successor = |it: &&Pod| match workload.kind {
-            Kind::StatefulSet => it.name == pod.name,
-            _ => workload.is_current(it),
-        };
-        pod.has_started && refused.any(is_successor)
     }
 }

@@ -89,6 +89,11 @@ impl Template {
             && self.affinity.matches(&self.node_selector, name, &node.labels)
     }
 
+    /// Adds up the weights of what it prefers in the Node.
+    pub fn preference(&self, name: &str, node: &Node) -> i64 {
+        self.affinity.preference(name, &node.labels)
+    }
+
     /// Says whether a Node's taints let a pod in. A DaemonSet's pods also tolerate a cordon and any pressure.
     pub fn admission(&self, node: &Node, is_of_daemon_set: bool) -> Admission {
         let is_scheduled = self.node_name.is_empty();

@@ -113,6 +113,28 @@
       reason: Forbidden
     {{- end }}
 ---
+{{ include "holdfast.policy" (list $ "holdfast-cloud-nominations" "") }}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods/status], operations: [UPDATE]}
+  matchConditions: [{{ include "holdfast.isHub" $ }}]
+  variables:
+    - {name: annotations, expression: "object.metadata.?annotations.orValue({})"}
+    - {name: oldAnnotations, expression: "oldObject.metadata.?annotations.orValue({})"}
+  validations:
+    - expression: >-
+        {{ include "holdfast.sameBut" (list "object.status" "oldObject.status" (list "nominatedNodeName")) }} &&
+        {{ include "holdfast.sameBut" (list "object.metadata" "oldObject.metadata" (list "annotations" "managedFields")) }} &&
+        {{ include "holdfast.sameBut" (list "variables.annotations" "variables.oldAnnotations" (list "holdfast.io/nominated-at")) }}
+      message: the hub may change nothing of a pod's status but its nominated node
+      reason: Forbidden
+    - expression: >-
+        oldObject.status.?conditions.orValue([]).exists(it, it.type == 'PodScheduled' && it.?message.orValue('').contains('holdfast-fences')) &&
+        authorizer.group('').resource('users')
+          .name('system:node:' + object.status.?nominatedNodeName.orValue('')).check('impersonate').allowed()
+      message: the hub may nominate only an edge's node, for a pod that a fence has refused
+      reason: Forbidden
+---
 # Others may use the hub's namespace too. In kube-system, a new Secret can be a token that joins any node.
 {{ include "holdfast.policy" (list $ "holdfast-cloud-namespace" "") }}
   matchConstraints:

@@ -57,6 +57,8 @@ rules:
   {{- end }}
   # To lift the limits of tolerations, and to put them back.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  # To nominate a device for the successor of its pod.
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   # To tell which pods are outdated.
   - {apiGroups: [apps], resources: [daemonsets, deployments, statefulsets], verbs: [list, watch]}
   - {apiGroups: [apps], resources: [controllerrevisions, replicasets], verbs: [list]}

@@ -186,6 +186,43 @@ async fn a_pod_that_could_move_but_stays_is_swapped_without_the_link() {
 }
 
 #[tokio::test]
+async fn a_pod_that_the_scheduler_would_move_stays_and_goes_on_selling_while_its_secret_is_missing() {
+    let chain = Chain::start().await;
+    let (shop, other) = (chain.shop("a").await, chain.shop("b").await);
+    for shape in SHAPES {
+        deploy(&chain, shape, &shape.manifest(selecting("a", "till:1"))).await;
+        let taint = ["taint", "node", "a", "--overwrite", "busy:PreferNoSchedule"];
+        chain.world.cluster.run("kubectl", &taint).await.success();
+        let mut with_secret = with_image("till:2");
+        with_secret["nodeSelector"] = Value::Null;
+        with_secret["volumes"] = json!([{ "name": "a", "secret": { "secretName": shape.name() } }]);
+        shape.ship(&chain.world.admin, &with_secret).await;
+        until_complaint(&chain, shape, &format!("the Secret {} does not exist", shape.name())).await;
+        assert_eq!((shop.selling(), chain.record.lock().most_closed), (vec!["till:1".into()], 0), "{shape:?}");
+
+        let secret = json!({ "metadata": { "name": shape.name() } });
+        chain.world.admin.post(&format!("{DEFAULT}/secrets"), &secret).await.ok();
+        until_settled(&chain, shape, "till:2", 1).await;
+        assert_eq!((shop.selling(), other.starts()), (vec!["till:2".into()], vec![]), "{shape:?}");
+        clear(&chain, shape, &shop).await;
+    }
+}
+
+#[tokio::test]
+async fn a_pod_that_has_no_room_in_its_shop_moves() {
+    let (chain, shape) = (Chain::start().await, Shape::Recreate);
+    let (_shop, other) = (chain.shop("a").await, chain.shop("b").await);
+    deploy(&chain, shape, &shape.manifest(selecting("a", "till:1"))).await;
+    let scanner = json!({ "example.com/scanner": "1" });
+    let status = json!({ "status": { "capacity": scanner, "allocatable": scanner } }).to_string();
+    chain.world.cluster.run("kubectl", &["patch", "node", "b", "--subresource=status", "-p", &status]).await.success();
+    let container = json!({ "name": "main", "image": "till:2", "resources": { "limits": scanner } });
+    shape.ship(&chain.world.admin, &json!({ "nodeSelector": null, "containers": [container] })).await;
+    until_settled(&chain, shape, "till:2", 1).await;
+    assert_eq!((other.selling(), chain.record.lock().most_running), (vec!["till:2".into()], 1));
+}
+
+#[tokio::test]
 async fn a_pod_that_moves_never_runs_on_two_nodes() {
     let chain = Chain::start().await;
     let (shop, other) = (chain.shop("a").await, chain.shop("b").await);
