@@ -8,6 +8,7 @@ mod bodies;
 mod collector;
 mod downloads;
 mod index;
+mod index_files;
 mod local_copy;
 mod mirror;
 mod offline;

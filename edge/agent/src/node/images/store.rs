@@ -11,10 +11,9 @@ use ring::pbkdf2;
 
 use super::blobs::Blobs;
 use super::index::{Fingerprint, Index};
-use super::retention;
+use super::{index_files, retention};
 use crate::data_dir::DataDir;
 
-const INDEX: &str = "images.json";
 const DIRECTORY: &str = "images";
 const ROUNDS: NonZero<u32> = NonZero::new(100_000).unwrap();
 const MAX_FINGERPRINTS: usize = 64;
@@ -25,7 +24,7 @@ pub struct Store {
     pub blobs: Blobs,
     pub limit: u64,
     pub index: Mutex<Index>,
-    /// What the file has.
+    /// What the files have.
     saved: Mutex<Index>,
     /// By a quick hash of the credentials.
     fingerprints: Mutex<BTreeMap<Digest, Fingerprint>>,
@@ -33,17 +32,14 @@ pub struct Store {
 
 /// Removes all files of the store.
 pub fn erase(data: &DataDir) {
-    data.erase(INDEX);
+    index_files::erase(data);
     let _ = std::fs::remove_dir_all(data.path(DIRECTORY));
 }
 
 impl Store {
     /// Opens the store. Without its index it starts empty, since the hub can send all of it again.
     pub fn open(data: &DataDir, limit: u64) -> Arc<Self> {
-        let read = || data.read(INDEX)?.map_or(anyhow::Ok(Index::default()), |json| Ok(serde_json::from_slice(&json)?));
-        let mut index = read()
-            .inspect_err(|error| tracing::warn!(%error, "{INDEX} is damaged, and starts afresh"))
-            .unwrap_or_default();
+        let mut index = index_files::read(data).unwrap_or_default();
         if index.salt.is_empty() {
             index.salt = format!("{:032x}", fastrand::u128(..));
         }
@@ -76,7 +72,7 @@ impl Store {
             sorted
         };
         if by_name(&index) != by_name(&saved) {
-            match self.data.write(INDEX, &serde_json::to_vec(&index).unwrap_or_default()) {
+            match index_files::write(&self.data, &index) {
                 Ok(()) => *saved = index,
                 Err(error) => tracing::debug!(error = %error.root_cause(), "cannot save the index of images"),
             }
