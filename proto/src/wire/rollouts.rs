@@ -1,8 +1,8 @@
 //! The frames of rollouts.
 
-pub use super::pod_rollout::Step;
+pub use super::pod_rollout::{Stage, Step};
 pub use super::pod_verdict::{Handover, Turn, Verdict};
-pub use super::rollout::Strategy;
+pub use super::rollout::{Others, Strategy};
 use super::{PodVerdict, Rollout};
 
 /// How many pods one report may name. A kubelet runs 110 by default.

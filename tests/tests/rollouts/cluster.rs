@@ -1,8 +1,8 @@
 //! A model of the cluster: one workload with its controller, the scheduler, and the node controller.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use holdfast_cloud::rollouts::kinds::Fence;
+use holdfast_cloud::rollouts::kinds::Fences;
 use holdfast_cloud::rollouts::workload::Workload;
 use holdfast_proto::api::workload::{Kind, WorkloadRef};
 use holdfast_tests::workloads::Shape;
@@ -41,6 +41,8 @@ pub enum Placement {
     Moves,
     /// Each replica prefers a node of its own.
     Spreads,
+    /// The first version spreads, and any other prefers the first node.
+    Gathers,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -83,7 +85,7 @@ pub struct Cluster {
     pub history: Vec<(Version, u32)>,
     /// The node that has the label which the selector names.
     pub selected: usize,
-    pub fences: BTreeSet<Fence>,
+    pub fences: Fences,
     made: u32,
 }
 
@@ -97,7 +99,7 @@ impl Cluster {
             heard: vec![0; spec.nodes],
             history: vec![(first, 0)],
             selected: 0,
-            fences: BTreeSet::new(),
+            fences: Fences::new(),
             made: 0,
         }
     }
@@ -154,8 +156,11 @@ impl Cluster {
         };
         for (place, pod) in self.pods.values_mut().enumerate() {
             if pod.node.is_none() {
-                let preferred =
-                    if self.spec.placement == Placement::Spreads { Some(place % up.len()) } else { preferred };
+                let preferred = match self.spec.placement {
+                    Placement::Gathers if self.history.len() > 1 => Some(0),
+                    Placement::Spreads | Placement::Gathers => Some(place % up.len()),
+                    _ => preferred,
+                };
                 let may_be_nominated = ![Placement::Moves, Placement::Selected].contains(&self.spec.placement);
                 let nominated = pod.nominated.take().filter(|&node| up[node] && may_be_nominated);
                 let chosen = pod
@@ -163,8 +168,9 @@ impl Cluster {
                     .or(nominated)
                     .or(preferred)
                     .filter(|&node| up[node] && pod.version.flaw != Flaw::NoRoom);
-                let mut fences = self.fences.iter().filter(|it| it.covers(&it.node, &pod.name));
-                pod.has_met_fence = chosen.is_some_and(|node| fences.any(|it| it.node != node.to_string()));
+                let fence = self.fences.get(&None).or(self.fences.get(&Some(pod.name.clone())));
+                pod.has_met_fence =
+                    chosen.zip(fence).is_some_and(|(node, it)| !it.holders.contains_key(&node.to_string()));
                 pod.node = chosen.filter(|_| !pod.has_met_fence);
             }
             pod.is_ready &= pod.node.is_some_and(|node| up[node]);

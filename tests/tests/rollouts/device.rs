@@ -15,6 +15,7 @@ use crate::cluster::{Cluster, Flaw, Pod, Version};
 /// The ticks that a pod takes to start, and to stop.
 pub const START: u32 = 2;
 pub const STOP: u32 = 2;
+pub const GRACE_PERIOD: u32 = 4;
 /// The ticks with a link that an image takes.
 const DOWNLOAD: u32 = 6;
 
@@ -106,7 +107,7 @@ impl Device {
                 name: pod.name.clone(),
                 owner_uid: "owner".into(),
                 revision: pod.version.number.to_string(),
-                has_grace_period: true,
+                grace_period_seconds: GRACE_PERIOD,
             };
             ClusterPod {
                 identity: Some(identity),

@@ -4,6 +4,7 @@
 mod cluster;
 mod device;
 mod races;
+mod spread;
 mod world;
 
 use holdfast_tests::workloads::Shape;
@@ -239,25 +240,6 @@ fn a_workload_that_is_moved_while_its_successor_has_no_room_never_runs_twice() {
             world.cluster.pods.retain(|_, pod| pod.node.is_some());
             settle(&mut world, story);
         });
-    }
-}
-
-#[test]
-fn with_recreate_in_two_shops_neither_closes_while_the_other_must_wait() {
-    let spec = specs().into_iter().find(|it| it.shape == Shape::Recreate && it.replicas == 2).unwrap();
-    for is_offline in [false, true] {
-        let mut world = World::new(Spec { nodes: 2, placement: Placement::Spreads, ..spec });
-        world.shops[0].device.is_on_hold = true;
-        world.ship(version(2, Flaw::None));
-        world.run(60);
-        // The second shop has taken its pod out of the cluster by now.
-        world.shops[1].device.is_on_hold = true;
-        world.strike(1, Fault::Cut { ticks: if is_offline { 100 } else { 1 } });
-        world.run(20);
-        world.shops[0].device.is_on_hold = false;
-        settle(&mut world, "two shops");
-        let closed = [0, 1].map(|node| world.shops[node].closed);
-        assert!(closed.iter().all(|&ticks| ticks < OUTAGE), "{is_offline}: closed for {closed:?}");
     }
 }
 

@@ -18,7 +18,7 @@ fn shown(state: &mut State, pods: &[&str], verdicts: &[(&str, Verdict)]) -> Vec<
             name: name.into(),
             owner_uid: name.into(),
             revision: name.into(),
-            has_grace_period: true,
+            grace_period_seconds: 30,
         };
         (name.to_owned(), ClusterPod { identity: Some(identity), deletion: Deletion::None })
     };

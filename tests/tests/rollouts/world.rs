@@ -12,7 +12,7 @@ use holdfast_proto::api::node::EDGE_LABEL;
 use holdfast_tests::workloads::Shape;
 use k8s_openapi::api::core::v1::Taint;
 
-use crate::cluster::{Cluster, Spec, Version};
+use crate::cluster::{Cluster, Placement, Spec, Version};
 use crate::device::Device;
 
 /// The ticks from a kill, or from a power cut, until the agent serves again.
@@ -45,6 +45,8 @@ pub struct World {
     pub shops: Vec<Shop>,
     /// The most shops that were closed at once, of those that are up.
     pub most_closed: usize,
+    /// Whether two versions have run at once.
+    pub was_mixed: bool,
     turns: Turns,
     /// With the number of templates when it was read.
     workload: (usize, Rc<Workload>),
@@ -57,7 +59,8 @@ impl World {
     pub fn new(spec: Spec) -> Self {
         let cluster = Cluster::new(spec);
         let (workload, shops) = ((1, cluster.workload().into()), vec![Shop::default(); spec.nodes]);
-        let mut world = Self { cluster, shops, most_closed: 0, turns: Turns::default(), workload, random: None };
+        let mut world =
+            Self { cluster, shops, most_closed: 0, was_mixed: false, turns: Turns::default(), workload, random: None };
         world.run(40);
         assert!(world.has_settled());
         world.shops.iter_mut().for_each(|shop| shop.closed = 0);
@@ -222,6 +225,7 @@ impl World {
         };
         let told = situation.reports.keys().filter_map(told).collect();
         self.cluster.fences = fencing::fences(&situation);
+        self.cluster.fences.retain(|_, fence| !fence.holders.is_empty());
         for (pod, node) in nomination::nominations(&situation) {
             let pod = self.cluster.pods.get_mut(&pod.uid).unwrap();
             (pod.nominated, pod.nominated_at) = (node.parse().ok(), Some(self.cluster.now));
@@ -262,9 +266,14 @@ impl World {
         self.most_closed = self.most_closed.max(closed);
 
         let running: Vec<_> = self.shops.iter().flat_map(|shop| shop.device.running()).collect();
+        self.was_mixed |= running.iter().any(|it| it.1 != running[0].1);
         match cluster.spec.shape {
-            Shape::Recreate => assert!(running.iter().all(|it| it.1 == running[0].1), "two versions run: {running:?}"),
-            Shape::StatefulSet => assert!(running.len() <= cluster.spec.replicas, "a pod runs twice: {running:?}"),
+            Shape::Recreate if cluster.spec.placement != Placement::Spreads => {
+                assert!(!self.was_mixed, "two versions run: {running:?}");
+            }
+            Shape::Recreate | Shape::StatefulSet => {
+                assert!(running.len() <= cluster.spec.replicas, "a pod runs twice: {running:?}")
+            }
             Shape::DaemonSet => {
                 assert!(self.shops.iter().all(|it| it.device.running().count() <= 1), "two run: {running:?}")
             }

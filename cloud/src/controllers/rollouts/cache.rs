@@ -7,7 +7,7 @@ use holdfast_proto::api::workload::WorkloadRef;
 use holdfast_proto::wire::{PodRollout, Rollout};
 use tokio::sync::watch;
 
-use super::kinds::{Fence, Node, Pod};
+use super::kinds::{Fence, Fences, Node, Pod};
 use super::rules::{Report, Situation};
 use super::workload::Workload;
 
@@ -44,7 +44,7 @@ pub struct Cache {
     /// For each node, the workload of each pod by its UID.
     pub on_node: HashMap<String, HashMap<String, WorkloadRef>>,
     pub nodes: HashMap<String, Node>,
-    pub fences: HashMap<WorkloadRef, BTreeSet<Fence>>,
+    pub fences: HashMap<WorkloadRef, Fences>,
     pub sessions: HashMap<String, Session>,
     pub due: BTreeSet<WorkloadRef>,
     /// No epoch comes twice, even for a workload that was forgotten in between.
@@ -103,15 +103,11 @@ impl Cache {
         }
     }
 
-    /// Takes in whether a fence exists.
-    pub fn set_fence(&mut self, fence: Fence, exists: bool) {
-        let name = fence.workload.clone();
+    /// Takes in a fence. `None` if it is gone.
+    pub fn set_fence(&mut self, name: WorkloadRef, pod: Option<String>, fence: Option<Fence>) {
         let fences = self.fences.entry(name.clone()).or_default();
-        if exists {
-            fences.insert(fence);
-        } else {
-            fences.remove(&fence);
-        }
+        fences.remove(&pod);
+        fences.extend(fence.map(|fence| (pod, fence)));
         if fences.is_empty() {
             self.fences.remove(&name);
         }
@@ -120,8 +116,8 @@ impl Cache {
 
     /// Makes all workloads due that a node has a pod or a fence of, or reports a pod of.
     pub fn look_at(&mut self, node: &str) {
-        let fences = self.fences.values().flatten().filter(|fence| fence.node == node);
-        self.due.extend(fences.map(|fence| fence.workload.clone()));
+        let fenced = self.fences.iter().filter(|(_, all)| all.values().any(|it| it.holders.contains_key(node)));
+        self.due.extend(fenced.map(|(name, _)| name.clone()));
         self.due.extend(self.on_node.get(node).into_iter().flat_map(HashMap::values).cloned());
         self.due.extend(self.sessions.get(node).into_iter().flat_map(|session| session.reported.keys()).cloned());
     }
@@ -157,14 +153,23 @@ impl Cache {
             pods.entry(&*pod.node).or_default().push(pod);
         }
         let nodes = pods.keys().copied().chain(known.into_iter().flat_map(|known| &known.nodes).map(String::as_str));
-        let fences = self.fences.get(name).into_iter().flatten();
-        let nodes = nodes.chain(fences.clone().map(|fence| &*fence.node));
+        let fences = self.fences.get(name);
+        let holders = fences.into_iter().flat_map(Fences::values).flat_map(|fence| fence.holders.keys());
+        let nodes = nodes.chain(holders.map(String::as_str));
         let report_of = |node| {
             let Session { connected_at, reported, .. } = self.sessions.get(node)?;
             Some((node, Report { connected_at: *connected_at, pods: reported.get(name).cloned().unwrap_or_default() }))
         };
         let reports = nodes.filter_map(report_of).collect();
-        Situation { name, workload, reports, pods, nodes: &self.nodes, fences: fences.cloned().collect(), now }
+        Situation {
+            name,
+            workload,
+            reports,
+            pods,
+            nodes: &self.nodes,
+            fences: fences.cloned().unwrap_or_default(),
+            now,
+        }
     }
 
     /// Tells each of these nodes its part of a workload's rollout, or that it has none. It forgets a workload of which

@@ -1,5 +1,5 @@
-//! The reads and writes of rollouts: a workload with its revisions and volumes, the Lease that has its turns, and
-//! nominations.
+//! The reads and writes of rollouts: a workload with its revisions and volumes, the Leases of its turns and
+//! fences, and nominations.
 
 use anyhow::{Context, ensure};
 use holdfast_proto::api::affinity::NodeAffinity;
@@ -8,8 +8,8 @@ use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_proto::api::workload::{Kind, WorkloadRef};
 use holdfast_proto::sync::digest::sha256_hex;
 use k8s_openapi::api::coordination::v1::Lease;
-use kube::Api;
 use kube::api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions};
+use kube::{Api, ResourceExt};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
@@ -88,7 +88,7 @@ impl Cluster {
         let pods = Api::<PodObject>::namespaced(self.api.client(), namespace);
         let patched =
             tokio::time::timeout(TIMEOUT, pods.patch_status(&pod.name, &PatchParams::default(), &patch)).await?;
-        is_written(patched, "cannot nominate a node for its pod").map(drop)
+        is_written(patched).map(drop).context("cannot nominate a node for its pod")
     }
 
     /// Reads a workload's turns.
@@ -102,37 +102,46 @@ impl Cluster {
     /// Stores a workload's turns. False if another replica has changed them since they were read. Without a turn there
     /// is no Lease.
     pub async fn store(&self, workload: &WorkloadRef, before: &StoredTurns, turns: &Turns) -> anyhow::Result<bool> {
-        let name = lease_name(workload);
+        if before.turns == *turns && !turns.holders.is_empty() {
+            return Ok(true);
+        }
         let annotations = [(TURNS.into(), serde_json::to_string(turns)?), (WORKLOAD.into(), workload.to_string())];
-        let resource_version = before.version.clone();
         let metadata = ObjectMeta {
-            name: Some(name.clone()),
+            name: Some(lease_name(workload)),
             annotations: Some(annotations.into()),
-            resource_version: resource_version.clone(),
+            resource_version: before.version.clone(),
             ..ObjectMeta::default()
         };
         let lease = Lease { metadata, spec: None };
+        self.write_lease(&lease, !turns.holders.is_empty()).await.context("cannot store its turns")
+    }
+
+    /// Writes a Lease, or deletes one that is not to exist. False if the cluster has another version than it names.
+    pub async fn write_lease(&self, lease: &Lease, is_to_exist: bool) -> anyhow::Result<bool> {
+        let name = lease.name_any();
         let write = async {
-            match (&before.version, turns.holders.is_empty()) {
-                (None, true) => Ok(()),
-                (None, false) => self.leases.create(&PostParams::default(), &lease).await.map(drop),
-                (Some(_), _) if before.turns == *turns && !turns.holders.is_empty() => Ok(()),
-                (Some(_), false) => self.leases.replace(&name, &PostParams::default(), &lease).await.map(drop),
+            match (lease.resource_version(), is_to_exist) {
+                (None, false) => Ok(()),
+                (None, true) => self.leases.create(&PostParams::default(), lease).await.map(drop),
+                // An update would make a Lease again that has been deleted.
                 (Some(_), true) => {
+                    self.leases.patch(&name, &PatchParams::default(), &Patch::Merge(lease)).await.map(drop)
+                }
+                (resource_version, false) => {
                     let params = DeleteParams::default().preconditions(Preconditions { resource_version, uid: None });
                     self.leases.delete(&name, &params).await.map(drop)
                 }
             }
         };
-        is_written(tokio::time::timeout(TIMEOUT, write).await?, "cannot store its turns")
+        is_written(tokio::time::timeout(TIMEOUT, write).await?)
     }
 }
 
-/// False if the object has changed or gone since it was read. `failure` begins the message of any other error.
-pub fn is_written<T>(result: kube::Result<T>, failure: &str) -> anyhow::Result<bool> {
+/// False if the object has changed or gone since it was read.
+fn is_written<T>(result: kube::Result<T>) -> anyhow::Result<bool> {
     match result {
         Err(kube::Error::Api(status)) => {
-            ensure!(matches!(status.code, 404 | 409), "{failure}: {}", status.message);
+            ensure!(matches!(status.code, 404 | 409), "{}", status.message);
             Ok(false)
         }
         written => Ok(written.map(|_| true)?),

@@ -1,12 +1,14 @@
 //! What rollouts go by in the cluster's pods, Nodes and fences. The hub caches only that.
 
+use std::collections::BTreeMap;
+
 use holdfast_proto::api::labels::Labels;
 use holdfast_proto::api::workload::{Controller, WorkloadRef};
 use k8s_openapi::api::core::v1::{self as core, NodeSpec, Taint};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::Resource;
 use kube::api::ObjectMeta;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// The chart's admission policy that enforces fences.
 const FENCE_POLICY: &str = "holdfast-fences";
@@ -52,22 +54,35 @@ pub struct Node {
     pub is_ready: bool,
 }
 
-/// Says that a node may run a pod which the cluster no longer has.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// A workload's fences. A StatefulSet has one for the name of each pod. A Deployment has one for all, under `None`.
+pub type Fences = BTreeMap<Option<String>, Fence>;
+
+/// Says which nodes may run a pod that the cluster no longer has.
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Fence {
-    pub workload: WorkloadRef,
-    pub node: String,
-    /// The name of a StatefulSet's pod. `None` for all pods of a Deployment.
-    pub pod: Option<String>,
-    /// Of the node's connection. An older one, which another replica may still have open, cannot lift the fence.
-    pub connected_at: i64,
+    /// By the name of the node.
+    pub holders: BTreeMap<String, Holder>,
+    /// Of its Lease. `None` until that is made.
+    pub resource_version: Option<String>,
 }
 
-impl Fence {
-    /// Whether it stands for the pod of this name on this node.
-    pub fn covers(&self, node: &str, pod: &str) -> bool {
-        self.node == node && self.pod.as_ref().is_none_or(|name| name == pod)
-    }
+/// A node that a fence stands for. This is a stored format.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Holder {
+    /// Of the node's connection. An older one, which another replica may still have open, has no say.
+    pub connected_at: i64,
+    pub pods: OldPods,
+}
+
+/// How far a node is in a stop that several make together. This is a stored format.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum OldPods {
+    Serving,
+    /// They may stop for the template with this hash.
+    PreparedFor(u64),
+    Stopped,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]

@@ -21,6 +21,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt, future, stream};
 use holdfast_common::tasks::Tasks;
@@ -144,18 +145,19 @@ impl Rollouts {
         Ok(stored.turns)
     }
 
-    /// Makes and deletes the workload's fences. The watch then brings them into the cache, and the workload is due again.
+    /// Writes the workload's fences. The watch then brings them into the cache, and the workload is due again.
     async fn fence(&self, name: &WorkloadRef, workload: Option<&Workload>) -> anyhow::Result<()> {
         let (wanted, present) = {
             let cache = self.sessions.cache.borrow();
             let situation = cache.situation(name, workload, now());
             (fencing::fences(&situation), situation.fences)
         };
-        for fence in wanted.difference(&present) {
-            fence_leases::create(&self.cluster.leases, fence).await?;
-        }
-        for fence in present.difference(&wanted) {
-            fence_leases::delete(&self.cluster.leases, fence).await?;
+        for (pod, fence) in wanted {
+            let is_to_exist = !fence.holders.is_empty();
+            if present.get(&pod) != Some(&fence) || !is_to_exist {
+                let lease = fence_leases::write(&(name.clone(), pod), &fence)?;
+                self.cluster.write_lease(&lease, is_to_exist).await.context("cannot write a fence")?;
+            }
         }
         Ok(())
     }

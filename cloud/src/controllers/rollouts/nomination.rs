@@ -17,7 +17,9 @@ const PATIENCE: i64 = 60;
 /// What is to be done about the successor of a pod that must not run twice.
 #[derive(Debug, PartialEq)]
 pub enum Successor<'a> {
-    /// It is on the pod's node, or may still come there.
+    /// It is on the pod's node.
+    Here,
+    /// It may still come there.
     Awaited,
     /// This pod is to be nominated for that node.
     ToNominate(&'a Pod),
@@ -62,7 +64,7 @@ impl<'a> Situation<'a> {
         let old = self.subjects(&pod.node).iter().filter(|it| it.is_deleted() && is_peer(&it.pod)).count();
         let here = self.pods.get(&*pod.node).into_iter().flatten().filter(|it| may_succeed(it)).count();
         if here >= old.min(total) {
-            return Successor::Awaited;
+            return Successor::Here;
         }
 
         let refused: Vec<_> = self.refused().filter(|(it, _)| may_succeed(it)).collect();

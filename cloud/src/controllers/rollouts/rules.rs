@@ -1,13 +1,13 @@
 //! The hub's verdict on each pod of a workload: whether it is outdated, and whether its deletion is an update. It has no
 //! socket and no clock.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
 use holdfast_proto::api::workload::{Kind, WorkloadRef};
-use holdfast_proto::wire::rollouts::{Handover, Strategy, Verdict};
+use holdfast_proto::wire::rollouts::{Handover, Verdict};
 use holdfast_proto::wire::{PodRollout, PodVerdict, Rollout};
 
-use super::kinds::{Fence, Node, Pod};
+use super::kinds::{Fences, Node, Pod};
 use super::nomination::Successor;
 use super::template::Admission;
 use super::workload::Workload;
@@ -30,7 +30,7 @@ pub struct Situation<'a> {
     pub nodes: &'a HashMap<String, Node>,
     /// One for each node at this replica that has or reports a pod of it.
     pub reports: BTreeMap<&'a str, Report>,
-    pub fences: BTreeSet<Fence>,
+    pub fences: Fences,
     /// Unix time.
     pub now: i64,
 }
@@ -101,7 +101,6 @@ impl<'a> Situation<'a> {
                 verdict: verdict.into(),
                 handover: handover.into(),
                 may_move: self.workload.is_some_and(|it| it.is_exclusive() && self.may_move(it, &subject.pod)),
-                is_spread: self.is_spread(node),
                 ..PodVerdict::default()
             });
         }
@@ -110,6 +109,7 @@ impl<'a> Situation<'a> {
         if let Some(workload) = self.workload.filter(is_for_node) {
             rollout.uid.clone_from(&workload.uid);
             rollout.set_strategy(workload.strategy);
+            rollout.set_others(self.others(node));
             rollout.images = workload.template.images();
             rollout.pull_secrets = workload.template.pull_secrets();
             rollout.fall_back_after.clone_from(&workload.fall_back_after);
@@ -161,33 +161,13 @@ impl<'a> Situation<'a> {
         match workload.template.admission(node, workload.kind == Kind::DaemonSet) {
             // A cordon or a taint stops no pod that is here already.
             Admission::Never if self.successors(workload, pod).next().is_none() => None,
-            _ if self.successor(workload, pod, &[]) == Successor::Elsewhere && self.may_all_stop(workload) => {
-                Some(Handover::Never)
-            }
+            _ if self.successor(workload, pod, &[]) == Successor::Elsewhere => Some(Handover::Never),
             Admission::Never => Some(Handover::Later),
             _ if lacks_fence && may_get_fence => Some(Handover::Later),
             _ if lacks_fence && self.may_move(workload, pod) => Some(Handover::Never),
             Admission::Later => Some(Handover::Later),
             Admission::Now => Some(Handover::Now),
         }
-    }
-
-    /// Whether a fence stands for the pod.
-    pub fn is_fenced(&self, pod: &Pod) -> bool {
-        self.fences.iter().any(|fence| fence.covers(&pod.node, &pod.name))
-    }
-
-    /// Whether it is a Deployment with `Recreate` that has old pods on other nodes too.
-    fn is_spread(&self, node: &str) -> bool {
-        let Some(workload) = self.workload.filter(|it| it.strategy == Strategy::Recreate) else { return false };
-        let old = self.all_pods().filter(|pod| !pod.node.is_empty() && !workload.is_current(pod));
-        old.map(|pod| &pod.node).chain(self.fences.iter().map(|fence| &fence.node)).any(|other| other != node)
-    }
-
-    /// With `Recreate` no successor starts until all old pods have ended, so none stops while another's node is offline.
-    fn may_all_stop(&self, workload: &Workload) -> bool {
-        let is_up = |fence: &Fence| self.nodes.get(&fence.node).is_none_or(|node| node.is_ready);
-        workload.strategy != Strategy::Recreate || self.fences.iter().all(is_up)
     }
 
     /// Whether another Node could take the pod's successor.

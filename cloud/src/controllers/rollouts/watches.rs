@@ -17,7 +17,7 @@ use tokio::sync::watch;
 
 use super::cache::Cache;
 use super::fence_leases;
-use super::kinds::{Fence, NodeObject, PodObject};
+use super::kinds::{NodeObject, PodObject};
 use crate::apiserver::ApiServer;
 use crate::transport::follow;
 
@@ -73,20 +73,20 @@ impl Watched for PodObject {
 }
 
 impl Watched for Lease {
-    type Key = Option<Fence>;
+    type Key = Option<fence_leases::Key>;
     const LABELS: &str = fence_leases::LABEL;
 
-    fn key(&self) -> Option<Fence> {
-        fence_leases::read(self)
+    fn key(&self) -> Self::Key {
+        fence_leases::key(self)
     }
 
-    fn keys(cache: &Cache) -> Vec<Option<Fence>> {
-        cache.fences.values().flatten().cloned().map(Some).collect()
+    fn keys(cache: &Cache) -> Vec<Self::Key> {
+        cache.fences.iter().flat_map(|(name, all)| all.keys().map(|pod| Some((name.clone(), pod.clone())))).collect()
     }
 
-    fn set(cache: &mut Cache, fence: Option<Fence>, lease: Option<Self>) {
-        if let Some(fence) = fence {
-            cache.set_fence(fence, lease.is_some());
+    fn set(cache: &mut Cache, key: Self::Key, lease: Option<Self>) {
+        if let Some((name, pod)) = key {
+            cache.set_fence(name, pod, lease.as_ref().map(fence_leases::read));
         }
     }
 }

@@ -1,6 +1,6 @@
 {{- if .Values.kubelet.enabled }}
 # A device may still run a pod that the cluster no longer has. If that pod must not run twice, the hub keeps a Lease for it,
-# and its successors may go to that device alone. This is checked once for each such Lease.
+# and its successors may go only to the devices that hold that Lease. This is checked once for each such Lease.
 {{- $leases := printf "{parameterNotFoundAction: Allow, namespace: %q, selector: {matchExpressions: [{key: holdfast.io/fence, operator: Exists}]}}" .Release.Namespace }}
 {{- /* kube-apiserver stops following Leases for good once no policy names them, so this one outlasts an uninstall. */}}
 {{ include "holdfast.policy" (list $ "holdfast-fences" $leases) | replace "\nmetadata:\n" "\nmetadata:\n  annotations: {helm.sh/resource-policy: keep}\n" }}
@@ -25,7 +25,10 @@
         variables.name.startsWith(variables.workload) && variables.name.substring(size(variables.workload)).matches(
           size(variables.name) == 63 ? '^[4-9bcdf]+-?[a-z0-9]{5}$' : '^[4-9bcdf]{4,10}-[a-z0-9]{5}$')
   validations:
-    - expression: "!variables.isFenced || variables.node == params.spec.holderIdentity"
+    # Each holder's name is a key of that JSON, and is followed by its connection's time.
+    - expression: >-
+        !variables.isFenced ||
+        params.metadata.annotations['holdfast.io/holders'].contains('"' + variables.node + '":{"connectedAt"')
       messageExpression: >-
         'the pod before it may still run on ' + params.spec.holderIdentity + '; if that device is switched off: kubectl -n ' +
         params.metadata.namespace + ' delete lease ' + params.metadata.name

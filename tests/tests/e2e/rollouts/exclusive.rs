@@ -283,3 +283,37 @@ async fn a_volume_on_the_device_ties_a_successor_to_it() {
     until_settled(&chain, shape, "till:2", 1).await;
     assert_eq!(chain.record.lock().most_running, 1);
 }
+
+#[tokio::test]
+async fn with_recreate_in_two_shops_both_sell_until_both_can_swap_and_a_cut_closes_neither() {
+    let (chain, shape) = (Chain::start().await, Shape::Recreate);
+    let (shop, other) = (chain.shop("a").await, chain.shop("b").await);
+    let container = json!({ "name": "main", "image": "till:1", "ports": [{ "containerPort": 80, "hostPort": 80 }] });
+    let mut manifest = shape.manifest(json!({ "containers": [container], "terminationGracePeriodSeconds": 1 }));
+    manifest["spec"]["replicas"] = 2.into();
+    deploy(&chain, shape, &manifest).await;
+
+    let mut with_secret =
+        json!({ "containers": [container], "volumes": [{ "name": "a", "secret": { "secretName": "new" } }] });
+    with_secret["containers"][0]["image"] = "till:2".into();
+    shape.ship(&chain.world.admin, &with_secret).await;
+    for shop in [&shop, &other] {
+        shop.until_update_is("Waiting/Dependency").await;
+    }
+    choices::run(&shop, &["hold"]).await.success();
+    chain.world.admin.post(&format!("{DEFAULT}/secrets"), &json!({ "metadata": { "name": "new" } })).await.ok();
+    other.until_update_is("Waiting/Turn").await;
+    until("the hub knows that", async || fences(&chain).await[0].to_string().contains("preparedFor")).await;
+    assert_eq!((shop.starts(), other.starts()), (vec!["till:1".into()], vec!["till:1".into()]));
+    assert_eq!(chain.record.lock().most_closed, 0);
+
+    // The cluster has yet to notice this, so the other shop does not hear that all are to stop.
+    other.edge.cut().await;
+    choices::run(&shop, &["release"]).await.success();
+    shop.until_selling(&["till:2"]).await;
+    assert_eq!(other.selling(), ["till:1"]);
+    other.edge.reconnect().await;
+    until_settled(&chain, shape, "till:2", 2).await;
+    assert_eq!(chain.record.lock().most_running, 2);
+    until_no_fence(&chain).await;
+}

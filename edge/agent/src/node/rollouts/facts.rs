@@ -19,7 +19,8 @@ pub struct Identity {
     pub owner_uid: String,
     pub revision: String,
     /// Without one, any deletion looks like a forced one.
-    pub has_grace_period: bool,
+    #[serde(default)]
+    pub grace_period_seconds: u32,
 }
 
 impl Identity {
@@ -124,7 +125,7 @@ pub struct Facts<'a> {
     pub running: Option<&'a BTreeSet<String>>,
     pub hub: Hub<'a>,
     pub staging: &'a dyn Fn(&Target) -> Staging,
-    /// The window or the hold that swaps wait for now.
+    /// The hold, or else the window, that swaps wait for now.
     pub wait: Option<Progress>,
     /// Whether the node has a window, and has been offline for so long that the cluster counts it as unavailable.
     pub is_offline_with_window: bool,

@@ -151,6 +151,9 @@ impl State {
             Phase::Serving => {}
             Phase::Surging | Phase::Trial => return Progress::new(Step::Swap, "the new pod has yet to turn ready"),
             Phase::Recalling => return Progress::new(Step::Swap, "the new pod is being stopped"),
+            Phase::Stopped if update.is_spread => {
+                return Progress::new(Step::Swap, "the old pods on other nodes are being stopped");
+            }
             _ => return Progress::new(Step::Swap, "the old pod is being stopped"),
         }
         let template = || Target::Template { uid: uid.into(), rollout: rollout.clone() };
@@ -165,7 +168,7 @@ impl State {
             );
             return Progress { is_fault: true, ..Progress::new(obstacle.step, message) };
         }
-        let wait = facts.wait.clone().filter(|_| !self.is_down(uid, facts));
+        let wait = update.wait(facts).cloned().filter(|_| !self.is_down(uid, facts));
         let mut progress = staging.obstacle.or(wait).unwrap_or_else(|| {
             if !facts.can_store {
                 Progress::new(Step::Dependency, "this device's disk cannot be written")
@@ -173,6 +176,8 @@ impl State {
                 Progress::new(Step::Link, "the link is down")
             } else if !has_turn(uid, update, rollout, facts) {
                 Progress::new(Step::Turn, "as many other nodes are being updated as the workload allows")
+            } else if update.is_spread && update.is_prepared {
+                Progress::new(Step::Turn, "with Recreate all old pods stop together, and another node is not ready to")
             } else if candidate.is_none() && facts.is_deleted(uid) && update.pod.workload.kind == Kind::StatefulSet {
                 Progress::new(
                     Step::Controller,
@@ -205,6 +210,7 @@ fn report(uid: &str, update: &Update, progress: &Progress, facts: &Facts<'_>) ->
         is_replaced: update.is_replaced,
         is_ready: update.phase == Phase::Serving && facts.health(uid) == Health::Ready,
         ticket: update.ticket,
+        stage: update.stage().into(),
         step: progress.step.into(),
         message: progress.message[..progress.message.floor_char_boundary(MAX_MESSAGE)].into(),
     }

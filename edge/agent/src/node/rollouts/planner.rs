@@ -174,7 +174,7 @@ impl Planner {
             running: if let Findings::Known { running, .. } = &inputs.findings { running.as_ref() } else { None },
             hub,
             staging: &|target| stock.staging(target),
-            wait: for_window.or(for_hold),
+            wait: for_hold.or(for_window),
             is_offline_with_window: inputs.is_long_offline && window.is_some(),
             can_store: inputs.is_saved && self.replica.catalog().fault.is_none(),
             now: inputs.now,

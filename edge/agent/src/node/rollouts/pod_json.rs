@@ -28,7 +28,10 @@ fn identity(pod: &Pod) -> Option<Identity> {
         name: pod.metadata.name.clone(),
         owner_uid: owner.uid.clone(),
         revision: revision.into(),
-        has_grace_period: pod.spec.termination_grace_period_seconds != Some(0),
+        grace_period_seconds: pod
+            .spec
+            .termination_grace_period_seconds
+            .map_or(30, |it| it.clamp(0, u32::MAX.into()) as u32),
     })
 }
 

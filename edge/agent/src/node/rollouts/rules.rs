@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use holdfast_proto::api::workload::WorkloadRef;
-use holdfast_proto::wire::rollouts::{Handover, Strategy, Turn, Verdict};
+use holdfast_proto::wire::rollouts::{Handover, Others, Strategy, Turn, Verdict};
 use holdfast_proto::wire::{PodVerdict, Rollout};
 
 use super::facts::{Deletion, Facts, Health, Hub, Identity, Target};
@@ -16,6 +16,8 @@ use super::update::{Phase, Update};
 const DOWN_AFTER: Duration = Duration::from_secs(120);
 /// The kubelet must have forgotten a pod before it is shown that pod again.
 const SHORTEST_ABSENCE: Duration = Duration::from_secs(6);
+/// What a kubelet may take to kill a pod whose grace period is over.
+const KILL_TIME: Duration = Duration::from_secs(2);
 /// More than the phases that an update can pass at once.
 const MAX_ROUNDS: usize = 8;
 
@@ -73,7 +75,7 @@ impl State {
 
     /// Begins an update for a pod without a grace period that has just left the cluster.
     pub fn note_vanished(&mut self, uid: &str, pod: &Identity, now: Duration) {
-        if !pod.has_grace_period && self.shown.contains(uid) && !self.updates.contains_key(uid) {
+        if pod.grace_period_seconds == 0 && self.shown.contains(uid) && !self.updates.contains_key(uid) {
             let is_recalled = self.updates.values().any(|it| it.is_for(uid) && it.phase != Phase::Done);
             self.updates.extend((!is_recalled).then(|| (uid.into(), Update::new(pod.clone(), Phase::Serving, now))));
         }
@@ -181,7 +183,7 @@ impl State {
         let in_cluster = facts.pods.get(uid);
         let verdict = facts.hub.verdict(uid, &update.pod);
         let is_forced = in_cluster.is_none_or(|pod| pod.deletion == Deletion::Forced)
-            && update.pod.has_grace_period
+            && update.pod.grace_period_seconds > 0
             && !update.is_handed_over;
         let is_orphaned =
             in_cluster.is_some_and(|pod| pod.identity.as_ref().is_none_or(|it| !it.is_sibling_of(&update.pod)));
@@ -222,6 +224,7 @@ impl State {
     }
 
     fn while_serving(&mut self, uid: &str, update: &mut Update, facts: &Facts<'_>) -> Next {
+        update.served_at = facts.now;
         if facts.is_deleted(uid) && !update.is_handed_over && facts.health(uid) == Health::Ended {
             return Next::Enter(Phase::Released);
         }
@@ -238,32 +241,38 @@ impl State {
         let has_fallen_back = update.failed_revision.is_some() && candidates.is_empty();
         self.set_ticket(update, is_paced && (has_fallen_back || (has_images && facts.wait.is_none())));
         let may_swap = facts.can_store
-            && (self.is_down(uid, facts) || (facts.wait.is_none() && has_turn(uid, update, &rollout, facts)));
+            && (self.is_down(uid, facts) || (update.wait(facts).is_none() && has_turn(uid, update, &rollout, facts)));
 
         let verdict = facts.hub.verdict(uid, &update.pod);
         if let Some(verdict) = verdict.filter(|it| it.handover() == Handover::Now && facts.can_store) {
             let is_own_turn = verdict.verdict() == Verdict::Outdated && is_paced && may_swap && has_images;
             // A StatefulSet cannot undo a successor that is meant for another node, so its images must exist.
             let is_due = verdict.verdict() == Verdict::Replaced && (has_images || !verdict.may_move);
-            // The controller makes successors once the last node has handed over, and then all must stop together.
-            let is_due = is_due && (may_swap || !verdict.is_spread);
+            // The controller makes successors once the last node has handed over, so this is a spread pod's window.
+            let is_due = is_due && (may_swap || rollout.others() == Others::None);
             if is_due || (is_own_turn && candidates.is_empty()) {
                 (update.is_handed_over, update.is_replaced) = (true, true);
             }
         }
+        update.is_spread |= update.is_handed_over && rollout.others() != Others::None;
+
         // Its successor gets a node only once it has ended.
         let must_end_first =
             verdict.is_some_and(|it| (it.verdict(), it.handover()) == (Verdict::Replaced, Handover::Never));
-        let may_stop = may_swap || (update.is_handed_over && verdict.is_some_and(|it| it.is_spread));
-        if must_end_first && candidates.is_empty() && may_stop && template.obstacle.is_none() {
-            return Next::Enter(Phase::Released);
-        }
-
+        let gives_way = must_end_first && candidates.is_empty() && template.obstacle.is_none();
         let is_update = update.is_replaced || !facts.is_deleted(uid);
         let staged: Vec<_> = candidates.into_iter().filter(|it| staging_of(it).obstacle.is_none()).collect();
         let are_enough = must_end_first || staged.len() >= self.successors_needed(update);
-        let Some(successor) = staged.into_iter().next().filter(|_| may_swap && is_update && are_enough) else {
-            return Next::Stay;
+        let successor = staged.into_iter().next().filter(|_| is_update && are_enough);
+        update.is_prepared = may_swap && (gives_way || successor.is_some());
+        let may_stop = match rollout.others() {
+            Others::Serving if update.is_spread => false,
+            // The others stop now, so it is too late for a hold.
+            Others::Stopping if update.is_spread => facts.can_store,
+            _ => may_swap,
+        };
+        let Some(successor) = successor.filter(|_| may_stop) else {
+            return if gives_way && may_stop { Next::Enter(Phase::Released) } else { Next::Stay };
         };
         (update.successor, update.failed_revision) = (Some(successor), None);
         match rollout.strategy() {
@@ -316,6 +325,9 @@ impl State {
         if self.is_recreate(update) && self.may_run_other_than(revision, &update.pod, facts) {
             return Next::Stay;
         }
+        if update.successor.is_some() && self.may_run_elsewhere(uid, update, facts) {
+            return Next::Stay;
+        }
         if update.successor.is_some() {
             update.failed_revision = None;
             let is_on_trial = rollout.and_then(fall_back_after).is_some_and(|limit| limit.is_ok());
@@ -326,6 +338,18 @@ impl State {
             _ if facts.now >= update.shown_at + SHORTEST_ABSENCE => Next::Enter(Phase::Serving),
             _ => Next::Stay,
         }
+    }
+
+    /// Whether the old pods on other nodes are still to be waited for. All were told to stop together with this one, so
+    /// once their grace period is over, only a node that has not heard can still run its pod. That one's successor waits
+    /// there, unless the scheduler has put it here.
+    fn may_run_elsewhere(&self, uid: &str, update: &Update, facts: &Facts<'_>) -> bool {
+        let are_there_others = self.rollouts.get(&update.pod.workload).is_some_and(|it| it.others() != Others::None);
+        let grace_period = Duration::from_secs(update.pod.grace_period_seconds.into());
+        let has_spare_successor = || !self.candidates(uid, update, facts).is_empty();
+        update.is_spread
+            && are_there_others
+            && (facts.now < update.served_at + grace_period + KILL_TIME || has_spare_successor())
     }
 
     /// Counts the successors that must be staged before the pod stops. With `Recreate` none can start until all old pods

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use holdfast_proto::wire::rollouts::{Stage, Step};
 use serde::{Deserialize, Serialize};
 
-use super::facts::{Facts, Health, Identity};
+use super::facts::{Facts, Health, Identity, Progress};
 
 /// Which of the two pods the kubelet is shown. This is a file format.
 ///
@@ -51,6 +52,9 @@ pub struct Update {
     pub is_replaced: bool,
     /// This node takes it out of the cluster, so its absence there is no forced deletion.
     pub is_handed_over: bool,
+    /// It was taken out to stop together with pods on other nodes.
+    #[serde(default)]
+    pub is_spread: bool,
     /// It has been stopped once, so what the cluster has of its status is over.
     pub has_stopped: bool,
     /// The runtime has been seen to run the pod that is to stop next.
@@ -62,6 +66,12 @@ pub struct Update {
     /// Other than 0 while it asks for a turn or has one.
     #[serde(skip)]
     pub ticket: u64,
+    /// While it serves: nothing on this node keeps it from stopping.
+    #[serde(skip)]
+    pub is_prepared: bool,
+    /// When it was last serving.
+    #[serde(skip)]
+    pub served_at: Duration,
     /// When its phase began, or the agent if that was later.
     #[serde(skip)]
     pub since: Duration,
@@ -79,11 +89,14 @@ impl Update {
             successor: None,
             is_replaced: false,
             is_handed_over: false,
+            is_spread: false,
             has_stopped: false,
             was_running: false,
             failed_revision: None,
             recalled: BTreeSet::new(),
             ticket: 0,
+            is_prepared: false,
+            served_at: now,
             since: now,
             shown_at: now,
         }
@@ -97,6 +110,22 @@ impl Update {
     /// Whether the old pod may have to start again, and so needs all that it has.
     pub fn is_kept(&self) -> bool {
         !matches!(self.phase, Phase::Done | Phase::Released)
+    }
+
+    /// Gives the hold or the window that it waits for. The windows of several nodes may never be open together, so a
+    /// spread pod waits for its own only until it is taken out.
+    pub fn wait<'a>(&self, facts: &'a Facts<'_>) -> Option<&'a Progress> {
+        facts.wait.as_ref().filter(|it| !(self.is_spread && it.step == Step::Window))
+    }
+
+    /// Says how far it is in a stop that several nodes make together.
+    pub fn stage(&self) -> Stage {
+        match self.phase {
+            _ if !self.is_spread => Stage::Serving,
+            Phase::Serving if !self.is_prepared => Stage::Serving,
+            _ if self.is_shown() => Stage::Prepared,
+            _ => Stage::Stopped,
+        }
     }
 
     /// Whether the pod with this UID is its successor.
