@@ -18,6 +18,7 @@ pub const STOP: u32 = 2;
 pub const GRACE_PERIOD: u32 = 4;
 /// The ticks with a link that an image takes.
 const DOWNLOAD: u32 = 6;
+const EVICTED: &str = "0000";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Life {
@@ -35,6 +36,8 @@ pub struct Device {
     pub said: Option<Vec<Rollout>>,
     pub is_hub_unaware: bool,
     pub is_on_hold: bool,
+    /// A pod that was evicted long ago. Its controller leaves it in the cluster, and the hub does not count it.
+    pub evicted: Option<Pod>,
     pub is_agent_down: bool,
     pub state: State,
     pub plan: std::rc::Rc<Plan>,
@@ -100,6 +103,8 @@ impl Device {
 
     /// Takes one step of the real rules. `uptime` is the agent's.
     pub fn step_agent(&mut self, cluster: &Cluster, uptime: u32) {
+        self.pods.extend(self.evicted.clone().map(|pod| (EVICTED.into(), pod)));
+        self.health.extend(self.evicted.as_ref().map(|_| (EVICTED.into(), Health::Ended)));
         self.versions.extend(self.pods.iter().map(|(uid, pod)| (uid.clone(), pod.version)));
         let of_pod = |pod: &Pod| {
             let identity = Identity {
@@ -146,6 +151,7 @@ impl Device {
             other => other == Shown::Stopping,
         };
         self.watched = plan.shown.iter().map(|(uid, &shown)| (uid.clone(), is_deleted(uid, shown))).collect();
+        self.watched.remove(EVICTED);
         (self.state, self.plan) = (state, plan.into());
     }
 

@@ -96,6 +96,20 @@ fn a_fault_at_any_tick_closes_the_shop_for_one_swap_at_most() {
 }
 
 #[test]
+fn an_evicted_pod_neither_blocks_a_release_nor_ends_a_hold() {
+    for spec in specs().into_iter().filter(|it| it.shape.kind() == "Deployment") {
+        let mut world = World::new(spec);
+        world.shops[0].device.evicted = world.cluster.pods.values().next().cloned();
+        world.shops[0].device.is_on_hold = true;
+        world.ship(version(2, Flaw::None));
+        world.run(60);
+        assert_eq!(world.shops[0].has_run, [1].into(), "{spec:?}");
+        world.shops[0].device.is_on_hold = false;
+        settle(&mut world, &format!("{spec:?}"));
+    }
+}
+
+#[test]
 fn without_the_rules_an_outage_closes_the_shop() {
     let mut world = World::new(specs()[0]);
     world.shops[0].device.is_hub_unaware = true;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use holdfast_proto::api::labels::Labels;
-use holdfast_proto::api::workload::{Controller, WorkloadRef};
+use holdfast_proto::api::workload::{Controller, Kind, WorkloadRef};
 use k8s_openapi::api::core::v1::{self as core, NodeSpec, Taint};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::Resource;
@@ -147,6 +147,11 @@ impl PodObject {
         let controller = Controller { api_version: &owner.api_version, kind: &owner.kind, name: &owner.name };
         let labels = metadata.labels?;
         let (workload, revision) = WorkloadRef::of_pod(&metadata.namespace?, controller, &labels)?;
+        let has_ended = ["Succeeded", "Failed"].contains(&&*status.phase);
+        // A Deployment replaces such a pod and never deletes it.
+        if has_ended && workload.kind == Kind::Deployment && metadata.deletion_timestamp.is_none() {
+            return None;
+        }
         let grace_period = metadata.deletion_grace_period_seconds.unwrap_or_default();
         let nominated_at = metadata.annotations.and_then(|all| all.get(NOMINATED_AT)?.parse::<u32>().ok());
         let refusal = Refusal {
@@ -163,7 +168,7 @@ impl PodObject {
             revision: revision.into(),
             deleted_at: metadata.deletion_timestamp.map(|due| seconds(&due).saturating_sub(grace_period)),
             is_disrupted: status.if_true("DisruptionTarget").is_some(),
-            has_started: status.start_time.is_some() && !["Succeeded", "Failed"].contains(&&*status.phase),
+            has_started: status.start_time.is_some() && !has_ended,
             ready_since: status.if_true("Ready").map(|ready| ready.last_transition_time.as_ref().map_or(0, seconds)),
         };
         Some((workload, pod))
@@ -189,5 +194,24 @@ impl NodeObject {
             is_cordoned: self.spec.unschedulable == Some(true),
             is_ready: self.status.if_true("Ready").is_some(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_evicted_pod_of_a_deployment_counts_for_nothing() {
+        let counts = |phase: &str| {
+            let owner = json!({ "apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "till-7f", "uid": "1", "controller": true });
+            let labels = json!({ "pod-template-hash": "7f" });
+            let metadata = json!({ "namespace": "shop", "name": "till-7f-x", "uid": "2", "labels": labels, "ownerReferences": [owner] });
+            let pod = json!({ "metadata": metadata, "spec": { "nodeName": "a" }, "status": { "phase": phase } });
+            serde_json::from_value::<PodObject>(pod).unwrap().summary().is_some()
+        };
+        assert_eq!(["Running", "Failed", "Succeeded"].map(counts), [true, false, false]);
     }
 }

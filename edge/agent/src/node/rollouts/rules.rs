@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use holdfast_proto::api::workload::WorkloadRef;
+use holdfast_proto::api::workload::{Kind, WorkloadRef};
 use holdfast_proto::wire::rollouts::{Handover, Others, Strategy, Turn, Verdict};
 use holdfast_proto::wire::{PodVerdict, Rollout};
 
@@ -117,7 +117,7 @@ impl State {
 
     /// `None` unless the pod needs an update of its own from now on.
     fn first_phase(&self, uid: &str, pod: &Identity, facts: &Facts<'_>) -> Option<Phase> {
-        if self.updates.contains_key(uid) || !self.is_known(uid, facts) {
+        if self.updates.contains_key(uid) || !self.is_known(uid, facts) || is_left_behind(uid, pod, facts) {
             return None;
         }
         let is_deleted = facts.is_deleted(uid);
@@ -196,7 +196,8 @@ impl State {
             || verdict.is_some_and(|it| it.verdict() == Verdict::Leaving)
             || is_forced
             || is_orphaned
-            || is_undone;
+            || is_undone
+            || (!update.is_handed_over && is_left_behind(uid, &update.pod, facts));
 
         match update.phase {
             Phase::Serving | Phase::Surging | Phase::Stopping if must_leave => {
@@ -412,6 +413,11 @@ impl State {
         let is_over = has_left_nothing && update.successor.iter().all(has_settled);
         if is_over || matches!(facts.hub, Hub::Unaware) { Next::Forget } else { Next::Stay }
     }
+}
+
+/// Whether the pod has ended by itself, as by an eviction. A Deployment replaces such a pod and never deletes it.
+fn is_left_behind(uid: &str, pod: &Identity, facts: &Facts<'_>) -> bool {
+    pod.workload.kind == Kind::Deployment && facts.health(uid) == Health::Ended && !facts.is_deleted(uid)
 }
 
 /// Whether a new pod may be meant to replace the old pod `uid`, and not to run beside it.
