@@ -268,7 +268,7 @@ impl World {
         let running: Vec<_> = self.shops.iter().flat_map(|shop| shop.device.running()).collect();
         self.was_mixed |= running.iter().any(|it| it.1 != running[0].1);
         match cluster.spec.shape {
-            Shape::Recreate if cluster.spec.placement != Placement::Spreads => {
+            Shape::Recreate if ![Placement::Spreads, Placement::Gathers].contains(&cluster.spec.placement) => {
                 assert!(!self.was_mixed, "two versions run: {running:?}");
             }
             Shape::Recreate | Shape::StatefulSet => {

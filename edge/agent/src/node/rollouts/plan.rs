@@ -60,6 +60,11 @@ impl State {
                 progress,
             ));
         }
+        // The hub tells of the other nodes only for as long as this one reports a pod.
+        if update.phase == Phase::Done && self.holds_spare_successor(update, facts) {
+            let progress = Progress::new(Step::Swap, "a further pod waits until those of other nodes have ended");
+            plan.report.push((PodRollout { ticket: 0, ..report(uid, update, &progress, facts) }, progress));
+        }
         if update.phase == Phase::Done || (update.phase == Phase::Released && deletion.is_some()) {
             return;
         }
@@ -94,7 +99,8 @@ impl State {
                     let may_overlap = matches!(strategy, Some(Strategy::Rolling | Strategy::Surge));
                     update.is_handed_over && !may_overlap && !update.has_ended(old, facts)
                 }
-                Phase::Surging | Phase::Trial | Phase::Done => false,
+                Phase::Trial | Phase::Done => self.are_others_unfinished(update),
+                Phase::Surging => false,
             };
             is_in_the_way && replaces(new, old, update, facts)
         };

@@ -326,7 +326,7 @@ impl State {
         if self.is_recreate(update) && self.may_run_other_than(revision, &update.pod, facts) {
             return Next::Stay;
         }
-        if update.successor.is_some() && self.may_run_elsewhere(uid, update, facts) {
+        if update.successor.is_some() && self.may_run_elsewhere(update, facts) {
             return Next::Stay;
         }
         if update.successor.is_some() {
@@ -342,15 +342,22 @@ impl State {
     }
 
     /// Whether the old pods on other nodes are still to be waited for. All were told to stop together with this one, so
-    /// once their grace period is over, only a node that has not heard can still run its pod. That one's successor waits
-    /// there, unless the scheduler has put it here.
-    fn may_run_elsewhere(&self, uid: &str, update: &Update, facts: &Facts<'_>) -> bool {
-        let are_there_others = self.rollouts.get(&update.pod.workload).is_some_and(|it| it.others() != Others::None);
+    /// once their grace period is over, only a node that has not heard can still run its pod.
+    fn may_run_elsewhere(&self, update: &Update, facts: &Facts<'_>) -> bool {
         let grace_period = Duration::from_secs(update.pod.grace_period_seconds.into());
-        let has_spare_successor = || !self.candidates(uid, update, facts).is_empty();
-        update.is_spread
-            && are_there_others
-            && (facts.now < update.served_at + grace_period + KILL_TIME || has_spare_successor())
+        self.are_others_unfinished(update) && facts.now < update.served_at + grace_period + KILL_TIME
+    }
+
+    /// Whether the pod has stopped together with those of other nodes, and some of them are not known to have ended. A
+    /// new pod beside its successor may be meant to replace one of those, and waits for that long.
+    pub(super) fn are_others_unfinished(&self, update: &Update) -> bool {
+        update.is_spread && self.rollouts.get(&update.pod.workload).is_some_and(|it| it.others() != Others::None)
+    }
+
+    /// Whether such a pod waits.
+    pub(super) fn holds_spare_successor(&self, update: &Update, facts: &Facts<'_>) -> bool {
+        let is_spare = |(uid, pod): (&String, &Identity)| pod.is_sibling_of(&update.pod) && self.is_new(uid, facts);
+        self.are_others_unfinished(update) && facts.identities().any(is_spare)
     }
 
     /// Counts the successors that must be staged before the pod stops. With `Recreate` none can start until all old pods
@@ -410,7 +417,8 @@ impl State {
         };
         let has_left_nothing =
             !facts.pods.contains_key(uid) && update.recalled.is_empty() && !facts.identities().any(is_skipped);
-        let is_over = has_left_nothing && update.successor.iter().all(has_settled);
+        let is_over =
+            has_left_nothing && update.successor.iter().all(has_settled) && !self.holds_spare_successor(update, facts);
         if is_over || matches!(facts.hub, Hub::Unaware) { Next::Forget } else { Next::Stay }
     }
 }
