@@ -169,8 +169,9 @@ impl Cluster {
                     .or(preferred)
                     .filter(|&node| up[node] && pod.version.flaw != Flaw::NoRoom);
                 let fence = self.fences.get(&None).or(self.fences.get(&Some(pod.name.clone())));
-                pod.has_met_fence =
-                    chosen.zip(fence).is_some_and(|(node, it)| !it.holders.contains_key(&node.to_string()));
+                pod.has_met_fence = chosen.map(|it| it.to_string()).zip(fence).is_some_and(|(node, fence)| {
+                    !fence.holders.contains_key(&node) && !fence.finished.get(&node).is_some_and(|it| it.has_vacancy)
+                });
                 pod.node = chosen.filter(|_| !pod.has_met_fence);
             }
             pod.is_ready &= pod.node.is_some_and(|node| up[node]);

@@ -73,15 +73,35 @@ fn no_shop_stops_for_a_version_that_cannot_start() {
 }
 
 #[test]
-fn successors_that_the_scheduler_puts_into_one_shop_wait_for_all_old_pods() {
+fn a_shop_with_a_spare_successor_stays_open_and_runs_no_pod_twice() {
     let mut world = chain(2, Placement::Gathers);
     world.ship(version(2, Flaw::None));
     for tick in 0..30 {
         for node in 0..2 {
             let mut struck = world.clone();
             struck.strike(node, Fault::Cut { ticks: OUTAGE });
-            settle(&mut struck, &format!("a cut of {node} at tick {tick}"));
+            let story = format!("a cut of {node} at tick {tick}");
+            settle(&mut struck, &story);
+            let closed = struck.shops[0].closed;
+            assert!(closed <= SWAP + GRACE_PERIOD + ROUND_TRIP, "{story}: closed for {closed}");
         }
         world.run(1);
     }
+}
+
+#[test]
+fn a_shop_that_has_finished_gets_its_pod_back_while_another_holds_the_fence() {
+    let mut world = chain(2, Placement::Spreads);
+    world.ship(version(2, Flaw::None));
+    while !world.shops[0].has_run.contains(&2) {
+        world.run(1);
+    }
+    world.strike(1, Fault::Cut { ticks: 200 });
+    world.run(40);
+    assert!(!world.cluster.fences.is_empty());
+    world.cluster.spec.placement = Placement::Stays;
+    world.cluster.pods.retain(|_, pod| pod.node != Some(0));
+    world.run(40);
+    assert!(world.shops[0].device.running().any(|(.., sells)| sells));
+    settle(&mut world, "a lost pod");
 }

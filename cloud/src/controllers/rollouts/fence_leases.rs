@@ -16,6 +16,8 @@ pub const WORKLOAD: &str = "holdfast.io/workload";
 const POD: &str = "holdfast.io/pod";
 /// As JSON. The policy looks in it for a node's name as a key.
 const HOLDERS: &str = "holdfast.io/holders";
+/// The same for the nodes that have finished.
+const FINISHED: &str = "holdfast.io/finished";
 
 /// A fence's workload, and a StatefulSet's pod.
 pub type Key = (WorkloadRef, Option<String>);
@@ -34,13 +36,22 @@ pub fn key(lease: &Lease) -> Option<Key> {
 /// Gives the fence that a Lease stands for. One that cannot be read has no holder.
 pub fn read(lease: &Lease) -> Fence {
     let holders = lease.annotations().get(HOLDERS).and_then(|json| serde_json::from_str(json).ok());
-    Fence { holders: holders.unwrap_or_default(), resource_version: lease.resource_version() }
+    let finished = lease.annotations().get(FINISHED).and_then(|json| serde_json::from_str(json).ok());
+    Fence {
+        holders: holders.unwrap_or_default(),
+        finished: finished.unwrap_or_default(),
+        resource_version: lease.resource_version(),
+    }
 }
 
 /// Gives a fence's Lease.
 pub fn write(key: &Key, fence: &Fence) -> serde_json::Result<Lease> {
     let (workload, pod) = key;
-    let always = [(WORKLOAD.into(), workload.to_string()), (HOLDERS.into(), serde_json::to_string(&fence.holders)?)];
+    let always = [
+        (WORKLOAD.into(), workload.to_string()),
+        (HOLDERS.into(), serde_json::to_string(&fence.holders)?),
+        (FINISHED.into(), serde_json::to_string(&fence.finished)?),
+    ];
     let metadata = ObjectMeta {
         name: Some(name(key)),
         labels: Some([(LABEL.into(), workload.namespace.clone())].into()),
@@ -48,6 +59,8 @@ pub fn write(key: &Key, fence: &Fence) -> serde_json::Result<Lease> {
         resource_version: fence.resource_version.clone(),
         ..ObjectMeta::default()
     };
-    let spec = LeaseSpec { holder_identity: fence.holders.keys().next().cloned(), ..LeaseSpec::default() };
+    // The policy offers to delete the Lease if it names a device, which would be wrong while another holds it too.
+    let only_holder = fence.holders.keys().next().filter(|_| fence.holders.len() == 1);
+    let spec = LeaseSpec { holder_identity: Some(only_holder.cloned().unwrap_or_default()), ..LeaseSpec::default() };
     Ok(Lease { metadata, spec: Some(spec) })
 }

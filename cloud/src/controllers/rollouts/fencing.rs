@@ -8,7 +8,7 @@
 use holdfast_proto::api::workload::Kind;
 use holdfast_proto::wire::rollouts::{Others, Stage, Strategy, Verdict};
 
-use super::kinds::{Fences, Holder, OldPods, Pod};
+use super::kinds::{Fences, Finished, Holder, OldPods, Pod};
 use super::nomination::Successor;
 use super::rules::{Report, Situation};
 
@@ -27,13 +27,23 @@ pub fn fences(situation: &Situation<'_>) -> Fences {
             }
             // A node reports a pod that it has taken out of the cluster until that has ended.
             let is_covered = |name: &String| pod.as_ref().is_none_or(|it| it == name);
-            may_run_pods(situation, node) && report.is_none_or(|it| it.pods.iter().any(|it| is_covered(&it.name)))
+            let holds =
+                may_run_pods(situation, node) && report.is_none_or(|it| it.pods.iter().any(|it| is_covered(&it.name)));
+            if !holds {
+                fence.finished.insert(node.clone(), Finished { has_vacancy: false, pods: live_pods(situation, node) });
+            }
+            holds
         });
+        for (node, finished) in &mut fence.finished {
+            finished.has_vacancy = live_pods(situation, node) < finished.pods;
+        }
     }
     for (&node, report) in &situation.reports {
         for pod in unfenced_on(situation, node) {
             let holder = Holder { connected_at: report.connected_at, pods: OldPods::Serving };
-            fences.entry(situation.fence_name(&pod)).or_default().holders.insert(node.into(), holder);
+            let fence = fences.entry(situation.fence_name(&pod)).or_default();
+            fence.finished.remove(node);
+            fence.holders.insert(node.into(), holder);
         }
     }
     fences
@@ -62,6 +72,10 @@ fn old_pods(situation: &Situation<'_>, node: &str, report: &Report) -> OldPods {
         Some(Stage::Prepared) if are_settled() => OldPods::PreparedFor(workload.template_hash),
         _ => OldPods::Serving,
     }
+}
+
+fn live_pods(situation: &Situation<'_>, node: &str) -> usize {
+    situation.pods.get(node).into_iter().flatten().filter(|pod| pod.deleted_at.is_none()).count()
 }
 
 fn may_run_pods(situation: &Situation<'_>, node: &str) -> bool {

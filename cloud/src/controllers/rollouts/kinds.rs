@@ -62,6 +62,8 @@ pub type Fences = BTreeMap<Option<String>, Fence>;
 pub struct Fence {
     /// By the name of the node.
     pub holders: BTreeMap<String, Holder>,
+    /// The nodes that have held it, while others still do.
+    pub finished: BTreeMap<String, Finished>,
     /// Of its Lease. `None` until that is made.
     pub resource_version: Option<String>,
 }
@@ -73,6 +75,16 @@ pub struct Holder {
     /// Of the node's connection. An older one, which another replica may still have open, has no say.
     pub connected_at: i64,
     pub pods: OldPods,
+}
+
+/// A node whose old pods are over. This is a stored format.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Finished {
+    /// It has fewer pods now, so the fence lets one come to it.
+    pub has_vacancy: bool,
+    /// How many it had then.
+    pub pods: usize,
 }
 
 /// How far a node is in a stop that several make together. This is a stored format.

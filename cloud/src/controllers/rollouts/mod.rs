@@ -6,7 +6,7 @@
 
 mod cache;
 mod cluster;
-mod fence_leases;
+pub mod fence_leases;
 pub mod fencing;
 pub mod kinds;
 pub mod nomination;

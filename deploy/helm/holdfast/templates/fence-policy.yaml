@@ -28,8 +28,11 @@
     # Each holder's name is a key of that JSON, and is followed by its connection's time.
     - expression: >-
         !variables.isFenced ||
-        params.metadata.annotations['holdfast.io/holders'].contains('"' + variables.node + '":{"connectedAt"')
+        params.metadata.annotations['holdfast.io/holders'].contains('"' + variables.node + '":{"connectedAt"') ||
+        params.metadata.annotations[?'holdfast.io/finished'].orValue('').contains('"' + variables.node + '":{"hasVacancy":true')
       messageExpression: >-
+        params.spec.?holderIdentity.orValue('') == '' ?
+        'the pods before it may still run on several devices; give one that is switched off the taint node.kubernetes.io/out-of-service' :
         'the pod before it may still run on ' + params.spec.holderIdentity + '; if that device is switched off: kubectl -n ' +
         params.metadata.namespace + ' delete lease ' + params.metadata.name
       reason: Forbidden

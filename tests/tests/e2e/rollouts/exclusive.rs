@@ -1,5 +1,7 @@
 //! Pods that must not run twice, in a cluster with more than one shop.
 
+use holdfast_cloud::rollouts::fence_leases;
+use holdfast_cloud::rollouts::kinds::{Fence, Finished, Holder, OldPods};
 use holdfast_tests::cloud::Cloud;
 use holdfast_tests::played::Chain;
 use holdfast_tests::until;
@@ -106,6 +108,27 @@ async fn a_fence_holds_up_no_other_workload_and_can_be_lifted_for_a_dead_device(
     let command: Vec<_> = message.split_once("kubectl ").unwrap().1.split(' ').collect();
     chain.world.cluster.run("kubectl", &command).await.success();
     other.until_selling(&["till:3"]).await;
+
+    // A fence of several devices cannot be lifted for one. It admits a device that has finished and lost its pod.
+    let holder = Holder { connected_at: 0, pods: OldPods::Serving };
+    let finished =
+        [("c", true), ("d", false)].map(|(node, has_vacancy)| (node.into(), Finished { has_vacancy, pods: 1 }));
+    let holders = [("a".into(), holder), ("b".into(), holder)].into();
+    let fence = Fence { holders, finished: finished.into(), resource_version: None };
+    let mut lease = fence_leases::write(&("Deployment/default/chain".parse().unwrap(), None), &fence).unwrap();
+    // The hub leaves it alone under this name.
+    lease.metadata.name = Some("by-hand".into());
+    admin.post("/apis/coordination.k8s.io/v1/namespaces/holdfast/leases", &json!(lease)).await.ok();
+    let create_on = async |node: &str| {
+        let mut pod = json!({ "metadata": { "name": "chain-5d8f7c9b64-x2x2x" }, "spec": with_image("till:2") });
+        pod["spec"]["nodeName"] = node.into();
+        admin.post(&format!("{DEFAULT}/pods?dryRun=All"), &pod).await
+    };
+    until("the fence counts", async || create_on("d").await.code == 403).await;
+    let refusal = create_on("d").await.text();
+    assert!(refusal.contains("out-of-service") && !refusal.contains("delete lease"), "{refusal}");
+    create_on("b").await.ok();
+    create_on("c").await.ok();
 }
 
 /// kube-apiserver stops following a kind of parameter for good once no policy names it.
