@@ -3,6 +3,7 @@
 
 mod cluster;
 mod device;
+mod nominations;
 mod races;
 mod spread;
 mod world;

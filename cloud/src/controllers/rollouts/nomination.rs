@@ -11,9 +11,6 @@ use super::rules::Situation;
 use super::template::Admission;
 use super::workload::Workload;
 
-/// The seconds that the scheduler gets for a nomination. It tries a pod again after 10 s at most.
-const PATIENCE: i64 = 60;
-
 /// What is to be done about the successor of a pod that must not run twice.
 #[derive(Debug, PartialEq)]
 pub enum Successor<'a> {
@@ -68,7 +65,8 @@ impl<'a> Situation<'a> {
         }
 
         let refused: Vec<_> = self.refused().filter(|(it, _)| may_succeed(it)).collect();
-        let is_pending = |it: &Refusal| !it.nominated_node.is_empty() && self.now < it.nominated_at + PATIENCE;
+        // The scheduler clears a nomination once it has tried it, however long that takes.
+        let is_pending = |it: &Refusal| !it.nominated_node.is_empty();
         if refused.iter().any(|(_, it)| is_pending(it) && it.nominated_node == pod.node) {
             return Successor::Awaited;
         }
@@ -83,10 +81,12 @@ impl<'a> Situation<'a> {
         }
     }
 
-    /// Whether the template's own affinity asks for a move.
+    /// Whether the template's own affinity asks for a move, to a node that takes pods.
     fn prefers_other_node(&self, workload: &Workload, pod: &Pod) -> bool {
         let own = self.nodes.get(&pod.node).map(|node| workload.template.preference(&pod.node, node));
-        let mut fitting = self.nodes.iter().filter(|(name, node)| workload.fits(pod, name, node));
+        let open =
+            self.nodes.iter().filter(|(_, it)| it.is_ready && workload.template.admission(it, false) == Admission::Now);
+        let mut fitting = open.filter(|(name, node)| workload.fits(pod, name, node));
         fitting.any(|(name, node)| Some(workload.template.preference(name, node)) > own)
     }
 }
