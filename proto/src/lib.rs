@@ -6,6 +6,7 @@ pub mod api;
 pub mod images;
 pub mod sync;
 pub mod token;
+pub mod view_version;
 pub mod wire;
 
 /// The protocol versions that this release speaks.

@@ -10,9 +10,9 @@ use holdfast_proto::wire::{Credential, Kinds, Verb};
 
 use super::discovery::Discovery;
 pub use super::usage::{Hold, Holds, Mark};
-use super::view_version::is_view_version;
 use crate::auth::{Caller, Issued, Token, TokenHash, hash_of};
 use crate::store::rows::{Head, State, SubscriptionId, VIEW};
+use holdfast_proto::view_version::is_view_version;
 
 /// Whether the cloud sends a subscription's changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

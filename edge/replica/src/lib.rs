@@ -36,7 +36,6 @@ mod sync;
 mod upkeep;
 mod usage;
 pub mod view;
-pub mod view_version;
 
 pub use self::catalog::Catalog;
 pub use self::handle::Replica;

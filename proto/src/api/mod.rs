@@ -2,6 +2,7 @@
 
 pub mod affinity;
 pub mod discovery;
+pub mod endpoint_slice;
 pub mod fields;
 pub mod json;
 pub mod labels;

@@ -11,7 +11,7 @@ use holdfast_proto::api::scope::Scope;
 use crate::catalog::Subscription;
 use crate::store::rows::{Event, Revision, Seq};
 use crate::store::{Error, KeyRange, Reader, Result, Snapshot};
-use crate::view_version::is_view_version;
+use holdfast_proto::view_version::is_view_version;
 
 /// How many bytes one step reads, so that a large list neither fills memory nor keeps others waiting.
 const STEP: usize = 96 << 10;

@@ -13,7 +13,7 @@ use crate::catalog::{Catalog, FeedState, Subscription};
 use crate::input::{Ask, Need, Outcome};
 use crate::store::rows::SubscriptionId;
 use crate::store::{self, Reader};
-use crate::view_version::is_view_version;
+use holdfast_proto::view_version::is_view_version;
 
 /// A read that needs the cloud more often than this is forwarded.
 const MAX_ROUNDS: u32 = 6;

@@ -10,7 +10,7 @@ use crate::catalog::Subscription;
 use crate::store::rows::{Event, Revision, VIEW};
 use crate::store::{Error, Packer, Result, Store};
 use crate::sync::Log;
-use crate::view_version;
+use holdfast_proto::view_version;
 
 /// What the view is to have under one key.
 pub struct Update {

@@ -18,9 +18,9 @@ use self::history::History;
 use self::track::Track;
 use super::catalog::Subscription;
 use super::sync::{Log, Subscriptions};
-use super::view_version;
 use crate::store::rows::{Head, State, SubscriptionId, VIEW};
 use crate::store::{Error, Result, Store};
+use holdfast_proto::view_version;
 
 /// Keeps the stored view equal to what its derivation makes of its source.
 #[derive(Default)]

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use holdfast_common::tasks::Tasks;
+use holdfast_proto::api::endpoint_slice;
 use holdfast_proto::wire::Verb;
 use holdfast_replica::auth::Caller;
 use parking_lot::Mutex;
@@ -111,7 +112,7 @@ impl LocalView {
     /// Gives what must be followed for it, besides the Node and its pods. A kubelet may not list EndpointSlices.
     pub fn needs() -> [RequiredRead; 2] {
         [
-            RequiredRead { caller: Caller::Edge, verb: Verb::List, scope: plan::all_slices().into() },
+            RequiredRead { caller: Caller::Edge, verb: Verb::List, scope: endpoint_slice::all().into() },
             RequiredRead { caller: Caller::Kubelet, verb: Verb::List, scope: stored::core("services").into() },
         ]
     }

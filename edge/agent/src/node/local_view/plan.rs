@@ -4,18 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use holdfast_proto::api::endpoint_slice::{self, SERVICE_NAME, items, text};
 use holdfast_proto::api::object::Metadata;
-use holdfast_proto::api::scope::{Resource, Scope};
+use holdfast_proto::api::scope::Scope;
 use holdfast_replica::view::{Derivation, Derived, Group, Object};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::service::Endpoint;
-use super::slice::{Slice, items, text};
-
-const SERVICE_NAME: &str = "kubernetes.io/service-name";
-const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
-const CONTROLLER: &str = "endpointslice-controller.k8s.io";
+use super::slice::Slice;
 
 /// All that the replica needs to derive the view from the cluster's slices.
 #[derive(PartialEq)]
@@ -27,11 +24,6 @@ pub struct Plan {
     pub endpoints: BTreeMap<Group, Vec<Endpoint>>,
     /// The UIDs of this node's pods that have not ended.
     pub running: BTreeSet<String>,
-}
-
-/// Gives the scope of all EndpointSlices.
-pub fn all_slices() -> Scope {
-    Scope::all(Resource::new("discovery.k8s.io", "v1", "endpointslices"), None)
 }
 
 fn api_service() -> Group {
@@ -53,7 +45,7 @@ struct Placed {
 
 impl Derivation for Plan {
     fn scope(&self) -> Arc<Scope> {
-        all_slices().into()
+        endpoint_slice::all().into()
     }
 
     fn sought(&self) -> BTreeSet<Group> {
@@ -61,10 +53,9 @@ impl Derivation for Plan {
     }
 
     fn group_of(&self, json: &[u8]) -> Option<Group> {
-        let Outline { metadata: Metadata { namespace, mut labels, .. }, endpoints } =
-            serde_json::from_slice(json).ok()?;
-        let group = Group { namespace, name: labels.remove(SERVICE_NAME)? };
-        let is_managed = labels.get(MANAGED_BY).is_some_and(|manager| manager == CONTROLLER);
+        let Outline { mut metadata, endpoints } = serde_json::from_slice(json).ok()?;
+        let is_managed = endpoint_slice::is_managed(&metadata);
+        let group = Group { namespace: metadata.namespace, name: metadata.labels.remove(SERVICE_NAME)? };
         let names_node = endpoints.iter().flatten().any(|it| it.node_name.as_ref() == Some(&self.node_name));
         (group == api_service() || (is_managed && (names_node || self.endpoints.contains_key(&group)))).then_some(group)
     }

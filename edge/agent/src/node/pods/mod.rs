@@ -14,7 +14,8 @@ use bytes::Bytes;
 use holdfast_proto::Version;
 use holdfast_proto::api::object::key;
 use holdfast_proto::api::scope::Scope;
-use holdfast_replica::{Replica, view_version};
+use holdfast_proto::view_version;
+use holdfast_replica::Replica;
 use tokio::sync::watch;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 

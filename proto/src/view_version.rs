@@ -1,10 +1,10 @@
-//! The versions that [the view](super::view) makes. They lie in a range that no cluster reaches, so neither the edge
+//! The versions that a view of the cluster makes. They lie in a range that no cluster reaches, so neither the edge
 //! nor the apiserver can take one for the cluster's. `docs/reference/local-view.md` has what follows from that for
 //! clients.
 
 use std::ops::Range;
 
-use holdfast_proto::Version;
+use crate::Version;
 
 /// It is above the nanosecond timestamps that some clusters use as versions, and fits Go's `int64`.
 const RANGE: Range<Version> = 9_000_000_000_000_000_000..9_200_000_000_000_000_000;
