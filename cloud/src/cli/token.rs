@@ -61,6 +61,9 @@ pub struct Create {
     /// A label that `holdfast-edge join` gives the Node. Repeat it, or separate with commas
     #[arg(long, env = "HOLDFAST_LABEL", value_parser = node_label, value_delimiter = ',', value_name = "KEY=VALUE")]
     label: Vec<String>,
+    /// The site of the node, if it shares a network with others. By default each node is a site of its own
+    #[arg(long, env = "HOLDFAST_SITE", value_parser = name, value_name = "NAME")]
+    site: Option<String>,
     /// Print the whole command for the device
     #[arg(long, env = "HOLDFAST_PRINT_JOIN_COMMAND")]
     print_join_command: bool,
@@ -114,8 +117,9 @@ impl Token {
 
 impl Create {
     async fn execute(self) -> anyhow::Result<String> {
-        let Self { cluster, node, prefix, uses, ttl, kubelet, no_taint, label, print_join_command, cloud } = self;
+        let Self { cluster, node, prefix, uses, ttl, kubelet, no_taint, label, site, print_join_command, cloud } = self;
         ensure!(label.is_empty() || kubelet, "--label is for a Node, so it needs --kubelet");
+        ensure!(site.is_none() || kubelet, "--site is for a Node, so it needs --kubelet");
         ensure!(!no_taint || kubelet, "--no-taint is for a Node, so it needs --kubelet");
         ensure!(label.len() <= MAX_LABELS, "a token carries at most {MAX_LABELS} labels");
         let (client, namespace) = (connect(&cluster).await?, &cluster.namespace);
@@ -130,7 +134,7 @@ impl Create {
             given => given,
         };
 
-        let terms = Terms { ttl, kubelet, untainted: no_taint, node_labels: label };
+        let terms = Terms { ttl, kubelet, untainted: no_taint, node_labels: label, site };
         let token = match (&node, prefix.zip(uses)) {
             (Some(node), _) => edge_node::create_token(&client, &ca, node, &terms).await?,
             (None, Some((prefix, uses))) => fleet::create(&client, &ca, prefix, uses, &terms).await?,

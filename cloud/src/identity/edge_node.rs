@@ -31,6 +31,7 @@ use serde_json::json;
 #[kube(
     printcolumn = r#"{"name":"Offline-Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"OfflineReady\")].status"}"#
 )]
+#[kube(printcolumn(name = "Site", type_ = "string", json_path = ".spec.site", priority = 1))]
 #[serde(default, rename_all = "camelCase")]
 #[schemars(description = "Who may join under this name, and who has.")]
 pub struct Spec {
@@ -44,6 +45,10 @@ pub struct Spec {
     // A patch without any keeps them, so a device that replaces another gets that one's.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub node_labels: Vec<String>,
+    /// Nodes of one site are shown each other's endpoints. Without it, the site has this node's name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 253))]
+    pub site: Option<String>,
     /// The time of each day in which pods are swapped for new versions. Without it, that is any time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub update_window: Option<UpdateWindow>,
@@ -253,6 +258,7 @@ pub(crate) struct Terms {
     pub kubelet: bool,
     pub untainted: bool,
     pub node_labels: Vec<String>,
+    pub site: Option<String>,
 }
 
 impl Terms {
@@ -297,7 +303,12 @@ pub(crate) async fn create_token(
 ) -> anyhow::Result<JoinToken> {
     let (token, stored) = terms.issue(ca)?;
     let edges = Api::<EdgeNode>::all(client.clone());
-    let spec = Spec { token: Some(stored), node_labels: terms.node_labels.clone(), ..Spec::default() };
+    let spec = Spec {
+        token: Some(stored),
+        node_labels: terms.node_labels.clone(),
+        site: terms.site.clone(),
+        ..Spec::default()
+    };
     let stored = match edges.create(&PostParams::default(), &EdgeNode::new(name, spec.clone())).await {
         Err(kube::Error::Api(status)) if status.code == 409 => {
             edges.patch(name, &PatchParams::default(), &Patch::Merge(json!({ "spec": spec }))).await

@@ -33,6 +33,10 @@ pub struct Spec {
     pub token: Token,
     /// What `holdfast-edge join` gives each Node, each as KEY=VALUE.
     pub node_labels: Vec<String>,
+    /// The site of all its nodes. Without it, each is a site of its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 253))]
+    pub site: Option<String>,
     /// What each name begins with.
     #[schemars(length(min = 1))]
     pub prefix: String,
@@ -97,7 +101,8 @@ pub async fn create(
 ) -> anyhow::Result<JoinToken> {
     let (token, stored) = terms.issue(ca)?;
     let name = id(&stored.sha256);
-    let spec = Spec { token: stored, node_labels: terms.node_labels.clone(), prefix, uses, admitted: BTreeMap::new() };
+    let (node_labels, site) = (terms.node_labels.clone(), terms.site.clone());
+    let spec = Spec { token: stored, node_labels, site, prefix, uses, admitted: BTreeMap::new() };
     let created = Api::all(client.clone()).create(&PostParams::default(), &FleetToken::new(&name, spec)).await;
     created.context("cannot store the FleetToken; is the chart up to date?")?;
     Ok(token)

@@ -103,13 +103,15 @@ impl Join {
             token: None,
             key: Some(self.key.clone()),
             node_labels: self.node_labels.clone(),
+            site: self.fleet.as_ref().and_then(|fleet| fleet.spec.site.clone()),
             ..Default::default()
         };
         let bound = match &self.version {
             None => edges.create(&PostParams::default(), &EdgeNode::new(&self.name, spec)).await,
             Some(version) => {
                 // It names the labels even if there are none, since those of an earlier device are to go.
-                let spec = json!({ "key": spec.key, "nodeLabels": spec.node_labels });
+                let mut spec = json!(spec);
+                spec["nodeLabels"] = json!(self.node_labels);
                 let patch = Patch::Merge(json!({ "metadata": { "resourceVersion": version }, "spec": spec }));
                 edges.patch(&self.name, &PatchParams::default(), &patch).await
             }

@@ -31,6 +31,10 @@ versions:
   - jsonPath: .status.conditions[?(@.type=="OfflineReady")].status
     name: Offline-Ready
     type: string
+  - jsonPath: .spec.site
+    name: Site
+    priority: 1
+    type: string
   name: v1alpha1
   schema:
     openAPIV3Schema:
@@ -64,6 +68,13 @@ versions:
               items:
                 type: string
               type: array
+            site:
+              description: >-
+                Nodes of one site are shown each other's endpoints. Without it, the site has
+                this node's name.
+              maxLength: 253
+              minLength: 1
+              type: string
             token:
               description: The newest join token.
               properties:

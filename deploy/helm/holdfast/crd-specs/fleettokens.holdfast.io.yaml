@@ -46,6 +46,11 @@ versions:
               description: What each name begins with.
               minLength: 1
               type: string
+            site:
+              description: The site of all its nodes. Without it, each is a site of its own.
+              maxLength: 253
+              minLength: 1
+              type: string
             token:
               description: What the cluster keeps of a join token.
               properties:
