@@ -2,7 +2,8 @@ use prost_types::field_descriptor_proto::Type;
 use prost_types::{DescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet};
 
 /// The bodies of a Frame that hold lists of messages.
-const WITH_LISTS: [&str; 7] = ["changes", "discovery", "objects", "pulled", "response", "rollout_report", "rollouts"];
+const WITH_LISTS: [&str; 8] =
+    ["changes", "discovery", "objects", "pulled", "response", "rollout_report", "rollouts", "site"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=holdfast.proto");

@@ -15,7 +15,9 @@ mod images;
 pub mod informers;
 mod metrics;
 mod presence;
+pub mod sites;
 mod streams;
+mod summaries;
 mod transport;
 
 pub use self::controllers::rollouts;

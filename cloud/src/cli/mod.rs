@@ -20,6 +20,7 @@ use self::cluster::Cluster;
 use self::run::run;
 use self::token::Token;
 use crate::authz::Sharing;
+use crate::sites::rules::Endpoints;
 use crate::streams::tunnel;
 
 const EXAMPLES: &str = "Examples:
@@ -65,6 +66,9 @@ pub(crate) struct Run {
     /// Keep the pods of edges' nodes from being evicted while their link is down
     #[arg(long, env = "HOLDFAST_AUTONOMY")]
     pub autonomy: bool,
+    /// Which endpoints of a Service the nodes of edges get, unless it has the annotation holdfast.io/endpoints: all
+    #[arg(long, env = "HOLDFAST_ENDPOINTS", default_value = "site", value_name = "WHICH")]
+    pub endpoints: Endpoints,
     /// The domain that CoreDNS serves on edges' nodes, for `holdfast-edge join`; without it they have no DNS
     #[arg(long, env = "HOLDFAST_DNS_DOMAIN", value_parser = name, value_name = "NAME")]
     pub dns_domain: Option<String>,

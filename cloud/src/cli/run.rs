@@ -22,6 +22,7 @@ use crate::images::{self, Images};
 use crate::metrics::Metrics;
 use crate::presence::replicas::Replicas;
 use crate::presence::{Arrivals, ConditionCount, Members, Orphans, Reporter, RolloutCount};
+use crate::sites::watches::Sites;
 use crate::streams::tunnel::{self, Tunnel};
 
 /// Runs the hub until it has drained after SIGTERM or SIGINT.
@@ -68,8 +69,10 @@ pub async fn run(config: kube::Config, flags: Run) -> anyhow::Result<()> {
     }
     let rollouts = Rollouts::start(&mut tasks, &api, &namespace, joined.clone());
     let updating = Arc::new(RolloutCount::new(metrics.rollout_pods.clone()));
+    let sites = Arc::new(Sites::new(api.clone(), flags.endpoints));
+    tasks.spawn("sites", sites.clone(), |it| it.run().boxed());
     let observers: Vec<Arc<dyn Observer>> =
-        vec![members.clone(), unready, low_on_disk, updating, rollouts.clone(), joined];
+        vec![members.clone(), unready, low_on_disk, updating, rollouts.clone(), sites.clone(), joined];
     tasks.spawn("EdgeNodes", (client.clone(), observers), |(client, all)| watch::follow(client, all).boxed());
 
     let replicas = enlist(&api, &namespace, tunnel_settings.as_ref()).await?;
@@ -100,13 +103,14 @@ pub async fn run(config: kube::Config, flags: Run) -> anyhow::Result<()> {
         tls: Arc::new(tls::hub_config(&ca)?).into(),
         tunnel_address: tunnel.as_ref().map(|tunnel| tunnel.address),
         edges_namespace,
-        backend: Arc::new(Backend::new(api.clone(), access, metrics.clone())),
+        backend: Arc::new(Backend::new(api.clone(), access, sites.clone(), metrics.clone())),
         recheck_interval: flags.recheck_interval,
         dns_domain: flags.dns_domain,
         api,
         members,
         node_names,
         rollouts,
+        sites,
         reporter,
         arrivals,
         backlog: Default::default(),

@@ -126,11 +126,11 @@ impl BarrierSender {
 
 impl Applicant {
     /// Sets up the turns and the room of an edge that has just connected.
-    pub fn new(backend: Arc<Backend>, identity: Identity, was_cut_short: bool) -> Self {
+    pub fn new(backend: Arc<Backend>, identity: Identity, recipient: Recipient, was_cut_short: bool) -> Self {
         Self {
             backend,
             identity: Arc::new(identity),
-            recipient: Recipient::default(),
+            recipient,
             application_turns: Semaphore::new(TURNS),
             barrier_turns: Semaphore::new(TURNS),
             sync_turns: Semaphore::new(TURNS),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures::future::OptionFuture;
 use holdfast_common::connection::Stream;
 use holdfast_common::mux::kind::weight;
+use holdfast_proto::api::endpoint_slice;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Body, Failure, Stale, Verb};
 use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit, watch};
@@ -154,12 +155,18 @@ impl<'a> Driver<'a> {
 
     async fn find_cache(&mut self, scope: &Scope, may_list_and_watch: bool) -> Result<Input<Ticket>, Failure> {
         let informer = self.informer(scope, may_list_and_watch).await?;
-        Ok(Input::Found(informer.synced().await))
+        let synced = informer.synced().await;
+        if let Some(cache) = synced.as_ref().ok().filter(|_| self.applicant.recipient.filters(scope).is_some()) {
+            self.applicant.backend.informers.split(cache).await?;
+        }
+        Ok(Input::Found(synced))
     }
 
     /// On a node, an informer may act as a caller that may list and watch.
     async fn informer(&mut self, scope: &Scope, may_list_and_watch: bool) -> Result<Arc<Informer>, Failure> {
-        let Applicant { backend, identity, .. } = self.applicant;
+        let Applicant { backend, identity, recipient, .. } = self.applicant;
+        let all_slices = recipient.filters(scope).map(|_| endpoint_slice::all());
+        let scope = all_slices.as_ref().unwrap_or(scope);
         let caller = (identity.may_be_kubelet && may_list_and_watch).then_some(&self.actor);
         let lease = match self.lease.take() {
             Some(lease) => lease,

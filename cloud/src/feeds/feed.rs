@@ -8,6 +8,7 @@
 use std::sync::Arc;
 
 use holdfast_proto::Version;
+use holdfast_proto::api::endpoint_slice;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::sync::digest::Buckets;
 use holdfast_proto::wire::{Body, Changes, Commit, Empty, Inventory, Offer, Passed, ReplicaState};
@@ -19,12 +20,27 @@ use crate::informers::cache::{Cache, Doubt, Snapshot, Sums, Target};
 use crate::informers::echo::LastWrite;
 use crate::informers::mailbox::{Backlog, MailboxId};
 use crate::informers::notification::Notification;
+use crate::sites::rules::Name;
 
 /// What the feeds of one edge have in common.
 #[derive(Clone, Default)]
 pub struct Recipient {
     backlog: Backlog,
     pub(crate) last_write: LastWrite,
+    /// Its name, if it is a node that gets no endpoints of other sites.
+    node: Option<Name>,
+}
+
+impl Recipient {
+    /// Makes the recipient for a node that gets no endpoints of other sites.
+    pub fn in_site(node: &str) -> Self {
+        Self { node: Some(node.into()), ..Self::default() }
+    }
+
+    /// Gives the node for whose site the scope is filtered, if it is. That takes a cache of all slices which is split.
+    pub(crate) fn filters(&self, scope: &Scope) -> Option<&Name> {
+        self.node.as_ref().filter(|_| scope.resource == endpoint_slice::all().resource)
+    }
 }
 
 /// What to do next. `T` stands for whoever waits on a barrier.
@@ -72,6 +88,8 @@ pub struct Feed<T> {
     cache: Arc<Mutex<Cache>>,
     mailbox: MailboxId,
     scope: Arc<Scope>,
+    /// See [`Recipient::filters`].
+    node: Option<Name>,
     last_write: LastWrite,
     state: State,
     /// What a first sync must reach, so that it is no older than the read that asked for it.
@@ -88,19 +106,22 @@ pub struct Feed<T> {
 impl<T> Feed<T> {
     /// Subscribes to the cache for an edge that has `held`. `wake` is notified when [`Feed::next`] may have more.
     pub fn new(
-        Recipient { backlog, last_write }: Recipient,
+        recipient: Recipient,
         cache: Arc<Mutex<Cache>>,
         scope: Arc<Scope>,
         held: ReplicaState,
         gate: Option<Target>,
         wake: Arc<Notify>,
     ) -> Self {
-        let mailbox = cache.lock().mailboxes.add(scope.clone(), wake, backlog);
+        let node = recipient.filters(&scope).cloned();
+        let Recipient { backlog, last_write, .. } = recipient;
+        let mailbox = cache.lock().mailboxes.add(scope.clone(), node.clone(), wake, backlog);
         let (state, gate, relists) = (State::Waiting(held), gate.map(Box::new), cache.lock().relists);
         Self {
             cache,
             mailbox,
             scope,
+            node,
             last_write,
             state,
             gate,
@@ -188,7 +209,8 @@ impl<T> Feed<T> {
         }
         drop(cache);
 
-        let Sums { digest, count, .. } = snapshot.sums(&self.scope);
+        let shown = snapshot.shown_to(self.node.as_deref());
+        let Sums { digest, count, .. } = shown.sums(&self.scope);
         let reprint = held.kinds == kinds_digest && kinds.outdates(held.printer());
         let same = held.digest == digest.0 && held.kinds == kinds_digest && !reprint;
         // Other content needs a version of its own, or a watch could not tell which of the two it resumes from.
@@ -219,7 +241,7 @@ impl<T> Feed<T> {
             return self.send(budget);
         }
         let mut buckets = Buckets::for_objects(count);
-        for object in snapshot.select(&self.scope, None) {
+        for object in shown.select(&self.scope, None) {
             buckets.add(object.key.as_bytes(), object.hash);
         }
         let offer = Offer { buckets: buckets.sums(), reprint };
@@ -231,14 +253,15 @@ impl<T> Feed<T> {
     fn send(&mut self, budget: usize) -> Vec<Output<T>> {
         let mut cache = self.cache.lock();
         let since = cache.mailboxes.get(self.mailbox).and_then(|mailbox| mailbox.peek());
-        let mut snapshot = cache.snapshot();
+        let snapshot = cache.snapshot();
         drop(cache);
         // What the edge has staged so far counts in the next attempt.
         let (Some(since), State::Sending(plan)) = (since, &mut self.state) else {
             return self.give_out(Body::Resync(Empty {}));
         };
-        snapshot.undo(&since);
-        let body = plan.next(&snapshot, &self.scope, budget);
+        let mut shown = snapshot.shown_to(self.node.as_deref());
+        shown.undo(&since);
+        let body = plan.next(&shown, &self.scope, budget);
         self.give_out(body)
     }
 
@@ -290,6 +313,8 @@ impl<T> Feed<T> {
         }
         self.note_doubt(doubt);
         if let Some(snapshot) = snapshot {
+            // A target is of the cluster's slices, which can change with no notification for this site.
+            self.barriers.iter_mut().for_each(|barrier| barrier.differs &= self.node.is_none());
             for Barrier { target, ticket, .. } in self.barriers.extract_if(.., |barrier| barrier.passes(&snapshot)) {
                 outputs.push(Output::Passed(ticket, Passed { equal_until: version, cluster: target.version }));
             }

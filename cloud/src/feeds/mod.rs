@@ -18,6 +18,7 @@ use crate::apiserver::ApiServer;
 use crate::authz::Access;
 use crate::informers::registry::Informers;
 use crate::metrics::Metrics;
+use crate::sites::watches::Sites;
 
 /// What the Applications of all edges share: reviews, probes and informers.
 pub(crate) struct Backend {
@@ -29,8 +30,8 @@ pub(crate) struct Backend {
 
 impl Backend {
     /// Sets up a backend that has no informers yet.
-    pub fn new(api: ApiServer, access: Access, metrics: Arc<Metrics>) -> Self {
-        let informers = Arc::new(Informers::new(api.clone(), metrics.clone()));
+    pub fn new(api: ApiServer, access: Access, sites: Arc<Sites>, metrics: Arc<Metrics>) -> Self {
+        let informers = Arc::new(Informers::new(api.clone(), sites, metrics.clone()));
         Self { access, probes: probe::Probes::new(api), informers, metrics }
     }
 }

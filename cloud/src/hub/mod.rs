@@ -30,6 +30,7 @@ use crate::feeds::Backend;
 use crate::images::Images;
 use crate::metrics::Metrics;
 use crate::presence::{Arrivals, Members, Reporter};
+use crate::sites::watches::Sites;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Past this the oldest is dropped, so that those who never finish cannot keep others out.
@@ -48,6 +49,7 @@ pub(crate) struct Hub {
     pub members: Arc<Members>,
     pub node_names: Arc<NodeNames>,
     pub rollouts: Arc<Rollouts>,
+    pub sites: Arc<Sites>,
     pub images: Images,
     pub reporter: Arc<Reporter>,
     pub arrivals: Arc<Arrivals>,

@@ -18,11 +18,13 @@ use crate::apiserver::Identity;
 use crate::authz::Recheck;
 use crate::discovery::{Discovery, Documents};
 use crate::feeds::applicant::Applicant;
+use crate::feeds::feed::Recipient;
 use crate::identity::edge_node::{Condition, Status};
 use crate::metrics::Counted;
 use crate::presence::members::Seat;
 use crate::presence::seats::News;
 use crate::presence::{keep_shown, offline_readiness, rollouts};
+use crate::sites::rules::Endpoints;
 
 /// The receiving half of an edge's connection.
 pub type Receiver = connection::Receiver<Box<tokio_rustls::server::TlsStream<TcpStream>>>;
@@ -38,6 +40,7 @@ pub struct Session {
     protocol: u32,
     discovery_digest: u64,
     agent_version: String,
+    has_local_view: bool,
     /// As it was reported, once it has been.
     status: OnceLock<Status>,
     /// What a node has last said of itself.
@@ -56,7 +59,10 @@ impl Session {
     pub fn new(hub: Arc<Hub>, seat: Seat, hello: &Hello, protocol: u32) -> Self {
         let identity = Identity::new(&hub.edges_namespace, &seat.name, seat.occupant.key.kubelet);
         seat.occupant.sender.expect_remnants(&hello.remnants);
-        let applicant = Applicant::new(hub.backend.clone(), identity, !hello.remnants.is_empty());
+        let has_local_view = hello.has_local_view && identity.may_be_kubelet;
+        let is_filtered = has_local_view && hub.sites.endpoints == Endpoints::Site;
+        let recipient = if is_filtered { Recipient::in_site(&seat.name) } else { Recipient::default() };
+        let applicant = Applicant::new(hub.backend.clone(), identity, recipient, !hello.remnants.is_empty());
         let _counted = Counted::new(hub.metrics.connections.clone());
         Self {
             hub,
@@ -65,6 +71,7 @@ impl Session {
             protocol,
             discovery_digest: hello.discovery_digest,
             agent_version: hello.agent_version.clone(),
+            has_local_view,
             status: OnceLock::new(),
             readiness: watch::Sender::default(),
             rollouts: watch::Sender::default(),
@@ -91,6 +98,7 @@ impl Session {
             refusal = self.keep_link() => Ok(refusal),
             never = self.keep_readiness_shown() => match never {},
             never = self.serve_rollouts() => match never {},
+            error = self.send_site(), if self.has_local_view => Err(error),
             error = self.send_discovery(self.hub.discovery.clone(), fresh) => Err(error),
         };
         self.seat.occupant.sender.abandon_streams();
@@ -218,6 +226,22 @@ impl Session {
                 }
                 () = &mut silence => return Err(connection::Error::Closed),
                 () = &mut draining, if !self.hub.draining.is_cancelled() => {}
+            }
+        }
+    }
+
+    async fn send_site(&self) -> connection::Error {
+        let (mut changes, mut sent) = (self.hub.sites.changes(), None);
+        loop {
+            let site = changes.borrow_and_update().as_ref().map(|known| known.rules.told_to(&self.seat.name));
+            if let Some(site) = site.filter(|site| sent.as_deref() != Some(site)) {
+                sent = Some(Box::new(site.clone()));
+                if let Err(error) = Box::pin(self.seat.occupant.sender.send(0, Body::Site(site))).await {
+                    return error;
+                }
+            }
+            if changes.changed().await.is_err() {
+                return connection::Error::Closed;
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Hands each update to the subscribers that it concerns, found by index.
 
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::hash::Hash;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -10,6 +11,7 @@ use holdfast_proto::sync::digest;
 use tokio::sync::Notify;
 
 use super::notification::{Notification, Update};
+use crate::sites::rules::Name;
 
 /// A subscriber that is further behind than either is resynced.
 const MAX_NOTIFICATIONS: usize = 4096;
@@ -24,6 +26,8 @@ pub struct Backlog(Arc<AtomicUsize>);
 /// The notifications that wait for one subscriber.
 pub struct Mailbox {
     scope: Arc<Scope>,
+    /// The node whose site's slices it gets. `None` if it gets the cluster's objects.
+    node: Option<Name>,
     notifications: VecDeque<Notification>,
     bytes: usize,
     /// Of the notifications that were taken last, which may still wait for the link.
@@ -84,6 +88,16 @@ impl Mailbox {
             self.notifications.shrink_to(4);
         }
         taken
+    }
+
+    /// Calls `act` and wakes the owner, if it is open and the update concerns it.
+    fn offer(&mut self, update: &Arc<Update>, act: impl Fn(&mut Self, Notification)) {
+        if !self.broken
+            && let Some(notification) = Notification::new(update, &self.scope)
+        {
+            act(self, notification);
+            self.wake.notify_one();
+        }
     }
 
     fn push(&mut self, notification: Notification) {
@@ -155,18 +169,30 @@ pub struct Mailboxes {
     last_id: u64,
     by_id: HashMap<MailboxId, Mailbox>,
     index: HashMap<IndexKey, BTreeSet<MailboxId>>,
+    /// Those that get the slices of a site are in here instead.
+    by_node: HashMap<Name, BTreeSet<MailboxId>>,
     /// Those that wait for the cache to move on, whatever with.
     waiting: HashSet<MailboxId>,
 }
 
+fn unindex<K: Hash + Eq>(index: &mut HashMap<K, BTreeSet<MailboxId>>, key: &K, id: MailboxId) {
+    if index.get_mut(key).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
+        index.remove(key);
+    }
+}
+
 impl Mailboxes {
     /// Adds a closed mailbox for the scope. `wake` is notified when its owner should look at it.
-    pub fn add(&mut self, scope: Arc<Scope>, wake: Arc<Notify>, backlog: Backlog) -> MailboxId {
+    pub fn add(&mut self, scope: Arc<Scope>, node: Option<Name>, wake: Arc<Notify>, backlog: Backlog) -> MailboxId {
         self.last_id += 1;
         let id = MailboxId(self.last_id);
-        self.index.entry(IndexKey::for_scope(&scope)).or_default().insert(id);
+        match &node {
+            Some(node) => self.by_node.entry(node.clone()).or_default().insert(id),
+            None => self.index.entry(IndexKey::for_scope(&scope)).or_default().insert(id),
+        };
         let mailbox = Mailbox {
             scope,
+            node,
             notifications: VecDeque::new(),
             bytes: 0,
             taken_bytes: 0,
@@ -184,9 +210,9 @@ impl Mailboxes {
     pub fn remove(&mut self, id: MailboxId) {
         self.waiting.remove(&id);
         let Some(mailbox) = self.by_id.remove(&id) else { return };
-        let key = IndexKey::for_scope(&mailbox.scope);
-        if self.index.get_mut(&key).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
-            self.index.remove(&key);
+        match &mailbox.node {
+            Some(node) => unindex(&mut self.by_node, node, id),
+            None => unindex(&mut self.index, &IndexKey::for_scope(&mailbox.scope), id),
         }
     }
 
@@ -209,29 +235,49 @@ impl Mailboxes {
     }
 
     /// Puts the update into each open mailbox that it concerns, and wakes their owners.
-    pub fn deliver(&mut self, update: Update) {
+    pub fn deliver(&mut self, update: &Arc<Update>) {
         self.for_concerned(update, Mailbox::push);
     }
 
     /// Closes the mailboxes that an update concerns, when it can reach their subscribers only by a resync.
-    pub fn break_concerned(&mut self, update: Update) {
+    pub fn break_concerned(&mut self, update: &Arc<Update>) {
         self.for_concerned(update, |mailbox, _| mailbox.close());
     }
 
-    fn for_concerned(&mut self, update: Update, act: impl Fn(&mut Mailbox, Notification)) {
-        let update = Arc::new(update);
+    /// Gives the nodes that get the slices of their sites.
+    pub fn nodes(&self) -> Vec<Name> {
+        self.by_node.keys().cloned().collect()
+    }
+
+    /// Gives a node the updates of one version. Unless they fit its log, the mailboxes that they concern are closed.
+    pub fn deliver_to(&mut self, node: &str, updates: &[Arc<Update>], fits_a_log: bool) {
+        for id in self.by_node.get(node).into_iter().flatten() {
+            let Some(mailbox) = self.by_id.get_mut(id) else { continue };
+            for update in updates {
+                mailbox.offer(update, |mailbox, it| if fits_a_log { mailbox.push(it) } else { mailbox.close() });
+            }
+        }
+    }
+
+    /// Closes the mailboxes of the nodes that pass the test, and wakes their owners.
+    pub fn break_nodes(&mut self, test: impl Fn(&str) -> bool) {
+        for id in self.by_node.iter().filter(|(node, _)| test(node)).flat_map(|(_, ids)| ids) {
+            if let Some(mailbox) = self.by_id.get_mut(id) {
+                mailbox.close();
+                mailbox.wake.notify_one();
+            }
+        }
+    }
+
+    fn for_concerned(&mut self, update: &Arc<Update>, act: impl Fn(&mut Mailbox, Notification)) {
         let values = update.objects().flat_map(|object| {
             let labels = object.header.metadata.labels.iter().map(|(key, value)| (key.as_str(), value.as_str()));
             object.header.fields().chain(labels).map(IndexKey::of).chain([IndexKey::Unindexed])
         });
         for key in values.collect::<HashSet<_>>() {
             for id in self.index.get(&key).into_iter().flatten() {
-                if let Some(mailbox) = self.by_id.get_mut(id)
-                    && !mailbox.broken
-                    && let Some(notification) = Notification::new(&update, &mailbox.scope)
-                {
-                    act(mailbox, notification);
-                    mailbox.wake.notify_one();
+                if let Some(mailbox) = self.by_id.get_mut(id) {
+                    mailbox.offer(update, &act);
                 }
             }
         }
@@ -273,11 +319,11 @@ mod tests {
         };
         let mut mailboxes = Mailboxes::default();
         let ids = [all.clone(), all.clone().named("a"), all.clone().named("b")].map(|scope| {
-            let id = mailboxes.add(scope.into(), Arc::default(), Backlog::default());
+            let id = mailboxes.add(scope.into(), None, Arc::default(), Backlog::default());
             mailboxes.get(id).unwrap().open();
             id
         });
-        mailboxes.deliver(Update::new(2, object(1), object(2)));
+        mailboxes.deliver(&Update::new(2, object(1), object(2)).into());
         let [wide, named, other] = ids.map(|id| mailboxes.get(id).unwrap().take(1).pop()?.encode().what);
         let (Some(What::Delta(wide)), Some(What::Delta(named)), None) = (wide, named, other) else { panic!() };
         assert_eq!(wide.as_ptr(), named.as_ptr());
@@ -289,7 +335,7 @@ mod tests {
         let all = Scope::all(Resource::new("", "v1", "configmaps"), None);
         let (mut mailboxes, stalled) = (Mailboxes::default(), Backlog::default());
         let mut open = |name: usize, backlog: Backlog| {
-            let id = mailboxes.add(all.clone().named(&name.to_string()).into(), Arc::default(), backlog);
+            let id = mailboxes.add(all.clone().named(&name.to_string()).into(), None, Arc::default(), backlog);
             mailboxes.get(id).unwrap().open();
             id
         };
@@ -298,7 +344,7 @@ mod tests {
         for name in 0..100 {
             let json = format!(r#"{{"metadata":{{"name":"{name}","resourceVersion":"1"}}}}"#);
             let object = Object::parse(&all.resource, 0, format!("{}\n{json}", " ".repeat(1 << 20)).into()).unwrap();
-            mailboxes.deliver(Update::new(1, None, Some(object.into())));
+            mailboxes.deliver(&Update::new(1, None, Some(object.into())).into());
         }
         assert_eq!(ids.iter().filter(|&&id| !mailboxes.get(id).unwrap().is_empty()).count(), 63);
         assert!(!mailboxes.get(other).unwrap().is_broken());

@@ -19,4 +19,5 @@ mod quota;
 pub(crate) mod registry;
 mod rows;
 pub(crate) mod source;
+mod splitting;
 mod watch;

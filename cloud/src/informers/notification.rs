@@ -41,10 +41,21 @@ impl Update {
         self.new.is_none()
     }
 
+    /// Gives the object's key.
+    pub fn key(&self) -> &str {
+        self.objects().next().map_or("", |object| &object.key)
+    }
+
     /// Gives the old object and then the new one, as far as they exist.
     pub fn objects(&self) -> impl Iterator<Item = &Arc<Object>> {
         self.old.iter().chain(&self.new)
     }
+}
+
+/// Whether the updates of one version can reach an edge one by one. Its log can tell of a version once, and can resume
+/// in the middle of it only among deletions.
+pub fn fit_a_log(updates: &[Arc<Update>]) -> bool {
+    updates.len() == 1 || updates.iter().all(|update| update.is_deletion())
 }
 
 /// An update as one scope sees it.
@@ -75,8 +86,7 @@ impl Notification {
 
     /// Gives its key, and what the scope had under that.
     pub fn before(&self) -> (&str, Option<&Arc<Object>>) {
-        let key = self.update.objects().next().map_or("", |object| &object.key);
-        (key, self.update.old.as_ref().filter(|_| self.was_in))
+        (self.update.key(), self.update.old.as_ref().filter(|_| self.was_in))
     }
 
     /// Encodes it as [`Notification::encode`] does, or against the edge's last write if that is much smaller.
@@ -99,6 +109,7 @@ impl Notification {
             (Some(old), Some(new)) => What::Delta(delta.get_or_init(|| delta::encode(old.json(), &new.record)).clone()),
         };
         let (key, base) = base.map(|old| (old.key.clone(), old.hash)).unwrap_or_default();
-        Change { key, base, what: Some(what) }
+        let has_other_version = self.is_in && new.as_ref().is_some_and(|new| new.version != *version);
+        Change { key, base, what: Some(what), version: if has_other_version { *version } else { 0 } }
     }
 }

@@ -4,19 +4,23 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_proto::api::endpoint_slice;
 use holdfast_proto::api::fields::FieldSelector;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::{Failure, Verb};
 use parking_lot::Mutex;
 
+use super::cache::Cache;
 use super::callers::{self, Callers};
 use super::informer::Informer;
 use super::narrowing::{self, Sizes};
 use super::quota::Quota;
 use super::source::Source;
+use super::splitting;
 use crate::apiserver::{Actor, ApiServer};
 use crate::authz::review::{self, Attributes, Verdict};
 use crate::metrics::Metrics;
+use crate::sites::watches::Sites;
 
 /// An informer stops once it has been without subscribers at two checks in a row.
 const IDLE_CHECK: Duration = Duration::from_secs(15);
@@ -94,11 +98,12 @@ pub struct Informers {
     /// The newest connection for the watches of `as_callers`, and how many more it has room for.
     shared_watches: Mutex<(ApiServer, usize)>,
     sizes: Sizes,
+    sites: Arc<Sites>,
 }
 
 impl Informers {
     /// Sets up a registry in which no informer runs yet.
-    pub fn new(api: ApiServer, metrics: Arc<Metrics>) -> Self {
+    pub fn new(api: ApiServer, sites: Arc<Sites>, metrics: Arc<Metrics>) -> Self {
         Self {
             shared_watches: Mutex::new((api.clone(), 0)),
             api,
@@ -106,7 +111,17 @@ impl Informers {
             as_cloud: Mutex::default(),
             as_callers: Mutex::default(),
             sizes: Sizes::default(),
+            sites,
         }
+    }
+
+    /// Has the cache of all EndpointSlices split them by site, once the sites are known.
+    pub async fn split(&self, cache: &Mutex<Cache>) -> Result<(), Failure> {
+        self.sites.known().await?;
+        if let Some(mut cache) = Some(cache.lock()).filter(|cache| !cache.is_split()) {
+            splitting::split(&mut cache, &self.sites);
+        }
+        Ok(())
     }
 
     /// Leases the informer that covers `scope`, and starts one if there is none. It may still be starting, and acts as
@@ -210,6 +225,7 @@ impl Informers {
                 running.lock().remove(scope);
                 informer.fail(why);
             }
+            never = splitting::follow(&informer, &self.sites), if *scope == endpoint_slice::all() => match never {},
             () = Self::remove_when_idle(running, scope) => tracing::info!(%scope, "an informer has no subscribers and stops"),
         }
     }

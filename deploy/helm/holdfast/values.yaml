@@ -43,6 +43,9 @@ kubelet:
   # The only nodes that the cloud may act as. If there are none, it keeps the list itself, from the edges that have joined.
   nodeNames: []
 
+# Which endpoints of a Service a device gets. With site: none of other sites. Use all if your sites have a network between them.
+endpoints: site
+
 autonomy:
   # Keeps the pods of edges' nodes from being evicted while their link is down. With auto it follows kubelet.enabled.
   enabled: auto

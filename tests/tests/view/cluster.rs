@@ -59,7 +59,7 @@ impl Cluster {
         is_connected.then(|| {
             self.sent = self.objects.clone();
             let (key, base) = old.as_ref().map(stored).map(|old| (old.key, old.hash)).unwrap_or_default();
-            Body::Changes(Changes { version, changes: vec![Change { key, base, what: Some(what) }] })
+            Body::Changes(Changes { version, changes: vec![Change { key, base, what: Some(what), version: 0 }] })
         })
     }
 

@@ -56,6 +56,7 @@ spec:
             - {name: HOLDFAST_ADMIN_LISTEN, value: "{{ .Values.listenAddress }}:10001"}
             - {name: HOLDFAST_AUTONOMY, value: {{ include "holdfast.isOn" (list $ "autonomy") | default "false" | quote }}}
             - {name: HOLDFAST_SHARED_REVIEWS, value: {{ .Values.sharedReviews | default "auto" | quote }}}
+            - {name: HOLDFAST_ENDPOINTS, value: {{ .Values.endpoints | default "site" | quote }}}
             - {name: HOLDFAST_LOG_FORMAT, value: {{ .Values.log.format | quote }}}
             - {name: HOLDFAST_LOG_LEVEL, value: {{ .Values.log.level | quote }}}
             {{- if include "holdfast.isOn" (list $ "dns") }}

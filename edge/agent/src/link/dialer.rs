@@ -165,6 +165,7 @@ impl Dialer {
                     capabilities: Capability::ours(),
                     remnants,
                     was_duplicate: self.was_duplicate,
+                    has_local_view: false,
                 }),
             );
             let welcome =

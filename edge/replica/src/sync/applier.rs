@@ -254,7 +254,7 @@ impl Applier<'_> {
     }
 
     /// Stores the change's record, if the change follows from what is stored.
-    fn event(&self, Change { key, base, what }: Change, kinds: u64) -> Result<Event, Error> {
+    fn event(&self, Change { key, base, what, version: given }: Change, kinds: u64) -> Result<Event, Error> {
         let out_of_step = || Error::OutOfStep("a change does not fit what is stored".into());
         let id = self.subscription.id;
         let old = match key.as_str() {
@@ -276,6 +276,7 @@ impl Applier<'_> {
             }
             What::Echo(echo) => unpack(&echo.body, &echo.delta)?,
         };
+        let version = if given == 0 { version } else { given };
         let key = new.as_ref().map_or(&key, |object| &object.key).as_bytes();
         if version <= self.subscription.head.version || self.store.current(id, key)? != old {
             return Err(out_of_step());

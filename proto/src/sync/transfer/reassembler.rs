@@ -57,7 +57,9 @@ impl Outline {
             Self { rollout_report: Some(_), .. } if frame_size > MAX_REPORT => {
                 Err(malformed!("a report of rollouts is larger than {MAX_REPORT} bytes"))
             }
-            Self { changes: None, discovery: None, objects: None, pulled: None, rollouts: None, .. } => Ok(()),
+            Self {
+                changes: None, discovery: None, objects: None, pulled: None, rollouts: None, site: None, ..
+            } => Ok(()),
             _ => Err(malformed!("only the cloud may send this frame")),
         }
     }

@@ -1,0 +1,9 @@
+//! Sites: which nodes can reach each other, and so which endpoints each is shown.
+//!
+//! [`rules`] says who is in which site. [`splitter`] applies that to EndpointSlices, without sockets or clocks. `watches`
+//! keeps the rules equal to the cluster.
+
+pub mod rules;
+mod slice;
+pub mod splitter;
+pub(crate) mod watches;
