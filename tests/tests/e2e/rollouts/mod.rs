@@ -22,6 +22,13 @@ async fn ship(chain: &Chain, shape: Shape, image: &str) {
 }
 
 async fn undo(chain: &Chain, shape: Shape) {
+    // `Recreate` makes the new revision only once the old pods have left the cluster.
+    until("the release has a revision", async || {
+        let workload = chain.world.admin.get(&shape.path()).await.ok();
+        let is_seen = workload["status"]["observedGeneration"] == workload["metadata"]["generation"];
+        is_seen && (shape != Shape::Recreate || workload["status"]["updatedReplicas"].as_u64() > Some(0))
+    })
+    .await;
     chain.world.cluster.run("kubectl", &["rollout", "undo", &shape.reference()]).await.success();
 }
 
