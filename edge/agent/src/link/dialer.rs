@@ -74,6 +74,7 @@ pub type Eraser = Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>;
 /// The task that keeps the link connected.
 pub struct Dialer {
     pub tunnels: Option<Tunnels>,
+    pub has_local_view: bool,
     cloud: Address,
     membership: Membership,
     link: Link,
@@ -85,10 +86,20 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    /// Makes a dialer that takes no tunnels.
+    /// Makes a dialer for an edge that is no node.
     pub fn new(cloud: Address, membership: Membership, link: Link, replica: Replica, eraser: Eraser) -> Self {
         let remnants = Remnants::default();
-        Self { tunnels: None, cloud, membership, link, replica, eraser, remnants, was_duplicate: false }
+        Self {
+            tunnels: None,
+            has_local_view: false,
+            cloud,
+            membership,
+            link,
+            replica,
+            eraser,
+            remnants,
+            was_duplicate: false,
+        }
     }
 
     /// Connects, and connects again whenever the link is lost. It ends only if a join is refused.
@@ -165,7 +176,7 @@ impl Dialer {
                     capabilities: Capability::ours(),
                     remnants,
                     was_duplicate: self.was_duplicate,
-                    has_local_view: false,
+                    has_local_view: self.has_local_view,
                 }),
             );
             let welcome =
@@ -225,6 +236,9 @@ impl Dialer {
                 Some(Event::Frame(Frame { body: Some(Body::Refusal(refusal)), .. })) => return Err(refused(refusal)),
                 Some(Event::Frame(Frame { body: Some(Body::Rollouts(said)), .. })) => {
                     self.link.0.rollouts.send_replace(said.into());
+                }
+                Some(Event::Frame(Frame { body: Some(Body::Site(said)), .. })) => {
+                    self.link.0.site.send_replace(Some(said.into()));
                 }
                 Some(Event::Frame(mut frame)) => {
                     self.link.0.echoes.lock().complete(&mut frame);

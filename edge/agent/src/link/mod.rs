@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use holdfast_common::connection::{Sender, Stream, Traffic};
 use holdfast_common::mux::Numbers;
-use holdfast_proto::wire::{Body, Capability, Failure, Permits, Rollouts, Welcome};
+use holdfast_proto::wire::{Body, Capability, Failure, Permits, Rollouts, Site, Welcome};
 use holdfast_replica::handle::unix_time;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
@@ -58,6 +58,8 @@ pub struct Terms {
     pub has_rollouts: bool,
     /// Whether it carries images. A hub of 0.2 does not.
     pub has_images: bool,
+    /// Whether it tells a node of its site. A hub of 0.2 does not.
+    pub has_sites: bool,
 }
 
 impl Terms {
@@ -69,6 +71,7 @@ impl Terms {
             checks_permits: welcome.capabilities.contains(&Capability::Permits.into()),
             has_rollouts: welcome.capabilities.contains(&Capability::Rollouts.into()),
             has_images: welcome.capabilities.contains(&Capability::Images.into()),
+            has_sites: welcome.capabilities.contains(&Capability::Sites.into()),
         }
     }
 }
@@ -78,6 +81,7 @@ struct Shared {
     terms: watch::Sender<Option<Terms>>,
     /// What the hub has said on this connection.
     rollouts: watch::Sender<Arc<Rollouts>>,
+    site: watch::Sender<Option<Arc<Site>>>,
     state: watch::Sender<State>,
     keepalive: Mutex<Keepalive>,
     echoes: Mutex<Echoes>,
@@ -99,6 +103,7 @@ impl Link {
         Self(Arc::new(Shared {
             terms: watch::Sender::default(),
             rollouts: watch::Sender::default(),
+            site: watch::Sender::default(),
             state,
             keepalive,
             echoes: Mutex::default(),
@@ -164,6 +169,11 @@ impl Link {
         self.0.rollouts.subscribe()
     }
 
+    /// Gives a receiver of what the hub says of this node's site. That is `None` at the start of each connection.
+    pub fn site(&self) -> watch::Receiver<Option<Arc<Site>>> {
+        self.0.site.subscribe()
+    }
+
     /// Gives the terms of the present connection. `None` while there is none.
     pub fn current_terms(&self) -> Option<Terms> {
         *self.0.terms.borrow()
@@ -215,6 +225,7 @@ impl Link {
         if matches!(phase, Phase::Down(_)) {
             self.0.terms.send_if_modified(|terms| terms.take().is_some());
             self.0.rollouts.send_if_modified(|said| *std::mem::take(said) != Rollouts::default());
+            self.0.site.send_if_modified(|said| said.take().is_some());
         }
         self.0.state.send_modify(|state| {
             if matches!(phase, Phase::Up(_)) != matches!(state.phase, Phase::Up(_)) {

@@ -20,6 +20,7 @@ mod readmission;
 mod required_reads;
 mod rewrite;
 pub mod rollouts;
+mod site;
 mod stored;
 mod token_request;
 mod tunnel;
@@ -52,6 +53,7 @@ use self::pods::PodView;
 use self::readmission::Readmission;
 use self::required_reads::{RequiredRead, RequiredReadController};
 use self::rewrite::{LocalApi, ServicePort};
+use self::site::Site;
 use self::token_request::TokenRequest;
 pub use self::tunnel::Consent;
 use self::tunnel::NodeStatusController;
@@ -95,6 +97,7 @@ impl Feature for Leftovers {
         async {
             self.0.erase(console::OLD_FILE);
             SavedStatuses::erase(&self.0);
+            Site::erase(&self.0);
             rollouts::erase(&self.0);
             images::erase(&self.0);
         }
@@ -135,8 +138,11 @@ impl Node {
         let mut local_view = None;
         let mut reported = None;
         let mut view_starter = None;
+        let mut features = Vec::<Arc<dyn Feature>>::new();
         if has_local_view {
-            let (view, starter) = LocalView::open(upstream, data, name, certificate, pods.clone()).await?;
+            let site = site::start(upstream, data, tasks);
+            let (view, starter) = LocalView::open(upstream, data, name, certificate, pods.clone(), &site).await?;
+            features.push(site);
             view_starter = Some(starter);
             needs.extend(LocalView::needs());
             reported = Some(view.reported.clone());
@@ -144,6 +150,7 @@ impl Node {
         } else {
             // While the view is off, what the kubelet has said goes out of date unseen.
             SavedStatuses::erase(data);
+            Site::erase(data);
         }
         for read in needs {
             controller::spawn(tasks, link, RequiredReadController::new(upstream.clone(), read));
@@ -180,7 +187,7 @@ impl Node {
 
         let has_service_port = has_local_view && ServicePort(address).is_possible();
         let local_api = Arc::new(LocalApi { address, ca_pem: ca.certificate_pem.clone(), has_service_port });
-        let mut features = Vec::<Arc<dyn Feature>>::from([Arc::new(rollouts) as _, images as _]);
+        features.extend([Arc::new(rollouts) as _, images as _]);
         if has_console {
             features.push(Arc::new(Console::new(pods, kubelet.clone(), authorizer.clone())));
         }
@@ -204,7 +211,8 @@ impl Extension for Node {
             _ if is_kubelet && LocalApi::concerns(scope) => Some(self.local_api.clone()),
             Some((view, _)) if is_kubelet && is_get_of_pod() => Some(view.clone()),
             Some((_, port)) if port.concerns(scope) => Some(port.clone()),
-            Some(_) if is_of_view_with_held_pod() => Some(Arc::new(NotForwarded)),
+            Some(_) if is_of_view_with_held_pod() => Some(Arc::new(NotForwarded::HeldPod)),
+            Some((view, _)) if view.has_no_substitute(scope) => Some(Arc::new(NotForwarded::OtherSites)),
             _ => None,
         }
     }

@@ -107,13 +107,14 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     } else {
         features.push(leftovers);
     }
-    if extension.is_none() || !node_settings.has_local_view {
+    let has_local_view = extension.is_some() && node_settings.has_local_view;
+    if !has_local_view {
         replica.carry_out(Command::Derive(None)).await;
     }
     let erasure = erasure_of(features.clone());
     let eraser = Box::new(move || erasure.clone().run().boxed());
     let mut dialer = Dialer::new(settings.cloud, membership, link.clone(), replica.clone(), eraser);
-    dialer.tunnels = tunnels;
+    (dialer.tunnels, dialer.has_local_view) = (tunnels, has_local_view);
 
     let pins = settings.pin.into_iter().flat_map(|list| list.0);
     let pins: Vec<_> = pins.map(|pin| Arc::new(Pinned::new(pin, &replica.catalog()))).collect();

@@ -68,6 +68,7 @@ pub async fn status(upstream: &Upstream, pins: Vec<Arc<Pinned>>, store_bytes: u6
         local_view: catalog.subscriptions.values().any(|it| it.is_view() && it.is_complete()),
         pins,
         node: None,
+        site: None,
         rollouts: Vec::new(),
         holds: Vec::new(),
         images: Vec::new(),

@@ -28,6 +28,8 @@ pub struct Status {
     pub pins: Vec<Pin>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<Node>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub site: Option<Site>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rollouts: Vec<Rollout>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -114,6 +116,16 @@ pub struct Node {
     /// The fullest of those that pods need. Only the root helper knows it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub disk: Option<Disk>,
+}
+
+/// A node's site, and the Services that it does not reach as the cluster has them.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Site {
+    pub name: String,
+    pub nodes: Vec<String>,
+    /// As `NAMESPACE/NAME`, those that have endpoints in other sites alone.
+    pub services_in_other_sites: Vec<String>,
 }
 
 /// How full a file system is.

@@ -6,7 +6,12 @@ use bytesize::ByteSize;
 use holdfast_common::process::one_line;
 use holdfast_proto::api::table::age;
 
-use super::{Disk, Events, Hold, Image, Link, LocalLease, Node, Pin, Pod, Rejection, Rollout, Status, Subscription};
+use super::{
+    Disk, Events, Hold, Image, Link, LocalLease, Node, Pin, Pod, Rejection, Rollout, Site, Status, Subscription,
+};
+
+/// A chain can have a Service for each shop.
+const MAX_SERVICES: usize = 20;
 
 fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
@@ -18,6 +23,7 @@ impl fmt::Display for Status {
         if let Some(node) = &self.node {
             write_pods(f, node)?;
         }
+        write_section(f, "Services", self.site.as_ref().map(service_lines).unwrap_or_default().into_iter())?;
         let update = |Rollout { pod, state, message, .. }: &_| one_line(&format!("{state:<11} {pod}: {message}"));
         write_section(f, "Updates", self.rollouts.iter().map(update))?;
         write_section(
@@ -58,6 +64,10 @@ impl Status {
         if self.local_view {
             writeln!(f, "View:   EndpointSlices follow this node's pods")?;
         }
+        if let Some(Site { name, nodes, .. }) = &self.site {
+            let company = if nodes.len() > 1 { format!(", with {} nodes", nodes.len()) } else { String::new() };
+            writeln!(f, "Site:   {}{company}", one_line(name))?;
+        }
         let Some(Node { offline_ready, lacks, disk, .. }) = &self.node else { return Ok(()) };
         if let Some(Disk { path, used_percent, free_bytes, is_low: true }) = disk {
             writeln!(f, "Disk:   low on room: {used_percent}% used, {} free ({})", size(*free_bytes), one_line(path))?;
@@ -82,6 +92,15 @@ fn write_pods(f: &mut Formatter<'_>, Node { pods, is_from_kubelet, .. }: &Node) 
     pods.iter().try_for_each(|Pod { name, ready, containers, restarts, reason }| {
         writeln!(f, "{:<6} {restarts:>8}  {:<19} {}", format!("{ready}/{containers}"), one_line(reason), one_line(name))
     })
+}
+
+fn service_lines(Site { services_in_other_sites: elsewhere, .. }: &Site) -> Vec<String> {
+    let line = |service| one_line(&format!("{service}: refuses connections, since its pods are all in other sites"));
+    let mut lines: Vec<_> = elsewhere.iter().take(MAX_SERVICES).map(line).collect();
+    if elsewhere.len() > MAX_SERVICES {
+        lines.push(format!("and {} more like those; see -o json", elsewhere.len() - MAX_SERVICES));
+    }
+    lines
 }
 
 fn image_line(Image { name, state, message, downloaded_bytes, image_bytes }: &Image) -> String {

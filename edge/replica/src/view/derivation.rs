@@ -30,6 +30,11 @@ pub trait Derivation: Send + Sync {
     /// So the view need look through no other namespace.
     fn sought(&self) -> BTreeSet<Group>;
 
+    /// A hash of whatever else decides on the groups. When it changes, all objects are looked through.
+    fn basis(&self) -> u64 {
+        0
+    }
+
     /// `None` for an object that is shown as it is.
     fn group_of(&self, json: &[u8]) -> Option<Group>;
 

@@ -77,7 +77,7 @@ impl Track {
         let before = std::mem::replace(&mut self.derivation, derivation.clone());
         let mut changes = self.groups.members();
         match (before, derivation) {
-            (Some(before), Some(now)) => {
+            (Some(before), Some(now)) if before.basis() == now.basis() => {
                 let new_groups = &now.sought() - &before.sought();
                 for namespace in new_groups.iter().map(|group| &*group.namespace).collect::<BTreeSet<_>>() {
                     changes.append(&mut self.members(source, Some(namespace), history.store())?);

@@ -21,6 +21,7 @@ use crate::ledger::{Persisted, Unwritten};
 use crate::node::certificates::ServerCertificate;
 use crate::node::pods::PodView;
 use crate::node::progress::Reported;
+use crate::node::site::{Site, SiteHandle};
 use crate::node::stored;
 use crate::serve::upstream::Upstream;
 
@@ -50,6 +51,7 @@ pub struct Follower {
     certificate: Arc<ServerCertificate>,
     inbox: Inbox,
     pods: PodView,
+    site: watch::Receiver<Arc<Site>>,
     /// The reader's thread updates them while the follower waits.
     inputs: Arc<Mutex<Inputs>>,
     statuses: Statuses,
@@ -65,7 +67,7 @@ impl Controller for Follower {
 
     fn triggers(&self) -> Vec<Trigger> {
         let stored = stored::on_change_of(&self.upstream.replica, Inputs::RESOURCES);
-        vec![stored, self.pods.trigger(), on_change(self.inbox.arrivals.clone())]
+        vec![stored, self.pods.trigger(), on_change(self.inbox.arrivals.clone()), on_change(self.site.clone())]
     }
 
     async fn reconcile(&mut self) -> anyhow::Result<Action> {
@@ -100,6 +102,7 @@ impl Follower {
         certificate: Arc<ServerCertificate>,
         inbox: Inbox,
         pods: PodView,
+        site: &SiteHandle,
     ) -> Self {
         let statuses = Statuses::new(saved.read().pods.clone());
         Self {
@@ -109,6 +112,7 @@ impl Follower {
             certificate,
             inbox,
             pods,
+            site: site.site.subscribe(),
             inputs: Arc::default(),
             reported: watch::Sender::new(statuses.reported()),
             statuses,
@@ -184,6 +188,7 @@ impl Follower {
             api: self.certificate.address,
             endpoints: endpoints.collect(),
             running: running.collect(),
+            site: self.site.borrow().clone(),
         }
     }
 

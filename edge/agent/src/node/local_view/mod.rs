@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 
 use holdfast_common::tasks::Tasks;
 use holdfast_proto::api::endpoint_slice;
+use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::Verb;
 use holdfast_replica::auth::Caller;
 use parking_lot::Mutex;
@@ -32,6 +33,7 @@ use super::certificates::ServerCertificate;
 use super::pods::PodView;
 use super::progress::Reported;
 use super::required_reads::RequiredRead;
+use super::site::{Site, SiteHandle};
 use super::stored;
 use crate::api::ApiRequest;
 use crate::controller;
@@ -51,6 +53,7 @@ pub struct LocalView {
     /// What the kubelet's last get of a pod gave, and when. Its next patch is the difference from that.
     shown: Mutex<Option<Box<(Pod, Instant)>>>,
     pub reported: watch::Receiver<Reported>,
+    site: watch::Receiver<Arc<Site>>,
 }
 
 /// A view's controller, before it runs.
@@ -64,8 +67,11 @@ impl Starter {
     }
 }
 
-/// For reads of the view while a pod is held, which the cluster's slices leave out.
-pub struct NotForwarded;
+/// For reads that the cluster's slices must not answer.
+pub enum NotForwarded {
+    HeldPod,
+    OtherSites,
+}
 
 impl Rewriter for NotForwarded {
     fn rewrite(&self, _: &str, _: &[u8]) -> Option<Vec<u8>> {
@@ -73,7 +79,10 @@ impl Rewriter for NotForwarded {
     }
 
     fn why_not_forwarded(&self) -> Option<&'static str> {
-        Some("an update holds a pod whose endpoints only this device has")
+        Some(match self {
+            Self::HeldPod => "an update holds a pod whose endpoints only this device has",
+            Self::OtherSites => "the cluster's slices have endpoints that this site cannot reach",
+        })
     }
 }
 
@@ -85,14 +94,15 @@ impl LocalView {
         node_name: &str,
         certificate: Arc<ServerCertificate>,
         pods: PodView,
+        site: &SiteHandle,
     ) -> anyhow::Result<(Self, Starter)> {
         let (news, received) = mpsc::channel(QUEUE);
         let arrivals = watch::Sender::new(());
         let inbox = Inbox { news: received, arrivals: arrivals.subscribe() };
         let saved = SavedStatuses::open(data).await?;
-        let follower = Follower::new(upstream.clone(), saved, node_name, certificate, inbox, pods);
+        let follower = Follower::new(upstream.clone(), saved, node_name, certificate, inbox, pods, site);
         let reported = follower.reported.subscribe();
-        Ok((Self { news, arrivals, shown: Mutex::default(), reported }, Starter(follower)))
+        Ok((Self { news, arrivals, shown: Mutex::default(), reported, site: site.site.subscribe() }, Starter(follower)))
     }
 
     /// Resolves once the follower has acted on the news.
@@ -115,6 +125,11 @@ impl LocalView {
             RequiredRead { caller: Caller::Edge, verb: Verb::List, scope: endpoint_slice::all().into() },
             RequiredRead { caller: Caller::Kubelet, verb: Verb::List, scope: stored::core("services").into() },
         ]
+    }
+
+    /// Whether it is a read of slices for which the apiserver's answer would lose this node's traffic.
+    pub fn has_no_substitute(&self, scope: &Scope) -> bool {
+        self.site.borrow().needs_view() && scope.resource == endpoint_slice::all().resource
     }
 
     /// Takes in the request if it is a patch of a pod's status. Resolves once readers see what follows from it.

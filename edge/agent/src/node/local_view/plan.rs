@@ -4,15 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use holdfast_proto::api::endpoint_slice::{self, SERVICE_NAME, items, text};
-use holdfast_proto::api::object::Metadata;
+use holdfast_proto::api::endpoint_slice::{self, SERVICE_NAME, is_ready, items, text};
+use holdfast_proto::api::object::{self, Metadata};
 use holdfast_proto::api::scope::Scope;
+use holdfast_proto::sync::digest::hash;
 use holdfast_replica::view::{Derivation, Derived, Group, Object};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::service::Endpoint;
 use super::slice::Slice;
+use crate::node::site::Site;
 
 /// All that the replica needs to derive the view from the cluster's slices.
 #[derive(PartialEq)]
@@ -24,6 +26,7 @@ pub struct Plan {
     pub endpoints: BTreeMap<Group, Vec<Endpoint>>,
     /// The UIDs of this node's pods that have not ended.
     pub running: BTreeSet<String>,
+    pub site: Arc<Site>,
 }
 
 fn api_service() -> Group {
@@ -52,12 +55,16 @@ impl Derivation for Plan {
         self.endpoints.keys().cloned().collect()
     }
 
+    fn basis(&self) -> u64 {
+        hash(json!(self.site.nodes).to_string().as_bytes())
+    }
+
     fn group_of(&self, json: &[u8]) -> Option<Group> {
         let Outline { mut metadata, endpoints } = serde_json::from_slice(json).ok()?;
         let is_managed = endpoint_slice::is_managed(&metadata);
         let group = Group { namespace: metadata.namespace, name: metadata.labels.remove(SERVICE_NAME)? };
-        let names_node = endpoints.iter().flatten().any(|it| it.node_name.as_ref() == Some(&self.node_name));
-        (group == api_service() || (is_managed && (names_node || self.endpoints.contains_key(&group)))).then_some(group)
+        let is_of_site = endpoints.iter().flatten().flat_map(|it| &it.node_name).any(|node| self.is_in_site(node));
+        (group == api_service() || (is_managed && (is_of_site || self.endpoints.contains_key(&group)))).then_some(group)
     }
 
     fn derive(&self, group: &Group, objects: &[Object<'_>]) -> Vec<Derived> {
@@ -71,24 +78,41 @@ impl Derivation for Plan {
                 slices.iter_mut().for_each(|slice| slice.endpoints.retain(stays));
             }
         }
+        self.choose(group, &mut slices);
         slices.into_iter().map(Slice::finish).collect()
     }
 
-    /// A pod that moves is in its new slice before it leaves the old one.
+    /// A pod that moves is in its new slice before it leaves the old one. After that, a Service gets its new ready
+    /// endpoints before it loses the old ones.
     fn rank(&self, before: &[u8], after: &[u8]) -> i8 {
-        let [before, after] = [before, after].map(|json| {
-            let slice: Value = serde_json::from_slice(json).unwrap_or_default();
-            let local = items(&slice["endpoints"]).filter(|it| self.is_local(it));
-            local.map(|it| text(&it["targetRef"]["name"])).collect::<BTreeSet<_>>()
-        });
-        let (loses, gains) = (!before.is_subset(&after), !after.is_subset(&before));
-        i8::from(loses) - i8::from(gains)
+        let slices = [before, after].map(|json| serde_json::from_slice::<Value>(json).unwrap_or_default());
+        let losses = |counts: &dyn Fn(&Value) -> bool| {
+            let names = |slice: &Value| -> BTreeSet<_> {
+                items(&slice["endpoints"]).filter(|it| counts(it)).map(|it| text(&it["targetRef"]["name"])).collect()
+            };
+            let [before, after] = slices.each_ref().map(names);
+            i8::from(!before.is_subset(&after)) - i8::from(!after.is_subset(&before))
+        };
+        3 * losses(&|it| self.is_local(it)) + losses(&is_ready)
     }
 }
 
 impl Plan {
     fn is_local(&self, endpoint: &Value) -> bool {
         endpoint["nodeName"] == self.node_name
+    }
+
+    fn is_in_site(&self, node: &str) -> bool {
+        node == self.node_name || self.site.nodes.contains(node)
+    }
+
+    /// Leaves a Service only this site's endpoints, if one of those is ready.
+    fn choose(&self, group: &Group, slices: &mut [Slice]) {
+        let is_of_site = |endpoint: &Value| endpoint["nodeName"].as_str().is_some_and(|node| self.is_in_site(node));
+        let has_ready = slices.iter().flat_map(|slice| &slice.endpoints).any(|it| is_of_site(it) && is_ready(it));
+        if has_ready && self.site.comes_first_for(&object::key(&group.namespace, &group.name)) {
+            slices.iter_mut().for_each(|slice| slice.endpoints.retain(is_of_site));
+        }
     }
 
     fn point_at_edge(&self, slice: &mut Slice) {
