@@ -319,3 +319,49 @@ fn feeds_wait_for_the_edges_disk_and_nothing_else_does() {
     assert!(news.now_or_never().is_some());
     assert_eq!(link.mux(CLOUD).may_send(1, &objects), Ok(true));
 }
+
+fn connect() -> Body {
+    Body::Connect(wire::Connect::default())
+}
+
+#[test]
+fn the_window_of_a_connection_grows_with_its_use_and_all_together_stay_bounded() {
+    let mut link = Link::new();
+    let pump = |link: &mut Link, stream, rounds| {
+        for _ in 0..rounds {
+            let credit = link.mux(EDGE).credit(stream).unwrap();
+            for length in (0..credit).step_by(MAX_DATA).map(|start| MAX_DATA.min(credit - start)) {
+                assert!(link.write(EDGE, stream, vec![0; length].into(), false));
+            }
+            link.drain();
+            while link.mux(CLOUD).read_data(stream).unwrap().is_some() {}
+            link.drain();
+        }
+        link.mux(EDGE).credit(stream).unwrap()
+    };
+    let streams: Vec<_> = (0..wire::MAX_CONNECTS).map(|_| link.open(EDGE, connect()).unwrap().stream).collect();
+    assert_eq!(link.open(EDGE, connect()).err().unwrap().code(), 429);
+    assert_eq!(pump(&mut link, streams[0], 0), wire::CONNECT_WINDOW);
+    assert_eq!(pump(&mut link, streams[0], 6), wire::MAX_CONNECT_WINDOW);
+
+    let others: usize = streams[1..100].iter().map(|&stream| pump(&mut link, stream, 6)).sum();
+    assert!(others < (32 << 20) + 100 * wire::CONNECT_WINDOW, "{others}");
+    assert!(pump(&mut link, streams[0], 2) < wire::MAX_CONNECT_WINDOW / 4, "it gives room back");
+}
+
+#[test]
+fn an_update_overtakes_a_thousand_busy_connections() {
+    let mut link = Link::new();
+    let streams: Vec<_> = (0..1000).map(|_| link.open(EDGE, connect()).unwrap().stream).collect();
+    link.drain();
+    for stream in streams {
+        assert!(link.write(CLOUD, stream, noise(stream, 3000), false));
+    }
+    let change = wire::Change { what: Some(wire::change::What::Delta(noise(0, 2000))), ..wire::Change::default() };
+    link.mux(CLOUD).post(9999, Body::Changes(wire::Changes { version: 1, changes: vec![change] }));
+    for _ in 0..10 {
+        link.carry(CLOUD);
+        link.carry(EDGE);
+    }
+    assert_eq!(link.0[EDGE].frames.len(), 1);
+}

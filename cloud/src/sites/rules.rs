@@ -71,6 +71,7 @@ impl Rules {
             keeps_traffic: self.endpoints == Endpoints::Site,
             open_services: self.open_services.iter().cloned().collect(),
             has_neighbours: self.nodes.keys().any(|site| **site != *name),
+            exports: Vec::new(),
         }
     }
 }

@@ -44,6 +44,11 @@ impl Stream {
         self.wait(|mux, stream| mux.may_send(stream, body).map(|may| may.then_some(())).transpose()).await
     }
 
+    /// Waits until some Data may be sent, and gives how many bytes.
+    pub async fn credit(&self) -> Result<usize, End> {
+        self.wait(|mux, stream| Some(mux.credit(stream)).filter(|credit| *credit != Ok(0))).await
+    }
+
     /// Waits for the next frame that is not Data. Safe to cancel.
     pub async fn message(&self) -> Result<Box<Body>, End> {
         self.wait(|mux, stream| mux.read_message(stream).transpose()).await

@@ -1,6 +1,7 @@
 //! Credit: a side sends only what the other has room for.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bytes::BytesMut;
@@ -13,9 +14,9 @@ pub enum Outbound {
 }
 
 impl Outbound {
-    /// Makes an open direction with all its credit.
-    pub fn new(window: usize) -> Self {
-        Self::Open { credit: window, window }
+    /// Makes an open direction with the credit of its first window.
+    pub fn new(window: RangeInclusive<usize>) -> Self {
+        Self::Open { credit: *window.start(), window: *window.end() }
     }
 
     /// Whether it is open, and has credit for `data`.
@@ -31,7 +32,7 @@ impl Outbound {
         }
     }
 
-    /// Adds credit that the peer has given. A peer cannot make the window larger than it is.
+    /// Adds credit that the peer has given. A peer cannot make the window larger than it may be.
     pub fn add_credit(&mut self, bytes: u32) {
         if let Self::Open { credit, window } = self {
             *credit = credit.saturating_add(bytes as usize).min(*window);
@@ -86,8 +87,16 @@ impl Inbound {
 
     /// Takes the credit that is due to the peer. A reader that comes back has passed on what it read before. Less than
     /// a quarter of the usual window is not worth a frame, and leaves the peer room for the largest Data.
-    pub fn take_credit(&mut self) -> Option<u32> {
-        (self.owed >= REPLY_WINDOW / 4 && !self.is_closed).then(|| std::mem::take(&mut self.owed) as u32)
+    ///
+    /// The window can shrink or grow by what has been read, so it doubles in a round trip at most. `resize` chooses.
+    pub fn take_credit(&mut self, resize: impl FnOnce(RangeInclusive<usize>) -> usize) -> Option<u32> {
+        if self.owed < self.window.min(REPLY_WINDOW) / 4 || self.is_closed {
+            return None;
+        }
+        let owed = std::mem::take(&mut self.owed);
+        let in_use = self.window - owed;
+        self.window = resize(in_use..=self.window + owed);
+        Some((self.window - in_use) as u32).filter(|&credit| credit > 0)
     }
 
     /// Takes the next piece of Data. `None` while more is to come and none has.

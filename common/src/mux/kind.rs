@@ -1,10 +1,12 @@
 //! The kinds of stream. A new one is a variant of [`Kind`], and an arm in each match of this file. It also needs a
 //! `Capability` that its opener checks: an older peer ignores a frame that it does not know, and never answers.
 
+use std::ops::RangeInclusive;
+
 use holdfast_proto::wire::pulls::Answer;
 use holdfast_proto::wire::{
-    Body, MAX_APPLICATIONS, MAX_BARRIERS, MAX_PERMITS, MAX_PULLS, MAX_REQUESTS, MAX_TUNNELS, PULL_WINDOW, Purpose,
-    REPLY_WINDOW,
+    Body, CONNECT_WINDOW, MAX_APPLICATIONS, MAX_BARRIERS, MAX_CONNECT_WINDOW, MAX_CONNECTS, MAX_PERMITS, MAX_PULLS,
+    MAX_REQUESTS, MAX_TUNNELS, PULL_WINDOW, Purpose, REPLY_WINDOW,
 };
 
 /// Watches and logs can stay open for hours, and must not keep a lease from being renewed.
@@ -18,7 +20,9 @@ const HEADER_BYTES: usize = 64;
 pub enum Kind {
     Application,
     Barrier,
+    Connect,
     Permits,
+    PodPort,
     Pull,
     Request,
     Tunnel,
@@ -80,6 +84,8 @@ impl Opening {
             }
             Body::Pull(_) => Some(Self { priority: Priority::Bulk, ..plain(Kind::Pull, Directions::Acceptor) }),
             Body::Tunnel(_) => Some(Self { priority: Priority::Bulk, ..plain(Kind::Tunnel, Directions::Both) }),
+            Body::PodPort(_) => Some(Self { priority: Priority::Bulk, ..plain(Kind::PodPort, Directions::Both) }),
+            Body::Connect(_) => Some(Self { priority: Priority::Bulk, ..plain(Kind::Connect, Directions::Both) }),
             _ => None,
         }
     }
@@ -91,6 +97,8 @@ impl Kind {
         match self {
             Self::Application => (MAX_APPLICATIONS, "Applications"),
             Self::Barrier => (MAX_BARRIERS, "barriers"),
+            Self::Connect => (MAX_CONNECTS, "connections to exported Services"),
+            Self::PodPort => (MAX_TUNNELS, "tunnels to pods"),
             Self::Permits => (MAX_PERMITS, "checks of permits"),
             Self::Pull => (MAX_PULLS, "pulls"),
             Self::Request => (MAX_REQUESTS, "forwarded requests"),
@@ -98,9 +106,13 @@ impl Kind {
         }
     }
 
-    /// Gives how many bytes of Data may be on their way, in each direction.
-    pub fn window(self) -> usize {
-        if self == Self::Pull { PULL_WINDOW } else { REPLY_WINDOW }
+    /// Gives how many bytes of Data may be on their way, in each direction: at first, and at most.
+    pub fn window(self) -> RangeInclusive<usize> {
+        match self {
+            Self::Connect => CONNECT_WINDOW..=MAX_CONNECT_WINDOW,
+            Self::Pull => PULL_WINDOW..=PULL_WINDOW,
+            _ => REPLY_WINDOW..=REPLY_WINDOW,
+        }
     }
 
     /// Whether its holder reads such a frame as a message. Any other is dropped.
@@ -109,7 +121,9 @@ impl Kind {
             Self::Application => role == Role::Acceptor && matches!(body, Body::ReplicaState(_) | Body::Inventory(_)),
             Self::Barrier | Self::Permits => false,
             Self::Pull => role == Role::Opener && matches!(body, Body::Pulled(_)),
-            Self::Request | Self::Tunnel => role == Role::Opener && matches!(body, Body::Response(_)),
+            Self::Connect | Self::PodPort | Self::Request | Self::Tunnel => {
+                role == Role::Opener && matches!(body, Body::Response(_))
+            }
         }
     }
 
@@ -119,7 +133,7 @@ impl Kind {
             Self::Application => matches!(body, Body::Restored(_)),
             Self::Barrier => matches!(body, Body::Passed(_)),
             Self::Pull => matches!(body, Body::Pulled(it) if !matches!(it.what, Some(Answer::Payload(_)))),
-            Self::Permits | Self::Request | Self::Tunnel => false,
+            Self::Connect | Self::Permits | Self::PodPort | Self::Request | Self::Tunnel => false,
         }
     }
 }

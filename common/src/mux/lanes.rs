@@ -15,8 +15,8 @@ use super::kind::Priority;
 
 const MAX_WAITING: usize = 16_384;
 const MAX_WAITING_BYTES: usize = 32 << 20;
-/// A frame up to this size is too short to keep others waiting, whatever its stream's priority.
-const NEVER_BULK: usize = 4096;
+/// A bulk stream's frame up to this size does not wait for the longer ones, since it may be a keystroke or a query.
+const SHORT: usize = 4096;
 
 /// How a frame crosses the link. Each is one of the ways into an [`Outbox`].
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -88,15 +88,21 @@ type Waiting<R> = (Parcel, Option<R>);
 /// A WebSocket message, and what comes back with it.
 pub type Message<T> = (Bytes, Option<T>);
 
+/// Frames whose turn has come in their own lane. Only one of them is in the outbox at a time, so that a thousand streams
+/// keep the others waiting no longer than one does.
+struct Turns<R> {
+    waiting: VecDeque<Waiting<R>>,
+    /// The stream of that one.
+    current: Option<u64>,
+}
+
 /// The frames that wait to leave, in a queue for each stream.
 pub struct Lanes<R> {
     pub outbox: Outbox<Left<R>>,
     /// A stream is in here while a frame of it is in `outbox` or in `bulk`.
     lanes: HashMap<u64, VecDeque<Waiting<R>>>,
-    /// Frames whose turn has come in their own lane. Only one of them is in `outbox` at a time.
-    bulk: VecDeque<Waiting<R>>,
-    /// The stream of that one.
-    bulk_turn: Option<u64>,
+    /// For the short frames of bulk streams, and for their long ones.
+    bulk: [Turns<R>; 2],
     /// Of `lanes` and `bulk`.
     waiting: usize,
     waiting_bytes: usize,
@@ -104,8 +110,8 @@ pub struct Lanes<R> {
 
 impl<R> Default for Lanes<R> {
     fn default() -> Self {
-        let (outbox, lanes, bulk) = Default::default();
-        Self { outbox, lanes, bulk, bulk_turn: None, waiting: 0, waiting_bytes: 0 }
+        let bulk = [(); 2].map(|()| Turns { waiting: VecDeque::new(), current: None });
+        Self { outbox: Outbox::default(), lanes: HashMap::new(), bulk, waiting: 0, waiting_bytes: 0 }
     }
 }
 
@@ -146,10 +152,11 @@ impl<R> Lanes<R> {
 
     /// A frame of `stream` has left, so those that waited for it move up.
     fn advance(&mut self, stream: u64) -> Result<(), Overflow> {
-        if self.bulk_turn.take_if(|turn| *turn == stream).is_some()
-            && let Some(next) = self.bulk.pop_front()
-        {
-            self.take_turn(next)?;
+        if let Some(turns) = self.bulk.iter_mut().find(|turns| turns.current == Some(stream)) {
+            turns.current = None;
+            if let Some(next) = turns.waiting.pop_front() {
+                self.take_turn(next)?;
+            }
         }
         if let Some(next) = self.lanes.get_mut(&stream).and_then(VecDeque::pop_front) {
             return self.take_turn(next);
@@ -159,13 +166,15 @@ impl<R> Lanes<R> {
     }
 
     fn take_turn(&mut self, (parcel, receipt): Waiting<R>) -> Result<(), Overflow> {
-        let is_bulk = parcel.priority == Priority::Bulk && parcel.size() > NEVER_BULK;
+        let is_long = parcel.size() > SHORT;
+        let is_bulk = parcel.priority == Priority::Bulk && (is_long || matches!(parcel.content, Content::Paced(_)));
         if is_bulk {
-            if self.bulk_turn.is_some() {
-                self.bulk.push_back((parcel, receipt));
+            let turns = &mut self.bulk[usize::from(is_long)];
+            if turns.current.is_some() {
+                turns.waiting.push_back((parcel, receipt));
                 return Ok(());
             }
-            self.bulk_turn = Some(parcel.stream);
+            turns.current = Some(parcel.stream);
         }
         self.waiting -= 1;
         self.waiting_bytes -= parcel.size();

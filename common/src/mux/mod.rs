@@ -136,6 +136,11 @@ impl<R> Mux<R> {
         Ok(may_send)
     }
 
+    /// Gives how many bytes of Data a holder may send now. It is woken when that grows.
+    pub fn credit(&self, stream: u64) -> Result<usize, End> {
+        self.streams.get(&stream).ok_or(End::Finished)?.credit()
+    }
+
     /// Gives a stream's priority. One without a holder has the normal one.
     pub fn priority(&self, stream: u64) -> Priority {
         self.streams.get(&stream).map(|state| state.opening.priority).unwrap_or_default()
@@ -250,7 +255,7 @@ impl<R> Mux<R> {
     /// Takes the next piece of a stream's Data. `None` if the holder has to wait.
     pub fn read_data(&mut self, stream: u64) -> Result<Option<Data>, End> {
         let state = self.streams.get_mut(&stream).ok_or(End::Finished)?;
-        let (credit, data) = (state.take_credit(), state.read_data());
+        let (credit, data) = (state.take_credit(&mut self.usage), state.read_data());
         if let Some(bytes) = credit {
             self.with_lanes(|lanes| lanes.push_credit(stream, bytes));
         }

@@ -60,12 +60,12 @@ fn data_in(body: &Body) -> Option<&Data> {
 impl Stream {
     /// Starts a stream, with those directions open that `opening` names.
     pub fn new(role: Role, opening: Opening, share: Share) -> Self {
-        let window = opening.kind.window();
+        let (window, first) = (opening.kind.window(), *opening.kind.window().start());
         let (outbound, inbound) = match (opening.directions, role) {
             (Directions::Neither, _) => (Outbound::Closed, Inbound::closed()),
-            (Directions::Acceptor, Role::Opener) => (Outbound::Closed, Inbound::new(window)),
+            (Directions::Acceptor, Role::Opener) => (Outbound::Closed, Inbound::new(first)),
             (Directions::Acceptor, Role::Acceptor) => (Outbound::new(window), Inbound::closed()),
-            (Directions::Both, _) => (Outbound::new(window), Inbound::new(window)),
+            (Directions::Both, _) => (Outbound::new(window), Inbound::new(first)),
         };
         let (messages, holder) = Default::default();
         Self { opening, role, outbound, inbound, messages, end: None, share: Some(share), holder }
@@ -178,8 +178,17 @@ impl Stream {
     }
 
     /// Takes the credit that is due to the peer, unless the stream is over.
-    pub fn take_credit(&mut self) -> Option<u32> {
-        self.inbound.take_credit().filter(|_| self.end.is_none())
+    pub fn take_credit(&mut self, usage: &mut Usage) -> Option<u32> {
+        let share = self.share.as_mut().filter(|_| self.end.is_none())?;
+        self.inbound.take_credit(|possible| usage.resize_window(share, possible))
+    }
+
+    /// Gives how many bytes of Data may be sent now.
+    pub fn credit(&self) -> Result<usize, End> {
+        match (&self.end, &self.outbound) {
+            (None, Outbound::Open { credit, .. }) => Ok(*credit),
+            (end, _) => Err(end.clone().unwrap_or(End::Finished)),
+        }
     }
 
     /// Takes the next piece of Data. An error means that the Data was cut short.

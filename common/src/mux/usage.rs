@@ -1,30 +1,38 @@
 //! What the open streams of one connection may take.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use holdfast_proto::wire::Failure;
 
 use super::MAX_HELD_BYTES;
 use super::kind::{Kind, Opening, Role};
 
+/// By how many bytes the windows of all streams may have grown together.
+const MAX_GROWTH: usize = 32 << 20;
+/// One stream gets this part of what the others have left of that, so windows get smaller as they get more.
+const GROWTH_SHARES: usize = 32;
+
 /// The number of open streams of each kind, and the bytes that they hold.
 #[derive(Default)]
 pub struct Usage {
     open: BTreeMap<(Role, Kind), usize>,
     bytes: usize,
+    growth: usize,
 }
 
 /// One stream's part of the [`Usage`].
 pub struct Share {
     of: (Role, Kind),
     bytes: usize,
+    growth: usize,
 }
 
 impl Usage {
     /// Counts a new stream, unless that would pass a limit. `bytes` is the weight of its first frame, if the peer has
     /// sent that.
     pub fn admit(&mut self, role: Role, opening: &Opening, bytes: usize) -> Result<Share, Failure> {
-        let mut share = Share { of: (role, opening.kind), bytes: 0 };
+        let mut share = Share { of: (role, opening.kind), bytes: 0, growth: 0 };
         let (most, what) = opening.kind.limit();
         let limit = if role == Role::Opener { most - opening.leaves_free } else { most };
         if self.open.get(&share.of).is_some_and(|&open| open >= limit) {
@@ -51,9 +59,21 @@ impl Usage {
         share.bytes -= bytes;
     }
 
+    /// Chooses a stream's next window among the `possible` ones, as its kind and the other streams allow.
+    pub fn resize_window(&mut self, share: &mut Share, possible: RangeInclusive<usize>) -> usize {
+        let (first, largest) = share.of.1.window().into_inner();
+        self.growth -= share.growth;
+        let fair = first + MAX_GROWTH.saturating_sub(self.growth) / GROWTH_SHARES;
+        let window = fair.min(largest).clamp(*possible.start(), *possible.end());
+        share.growth = window - first;
+        self.growth += share.growth;
+        window
+    }
+
     /// Frees a stream's place and its bytes.
     pub fn give_back(&mut self, share: Share) {
         self.bytes -= share.bytes;
+        self.growth -= share.growth;
         self.open.entry(share.of).and_modify(|open| *open -= 1);
     }
 }

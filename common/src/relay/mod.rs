@@ -2,6 +2,7 @@
 
 mod frames;
 mod splice;
+pub mod tcp;
 
 use std::error::Error;
 use std::sync::LazyLock;

@@ -30,6 +30,10 @@ pub const MAX_REQUEST_BODY: usize = 4 << 20;
 pub const REPLY_WINDOW: usize = 256 << 10;
 /// The same for a layer of an image. It fills 10 Mbit/s at a round trip of 2 s.
 pub const PULL_WINDOW: usize = 4 << 20;
+/// The same for a connection to an exported Service, at first. Its reader can make that grow by giving more credit.
+pub const CONNECT_WINDOW: usize = 16 << 10;
+/// How far it can grow.
+pub const MAX_CONNECT_WINDOW: usize = 1 << 20;
 /// The most bytes in one Data.
 pub const MAX_DATA: usize = 64 << 10;
 /// How many bytes of Objects and Changes may wait for the edge's disk before the cloud sends no more.
@@ -44,8 +48,10 @@ pub const MAX_REQUESTS: usize = 256;
 pub const MAX_PERMITS: usize = 2048;
 /// How many pulls one edge may have open.
 pub const MAX_PULLS: usize = 16;
-/// How many tunnels the cloud may have open to one edge.
+/// How many tunnels the cloud may have open to one edge's kubelet, and as many to its pods.
 pub const MAX_TUNNELS: usize = 64;
+/// How many connections one edge may have open to exported Services.
+pub const MAX_CONNECTS: usize = 1024;
 
 /// The header that marks a reply as a delta against its request.
 pub const ECHO_HEADER: &str = "holdfast-echo";

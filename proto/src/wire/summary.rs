@@ -22,6 +22,7 @@ impl Body {
             Body::Permits(_) => "Permits",
             Body::RolloutReport(_) | Body::Rollouts(_) => "Rollouts",
             Body::Pull(_) | Body::Pulled(_) => "Pull",
+            Body::Connect(_) => "Connect",
             Body::Site(_) => "Site",
             Body::Passed(_) => "Passed",
             Body::Response(_) => "Response",

@@ -62,7 +62,7 @@ pub async fn serve(tunnel: Arc<Tunnel>, listener: &TcpListener) {
 }
 
 async fn converse(tunnel: Arc<Tunnel>, socket: TcpStream, place: OwnedSemaphorePermit) -> Option<()> {
-    super::route::keep_alive(&socket).ok()?;
+    relay::tcp::keep_alive(&socket).ok()?;
     let handshake = async {
         let hello = LazyConfigAcceptor::new(Default::default(), relay::holding(socket, place)).await.ok()?;
         if hello.client_hello().server_name() == Some(REPLICA) {

@@ -20,7 +20,6 @@ use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use parking_lot::Mutex;
-use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
@@ -33,7 +32,6 @@ const HEAD_START: Duration = Duration::from_millis(300);
 /// For the edge's answer, on the slowest link.
 const EDGE_TIMEOUT: Duration = Duration::from_secs(5);
 const REPLICA_TIMEOUT: Duration = Duration::from_secs(1);
-const KEEP_ALIVE: Duration = Duration::from_secs(15);
 const MAX_REFUSAL: usize = 4096;
 /// How one replica tells another of the two misses that are no refusal.
 const ABSENT: u32 = 404;
@@ -83,13 +81,6 @@ pub struct Routes {
 /// The apiserver shows a kubelet's words for a 502, and its own for a 503.
 fn refused(code: u32, message: String) -> Miss {
     Miss::Refused(Reply::text(if code == 429 { code } else { 502 }, message))
-}
-
-/// Turns on TCP's keep-alive probes. A quiet stream would otherwise keep its place at the edge for ever, if its
-/// caller's host died.
-pub fn keep_alive(socket: &TcpStream) -> std::io::Result<()> {
-    let probes = TcpKeepalive::new().with_time(KEEP_ALIVE).with_interval(KEEP_ALIVE).with_retries(4);
-    SockRef::from(socket).set_tcp_keepalive(&probes)
 }
 
 impl Routes {
@@ -202,7 +193,7 @@ impl Routes {
         let connect = async {
             let socket = TcpStream::connect(replica).await?;
             socket.set_nodelay(true)?;
-            keep_alive(&socket)?;
+            relay::tcp::keep_alive(&socket)?;
             anyhow::Ok(self.as_replica.connect(REPLICA.try_into()?, socket).await?)
         };
         let ask = async {
