@@ -15,6 +15,8 @@ pub struct Metrics {
     pub informers: Labelled<Gauge>,
     pub tunnels: Gauge,
     pub tunnel_requests: Labelled,
+    pub export_connections: Gauge,
+    pub export_requests: Labelled,
     pub nodes_not_offline_ready: Gauge,
     pub nodes_low_on_disk: Gauge,
     pub rollout_pods: Labelled<Gauge>,
@@ -35,6 +37,12 @@ impl Metrics {
             informers: add(&mut registry, "informers", "Informers, by state"),
             tunnels: add(&mut registry, "tunnels", "Connections to kubelets that callers of this replica have open"),
             tunnel_requests: add(&mut registry, "tunnel_requests", "Requests to the tunnel, by outcome"),
+            export_connections: add(
+                &mut registry,
+                "export_connections",
+                "Connections to exported Services that are open",
+            ),
+            export_requests: add(&mut registry, "export_requests", "Connections to exported Services, by outcome"),
             nodes_not_offline_ready: add(
                 &mut registry,
                 "nodes_not_offline_ready",
@@ -63,6 +71,9 @@ impl Metrics {
         }
         for outcome in ["passed", "denied", "failed"] {
             metrics.tunnel_requests.get_or_create_owned(&[("outcome", outcome)]);
+        }
+        for outcome in ["connected", "denied", "failed", "limited"] {
+            metrics.export_requests.get_or_create_owned(&[("outcome", outcome)]);
         }
         for form in ["original", "zstd", "patch"] {
             metrics.image_layers.get_or_create_owned(&[("form", form)]);

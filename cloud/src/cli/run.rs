@@ -23,6 +23,7 @@ use crate::metrics::Metrics;
 use crate::presence::replicas::Replicas;
 use crate::presence::{Arrivals, ConditionCount, Members, Orphans, Reporter, RolloutCount};
 use crate::sites::watches::Sites;
+use crate::streams::exports::Exports;
 use crate::streams::tunnel::{self, Tunnel};
 
 /// Runs the hub until it has drained after SIGTERM or SIGINT.
@@ -98,12 +99,14 @@ pub async fn run(config: kube::Config, flags: Run) -> anyhow::Result<()> {
 
     let access = Access::new(api.clone(), &edges_namespace, flags.shared_reviews, Recheck(flags.recheck_interval));
     let of_images = images::Settings { cache_bytes: flags.image_cache_size.0, sandbox_images: flags.sandbox_images };
+    let backend = Arc::new(Backend::new(api.clone(), access, sites.clone(), metrics.clone()));
     let hub = Hub {
         images: Images::new(api.clone(), rollouts.clone(), of_images, &metrics)?,
         tls: Arc::new(tls::hub_config(&ca)?).into(),
         tunnel_address: tunnel.as_ref().map(|tunnel| tunnel.address),
         edges_namespace,
-        backend: Arc::new(Backend::new(api.clone(), access, sites.clone(), metrics.clone())),
+        exports: Exports { sites: sites.clone(), backend: backend.clone(), metrics: metrics.clone() },
+        backend,
         recheck_interval: flags.recheck_interval,
         dns_domain: flags.dns_domain,
         api,

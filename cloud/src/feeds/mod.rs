@@ -24,7 +24,7 @@ use crate::sites::watches::Sites;
 pub(crate) struct Backend {
     pub access: Access,
     probes: probe::Probes,
-    informers: Arc<Informers>,
+    pub informers: Arc<Informers>,
     metrics: Arc<Metrics>,
 }
 

@@ -31,6 +31,7 @@ use crate::images::Images;
 use crate::metrics::Metrics;
 use crate::presence::{Arrivals, Members, Reporter};
 use crate::sites::watches::Sites;
+use crate::streams::exports::Exports;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Past this the oldest is dropped, so that those who never finish cannot keep others out.
@@ -50,6 +51,7 @@ pub(crate) struct Hub {
     pub node_names: Arc<NodeNames>,
     pub rollouts: Arc<Rollouts>,
     pub sites: Arc<Sites>,
+    pub exports: Exports,
     pub images: Images,
     pub reporter: Arc<Reporter>,
     pub arrivals: Arc<Arrivals>,

@@ -45,6 +45,8 @@ pub struct Router {
     applications: HashMap<u64, Followed>,
     /// Each write that is under way holds a copy.
     writes: Arc<()>,
+    /// So does each connection to an exported Service.
+    connections: Arc<()>,
     /// Each ends with the number of its stream.
     tasks: JoinSet<u64>,
     /// That of its last request from a backlog.
@@ -56,8 +58,8 @@ pub struct Router {
 impl Router {
     /// Makes a router whose Applications wait until `discovery_sent` is true.
     pub fn new(hub: Arc<Hub>, applicant: Arc<Applicant>, discovery_sent: watch::Receiver<bool>) -> Self {
-        let (applications, writes, tasks) = Default::default();
-        Self { hub, applicant, discovery_sent, applications, writes, tasks, last_turn: None, quota: None }
+        let (applications, writes, connections, tasks) = Default::default();
+        Self { hub, applicant, discovery_sent, applications, writes, connections, tasks, last_turn: None, quota: None }
     }
 
     /// Whether a forwarded write is under way.
@@ -90,6 +92,7 @@ impl Router {
         let work = match first {
             Body::Application(application) => self.apply(stream.clone(), application),
             Body::Barrier(barrier) => self.barrier(stream.clone(), barrier, weight),
+            Body::Connect(connect) => Ok(self.connect(stream.clone(), connect)),
             Body::Permits(permits) => self.check_permits(permits),
             Body::Pull(pull) => Ok(self.pull(stream.clone(), pull)),
             Body::Request(request) => self.forward(stream.clone(), request),
@@ -139,6 +142,16 @@ impl Router {
     fn check_permits(&self, wire::Permits { credential, attributes }: wire::Permits) -> Result<Work, Failure> {
         let (actor, applicant) = (Actor::of(&self.applicant.identity, credential)?, self.applicant.clone());
         Ok(async move { permits::check(&applicant, &actor, &attributes).await }.boxed())
+    }
+
+    fn connect(&self, stream: Arc<Stream>, connect: wire::Connect) -> Work {
+        let (hub, edge) = (self.hub.clone(), self.applicant.identity.clone());
+        let (open, counted) = (Arc::strong_count(&self.connections) - 1, self.connections.clone());
+        let work = async move {
+            let _counted = counted;
+            hub.exports.serve(&edge.name, open, connect, &stream).await
+        };
+        work.boxed()
     }
 
     fn pull(&mut self, stream: Arc<Stream>, pull: wire::Pull) -> Work {

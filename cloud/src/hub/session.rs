@@ -233,7 +233,7 @@ impl Session {
     async fn send_site(&self) -> connection::Error {
         let (mut changes, mut sent) = (self.hub.sites.changes(), None);
         loop {
-            let site = changes.borrow_and_update().as_ref().map(|known| known.rules.told_to(&self.seat.name));
+            let site = changes.borrow_and_update().as_ref().map(|known| known.told_to(&self.seat.name));
             if let Some(site) = site.filter(|site| sent.as_deref() != Some(site)) {
                 sent = Some(Box::new(site.clone()));
                 if let Err(error) = Box::pin(self.seat.occupant.sender.send(0, Body::Site(site))).await {

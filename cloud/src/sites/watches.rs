@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use holdfast_proto::api::labels::{Labels, parse_label};
 use holdfast_proto::api::node::EDGE_LABEL;
 use holdfast_proto::wire::Failure;
 use k8s_openapi::api::core::v1::{Node, Service};
@@ -11,6 +12,8 @@ use kube::core::PartialObjectMeta;
 use kube::{Api, ResourceExt};
 use tokio::sync::watch;
 
+use super::exports::{Export, SITE_LABEL};
+use super::known::Known;
 use super::rules::{Endpoints, Name, Rules};
 use crate::apiserver::{ApiServer, TIMEOUT};
 use crate::identity::edge_node::EdgeNode;
@@ -28,6 +31,18 @@ const REMEMBERED_FOR: Duration = Duration::from_secs(600);
 #[derive(PartialEq)]
 struct Member {
     site: Name,
+    labels: Arc<Labels>,
+}
+
+impl Member {
+    fn of(edge: &EdgeNode) -> Self {
+        let site = edge.spec.site.clone().unwrap_or_else(|| edge.name_any());
+        let of_token = edge.spec.node_labels.iter().filter_map(|label| parse_label(label));
+        let mut labels: Labels = of_token.map(|(key, value)| (key.into(), value.into())).collect();
+        labels.extend(edge.labels().clone());
+        labels.insert(SITE_LABEL.into(), site.clone());
+        Self { site: site.into(), labels: labels.into() }
+    }
 }
 
 /// Whose a Node is.
@@ -41,12 +56,7 @@ enum Owner {
 #[derive(PartialEq)]
 struct Marked {
     is_open: bool,
-}
-
-/// All that follows from the three kinds of object.
-#[derive(PartialEq)]
-pub struct Known {
-    pub rules: Arc<Rules>,
+    export: Option<Export>,
 }
 
 /// The hub's knowledge of sites. It watches nothing until an edge has joined as a node.
@@ -75,7 +85,8 @@ fn owner(node: &PartialObjectMeta<Node>) -> Option<Owner> {
 
 fn marked(service: &Service) -> Option<Marked> {
     let is_open = service.annotations().get(ENDPOINTS).is_some_and(|it| it == "all");
-    is_open.then_some(Marked { is_open })
+    let export = Export::of(service);
+    (is_open || export.is_some()).then_some(Marked { is_open, export })
 }
 
 impl Sites {
@@ -145,14 +156,17 @@ impl Sites {
         let mut sites: HashMap<_, _> = edge_names.0.keys().map(|name| (name.clone(), name.clone())).collect();
         sites.extend(members.iter().map(|(name, member)| (name.as_str().into(), member.site.clone())));
         let open = services.iter().filter(|(_, it)| it.is_open).map(|(key, _)| key.clone());
-        Known { rules: Rules::new(self.endpoints, sites, open.collect()).into() }
+        Known {
+            rules: Rules::new(self.endpoints, sites, open.collect()).into(),
+            exports: services.iter().filter_map(|(key, it)| Some((key.clone(), it.export.clone()?))).collect(),
+            labels: members.iter().map(|(name, member)| (name.clone(), member.labels.clone())).collect(),
+        }
     }
 }
 
 impl Observer for Sites {
     fn note(&self, name: &str, edge: Option<&EdgeNode>) {
-        let member = |edge: &EdgeNode| Member { site: edge.spec.site.as_deref().unwrap_or(name).into() };
-        self.members.send_if_modified(|members| members.set(name, edge.filter(|it| it.is_node()).map(member)));
+        self.members.send_if_modified(|members| members.set(name, edge.filter(|it| it.is_node()).map(Member::of)));
     }
 
     fn listed(&self, names: &HashSet<String>) {

@@ -1,5 +1,6 @@
 //! Streams that the hub passes on without reading them: from an edge to the apiserver, and from the cloud to a kubelet.
 
 pub mod apiserver;
+pub mod exports;
 pub mod permits;
 pub mod tunnel;
