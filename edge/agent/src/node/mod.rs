@@ -13,6 +13,7 @@ mod local_view;
 mod needs;
 mod node_ip;
 mod offline_readiness;
+mod pod_addresses;
 mod pod_dependencies;
 mod pods;
 mod progress;
@@ -140,7 +141,7 @@ impl Node {
         let mut view_starter = None;
         let mut features = Vec::<Arc<dyn Feature>>::new();
         if has_local_view {
-            let site = site::start(upstream, data, tasks);
+            let site = site::start(upstream, address.ip(), data, tasks);
             let (view, starter) = LocalView::open(upstream, data, name, certificate, pods.clone(), &site).await?;
             features.push(site);
             view_starter = Some(starter);

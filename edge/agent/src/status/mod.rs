@@ -126,6 +126,21 @@ pub struct Site {
     pub nodes: Vec<String>,
     /// As `NAMESPACE/NAME`, those that have endpoints in other sites alone.
     pub services_in_other_sites: Vec<String>,
+    pub exports: Vec<Export>,
+}
+
+/// A Service of the cloud that is exported to a node.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Export {
+    /// As `NAMESPACE/NAME`.
+    pub service: String,
+    /// Why it cannot be exported after all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+    /// Why the last connection could not be made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_failure: Option<String>,
 }
 
 /// How full a file system is.

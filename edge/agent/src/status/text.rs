@@ -7,7 +7,7 @@ use holdfast_common::process::one_line;
 use holdfast_proto::api::table::age;
 
 use super::{
-    Disk, Events, Hold, Image, Link, LocalLease, Node, Pin, Pod, Rejection, Rollout, Site, Status, Subscription,
+    Disk, Events, Export, Hold, Image, Link, LocalLease, Node, Pin, Pod, Rejection, Rollout, Site, Status, Subscription,
 };
 
 /// A chain can have a Service for each shop.
@@ -94,12 +94,19 @@ fn write_pods(f: &mut Formatter<'_>, Node { pods, is_from_kubelet, .. }: &Node) 
     })
 }
 
-fn service_lines(Site { services_in_other_sites: elsewhere, .. }: &Site) -> Vec<String> {
+fn service_lines(Site { services_in_other_sites: elsewhere, exports, .. }: &Site) -> Vec<String> {
     let line = |service| one_line(&format!("{service}: refuses connections, since its pods are all in other sites"));
     let mut lines: Vec<_> = elsewhere.iter().take(MAX_SERVICES).map(line).collect();
     if elsewhere.len() > MAX_SERVICES {
         lines.push(format!("and {} more like those; see -o json", elsewhere.len() - MAX_SERVICES));
     }
+    lines.extend(exports.iter().map(|Export { service, problem, last_failure }| {
+        one_line(&match (problem, last_failure) {
+            (Some(problem), _) => format!("{service}: cannot be exported, since {problem}"),
+            (None, Some(why)) => format!("{service}: exported; the last connection has failed: {why}"),
+            (None, None) => format!("{service}: exported"),
+        })
+    }));
     lines
 }
 

@@ -19,6 +19,7 @@ use super::statuses::{Gets, Patch, Statuses};
 use crate::controller::{Action, Controller, Trigger, on_change};
 use crate::ledger::{Persisted, Unwritten};
 use crate::node::certificates::ServerCertificate;
+use crate::node::pod_addresses::PodAddresses;
 use crate::node::pods::PodView;
 use crate::node::progress::Reported;
 use crate::node::site::{Site, SiteHandle};
@@ -52,6 +53,7 @@ pub struct Follower {
     inbox: Inbox,
     pods: PodView,
     site: watch::Receiver<Arc<Site>>,
+    addresses: watch::Sender<PodAddresses>,
     /// The reader's thread updates them while the follower waits.
     inputs: Arc<Mutex<Inputs>>,
     statuses: Statuses,
@@ -113,6 +115,7 @@ impl Follower {
             inbox,
             pods,
             site: site.site.subscribe(),
+            addresses: site.pod_addresses.clone(),
             inputs: Arc::default(),
             reported: watch::Sender::new(statuses.reported()),
             statuses,
@@ -182,12 +185,14 @@ impl Follower {
             let selected = pods.iter().filter(|(pod, _)| service.selects(pod));
             (group.clone(), selected.flat_map(|(pod, status)| service.endpoints(pod, status, &around)).collect())
         });
-        let running = pods.iter().filter(|(_, status)| !status.has_ended).map(|(pod, _)| pod.uid.clone());
+        let running = pods.iter().filter(|(_, status)| !status.has_ended);
+        let by_uid = running.clone().map(|(pod, status)| (pod.uid.clone(), status.addresses.clone())).collect();
+        self.addresses.send_replace(PodAddresses { cidrs: inputs.pod_cidrs.clone(), by_uid });
         Plan {
             node_name: self.node_name.clone(),
             api: self.certificate.address,
             endpoints: endpoints.collect(),
-            running: running.collect(),
+            running: running.map(|(pod, _)| pod.uid.clone()).collect(),
             site: self.site.borrow().clone(),
         }
     }

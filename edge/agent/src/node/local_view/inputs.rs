@@ -8,6 +8,7 @@ use holdfast_proto::api::scope::Scope;
 use holdfast_proto::wire::Verb;
 use holdfast_replica::Replica;
 use holdfast_replica::reading::cursor::Cursor;
+use ipnet::IpNet;
 
 use super::pod::Pod;
 use super::services::Services;
@@ -26,6 +27,7 @@ pub struct Inputs {
     pub are_pods_current: bool,
     pub services: Services,
     pub zone: Option<String>,
+    pub pod_cidrs: Vec<IpNet>,
     /// Those of `default/kubernetes`.
     pub cluster_ips: Vec<IpAddr>,
     /// What `pods` were read from.
@@ -48,6 +50,7 @@ impl Inputs {
         let node = stored::open(replica, Verb::Get, stored::node(node_name).into());
         let mut node: Node = node.as_ref().and_then(stored::object).unwrap_or_default();
         self.zone = node.metadata.labels.remove(ZONE).filter(|zone| !zone.is_empty());
+        self.pod_cidrs = node.spec.pod_cidrs;
 
         let (services, reader) = (services?, &replica.reader);
         let api = Arc::new(Scope::all(services.scope.resource.clone(), Some("default")).named("kubernetes"));

@@ -12,9 +12,9 @@ use holdfast_replica::view::{Derivation, Derived, Group, Object};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::service::Endpoint;
+use super::service::{Endpoint, Shape};
 use super::slice::Slice;
-use crate::node::site::Site;
+use crate::node::site::{Port, Site, family};
 
 /// All that the replica needs to derive the view from the cluster's slices.
 #[derive(PartialEq)]
@@ -52,7 +52,9 @@ impl Derivation for Plan {
     }
 
     fn sought(&self) -> BTreeSet<Group> {
-        self.endpoints.keys().cloned().collect()
+        let exported = self.site.ports().filter_map(|(service, _)| service.split_once('/'));
+        let exported = exported.map(|(namespace, name)| Group { namespace: namespace.into(), name: name.into() });
+        self.endpoints.keys().cloned().chain(exported).collect()
     }
 
     fn basis(&self) -> u64 {
@@ -64,13 +66,17 @@ impl Derivation for Plan {
         let is_managed = endpoint_slice::is_managed(&metadata);
         let group = Group { namespace: metadata.namespace, name: metadata.labels.remove(SERVICE_NAME)? };
         let is_of_site = endpoints.iter().flatten().flat_map(|it| &it.node_name).any(|node| self.is_in_site(node));
-        (group == api_service() || (is_managed && (is_of_site || self.endpoints.contains_key(&group)))).then_some(group)
+        let is_exported = self.site.ports_of(&object::key(&group.namespace, &group.name)).is_some();
+        (group == api_service() || is_exported || (is_managed && (is_of_site || self.endpoints.contains_key(&group))))
+            .then_some(group)
     }
 
     fn derive(&self, group: &Group, objects: &[Object<'_>]) -> Vec<Derived> {
-        let mut slices: Vec<_> = objects.iter().map(Slice::parse).collect();
+        let (mut slices, mut others): (Vec<_>, Vec<_>) = objects.iter().map(Slice::parse).partition(Slice::is_managed);
+        if *group == api_service() {
+            return slices.into_iter().chain(others).map(|slice| self.point_at_edge(slice).finish()).collect();
+        }
         match self.endpoints.get(group) {
-            _ if *group == api_service() => slices.iter_mut().for_each(|slice| self.point_at_edge(slice)),
             Some(wanted) => self.place(wanted, &group.name, &mut slices),
             // The Service may only be late, so its pods stay for as long as they run.
             None => {
@@ -78,6 +84,7 @@ impl Derivation for Plan {
                 slices.iter_mut().for_each(|slice| slice.endpoints.retain(stays));
             }
         }
+        slices.append(&mut others);
         self.choose(group, &mut slices);
         slices.into_iter().map(Slice::finish).collect()
     }
@@ -106,23 +113,43 @@ impl Plan {
         node == self.node_name || self.site.nodes.contains(node)
     }
 
-    /// Leaves a Service only this site's endpoints, if one of those is ready.
-    fn choose(&self, group: &Group, slices: &mut [Slice]) {
+    /// Leaves a Service only this site's endpoints if one of those is ready, and else the agent if it is exported.
+    fn choose(&self, group: &Group, slices: &mut Vec<Slice>) {
+        let service = object::key(&group.namespace, &group.name);
         let is_of_site = |endpoint: &Value| endpoint["nodeName"].as_str().is_some_and(|node| self.is_in_site(node));
         let has_ready = slices.iter().flat_map(|slice| &slice.endpoints).any(|it| is_of_site(it) && is_ready(it));
-        if has_ready && self.site.comes_first_for(&object::key(&group.namespace, &group.name)) {
+        let exported = self.site.ports_of(&service).filter(|_| !has_ready);
+        if exported.is_some() || (has_ready && self.site.comes_first_for(&service)) {
             slices.iter_mut().for_each(|slice| slice.endpoints.retain(is_of_site));
         }
+        let to_agent = exported.zip(slices.first()).map(|(ports, any)| self.slice_of_agent(&group.name, ports, any));
+        slices.extend(to_agent);
     }
 
-    fn point_at_edge(&self, slice: &mut Slice) {
-        if slice.shape.address_type != if self.api.is_ipv4() { "IPv4" } else { "IPv6" } {
-            return;
+    /// It names this node, so that it counts with `internalTrafficPolicy: Local` too.
+    fn slice_of_agent(&self, service: &str, ports: &[Port], any: &Slice) -> Slice {
+        let port = |Port { name, app_protocol, number }: &Port| {
+            let mut port = json!({ "name": name, "protocol": "TCP", "port": number });
+            if !app_protocol.is_empty() {
+                port["appProtocol"] = app_protocol.as_str().into();
+            }
+            port
+        };
+        let shape = Shape { address_type: family(self.api.ip()).into(), ports: ports.iter().map(port).collect() };
+        let conditions = json!({ "ready": true, "serving": true, "terminating": false });
+        let mut slice = any.sibling(service, &shape, &self.node_name);
+        slice
+            .endpoints
+            .push(json!({ "addresses": [self.api.ip()], "conditions": conditions, "nodeName": self.node_name }));
+        slice
+    }
+
+    fn point_at_edge(&self, mut slice: Slice) -> Slice {
+        if slice.shape.address_type == family(self.api.ip()) {
+            slice.endpoints = vec![json!({ "addresses": [self.api.ip()], "conditions": { "ready": true } })];
+            slice.shape.ports.iter_mut().for_each(|port| port["port"] = self.api.port().into());
         }
-        slice.endpoints = vec![json!({ "addresses": [self.api.ip()], "conditions": { "ready": true } })];
-        for port in &mut slice.shape.ports {
-            port["port"] = self.api.port().into();
-        }
+        slice
     }
 
     /// Makes `wanted` this node's endpoints. One that a slice has already stays where it is.

@@ -1,8 +1,9 @@
 //! One EndpointSlice, to be edited and written with its `kubectl get` row.
 
 use holdfast_proto::api::endpoint_slice::{self, items, text};
-use holdfast_proto::api::object;
+use holdfast_proto::api::object::{self, Metadata};
 use holdfast_replica::view::{Derived, Object};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::service::Shape;
@@ -23,6 +24,11 @@ impl Slice {
         let ports = items(&object["ports"]).filter(|port| port.is_object()).cloned().collect();
         let shape = Shape { address_type: text(&object["addressType"]), ports };
         Self { key: (*key).into(), shape, endpoints: items(&object["endpoints"]).cloned().collect(), object }
+    }
+
+    /// Whether Kubernetes' own controller makes it.
+    pub fn is_managed(&self) -> bool {
+        Metadata::deserialize(&self.object["metadata"]).is_ok_and(|it| endpoint_slice::is_managed(&it))
     }
 
     /// Whether it has no ports and no endpoints. The controller keeps one of these for a Service that has no endpoints.

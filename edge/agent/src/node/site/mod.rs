@@ -1,8 +1,11 @@
-//! This node's site: the nodes whose endpoints it can reach. The local view goes by it.
+//! This node's site: the nodes whose endpoints it can reach, and the Services that it reaches through the link. The
+//! local view goes by it.
 
+mod exports;
 mod saved;
 mod status;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +14,9 @@ use futures::future::BoxFuture;
 use holdfast_common::tasks::{Tasks, blocking};
 use tokio::sync::watch;
 
-pub use self::saved::Site;
+use self::exports::{Carrier, Failures, Listeners};
+pub use self::saved::{Port, Site, family};
+use super::pod_addresses::PodAddresses;
 use crate::api::Feature;
 use crate::controller::{self, Action, Controller, Trigger, on_change, on_link};
 use crate::data_dir::DataDir;
@@ -22,6 +27,9 @@ const RETRY: Duration = Duration::from_secs(30);
 /// The feature that shows the site in the status.
 pub struct SiteHandle {
     pub site: watch::Sender<Arc<Site>>,
+    /// The local view fills these in. Only they may connect to an exported Service.
+    pub pod_addresses: watch::Sender<PodAddresses>,
+    failures: Failures,
     upstream: Upstream,
     data: DataDir,
 }
@@ -30,14 +38,18 @@ pub struct SiteHandle {
 struct Follower {
     handle: Arc<SiteHandle>,
     saved: Arc<Site>,
+    listeners: Listeners,
 }
 
-/// Reads the saved site, and starts to follow the hub.
-pub fn start(upstream: &Upstream, data: &DataDir, tasks: &mut Tasks) -> Arc<SiteHandle> {
+/// Reads the saved site, and starts to follow the hub. `address` is where pods reach the agent.
+pub fn start(upstream: &Upstream, address: IpAddr, data: &DataDir, tasks: &mut Tasks) -> Arc<SiteHandle> {
     let saved = Arc::new(Site::load(data));
-    let site = watch::Sender::new(saved.clone());
-    let handle = Arc::new(SiteHandle { site, upstream: upstream.clone(), data: data.clone() });
-    controller::spawn(tasks, &upstream.link, Follower { handle: handle.clone(), saved });
+    let (site, (pod_addresses, sources)) = (watch::Sender::new(saved.clone()), watch::channel(PodAddresses::default()));
+    let carrier = Carrier { link: upstream.link.clone(), sources, failures: Failures::default() };
+    let failures = carrier.failures.clone();
+    let handle = Arc::new(SiteHandle { site, pod_addresses, failures, upstream: upstream.clone(), data: data.clone() });
+    let listeners = Listeners::new(address, carrier);
+    controller::spawn(tasks, &upstream.link, Follower { handle: handle.clone(), saved, listeners });
     handle
 }
 
@@ -54,14 +66,28 @@ impl Controller for Follower {
         let (last, told) = (self.handle.site.borrow().clone(), link.site().borrow().clone());
         let site = match (link.current_terms(), told) {
             (Some(terms), _) if !terms.has_sites => Site::default(),
-            (_, Some(told)) => last.updated(&told),
+            (_, Some(told)) => last.updated(&told, self.listeners.address, &self.listeners.busy),
             (_, None) => (*last).clone(),
         };
-        let site = Arc::new(site);
+        let (site, busy) = (Arc::new(site), self.listeners.busy.len());
+        // Before the view leads there.
+        let is_listening = match link.current_terms() {
+            Some(_) => self.listeners.open(&site),
+            None => {
+                self.listeners.close();
+                true
+            }
+        };
         if site != last {
             self.handle.site.send_replace(site.clone());
         }
-        Ok(if self.save(site).await { Action::AwaitChange } else { Action::Requeue(RETRY) })
+        let is_saved = self.save(site).await;
+        Ok(match is_saved && is_listening {
+            true => Action::AwaitChange,
+            // Another port is chosen at once.
+            false if self.listeners.busy.len() > busy => Action::Requeue(Duration::ZERO),
+            false => Action::Requeue(RETRY),
+        })
     }
 }
 
@@ -81,7 +107,7 @@ impl Feature for SiteHandle {
     fn add_status<'a>(&'a self, status: &'a mut crate::status::Status) -> BoxFuture<'a, ()> {
         async {
             let site = self.site.borrow().clone();
-            status.site = status::of(&site, &self.upstream.replica).await;
+            status.site = status::of(&site, &self.failures, &self.upstream.replica).await;
         }
         .boxed()
     }

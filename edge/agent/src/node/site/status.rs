@@ -10,7 +10,8 @@ use holdfast_replica::auth::Caller;
 use holdfast_replica::reading::read::Read;
 use serde::de::IgnoredAny;
 
-use super::saved::Site;
+use super::exports::Failures;
+use super::saved::{Export, Site};
 use crate::node::stored;
 use crate::objects::Metadata;
 use crate::status;
@@ -22,13 +23,20 @@ struct Slice {
 }
 
 /// Describes the site. `None` with a hub that has no sites.
-pub async fn of(site: &Site, replica: &Replica) -> Option<status::Site> {
+pub async fn of(site: &Site, failures: &Failures, replica: &Replica) -> Option<status::Site> {
     if site.name.is_empty() {
         return None;
     }
     let (reading, has_neighbours) = (replica.clone(), site.has_neighbours);
     let elsewhere = replica.read(move || has_neighbours.then(|| only_in_other_sites(&reading))?).await;
+    let failures = failures.lock();
+    let export = |(service, Export { problem, .. }): (&String, &Export)| status::Export {
+        service: service.clone(),
+        problem: Some(problem.clone()).filter(|it| !it.is_empty()),
+        last_failure: failures.get(service).cloned(),
+    };
     Some(status::Site {
+        exports: site.exports.iter().map(export).collect(),
         name: site.name.clone(),
         nodes: site.nodes.iter().cloned().collect(),
         services_in_other_sites: elsewhere.unwrap_or_default(),
