@@ -166,7 +166,7 @@ impl Members {
             return Err(seats::duplicate(name));
         }
         let cached = self.cached.lock();
-        let (occupant, earlier) = self.seats.take(name, key, sender);
+        let (occupant, earlier) = self.seats.take(hello, key, sender);
         // The cache may be behind, or a deletion may have come in between.
         if cached.get(name).and_then(|it| it.key.as_ref()) != Some(&occupant.key) {
             occupant.tell(News::Doubted);

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use holdfast_common::connection::Sender;
-use holdfast_proto::wire::{Reason, Refusal};
+use holdfast_proto::wire::{Capability, Hello, Reason, Refusal};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -52,6 +52,8 @@ pub struct Occupant {
     /// The latest connection at another replica that the status has shown.
     pub rival: watch::Sender<Option<Box<Status>>>,
     pub sender: Sender,
+    /// The edge leads to the ports of its pods. One of 0.2 does not.
+    pub has_pod_ports: bool,
     is_welcomed: AtomicBool,
     heard: Mutex<Instant>,
     /// Changes with each pong. `false` once the connection has ended.
@@ -121,19 +123,20 @@ impl Seats {
 
     /// Seats a new connection. It gives the new occupant, and the earlier one with its key, if there is one. Any other
     /// is told that it is replaced.
-    pub fn take(&self, name: &str, key: Key, sender: Sender) -> (Arc<Occupant>, Option<Arc<Occupant>>) {
+    pub fn take(&self, hello: &Hello, key: Key, sender: Sender) -> (Arc<Occupant>, Option<Arc<Occupant>>) {
         let occupant = Arc::new(Occupant {
             key,
             connection: format!("{:016x}", fastrand::u64(..)),
             news: watch::Sender::new(News::None),
             rival: watch::Sender::new(None),
             sender,
+            has_pod_ports: hello.capabilities.contains(&Capability::PodPorts.into()),
             is_welcomed: false.into(),
             heard: Instant::now().into(),
             is_open: watch::Sender::new(true),
         });
         let mut seats = self.0.lock();
-        let occupants = seats.entry(name.into()).or_default();
+        let occupants = seats.entry(hello.node_name.clone()).or_default();
         let earlier = occupants.first().filter(|first| first.key == occupant.key).cloned();
         for other in occupants.drain(usize::from(earlier.is_some())..) {
             other.tell(News::Replaced);

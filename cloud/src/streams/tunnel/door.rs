@@ -24,7 +24,7 @@ use rustls::server::danger::ClientCertVerifier;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
-use super::target::Target;
+use super::target::{Place, Target};
 use crate::apiserver::{Actor, ApiServer};
 use crate::transport;
 
@@ -132,19 +132,25 @@ impl Door {
     }
 
     /// Checks that the user has the right that the target takes on the node. Without a node, the caller needs the right
-    /// for all.
+    /// for all. A pod's port takes a right on that pod instead.
     pub async fn authorize(&self, User(user): &User, target: &Target, node: Option<&str>) -> Result<(), Failure> {
-        let Target { verb, subresources, .. } = target;
+        let Target { verb, subresources, place, .. } = target;
+        let (kind, namespace, name) = match place {
+            Place::PodPort { namespace, name, .. } => ("pod", Some(namespace), Some(name.as_str())),
+            Place::Node(_) | Place::Pod { .. } => ("node", None, node),
+        };
         for subresource in *subresources {
             let mut review = user.clone();
-            review["resourceAttributes"] =
-                json!({ "verb": verb, "version": "v1", "resource": "nodes", "subresource": subresource, "name": node });
+            review["resourceAttributes"] = json!({
+                "verb": verb, "version": "v1", "resource": format!("{kind}s"), "subresource": subresource,
+                "namespace": namespace, "name": name,
+            });
             if self.review(&self.rights, review).await?.is_some() {
                 return Ok(());
             }
         }
         let subresource = subresources.first().unwrap_or(&"");
-        let message = format!("{} may not {verb} nodes/{subresource} of that node", user["user"]);
+        let message = format!("{} may not {verb} {kind}s/{subresource} of that {kind}", user["user"]);
         Err(Failure::answer(Status::forbidden(message)))
     }
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use holdfast_common::{process, relay};
-use holdfast_proto::wire::{Failure, Reply};
-use http::header::CONTENT_TYPE;
+use holdfast_proto::wire::{Failure, PodPort, Reply};
+use http::header::{CONTENT_TYPE, HOST};
 use http::{HeaderValue, Request, StatusCode};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
@@ -21,6 +21,8 @@ use tokio_rustls::LazyConfigAcceptor;
 
 use super::Tunnel;
 use super::certificates::REPLICA;
+use super::door::User;
+use super::route::Destination;
 use super::target::{Place, Target};
 use crate::metrics::Counted;
 
@@ -85,7 +87,7 @@ async fn converse(tunnel: Arc<Tunnel>, socket: TcpStream, place: OwnedSemaphoreP
 
 async fn answer(tunnel: &Tunnel, peer: &Peer, request: Request<Incoming>) -> Response {
     let Peer::Caller(chain) = peer else { return lend(tunnel, request).await };
-    let late = |_| Err(Reply::text(504, "the node's kubelet does not answer"));
+    let late = |_| Err(Reply::text(504, "the node's kubelet or pod does not answer"));
     let passed = tokio::time::timeout(ANSWER_TIMEOUT, pass_on(tunnel, chain, request)).await.unwrap_or_else(late);
     let response = passed.unwrap_or_else(refusal);
     let outcome = match response.status().as_u16() {
@@ -97,9 +99,9 @@ async fn answer(tunnel: &Tunnel, peer: &Peer, request: Request<Incoming>) -> Res
     response
 }
 
-/// Another replica has been through the door, and asks for a connection to a node's kubelet.
+/// Another replica has been through the door, and asks for a connection to a node's kubelet or pod.
 async fn lend(tunnel: &Tunnel, mut request: Request<Incoming>) -> Response {
-    match tunnel.routes.open_here(request.uri().host().unwrap_or_default()).await {
+    match tunnel.routes.open_here(&Destination::asked_in(&request)).await {
         Ok(pipe) => {
             relay::join(hyper::upgrade::on(&mut request), pipe, relay::Upgraded::default());
             Response::new(Either::Right(Full::default()))
@@ -112,15 +114,34 @@ async fn pass_on(tunnel: &Tunnel, chain: &[CertificateDer<'_>], request: Request
     let (head, body) = request.into_parts();
     let user = tunnel.door.identify(chain, &head).await.map_err(Failure::into_reply)?;
     let target = Target::of(&head)?;
-    let node = match &target.place {
-        Place::Node(node) => Some(node.clone()),
-        Place::Pod { namespace, name } => tunnel.node_of(namespace, name).await.map_err(Failure::into_reply)?,
-    };
-    tunnel.door.authorize(&user, &target, node.as_deref()).await.map_err(Failure::into_reply)?;
-    let node = node.ok_or_else(|| Reply::text(404, "there is no such pod on any node"))?;
+    let destination = destination(tunnel, &user, &target).await.map_err(Failure::into_reply)?;
+    let destination = destination.ok_or_else(|| Reply::text(404, "there is no such pod on any node"))?;
 
-    let kubelet = relay::holding(tunnel.routes.open(&node).await?, Counted::new(tunnel.metrics.tunnels.clone()));
-    let passed = relay::pass(relay::anonymous(&head, target.path.into(), body), kubelet).await;
+    let server = relay::holding(tunnel.routes.open(&destination).await?, Counted::new(tunnel.metrics.tunnels.clone()));
+    let mut request = relay::anonymous(&head, target.path.into(), body);
+    if let Some(PodPort { name, port, .. }) = &destination.pod_port {
+        // A server may trust a request for `localhost`.
+        request.headers_mut().extend(HeaderValue::try_from(format!("{name}:{port}")).ok().map(|host| (HOST, host)));
+    }
+    let (passed, node) = (relay::pass(request, server).await, &destination.node);
     let lost = |error| Reply::text(502, format!("the connection to the node {node} was lost: {error}"));
     Ok(passed.map_err(lost)?.map(Either::Left))
+}
+
+/// Finds where a request goes, if its user may go there. `None` if its pod is on no node.
+async fn destination(tunnel: &Tunnel, user: &User, target: &Target) -> Result<Option<Destination>, Failure> {
+    let node = match &target.place {
+        Place::Node(node) => Some(node.clone()),
+        Place::Pod { namespace, name } => tunnel.find_pod(namespace, name).await?.map(|(node, _)| node),
+        Place::PodPort { namespace, name, port } => {
+            tunnel.door.authorize(user, target, None).await?;
+            let (namespace, name, port) = (namespace.clone(), name.clone(), (*port).into());
+            let pod = tunnel.find_pod(&namespace, &name).await?;
+            return Ok(
+                pod.map(|(node, uid)| Destination { node, pod_port: Some(PodPort { namespace, name, uid, port }) })
+            );
+        }
+    };
+    tunnel.door.authorize(user, target, node.as_deref()).await?;
+    Ok(node.map(|node| Destination { node, pod_port: None }))
 }

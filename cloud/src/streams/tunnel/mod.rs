@@ -1,7 +1,7 @@
 //! The tunnel: stands in for the kubelets of all edges, at one address that their Nodes name.
 //!
 //! A request is parsed (`target`), its caller is checked (`door`), and it goes without its credentials to the kubelet
-//! that `route` finds.
+//! or the pod that `route` finds.
 
 mod certificates;
 mod door;
@@ -102,11 +102,12 @@ impl Tunnel {
         }
     }
 
-    /// `None` if there is no such pod, or it is on no node. Only the cluster's word counts, and never an edge's.
-    async fn node_of(&self, namespace: &str, name: &str) -> Result<Option<String>, Failure> {
+    /// Gives a pod's node and its UID. `None` if there is no such pod, or it is on no node. Only the cluster's word
+    /// counts, and never an edge's.
+    async fn find_pod(&self, namespace: &str, name: &str) -> Result<Option<(String, String)>, Failure> {
         let path = Scope::all(Resource::new("", "v1", "pods"), Some(namespace)).object_path(name);
         match self.api.get(&Actor::Cloud, &path, "application/json").await {
-            Ok(pod) => Ok(json::scalar(&pod, "spec.nodeName")),
+            Ok(pod) => Ok(json::scalar(&pod, "spec.nodeName").zip(json::scalar(&pod, "metadata.uid"))),
             Err(why) if why.code() == 404 => Ok(None),
             Err(why) => Err(Failure::unavailable(format!("the hub cannot read the pod: {}", why.message()))),
         }

@@ -11,21 +11,23 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use holdfast_common::connection::{Pipe, Sender, Stream};
+use holdfast_common::connection::{Pipe, Stream};
 use holdfast_common::mux::{End, Numbers, Side};
 use holdfast_common::relay::{self, Socket};
-use holdfast_proto::wire::{Body, Empty, Failure, Reply};
+use holdfast_proto::wire::{Body, Empty, Failure, PodPort, Reply};
 use http::{Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use parking_lot::Mutex;
+use prost::Message;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::certificates::REPLICA;
 use crate::presence::Members;
 use crate::presence::replicas::Replicas;
+use crate::presence::seats::Occupant;
 
 /// After this, the other ways are tried too.
 const HEAD_START: Duration = Duration::from_millis(300);
@@ -36,6 +38,40 @@ const MAX_REFUSAL: usize = 4096;
 /// How one replica tells another of the two misses that are no refusal.
 const ABSENT: u32 = 404;
 const SILENT: u32 = 504;
+
+/// No node has this name. So a replica of 0.2, which would lead to the kubelet, answers that it lacks the edge.
+const TO_POD: &str = "_pod";
+const NODE_HEADER: &str = "holdfast-node";
+const POD_PORT_HEADER: &str = "holdfast-pod-port";
+
+/// A node's kubelet, or the port of one of its pods.
+pub struct Destination {
+    pub node: String,
+    pub pod_port: Option<PodPort>,
+}
+
+impl Destination {
+    /// Gives the request with which another replica is asked for it.
+    fn request(&self) -> http::Result<Request<String>> {
+        let request = match &self.pod_port {
+            Some(pod_port) => Request::connect(TO_POD)
+                .header(NODE_HEADER, &self.node)
+                .header(POD_PORT_HEADER, hex::encode(pod_port.encode_to_vec())),
+            None => Request::connect(&self.node),
+        };
+        request.body(String::new())
+    }
+
+    /// Reads such a request.
+    pub fn asked_in<B>(request: &Request<B>) -> Self {
+        let of_pod = || {
+            let header = |name| request.headers().get(name)?.to_str().ok();
+            let pod_port = PodPort::decode(&*hex::decode(header(POD_PORT_HEADER)?).ok()?).ok()?;
+            Some(Self { node: header(NODE_HEADER)?.into(), pod_port: Some(pod_port) })
+        };
+        of_pod().unwrap_or_else(|| Self { node: request.uri().host().unwrap_or_default().into(), pod_port: None })
+    }
+}
 
 /// Why one way to a node has given no tunnel.
 pub enum Miss {
@@ -89,14 +125,15 @@ impl Routes {
         Self { members, replicas, as_replica, numbers: Numbers::of(Side::Cloud), last: Mutex::default() }
     }
 
-    /// Opens a connection to the node's kubelet, through whichever replica has its edge. An error is for the caller.
-    pub async fn open(&self, node: &str) -> Result<Box<dyn Socket>, Reply> {
+    /// Opens a connection through whichever replica has the node's edge. An error is for the caller.
+    pub async fn open(&self, destination: &Destination) -> Result<Box<dyn Socket>, Reply> {
+        let node = destination.node.as_str();
         let Some(status) = self.members.status_of_node(node) else {
             return Err(Reply::text(502, format!("the node {node} is no edge's, so the tunnel does not reach it")));
         };
         let remembered = self.last.lock().get(node).copied().filter(|_| self.members.links_of_node(node).is_empty());
         let likely = remembered.map_or(Way::Here, Way::Replica);
-        let mut attempts = FuturesUnordered::from_iter([self.attempt(likely, node)]);
+        let mut attempts = FuturesUnordered::from_iter([self.attempt(likely, destination)]);
         let (mut has_tried_all, mut refusal, mut silent_since, mut unreachable) = (false, None, None, None);
         loop {
             let outcome = tokio::select! {
@@ -115,7 +152,7 @@ impl Routes {
                 None if has_tried_all => break,
                 None => {
                     let all = self.replicas.others().into_iter().map(Way::Replica).chain([Way::Here]);
-                    attempts.extend(all.filter(|way| *way != likely).map(|way| self.attempt(way, node)));
+                    attempts.extend(all.filter(|way| *way != likely).map(|way| self.attempt(way, destination)));
                     has_tried_all = true;
                 }
             }
@@ -146,20 +183,20 @@ impl Routes {
         };
     }
 
-    fn attempt<'a>(&'a self, way: Way, node: &'a str) -> Attempt<'a> {
+    fn attempt<'a>(&'a self, way: Way, to: &'a Destination) -> Attempt<'a> {
         match way {
-            Way::Here => self.open_here(node).map(move |opened| (way, opened.map(|pipe| Box::new(pipe) as _))).boxed(),
-            Way::Replica(address) => self.open_at(address, node).map(move |opened| (way, opened)).boxed(),
+            Way::Here => self.open_here(to).map(move |opened| (way, opened.map(|pipe| Box::new(pipe) as _))).boxed(),
+            Way::Replica(address) => self.open_at(address, to).map(move |opened| (way, opened)).boxed(),
         }
     }
 
     /// Opens a tunnel on whichever of this replica's connections to the node's edge answers first. An edge that has
     /// just come back has two connections, of which the earlier is dead.
-    pub async fn open_here(&self, node: &str) -> Result<Pipe, Miss> {
-        let links = self.members.links_of_node(node).into_iter();
+    pub async fn open_here(&self, to: &Destination) -> Result<Pipe, Miss> {
+        let links = self.members.links_of_node(&to.node).into_iter();
         let mut attempts: FuturesUnordered<_> = links
             .map(|link| async move {
-                let opened = tokio::time::timeout(EDGE_TIMEOUT, self.open_on(&link.sender, node));
+                let opened = tokio::time::timeout(EDGE_TIMEOUT, self.open_on(&link, to));
                 let opened = if link.is_overdue() { None } else { opened.await.ok() };
                 opened.unwrap_or_else(|| Err(Miss::Silent(link.silent_since())))
             })
@@ -176,11 +213,14 @@ impl Routes {
         Err(miss)
     }
 
-    async fn open_on(&self, sender: &Sender, node: &str) -> Result<Pipe, Miss> {
+    async fn open_on(&self, link: &Occupant, Destination { node, pod_port }: &Destination) -> Result<Pipe, Miss> {
         let refusal =
             |why: Failure| refused(why.code(), format!("the node {node} cannot be reached: {:.500}", why.message()));
-        let first = Body::Tunnel(Empty {});
-        let stream = Stream::open(sender, &self.numbers, &first);
+        if pod_port.is_some() && !link.has_pod_ports {
+            return Err(refusal(Failure::unavailable("its holdfast-edge is too old to lead to a pod: upgrade it")));
+        }
+        let first = pod_port.clone().map_or(Body::Tunnel(Empty {}), Body::PodPort);
+        let stream = Stream::open(&link.sender, &self.numbers, &first);
         let stream = stream.map_err(|why| if why.is_unavailable() { Miss::Absent } else { refusal(why) })?;
         match async { stream.send(first).await.and(stream.message().await) }.await {
             Ok(_) => Ok(Pipe::new(stream.into())),
@@ -189,7 +229,7 @@ impl Routes {
         }
     }
 
-    async fn open_at(&self, replica: SocketAddr, node: &str) -> Result<Box<dyn Socket>, Miss> {
+    async fn open_at(&self, replica: SocketAddr, to: &Destination) -> Result<Box<dyn Socket>, Miss> {
         let connect = async {
             let socket = TcpStream::connect(replica).await?;
             socket.set_nodelay(true)?;
@@ -198,7 +238,7 @@ impl Routes {
         };
         let ask = async {
             let socket = tokio::time::timeout(REPLICA_TIMEOUT, connect).await??;
-            let response = relay::send(Request::connect(node).body(String::new())?, socket).await?;
+            let response = relay::send(to.request()?, socket).await?;
             if response.status() == StatusCode::OK {
                 return Ok(Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)) as _));
             }

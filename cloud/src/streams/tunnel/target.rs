@@ -1,5 +1,7 @@
 //! What a request to the tunnel is for: which node, what its kubelet is to get, and what right that takes.
 
+use std::num::NonZeroU16;
+
 use holdfast_proto::api::labels::check_subdomain;
 use holdfast_proto::api::status::Status;
 use http::request::Parts;
@@ -23,16 +25,22 @@ pub enum Place {
         namespace: String,
         name: String,
     },
+    /// A port of this pod, in place of a kubelet.
+    PodPort {
+        namespace: String,
+        name: String,
+        port: u16,
+    },
 }
 
 /// Where a request to the tunnel goes, and the right that it takes.
 #[derive(Debug, PartialEq)]
 pub struct Target {
     pub place: Place,
-    /// For the kubelet.
+    /// For the kubelet, or for the pod.
     pub path: PathAndQuery,
     pub verb: &'static str,
-    /// Of `nodes`. The right to any of them will do.
+    /// Of `nodes`, or of `pods` for the port of a pod. The right to any of them will do.
     pub subresources: &'static [&'static str],
 }
 
@@ -85,6 +93,25 @@ fn verb(method: &Method) -> Result<&'static str, Status> {
 }
 
 impl Target {
+    /// Reads what follows `/pods/`, which is `NAMESPACE/POD:PORT/PATH`. The verb is the one that `pods/proxy` takes.
+    fn of_pod_port(rest: &str, method: &Method) -> Result<Self, Status> {
+        let parts = rest.split_once('/').and_then(|(namespace, rest)| {
+            let (pod, path) = rest.split_at(rest.find('/')?);
+            let (pod, port) = pod.split_once(':')?;
+            Some((namespace, pod, port.parse::<NonZeroU16>().ok()?, checked_target(path)?))
+        });
+        let (namespace, pod, port, path) =
+            parts.ok_or_else(|| Status::bad_request("the path must be /pods/NAMESPACE/POD:PORT/PATH"))?;
+        let verb = match *method {
+            Method::HEAD => "get",
+            Method::PATCH => "patch",
+            Method::DELETE => "delete",
+            _ => verb(method)?,
+        };
+        let place = Place::PodPort { namespace: name(namespace)?, name: name(pod)?, port: port.get() };
+        Ok(Self { place, path, verb, subresources: &["proxy"] })
+    }
+
     /// Finds the target in a request's head, or gives the status with which to refuse it.
     pub fn of(head: &Parts) -> Result<Self, Status> {
         let checked = |text: &str| {
@@ -95,6 +122,9 @@ impl Target {
         let is_upgrade = is_upgrade(head);
         // The apiserver sets no header on an upgrade, so one that is there is the client's.
         let proxied = if is_upgrade { None } else { proxied_node(head)? };
+        if let Some(rest) = whole.as_str().strip_prefix("/pods/").filter(|_| proxied.is_none() && !is_upgrade) {
+            return Self::of_pod_port(rest, &head.method);
+        }
         // What the apiserver has authorised is the node in its header, and the rest is the client's own text.
         let (node, path) = match (proxied, prefixed) {
             (Some(node), _) => (Some(node), whole.clone()),
@@ -159,6 +189,12 @@ mod tests {
             ("/pods", &[to_a, ("connection", "Upgrade")], None),
             ("/nodes/b/metrics/%2e%2e/exec/n/p/c", &[], None),
             ("/nodes/b,x=y/metrics", &[], None),
+            ("/pods/n/p:80/metrics", &[], Some(Place::PodPort { namespace: "n".into(), name: "p".into(), port: 80 })),
+            ("/pods/n/p:80/metrics", &[to_a], node("a")),
+            ("/pods/n/p:80/metrics", &[upgrade], None),
+            ("/pods/n/p:80/../q:80/metrics", &[], None),
+            ("/pods/n/p:0/", &[], None),
+            ("/pods/n/p/metrics", &[], None),
         ] {
             assert_eq!(target(path, headers).map(|it| it.place), place, "{path} {headers:?}");
         }

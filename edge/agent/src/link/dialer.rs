@@ -11,7 +11,7 @@ use holdfast_common::process::{BadSettings, one_line};
 use holdfast_common::tls;
 use holdfast_proto::PROTOCOLS;
 use holdfast_proto::sync::transfer::{Peer, Remnants};
-use holdfast_proto::wire::{Body, Capability, Failure, Frame, Hello, Reason, Refusal};
+use holdfast_proto::wire::{Body, Capability, Failure, Frame, Hello, PodPort, Reason, Refusal};
 use holdfast_replica::Replica;
 use tokio::time::{Instant, timeout};
 
@@ -65,8 +65,8 @@ pub fn reconnect_pauses() -> impl Iterator<Item = Duration> {
     early.build().chain(up_to(10).with_min_delay(Duration::from_secs(10)).without_max_times().build())
 }
 
-/// Takes each tunnel that the cloud opens. It must not wait.
-pub type Tunnels = Box<dyn Fn(connection::Stream) + Send + Sync>;
+/// Takes each tunnel that the cloud opens, to a pod's port or else to the kubelet. It must not wait.
+pub type Tunnels = Box<dyn Fn(connection::Stream, Option<PodPort>) + Send + Sync>;
 
 /// Erases all that the edge has from the cluster.
 pub type Eraser = Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>;
@@ -208,6 +208,13 @@ impl Dialer {
         end
     }
 
+    fn take_tunnel(&self, stream: connection::Stream, pod_port: Option<PodPort>) {
+        match &self.tunnels {
+            Some(take) => take(stream, pod_port),
+            None => stream.reject(Failure::unavailable("its edge runs without --tls-listen")),
+        }
+    }
+
     async fn converse(
         &self,
         sender: Sender,
@@ -244,10 +251,8 @@ impl Dialer {
                     self.link.0.echoes.lock().complete(&mut frame);
                     self.replica.receive(frame).await;
                 }
-                Some(Event::Opened(stream, Body::Tunnel(_))) => match &self.tunnels {
-                    Some(take) => take(stream),
-                    None => stream.reject(Failure::unavailable("its edge runs without --tls-listen")),
-                },
+                Some(Event::Opened(stream, Body::Tunnel(_))) => self.take_tunnel(stream, None),
+                Some(Event::Opened(stream, Body::PodPort(port))) => self.take_tunnel(stream, Some(port)),
                 Some(Event::Opened(stream, _)) => {
                     stream.reject(Failure::unavailable("this holdfast-edge serves no such stream: upgrade it"));
                 }

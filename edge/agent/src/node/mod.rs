@@ -57,7 +57,7 @@ use self::rewrite::{LocalApi, ServicePort};
 use self::site::Site;
 use self::token_request::TokenRequest;
 pub use self::tunnel::Consent;
-use self::tunnel::NodeStatusController;
+use self::tunnel::{NodeStatusController, PodPorts};
 use crate::api::{ApiRequest, Feature, Handled, respond};
 use crate::authz::{Authorizer, PermitUser};
 use crate::data_dir::DataDir;
@@ -139,10 +139,12 @@ impl Node {
         let mut local_view = None;
         let mut reported = None;
         let mut view_starter = None;
+        let mut pod_ports = PodPorts { pods: pods.clone(), addresses: None, reserved: [address.port(), kubelet_port] };
         let mut features = Vec::<Arc<dyn Feature>>::new();
         if has_local_view {
             let site = site::start(upstream, address.ip(), data, tasks);
             let (view, starter) = LocalView::open(upstream, data, name, certificate, pods.clone(), &site).await?;
+            pod_ports.addresses = Some(site.pod_addresses.subscribe());
             features.push(site);
             view_starter = Some(starter);
             needs.extend(LocalView::needs());
@@ -192,7 +194,7 @@ impl Node {
         if has_console {
             features.push(Arc::new(Console::new(pods, kubelet.clone(), authorizer.clone())));
         }
-        let tunnels = tunnel::acceptor(kubelet.clone(), consent);
+        let tunnels = tunnel::acceptor(kubelet.clone(), pod_ports.into(), consent);
         let node = Arc::new(Self { context, kubelet, authorizer, local_api, local_view });
         features.push(node.clone());
         Ok(Parts { features, extension: node, tunnels, tls: server })
