@@ -7,6 +7,7 @@ pub mod cloud;
 pub mod cluster;
 pub mod conversation;
 pub mod edge;
+pub mod exports;
 pub mod gate;
 pub mod images;
 pub mod keys;

@@ -37,6 +37,7 @@ mod reviews;
 mod rollouts;
 mod settings;
 mod sharing;
+mod sites;
 mod store_faults;
 mod tokens;
 mod tunnel;

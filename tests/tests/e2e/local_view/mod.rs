@@ -20,7 +20,7 @@ const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslice
 const STRATEGIC: &str = "application/strategic-merge-patch+json";
 const ANNOTATION: &str = "holdfast.io/local-view";
 
-/// A cluster with the nodes `a` and `b`, and the edge of `a`.
+/// A cluster with the nodes `a` and `b`, and the edge of `a`. That is shown all endpoints, as the cluster has them.
 struct Bench {
     world: World,
     controller: Process,
@@ -98,7 +98,12 @@ impl Bench {
     async fn start() -> Self {
         let flags =
             ["--disable-admission-plugins=ServiceAccount", "--service-cluster-ip-range=10.96.0.0/16,fd00:96::/112"];
-        let world = World::on(Cluster::with_flags(&flags).await, &json!({ "kubelet": { "enabled": true } }), &[]).await;
+        let world = World::on(
+            Cluster::with_flags(&flags).await,
+            &json!({ "kubelet": { "enabled": true } }),
+            &["--endpoints=all"],
+        )
+        .await;
         let flags = ["--controllers=endpointslice", "--kube-api-qps=1000", "--max-endpoints-per-slice=3"];
         let controller = world.cluster.start_controller("kube-controller-manager", &flags).await;
         for node in ["a", "b"] {
