@@ -19,7 +19,7 @@ use serde_json::json;
 const PODS: &str = "/api/v1/namespaces/default/pods";
 /// It fails once, so that it has a previous log. Then it answers each line, and serves a page.
 const SCRIPT: &str = "mkdir -p /out/$POD; [ -e /out/$POD/ran ] || { echo >/out/$POD/ran; echo first life; exit 1; }
-echo one; echo two; echo open >/index.html; httpd -p 8080 -h /
+echo one; echo two; echo open >/index.html; echo \"sales{seller=\\\"$POD\\\"} 1\" >/metrics; httpd -p 8080 -h /
 while read line; do echo heard $line; done";
 
 #[derive(Clone, Copy)]
@@ -32,7 +32,9 @@ async fn start_pod(site: &Site, node: &str) {
     let mut spec = site.pod_spec(node).await;
     (spec["containers"][0]["command"], spec["containers"][0]["stdin"]) = (json!(["sh", "-c", SCRIPT]), true.into());
     spec["hostNetwork"] = (node == "kiosk").into();
-    site.admin.post(PODS, &json!({ "metadata": { "name": node }, "spec": spec })).await.ok();
+    spec["containers"][0]["ports"] = json!([{ "name": "metrics", "containerPort": 8080 }]);
+    let metadata = json!({ "name": node, "labels": { "holdfast.io/scrape": "true" } });
+    site.admin.post(PODS, &json!({ "metadata": metadata, "spec": spec })).await.ok();
     until("it has started again", async || {
         let status = site.admin.get(&format!("{PODS}/{node}")).await.ok()["status"]["containerStatuses"][0].clone();
         status["restartCount"] == 1 && status["ready"] == true
@@ -153,32 +155,36 @@ async fn scrapers_tell_the_nodes_apart(site: &Site) {
         );
     }
 
-    let rules = [rule("", "nodes/metrics", "get"), rule("", "nodes", "list watch")];
+    let rules = [rule("", "nodes pods", "list watch"), rule("", "nodes/metrics pods/proxy", "get")];
     let token = site.cluster.account("prometheus", &rules).await;
     fs::write(site.cluster.path("token"), &token).unwrap();
     let kubeconfig = site.cluster.write_kubeconfig("prometheus", &site.admin.base, &token);
-    // The manual's, with the files that a pod has in its place.
-    let config = yaml_in("guides/monitoring.md").remove(0);
+    // The manual's two jobs, with the files that a pod has in their place.
+    let config = yaml_in("guides/monitoring.md").concat().replace("scrape_configs:\n", "");
+    let config = config.replace("TUNNEL_IP:10250", &TUNNEL.to_string());
     let config =
         config.replace("/var/run/secrets/kubernetes.io/serviceaccount/", "").replace("/etc/prometheus/tunnel-", "");
-    let config =
-        config.replace("- role: node", &format!("- kubeconfig_file: {}\n        role: node", kubeconfig.display()));
-    fs::write(site.cluster.path("prometheus.yaml"), format!("global: {{scrape_interval: 2s}}\n{config}")).unwrap();
+    let config = config.replace("- role: ", &format!("- kubeconfig_file: {}\n        role: ", kubeconfig.display()));
+    let config = format!("global: {{scrape_interval: 2s}}\nscrape_configs:\n{config}");
+    fs::write(site.cluster.path("prometheus.yaml"), config).unwrap();
     let (address, mut prometheus) = (free_address(), site.cluster.command(tool("prometheus").await));
     prometheus.args(["--config.file=prometheus.yaml", &format!("--web.listen-address={address}")]);
     let mut prometheus = Process::spawn(&mut prometheus, site.cluster.path("prometheus.log"));
     let queries = Api::new(format!("http://{address}"));
-    prometheus
-        .until("each pod is on its own node", async || {
-            let answer = queries.get("/api/v1/query?query=pod_memory_working_set_bytes").await;
-            let series = if answer.code == 200 {
-                answer.json()["data"]["result"].as_array().unwrap().clone()
-            } else {
-                Vec::new()
-            };
-            series.len() == 2 && series.iter().all(|it| it["metric"]["pod"] == it["metric"]["instance"])
-        })
-        .await;
+    for (metric, pod, node) in [("pod_memory_working_set_bytes", "pod", "instance"), ("sales", "seller", "node")] {
+        let has_both = async || {
+            let answer = queries.get(&format!("/api/v1/query?query={metric}")).await;
+            let series = if answer.code == 200 { answer.json()["data"]["result"].take() } else { json!([]) };
+            let series = series.as_array().unwrap();
+            series.len() == 2 && series.iter().all(|it| it["metric"][pod] == it["metric"][node])
+        };
+        prometheus.until(&format!("each pod has {metric} on its own node"), has_both).await;
+    }
+
+    // The pod of the kiosk is on its device's network.
+    let scraper = Api::new(format!("https://{TUNNEL}")).with_token(&token);
+    assert!(scraper.get("/pods/default/shop:8081/").await.expect(502).contains("Connection refused"));
+    assert!(scraper.get("/pods/default/kiosk:10256/healthz").await.expect(502).contains("no such containerPort"));
 }
 
 /// The apiserver proxies to no loopback address, so this needs a network.

@@ -4,6 +4,7 @@ mod console;
 mod door;
 mod endings;
 mod kubelet;
+mod pod_ports;
 mod routes;
 
 use std::net::SocketAddr;
