@@ -7,6 +7,7 @@ pub mod device;
 pub mod image;
 pub mod machine;
 pub mod pod;
+pub mod postgres;
 pub mod registry;
 pub mod releases;
 pub mod shop;

@@ -1,5 +1,6 @@
 //! A stock kubelet, kube-proxy and pods behind an edge. It needs root: `cargo test --test node`.
 
+mod chain;
 mod pods;
 mod shop;
 mod tunnel;

@@ -162,12 +162,13 @@ impl Shop {
         addresses.into()
     }
 
-    /// The addresses that the cluster takes for ready, sorted.
+    /// This shop's addresses that the cluster takes for ready, sorted.
     async fn in_cluster(&self) -> Vec<String> {
         let slices = self.site.admin.items(&format!("{SLICES}?labelSelector=kubernetes.io/service-name=db")).await;
         let endpoints = slices.iter().flat_map(|slice| slice["endpoints"].as_array()).flatten();
         let address = |endpoint: &Value| endpoint["addresses"][0].as_str().unwrap().to_owned();
-        let mut ready: Vec<_> = endpoints.filter(|it| it["conditions"]["ready"] == true).map(address).collect();
+        let own = endpoints.filter(|it| it["nodeName"] != "kiosk");
+        let mut ready: Vec<_> = own.filter(|it| it["conditions"]["ready"] == true).map(address).collect();
         ready.sort();
         ready
     }
