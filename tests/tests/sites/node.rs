@@ -192,7 +192,11 @@ impl Node {
             let new = if self.client.watch.is_none() && self.client.version > 0 { resumed() } else { None };
             let catalog = self.catalog();
             let mut watch = self.client.watch.take().or(new);
-            match watch.as_mut().map(|watch| watch.step(&catalog, |event| Ok(self.client.apply(event)))) {
+            let apply = |event: Event<'_>| {
+                self.client.apply(event);
+                Ok(())
+            };
+            match watch.as_mut().map(|watch| watch.step(&catalog, apply)) {
                 Some(Ok(Progress::More)) => self.client.watch = watch,
                 Some(Ok(Progress::UpToDate)) => return self.client.watch = watch,
                 _ => match self.list() {
