@@ -108,6 +108,16 @@ impl Access {
         Ok(verdicts)
     }
 
+    /// Whether a kubelet's grant of all verbs can be renewed as it is, until its next recheck. The Node authorizer decides
+    /// by a node's name, so no review is shared. That of a watch will do, since a watch reveals all that the others do.
+    pub async fn renews_kubelet(&self, asker: &Asker<'_>, scope: &Scope, granted: &[Verb]) -> bool {
+        if !matches!(asker.actor, Actor::Kubelet(_)) || granted != Verb::ALL {
+            return false;
+        }
+        let _turn = self.reviews.acquire().await;
+        matches!(review::ask(&self.api, asker.actor, &Attributes::of(scope, Verb::Watch)).await, Ok(Verdict::Allowed))
+    }
+
     /// Whether the caller has the verb on the scope. Anything but a clear yes is a no.
     pub async fn allows(&self, asker: &Asker<'_>, scope: &Scope, verb: Verb) -> bool {
         self.is_included(asker, scope, verb).await

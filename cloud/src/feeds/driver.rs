@@ -16,6 +16,7 @@ use super::application::{Application, Input, Step};
 use super::freshness;
 use super::probe::{Extent, Seen};
 use crate::apiserver::Actor;
+use crate::authz::grant::Verdicts;
 use crate::coalescer::{Need, Urgency};
 use crate::informers::cache::Target;
 use crate::informers::informer::Informer;
@@ -108,6 +109,10 @@ impl<'a> Driver<'a> {
             Step::Review { known } => {
                 let _turn = self.take_apiserver_turn().await;
                 let asker = self.applicant.asker(&self.actor, self.need);
+                let is_renewal = known.is_none() && !self.has_started;
+                if is_renewal && Box::pin(backend.access.renews_kubelet(&asker, scope, granted)).await {
+                    return Ok(Input::Reviewed(Ok(Verdicts { allowed: granted.into(), undecided: Vec::new() })));
+                }
                 return Ok(Input::Reviewed(Box::pin(backend.access.verbs(&asker, scope, known, granted)).await));
             }
             Step::ClusterVersion => {

@@ -18,6 +18,7 @@ pub(crate) mod notification;
 mod quota;
 pub(crate) mod registry;
 mod rows;
+mod siblings;
 pub(crate) mod source;
 mod splitting;
 mod watch;

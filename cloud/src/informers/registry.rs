@@ -15,10 +15,12 @@ use super::callers::{self, Callers};
 use super::informer::Informer;
 use super::narrowing::{self, Sizes};
 use super::quota::Quota;
+use super::siblings::Siblings;
 use super::source::Source;
 use super::splitting;
 use crate::apiserver::{Actor, ApiServer};
 use crate::authz::review::{self, Attributes, Verdict};
+use crate::coalescer::{Coalescer, Need, Urgency};
 use crate::metrics::Metrics;
 use crate::sites::watches::Sites;
 
@@ -36,6 +38,7 @@ const AS_CALLERS: Limits = Limits { all: 65_536, per_edge: 2048 };
 /// An apiserver takes 100 streams on a connection, and a watch is opened before the one that it follows has gone.
 const WATCHES_PER_CONNECTION: usize = 40;
 
+type Question = Arc<Coalescer<Result<bool, Failure>>>;
 type Running = HashMap<Scope, Entry>;
 
 /// A lease that keeps an informer running.
@@ -97,6 +100,9 @@ pub struct Informers {
     as_callers: Mutex<Running>,
     /// The newest connection for the watches of `as_callers`, and how many more it has room for.
     shared_watches: Mutex<(ApiServer, usize)>,
+    siblings: Arc<Siblings>,
+    /// By scope, whether the cloud has a right of its own to Secrets there.
+    own_rights: Mutex<HashMap<Scope, Question>>,
     sizes: Sizes,
     sites: Arc<Sites>,
 }
@@ -110,6 +116,8 @@ impl Informers {
             metrics,
             as_cloud: Mutex::default(),
             as_callers: Mutex::default(),
+            siblings: Arc::default(),
+            own_rights: Mutex::default(),
             sizes: Sizes::default(),
             sites,
         }
@@ -149,8 +157,16 @@ impl Informers {
         {
             return Ok(true);
         }
-        let verdict = review::ask(&self.api, &Actor::Cloud, &Attributes::of(&wide, Verb::Watch)).await?;
-        Ok(matches!(verdict, Verdict::Allowed))
+        let question = {
+            let mut questions = self.own_rights.lock();
+            questions.retain(|_, question| Arc::strong_count(question) > 1);
+            questions.entry(wide.clone()).or_default().clone()
+        };
+        let review = || {
+            let (api, attributes) = (self.api.clone(), Attributes::of(&wide, Verb::Watch));
+            async move { Ok(matches!(review::ask(&api, &Actor::Cloud, &attributes).await?, Verdict::Allowed)) }
+        };
+        question.ask(Need::now(Urgency::ReadWaits), review).await
     }
 
     fn lease_as_callers(self: &Arc<Self>, scope: Scope, edge: &str, actor: &Actor) -> Result<InformerRef, Failure> {
@@ -162,7 +178,8 @@ impl Informers {
         let callers = Arc::new(Callers::new(self.connection_for_watch()?));
         // Before the informer makes its first request.
         let _caller = Some(callers.add(actor));
-        let source = Source { callers: Some(callers), ..Source::new(self.api.clone(), scope) };
+        let siblings = Some(self.siblings.clone());
+        let source = Source { callers: Some(callers), siblings, ..Source::new(self.api.clone(), scope) };
         Ok(InformerRef { _caller, ..self.start(&mut running, source, edge) })
     }
 

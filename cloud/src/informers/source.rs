@@ -20,6 +20,7 @@ use super::definition::Definition;
 use super::identities;
 use super::quota::Quota;
 use super::rows::{ListMeta, RowReader, Table};
+use super::siblings::Siblings;
 use super::watch::{Heartbeat, Watch};
 use crate::apiserver::{Actor, ApiServer};
 use crate::authz::wider::ANY_NAME;
@@ -63,6 +64,8 @@ pub struct Source {
     pub quota: Option<Quota>,
     /// Whom it reads as, if not as the cloud.
     pub callers: Option<Arc<Callers>>,
+    /// If it is one of many for the same resource.
+    pub(super) siblings: Option<Arc<Siblings>>,
 }
 
 async fn read(api: &ApiServer, callers: Option<&Callers>, target: &str, accept: &str) -> Result<Reply, Failure> {
@@ -75,7 +78,7 @@ async fn read(api: &ApiServer, callers: Option<&Callers>, target: &str, accept: 
 impl Source {
     /// Sets up a source that reads as the cloud, without a quota.
     pub fn new(api: ApiServer, scope: Scope) -> Self {
-        Self { api, scope, quota: None, callers: None }
+        Self { api, scope, quota: None, callers: None, siblings: None }
     }
 
     /// Tells the quota, if there is one, that the informer now holds `bytes` of objects.
@@ -164,6 +167,9 @@ impl Source {
     }
 
     async fn kinds(&self) -> Result<(Kinds, Definition), Failure> {
+        if let Some(known) = self.siblings.as_ref().and_then(|it| it.kinds()) {
+            return Ok(known);
+        }
         let one = [("limit", "1")];
         let Reply { body, warnings, .. } =
             read(&self.api, self.callers.as_deref(), &self.scope.list_target(&one), "application/json").await?;
@@ -185,6 +191,7 @@ impl Source {
         let kind = self.kind().await?;
         let printer = definition.printer;
         let kinds = Kinds { api_version, kind, list_kind, namespaced, null_rows, custom, columns, printer, warnings };
+        self.siblings.iter().for_each(|it| it.keep(&kinds, definition));
         Ok((kinds, definition))
     }
 
@@ -274,7 +281,11 @@ impl Source {
         };
         let watch = Watch::new(response, RowReader::new(&self.scope.resource, kinds), length);
         // Only now, since any later change of the definition ends the watch.
-        if Definition::read(&self.api, &self.scope.resource, kinds.custom).await? != definition {
+        let current = match &self.siblings {
+            Some(siblings) => siblings.definition(&self.api, &self.scope.resource).await?,
+            None => Definition::read(&self.api, &self.scope.resource, kinds.custom).await?,
+        };
+        if current != definition {
             return Err(Failure::unavailable(format!("the definition of {} has changed", self.scope.resource)));
         }
         Ok(watch)
