@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use holdfast_proto::api::endpoint_slice;
 use holdfast_proto::api::fields::Term;
 use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_tests::objects::{configmap, pod_spec, random_hex};
+use holdfast_tests::raw::Identity;
 use holdfast_tests::{World, until};
 use serde_json::json;
 use tokio::sync::mpsc;
@@ -26,7 +28,7 @@ pub fn edge_name(number: usize) -> String {
     format!("edge-{number}")
 }
 
-fn node_name(number: usize) -> String {
+pub fn node_name(number: usize) -> String {
     format!("node-{number}")
 }
 
@@ -95,6 +97,16 @@ impl Crew {
         let node =
             |(number, identity)| Simulated::new(number, identity, Role::Node, scopes(number), self.board.clone());
         identities.into_iter().enumerate().map(node).collect()
+    }
+
+    /// Each follows the EndpointSlices of its site, and does nothing else.
+    pub async fn shops(&self, world: &World, numbers: Range<usize>) -> Vec<Simulated> {
+        let identities = enrol(world, &numbers.clone().map(node_name).collect::<Vec<_>>(), Role::Node).await;
+        let shop = |(number, mut identity): (usize, Identity)| {
+            identity.hello.has_local_view = true;
+            Simulated::new(number, identity, Role::Edge, vec![endpoint_slice::all()], self.board.clone())
+        };
+        numbers.zip(identities).map(shop).collect()
     }
 
     pub fn start(&mut self, edges: Vec<Simulated>) {

@@ -2,6 +2,7 @@
 
 mod crew;
 mod enrolment;
+mod exports;
 mod fleet;
 mod frames;
 mod growth;
@@ -17,6 +18,7 @@ mod report;
 mod requests;
 mod shop;
 mod simulated;
+mod sites;
 mod tunnel;
 mod view;
 mod workload;
@@ -35,6 +37,8 @@ enum Part {
     /// What `fleet` measures of its nodes, in a few minutes
     FleetNodes,
     View,
+    Sites,
+    Exports,
     Local,
     /// Needs root
     Node,
@@ -63,6 +67,9 @@ struct Cli {
     /// The size of the fleet
     #[arg(long, default_value = "10000")]
     edges: usize,
+    /// The size of the chain, for `sites`
+    #[arg(long, default_value = "5000")]
+    shops: usize,
     /// For how long a node is left idle. In less than an hour its pods' tokens are not renewed
     #[arg(long, default_value = "60")]
     idle_minutes: u64,
@@ -85,6 +92,12 @@ fn main() -> anyhow::Result<()> {
             }
             if wants(Part::View) {
                 view::measure().await;
+            }
+            if wants(Part::Sites) {
+                sites::measure(cli.shops).await;
+            }
+            if wants(Part::Exports) {
+                exports::measure().await;
             }
             if wants(Part::Local) {
                 local::measure().await;

@@ -229,6 +229,7 @@ impl Simulated {
                 Heard::Frame(Frame { body: Some(Body::Discovery(it)), .. }) => {
                     self.identity.hello.discovery_digest = it.digest
                 }
+                Heard::Frame(Frame { body: Some(Body::Site(_)), .. }) => {}
                 Heard::Frame(Frame { stream, body: Some(body) }) => {
                     let was_in_sync = self.is_in_sync();
                     edge.sender.feed_written(body.feed_weight());
