@@ -35,7 +35,11 @@ impl Metrics {
             traffic: traffic(&mut registry),
             applications: add(&mut registry, "applications", "Applications, by outcome"),
             informers: add(&mut registry, "informers", "Informers, by state"),
-            tunnels: add(&mut registry, "tunnels", "Connections to kubelets and pods that callers of this replica have open"),
+            tunnels: add(
+                &mut registry,
+                "tunnels",
+                "Connections to kubelets and pods that callers of this replica have open",
+            ),
             tunnel_requests: add(&mut registry, "tunnel_requests", "Requests to the tunnel, by outcome"),
             export_connections: add(
                 &mut registry,

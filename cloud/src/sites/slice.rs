@@ -9,7 +9,7 @@ use std::sync::Arc;
 use holdfast_proto::api::endpoint_slice::{self, OTHER_SITES};
 use holdfast_proto::api::json;
 use holdfast_proto::api::object::Object;
-use holdfast_proto::sync::digest::hash;
+use holdfast_proto::sync::digest::{hash, uid_from};
 use holdfast_proto::view_version;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -102,7 +102,7 @@ pub fn placeholder(any: &Object, service: &str, address_type: &str, kinds: u64) 
     let metadata = json!({
         "namespace": namespace,
         "name": name,
-        "uid": endpoint_slice::uid(&format!("{namespace}/{name}")),
+        "uid": uid_from(&format!("{namespace}/{name}")),
         "labels": any.header.metadata.labels,
         "annotations": { OTHER_SITES: "true" },
         "ownerReferences": owners,

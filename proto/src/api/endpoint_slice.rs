@@ -5,7 +5,6 @@ use serde_json::{Value, json};
 
 use crate::api::object::{Metadata, Record};
 use crate::api::scope::{Resource, Scope};
-use crate::sync::digest::sha256_hex;
 
 /// The label with the name of a slice's Service.
 pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
@@ -40,12 +39,6 @@ pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
 /// Whether an endpoint takes new connections. One that does not say counts as ready.
 pub fn is_ready(endpoint: &Value) -> bool {
     endpoint["conditions"]["ready"] != false
-}
-
-/// Gives a UID that is the same for the same seed, for a slice that the cluster does not have.
-pub fn uid(seed: &str) -> String {
-    let hash = sha256_hex(seed.as_bytes());
-    [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &hash[part]).join("-")
 }
 
 /// Gives the record of a slice that has been rewritten to have these endpoints, with its annotation and its row.

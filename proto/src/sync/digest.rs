@@ -100,6 +100,12 @@ pub fn sha256_hex(bytes: &[u8]) -> String {
     hex::encode(sha256(bytes))
 }
 
+/// Gives a UID that is the same for the same seed, for an object that the cluster does not have.
+pub fn uid_from(seed: &str) -> String {
+    let hash = sha256_hex(seed.as_bytes());
+    [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &hash[part]).join("-")
+}
+
 /// Gives the `ETag` that the apiserver puts on an OpenAPI document.
 pub fn entity_tag(document: &[u8]) -> String {
     format!("\"{}\"", hex::encode_upper(ring::digest::digest(&ring::digest::SHA512, document)))

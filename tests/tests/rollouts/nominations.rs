@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use holdfast_cloud::rollouts::kinds::{Fence, Holder, Node, OldPods, Pod, Refusal};
-use holdfast_cloud::rollouts::rules::{Report, Situation};
+use holdfast_cloud::rollouts::situation::{Report, Situation};
 use holdfast_cloud::rollouts::workload::Workload;
 use holdfast_proto::api::workload::Kind;
 use holdfast_proto::wire::PodRollout;
@@ -74,6 +74,8 @@ fn a_pod_gives_way_only_to_a_preferred_node_that_can_take_it() {
 
 #[test]
 fn a_pod_waits_for_a_scheduler_that_has_not_tried_its_nomination() {
-    assert!(!gives_way(Node::default(), Refusal { nominated_node: "a".into(), ..Refusal::default() }));
+    let nominated_at = |nominated_at| Refusal { nominated_node: "a".into(), nominated_at, ..Refusal::default() };
+    assert!(!gives_way(Node::default(), nominated_at(3300)));
+    assert!(gives_way(Node::default(), nominated_at(0)), "it may never clear the nomination");
     assert!(gives_way(Node::default(), Refusal::default()), "it has tried, and cleared the nomination");
 }

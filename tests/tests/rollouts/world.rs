@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use holdfast_cloud::rollouts::kinds::{Node, Pod, Refusal};
 use holdfast_cloud::rollouts::pacing::{Pacing, Turns};
-use holdfast_cloud::rollouts::rules::{Report, Situation};
+use holdfast_cloud::rollouts::situation::{Report, Situation};
 use holdfast_cloud::rollouts::workload::Workload;
 use holdfast_cloud::rollouts::{fencing, nomination};
 use holdfast_proto::api::node::EDGE_LABEL;

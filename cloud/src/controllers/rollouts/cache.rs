@@ -8,7 +8,7 @@ use holdfast_proto::wire::{PodRollout, Rollout};
 use tokio::sync::watch;
 
 use super::kinds::{Fence, Fences, Node, Pod};
-use super::rules::{Report, Situation};
+use super::situation::{Report, Situation};
 use super::workload::Workload;
 
 /// What a node is told, by workload.

@@ -10,7 +10,7 @@ use holdfast_proto::wire::rollouts::{Others, Stage, Strategy, Verdict};
 
 use super::kinds::{Fences, Finished, Holder, OldPods, Pod};
 use super::nomination::Successor;
-use super::rules::{Report, Situation};
+use super::situation::{Report, Situation};
 
 /// With this taint an operator says that a node runs nothing.
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";

@@ -7,9 +7,12 @@
 use holdfast_proto::api::workload::Kind;
 
 use super::kinds::{Pod, Refusal};
-use super::rules::Situation;
+use super::situation::Situation;
 use super::template::Admission;
 use super::workload::Workload;
+
+/// The seconds that the scheduler gets for a nomination. It clears one that it has tried, unless the pod may not preempt.
+const PATIENCE: i64 = 600;
 
 /// What is to be done about the successor of a pod that must not run twice.
 #[derive(Debug, PartialEq)]
@@ -65,8 +68,7 @@ impl<'a> Situation<'a> {
         }
 
         let refused: Vec<_> = self.refused().filter(|(it, _)| may_succeed(it)).collect();
-        // The scheduler clears a nomination once it has tried it, however long that takes.
-        let is_pending = |it: &Refusal| !it.nominated_node.is_empty();
+        let is_pending = |it: &Refusal| !it.nominated_node.is_empty() && self.now < it.nominated_at + PATIENCE;
         if refused.iter().any(|(_, it)| is_pending(it) && it.nominated_node == pod.node) {
             return Successor::Awaited;
         }

@@ -11,7 +11,7 @@ use holdfast_proto::wire::{PodVerdict, Rollout};
 use serde::{Deserialize, Serialize};
 
 use super::kinds::Pod;
-use super::rules::Situation;
+use super::situation::Situation;
 use super::workload::Workload;
 
 /// The turns of one workload, which all replicas share. This is a stored format.

@@ -2,6 +2,7 @@
 
 use holdfast_proto::api::endpoint_slice::{self, items, text};
 use holdfast_proto::api::object::{self, Metadata};
+use holdfast_proto::sync::digest::uid_from;
 use holdfast_replica::view::{Derived, Object};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -40,8 +41,7 @@ impl Slice {
     pub fn sibling(&self, service: &str, shape: &Shape, node_name: &str) -> Self {
         let metadata = &self.object["metadata"];
         let namespace = text(&metadata["namespace"]);
-        let uid =
-            endpoint_slice::uid(&json!([namespace, service, node_name, shape.address_type, shape.ports]).to_string());
+        let uid = uid_from(&json!([namespace, service, node_name, shape.address_type, shape.ports]).to_string());
         let name = format!("{service}-local-{uid:.8}");
         let mut own = json!({ "namespace": namespace, "name": name, "uid": uid, "resourceVersion": "0" });
         for shared in ["creationTimestamp", "labels", "ownerReferences"] {
