@@ -36,15 +36,20 @@ pub struct Upgraded {
     protocol: Option<Protocol>,
     /// The server ends with an exit status, and its client would take the lack of one for success.
     owes_status: bool,
+    /// The end of the connection may be all that ends the server's answer, so a failure must not pass for one.
+    ends_answer: bool,
 }
 
 impl Upgraded {
+    /// For a server of plain HTTP, which may be of version 1.0.
+    pub const PLAIN_HTTP: Self = Self { protocol: None, owes_status: false, ends_answer: true };
+
     /// Reads what was agreed from the headers of the 101.
     pub fn of(headers: &HeaderMap) -> Self {
         let protocol = Protocol::of(headers);
         let version = headers.get("x-stream-protocol-version");
         let has_status = version.is_some_and(|it| it == "v4.channel.k8s.io" || it == "v5.channel.k8s.io");
-        Self { protocol, owes_status: protocol == Some(Protocol::Spdy) && has_status }
+        Self { protocol, owes_status: protocol == Some(Protocol::Spdy) && has_status, ends_answer: false }
     }
 }
 
@@ -53,6 +58,8 @@ enum Ending {
     Closed,
     ReaderFailed,
     WriterFailed,
+    /// The reader has failed, and the writer is to be dropped unclosed.
+    CutShort,
 }
 
 /// Safe to cancel.
@@ -145,6 +152,9 @@ impl Splice {
                 *self.last_output.lock() = Instant::now();
             }
         };
+        if self.upgraded.ends_answer && matches!(ending, Ending::ReaderFailed) {
+            return Ending::CutShort;
+        }
         if owes_status && splitter.is_between_frames() {
             return close(to, &frames::spdy_status(&Status::unavailable(CUT_SHORT).to_json()), ending).await;
         }
@@ -173,7 +183,7 @@ pub async fn splice_until(client: impl Socket, server: impl Socket, upgraded: Up
         () = input => return,
         ending = splice.copy_output(from_server, to_client, due_pongs) => ending,
     };
-    if !matches!(ending, Ending::WriterFailed) {
+    if !matches!(ending, Ending::WriterFailed | Ending::CutShort) {
         let linger = if upgraded.protocol.is_some() { LINGER_FOR_PINGS } else { LINGER };
         let _ = timeout(linger, io::copy(&mut from_client, &mut io::sink())).await;
     }
@@ -192,7 +202,11 @@ mod tests {
     fn exec() -> (DuplexStream, DuplexStream) {
         let (client, near) = io::duplex(1024);
         let (far, server) = io::duplex(1024);
-        tokio::spawn(splice(near, far, Upgraded { protocol: Some(Protocol::Spdy), owes_status: true }));
+        tokio::spawn(splice(
+            near,
+            far,
+            Upgraded { protocol: Some(Protocol::Spdy), owes_status: true, ends_answer: false },
+        ));
         (client, server)
     }
 

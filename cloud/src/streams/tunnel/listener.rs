@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use holdfast_common::relay::Upgraded;
 use holdfast_common::{process, relay};
 use holdfast_proto::wire::{Failure, PodPort, Reply};
-use http::header::{CONTENT_TYPE, HOST};
-use http::{HeaderValue, Request, StatusCode};
+use http::header::{CONTENT_TYPE, HOST, LOCATION};
+use http::{HeaderValue, Request, StatusCode, Version};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -25,6 +26,7 @@ use super::door::User;
 use super::route::Destination;
 use super::target::{Place, Target};
 use crate::metrics::Counted;
+use crate::streams::apiserver::checked_target;
 
 const MAX_CONNECTIONS: usize = 16_384;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -101,9 +103,11 @@ async fn answer(tunnel: &Tunnel, peer: &Peer, request: Request<Incoming>) -> Res
 
 /// Another replica has been through the door, and asks for a connection to a node's kubelet or pod.
 async fn lend(tunnel: &Tunnel, mut request: Request<Incoming>) -> Response {
-    match tunnel.routes.open_here(&Destination::asked_in(&request)).await {
+    let destination = Destination::asked_in(&request);
+    match tunnel.routes.open_here(&destination).await {
         Ok(pipe) => {
-            relay::join(hyper::upgrade::on(&mut request), pipe, relay::Upgraded::default());
+            let upgraded = if destination.pod_port.is_some() { Upgraded::PLAIN_HTTP } else { Upgraded::default() };
+            relay::join(hyper::upgrade::on(&mut request), pipe, upgraded);
             Response::new(Either::Right(Full::default()))
         }
         Err(miss) => refusal(miss.into_reply()),
@@ -125,7 +129,22 @@ async fn pass_on(tunnel: &Tunnel, chain: &[CertificateDer<'_>], request: Request
     }
     let (passed, node) = (relay::pass(request, server).await, &destination.node);
     let lost = |error| Reply::text(502, format!("the connection to the node {node} was lost: {error}"));
-    Ok(passed.map_err(lost)?.map(Either::Left))
+    let mut response = passed.map_err(lost)?.map(Either::Left);
+    if let Some(pod_port) = &destination.pod_port {
+        // In chunks, the caller can tell a part of a page from the whole.
+        *response.version_mut() = Version::HTTP_11;
+        let location = response.headers_mut().remove(LOCATION).and_then(|it| redirect_within(pod_port, &it));
+        response.headers_mut().extend(location.map(|it| (LOCATION, it)));
+    }
+    Ok(response)
+}
+
+/// Gives where the caller finds what a pod redirects it to. `None` unless that is at the same port, since a caller
+/// takes its token along.
+fn redirect_within(PodPort { namespace, name, port, .. }: &PodPort, location: &HeaderValue) -> Option<HeaderValue> {
+    let location = location.to_str().ok()?;
+    let path = checked_target(location.strip_prefix(&format!("http://{name}:{port}")).unwrap_or(location))?;
+    format!("/pods/{namespace}/{name}:{port}{path}").try_into().ok()
 }
 
 /// Finds where a request goes, if its user may go there. `None` if its pod is on no node.

@@ -11,6 +11,7 @@ use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use serde_json::json;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -42,6 +43,65 @@ async fn serve() -> (u16, AbortOnDropHandle<()>) {
     (port, AbortOnDropHandle::new(tokio::spawn(accept)))
 }
 
+async fn run_pod(admin: &Api, name: &str, address: &str, ports: &[u16]) {
+    let ports: Vec<_> = ports.iter().map(|it| json!({ "containerPort": it })).collect();
+    let spec = json!({ "nodeName": "a", "containers": [{ "name": "main", "image": "till:1", "ports": ports }] });
+    admin.post(PODS, &json!({ "metadata": { "name": name }, "spec": spec })).await.ok();
+    let status = json!({ "status": { "phase": "Running", "podIP": address } });
+    admin.patch(&format!("{PODS}/{name}/status"), &status).await.ok();
+}
+
+/// Answers in HTTP/1.0, so only the end of the connection ends a page. It redirects to its query, and resets `/cut`.
+async fn serve_plainly(listener: TcpListener) {
+    while let Ok((mut socket, _)) = listener.accept().await {
+        let mut lines = BufReader::new(&mut socket).lines();
+        let request = lines.next_line().await.unwrap().unwrap();
+        while lines.next_line().await.unwrap().is_some_and(|line| !line.is_empty()) {}
+        let target = request.split(' ').nth(1).unwrap();
+        let answer = match target.split_once('?') {
+            Some((_, to)) => format!("HTTP/1.0 302 Found\r\nLocation: {to}\r\n\r\n"),
+            None => "HTTP/1.0 200 OK\r\n\r\nsales_total 1".into(),
+        };
+        socket.write_all(answer.as_bytes()).await.unwrap();
+        if target == "/cut" {
+            drop(holdfast_common::relay::tcp::Connection::new(socket));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_pod_leads_its_caller_nowhere_else_and_a_part_of_a_page_is_an_error() {
+    let (bench, second_address) = (Bench::start().await, free_address());
+    let _a = bench.node("a").await;
+    let _second = Bench::replica(&bench.world.cluster, second_address, bench.address).await;
+    let listener = TcpListener::bind((ADDRESS, 0)).await.unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let _server = AbortOnDropHandle::new(tokio::spawn(serve_plainly(listener)));
+    run_pod(&bench.world.admin, "till", ADDRESS, &[port]).await;
+    let token = bench.world.cluster.account("scraper", &[rule("", "pods/proxy", "get")]).await;
+    let pod = format!("/pods/default/till:{port}");
+
+    for door in [bench.address, second_address] {
+        let door = Api::new(format!("https://{door}")).with_token(&token);
+        until("a page is whole", async || door.get(&format!("{pod}/")).await.text() == "sales_total 1").await;
+        let cut = door.request(Method::GET, &format!("{pod}/cut")).send().await.unwrap();
+        assert_eq!((cut.status().as_u16(), cut.version()), (200, http::Version::HTTP_11));
+        assert!(cut.bytes().await.is_err());
+
+        let own = Some(format!("{pod}/metrics/"));
+        for (to, expected) in [
+            ("/metrics/", &own),
+            (&format!("http://till:{port}/metrics/"), &own),
+            ("http://elsewhere.invalid/", &None),
+            ("/../other:80/metrics", &None),
+            ("../other:80/metrics", &None),
+        ] {
+            let answer = door.get(&format!("{pod}/?{to}")).await;
+            assert_eq!((answer.code, answer.header("location")), (302, expected.as_deref()), "{to}");
+        }
+    }
+}
+
 #[tokio::test]
 async fn a_caller_with_the_right_reaches_a_pods_own_ports_through_any_replica() {
     let (bench, second_address) = (Bench::start().await, free_address());
@@ -49,13 +109,8 @@ async fn a_caller_with_the_right_reaches_a_pods_own_ports_through_any_replica() 
     let _second = Bench::replica(&bench.world.cluster, second_address, bench.address).await;
     let ((port, _server), (other_port, _other)) = (serve().await, serve().await);
     let kubelet_port = a.kubelet.address.port();
-    let ports = [port, kubelet_port].map(|it| json!({ "containerPort": it }));
-    let spec = json!({ "nodeName": "a", "containers": [{ "name": "main", "image": "till:1", "ports": ports }] });
-    for (name, address) in [("till", ADDRESS), ("forged", "127.0.0.1")] {
-        admin.post(PODS, &json!({ "metadata": { "name": name }, "spec": spec })).await.ok();
-        let status = json!({ "status": { "phase": "Running", "podIP": address } });
-        admin.patch(&format!("{PODS}/{name}/status"), &status).await.ok();
-    }
+    run_pod(admin, "till", ADDRESS, &[port, kubelet_port]).await;
+    run_pod(admin, "forged", "127.0.0.1", &[port]).await;
     let mut of_till = rule("", "pods/proxy", "get");
     of_till["resourceNames"] = json!(["till"]);
     let token = bench.world.cluster.account("scraper", &[of_till]).await;

@@ -6,7 +6,7 @@ mod pod_ports;
 use std::sync::Arc;
 
 use holdfast_common::connection::{Pipe, Stream};
-use holdfast_common::relay::{self, Socket};
+use holdfast_common::relay::{self, Socket, Upgraded};
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{Body, Failure, PodPort, Response};
 
@@ -35,12 +35,12 @@ pub fn acceptor(kubelet: Arc<Kubelet>, pods: Arc<PodPorts>, consent: Consent) ->
 
 async fn carry(kubelet: Arc<Kubelet>, pods: Arc<PodPorts>, pod_port: Option<PodPort>, stream: Arc<Stream>) {
     let carry = async {
-        let socket: Box<dyn Socket> = match &pod_port {
-            Some(pod_port) => Box::new(pods.connect(pod_port).await?),
-            None => Box::new(kubelet.connect().await?),
+        let (socket, upgraded): (Box<dyn Socket>, _) = match &pod_port {
+            Some(pod_port) => (Box::new(pods.connect(pod_port).await?), Upgraded::PLAIN_HTTP),
+            None => (Box::new(kubelet.connect().await?), Upgraded::default()),
         };
         stream.send(Body::Response(Response::default())).await?;
-        relay::splice(Pipe::new(stream.clone()), socket, relay::Upgraded::default()).await;
+        relay::splice(Pipe::new(stream.clone()), socket, upgraded).await;
         Ok(())
     };
     tokio::select! {
