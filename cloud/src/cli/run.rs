@@ -105,7 +105,12 @@ pub async fn run(config: kube::Config, flags: Run) -> anyhow::Result<()> {
         tls: Arc::new(tls::hub_config(&ca)?).into(),
         tunnel_address: tunnel.as_ref().map(|tunnel| tunnel.address),
         edges_namespace,
-        exports: Exports { sites: sites.clone(), backend: backend.clone(), metrics: metrics.clone() },
+        exports: Exports {
+            sites: sites.clone(),
+            backend: backend.clone(),
+            metrics: metrics.clone(),
+            parsed: Default::default(),
+        },
         backend,
         recheck_interval: flags.recheck_interval,
         dns_domain: flags.dns_domain,

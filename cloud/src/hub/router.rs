@@ -8,6 +8,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use holdfast_common::connection::Stream;
 use holdfast_common::mux::kind::weight;
+use holdfast_common::relay::tcp::LAST_BYTES;
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::{self, Body, Failure};
@@ -89,6 +90,7 @@ impl Router {
             self.forget(ended);
         }
         let (stream, weight) = (Arc::new(stream), weight(&first));
+        let grace = matches!(first, Body::Connect(_)).then_some(LAST_BYTES);
         let work = match first {
             Body::Application(application) => self.apply(stream.clone(), application),
             Body::Barrier(barrier) => self.barrier(stream.clone(), barrier, weight),
@@ -100,7 +102,7 @@ impl Router {
         };
         let span = tracing::info_span!("stream", number = stream.number());
         match work {
-            Ok(work) => _ = self.tasks.spawn(serve(stream, work).instrument(span)),
+            Ok(work) => _ = self.tasks.spawn(serve(stream, work, grace).instrument(span)),
             Err(why) => stream.reject(why),
         }
     }
@@ -197,11 +199,17 @@ impl Router {
     }
 }
 
-/// The work is dropped as soon as the edge cancels its stream.
-async fn serve(stream: Arc<Stream>, work: Work) -> u64 {
+/// The work is dropped as soon as the edge cancels its stream, or `grace` after that.
+async fn serve(stream: Arc<Stream>, work: Work, grace: Option<Duration>) -> u64 {
+    let cancelled = async {
+        stream.broken().await;
+        if let Some(grace) = grace {
+            Box::pin(tokio::time::sleep(grace)).await;
+        }
+    };
     tokio::select! {
         biased;
-        _ = stream.broken() => {}
+        () = cancelled => {}
         end = work => if let Err(why) = end {
             tracing::debug!(code = why.code(), "a stream is rejected");
             stream.reject(why);

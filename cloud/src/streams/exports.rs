@@ -1,5 +1,6 @@
 //! Connects an edge to a ready endpoint of an exported Service.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,15 +8,18 @@ use std::time::Duration;
 use holdfast_common::connection::Stream;
 use holdfast_common::relay::tcp::Connection;
 use holdfast_proto::api::endpoint_slice::{self, SERVICE_NAME, is_ready, items};
+use holdfast_proto::api::object::{Object, key};
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::sync::digest::hash;
 use holdfast_proto::wire::{Body, Connect, Failure, Response};
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::net::TcpStream;
 
 use crate::feeds::Backend;
 use crate::metrics::{Counted, Metrics};
+use crate::sites::known::Known;
 use crate::sites::rules::Rules;
 use crate::sites::watches::Sites;
 
@@ -32,6 +36,48 @@ pub struct Exports {
     pub sites: Arc<Sites>,
     pub backend: Arc<Backend>,
     pub metrics: Arc<Metrics>,
+    pub parsed: Parsed,
+}
+
+/// The endpoints of one port, by the hash of their slice.
+type BySlice = HashMap<u64, Vec<SocketAddr>>;
+
+/// What the slices of each exported port said last, so that a connection parses only those that have changed. A Service
+/// with a pod in each shop has megabytes of them.
+#[derive(Default)]
+pub struct Parsed(Mutex<HashMap<Port, (Arc<Rules>, Arc<BySlice>)>>);
+
+/// The key of a Service, and the name of its port.
+type Port = (String, String);
+
+impl Parsed {
+    /// Gives the port's ready endpoints in the cloud. `slices` are all of its Service.
+    fn endpoints<'a>(
+        &self,
+        connect: &Connect,
+        known: &Known,
+        slices: impl Iterator<Item = &'a Arc<Object>>,
+    ) -> Vec<SocketAddr> {
+        let (port, rules) = ((key(&connect.namespace, &connect.service), connect.port.clone()), &known.rules);
+        let last = self.0.lock().get(&port).filter(|(by, _)| Arc::ptr_eq(by, rules)).map(|(_, it)| it.clone());
+        let read = |slice: &Object| match last.as_ref().and_then(|last| last.get(&slice.hash)) {
+            Some(same) => same.clone(),
+            None => endpoints_in(&serde_json::from_slice(slice.json()).unwrap_or_default(), &connect.port, rules),
+        };
+        let by_slice: BySlice = slices.map(|slice| (slice.hash, read(slice))).collect();
+        let endpoints = by_slice.values().flatten().copied().collect();
+        let mut ports = self.0.lock();
+        if last.is_none() {
+            ports.retain(|_, (by, _)| Arc::ptr_eq(by, rules));
+        }
+        ports.insert(port, (rules.clone(), by_slice.into()));
+        endpoints
+    }
+}
+
+/// Whether an edge with `open` connections may have another, while the replica has `all`.
+fn has_room(all: i64, open: usize) -> bool {
+    all < if open < FEW { MAX_CONNECTIONS } else { MAX_CONNECTIONS / 4 * 3 }
 }
 
 /// Gives a slice's ready endpoints in the cloud. A device can report any address for its own pods, so those never count.
@@ -48,7 +94,7 @@ impl Exports {
     /// others the edge has.
     pub async fn serve(&self, edge: &str, open: usize, connect: Connect, stream: &Stream) -> Result<(), Failure> {
         let connections = &self.metrics.export_connections;
-        if connections.get() >= if open < FEW { MAX_CONNECTIONS } else { MAX_CONNECTIONS / 4 * 3 } {
+        if !has_room(connections.get(), open) {
             self.count("limited");
             return Err(Failure::limit("this replica of the hub has too many connections to exported Services"));
         }
@@ -60,7 +106,8 @@ impl Exports {
             Err(_) => "failed",
         });
         let connection = connection?;
-        stream.send(Body::Response(Response::default())).await?;
+        // A client that has gone meanwhile may have left bytes to pass on.
+        let _ = stream.send(Body::Response(Response::default())).await;
 
         let mut changes = self.sites.changes();
         let withdrawn =
@@ -74,7 +121,7 @@ impl Exports {
     async fn connect(&self, edge: &str, connect: &Connect) -> Result<Connection, Failure> {
         let known = self.sites.known().await?;
         let export = known.export_for(edge, connect).ok_or_else(not_exported)?;
-        let mut endpoints = self.endpoints(edge, connect, &known.rules).await?;
+        let mut endpoints = self.endpoints(edge, connect, &known).await?;
         if export.has_affinity {
             endpoints.sort_by_key(|endpoint| hash(format!("{edge} {}", endpoint.ip()).as_bytes()));
         } else {
@@ -91,15 +138,14 @@ impl Exports {
         Err(Failure::unavailable(why))
     }
 
-    async fn endpoints(&self, edge: &str, connect: &Connect, rules: &Rules) -> Result<Vec<SocketAddr>, Failure> {
+    async fn endpoints(&self, edge: &str, connect: &Connect, known: &Known) -> Result<Vec<SocketAddr>, Failure> {
         let lease = self.backend.informers.lease(&endpoint_slice::all(), edge, None).await?;
         let snapshot = lease.informer.synced().await.map_err(Failure::into_unavailable);
         // While the apiserver is away, the endpoints stay as they were, as they do for kube-proxy.
         let snapshot = snapshot.or_else(|why| lease.informer.cache().ok_or(why))?.lock().snapshot();
         let labels = format!("{SERVICE_NAME}={}", connect.service).parse().map_err(Failure::unavailable)?;
         let scope = Scope { namespace: Some(connect.namespace.clone()), labels, ..endpoint_slice::all() };
-        let slices = snapshot.select(&scope, None).filter_map(|slice| serde_json::from_slice(slice.json()).ok());
-        Ok(slices.flat_map(|slice| endpoints_in(&slice, &connect.port, rules)).collect())
+        Ok(self.parsed.endpoints(connect, known, snapshot.select(&scope, None)))
     }
 
     fn count(&self, outcome: &'static str) {
@@ -109,4 +155,15 @@ impl Exports {
 
 fn not_exported() -> Failure {
     Failure::answer(Status::forbidden("that port of that Service is not exported to this edge"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_quarter_of_a_replicas_connections_is_for_edges_with_few() {
+        assert!(has_room(14_999, 1000) && !has_room(15_000, 8));
+        assert!(has_room(19_999, 7) && !has_room(20_000, 0));
+    }
 }

@@ -23,7 +23,7 @@ use crate::mux::End;
 
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 /// How long the bytes that came before a reset get to be passed on.
-const LAST_BYTES: Duration = Duration::from_secs(1);
+pub const LAST_BYTES: Duration = Duration::from_secs(1);
 
 /// Turns on TCP's keep-alive probes. A quiet stream would otherwise keep its place for ever, if its peer's host died.
 pub fn keep_alive(socket: &TcpStream) -> io::Result<()> {

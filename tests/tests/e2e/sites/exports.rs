@@ -96,8 +96,12 @@ async fn a_half_closed_connection_goes_on((mut first, mut second): (TcpStream, T
     assert!(heard == answer);
 }
 
-async fn a_reset_arrives_as_one((first, second): (TcpStream, TcpStream)) {
+async fn a_reset_arrives_as_one((mut first, mut second): (TcpStream, TcpStream)) {
+    second.write_u8(1).await.unwrap();
+    first.read_u8().await.unwrap();
+    first.write_u8(7).await.unwrap();
     drop(holdfast_common::relay::tcp::Connection::new(first));
+    assert_eq!(second.read_u8().await.expect("what came before the reset is lost"), 7);
     assert_reset(second).await;
 }
 
