@@ -54,14 +54,15 @@ pub async fn is_foreign_node(client: &Client, name: &str) -> Result<bool, Refusa
 }
 
 impl Join {
-    /// Decides whether the key may join as `name` with that secret. `present` is the `EdgeNode` of that name. Nothing
-    /// is written.
+    /// Decides whether the key may join as `name` with that secret. `present` is the `EdgeNode` of that name, and
+    /// `is_site` says whether a site has it. Nothing is written.
     pub async fn consider(
         client: &Client,
         name: &str,
         present: Option<EdgeNode>,
         secret: &[u8],
         key_hash: &str,
+        is_site: impl FnOnce() -> bool,
     ) -> Result<Self, Refusal> {
         let (now, version) = (Timestamp::now(), present.as_ref().and_then(ResourceExt::resource_version));
         let is_going = present.as_ref().is_some_and(|it| it.metadata.deletion_timestamp.is_some());
@@ -73,6 +74,10 @@ impl Join {
             Err(why) => {
                 let fleet = fleet_token(client, secret).await?.ok_or_else(|| refuse(name, why))?;
                 fleet.spec.check(name, key_hash, &spec, now).map_err(|why| refuse(name, why))?;
+                // The device chooses its name, which would be that of its site.
+                if fleet.spec.site.is_none() && spec.site.is_none() && is_site() {
+                    return Err(refuse(name, "a site has that name; give --node-name".into()));
+                }
                 if is_going {
                     return Err(Refusal::try_later(format!("the EdgeNode {name} is still being deleted")));
                 }

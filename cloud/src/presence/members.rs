@@ -30,6 +30,7 @@ const CLAIM_LASTS: Duration = Duration::from_secs(600);
 /// What the cache has of an `EdgeNode`.
 struct Member {
     key: Option<Key>,
+    site: Option<Box<str>>,
     stored: Stored,
 }
 
@@ -185,9 +186,14 @@ impl Members {
 
     async fn join(&self, name: &str, secret: &[u8], key_hash: &str) -> Result<Key, Refusal> {
         let present = self.look_up(name).await?;
-        let join = self.in_turn(Join::consider(&self.client, name, present, secret, key_hash)).await?;
+        let join = self.consider(name, present, secret, key_hash).await?;
         self.in_turn(join.carry_out(&self.client)).await?;
         Ok(join.key)
+    }
+
+    async fn consider(&self, name: &str, present: Option<EdgeNode>, secret: &[u8], key: &str) -> Result<Join, Refusal> {
+        let is_site = || self.cached.lock().values().any(|it| it.site.as_deref() == Some(name));
+        self.in_turn(Join::consider(&self.client, name, present, secret, key, is_site)).await
     }
 
     async fn in_turn<T>(&self, work: impl Future<Output = Result<T, Refusal>>) -> Result<T, Refusal> {
@@ -203,7 +209,7 @@ impl Members {
         check_name(name)?;
         let present = self.look_up(name).await?;
         let spec = present.clone().map(EdgeNode::live_spec).unwrap_or_default();
-        let considered = self.in_turn(Join::consider(&self.client, name, present, join_secret, key_hash)).await;
+        let considered = self.consider(name, present, join_secret, key_hash).await;
         let bound = spec.key.filter(|key| key.sha256 == key_hash);
         let token_refusal = considered.as_ref().err().map(|refusal| refusal.message.clone()).unwrap_or_default();
         let (key, node_labels) = match (considered, &bound) {
@@ -241,7 +247,11 @@ impl Members {
 /// Keeps a cache of the keys, so that a fleet can reconnect without a read for each edge.
 impl Observer for Members {
     fn note(&self, name: &str, node: Option<&EdgeNode>) {
-        let member = node.map(|it| Member { key: it.live_key().cloned(), stored: it.into() });
+        let member = node.map(|it| Member {
+            key: it.live_key().cloned(),
+            site: it.spec.site.as_deref().map(Into::into),
+            stored: it.into(),
+        });
         // Under the lock, so that an edge that is being admitted sees the change or is told of it.
         let mut cached = self.cached.lock();
         let key = node.and_then(EdgeNode::live_key);

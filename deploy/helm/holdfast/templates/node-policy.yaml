@@ -12,4 +12,18 @@
           '^system:serviceaccount:kube-system:|controller-manager|cloud-provider|^eks:|^aksService$')
       message: this Node is an edge's and may only be offline, so the cluster's controllers may not delete it
       reason: Forbidden
+---
+# Without its label, the Node of a revoked device would count as the cloud's, and all shops would be led to its pods.
+{{ include "holdfast.policy" (list $ "holdfast-keep-edge-label" "") }}
+  matchConstraints:
+    objectSelector:
+      matchLabels: {holdfast.io/edge: "true"}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes, nodes/status], operations: [UPDATE]}
+  matchConditions:
+    - {name: is-a-node, expression: "request.userInfo.username.startsWith('system:node:')"}
+  validations:
+    - expression: "object.metadata.?labels['holdfast.io/edge'].orValue('') == 'true'"
+      message: a node may not remove its label holdfast.io/edge
+      reason: Forbidden
 {{- end }}

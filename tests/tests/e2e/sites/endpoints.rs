@@ -9,6 +9,16 @@ use serde_json::json;
 
 use super::{Bench, DEFAULT, EDGE_NODES, SLICES};
 
+impl Bench {
+    async fn fleet_token(&self, flags: &str) -> String {
+        let cluster = &self.world.cluster;
+        let mut create = cluster.command(program("holdfast-cloud"));
+        create.env("KUBECONFIG", kubeconfig(cluster, &self.world.admin.base).await);
+        create.args(format!("token create --namespace holdfast --uses 1 --kubelet {flags}").split(' '));
+        run(create).await.success().trim().into()
+    }
+}
+
 #[tokio::test]
 async fn traffic_stays_in_the_site_and_another_shop_costs_nothing() {
     let bench = Bench::start(&[]).await;
@@ -78,11 +88,8 @@ async fn a_full_disk_brings_no_endpoints_of_other_sites() {
 #[tokio::test]
 async fn a_site_comes_from_the_token_and_changes_only_in_the_cluster() {
     let bench = Bench::start(&[]).await;
-    let (admin, cluster) = (&bench.world.admin, &bench.world.cluster);
-    let mut create = cluster.command(program("holdfast-cloud"));
-    create.env("KUBECONFIG", kubeconfig(cluster, &admin.base).await);
-    create.args("token create --namespace holdfast --prefix b --uses 1 --kubelet --site north".split(' '));
-    let b = bench.shop_with("b", run(create).await.success().trim().into()).await;
+    let admin = &bench.world.admin;
+    let b = bench.shop_with("b", bench.fleet_token("--prefix b --site north").await).await;
     let (a, c) = (bench.shop("a", &["--site", "north"]).await, bench.shop("c", &[]).await);
     bench.service("db", json!({})).await;
     for (node, address) in [("b", "10.0.2.1"), ("c", "10.0.3.1"), ("cloud", "10.0.9.1")] {
@@ -94,8 +101,14 @@ async fn a_site_comes_from_the_token_and_changes_only_in_the_cluster() {
     let to_north = json!({ "spec": { "site": "north" } });
     c.edge.api.patch(&format!("{EDGE_NODES}/c"), &to_north).await.expect(403);
     c.kubelet.patch(&format!("{EDGE_NODES}/c"), &to_north).await.expect(403);
-    let labels = json!({ "metadata": { "labels": { "holdfast.io/site": "north", "holdfast.io/edge": null } } });
-    c.kubelet.patch("/api/v1/nodes/c", &labels).await.ok();
+    c.kubelet
+        .patch("/api/v1/nodes/c", &json!({ "metadata": { "labels": { "holdfast.io/site": "north" } } }))
+        .await
+        .ok();
+    // Without its label, a Node would be the cloud's once its device is revoked.
+    for path in ["/api/v1/nodes/c", "/api/v1/nodes/c/status"] {
+        c.kubelet.patch(path, &json!({ "metadata": { "labels": { "holdfast.io/edge": null } } })).await.expect(403);
+    }
     c.until_led_to("db", &["c"]).await;
 
     // No slice changes from here on.
@@ -116,6 +129,31 @@ async fn a_site_comes_from_the_token_and_changes_only_in_the_cluster() {
     annotate(None).await;
     a.until_led_to("db", &["cloud"]).await;
     b.until_led_to("db", &["b", "c"]).await;
+}
+
+#[tokio::test]
+async fn a_neighbour_comes_before_the_cloud_in_whichever_slice() {
+    let bench = Bench::start(&[]).await;
+    let (a, _b) = (bench.shop("a", &["--site", "north"]).await, bench.shop("b", &["--site", "north"]).await);
+    bench.service("db", json!({})).await;
+    for (node, address) in [("cloud", "10.0.9.1"), ("cloud-2", "10.0.9.2"), ("cloud-3", "10.0.9.3")] {
+        bench.world.admin.post("/api/v1/nodes", &json!({ "metadata": { "name": node } })).await;
+        bench.pod("db", node, address).await;
+    }
+    a.until_led_to("db", &["cloud", "cloud-2", "cloud-3"]).await;
+    bench.pod("db", "b", "10.0.2.1").await;
+    a.until_led_to("db", &["b"]).await;
+}
+
+#[tokio::test]
+async fn a_device_cannot_enter_a_site_by_taking_its_name() {
+    let bench = Bench::start(&[]).await;
+    let _a = bench.shop("a", &["--site", "north"]).await;
+    let mut setup = bench.world.setup("unused").await;
+    (setup.name, setup.token) = ("north".into(), Some(bench.fleet_token("--prefix n").await));
+    let refusal = run(setup.command(bench.world.cloud.address)).await.stderr;
+    assert!(refusal.contains("a site has that name"), "{refusal}");
+    bench.world.admin.get(&format!("{EDGE_NODES}/north")).await.expect(404);
 }
 
 #[tokio::test]

@@ -65,7 +65,9 @@ impl Derivation for Plan {
         let Outline { mut metadata, endpoints } = serde_json::from_slice(json).ok()?;
         let is_managed = endpoint_slice::is_managed(&metadata);
         let group = Group { namespace: metadata.namespace, name: metadata.labels.remove(SERVICE_NAME)? };
-        let is_of_site = endpoints.iter().flatten().flat_map(|it| &it.node_name).any(|node| self.is_in_site(node));
+        // A neighbour's endpoint may be in another slice than those of the cloud, which it takes the place of.
+        let is_of_site = self.site.nodes.len() > 1
+            || endpoints.iter().flatten().flat_map(|it| &it.node_name).any(|node| self.is_in_site(node));
         let is_exported = self.site.ports_of(&object::key(&group.namespace, &group.name)).is_some();
         (group == api_service() || is_exported || (is_managed && (is_of_site || self.endpoints.contains_key(&group))))
             .then_some(group)
