@@ -33,7 +33,7 @@ pub struct Listen {
 /// The flags on which the agent and the kubelet must agree.
 #[derive(Args)]
 pub struct Kubelet {
-    /// The kubelet's port on 127.0.0.1, which is all that the tunnel reaches
+    /// The kubelet's port on 127.0.0.1, to which the tunnel leads
     #[arg(long, env = "HOLDFAST_KUBELET_PORT", default_value = "10250", value_parser = clap::value_parser!(u16).range(1..), value_name = "PORT")]
     pub kubelet_port: u16,
     /// The cluster's DNS domain
@@ -63,7 +63,7 @@ pub struct Settings {
     #[arg(long, env = "HOLDFAST_LOCAL_VIEW", default_value = "true", default_missing_value = "true")]
     #[arg(action = ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
     local_view: bool,
-    /// On a node, let the cloud reach the kubelet if the hub has a tunnel
+    /// On a node, let the cloud reach the kubelet and the ports of pods, if the hub has a tunnel
     #[arg(long, env = "HOLDFAST_TUNNEL", default_value = "true", default_missing_value = "true")]
     #[arg(action = ArgAction::Set, num_args = 0..=1, value_name = "BOOL")]
     tunnel: bool,
