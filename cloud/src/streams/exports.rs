@@ -40,12 +40,12 @@ pub struct Exports {
 }
 
 /// The endpoints of one port, by the hash of their slice.
-type BySlice = HashMap<u64, Vec<SocketAddr>>;
+type BySlice = Arc<HashMap<u64, Vec<SocketAddr>>>;
 
 /// What the slices of each exported port said last, so that a connection parses only those that have changed. A Service
 /// with a pod in each shop has megabytes of them.
 #[derive(Default)]
-pub struct Parsed(Mutex<HashMap<Port, (Arc<Rules>, Arc<BySlice>)>>);
+pub struct Parsed(Mutex<HashMap<Port, (Arc<Rules>, BySlice)>>);
 
 /// The key of a Service, and the name of its port.
 type Port = (String, String);
@@ -64,13 +64,13 @@ impl Parsed {
             Some(same) => same.clone(),
             None => endpoints_in(&serde_json::from_slice(slice.json()).unwrap_or_default(), &connect.port, rules),
         };
-        let by_slice: BySlice = slices.map(|slice| (slice.hash, read(slice))).collect();
+        let by_slice: BySlice = Arc::new(slices.map(|slice| (slice.hash, read(slice))).collect());
         let endpoints = by_slice.values().flatten().copied().collect();
         let mut ports = self.0.lock();
         if last.is_none() {
             ports.retain(|_, (by, _)| Arc::ptr_eq(by, rules));
         }
-        ports.insert(port, (rules.clone(), by_slice.into()));
+        ports.insert(port, (rules.clone(), by_slice));
         endpoints
     }
 }
