@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use holdfast_replica::store::{Error, Result, remove};
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, Row, params};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// Of the table, and of all values in it.
 const FORMAT: i64 = 1;
-const PAGE_SIZE: usize = 1024;
+/// In bytes.
+pub(super) const PAGE_SIZE: usize = 1024;
 
 /// A change to one key of a ledger. Without a value, its key is removed.
 #[derive(Debug, Clone, PartialEq)]
@@ -34,22 +35,28 @@ impl Entry {
 
 /// A ledger's file, which is made at the first write.
 pub struct Ledger {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     /// How many bytes the file takes from the start, so that it can be written on a disk that fills later.
     room: usize,
     /// `None` until there is a file.
-    connection: Option<Connection>,
+    pub(super) connection: Option<Connection>,
     /// What was read of a damaged file, until that is in the new one and its copy is gone.
     recovered: Option<Vec<Entry>>,
 }
 
 /// Where a damaged file's entries are while it is replaced.
-fn salvage_path(path: &Path) -> PathBuf {
+pub(super) fn salvage_path(path: &Path) -> PathBuf {
     path.with_extension("salvage.db")
 }
 
 fn checksum(key: &str, value: &[u8]) -> i64 {
     xxh3_64_with_seed(value, xxh3_64(key.as_bytes())) as i64
+}
+
+/// Reads a row of all three columns. `None` if it is damaged.
+pub(super) fn checked(row: &Row<'_>) -> Option<(String, Bytes)> {
+    let (key, value, sum) = <(String, Vec<u8>, i64)>::try_from(row).ok()?;
+    (sum == checksum(&key, &value)).then(|| (key, value.into()))
 }
 
 impl Ledger {
@@ -113,7 +120,7 @@ impl Ledger {
         if !self.path.exists() {
             return Ok(true);
         }
-        match self.load(entries) {
+        match self.load(|key, value| entries.push(Entry::set(key, value))) {
             Err(why @ (Error::Corrupt(_) | Error::Damaged(_))) => {
                 tracing::error!(file = %self.path.display(), saved = entries.len(), "{why}; only a part of it is kept");
                 Ok(false)
@@ -122,7 +129,8 @@ impl Ledger {
         }
     }
 
-    fn load(&mut self, entries: &mut Vec<Entry>) -> Result<()> {
+    /// Opens the file and shows each entry that is whole, in the order in which they were added.
+    pub(super) fn load(&mut self, mut visit: impl FnMut(String, Bytes)) -> Result<()> {
         let connection = connect(&self.path)?;
         // The power failed while it was being made.
         if format_of(&connection)? == 0 {
@@ -132,9 +140,9 @@ impl Ledger {
         let mut statement = connection.prepare("SELECT key, value, checksum FROM entries")?;
         let mut rows = statement.raw_query();
         while let Some(row) = rows.next()? {
-            match <(String, Vec<u8>, i64)>::try_from(row) {
-                Ok((key, value, sum)) if sum == checksum(&key, &value) => entries.push(Entry::set(key, value)),
-                _ => is_whole = false,
+            match checked(row) {
+                Some((key, value)) => visit(key, value),
+                None => is_whole = false,
             }
         }
         if !is_whole {
@@ -221,19 +229,23 @@ impl Ledger {
             if pages as usize * PAGE_SIZE >= self.room {
                 return Ok(());
             }
-            let transaction = connection.unchecked_transaction()?;
-            transaction.execute_batch(&format!(
-                "CREATE TABLE filler (bytes); INSERT INTO filler VALUES (zeroblob({})); DROP TABLE filler;",
-                self.room
-            ))?;
-            transaction.commit()?;
-            // Any write starts the log again, and cuts it to its limit.
-            connection.pragma_update(None, "user_version", FORMAT)
+            add_free_pages(connection, self.room)
         };
         if let Err(error) = grow() {
             tracing::warn!(file = %self.path.display(), %error, "cannot take room for the day that the disk is full");
         }
     }
+}
+
+/// Grows the file until its free pages add up to `bytes`.
+pub(super) fn add_free_pages(connection: &Connection, bytes: usize) -> rusqlite::Result<()> {
+    let transaction = connection.unchecked_transaction()?;
+    transaction.execute_batch(&format!(
+        "CREATE TABLE filler (bytes); INSERT INTO filler VALUES (zeroblob({bytes})); DROP TABLE filler;"
+    ))?;
+    transaction.commit()?;
+    // Any write starts the log again, and cuts it to its limit.
+    connection.pragma_update(None, "user_version", FORMAT)
 }
 
 fn format_of(connection: &Connection) -> Result<i64> {
@@ -245,7 +257,8 @@ fn format_of(connection: &Connection) -> Result<i64> {
     }
 }
 
-fn connect(path: &Path) -> Result<Connection> {
+/// Opens a ledger's file, and makes it if it is not there.
+pub(super) fn connect(path: &Path) -> Result<Connection> {
     let connection = Connection::open(path)?;
     // The log stays, with the room that it has.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;

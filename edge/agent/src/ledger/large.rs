@@ -1,0 +1,185 @@
+//! A ledger that does not fit into memory: it is read in parts, and salvaged in parts.
+
+use std::fs::File;
+use std::ops::ControlFlow;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use bytes::Bytes;
+use holdfast_replica::store::{Error, Result, remove};
+
+use super::database::{Entry, Ledger, PAGE_SIZE, add_free_pages, checked, connect, salvage_path};
+
+/// How many bytes of a damaged file are copied in one transaction.
+const COPIED_AT_ONCE: usize = 256 << 10;
+/// The least by which the file grows.
+const GROWTH: usize = 1 << 20;
+
+/// What a large ledger's entries add up to.
+pub trait Tally: Default {
+    fn add(&mut self, key: &str, value: Bytes);
+}
+
+fn failed(error: std::io::Error) -> Error {
+    Error::Failed(error.to_string())
+}
+
+fn rename(from: &Path, to: &Path) -> Result<()> {
+    std::fs::rename(from, to).map_err(failed)?;
+    to.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all()).map_err(failed)
+}
+
+impl Ledger {
+    /// Opens a ledger, and adds up its entries. It makes no file. One that is damaged is replaced by what can still be
+    /// read of it, and stays as it is while the disk has no room for that copy.
+    pub fn open_large<T: Tally>(path: &Path, room: usize) -> Result<(Self, T)> {
+        let load = || {
+            let (mut ledger, mut tally) = (Self::new(path.into(), room), T::default());
+            // Only a copy that is complete has this name.
+            let copy = path.with_extension("salvaged.db");
+            if copy.exists() {
+                remove(path)?;
+                rename(&copy, path)?;
+            }
+            if path.exists() {
+                ledger.load(|key, value| tally.add(&key, value))?;
+            }
+            Ok((ledger, tally))
+        };
+        match load() {
+            Err(why @ (Error::Corrupt(_) | Error::Damaged(_))) => {
+                tracing::error!(file = %path.display(), "{why}; only what can be read of it is kept");
+                let copied = copy_readable(path);
+                let erased = remove(&salvage_path(path));
+                copied.and(erased).and_then(|()| load())
+            }
+            loaded => loaded,
+        }
+    }
+
+    /// Shows the entries whose keys are above `after` and at most `last`, in their order, until `visit` breaks off.
+    pub fn scan(&self, after: &str, last: &str, mut visit: impl FnMut(String, Bytes) -> ControlFlow<()>) -> Result<()> {
+        let Some(connection) = &self.connection else { return Ok(()) };
+        let sql = "SELECT key, value, checksum FROM entries WHERE key > ?1 AND key <= ?2 ORDER BY key";
+        let mut statement = connection.prepare_cached(sql)?;
+        let mut rows = statement.query([after, last])?;
+        while let Some(row) = rows.next()? {
+            let (key, value) = checked(row).ok_or(Error::Damaged("an entry does not match its checksum"))?;
+            if visit(key, value).is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sees to it that the file has free pages for entries of this size, or fails if the disk has no room for them. Pages
+    /// that fit into the log and not into the file would block all later writes, removals too.
+    pub fn make_room(&mut self, bytes: usize) -> Result<()> {
+        let Some((connection, directory)) = self.connection.as_ref().zip(self.path.parent()) else { return Ok(()) };
+        let free: i64 = connection.pragma_query_value(None, "freelist_count", |row| row.get(0))?;
+        // A page may be half empty.
+        let needed = 2 * bytes + 16 * PAGE_SIZE;
+        if free as usize * PAGE_SIZE >= needed {
+            return Ok(());
+        }
+        let growth = needed.max(GROWTH);
+        let (trial, zeros) = (tempfile::tempfile_in(directory).map_err(failed)?, [0; 16 << 10]);
+        // The new pages pass through the log.
+        (0..2 * growth)
+            .step_by(zeros.len())
+            .try_for_each(|at| trial.write_all_at(&zeros, at as u64))
+            .map_err(failed)?;
+        drop(trial);
+        Ok(add_free_pages(connection, growth)?)
+    }
+
+    /// Syncs what was written without a sync.
+    pub fn sync(&mut self) -> Result<()> {
+        self.connection.iter().try_for_each(|connection| Ok(connection.execute_batch("PRAGMA wal_checkpoint")?))
+    }
+
+    /// Gives the size of the file, which never shrinks by itself.
+    pub fn file_size(&self) -> u64 {
+        self.path.metadata().map_or(0, |file| file.len())
+    }
+}
+
+/// Copies from the start up to the first damaged page, and from the end back to the last one.
+fn copy_readable(path: &Path) -> Result<()> {
+    let mut copy = Ledger::new(salvage_path(path), 0);
+    copy.erase()?;
+    for order in ["ASC", "DESC"] {
+        let (mut part, mut bytes, mut written) = (Vec::new(), 0, Ok(()));
+        let read = read_rows(path, order, |key, value| {
+            bytes += key.len() + value.len();
+            part.push(Entry::set(key, value));
+            if bytes >= COPIED_AT_ONCE {
+                (written, bytes) = (copy.write_unsynced(&std::mem::take(&mut part)), 0);
+            }
+            written.is_ok()
+        });
+        written.and_then(|()| copy.write(&part))?;
+        match read {
+            Ok(()) => break,
+            Err(Error::Corrupt(_) | Error::Damaged(_)) => {}
+            Err(why) => return Err(why),
+        }
+    }
+    // The log would not follow the file to its new name.
+    copy.connection.take().map(|connection| connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")).transpose()?;
+    rename(&copy.path, &path.with_extension("salvaged.db"))
+}
+
+/// Shows the whole entries for as long as `visit` gives true. It does not use the index, which may be what is damaged.
+fn read_rows(path: &Path, order: &str, mut visit: impl FnMut(String, Bytes) -> bool) -> Result<()> {
+    let connection = connect(path)?;
+    let mut statement =
+        connection.prepare(&format!("SELECT key, value, checksum FROM entries ORDER BY rowid {order}"))?;
+    let mut rows = statement.raw_query();
+    while let Some(row) = rows.next()? {
+        if checked(row).is_some_and(|(key, value)| !visit(key, value)) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The first byte of such a page.
+    const TABLE_LEAF: u8 = 13;
+
+    impl Tally for usize {
+        fn add(&mut self, _: &str, _: Bytes) {
+            *self += 1;
+        }
+    }
+
+    #[test]
+    fn a_damaged_page_costs_only_its_own_entries() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("a.db");
+        let entries: Vec<_> = (0..3000).map(|number| Entry::set(format!("{number:05}"), vec![b'#'; 300])).collect();
+        Ledger::new(path.clone(), 0).write(&entries).unwrap();
+        connect(&path).unwrap().execute_batch("PRAGMA wal_checkpoint(TRUNCATE)").unwrap();
+        assert_eq!(Ledger::open_large::<usize>(&path, 0).unwrap().1, 3000);
+
+        let file = std::fs::read(&path).unwrap();
+        let page = (500..).find(|page| file[page * 1024] == TABLE_LEAF);
+        File::options().write(true).open(&path).unwrap().write_all_at(&[7; 1024], page.unwrap() as u64 * 1024).unwrap();
+        // As a power cut during an earlier try leaves it.
+        Ledger::new(salvage_path(&path), 0).write(&[Entry::set("stale", "")]).unwrap();
+        for _ in 0..2 {
+            assert_eq!(Ledger::open_large::<usize>(&path, 0).unwrap().1, 2997);
+        }
+        assert!(
+            directory.path().read_dir().unwrap().all(|it| !it
+                .unwrap()
+                .file_name()
+                .to_string_lossy()
+                .contains("salvage"))
+        );
+    }
+}
