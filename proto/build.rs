@@ -13,8 +13,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .bytes(["."])
         // The same documents must make the same bytes, or a transfer of them could not be resumed.
         .btree_map(["."])
-        // These may hold a bearer token or a password.
-        .skip_debug([".holdfast.v1.Credential", ".holdfast.v1.Pull"])
+        // These may hold a bearer token, a password or a user's data.
+        .skip_debug([".holdfast.v1.Credential", ".holdfast.v1.OutboxMessage", ".holdfast.v1.Pull"])
         .compile_fds(files)?;
     Ok(())
 }

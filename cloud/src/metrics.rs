@@ -17,6 +17,7 @@ pub struct Metrics {
     pub tunnel_requests: Labelled,
     pub export_connections: Gauge,
     pub export_requests: Labelled,
+    pub messages: Labelled,
     pub nodes_not_offline_ready: Gauge,
     pub nodes_low_on_disk: Gauge,
     pub rollout_pods: Labelled<Gauge>,
@@ -47,6 +48,7 @@ impl Metrics {
                 "Connections to exported Services that are open",
             ),
             export_requests: add(&mut registry, "export_requests", "Connections to exported Services, by outcome"),
+            messages: add(&mut registry, "messages", "Tries to deliver a message, by outcome"),
             nodes_not_offline_ready: add(
                 &mut registry,
                 "nodes_not_offline_ready",

@@ -105,6 +105,7 @@ pub async fn run(config: kube::Config, flags: Run) -> anyhow::Result<()> {
         tls: Arc::new(tls::hub_config(&ca)?).into(),
         tunnel_address: tunnel.as_ref().map(|tunnel| tunnel.address),
         edges_namespace,
+        messages: Default::default(),
         exports: Exports {
             sites: sites.clone(),
             backend: backend.clone(),

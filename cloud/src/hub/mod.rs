@@ -32,6 +32,7 @@ use crate::metrics::Metrics;
 use crate::presence::{Arrivals, Members, Reporter};
 use crate::sites::watches::Sites;
 use crate::streams::exports::Exports;
+use crate::streams::messages::Messages;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Past this the oldest is dropped, so that those who never finish cannot keep others out.
@@ -52,6 +53,7 @@ pub(crate) struct Hub {
     pub rollouts: Arc<Rollouts>,
     pub sites: Arc<Sites>,
     pub exports: Exports,
+    pub messages: Messages,
     pub images: Images,
     pub reporter: Arc<Reporter>,
     pub arrivals: Arc<Arrivals>,

@@ -95,6 +95,7 @@ impl Router {
             Body::Application(application) => self.apply(stream.clone(), application),
             Body::Barrier(barrier) => self.barrier(stream.clone(), barrier, weight),
             Body::Connect(connect) => Ok(self.connect(stream.clone(), connect)),
+            Body::Deliver(to) => Ok(self.deliver(stream.clone(), to)),
             Body::Permits(permits) => self.check_permits(permits),
             Body::Pull(pull) => Ok(self.pull(stream.clone(), pull)),
             Body::Request(request) => self.forward(stream.clone(), request),
@@ -154,6 +155,11 @@ impl Router {
             hub.exports.serve(&edge.name, open, connect, &stream).await
         };
         work.boxed()
+    }
+
+    fn deliver(&self, stream: Arc<Stream>, to: wire::Deliver) -> Work {
+        let (hub, edge) = (self.hub.clone(), self.applicant.identity.clone());
+        async move { hub.messages.serve(&hub.exports, &edge.name, to, stream).await }.boxed()
     }
 
     fn pull(&mut self, stream: Arc<Stream>, pull: wire::Pull) -> Work {

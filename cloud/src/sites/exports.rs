@@ -11,6 +11,8 @@ const EXPORT: &str = "holdfast.io/export";
 const EXPORT_TO: &str = "holdfast.io/export-to";
 /// The label by which that selector names a site.
 pub const SITE_LABEL: &str = "holdfast.io/site";
+/// The `appProtocol` of a port that takes messages and no connections, so that it can trust their headers.
+const ONLY_MESSAGES: &str = "holdfast.io/messages";
 
 /// A Service with the label.
 #[derive(Debug, Clone, PartialEq)]
@@ -32,6 +34,7 @@ impl Export {
             .map(|it| ExportedPort {
                 name: it.name.unwrap_or_default(),
                 app_protocol: it.app_protocol.unwrap_or_default(),
+                number: it.port.unsigned_abs(),
             })
             .collect();
         let edges = service.annotations().get(EXPORT_TO).map_or("", String::as_str).parse::<LabelSelector>();
@@ -60,7 +63,12 @@ impl Export {
         self.edges.matches(edge)
     }
 
-    /// Whether an edge that is told of it may connect to the port with this name.
+    /// Whether the port with this name takes nothing but messages.
+    pub fn takes_only_messages(&self, name: &str) -> bool {
+        self.told.ports.iter().any(|port| port.name == name && port.app_protocol == ONLY_MESSAGES)
+    }
+
+    /// Whether an edge that is told of it may reach the port with this name.
     pub fn has_port(&self, name: &str) -> bool {
         self.told.ports.iter().any(|port| port.name == name)
     }

@@ -27,9 +27,12 @@ use crate::sites::watches::Sites;
 const MAX_CONNECTIONS: i64 = 20_000;
 /// The last quarter of those is for edges that have fewer than this, so that no few can use up all.
 const FEW: usize = 8;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// For one endpoint.
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How many endpoints are tried for one connection.
-const TRIES: usize = 3;
+pub const TRIES: usize = 3;
+/// Why a Service cannot be reached, for people.
+pub const NO_ENDPOINT: &str = "it has no ready endpoint in the cloud";
 
 /// The hub's end of all connections to exported Services.
 pub struct Exports {
@@ -120,14 +123,11 @@ impl Exports {
 
     async fn connect(&self, edge: &str, connect: &Connect) -> Result<Connection, Failure> {
         let known = self.sites.known().await?;
-        let export = known.export_for(edge, connect).ok_or_else(not_exported)?;
-        let mut endpoints = self.endpoints(edge, connect, &known).await?;
-        if export.has_affinity {
-            endpoints.sort_by_key(|endpoint| hash(format!("{edge} {}", endpoint.ip()).as_bytes()));
-        } else {
-            fastrand::shuffle(&mut endpoints);
+        if known.export_for(edge, connect).is_some_and(|it| it.takes_only_messages(&connect.port)) {
+            return Err(Failure::answer(Status::forbidden("that port takes only messages")));
         }
-        let mut why = String::from("it has no ready endpoint in the cloud");
+        let endpoints = self.endpoints(edge, connect, &known).await?;
+        let mut why = String::from(NO_ENDPOINT);
         for endpoint in endpoints.into_iter().take(TRIES) {
             let connected = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(endpoint)).await;
             match connected.map_err(Into::into).flatten().and_then(Connection::new) {
@@ -138,7 +138,20 @@ impl Exports {
         Err(Failure::unavailable(why))
     }
 
-    async fn endpoints(&self, edge: &str, connect: &Connect, known: &Known) -> Result<Vec<SocketAddr>, Failure> {
+    /// Gives the port's endpoints, in the order in which they are to be tried. An error is an answer only if the port is
+    /// not exported to the edge.
+    pub async fn endpoints(&self, edge: &str, connect: &Connect, known: &Known) -> Result<Vec<SocketAddr>, Failure> {
+        let export = known.export_for(edge, connect).ok_or_else(not_exported)?;
+        let mut endpoints = self.all_endpoints(edge, connect, known).await.map_err(Failure::into_unavailable)?;
+        if export.has_affinity {
+            endpoints.sort_by_key(|endpoint| hash(format!("{edge} {}", endpoint.ip()).as_bytes()));
+        } else {
+            fastrand::shuffle(&mut endpoints);
+        }
+        Ok(endpoints)
+    }
+
+    async fn all_endpoints(&self, edge: &str, connect: &Connect, known: &Known) -> Result<Vec<SocketAddr>, Failure> {
         let lease = self.backend.informers.lease(&endpoint_slice::all(), edge, None).await?;
         let snapshot = lease.informer.synced().await.map_err(Failure::into_unavailable);
         // While the apiserver is away, the endpoints stay as they were, as they do for kube-proxy.

@@ -2,5 +2,6 @@
 
 pub mod apiserver;
 pub mod exports;
+pub mod messages;
 pub mod permits;
 pub mod tunnel;

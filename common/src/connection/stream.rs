@@ -1,6 +1,7 @@
 //! The holder's end of a stream.
 
-use holdfast_proto::wire::{Body, Data, Failure};
+use bytes::Bytes;
+use holdfast_proto::wire::{Body, Data, Failure, MAX_DATA};
 
 use super::sender::{Receipt, Sender};
 use crate::mux::{End, Mux, Numbers, StreamHandle};
@@ -32,6 +33,15 @@ impl Stream {
     pub async fn send(&self, body: Body) -> Result<usize, End> {
         self.has_credit(&body).await?;
         self.sender.send(self.number(), body).await.map_err(|_| End::Lost)
+    }
+
+    /// Sends bytes as Data, in the pieces that there is credit for.
+    pub async fn send_all(&self, mut bytes: Bytes) -> Result<(), End> {
+        while !bytes.is_empty() {
+            let length = self.credit().await?.min(MAX_DATA).min(bytes.len());
+            self.send(Body::Data(Data { bytes: bytes.split_to(length), last: false })).await?;
+        }
+        Ok(())
     }
 
     /// Makes the connection's next frames leave in one packet. See [`Sender::gather`].

@@ -3,6 +3,7 @@
 
 use std::ops::RangeInclusive;
 
+use holdfast_proto::wire::messages::MAX_QUEUES;
 use holdfast_proto::wire::pulls::Answer;
 use holdfast_proto::wire::{
     Body, CONNECT_WINDOW, MAX_APPLICATIONS, MAX_BARRIERS, MAX_CONNECT_WINDOW, MAX_CONNECTS, MAX_PERMITS, MAX_PULLS,
@@ -21,6 +22,7 @@ pub enum Kind {
     Application,
     Barrier,
     Connect,
+    Deliver,
     Permits,
     PodPort,
     Pull,
@@ -86,6 +88,7 @@ impl Opening {
             Body::Tunnel(_) => Some(Self { priority: Priority::Bulk, ..plain(Kind::Tunnel, Directions::Both) }),
             Body::PodPort(_) => Some(Self { priority: Priority::Bulk, ..plain(Kind::PodPort, Directions::Both) }),
             Body::Connect(_) => Some(Self { priority: Priority::Bulk, ..plain(Kind::Connect, Directions::Both) }),
+            Body::Deliver(_) => Some(Self { priority: Priority::Bulk, ..plain(Kind::Deliver, Directions::Both) }),
             _ => None,
         }
     }
@@ -98,6 +101,7 @@ impl Kind {
             Self::Application => (MAX_APPLICATIONS, "Applications"),
             Self::Barrier => (MAX_BARRIERS, "barriers"),
             Self::Connect => (MAX_CONNECTS, "connections to exported Services"),
+            Self::Deliver => (MAX_QUEUES, "deliveries of messages"),
             Self::PodPort => (MAX_TUNNELS, "tunnels to pods"),
             Self::Permits => (MAX_PERMITS, "checks of permits"),
             Self::Pull => (MAX_PULLS, "pulls"),
@@ -109,7 +113,7 @@ impl Kind {
     /// Gives how many bytes of Data may be on their way, in each direction: at first, and at most.
     pub fn window(self) -> RangeInclusive<usize> {
         match self {
-            Self::Connect => CONNECT_WINDOW..=MAX_CONNECT_WINDOW,
+            Self::Connect | Self::Deliver => CONNECT_WINDOW..=MAX_CONNECT_WINDOW,
             Self::Pull => PULL_WINDOW..=PULL_WINDOW,
             _ => REPLY_WINDOW..=REPLY_WINDOW,
         }
@@ -119,7 +123,7 @@ impl Kind {
     pub fn takes(self, role: Role, body: &Body) -> bool {
         match self {
             Self::Application => role == Role::Acceptor && matches!(body, Body::ReplicaState(_) | Body::Inventory(_)),
-            Self::Barrier | Self::Permits => false,
+            Self::Barrier | Self::Deliver | Self::Permits => false,
             Self::Pull => role == Role::Opener && matches!(body, Body::Pulled(_)),
             Self::Connect | Self::PodPort | Self::Request | Self::Tunnel => {
                 role == Role::Opener && matches!(body, Body::Response(_))
@@ -133,7 +137,7 @@ impl Kind {
             Self::Application => matches!(body, Body::Restored(_)),
             Self::Barrier => matches!(body, Body::Passed(_)),
             Self::Pull => matches!(body, Body::Pulled(it) if !matches!(it.what, Some(Answer::Payload(_)))),
-            Self::Connect | Self::Permits | Self::PodPort | Self::Request | Self::Tunnel => false,
+            Self::Connect | Self::Deliver | Self::Permits | Self::PodPort | Self::Request | Self::Tunnel => false,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod failure;
 mod kinds;
+pub mod messages;
 pub mod pulls;
 mod reply;
 mod request;

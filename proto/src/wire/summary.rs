@@ -23,6 +23,7 @@ impl Body {
             Body::RolloutReport(_) | Body::Rollouts(_) => "Rollouts",
             Body::Pull(_) | Body::Pulled(_) => "Pull",
             Body::Connect(_) => "Connect",
+            Body::Deliver(_) => "Deliver",
             Body::Site(_) => "Site",
             Body::Passed(_) => "Passed",
             Body::Response(_) => "Response",
