@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::{Parser, Subcommand, ValueEnum};
 use holdfast_agent::link::Address;
 use holdfast_agent::node;
+use holdfast_agent::node::messages::control;
 use holdfast_agent::node::rollouts::holds;
 use holdfast_agent::run::flags::{Data, Kubelet, Listen, Settings, Token, reachable};
 use holdfast_agent::run::run;
@@ -88,6 +89,13 @@ enum Command {
     Release {
         #[command(flatten)]
         data: Data,
+    },
+    /// List, retry or delete the messages that Services have refused. It needs root
+    Outbox {
+        #[command(flatten)]
+        data: Data,
+        #[command(subcommand)]
+        command: control::Command,
     },
     /// Print the kubelet's kubeconfig
     Kubeconfig {
@@ -173,6 +181,9 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Release { data } => {
             let said = if holds::release(&data.data_dir)? { "The hold has ended." } else { "There was no hold." };
             writeln!(std::io::stdout(), "{said}")?;
+        }
+        Command::Outbox { data, command } => {
+            runtime.block_on(control::execute(&data.data_dir, command, &mut std::io::stdout()))?;
         }
         Command::Kubeconfig { data, tls_listen } => {
             std::io::stdout().write_all(node::kubeconfig(&data.data_dir, tls_listen)?.as_bytes())?;

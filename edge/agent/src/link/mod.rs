@@ -60,6 +60,8 @@ pub struct Terms {
     pub has_images: bool,
     /// Whether it tells a node of its site. A hub of 0.2 does not.
     pub has_sites: bool,
+    /// Whether it delivers messages. A hub of 0.2 does not.
+    pub has_messages: bool,
 }
 
 impl Terms {
@@ -72,6 +74,7 @@ impl Terms {
             has_rollouts: welcome.capabilities.contains(&Capability::Rollouts.into()),
             has_images: welcome.capabilities.contains(&Capability::Images.into()),
             has_sites: welcome.capabilities.contains(&Capability::Sites.into()),
+            has_messages: welcome.capabilities.contains(&Capability::Messages.into()),
         }
     }
 }

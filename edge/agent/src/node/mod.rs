@@ -10,6 +10,7 @@ mod images;
 pub mod kinds;
 mod kubelet;
 mod local_view;
+pub mod messages;
 mod needs;
 mod node_ip;
 mod offline_readiness;
@@ -79,6 +80,7 @@ pub struct Settings {
     pub tunnel: Consent,
     pub kubelet_port: u16,
     pub images: ImageSettings,
+    pub outbox_bytes: u64,
 }
 
 /// The feature that takes the kubelet's own requests, and the extension that changes what is read on a node.
@@ -127,8 +129,15 @@ impl Node {
         tasks: &mut Tasks,
         metrics: &mut Registry,
     ) -> anyhow::Result<Parts> {
-        let &Settings { ref cluster_domain, has_local_view, has_console, tunnel: consent, kubelet_port, images } =
-            settings;
+        let &Settings {
+            ref cluster_domain,
+            has_local_view,
+            has_console,
+            tunnel: consent,
+            kubelet_port,
+            images,
+            outbox_bytes,
+        } = settings;
         let Certificates { ca, server, certificate } = Certificates::ensure(data, address, cluster_domain)?;
         let upstream = &authorizer.upstream;
         let link = &upstream.link;
@@ -145,6 +154,7 @@ impl Node {
             let site = site::start(upstream, address.ip(), data, tasks);
             let (view, starter) = LocalView::open(upstream, data, name, certificate, pods.clone(), &site).await?;
             pod_ports.addresses = Some(site.pod_addresses.subscribe());
+            features.push(messages::start(authorizer, site.site.subscribe(), (data, outbox_bytes), tasks, metrics));
             features.push(site);
             view_starter = Some(starter);
             needs.extend(LocalView::needs());

@@ -18,7 +18,7 @@ use crate::pin::PinList;
 #[derive(Args)]
 pub struct Data {
     /// Where the key and the store are kept
-    #[arg(long, env = "HOLDFAST_DATA_DIR", default_value = "/var/lib/holdfast", value_name = "DIR")]
+    #[arg(long, env = "HOLDFAST_DATA_DIR", default_value = "/var/lib/holdfast", value_name = "DIR", global = true)]
     pub data_dir: PathBuf,
 }
 
@@ -77,6 +77,9 @@ pub struct Settings {
     /// On a node, how much the store of images may take in the data directory
     #[arg(long, env = "HOLDFAST_IMAGE_STORE_SIZE", default_value = "4Gi", value_name = "SIZE")]
     image_store_size: ByteSize,
+    /// On a node, how much the messages that wait for the cloud may take in the data directory
+    #[arg(long, env = "HOLDFAST_OUTBOX_SIZE", default_value = "256Mi", value_name = "SIZE")]
+    outbox_size: ByteSize,
     #[command(flatten)]
     kubelet: Kubelet,
     /// Follow a scope from the start, in kubectl's words: 'pods -n shop -l app=till'. Repeat it, or separate with ';'
@@ -99,6 +102,7 @@ impl Settings {
             tunnel: if self.tunnel { Consent::Given } else { Consent::Refused },
             kubelet_port: self.kubelet.kubelet_port,
             images: node::ImageSettings { listen: self.mirror_listen, store_bytes: self.image_store_size.0 },
+            outbox_bytes: self.outbox_size.0,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod text;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
@@ -40,6 +41,8 @@ pub struct Status {
     pub local_leases: Vec<LocalLease>,
     #[serde(default)]
     pub events: Events,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outbox: Option<Outbox>,
     /// The newest first.
     pub rejections: Vec<Rejection>,
 }
@@ -237,6 +240,29 @@ pub struct Events {
     pub overflowed: u64,
     /// Dropped since the cluster would not take them.
     pub refused: u64,
+}
+
+/// The messages that are on this device.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Outbox {
+    pub waiting: u64,
+    /// Refused by their Service, and kept.
+    pub set_aside: u64,
+    pub bytes: u64,
+    pub limit: u64,
+    /// By `NAMESPACE/NAME`.
+    pub services: BTreeMap<String, Waiting>,
+    /// Why its file cannot be used.
+    pub fault: Option<String>,
+}
+
+/// The messages that wait for one Service.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Waiting {
+    pub messages: u64,
+    /// Why they wait although the link is up.
+    pub delay: Option<String>,
 }
 
 /// An application that the hub has lately rejected.

@@ -7,7 +7,8 @@ use holdfast_common::process::one_line;
 use holdfast_proto::api::table::age;
 
 use super::{
-    Disk, Events, Export, Hold, Image, Link, LocalLease, Node, Pin, Pod, Rejection, Rollout, Site, Status, Subscription,
+    Disk, Events, Export, Hold, Image, Link, LocalLease, Node, Outbox, Pin, Pod, Rejection, Rollout, Site, Status,
+    Subscription, Waiting,
 };
 
 /// A chain can have a Service for each shop.
@@ -61,6 +62,7 @@ impl Status {
                 size(bytes)
             )?;
         }
+        self.outbox.iter().try_for_each(|outbox| write_outbox(f, outbox))?;
         if self.local_view {
             writeln!(f, "View:   EndpointSlices follow this node's pods")?;
         }
@@ -75,6 +77,20 @@ impl Status {
         writeln!(f, "Reboot: this device would {}survive a reboot offline", if *offline_ready { "" } else { "NOT " })?;
         lacks.iter().try_for_each(|lack| writeln!(f, "        {}", one_line(&lack.to_string())))
     }
+}
+
+fn write_outbox(f: &mut Formatter<'_>, outbox: &Outbox) -> fmt::Result {
+    let Outbox { waiting, set_aside, bytes, limit, services, fault } = outbox;
+    if *bytes > 0 || fault.is_some() {
+        writeln!(f, "Outbox: {waiting} waiting, {set_aside} set aside ({} of {})", size(*bytes), size(*limit))?;
+    }
+    if let Some(fault) = fault {
+        writeln!(f, "        it cannot be used ({}); check the disk", one_line(fault))?;
+    }
+    services.iter().try_for_each(|(service, Waiting { messages, delay })| {
+        let delay = delay.as_ref().map(|delay| format!(": {delay}")).unwrap_or_default();
+        writeln!(f, "        {}", one_line(&format!("{messages} for {service}{delay}")))
+    })
 }
 
 fn write_section(f: &mut Formatter<'_>, title: &str, mut lines: impl ExactSizeIterator<Item = String>) -> fmt::Result {

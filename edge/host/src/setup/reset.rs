@@ -69,7 +69,11 @@ pub async fn reset(is_confirmed: bool) -> anyhow::Result<ExitCode> {
 }
 
 fn confirm(journal: &Journal) -> anyhow::Result<bool> {
-    let pods = if journal.node.is_some() { "stops all its pods, deletes their emptyDir volumes, and " } else { "" };
+    let pods = if journal.node.is_some() {
+        "stops all its pods, deletes their emptyDir volumes and unsent messages, and "
+    } else {
+        ""
+    };
     let (name, mut answer) = (&journal.node_name, String::new());
     write!(std::io::stderr(), "Resetting {name} {pods}removes all that `join` made. Go on? [y/N] ")?;
     std::io::stdin().read_line(&mut answer)?;

@@ -130,7 +130,7 @@ impl Plan {
 
     /// It names this node, so that it counts with `internalTrafficPolicy: Local` too.
     fn slice_of_agent(&self, service: &str, ports: &[Port], any: &Slice) -> Slice {
-        let port = |Port { name, app_protocol, number }: &Port| {
+        let port = |Port { name, app_protocol, number, .. }: &Port| {
             let mut port = json!({ "name": name, "protocol": "TCP", "port": number });
             if !app_protocol.is_empty() {
                 port["appProtocol"] = app_protocol.as_str().into();

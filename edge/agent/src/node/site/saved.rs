@@ -48,6 +48,8 @@ pub struct Export {
 pub struct Port {
     pub name: String,
     pub app_protocol: String,
+    /// Its number in the Service.
+    pub service_port: u16,
     /// Where the agent listens for it. It stays the same, since kube-proxy may lead there for a while after any change.
     pub number: u16,
 }
@@ -90,7 +92,12 @@ impl Site {
                     self.exports.get(&service).into_iter().flat_map(|it| &it.ports).find(|it| it.name == told.name);
                 let kept = before.map(|it| it.number).filter(|number| !busy.contains(number));
                 let number = kept.or_else(|| take_port(&service, &told.name, &mut taken))?;
-                Some(Port { name: told.name.clone(), app_protocol: told.app_protocol.clone(), number })
+                Some(Port {
+                    name: told.name.clone(),
+                    app_protocol: told.app_protocol.clone(),
+                    service_port: told.number.try_into().ok()?,
+                    number,
+                })
             };
             let ports = export.ports.iter().filter(|_| problem.is_empty()).filter_map(port).collect();
             exports.insert(service, Export { ports, problem });

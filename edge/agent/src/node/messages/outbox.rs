@@ -1,0 +1,109 @@
+//! The store, for many tasks at once.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use holdfast_common::tasks::blocking;
+use holdfast_proto::api::status::Status;
+use holdfast_replica::store::Result;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
+
+use super::store::{Counts, QueueId, Store, Stored};
+use crate::data_dir::DataDir;
+
+const FILE: &str = "outbox.db";
+/// How many bytes of messages may wait for their sync.
+const UNSYNCED_BYTES: usize = 4 << 20;
+
+/// How the store was after its last use.
+#[derive(Clone, Default, PartialEq)]
+pub struct Summary {
+    pub counts: Counts,
+    pub has_file: bool,
+    /// Why that use has failed.
+    pub fault: Option<String>,
+}
+
+type Writer = (oneshot::Sender<Result<(), Status>>, OwnedSemaphorePermit);
+
+/// The messages that wait for the cloud.
+pub struct Outbox {
+    store: Mutex<Store>,
+    /// Tasks use the store in the order of their asking, and take one thread.
+    turn: Arc<Semaphore>,
+    unsynced: Mutex<Vec<(Stored, Writer)>>,
+    room_for_unsynced: Arc<Semaphore>,
+    pub summary: watch::Sender<Summary>,
+    /// Why each queue does not move, as far as that is known.
+    pub delays: Mutex<BTreeMap<QueueId, String>>,
+    pub limit: u64,
+}
+
+impl Outbox {
+    /// Sets up the outbox without reading its file, which may be large and must not delay the agent's start.
+    pub fn new(data: &DataDir, limit: u64) -> Arc<Self> {
+        Arc::new(Self {
+            store: Store::new(data.path(FILE), limit).into(),
+            turn: Semaphore::new(1).into(),
+            unsynced: Mutex::default(),
+            room_for_unsynced: Semaphore::new(UNSYNCED_BYTES).into(),
+            summary: watch::Sender::default(),
+            delays: Mutex::default(),
+            limit,
+        })
+    }
+
+    /// Does some work on the store. Once that has begun, it is finished even if nobody waits for it any more.
+    pub async fn with_store<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&mut Store) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (outbox, turn) = (self.clone(), self.turn.clone().acquire_owned().await);
+        blocking(move || {
+            let (mut store, _turn) = (outbox.store.lock(), turn);
+            let outcome = work(&mut store);
+            let fault = outcome.as_ref().err().map(ToString::to_string);
+            if let Some(error) = fault.as_ref().filter(|_| outbox.summary.borrow().fault.is_none()) {
+                tracing::error!(error, "cannot use {FILE}; check the disk");
+            }
+            let summary = Summary { counts: store.counts.clone(), has_file: store.exists(), fault };
+            outbox.summary.send_if_modified(|last| std::mem::replace(last, summary) != *last);
+            outcome
+        })
+        .await
+    }
+
+    /// Resolves once the message is on disk. All that arrive during one sync share the next.
+    pub async fn add(self: &Arc<Self>, stored: Stored) -> Result<(), Status> {
+        let room = self.room_for_unsynced.clone().try_acquire_many_owned(stored.size() as u32);
+        let room = room.map_err(|_| Status::too_many("the outbox gets messages faster than its disk takes them"))?;
+        let (tell, outcome) = oneshot::channel();
+        let is_first = {
+            let mut unsynced = self.unsynced.lock();
+            unsynced.push((stored, (tell, room)));
+            unsynced.len() == 1
+        };
+        if is_first {
+            tokio::spawn(self.clone().sync());
+        }
+        outcome.await.unwrap_or_else(|_| Err(Status::outcome_unknown("the edge is stopping")))
+    }
+
+    async fn sync(self: Arc<Self>) {
+        let outbox = self.clone();
+        let add_all = move |store: &mut Store| {
+            let (messages, writers): (Vec<_>, Vec<_>) =
+                std::mem::take(&mut *outbox.unsynced.lock()).into_iter().unzip();
+            let outcomes = store.add(messages);
+            for (index, (tell, _room)) in writers.into_iter().enumerate() {
+                let _ = tell.send(match &outcomes {
+                    Ok(outcomes) => outcomes[index].clone(),
+                    Err(error) => Err(Status::too_many(format!("the outbox has not taken the message: {error}"))),
+                });
+            }
+            outcomes.map(drop)
+        };
+        let _ = self.with_store(add_all).await;
+    }
+}
