@@ -14,6 +14,7 @@ pub mod keys;
 pub mod migrations;
 pub mod node;
 pub mod objects;
+pub mod office;
 pub mod pki;
 pub mod played;
 pub mod process;

@@ -2,6 +2,7 @@
 
 mod endpoints;
 mod exports;
+mod messages;
 
 use std::net::SocketAddr;
 
