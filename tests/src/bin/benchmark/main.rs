@@ -11,6 +11,7 @@ mod links;
 mod lists;
 mod local;
 mod memory;
+mod messages;
 mod node;
 mod one_edge;
 mod release;
@@ -39,6 +40,7 @@ enum Part {
     View,
     Sites,
     Exports,
+    Messages,
     Local,
     /// Needs root
     Node,
@@ -98,6 +100,9 @@ fn main() -> anyhow::Result<()> {
             }
             if wants(Part::Exports) {
                 exports::measure().await;
+            }
+            if wants(Part::Messages) {
+                messages::measure().await;
             }
             if wants(Part::Local) {
                 local::measure().await;
