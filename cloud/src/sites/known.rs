@@ -27,10 +27,14 @@ impl Known {
         wire::Site { exports: exports.map(|export| export.told.clone()).collect(), ..self.rules.told_to(edge) }
     }
 
+    /// Gives a Service, if it is exported to the edge.
+    pub fn export_to(&self, edge: &str, namespace: &str, service: &str) -> Option<&Export> {
+        self.exports.get(&key(namespace, service)).filter(|it| self.is_for(it, edge) && !it.told.ports.is_empty())
+    }
+
     /// Gives the export that allows an edge this connection, if there is one.
     pub fn export_for(&self, edge: &str, connect: &Connect) -> Option<&Export> {
-        let export = self.exports.get(&key(&connect.namespace, &connect.service))?;
-        (self.is_for(export, edge) && export.has_port(&connect.port)).then_some(export)
+        self.export_to(edge, &connect.namespace, &connect.service).filter(|export| export.has_port(&connect.port))
     }
 
     fn is_for(&self, export: &Export, edge: &str) -> bool {

@@ -166,7 +166,8 @@ impl Exports {
     }
 }
 
-fn not_exported() -> Failure {
+/// Makes the refusal for an edge that may not reach a port.
+pub fn not_exported() -> Failure {
     Failure::answer(Status::forbidden("that port of that Service is not exported to this edge"))
 }
 

@@ -4,11 +4,12 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
-use futures::{FutureExt, StreamExt};
+use futures::{FutureExt, StreamExt, stream};
 use holdfast_common::backoff::Backoff;
 use holdfast_common::connection::{Pipe, Stream};
 use holdfast_proto::api::object::key;
@@ -22,16 +23,23 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use parking_lot::Mutex;
 use prost::Message;
-use tokio::sync::Semaphore;
-use tokio_util::codec::LengthDelimitedCodec;
+use tokio::io::AsyncReadExt;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::timeout;
 
 use super::apiserver::checked_target;
-use super::exports::{CONNECT_TIMEOUT, Exports, NO_ENDPOINT, TRIES};
+use super::exports::{CONNECT_TIMEOUT, Exports, NO_ENDPOINT, TRIES, not_exported};
 
 /// How many requests one Service gets from this replica at a time, from all edges together.
 const AT_ONCE: usize = 16;
-/// For a request, with its answer.
+const AT_ONCE_PER_EDGE: usize = 4;
+/// How many bytes of large messages this replica holds for one Service. Further ones stay on their devices meanwhile.
+const ROOM: usize = 32 << 20;
+const LARGE: usize = 16 << 10;
+/// Until the head of the answer.
 const TIMEOUT: Duration = Duration::from_secs(30);
+/// For its body, which only says why.
+const BODY_TIMEOUT: Duration = Duration::from_secs(2);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
@@ -53,6 +61,12 @@ enum Outcome {
 }
 
 impl Outcome {
+    async fn read(answer: http::Response<hyper::body::Incoming>) -> Self {
+        let (head, body) = answer.into_parts();
+        let body = timeout(BODY_TIMEOUT, Limited::new(body, MAX_ANSWER).collect()).await.ok().and_then(Result::ok);
+        Self::of(&head, &body.map(|it| it.to_bytes()).unwrap_or_default())
+    }
+
     fn of(answer: &http::response::Parts, body: &[u8]) -> Self {
         let why = || format!("it answers {}: {:.200}", answer.status, String::from_utf8_lossy(body).trim());
         let seconds = answer.headers.get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok()).unwrap_or(0);
@@ -85,8 +99,23 @@ fn is_temporary(status: StatusCode) -> bool {
 /// The hub's end of all deliveries.
 pub struct Messages {
     client: Client<HttpConnector, Full<Bytes>>,
-    /// By the key of each Service that a delivery is open for.
-    turns: Mutex<HashMap<String, Arc<Semaphore>>>,
+    /// These two are by Service.
+    turns: Semaphores,
+    room: Semaphores,
+    /// By Service and edge.
+    turns_of_edges: Semaphores,
+}
+
+/// One semaphore for each key that is in use.
+#[derive(Default)]
+struct Semaphores(Mutex<HashMap<String, Arc<Semaphore>>>);
+
+impl Semaphores {
+    fn of(&self, key: &str, permits: usize) -> Arc<Semaphore> {
+        let mut all = self.0.lock();
+        all.retain(|_, it| Arc::strong_count(it) > 1);
+        all.entry(key.into()).or_insert_with(|| Semaphore::new(permits).into()).clone()
+    }
 }
 
 impl Default for Messages {
@@ -96,7 +125,8 @@ impl Default for Messages {
         connector.set_nodelay(true);
         let mut client = Client::builder(TokioExecutor::new());
         client.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).pool_max_idle_per_host(AT_ONCE);
-        Self { client: client.build(connector), turns: Mutex::default() }
+        let (turns, room, turns_of_edges) = Default::default();
+        Self { client: client.build(connector), turns, room, turns_of_edges }
     }
 }
 
@@ -107,15 +137,24 @@ struct Delivery<'a> {
     edge: &'a str,
     to: Deliver,
     turns: Arc<Semaphore>,
+    turns_of_edge: Arc<Semaphore>,
 }
 
-/// Reads a message, without the headers that are not passed on.
-fn decode(bytes: Bytes) -> Result<OutboxMessage, Failure> {
-    let mut message = OutboxMessage::decode(bytes).map_err(Failure::unavailable)?;
+/// A message, with the room that it takes if it is large.
+type Received<'a> = (OutboxMessage, Option<SemaphorePermit<'a>>);
+
+/// Reads the next message once there is room for it. It leaves out the headers that are not passed on.
+async fn receive<'a>(pipe: &mut Pipe, room: &'a Semaphore) -> anyhow::Result<Received<'a>> {
+    let length = pipe.read_u32().await?;
+    anyhow::ensure!(length as usize <= MAX_MESSAGE, "a message is larger than {MAX_MESSAGE} bytes");
+    let permit = if length as usize > LARGE { Some(room.acquire_many(length).await?) } else { None };
+    let mut bytes = vec![0; length as usize];
+    pipe.read_exact(&mut bytes).await?;
+    let mut message = OutboxMessage::decode(Bytes::from(bytes))?;
     message.headers.retain(|header| messages::is_passed(&header.name));
     message.headers.truncate(MAX_HEADERS);
     message.headers.shrink_to_fit();
-    Ok(message)
+    Ok((message, permit))
 }
 
 async fn report(stream: &Stream, report: DeliveryReport) -> Result<(), Failure> {
@@ -127,16 +166,20 @@ async fn report(stream: &Stream, report: DeliveryReport) -> Result<(), Failure> 
 impl Messages {
     /// Delivers a stream's messages until the edge ends it, or until the Service is not exported to that edge.
     pub async fn serve(&self, exports: &Exports, edge: &str, to: Deliver, stream: Arc<Stream>) -> Result<(), Failure> {
-        let turns = self.turns_of(key(&to.namespace, &to.service));
-        let delivery = Delivery { client: &self.client, exports, edge, to, turns };
-        let mut incoming =
-            LengthDelimitedCodec::builder().max_frame_length(MAX_MESSAGE).new_read(Pipe::new(stream.clone()));
+        exports.sites.known().await?.export_to(edge, &to.namespace, &to.service).ok_or_else(not_exported)?;
+        let service = key(&to.namespace, &to.service);
+        let (turns, room) = (self.turns.of(&service, AT_ONCE), self.room.of(&service, ROOM));
+        let turns_of_edge = self.turns_of_edges.of(&key(&service, edge), AT_ONCE_PER_EDGE);
+        let delivery = Delivery { client: &self.client, exports, edge, to, turns, turns_of_edge };
+        let read = |mut pipe| async { Some((receive(&mut pipe, &room).await, pipe)) };
+        let mut incoming = pin!(stream::unfold(Pipe::new(stream.clone()), read));
+
         let (mut next, mut done, mut reported_at) = (incoming.next().await, 0, Instant::now());
-        while let Some(bytes) = next {
-            let bytes = bytes.map_err(Failure::unavailable)?.freeze();
-            let message = decode(bytes)?;
+        while let Some(received) = next {
+            let (message, permit) = received.map_err(Failure::unavailable)?;
             let refusal = delivery.see_through(&message, done, &stream).await?;
             done = message.serial;
+            drop((message, permit));
 
             let arrived = incoming.next().now_or_never();
             if arrived.is_none() || refusal.is_some() || reported_at.elapsed() >= REPORT_INTERVAL {
@@ -151,12 +194,6 @@ impl Messages {
         }
         Ok(())
     }
-
-    fn turns_of(&self, service: String) -> Arc<Semaphore> {
-        let mut turns = self.turns.lock();
-        turns.retain(|_, turns| Arc::strong_count(turns) > 1);
-        turns.entry(service).or_insert_with(|| Semaphore::new(AT_ONCE).into()).clone()
-    }
 }
 
 impl Delivery<'_> {
@@ -169,7 +206,11 @@ impl Delivery<'_> {
     ) -> Result<Option<String>, Failure> {
         let (mut backoff, mut reported) = (Backoff::new(FIRST_RETRY, LONGEST_RETRY).with_jitter(), String::new());
         loop {
-            let outcome = self.try_once(message).await?;
+            let outcome = self.try_once(message).await;
+            if outcome.is_err() {
+                report(stream, DeliveryReport { serial: done, ..DeliveryReport::default() }).await?;
+            }
+            let outcome = outcome?;
             self.exports.metrics.messages.get_or_create(&[("outcome", outcome.name())]).inc();
             let (why, asked_pause) = match outcome {
                 Outcome::Delivered => return Ok(None),
@@ -185,17 +226,21 @@ impl Delivery<'_> {
     }
 
     async fn try_once(&self, message: &OutboxMessage) -> Result<Outcome, Failure> {
-        let _turn = self.turns.acquire().await;
-        let Deliver { namespace, service } = self.to.clone();
-        let (port, known) =
-            (Connect { namespace, service, port: message.port.clone() }, self.exports.sites.known().await?);
+        let _turns = (self.turns_of_edge.acquire().await, self.turns.acquire().await);
+        let (Deliver { namespace, service }, known) = (self.to.clone(), self.exports.sites.known().await?);
+        let ports = &known.export_to(self.edge, &namespace, &service).ok_or_else(not_exported)?.told.ports;
+        let by_number = || ports.iter().find(|port| port.number == message.port_number);
+        let Some(port) = ports.iter().find(|port| port.name == message.port).or_else(by_number) else {
+            return Ok(Outcome::Refused(format!("it no longer has the port {}", message.port_number)));
+        };
+        let port = Connect { namespace, service, port: port.name.clone() };
         let mut outcome = Outcome::delayed(NO_ENDPOINT);
         for endpoint in self.exports.endpoints(self.edge, &port, &known).await?.into_iter().take(TRIES) {
             let Some(request) = self.request(message, endpoint) else {
                 return Ok(Outcome::Refused("it is no valid HTTP request".into()));
             };
-            match tokio::time::timeout(TIMEOUT, self.exchange(request)).await {
-                Ok(Ok(outcome)) => return Ok(outcome),
+            match timeout(TIMEOUT, self.client.request(request)).await {
+                Ok(Ok(answer)) => return Ok(Outcome::read(answer).await),
                 Ok(Err(error)) if error.is_connect() => outcome = Outcome::delayed("the hub cannot connect to it"),
                 Ok(Err(_)) => return Ok(Outcome::delayed("it has closed the connection without an answer")),
                 Err(_) => return Ok(Outcome::delayed(format!("it has not answered in {TIMEOUT:?}"))),
@@ -219,12 +264,6 @@ impl Delivery<'_> {
             request = request.header(name, &value[..]);
         }
         request.body(body.clone().into()).ok()
-    }
-
-    async fn exchange(&self, request: Request<Full<Bytes>>) -> Result<Outcome, hyper_util::client::legacy::Error> {
-        let (answer, body) = self.client.request(request).await?.into_parts();
-        let body = Limited::new(body, MAX_ANSWER).collect().await.map(|it| it.to_bytes()).unwrap_or_default();
-        Ok(Outcome::of(&answer, &body))
     }
 }
 

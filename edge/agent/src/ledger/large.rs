@@ -12,6 +12,8 @@ use super::database::{Entry, Ledger, PAGE_SIZE, add_free_pages, checked, connect
 
 /// How many bytes of a damaged file are copied in one transaction.
 const COPIED_AT_ONCE: usize = 256 << 10;
+/// After this many in a row, the leaps have passed any row that a file can have.
+const MAX_ERRORS: u32 = 320;
 /// The least by which the file grows.
 const GROWTH: usize = 1 << 20;
 
@@ -38,7 +40,7 @@ impl Ledger {
             // Only a copy that is complete has this name.
             let copy = path.with_extension("salvaged.db");
             if copy.exists() {
-                remove(path)?;
+                keep_damaged(path)?;
                 rename(&copy, path)?;
             }
             if path.exists() {
@@ -104,24 +106,30 @@ impl Ledger {
     }
 }
 
-/// Copies from the start up to the first damaged page, and from the end back to the last one.
+/// Moves a damaged file out of the way, in the place of any earlier one. SQLite's own tools may get more out of it.
+fn keep_damaged(path: &Path) -> Result<()> {
+    for extension in ["db-wal", "db"].into_iter().filter(|it| path.with_extension(it).exists()) {
+        rename(&path.with_extension(extension), &path.with_extension(format!("damaged.{extension}")))?;
+    }
+    Ok(())
+}
+
+/// Copies the entries that can be read. After each error it goes on a little further, by ever longer leaps.
 fn copy_readable(path: &Path) -> Result<()> {
     let mut copy = Ledger::new(salvage_path(path), 0);
     copy.erase()?;
-    for order in ["ASC", "DESC"] {
-        let (mut part, mut bytes, mut written) = (Vec::new(), 0, Ok(()));
-        let read = read_rows(path, order, |key, value| {
-            bytes += key.len() + value.len();
-            part.push(Entry::set(key, value));
-            if bytes >= COPIED_AT_ONCE {
-                (written, bytes) = (copy.write_unsynced(&std::mem::take(&mut part)), 0);
-            }
-            written.is_ok()
-        });
-        written.and_then(|()| copy.write(&part))?;
+    let (mut position, mut errors) = (0, 0);
+    while errors < MAX_ERRORS {
+        let (mut part, before) = (Vec::new(), position);
+        let read = read_part(path, &mut position, &mut part);
+        copy.write_unsynced(&part)?;
         match read {
-            Ok(()) => break,
-            Err(Error::Corrupt(_) | Error::Damaged(_)) => {}
+            Ok(()) if position == before => break,
+            Ok(()) => errors = 0,
+            Err(Error::Corrupt(_) | Error::Damaged(_)) => {
+                errors = if position == before { errors + 1 } else { 0 };
+                position = position.saturating_add(1 << (errors / 8));
+            }
             Err(why) => return Err(why),
         }
     }
@@ -130,15 +138,21 @@ fn copy_readable(path: &Path) -> Result<()> {
     rename(&copy.path, &path.with_extension("salvaged.db"))
 }
 
-/// Shows the whole entries for as long as `visit` gives true. It does not use the index, which may be what is damaged.
-fn read_rows(path: &Path, order: &str, mut visit: impl FnMut(String, Bytes) -> bool) -> Result<()> {
+/// Reads some whole entries after the row at `position`, and moves that on. It does not use the index, which may be
+/// what is damaged.
+fn read_part(path: &Path, position: &mut i64, part: &mut Vec<Entry>) -> Result<()> {
     let connection = connect(path)?;
-    let mut statement =
-        connection.prepare(&format!("SELECT key, value, checksum FROM entries ORDER BY rowid {order}"))?;
-    let mut rows = statement.raw_query();
-    while let Some(row) = rows.next()? {
-        if checked(row).is_some_and(|(key, value)| !visit(key, value)) {
-            break;
+    let mut statement = connection.prepare("SELECT key, value, checksum, rowid FROM entries WHERE rowid > ?1")?;
+    let (mut rows, mut bytes) = (statement.query([*position])?, 0);
+    while bytes < COPIED_AT_ONCE
+        && let Some(row) = rows.next()?
+    {
+        // The number of a damaged row may be any.
+        *position = position.saturating_add(1);
+        if let Some((key, value)) = checked(row) {
+            *position = row.get::<_, i64>(3)?.max(*position);
+            bytes += key.len() + value.len();
+            part.push(Entry::set(key, value));
         }
     }
     Ok(())
@@ -167,13 +181,16 @@ mod tests {
         assert_eq!(Ledger::open_large::<usize>(&path, 0).unwrap().1, 3000);
 
         let file = std::fs::read(&path).unwrap();
-        let page = (500..).find(|page| file[page * 1024] == TABLE_LEAF);
-        File::options().write(true).open(&path).unwrap().write_all_at(&[7; 1024], page.unwrap() as u64 * 1024).unwrap();
+        for first in [300, 700] {
+            let page = (first..).find(|page| file[page * 1024] == TABLE_LEAF).unwrap();
+            File::options().write(true).open(&path).unwrap().write_all_at(&[7; 1024], page as u64 * 1024).unwrap();
+        }
         // As a power cut during an earlier try leaves it.
         Ledger::new(salvage_path(&path), 0).write(&[Entry::set("stale", "")]).unwrap();
         for _ in 0..2 {
-            assert_eq!(Ledger::open_large::<usize>(&path, 0).unwrap().1, 2997);
+            assert_eq!(Ledger::open_large::<usize>(&path, 0).unwrap().1, 2994);
         }
+        assert!(path.with_extension("damaged.db").exists());
         assert!(
             directory.path().read_dir().unwrap().all(|it| !it
                 .unwrap()

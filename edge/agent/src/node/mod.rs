@@ -154,7 +154,7 @@ impl Node {
             let site = site::start(upstream, address.ip(), data, tasks);
             let (view, starter) = LocalView::open(upstream, data, name, certificate, pods.clone(), &site).await?;
             pod_ports.addresses = Some(site.pod_addresses.subscribe());
-            features.push(messages::start(authorizer, site.site.subscribe(), (data, outbox_bytes), tasks, metrics));
+            features.push(messages::start(authorizer, site.site.subscribe(), (data, outbox_bytes), tasks, metrics)?);
             features.push(site);
             view_starter = Some(starter);
             needs.extend(LocalView::needs());

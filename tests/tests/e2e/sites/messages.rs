@@ -204,16 +204,24 @@ async fn a_service_that_fails_or_refuses_loses_nothing_and_holds_up_no_other() {
     send(api, "other", "passes too").await.expect(202);
     shop.until_delivered().await;
 
+    let witness = bench.shop("b", &[]).await;
+    shop.edge.cut().await;
+    send(api, "other", "passes to a port with a new name").await.expect(202);
+    admin.patch(&path, &json!({ "spec": { "ports": [{ "name": "unlisted", "port": 80 }] } })).await.ok();
+    let site = witness.edge.setup.data.join("site.json");
+    until("the hub has that", async || std::fs::read_to_string(&site).is_ok_and(|it| it.contains("unlisted"))).await;
+    shop.edge.reconnect().await;
+    shop.until_delivered().await;
+
     // A label that is taken away by mistake costs nothing.
     shop.edge.cut().await;
     send(api, "other", "stays").await.expect(202);
     admin.patch(&path, &json!({ "metadata": { "labels": { "holdfast.io/export": null } } })).await.ok();
-    let witness = bench.shop("b", &[]).await;
     witness.until_exported(1).await;
     shop.edge.reconnect().await;
     shop.until_status_says("1 for default/other: that port of that Service is not exported").await;
     assert_eq!(shop.command("purge default/other").await.success(), "Deleted: 1\n");
-    assert_eq!(other.bodies(), ["passes", "passes too"]);
+    assert_eq!(other.bodies(), ["passes", "passes too", "passes to a port with a new name"]);
 }
 
 #[tokio::test]

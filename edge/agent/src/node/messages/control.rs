@@ -108,6 +108,7 @@ impl Step {
         }
         // What a person has done must outlast a power cut.
         if after.is_none() && !matches!(self.command, Command::List) {
+            store.counts.purges += u64::from(matches!(self.command, Command::Purge { .. }));
             store.sync()?;
         }
         let next = after.map(|after| Self { after, last: Some(last), ..self });

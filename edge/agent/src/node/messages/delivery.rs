@@ -16,15 +16,17 @@ use holdfast_common::connection::{Pipe, Stream};
 use holdfast_common::process::one_line;
 use holdfast_proto::wire::{Body, Deliver, DeliveryReport, messages};
 use prost::Message;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::codec::LengthDelimitedCodec;
 
 use super::outbox::Outbox;
-use super::store::{QueueId, Shelf, Store};
+use super::store::{Counts, QueueId, Shelf, Store};
 use crate::controller::FIRST_RETRY;
 use crate::link::Link;
 
 const LONGEST_RETRY: Duration = Duration::from_secs(300);
+/// A stream that has lasted this long was no failed try.
+const LASTING: Duration = Duration::from_secs(60);
 const MAX_REPORT: usize = 4 << 10;
 
 /// Delivers for ever.
@@ -55,11 +57,14 @@ struct Queue<'a> {
 }
 
 impl Queue<'_> {
-    /// Resolves once the queue is empty.
+    /// Resolves once the queue is empty, or must begin anew after a purge.
     async fn drain(self) -> QueueId {
         let mut summaries = self.outbox.summary.subscribe();
+        let purges = summaries.borrow().counts.purges;
+        let is_over =
+            |counts: &Counts| counts.purges != purges || !counts.shelves.contains_key(&Shelf::Waiting(self.id));
         tokio::select! {
-            _ = summaries.wait_for(|it| !it.counts.shelves.contains_key(&Shelf::Waiting(self.id))) => {}
+            _ = summaries.wait_for(|it| is_over(&it.counts)) => {}
             () = self.keep_trying() => {}
         }
         self.note_delay("");
@@ -69,8 +74,12 @@ impl Queue<'_> {
     async fn keep_trying(&self) {
         let (mut terms, mut backoff) = (self.link.terms(), Backoff::new(FIRST_RETRY, LONGEST_RETRY));
         while terms.wait_for(|terms| terms.is_some_and(|it| it.has_messages)).await.is_ok() {
+            let start = Instant::now();
             let why = self.try_once().await.err().filter(|_| self.link.why_unusable().is_none());
             self.note_delay(&why.map(|why| why.to_string()).unwrap_or_default());
+            if start.elapsed() > LASTING {
+                backoff.reset();
+            }
             if timeout(backoff.pause(), terms.changed()).await.is_ok() {
                 backoff.reset();
             }

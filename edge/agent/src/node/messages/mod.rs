@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use anyhow::Context;
 use futures::FutureExt;
 use futures::future::{self, BoxFuture};
 use holdfast_common::metrics::add;
@@ -24,6 +25,7 @@ use holdfast_replica::handle::unix_time;
 use http::HeaderValue;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+use ring::rand::SystemRandom;
 use serde_json::json;
 use tokio::sync::watch;
 
@@ -58,7 +60,8 @@ pub(super) fn start(
     (data, limit): (&DataDir, u64),
     tasks: &mut Tasks,
     metrics: &mut Registry,
-) -> Arc<dyn Feature> {
+) -> anyhow::Result<Arc<dyn Feature>> {
+    let random = ring::rand::generate(&SystemRandom::new()).ok().context("the system gives no random numbers")?;
     let (outbox, link) = (Outbox::new(data, limit), &authorizer.upstream.link);
     tasks.spawn("messages", (outbox.clone(), link.clone()), |(outbox, link)| delivery::run(outbox, link).boxed());
     let socket = data.path(control::SOCKET);
@@ -67,16 +70,16 @@ pub(super) fn start(
     let prefetcher =
         Prefetcher { authorizer: authorizer.clone(), outbox: outbox.clone(), site: site.clone(), asked_at };
     controller::spawn(tasks, link, prefetcher);
-    Arc::new(Messages {
+    Ok(Arc::new(Messages {
         outbox,
         authorizer,
         site,
-        run: fastrand::u64(..),
+        run: u64::from_be_bytes(random.expose()),
         count: AtomicU64::new(0),
         waiting: add(metrics, "messages_waiting", "Messages that wait in the outbox"),
         set_aside: add(metrics, "messages_set_aside", "Messages that a Service has refused, and that are kept"),
         bytes: add(metrics, "outbox_bytes", "The room that all those take"),
-    })
+    }))
 }
 
 impl Messages {

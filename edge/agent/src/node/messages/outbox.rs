@@ -21,7 +21,7 @@ const UNSYNCED_BYTES: usize = 4 << 20;
 pub struct Summary {
     pub counts: Counts,
     pub has_file: bool,
-    /// Why that use has failed.
+    /// Why a use has failed, if nothing has been written since.
     pub fault: Option<String>,
 }
 
@@ -62,11 +62,14 @@ impl Outbox {
         let (outbox, turn) = (self.clone(), self.turn.clone().acquire_owned().await);
         blocking(move || {
             let (mut store, _turn) = (outbox.store.lock(), turn);
+            let (was_open, last) = (store.is_open(), outbox.summary.borrow().clone());
             let outcome = work(&mut store);
-            let fault = outcome.as_ref().err().map(ToString::to_string);
-            if let Some(error) = fault.as_ref().filter(|_| outbox.summary.borrow().fault.is_none()) {
-                tracing::error!(error, "cannot use {FILE}; check the disk");
+            if let Some(error) = outcome.as_ref().err().filter(|_| last.fault.is_none()) {
+                tracing::error!(%error, "cannot use {FILE}; check the disk");
             }
+            // A read says nothing of a disk that is full.
+            let earlier = last.fault.filter(|_| was_open && last.counts == store.counts);
+            let fault = outcome.as_ref().err().map(ToString::to_string).or(earlier);
             let summary = Summary { counts: store.counts.clone(), has_file: store.exists(), fault };
             outbox.summary.send_if_modified(|last| std::mem::replace(last, summary) != *last);
             outcome

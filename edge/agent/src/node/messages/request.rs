@@ -105,6 +105,7 @@ impl<'a> Posted<'a> {
             passed.map(|(name, value)| Header { name: name.to_string(), value: value.as_bytes().to_vec().into() });
         let message = OutboxMessage {
             port: port.name.clone(),
+            port_number: port.service_port.into(),
             is_put: self.head.method == Method::PUT,
             target: self.target()?,
             headers: headers.collect(),

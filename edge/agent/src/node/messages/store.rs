@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use holdfast_proto::api::status::Status;
@@ -21,6 +22,8 @@ const ROOM: usize = 4 << 20;
 const OVERHEAD: u64 = 128;
 /// About how many bytes one step reads or removes. Its changes fit into the room that the log has on a full disk.
 const STEP: u64 = 64 << 10;
+/// A try to open a damaged file reads all of it, and may fill the disk for a moment.
+const REOPEN_PAUSE: Duration = Duration::from_secs(60);
 
 /// The hash of a caller and a Service.
 pub type QueueId = u64;
@@ -88,7 +91,11 @@ pub struct Count {
 #[derive(Clone, Default, PartialEq)]
 pub struct Counts {
     pub shelves: BTreeMap<Shelf, Count>,
+    /// What each Service has on all shelves.
+    bytes_by_service: BTreeMap<String, u64>,
     pub last_serial: u64,
+    /// How often messages that waited were deleted. The hub may still have those.
+    pub purges: u64,
 }
 
 impl Counts {
@@ -110,6 +117,7 @@ impl Counts {
         let count = self.shelves.entry(stored.shelf()).or_insert_with(new);
         count.messages += 1;
         count.bytes += stored.size();
+        *self.bytes_by_service.entry(stored.service.clone()).or_default() += stored.size();
         self.last_serial = self.last_serial.max(stored.message.serial);
     }
 
@@ -119,16 +127,17 @@ impl Counts {
             count.bytes = count.bytes.saturating_sub(stored.size());
         }
         self.shelves.retain(|_, count| count.messages > 0);
+        self.bytes_by_service.entry(stored.service.clone()).and_modify(|it| *it = it.saturating_sub(stored.size()));
+        self.bytes_by_service.retain(|_, bytes| *bytes > 0);
     }
 
-    /// The last tenth of the room is for short queues, so that a Service that is down keeps no other from its messages.
+    /// The last tenth of the room is for Services that have little, so that one that is down keeps no other from its messages.
     fn check_room(&self, stored: &Stored, limit: u64) -> Result<(), Status> {
-        let queue = self.shelves.get(&stored.shelf());
-        if queue.is_none() && self.queues().count() >= MAX_QUEUES {
+        if !self.shelves.contains_key(&stored.shelf()) && self.queues().count() >= MAX_QUEUES {
             return Err(Status::too_many(format!("the outbox has {MAX_QUEUES} queues, its limit")));
         }
-        let is_short = queue.is_none_or(|count| count.bytes < limit / 100);
-        if self.bytes() + stored.size() > if is_short { limit } else { limit / 10 * 9 } {
+        let has_little = self.bytes_by_service.get(&stored.service).is_none_or(|&bytes| bytes < limit / 100);
+        if self.bytes() + stored.size() > if has_little { limit } else { limit / 10 * 9 } {
             return Err(Status::too_many("the outbox is full (--outbox-size), and has not taken the message"));
         }
         Ok(())
@@ -148,20 +157,27 @@ pub struct Store {
     path: PathBuf,
     limit: u64,
     ledger: Option<Ledger>,
+    /// When it has last failed to open, and why.
+    failure: Option<(Instant, String)>,
     pub counts: Counts,
 }
 
 impl Store {
     /// Names a store, without touching its file. Its messages may take `limit` bytes.
     pub fn new(path: PathBuf, limit: u64) -> Self {
-        Self { path, limit, ledger: None, counts: Counts::default() }
+        Self { path, limit, ledger: None, failure: None, counts: Counts::default() }
     }
 
     fn with_ledger<T>(&mut self, work: impl FnOnce(&mut Ledger) -> Result<T>) -> Result<T> {
         let ledger = match &mut self.ledger {
             Some(ledger) => ledger,
             None => {
-                let (ledger, counts) = Ledger::open_large::<Counts>(&self.path, ROOM)?;
+                if let Some((_, why)) = self.failure.as_ref().filter(|(at, _)| at.elapsed() < REOPEN_PAUSE) {
+                    return Err(Error::Failed(why.clone()));
+                }
+                let opened = Ledger::open_large::<Counts>(&self.path, ROOM);
+                let (ledger, counts) =
+                    opened.inspect_err(|why| self.failure = Some((Instant::now(), why.to_string())))?;
                 // A delivery that is under way goes on after the last serial that it has sent.
                 self.counts = Counts { last_serial: counts.last_serial.max(self.counts.last_serial), ..counts };
                 self.ledger.insert(ledger)
@@ -177,6 +193,11 @@ impl Store {
     /// Reads the file, if there is one and it has not been read.
     pub fn open(&mut self) -> Result<()> {
         self.with_ledger(|_| Ok(()))
+    }
+
+    /// Whether the file has been read, or found not to be there.
+    pub fn is_open(&self) -> bool {
+        self.ledger.is_some()
     }
 
     /// Whether there is a file.
@@ -229,11 +250,16 @@ impl Store {
     /// Takes a queue's messages out, up to the serial `last`. That one is set aside if there is a `refusal`.
     pub fn settle(&mut self, queue: QueueId, last: u64, refusal: &str) -> Result<()> {
         loop {
-            let settled = self.read(Shelf::Waiting(queue), 0, last)?;
-            let Some(newest) = settled.last() else { return Ok(()) };
-            let is_refused = newest.message.serial == last && !refusal.is_empty();
-            let set_aside = is_refused.then(|| Stored { refusal: refusal.into(), ..newest.clone() });
-            self.replace(&settled, set_aside.as_slice())?;
+            let mut delivered = self.read(Shelf::Waiting(queue), 0, last)?;
+            if delivered.is_empty() {
+                return Ok(());
+            }
+            let refused = delivered.pop_if(|it| it.message.serial == last && !refusal.is_empty());
+            self.replace(&delivered, &[])?;
+            if let Some(refused) = refused {
+                let set_aside = Stored { refusal: refusal.into(), ..refused.clone() };
+                self.replace(&[refused], &[set_aside])?;
+            }
         }
     }
 
@@ -250,6 +276,9 @@ impl Store {
     pub fn replace(&mut self, old: &[Stored], new: &[Stored]) -> Result<()> {
         let removed = old.iter().map(|it| Entry::remove(it.key()));
         let entries: Vec<_> = removed.chain(new.iter().map(|it| Entry::set(it.key(), it.encode_to_vec()))).collect();
+        if !new.is_empty() {
+            self.with_ledger(|ledger| ledger.make_room(new.iter().map(Stored::size).sum::<u64>() as usize))?;
+        }
         self.with_ledger(|ledger| ledger.write_unsynced(&entries))?;
         old.iter().for_each(|it| self.counts.take_out(it));
         new.iter().for_each(|it| self.counts.enter(it));
@@ -272,7 +301,7 @@ mod tests {
 
     fn message(queue: QueueId, key: usize, bytes: usize) -> Stored {
         let message = OutboxMessage { key: key.to_string(), body: vec![0; bytes].into(), ..OutboxMessage::default() };
-        Stored { queue, message, ..Stored::default() }
+        Stored { queue, service: queue.to_string(), message, ..Stored::default() }
     }
 
     fn all(store: &mut Store, shelf: Shelf) -> Vec<Stored> {
@@ -329,6 +358,12 @@ mod tests {
         let mut store = Store::new(path.clone(), 10_000_000);
         let outcomes = store.add((0..100).map(|key| message(0, key, 99_000)).collect()).unwrap();
         assert_eq!(outcomes.iter().flatten().count(), 90);
+        for serial in 1..=90 {
+            store.settle(0, serial, "no").unwrap();
+        }
+        assert!(store.add(vec![message(0, 0, 99_000)]).unwrap()[0].is_err(), "what is set aside counts too");
+        let set_aside = all(&mut store, Shelf::SetAside);
+        store.requeue(&set_aside).unwrap();
         let outcomes = store.add((1..200).map(|queue| message(queue, 0, 200)).collect()).unwrap();
         assert_eq!(outcomes.iter().flatten().count(), MAX_QUEUES - 1);
 
