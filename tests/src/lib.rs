@@ -66,3 +66,11 @@ pub async fn within(limit: Duration, what: &str, mut check: impl AsyncFnMut() ->
         tokio::time::sleep((start.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(100))).await;
     }
 }
+
+/// For the waits that Holdfast promises to bound.
+pub async fn at_most<T>(seconds: u64, work: impl Future<Output = T>) -> T {
+    let start = Instant::now();
+    let result = work.await;
+    assert!(start.elapsed() < Duration::from_secs(seconds), "took {:?}, over {seconds} s", start.elapsed());
+    result
+}

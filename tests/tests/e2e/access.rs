@@ -6,6 +6,7 @@ use holdfast_common::tls::{self, Authority};
 use holdfast_proto::api::scope::{Resource, Scope};
 use holdfast_proto::wire::{Body, Credential, Reason, Request, Verb};
 use holdfast_tests::api::Answer;
+use holdfast_tests::at_most;
 use holdfast_tests::cloud::join_token;
 use holdfast_tests::objects::{CONFIGMAPS, rule};
 use holdfast_tests::process::run;
@@ -14,7 +15,6 @@ use holdfast_tests::{World, until};
 use http::Method;
 use serde_json::json;
 
-use crate::at_most;
 use crate::common::assert_one_line;
 
 const EDGE_NODES: &str = "/apis/holdfast.io/v1alpha1/edgenodes";

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use holdfast_tests::at_most;
 use holdfast_tests::cloud::Cloud;
 use holdfast_tests::edge::{Edge, Setup};
 use holdfast_tests::gate::Action;
@@ -10,8 +11,6 @@ use holdfast_tests::relay::Relay;
 use holdfast_tests::world::usual_access;
 use holdfast_tests::{World, until};
 use serde_json::{Value, json};
-
-use crate::at_most;
 
 const CAUSE: &str = "two devices connect as a with the same key";
 

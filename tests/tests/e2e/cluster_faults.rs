@@ -1,6 +1,7 @@
 //! Trouble with the cloud, the apiserver or a CRD.
 
 use holdfast_tests::api::version;
+use holdfast_tests::at_most;
 use holdfast_tests::cloud::Cloud;
 use holdfast_tests::cluster::Cluster;
 use holdfast_tests::gate::Action;
@@ -9,8 +10,6 @@ use holdfast_tests::{World, until};
 use nix::sys::signal::Signal;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
-
-use crate::at_most;
 
 const CA: &str = "/api/v1/namespaces/holdfast/secrets/holdfast-ca";
 

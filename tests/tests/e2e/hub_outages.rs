@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use holdfast_tests::api::version;
+use holdfast_tests::at_most;
 use holdfast_tests::cloud::Cloud;
 use holdfast_tests::edge::Edge;
 use holdfast_tests::gate::{Action, Gate};
@@ -11,8 +12,6 @@ use holdfast_tests::process::free_address;
 use holdfast_tests::relay::{Mode, Relay};
 use holdfast_tests::{World, until, within};
 use serde_json::json;
-
-use crate::at_most;
 
 async fn age(edge: &Edge) -> f64 {
     edge.api.metric("holdfast_edge_replica_age_seconds", &[]).await

@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
+use holdfast_tests::at_most;
 use holdfast_tests::cluster::Cluster;
 use holdfast_tests::gate::Action;
 use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, crontab_crd, custom, labels, pod_spec, rule};
 use holdfast_tests::world::access;
 use holdfast_tests::{World, cloud, until};
 use serde_json::json;
-
-use crate::at_most;
 
 #[tokio::test]
 async fn a_watch_of_a_missing_crd_fails_fast_and_works_once_it_is_installed() {

@@ -7,6 +7,7 @@ use holdfast_proto::wire::{
     Application, Barrier, Body, Cause, Chunk, Frame, MAX_APPLICATIONS, MAX_REQUEST_BODY, ReplicaState, Request, Verb,
 };
 use holdfast_tests::api::Answer;
+use holdfast_tests::at_most;
 use holdfast_tests::cloud::join_token;
 use holdfast_tests::cluster::Cluster;
 use holdfast_tests::edge::Edge;
@@ -19,8 +20,6 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_tungstenite::tungstenite::Message;
-
-use crate::at_most;
 
 fn configmaps(namespace: &str) -> Scope {
     Scope::all(Resource::new("", "v1", "configmaps"), Some(namespace))

@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
+use holdfast_tests::at_most;
 use holdfast_tests::gate::Action;
 use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, configmap, crontab_crd};
 use holdfast_tests::relay::{Direction, Mode};
 use holdfast_tests::{World, until};
 use serde_json::json;
-
-use crate::at_most;
 
 #[tokio::test]
 async fn a_read_falls_back_when_the_link_goes_silent() {

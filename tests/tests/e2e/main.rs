@@ -15,14 +15,12 @@ mod events;
 mod guest;
 mod hub_outages;
 mod hub_rights;
-mod images;
 mod informers;
 mod kinds;
 mod kubelet;
 mod limits;
 mod link_faults;
 mod local_leases;
-mod local_view;
 mod migrations;
 mod networks;
 mod offline;
@@ -34,24 +32,11 @@ mod programs;
 mod readmission;
 mod restarts;
 mod reviews;
-mod rollouts;
 mod settings;
 mod sharing;
-mod sites;
 mod store_faults;
 mod tokens;
-mod tunnel;
 mod unannounced;
 mod verdicts;
 mod watches;
 mod websockets;
-
-use std::time::{Duration, Instant};
-
-/// For the waits that Holdfast promises to bound.
-async fn at_most<T>(seconds: u64, work: impl Future<Output = T>) -> T {
-    let start = Instant::now();
-    let result = work.await;
-    assert!(start.elapsed() < Duration::from_secs(seconds), "took {:?}, over {seconds} s", start.elapsed());
-    result
-}

@@ -1,11 +1,10 @@
 //! What the edge serves with and without its link.
 
 use holdfast_tests::api::{name, version};
+use holdfast_tests::at_most;
 use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, configmap, crontab_crd, custom, labels, rule};
 use holdfast_tests::{World, until};
 use serde_json::json;
-
-use crate::at_most;
 
 #[tokio::test]
 async fn what_was_read_online_is_served_after_a_kill() {

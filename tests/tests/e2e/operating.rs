@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use holdfast_tests::at_most;
 use holdfast_tests::cloud::{Cloud, join_token};
 use holdfast_tests::edge::Edge;
 use holdfast_tests::gate::Action;
@@ -13,8 +14,6 @@ use holdfast_tests::{World, repository, until};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tokio::net::UnixDatagram;
-
-use crate::at_most;
 
 async fn status(edge: &Edge, flags: &[&str]) -> Output {
     let mut status = command(program("holdfast-edge"), &edge.setup.home);

@@ -236,7 +236,7 @@ async fn a_large_scope_syncs_and_is_confirmed_where_metadata_does_not_come_as_pr
     gate.set(move |head| if asks_for_it(head) { garbled.clone() } else { Action::Pass });
     let edge = world.edge("a").await;
     world.cluster.create_namespace("elsewhere").await;
-    assert!(crate::at_most(8, edge.api.get(CONFIGMAPS)).await.is_fresh());
+    assert!(holdfast_tests::at_most(8, edge.api.get(CONFIGMAPS)).await.is_fresh());
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use holdfast_tests::api::version;
+use holdfast_tests::at_most;
 use holdfast_tests::edge::Edge;
 use holdfast_tests::objects::{CONFIGMAPS, CRONTABS, configmap, crontab_crd, custom, random_hex};
 use holdfast_tests::process::{free_address, run};
@@ -13,7 +14,6 @@ use holdfast_tests::{World, until};
 use rusqlite::Connection;
 use serde_json::json;
 
-use crate::at_most;
 use crate::common::assert_one_line;
 
 fn open(edge: &Edge) -> Connection {

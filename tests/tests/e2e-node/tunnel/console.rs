@@ -1,5 +1,6 @@
 //! Who may look into a pod on the device, online and offline.
 
+use holdfast_tests::at_most;
 use holdfast_tests::edge::{PERMITS, POD_STATUS};
 use holdfast_tests::objects::rule;
 use holdfast_tests::process::program;
@@ -9,7 +10,6 @@ use serde_json::json;
 
 use super::kubelet::Kubelet;
 use super::{Bench, PODS, upgrade};
-use crate::at_most;
 
 fn exec(pod: &str) -> String {
     format!("{PODS}/{pod}/exec?command=sh&stdout=true")

@@ -1,6 +1,7 @@
 //! What a session is told when a process stops, and how long it holds its place.
 
 use holdfast_tests::api::Api;
+use holdfast_tests::at_most;
 use holdfast_tests::objects::rule;
 use holdfast_tests::process::{Process, free_address};
 use http::Method;
@@ -9,7 +10,6 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::{Bench, PODS, upgrade};
-use crate::at_most;
 
 /// For each listener of an edge.
 const MAX_CONNECTIONS: usize = 4096;

@@ -2,6 +2,7 @@
 
 use futures::StreamExt;
 use holdfast_tests::api::{Api, version};
+use holdfast_tests::at_most;
 use holdfast_tests::cloud::Cloud;
 use holdfast_tests::process::free_address;
 use holdfast_tests::relay::Mode;
@@ -11,7 +12,6 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{Bench, PODS, own_status, reach, upgrade};
-use crate::at_most;
 
 const NODE: &str = "/api/v1/nodes/a";
 const EXEC: &str = "/exec/default/a/main";
