@@ -142,8 +142,8 @@ fn copy_readable(path: &Path) -> Result<()> {
 /// what is damaged.
 fn read_part(path: &Path, position: &mut i64, part: &mut Vec<Entry>) -> Result<()> {
     let connection = connect(path)?;
-    let mut statement = connection.prepare("SELECT key, value, checksum, rowid FROM entries WHERE rowid > ?1")?;
-    let (mut rows, mut bytes) = (statement.query([*position])?, 0);
+    let mut statement = connection.prepare("SELECT key, value, checksum, rowid FROM entries WHERE rowid >= ?1")?;
+    let (mut rows, mut bytes) = (statement.query([position.saturating_add(1)])?, 0);
     while bytes < COPIED_AT_ONCE
         && let Some(row) = rows.next()?
     {
