@@ -81,6 +81,9 @@ impl Metrics {
         for outcome in ["connected", "denied", "failed", "limited"] {
             metrics.export_requests.get_or_create_owned(&[("outcome", outcome)]);
         }
+        for outcome in ["delivered", "delayed", "refused"] {
+            metrics.messages.get_or_create_owned(&[("outcome", outcome)]);
+        }
         for form in ["original", "zstd", "patch"] {
             metrics.image_layers.get_or_create_owned(&[("form", form)]);
         }
