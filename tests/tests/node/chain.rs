@@ -68,8 +68,9 @@ async fn another_shop_costs_no_sale(shop: &mut Shop) {
 /// Runs `psql` in the till's network.
 async fn psql(shop: &Shop, address: &str, sql: &str) -> Output {
     let ca = shop.site.cluster.path("ca.crt");
+    // A try that comes before kube-proxy has followed goes nowhere.
     let target = format!(
-        "host={OFFICE} hostaddr={address} user=shop dbname=postgres sslmode=verify-full sslrootcert={}",
+        "host={OFFICE} hostaddr={address} connect_timeout=10 user=shop dbname=postgres sslmode=verify-full sslrootcert={}",
         ca.display()
     );
     let till = "$(grep -l POD=till /proc/[0-9]*/environ 2>/dev/null | head -1 | cut -d/ -f3)";
