@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use holdfast_common::connection::{Pipe, Stream};
 use holdfast_common::relay::{self, Upgraded};
+use holdfast_proto::api::path::may_escape;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::sync::delta;
 use holdfast_proto::wire::{
@@ -168,9 +169,7 @@ fn explain(lost: Lost, is_read: bool) -> Failure {
 /// URL, which may have a path of its own to stay inside.
 pub fn checked_target(target: &str) -> Option<PathAndQuery> {
     let parsed: PathAndQuery = target.parse().ok()?;
-    let path = percent_encoding::percent_decode_str(parsed.path()).decode_utf8_lossy();
-    let climbs = path.split(['/', '\\']).any(|segment| segment == "." || segment == "..");
-    (target.starts_with('/') && !path.starts_with("//") && !climbs).then(|| parsed.clone())
+    (target.starts_with('/') && !may_escape(parsed.path())).then_some(parsed)
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ pub mod json;
 pub mod labels;
 pub mod node;
 pub mod object;
+pub mod path;
 mod resource;
 pub mod scope;
 pub mod selectable;

@@ -4,6 +4,7 @@ use std::num::NonZeroU16;
 
 use bytes::Bytes;
 use holdfast_proto::api::object::key;
+use holdfast_proto::api::path::may_escape;
 use holdfast_proto::api::scope::Resource;
 use holdfast_proto::api::status::Status;
 use holdfast_proto::wire::messages::{MAX_BODY, MAX_HEADERS, MAX_MESSAGE, is_passed};
@@ -122,8 +123,7 @@ impl<'a> Posted<'a> {
     }
 
     fn target(&self) -> Result<String, Status> {
-        let decoded = percent_decode_str(self.path).decode_utf8_lossy();
-        if decoded.starts_with("//") || decoded.split(['/', '\\']).any(|segment| segment == "." || segment == "..") {
+        if may_escape(self.path) {
             return Err(Status::bad_request("a message's path cannot begin with //, or have . or .. in it"));
         }
         let path = if self.path.is_empty() { "/" } else { self.path };
