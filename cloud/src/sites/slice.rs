@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use holdfast_proto::api::endpoint_slice::{self, OTHER_SITES};
+use holdfast_proto::api::endpoint_slice::{self, OTHER_SITES, Placed};
 use holdfast_proto::api::json;
 use holdfast_proto::api::object::Object;
 use holdfast_proto::sync::digest::{hash, uid_from};
@@ -34,12 +34,6 @@ impl Split {
 #[derive(Deserialize)]
 struct Outline {
     endpoints: Option<Vec<Placed>>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Placed {
-    node_name: Option<String>,
 }
 
 /// Gives the node of each of a slice's endpoints.

@@ -1,6 +1,7 @@
 //! What the hub and the agent both know of EndpointSlices, which each of them rewrites for a node.
 
 use bytes::Bytes;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::api::object::{Metadata, Record};
@@ -14,6 +15,13 @@ pub const LOCAL_VIEW: &str = "holdfast.io/local-view";
 pub const OTHER_SITES: &str = "holdfast.io/other-sites";
 /// How many ports or addresses a row shows.
 const SHOWN: usize = 3;
+
+/// An endpoint, of which only the node is read.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Placed {
+    pub node_name: Option<String>,
+}
 
 /// Gives the scope of all EndpointSlices.
 pub fn all() -> Scope {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use holdfast_proto::api::endpoint_slice::{self, SERVICE_NAME, is_ready, items, text};
+use holdfast_proto::api::endpoint_slice::{self, Placed, SERVICE_NAME, is_ready, items, text};
 use holdfast_proto::api::object::{self, Metadata};
 use holdfast_proto::api::scope::Scope;
 use holdfast_proto::sync::digest::hash;
@@ -38,12 +38,6 @@ fn api_service() -> Group {
 struct Outline {
     metadata: Metadata,
     endpoints: Option<Vec<Placed>>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Placed {
-    node_name: Option<String>,
 }
 
 impl Derivation for Plan {
