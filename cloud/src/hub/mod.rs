@@ -2,6 +2,7 @@
 
 mod backlog;
 mod preflight;
+mod recovery;
 mod router;
 mod session;
 
@@ -14,7 +15,7 @@ use holdfast_common::connection::{self, websocket_config};
 use holdfast_common::{process, tls};
 use holdfast_proto::PROTOCOLS;
 use holdfast_proto::sync::transfer::Peer;
-use holdfast_proto::wire::{Body, Capability, PreflightResult, Reason, Refusal};
+use holdfast_proto::wire::{Body, Capability, Reason, Refusal};
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
@@ -96,7 +97,8 @@ impl Drop for Handshake {
 /// What comes of a connection's first frame, if it is not refused.
 enum Opening {
     Session(Box<Session>),
-    PreflightResult(PreflightResult),
+    /// The connection ends with it.
+    Answer(Box<Body>),
 }
 
 impl Hub {
@@ -145,7 +147,7 @@ impl Hub {
                     let span = session.span();
                     (Body::Refusal(session.run(&mut receiver, shown_ca).instrument(span).await?), None)
                 }
-                Ok(Opening::PreflightResult(checked)) => (Body::PreflightResult(checked), Some(handshake)),
+                Ok(Opening::Answer(answer)) => (*answer, Some(handshake)),
                 Err(refusal) => (Body::Refusal(refusal), Some(handshake)),
             };
             if let Body::Refusal(refusal) = &last {
@@ -189,7 +191,10 @@ impl Hub {
         let hello = match receiver.frame().await.map_err(Refusal::try_later)?.body {
             Some(Body::Hello(hello)) => hello,
             Some(Body::Preflight(preflight)) => {
-                return self.answer(&preflight, &key).await.map(Opening::PreflightResult);
+                return Ok(Opening::Answer(Body::PreflightResult(self.answer(&preflight, &key).await?).into()));
+            }
+            Some(Body::RecoveryRequest(request)) => {
+                return Ok(Opening::Answer(Body::Recovery(self.recover(&request, &key).await?).into()));
             }
             _ => return Err(Refusal::try_later("the first frame must be Hello")),
         };

@@ -25,6 +25,7 @@ use crate::feeds::applicant::Applicant;
 use crate::feeds::feed::Recipient;
 use crate::identity::edge_node::{Condition, Status};
 use crate::identity::key_replacement;
+use crate::identity::recovery::Recovery;
 use crate::metrics::Counted;
 use crate::presence::members::Seat;
 use crate::presence::seats::News;
@@ -60,6 +61,7 @@ pub struct Session {
     rollouts: watch::Sender<Option<RolloutReport>>,
     report: watch::Sender<Option<Box<EdgeReport>>>,
     next_key: watch::Sender<Option<String>>,
+    recovery: watch::Sender<Option<Recovery>>,
     upgrade: watch::Sender<Option<UpgradeReport>>,
     _counted: Counted,
 }
@@ -100,6 +102,7 @@ impl Session {
             rollouts: watch::Sender::default(),
             report: watch::Sender::default(),
             next_key: watch::Sender::default(),
+            recovery: watch::Sender::default(),
             upgrade: watch::Sender::default(),
             _counted,
         }
@@ -126,6 +129,7 @@ impl Session {
             refusal = self.keep_link() => Ok(refusal),
             refusal = Box::pin(self.await_rotation(shown_ca)), if self.ca.is_some() => Ok(refusal),
             never = self.replace_key() => match never {},
+            never = self.keep_recovery() => match never {},
             never = self.keep_readiness_shown() => match never {},
             never = self.keep_report_shown() => match never {},
             never = self.serve_rollouts() => match never {},
@@ -161,6 +165,7 @@ impl Session {
         self.rollouts.send_modify(|_| {});
         self.report.send_modify(|_| {});
         self.next_key.send_modify(|_| {});
+        self.recovery.send_modify(|_| {});
         self.upgrade.send_modify(|_| {});
         loop {
             let _ = rivals.changed().await;
@@ -190,6 +195,13 @@ impl Session {
         let (Seat { name, occupant, .. }, next) = (&self.seat, told.borrow().clone().unwrap_or_default());
         Box::pin(async { key_replacement::replace(&self.hub.api.client(), name, &occupant.key, &next).await }).await;
         std::future::pending().await
+    }
+
+    async fn keep_recovery(&self) -> Infallible {
+        let mut told = self.recovery.subscribe();
+        let _ = told.wait_for(|told| told.is_some() && self.status.get().is_some()).await;
+        let told = told.borrow().clone().unwrap_or_default();
+        Box::pin(self.hub.keep_recovery(&self.seat, told)).await
     }
 
     async fn keep_readiness_shown(&self) -> Infallible {
@@ -261,6 +273,7 @@ impl Session {
         match body {
             Body::RefusedStatus(why) => self.hub.reporter.refused_status(&self.seat.name, &why),
             Body::NextKey(hash) => _ = self.next_key.send_replace(Some(format!("{hash:.100}"))),
+            Body::Recovery(told) => _ = self.recovery.send_replace(Recovery::of(&told)),
             Body::UpgradeReport(report) => {
                 let (version, message) = (format!("{:.64}", report.version), format!("{:.1000}", report.message));
                 self.upgrade.send_replace(Some(UpgradeReport { version, message, ..report }));

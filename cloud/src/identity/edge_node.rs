@@ -17,6 +17,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::recovery::{RECOVERY_REQUESTED, Recovery};
 use super::reported::{Outbox, Pods, Traffic};
 use super::upgrade::{Upgrade, UpgradeStatus};
 
@@ -51,6 +52,9 @@ pub struct Spec {
     /// The key that has joined.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<Key>,
+    /// What lets a sealed device get its data key back if its TPM fails. The hub writes it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recovery: Option<Box<Recovery>>,
     /// What `holdfast-edge join` gives its Node, each as KEY=VALUE.
     // A patch without any keeps them, so a device that replaces another gets that one's.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -157,7 +161,7 @@ pub struct Status {
     pub rival: String,
     /// Duplicate is True while a second device tries to connect with this edge's key. OfflineReady says whether a node's
     /// pods would all start again after a reboot without its link. LowDiskSpace is True while a disk that its pods need
-    /// is 85% full or more.
+    /// is 85% full or more. RecoveryRequested is True once a device with this edge's disk has asked for its data key.
     // Each is written apart from the rest.
     #[serde(skip_serializing)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
@@ -254,6 +258,11 @@ impl Status {
     /// Gives the time since the connection claimed the link, if it has.
     pub fn claim_age(&self) -> Option<Duration> {
         age(&self.claimed_at)
+    }
+
+    /// Whether a device has asked for this edge's data key.
+    pub fn is_recovery_requested(&self) -> bool {
+        self.conditions.iter().any(|it| it.r#type == RECOVERY_REQUESTED && it.status == "True")
     }
 
     /// Gives the time since the condition `Duplicate` was last written, if it is true.

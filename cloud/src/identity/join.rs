@@ -118,6 +118,7 @@ impl Join {
                 let mut spec = json!(spec);
                 spec["nodeLabels"] = json!(self.node_labels);
                 spec["key"]["replace"] = Value::Null;
+                spec["recovery"] = Value::Null;
                 let patch = Patch::Merge(json!({ "metadata": { "resourceVersion": version }, "spec": spec }));
                 edges.patch(&self.name, &PatchParams::default(), &patch).await
             }

@@ -9,6 +9,7 @@ pub mod edge_node;
 pub(crate) mod fleet;
 pub(crate) mod join;
 pub(crate) mod key_replacement;
+pub(crate) mod recovery;
 pub(crate) mod reported;
 pub(crate) mod tokens;
 pub(crate) mod upgrade;

@@ -15,12 +15,15 @@ use crate::identity::edge_node::{Link, Status};
 /// A name, its help, and its value for an edge that has one.
 type Metric = (&'static str, &'static str, fn(&Status) -> Option<i64>);
 
-const OF_EDGES: [Metric; 5] = [
+const OF_EDGES: [Metric; 6] = [
     ("edge_link_up", "Whether the edge is connected", |it| Some((it.link? == Link::Up).into())),
     ("edge_unhealthy_pods", "The node's pods that are unhealthy", |it| Some(it.pods.as_ref()?.unhealthy.into())),
     ("edge_outbox_waiting", "What waits on the edge", |it| Some(it.outbox.as_ref()?.waiting)),
     ("edge_messages_set_aside", "Refused messages, if there are any", |it| {
         Some(it.outbox.as_ref()?.set_aside).filter(|&count| count > 0)
+    }),
+    ("edge_recovery_requested", "Set while a device asks for its data key", |it| {
+        it.is_recovery_requested().then_some(1)
     }),
     ("edge_month_bytes", "Bytes on the edge's link in this month", |it| Some(it.traffic.as_ref()?.bytes)),
 ];

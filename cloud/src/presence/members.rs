@@ -9,14 +9,17 @@ use holdfast_proto::api::labels::check_subdomain;
 use holdfast_proto::wire::{Hello, Preflight, PreflightResult, Reason, Refusal};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use kube::{Api, Client};
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
+use serde_json::{Value, json};
 use tokio::sync::{Semaphore, watch};
 
 use super::seats::{self, News, Occupant, Seats};
 use crate::apiserver::TIMEOUT;
 use crate::identity::edge_node::{EdgeNode, Key, Status};
 use crate::identity::join::Join;
+use crate::identity::recovery::Recovery;
 use crate::identity::watch::Observer;
 
 const CONCURRENT_LOOKUPS: usize = 32;
@@ -30,6 +33,7 @@ const CLAIM_LASTS: Duration = Duration::from_secs(600);
 /// What the cache has of an `EdgeNode`.
 struct Member {
     key: Option<Key>,
+    recovery: Option<Box<Recovery>>,
     site: Option<Box<str>>,
     stored: Stored,
 }
@@ -66,7 +70,8 @@ pub struct Seat {
     earlier: Option<Arc<Occupant>>,
 }
 
-fn check_name(name: &str) -> Result<(), Refusal> {
+/// Refuses what cannot be the name of an `EdgeNode`.
+pub fn check_name(name: &str) -> Result<(), Refusal> {
     check_subdomain(name).map_err(|why| Refusal::new(Reason::BadToken, format!("the node name is not valid: {why}")))
 }
 
@@ -91,6 +96,11 @@ impl Members {
     /// Gives the edge's cached status. `None` until the cache has seen the edge join.
     pub fn stored(&self, name: &str) -> Option<Stored> {
         self.cached.lock().get(name).filter(|it| it.key.is_some()).map(|it| it.stored.clone())
+    }
+
+    /// Gives what the cache has for the recovery of the edge's data key.
+    pub fn recovery(&self, name: &str) -> Option<Box<Recovery>> {
+        self.cached.lock().get(name)?.recovery.clone()
     }
 
     /// Visits the cached status of each edge that has joined.
@@ -146,7 +156,7 @@ impl Members {
     }
 
     /// A consistent read.
-    async fn look_up(&self, name: &str) -> Result<Option<EdgeNode>, Refusal> {
+    pub async fn look_up(&self, name: &str) -> Result<Option<EdgeNode>, Refusal> {
         let _turn = self.lookups.acquire().await;
         match tokio::time::timeout(TIMEOUT, self.nodes.get(name)).await {
             Ok(Ok(node)) => Ok(Some(node)),
@@ -258,6 +268,7 @@ impl Observer for Members {
     fn note(&self, name: &str, node: Option<&EdgeNode>) {
         let member = node.map(|it| Member {
             key: it.live_key().cloned(),
+            recovery: it.spec.recovery.clone(),
             site: it.spec.site.as_deref().map(Into::into),
             stored: it.into(),
         });
@@ -321,6 +332,17 @@ impl Seat {
                 Err(_) => Box::pin(tokio::time::sleep(Duration::from_secs(1))).await,
             }
         }
+    }
+
+    /// Merges `spec` into the `EdgeNode`'s, unless that no longer has this edge's key.
+    pub async fn patch_spec(&self, spec: Value) -> Result<(), Refusal> {
+        let Self { members, name, occupant, .. } = self;
+        let edge = members.look_up(name).await?.filter(|edge| edge.live_key() == Some(&occupant.key));
+        let Some(edge) = edge else { return Ok(()) };
+        let patch = Patch::Merge(json!({ "metadata": { "resourceVersion": edge.resource_version() }, "spec": spec }));
+        let write =
+            async { members.nodes.patch(name, &PatchParams::default(), &patch).await.map_err(Refusal::try_later) };
+        members.in_turn(write).await.map(drop)
     }
 
     /// Whether the status is another connection's to write.

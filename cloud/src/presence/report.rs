@@ -21,6 +21,7 @@ use super::edge_reports;
 use super::members::{Members, Stored};
 use crate::apiserver::TIMEOUT;
 use crate::identity::edge_node::{Condition, DUPLICATE, EdgeNode, Link, PodRollout, SEEN_NOW, Status, time_ago};
+use crate::identity::recovery::RECOVERY_REQUESTED;
 use crate::identity::upgrade::UpgradeStatus;
 
 /// The pause after each write, which allows at most 40 a second.
@@ -60,7 +61,8 @@ struct Pending {
     /// A newer status takes the place of one that still waits.
     statuses: HashMap<String, Status>,
     order: VecDeque<String>,
-    duplicates: BTreeMap<String, Condition>,
+    /// By edge and type. They come before the statuses.
+    urgent: BTreeMap<(String, String), Condition>,
     /// They wait for all else.
     readiness: BTreeMap<String, Vec<Condition>>,
     /// What edges have told, as members of their statuses. They come last. An edge keeps its place while they change, so
@@ -74,7 +76,8 @@ struct Pending {
 
 impl Pending {
     fn next_condition(&mut self) -> Option<(String, Condition)> {
-        self.duplicates.pop_first().or_else(|| self.order.is_empty().then(|| self.next_of_readiness())?)
+        let urgent = self.urgent.pop_first().map(|((edge, _), condition)| (edge, condition));
+        urgent.or_else(|| self.order.is_empty().then(|| self.next_of_readiness())?)
     }
 
     fn next_told(&mut self) -> Option<(String, Map<String, Value>)> {
@@ -146,12 +149,23 @@ impl Reporter {
     /// more.
     pub fn duplicate(&self, edge: &str, message: Option<&str>) {
         let state = if message.is_some() { ("True", "SameKeyOnTwoDevices") } else { ("False", "OneDevice") };
-        let mut condition = Condition::new(DUPLICATE, state, message.unwrap_or_default());
+        self.set_urgent(edge, DUPLICATE, state, message);
+    }
+
+    /// Reports the condition `RecoveryRequested`. `message` is `None` once the edge is known to be connected.
+    pub fn recovery_requested(&self, edge: &str, message: Option<&str>) {
+        let state = if message.is_some() { ("True", "CannotUnseal") } else { ("False", "Connected") };
+        self.set_urgent(edge, RECOVERY_REQUESTED, state, message);
+    }
+
+    /// A condition with a message gets an Event too.
+    fn set_urgent(&self, edge: &str, kind: &'static str, state: (&str, &str), message: Option<&str>) {
+        let mut condition = Condition::new(kind, state, message.unwrap_or_default());
         condition.last_update_time = now();
-        self.pending.lock().duplicates.insert(edge.into(), condition);
+        self.pending.lock().urgent.insert((edge.into(), kind.into()), condition);
         self.work.notify_one();
         if let Some(message) = message {
-            self.note(edge, DUPLICATE, message);
+            self.note(edge, kind, message);
         }
     }
 

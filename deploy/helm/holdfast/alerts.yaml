@@ -23,6 +23,10 @@ groups:
         for: 15m
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.edge }} has unhealthy pods. See kubectl describe edgenode {{ $labels.edge }}."}
+      - alert: HoldfastRecoveryRequested
+        expr: max by (edge) (holdfast_cloud_edge_recovery_requested) > 0
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.edge }} cannot unseal its data, or its disk was copied. See kubectl describe edgenode {{ $labels.edge }}."}
       - alert: HoldfastMessagesSetAside
         expr: max by (edge) (holdfast_cloud_edge_messages_set_aside) > 0
         labels: {severity: warning}

@@ -88,6 +88,23 @@ versions:
               items:
                 type: string
               type: array
+            recovery:
+              description: >-
+                What lets a sealed device get its data key back if its TPM fails. The hub
+                writes it.
+              properties:
+                approved:
+                  description: >-
+                    Set it to give the data key to whoever has that disk. The hub removes it when
+                    the device is connected.
+                  type: boolean
+                encryptedDataKey:
+                  description: The data key, in base64. Only the recovery key decrypts it.
+                  type: string
+                keySha256:
+                  description: The hash of the recovery key, which is on the device's disk.
+                  type: string
+              type: object
             site:
               description: >-
                 Nodes of one site are shown each other's endpoints. Without it, the site has
@@ -176,7 +193,7 @@ versions:
               description: |-
                 Duplicate is True while a second device tries to connect with this edge's key. OfflineReady says whether a node's
                 pods would all start again after a reboot without its link. LowDiskSpace is True while a disk that its pods need
-                is 85% full or more.
+                is 85% full or more. RecoveryRequested is True once a device with this edge's disk has asked for its data key.
               items:
                 properties:
                   lastUpdateTime:

@@ -82,6 +82,9 @@ async fn the_shops_in_trouble_show_in_kubectl_in_the_alerts_and_on_the_dashboard
     .await;
     until_shown(world, "b", "/link", json!("Down")).await;
 
+    let asks = json!({ "type": "RecoveryRequested", "status": "True" });
+    world.admin.patch(&format!("{EDGE_NODES}/b/status"), &json!({ "status": { "conditions": [asks] } })).await.ok();
+
     // Each of the guide's lists ends with the shop that it is about.
     let lists = blocks_in("guides/monitoring.md", "sh").remove(0);
     for (line, last) in lists.lines().skip(1).zip(["a", "c", "c"]) {
@@ -107,7 +110,13 @@ async fn the_shops_in_trouble_show_in_kubectl_in_the_alerts_and_on_the_dashboard
         let mut named: Vec<_> =
             alerts.iter().map(|it| json!([it["metric"]["edge"], it["metric"]["alertname"]]).to_string()).collect();
         named.sort();
-        named.concat() == r#"["a","HoldfastEdgeUnhealthy"]["b","HoldfastEdgeDown"]["c","HoldfastMessagesSetAside"]"#
+        named
+            == [
+                r#"["a","HoldfastEdgeUnhealthy"]"#,
+                r#"["b","HoldfastEdgeDown"]"#,
+                r#"["b","HoldfastRecoveryRequested"]"#,
+                r#"["c","HoldfastMessagesSetAside"]"#,
+            ]
     })
     .await;
 
