@@ -1,12 +1,13 @@
 //! The data directory, and the small files in it.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use holdfast_replica::store::cipher::{Cipher, DataKey};
+use rustix::fs::OFlags;
 
 /// Where it is without `--data-dir`.
 pub const DEFAULT: &str = "/var/lib/holdfast";
@@ -29,12 +30,13 @@ pub fn is_sealed(directory: &Path) -> bool {
     directory.join(UNSEALED).is_symlink()
 }
 
-fn cipher_of(directory: &Path) -> anyhow::Result<Cipher> {
-    if !is_sealed(directory) {
-        return Ok(Cipher::default());
-    }
+fn key_of(directory: &Path) -> anyhow::Result<DataKey> {
     let key = fs::read(directory.join(UNSEALED).join(DATA_KEY)).ok().and_then(|key| DataKey::try_from(key).ok());
-    Ok(Cipher::new(&key.context("it is sealed, and its data key is not at hand; run `holdfast-edge unseal` as root")?))
+    key.context("it is sealed, and its data key is not at hand; run `holdfast-edge unseal` as root")
+}
+
+fn cipher_of(directory: &Path) -> anyhow::Result<Cipher> {
+    Ok(if is_sealed(directory) { Cipher::new(&key_of(directory)?) } else { Cipher::default() })
 }
 
 impl DataDir {
@@ -60,6 +62,11 @@ impl DataDir {
     /// Gives the cipher for all that may hold a secret.
     pub fn cipher(&self) -> &Cipher {
         &self.cipher
+    }
+
+    /// Gives the key of a sealed directory's cipher.
+    pub(crate) fn data_key(&self) -> anyhow::Result<DataKey> {
+        key_of(&self.root)
     }
 
     /// Keeps other agents out for as long as the result lives.
@@ -124,6 +131,19 @@ impl DataDir {
         }
         Self::open(&self.path(UNSEALED))?.write(name, content)?;
         if self.path(name).is_symlink() { Ok(()) } else { self.link(name, &Path::new(UNSEALED).join(name)) }
+    }
+
+    /// Has `replace` take a file away, and then overwrites the blocks that it had. It does nothing if there is no file.
+    pub fn overwrite(&self, name: &str, replace: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
+        // Root calls this too, and must follow no link of the agent's.
+        let opened = File::options().write(true).custom_flags(OFlags::NOFOLLOW.bits() as i32).open(self.path(name));
+        let mut old = match opened {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            opened => opened.with_context(|| format!("cannot open {}", self.path(name).display()))?,
+        };
+        replace()?;
+        io::copy(&mut io::repeat(0).take(old.metadata()?.len()), &mut old)?;
+        Ok(old.sync_all()?)
     }
 
     /// Puts a symbolic link in the place of a file, and waits for the disk.

@@ -20,7 +20,7 @@ pub mod pin;
 mod recorder;
 mod reporter;
 pub mod run;
-mod sealing;
+pub mod sealing;
 pub mod serve;
 pub mod slots;
 pub mod status;

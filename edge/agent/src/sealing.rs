@@ -4,7 +4,7 @@
 //! the next start goes on.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
@@ -18,6 +18,8 @@ use crate::upgrade::snapshot;
 
 /// This file says that nothing in the directory is in the clear any more.
 const DONE: &str = "encrypted";
+/// The data key is in this file after a recovery, for as long as no TPM can seal it.
+pub const CLEAR_KEY: &str = "data.key.clear";
 const KEYS: [&str; 2] = ["edge.key", "local-ca.key"];
 const KUBELET: &str = "kubelet.pem";
 /// Those of the store, and that of a ledger.
@@ -28,14 +30,14 @@ const KEPT_FREE: u64 = 32 << 20;
 /// How many bytes are encrypted in one transaction.
 const AT_ONCE: usize = 256 << 10;
 
-/// Whether the directory is sealed, with all its content encrypted.
-pub fn is_complete(data: &DataDir) -> bool {
-    data.cipher().has_key() && data.path(DONE).exists()
+/// Whether all the directory's content is encrypted, with a key that only the TPM gives.
+pub(crate) fn is_complete(data: &DataDir) -> bool {
+    data.cipher().has_key() && data.path(DONE).exists() && !data.path(CLEAR_KEY).exists()
 }
 
 /// Does what is left to do. A failure is logged, since a shop must open all the same.
-pub fn migrate(data: &DataDir) {
-    if !data.cipher().has_key() || is_complete(data) {
+pub(crate) fn migrate(data: &DataDir) {
+    if !data.cipher().has_key() || data.path(DONE).exists() {
         return;
     }
     if let Err(error) = encrypt_all(data) {
@@ -71,10 +73,7 @@ fn replace(data: &DataDir, name: &str, write: fn(&DataDir, &str, &[u8]) -> anyho
     let Some(content) = data.read(name)?.filter(|it| !it.starts_with(MAGIC) && !path.is_symlink()) else {
         return Ok(());
     };
-    let mut old = File::options().write(true).open(path)?;
-    write(data, name, &content)?;
-    io::copy(&mut io::repeat(0).take(content.len() as u64), &mut old)?;
-    Ok(old.sync_all()?)
+    data.overwrite(name, || write(data, name, &content))
 }
 
 fn databases(data: &DataDir) -> io::Result<Vec<PathBuf>> {

@@ -8,6 +8,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::future::BoxFuture;
 use holdfast_common::connection::{self, Event, Receiver, Sender};
 use holdfast_common::process::{BadSettings, one_line};
+use holdfast_common::tasks::blocking;
 use holdfast_common::tls;
 use holdfast_proto::PROTOCOLS;
 use holdfast_proto::sync::transfer::{Peer, Remnants};
@@ -18,7 +19,7 @@ use tokio::time::{Instant, timeout};
 use super::dial::{Address, Stream, WrongCa, dial};
 use super::keepalive::{Due, Keepalive};
 use super::membership::{Membership, Standing};
-use super::{Link, Phase, Terms};
+use super::{Link, Phase, Terms, recovery};
 use crate::slots::running_version;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -213,10 +214,7 @@ impl Dialer {
                 self.membership.join(token, &ca).await?;
                 tracing::info!(name = self.membership.node_name, "joined");
             }
-            match self.membership.settle_keys(welcome.wants_next_key).await {
-                Ok(next) => next.into_iter().for_each(|hash| sender.post(0, Body::NextKey(hash))),
-                Err(error) => tracing::warn!(error = format!("{error:#}"), "the key is replaced at a later connection"),
-            }
+            self.tell_of_keys(&sender, welcome.wants_next_key).await;
             (*connected_at, self.was_duplicate) = (Some(Instant::now()), false);
             self.replica.connected(sender.clone()).await;
             self.converse(sender, &mut receiver, Terms::of(&welcome)).await
@@ -231,6 +229,20 @@ impl Dialer {
         }
         self.remnants = receiver.into_remnants();
         end
+    }
+
+    async fn tell_of_keys(&mut self, sender: &Sender, wants_next_key: bool) {
+        let (data, accepted) = (self.membership.data.clone(), self.membership.in_use);
+        if data.cipher().has_key() {
+            match blocking(move || recovery::for_cluster(&data, accepted)).await {
+                Ok(recovery) => sender.post(0, Body::Recovery(recovery)),
+                Err(error) => tracing::warn!(error = format!("{error:#}"), "cannot prepare the data key's recovery"),
+            }
+        }
+        match self.membership.settle_keys(wants_next_key).await {
+            Ok(next) => next.into_iter().for_each(|hash| sender.post(0, Body::NextKey(hash))),
+            Err(error) => tracing::warn!(error = format!("{error:#}"), "the key is replaced at a later connection"),
+        }
     }
 
     fn take_tunnel(&self, stream: connection::Stream, pod_port: Option<PodPort>) {

@@ -97,11 +97,11 @@ pub enum Standing {
 
 /// The edge's name, key and standing, as its data directory keeps them.
 pub struct Membership {
-    data: DataDir,
+    pub(super) data: DataDir,
     pub node_name: String,
     keys: Keys,
     /// The key for the next connection.
-    in_use: Role,
+    pub(super) in_use: Role,
     token: Option<TokenSource>,
     standing: Standing,
     used_token: String,

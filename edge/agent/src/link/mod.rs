@@ -3,12 +3,14 @@
 mod dial;
 mod dialer;
 mod echoes;
+mod exchange;
 mod forward;
 mod keepalive;
 mod keys;
 mod membership;
 mod meter;
 mod preflight;
+pub mod recovery;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

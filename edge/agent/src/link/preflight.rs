@@ -1,19 +1,16 @@
-//! Asks the hub what would come of a join, or has it bind the key, on a connection that carries nothing else.
+//! Asks the hub what would come of a join, or has it bind the key.
 
-use std::time::Duration;
-
-use anyhow::{Context, anyhow, bail};
-use holdfast_common::{connection, tls};
-use holdfast_proto::sync::transfer::Peer;
+use anyhow::{anyhow, bail};
+use holdfast_common::tls;
 use holdfast_proto::token::JoinToken;
 use holdfast_proto::wire::{Body, Preflight, PreflightResult, Reason};
 use rcgen::KeyPair;
 use rustls::pki_types::CertificateDer;
 
-use super::dial::{Address, WrongCa, dial};
+use super::dial::{Address, WrongCa};
+use super::exchange::exchange;
 use super::reconnect_pauses;
 
-const TIMEOUT: Duration = Duration::from_secs(30);
 const RETRIES: usize = 6;
 
 /// The error for a hub that was reached, and takes neither the token nor the key.
@@ -50,9 +47,7 @@ impl PreflightClient<'_> {
     async fn insist(&self, binds: bool) -> anyhow::Result<(PreflightResult, CertificateDer<'static>)> {
         let mut pauses = reconnect_pauses().take(RETRIES);
         loop {
-            let late = |_| Err(anyhow!("{} does not answer; check the network and --cloud", self.cloud));
-            let answer = tokio::time::timeout(TIMEOUT, self.exchange(binds)).await.unwrap_or_else(late);
-            let refusal = match answer.map_err(|error| self.explain(&error))? {
+            let refusal = match self.exchange(binds).await.map_err(|error| self.explain(&error))? {
                 (Some(Body::PreflightResult(checked)), ca) => return Ok((checked, ca)),
                 (Some(Body::Refusal(refusal)), _) => refusal,
                 _ => bail!("the hub speaks a protocol that this edge does not"),
@@ -74,15 +69,8 @@ impl PreflightClient<'_> {
 
     async fn exchange(&self, binds: bool) -> anyhow::Result<(Option<Body>, CertificateDer<'static>)> {
         let tls = tls::edge_config(self.key, self.pinned.unwrap_or(self.token.ca_hash))?;
-        let (socket, ca) = dial(self.cloud, tls, |_| {}).await?;
-        let (sender, mut receiver, writer) = connection::split(socket, Peer::Cloud, Default::default());
         let join_secret = self.token.secret.to_vec().into();
-        sender.post(0, Body::Preflight(Preflight { node_name: self.node_name.into(), join_secret, binds }));
-        let frame = tokio::select! {
-            biased;
-            frame = receiver.frame() => frame,
-            error = writer.run() => Err(error),
-        };
-        Ok((frame.context("the hub closed the connection; try again")?.body, ca))
+        let preflight = Preflight { node_name: self.node_name.into(), join_secret, binds };
+        exchange(self.cloud, tls, Body::Preflight(preflight)).await
     }
 }

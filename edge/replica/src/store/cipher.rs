@@ -65,11 +65,24 @@ impl Cipher {
         };
         decrypt().ok_or(Error::Damaged("a value cannot be decrypted"))
     }
+
+    /// Gives a data key that this cipher has encrypted. Unlike a value, it is not taken in the clear.
+    pub fn decrypt_key(&self, stored: &[u8]) -> Option<DataKey> {
+        self.decrypt(stored).ok().filter(|_| stored.starts_with(MAGIC))?.as_ref().try_into().ok()
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_data_key_comes_only_from_the_cipher_that_has_encrypted_it() {
+        let cipher = Cipher::new(&[1; 32]);
+        assert_eq!(cipher.decrypt_key(&cipher.encrypt(&[7; 32]).unwrap()), Some([7; 32]));
+        assert_eq!(cipher.decrypt_key(&Cipher::new(&[2; 32]).encrypt(&[7; 32]).unwrap()), None);
+        assert_eq!(cipher.decrypt_key(&[7; 32]), None);
+    }
 
     #[test]
     fn only_its_own_key_reads_a_value_and_no_change_goes_unnoticed() {
