@@ -93,6 +93,9 @@ enum Command {
     Unseal {
         #[command(flatten)]
         data: Data,
+        /// The hub, as wss://HOST:PORT. It is asked for the key if the TPM does not give it
+        #[arg(long, env = "HOLDFAST_CLOUD", value_name = "URL")]
+        cloud: Option<Address>,
     },
     /// Show the link, the subscriptions and recent rejections. Exits with 0 if connected, 1 if serving offline, 2 if not running
     Status {
@@ -225,7 +228,11 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
             logging.init();
             runtime.block_on(Upgrader { data_dir: &data.data_dir, listen: listen.listen, trial_time }.run())?;
         }
-        Command::Unseal { data } => holdfast_host::unseal(&data.data_dir)?,
+        Command::Unseal { data, cloud } => {
+            let unsealed = runtime.block_on(holdfast_host::unseal(&data.data_dir, cloud.as_ref()));
+            runtime.shutdown_background();
+            unsealed?;
+        }
         Command::Reset { yes } => return runtime.block_on(setup::reset(yes)),
         Command::Status { listen, output } => return runtime.block_on(status(listen.listen, output)),
         Command::Hold { data, length } => {

@@ -98,3 +98,15 @@ pub async fn execute(cluster: &Cluster, arguments: &str) -> Output {
     command.env("KUBECONFIG", kubeconfig(cluster, &cluster.admin.base).await).args(arguments.split_whitespace());
     run(command).await
 }
+
+/// Runs a line of the manual that patches an `EdgeNode`.
+pub async fn patch_as_in_manual(cluster: &Cluster, line: &str) {
+    let (words, patch) = line.trim().split_once(" '").unwrap();
+    let arguments: Vec<_> = words.split(' ').skip(1).chain([patch.trim_end_matches('\'')]).collect();
+    cluster.run("kubectl", &arguments).await.success();
+}
+
+/// Lets a device have its data key back, as the manual has it.
+pub async fn approve_recovery(cluster: &Cluster, edge: &str) {
+    patch_as_in_manual(cluster, &crate::blocks_in("reference/sealing.md", "sh")[0].replace("shop-17", edge)).await;
+}

@@ -24,9 +24,7 @@ async fn key(world: &World) -> Value {
 /// As the guide has it. Gives the key that is to go.
 async fn ask(world: &World) -> Value {
     let (old, line) = (key(world).await, blocks_in("guides/keys.md", "sh").remove(3));
-    let (words, patch) = line.trim().split_once(" '").unwrap();
-    let arguments: Vec<_> = words.split(' ').skip(1).chain([patch.trim_end_matches('\'')]).collect();
-    world.cluster.run("kubectl", &arguments).await.success();
+    cloud::patch_as_in_manual(&world.cluster, &line).await;
     old
 }
 

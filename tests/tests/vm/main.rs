@@ -96,7 +96,8 @@ fn a_copy_of_a_sealed_disk_gives_nothing_away() {
     in_shop(sealing::usual_boot(), async |shop| {
         let mut planted = sealing::a_device_from_before_is_migrated(shop).await;
         sealing::it_boots_offline_whatever_has_changed(shop, &mut planted).await;
-        sealing::another_device_gets_nothing_and_can_join_anew(shop, &mut planted).await;
+        sealing::without_its_tpm_it_needs_only_an_approval(shop, &planted).await;
+        sealing::it_can_join_anew(shop, &mut planted).await;
     });
 }
 

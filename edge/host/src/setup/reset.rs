@@ -16,7 +16,7 @@ use super::journal::{Earlier, EarlierNode, Journal, has_address};
 use crate::places::*;
 use crate::runtime::Containerd;
 use crate::system::{self, Unit, run_aloud, say};
-use crate::{firewall, hosts_file, network};
+use crate::{firewall, hosts_file, network, sealing};
 
 const REMOVAL_ROUNDS: usize = 3;
 const BETWEEN_ROUNDS: Duration = Duration::from_secs(2);
@@ -55,6 +55,9 @@ pub async fn reset(is_confirmed: bool) -> anyhow::Result<ExitCode> {
     if let Some(node) = &journal.node {
         stop(HOST_UNIT)?;
         restore_network(node)?;
+    }
+    if journal.owns_data {
+        sealing::release_tpm(DATA_DIR.as_ref());
     }
     spare_edited_runtime_config(&mut journal);
     restore_files(&journal)?;

@@ -4,6 +4,7 @@ mod disk;
 mod lan;
 
 use std::fs;
+use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -158,6 +159,12 @@ impl Vm {
         let found = grep.args(texts.iter().flat_map(|text| ["-e", text])).output().unwrap();
         assert!(found.stderr.is_empty());
         texts.iter().filter(|text| String::from_utf8_lossy(&found.stdout).contains(*text)).collect()
+    }
+
+    /// Whether a block of the raw disk begins with these bytes, as one of a small file does.
+    pub fn has_on_disk(&self, content: &[u8]) -> bool {
+        let (mut disk, mut block) = (fs::File::open(self.home.join("disk.img")).unwrap(), [0; 4096]);
+        std::iter::from_fn(|| disk.read_exact(&mut block).ok().map(|()| block.starts_with(content))).any(|it| it)
     }
 
     /// What the guest has not written to its disk is lost.

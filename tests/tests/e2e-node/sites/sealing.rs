@@ -4,18 +4,23 @@ use std::fs;
 use std::path::Path;
 
 use base64::prelude::*;
+use holdfast_agent::data_dir::DataDir;
+use holdfast_agent::link::recovery;
 use holdfast_tests::api::{Answer, Api};
-use holdfast_tests::edge::Edge;
+use holdfast_tests::cloud::approve_recovery;
+use holdfast_tests::edge::{Edge, Setup};
 use holdfast_tests::objects::{pod_spec, rule};
 use holdfast_tests::office::{Office, message};
 use holdfast_tests::process::run;
+use holdfast_tests::relay::Mode;
 use holdfast_tests::shim::Shim;
 use holdfast_tests::until;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Bench, DEFAULT, EDGE_NODES, Shop};
 
 const SECRET: &str = "/api/v1/namespaces/default/secrets/till";
+const DATA_KEY: [u8; 32] = [7; 32];
 
 /// A shop that has one of each kind of secret on its disk, and no link.
 struct Planted {
@@ -38,7 +43,7 @@ fn boot_sealed(edge: &mut Edge) {
     let memory = edge.setup.home.join("memory");
     let _ = fs::remove_dir_all(&memory);
     fs::create_dir(&memory).unwrap();
-    fs::write(memory.join("data.key"), [7; 32]).unwrap();
+    fs::write(memory.join("data.key"), DATA_KEY).unwrap();
     let _ = std::os::unix::fs::symlink(memory, edge.setup.data.join("unsealed"));
 }
 
@@ -81,7 +86,9 @@ impl Planted {
 
     fn found_on_disk(&self) -> Vec<&String> {
         let files = files(&self.shop.edge.setup.data);
-        let texts: Vec<_> = files.iter().map(|(_, content)| String::from_utf8_lossy(content)).collect();
+        // That key is in the clear by design. The test of the recovery shows what it is good for.
+        let files = files.iter().filter(|(name, _)| name != "recovery.key");
+        let texts: Vec<_> = files.map(|(_, content)| String::from_utf8_lossy(content)).collect();
         self.values.iter().filter(|value| texts.iter().any(|text| text.contains(*value))).collect()
     }
 
@@ -104,10 +111,36 @@ impl Planted {
         assert!(!shop.edge.process.log().contains("damaged"));
     }
 
+    async fn edge_node(&self) -> Value {
+        self.bench.world.admin.get(&format!("{EDGE_NODES}/a")).await.ok()
+    }
+
+    /// Gives the hash of the recovery key, once it is another one than `before`.
+    async fn new_recovery_key(&self, before: &Value) -> Value {
+        let stored = async || self.edge_node().await["spec"]["recovery"]["keySha256"].take();
+        until("the EdgeNode has a recovery key", async || ![&Value::Null, before].contains(&&stored().await)).await;
+        stored().await
+    }
+
+    async fn recovery_condition(&self) -> Value {
+        let conditions = self.edge_node().await["status"]["conditions"].take();
+        conditions.as_array().into_iter().flatten().find(|it| it["type"] == "RecoveryRequested").cloned().into()
+    }
+
+    fn copy_disk(&self, name: &str) -> DataDir {
+        let copy = DataDir::create(&self.bench.world.cluster.path(name)).unwrap();
+        files(&self.shop.edge.setup.data).iter().for_each(|(name, content)| copy.write(name, content).unwrap());
+        copy
+    }
+
+    /// Asks as `holdfast-edge unseal` does.
+    async fn recover(&self, disk: &DataDir) -> Result<[u8; 32], String> {
+        let hub = format!("wss://{}", self.shop.edge.link.address).parse().unwrap();
+        recovery::request(disk, &hub, "the TPM\nis gone").await.map_err(|error| error.to_string())
+    }
+
     async fn until_shown_as_sealed(&self, is_sealed: bool) {
-        let shown =
-            async || self.bench.world.admin.get(&format!("{EDGE_NODES}/a")).await.ok()["status"]["sealed"].take();
-        until("the EdgeNode says so", async || shown().await == is_sealed).await;
+        until("the EdgeNode says so", async || self.edge_node().await["status"]["sealed"] == is_sealed).await;
         let said = if is_sealed { ", sealed\n" } else { ", not sealed\n" };
         assert!(self.shop.edge.status_text().await.contains(said));
     }
@@ -178,4 +211,58 @@ async fn a_full_disk_and_power_cuts_in_the_migration_lose_nothing() {
     assert_eq!(planted.found_on_disk(), [""; 0]);
     planted.serves_and_delivers_all().await;
     planted.until_shown_as_sealed(true).await;
+}
+
+#[tokio::test]
+async fn the_data_key_is_given_back_only_to_the_devices_own_disk_after_an_approval() {
+    let mut planted = Planted::start().await;
+    boot_sealed(&mut planted.shop.edge);
+    planted.shop.edge.restart_offline().await;
+    planted.serves_and_delivers_all().await;
+    let first = planted.new_recovery_key(&Value::Null).await;
+    planted.until_shown_as_sealed(true).await;
+    let (admin, edge_node) = (planted.bench.world.admin.clone(), format!("{EDGE_NODES}/a"));
+
+    // A copy of the disk shows itself, gets nothing while the device is connected, and loses its use with the device's key.
+    let stolen = planted.copy_disk("stolen");
+    let setup = Setup { token: None, ..Setup::new("a", "", planted.bench.world.cluster.path("impostor")) };
+    fs::create_dir(&setup.data).unwrap();
+    for (from, to) in [("recovery.key", "edge.key"), ("ca.crt", "ca.crt")] {
+        fs::copy(stolen.path(from), setup.data.join(to)).unwrap();
+    }
+    let impostor = setup.spawn(planted.shop.edge.link.address);
+    until("its key does not connect", async || impostor.log().contains("no longer has this device's key")).await;
+    approve_recovery(&planted.bench.world.cluster, "a").await;
+    assert!(planted.recover(&stolen).await.unwrap_err().contains("a is connected"));
+    until("it is shown", async || !planted.recovery_condition().await.is_null()).await;
+    admin.patch(&edge_node, &json!({ "spec": { "key": { "replace": true } } })).await.ok();
+    let second = planted.new_recovery_key(&first).await;
+    assert!(planted.edge_node().await["spec"]["recovery"]["approved"].is_null());
+    until("it is taken back", async || planted.recovery_condition().await["status"] == "False").await;
+
+    planted.shop.edge.online().await;
+    planted.plant("second").await;
+    planted.shop.edge.process.kill();
+    planted.shop.edge.link.set(Mode::Up);
+    until("it is down", async || planted.edge_node().await["status"]["link"] == "Down").await;
+    let own = planted.copy_disk("own");
+    assert!(planted.recover(&own).await.unwrap_err().contains("spec.recovery.approved"));
+    until("it is shown", async || planted.recovery_condition().await["status"] == "True").await;
+    assert!(planted.recovery_condition().await["message"].as_str().unwrap().ends_with("is gone"));
+    let hub = &planted.bench.world.cloud.admin;
+    until("it is counted", async || hub.metric("holdfast_cloud_edge_recovery_requested", &[]).await == 1.0).await;
+
+    approve_recovery(&planted.bench.world.cluster, "a").await;
+    assert!(planted.recover(&stolen).await.unwrap_err().contains("keeps no data key for this disk"));
+    // The first answer may be lost.
+    assert_eq!([planted.recover(&own).await, planted.recover(&own).await], [Ok(DATA_KEY), Ok(DATA_KEY)]);
+    let kept = planted.edge_node().await["spec"]["recovery"]["encryptedDataKey"].take();
+    assert!(!BASE64_STANDARD.decode(kept.as_str().unwrap()).unwrap().windows(32).any(|part| part == DATA_KEY));
+
+    boot_sealed(&mut planted.shop.edge);
+    planted.shop.edge.restart_offline().await;
+    planted.serves_and_delivers_all().await;
+    until("the approval is gone", async || planted.edge_node().await["spec"]["recovery"]["approved"].is_null()).await;
+    until("it is taken back", async || planted.recovery_condition().await["status"] == "False").await;
+    assert_eq!(planted.edge_node().await["spec"]["recovery"]["keySha256"], second);
 }
