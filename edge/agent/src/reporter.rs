@@ -77,6 +77,9 @@ impl Controller for Reporter {
         if self.link.current_terms().is_none() {
             return Ok(Action::AwaitChange);
         }
+        if !self.features.iter().all(|feature| feature.can_report()) {
+            return Ok(Action::Requeue(Duration::ZERO));
+        }
         let mut report = EdgeReport::default();
         self.features.iter().for_each(|feature| feature.add_report(&mut report));
         let outbox = report.outbox.unwrap_or_default();

@@ -30,6 +30,11 @@ pub trait Feature: Send + Sync {
         future::ready(()).boxed()
     }
 
+    /// Whether it knows its part of the report yet. Until all features do, the `EdgeNode` stays as it is.
+    fn can_report(&self) -> bool {
+        true
+    }
+
     /// Fills in its part of what the `EdgeNode` shows. It is called every few seconds.
     fn add_report(&self, _report: &mut EdgeReport) {}
 

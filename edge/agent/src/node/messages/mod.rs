@@ -4,6 +4,7 @@
 
 pub mod control;
 mod delivery;
+mod metrics;
 mod outbox;
 mod request;
 mod rights;
@@ -17,24 +18,23 @@ use std::time::Duration;
 use anyhow::Context;
 use futures::FutureExt;
 use futures::future::{self, BoxFuture};
-use holdfast_common::metrics::add;
 use holdfast_common::tasks::Tasks;
 use holdfast_proto::sync::digest::hash;
 use holdfast_proto::wire::{EdgeReport, Reply};
 use holdfast_replica::auth::Caller;
 use holdfast_replica::handle::unix_time;
 use http::HeaderValue;
-use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use ring::rand::SystemRandom;
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use self::metrics::OutboxMetrics;
 use self::outbox::Outbox;
 use self::request::{Posted, VERBS};
 use self::rights::Prefetcher;
-use self::store::{Shelf, Stored};
+use self::store::Stored;
 use super::site::Site;
 use crate::api::{ApiRequest, Feature, Handled, respond};
 use crate::authz::{Asker, Attributes, Authorizer};
@@ -53,9 +53,6 @@ struct Messages {
     /// A key is a random number for this run of the agent, and a count. So none comes twice, even after a lost disk.
     run: u64,
     count: AtomicU64,
-    waiting: Gauge,
-    set_aside: Gauge,
-    bytes: Gauge,
 }
 
 /// Starts the delivery of messages, which may take `limit` bytes on the disk.
@@ -75,15 +72,13 @@ pub(super) fn start(
     let prefetcher =
         Prefetcher { authorizer: authorizer.clone(), outbox: outbox.clone(), site: site.clone(), asked_at };
     controller::spawn(tasks, link, prefetcher);
+    metrics.register_collector(Box::new(OutboxMetrics(outbox.clone())));
     Ok(Arc::new(Messages {
         outbox,
         authorizer,
         site,
         run: u64::from_be_bytes(random.expose()),
         count: AtomicU64::new(0),
-        waiting: add(metrics, "messages_waiting", "Messages that wait in the outbox"),
-        set_aside: add(metrics, "messages_set_aside", "Messages that a Service has refused, and that are kept"),
-        bytes: add(metrics, "outbox_bytes", "The room that all those take"),
     }))
 }
 
@@ -111,24 +106,6 @@ impl Messages {
         response.headers_mut().insert("preference-applied", HeaderValue::from_static("respond-async"));
         Ok(Some(response))
     }
-
-    fn status(&self) -> status::Outbox {
-        let (summary, delays) = (self.outbox.summary.borrow().clone(), self.outbox.delays.lock().clone());
-        let mut services = BTreeMap::<_, status::Waiting>::new();
-        for (queue, count) in summary.counts.queues() {
-            let waiting = services.entry(count.service.clone()).or_default();
-            waiting.messages += count.messages;
-            waiting.delay = waiting.delay.take().or_else(|| delays.get(&queue).cloned());
-        }
-        status::Outbox {
-            waiting: services.values().map(|it| it.messages).sum(),
-            set_aside: summary.counts.shelves.get(&Shelf::SetAside).map_or(0, |it| it.messages),
-            bytes: summary.counts.bytes(),
-            limit: self.outbox.limit,
-            services,
-            fault: summary.fault,
-        }
-    }
 }
 
 impl Feature for Messages {
@@ -145,23 +122,19 @@ impl Feature for Messages {
 
     fn add_status<'a>(&'a self, status: &'a mut status::Status) -> BoxFuture<'a, ()> {
         async {
-            // Just after a start the file is still being read, and "none waits" would be wrong.
-            let mut summaries = self.outbox.summary.subscribe();
-            let is_known = timeout(FIRST_READ, summaries.wait_for(|it| it.is_known)).await.is_ok();
-            status.outbox = is_known.then(|| self.status());
+            let _ = timeout(FIRST_READ, self.outbox.summary.subscribe().wait_for(|it| it.is_known)).await;
+            status.outbox = self.outbox.status();
         }
         .boxed()
     }
 
-    fn add_report(&self, report: &mut EdgeReport) {
-        let (status, outbox) = (self.status(), report.outbox.get_or_insert_default());
-        (outbox.messages, outbox.set_aside) = (status.waiting, status.set_aside);
+    fn can_report(&self) -> bool {
+        self.outbox.summary.borrow().is_known
     }
 
-    fn update_metrics(&self) {
-        let status = self.status();
-        self.waiting.set(status.waiting as i64);
-        self.set_aside.set(status.set_aside as i64);
-        self.bytes.set(status.bytes as i64);
+    fn add_report(&self, report: &mut EdgeReport) {
+        let Some(status) = self.outbox.status() else { return };
+        let outbox = report.outbox.get_or_insert_default();
+        (outbox.messages, outbox.set_aside) = (status.waiting, status.set_aside);
     }
 }

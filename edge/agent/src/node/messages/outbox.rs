@@ -9,8 +9,9 @@ use holdfast_replica::store::Result;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
-use super::store::{Counts, QueueId, Store, Stored};
+use super::store::{Counts, QueueId, Shelf, Store, Stored};
 use crate::data_dir::DataDir;
+use crate::status;
 
 const FILE: &str = "outbox.db";
 /// How many bytes of messages may wait for their sync.
@@ -53,6 +54,25 @@ impl Outbox {
             summary: watch::Sender::default(),
             delays: Mutex::default(),
             limit,
+        })
+    }
+
+    /// Gives what waits. `None` while the file is still being read, since "nothing" would be wrong.
+    pub fn status(&self) -> Option<status::Outbox> {
+        let (summary, delays) = (self.summary.borrow().clone(), self.delays.lock().clone());
+        let mut services = BTreeMap::<_, status::Waiting>::new();
+        for (queue, count) in summary.counts.queues() {
+            let waiting = services.entry(count.service.clone()).or_default();
+            waiting.messages += count.messages;
+            waiting.delay = waiting.delay.take().or_else(|| delays.get(&queue).cloned());
+        }
+        summary.is_known.then(|| status::Outbox {
+            waiting: services.values().map(|it| it.messages).sum(),
+            set_aside: summary.counts.shelves.get(&Shelf::SetAside).map_or(0, |it| it.messages),
+            bytes: summary.counts.bytes(),
+            limit: self.limit,
+            services,
+            fault: summary.fault,
         })
     }
 
