@@ -17,7 +17,7 @@ use super::device::Device;
 use super::faults::{Case, Fault, fault};
 use super::journal::Journal;
 use super::own_node::OwnNode;
-use super::plan::{File, NodePlan, Plan};
+use super::plan::{File, NodePlan, Plan, Sealing};
 use crate::places::*;
 use crate::runtime::Containerd;
 use crate::system::{self, Unit, say};
@@ -49,8 +49,11 @@ pub async fn join(wish: Wish) -> anyhow::Result<ExitCode> {
     let Some((token, checked)) = check(&wish, token, &device).await else { return Ok(ExitCode::FAILURE) };
     let mut plan = Plan::new(&wish.cloud, &wish.name, &checked, &device)?;
     wish.release_key.iter().for_each(|key| plan.pin(key));
-    plan.seals = wish.may_seal && device.has_tpm && device.can_unseal && !is_sealed(DATA_DIR.as_ref());
-    let has_clear_key = plan.seals && device.enrolment.key.is_some();
+    let is_member = checked.has_joined && device.enrolment.ca_hash.is_some();
+    if wish.may_seal && device.has_tpm && device.can_unseal && !is_sealed(DATA_DIR.as_ref()) {
+        plan.sealing = Some(if is_member { Sealing::AfterInstalling } else { Sealing::BeforeJoining });
+    }
+    let has_clear_key = plan.sealing.is_some() && device.enrolment.key.is_some();
     warn(&checked, &device);
     if wish.dry_run {
         show(&plan);
@@ -59,12 +62,11 @@ pub async fn join(wish: Wish) -> anyhow::Result<ExitCode> {
 
     let _lock = system::lock()?;
     let mut journal = Journal::load()?.unwrap_or_default();
-    let is_member = checked.has_joined && device.enrolment.ca_hash.is_some();
     let is_due = !(journal.is_finished && is_member && is_in_place(&plan));
     let mut started = None;
     if is_due {
         journal.open(&wish.name, &plan, device.enrolment.key.is_some()).await?;
-        enrol(&wish, &mut plan, &token, device.enrolment.ca_hash, is_member).await?;
+        enrol(&wish, &plan, &token, device.enrolment.ca_hash, is_member).await?;
         started = Some(SystemTime::now());
         install(&wish.name, &plan)?;
     }
@@ -178,7 +180,7 @@ fn show(plan: &Plan) {
     };
     say(format_args!("Would note how this device is now in {JOURNAL}, for `reset`."));
     say(format_args!("Would use the token, and keep a new key and the hub's CA in {DATA_DIR}.\n"));
-    if plan.seals {
+    if plan.sealing.is_some() {
         say(format_args!("Would have the TPM seal a key, with which {DATA_DIR} is encrypted.\n"));
     }
     if let Some(program) = &plan.program {
@@ -209,7 +211,7 @@ fn show(plan: &Plan) {
 fn is_in_place(plan: &Plan) -> bool {
     let runs = |unit: &&str| Unit::state(unit) == Unit { enabled: true, active: true };
     plan.program.is_none()
-        && !plan.seals
+        && plan.sealing.is_none()
         && plan.runtime_config().is_none()
         && plan.files.iter().all(File::is_in_place)
         && plan.units.iter().all(runs)
@@ -227,7 +229,7 @@ fn seal() -> anyhow::Result<()> {
 /// It is done here and not by the edge, so that the token is never written anywhere.
 async fn enrol(
     wish: &Wish,
-    plan: &mut Plan,
+    plan: &Plan,
     token: &JoinToken,
     pinned: Option<[u8; 32]>,
     is_member: bool,
@@ -235,8 +237,7 @@ async fn enrol(
     if !is_member && Unit::state(EDGE_UNIT).active {
         system::run(&["systemctl", "stop", EDGE_UNIT])?;
     }
-    // A new key never touches the disk in the clear. An agent that runs already needs the new unit first.
-    if !is_member && std::mem::take(&mut plan.seals) {
+    if plan.sealing == Some(Sealing::BeforeJoining) {
         seal()?;
     }
     let data = DataDir::create(DATA_DIR.as_ref())?;
@@ -279,7 +280,7 @@ fn install(name: &str, plan: &Plan) -> anyhow::Result<()> {
             say(format_args!("Added {name} to {}", hosts_file::PATH));
         }
     }
-    if plan.seals {
+    if plan.sealing == Some(Sealing::AfterInstalling) {
         seal()?;
     }
     plan.commands().iter().try_for_each(|words| system::run_aloud(words))

@@ -61,8 +61,17 @@ pub struct Plan {
     /// In the order in which they start.
     pub units: Vec<&'static str>,
     pub node: Option<NodePlan>,
-    /// Whether the data directory is still to be sealed.
-    pub seals: bool,
+    /// `None` unless the data directory is still to be sealed.
+    pub sealing: Option<Sealing>,
+}
+
+/// When `join` seals the data directory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sealing {
+    /// So a new key never touches the disk in the clear.
+    BeforeJoining,
+    /// An agent that runs already needs the new unit first.
+    AfterInstalling,
 }
 
 /// The part of a plan that only a node has.
@@ -103,7 +112,7 @@ impl Plan {
         let is_sound = is_subdomain(domain) && checked.node_labels.iter().all(|label| parse_label(label).is_some());
         ensure!(is_sound, "the hub gives a label or a DNS domain that is not valid; make a new token");
 
-        let mut plan = Self { program: None, files: Vec::new(), units: vec![EDGE_UNIT], node: None, seals: false };
+        let mut plan = Self { program: None, files: Vec::new(), units: vec![EDGE_UNIT], node: None, sealing: None };
         if !device.has_edge_unit {
             plan.add_edge_unit(&device.program);
         }
