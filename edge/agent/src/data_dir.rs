@@ -18,6 +18,17 @@ pub const UNSEALED: &str = "unsealed";
 /// The file in that directory with the data key.
 pub const DATA_KEY: &str = "data.key";
 
+/// The edge's keys for the link.
+pub(crate) const EDGE_KEY: &str = "edge.key";
+/// The hub's CA. The edge has joined for as long as this file exists.
+pub(crate) const HUB_CA: &str = "ca.crt";
+/// The name and the token with which it has joined.
+pub(crate) const JOINED: &str = "joined.json";
+/// The key and the certificate of the agent's own CA. They share a file, so that a power cut cannot part them.
+pub(crate) const LOCAL_CA_KEY: &str = "local-ca.key";
+/// The kubelet's certificate from that CA, with its key.
+pub(crate) const KUBELET_PEM: &str = "kubelet.pem";
+
 /// The agent's data directory.
 #[derive(Clone)]
 pub struct DataDir {

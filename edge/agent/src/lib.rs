@@ -12,6 +12,7 @@ pub mod host_api;
 mod layers;
 mod ledger;
 pub mod link;
+mod maintenance;
 mod metrics;
 pub mod node;
 pub mod objects;

@@ -13,15 +13,14 @@ use holdfast_replica::store::cipher::{Cipher, MAGIC};
 use holdfast_replica::store::{self, Error};
 use rusqlite::{Connection, OptionalExtension, params};
 
-use crate::data_dir::DataDir;
+use crate::data_dir::{DataDir, EDGE_KEY, KUBELET_PEM, LOCAL_CA_KEY};
+use crate::maintenance::{extend_start, open_database};
 use crate::upgrade::snapshot;
 
 /// This file says that nothing in the directory is in the clear any more.
 const DONE: &str = "encrypted";
 /// The data key is in this file after a recovery, for as long as no TPM can seal it.
 pub const CLEAR_KEY: &str = "data.key.clear";
-const KEYS: [&str; 2] = ["edge.key", "local-ca.key"];
-const KUBELET: &str = "kubelet.pem";
 /// Those of the store, and that of a ledger.
 const COLUMNS: [(&str, &str); 4] =
     [("entries", "data"), ("records", "data"), ("samples", "data"), ("entries", "value")];
@@ -47,17 +46,17 @@ pub(crate) fn migrate(data: &DataDir) {
 
 fn encrypt_all(data: &DataDir) -> anyhow::Result<()> {
     // The keys come first: an agent that cannot decrypt stops at them, before it takes the store for damaged.
-    for name in KEYS {
+    for name in [EDGE_KEY, LOCAL_CA_KEY] {
         replace(data, name, DataDir::write_secret)?;
     }
-    replace(data, KUBELET, DataDir::write_volatile)?;
+    replace(data, KUBELET_PEM, DataDir::write_volatile)?;
     for path in databases(data)? {
         let size = store::size(&path);
         // A file that could not grow in the middle of this might take no write at all.
         let needed = 2 * size + KEPT_FREE;
         ensure!(disk::spare_bytes(&path, 0)? >= needed as i64, "the disk needs {} MB free", needed / 1_000_000 + 1);
         // It is read once, and written twice through its log.
-        snapshot::extend_start(5 * size);
+        extend_start(5 * size);
         match encrypt_database(&path, data.cipher()) {
             Err(Error::Corrupt(_)) if path.to_string_lossy().ends_with(".damaged.db") => store::remove(&path)?,
             outcome => outcome.with_context(|| format!("cannot encrypt {}", path.display()))?,
@@ -82,7 +81,7 @@ fn databases(data: &DataDir) -> io::Result<Vec<PathBuf>> {
 }
 
 fn encrypt_database(path: &Path, cipher: &Cipher) -> store::Result<()> {
-    let mut connection = snapshot::open(path)?;
+    let mut connection = open_database(path)?;
     connection.execute_batch("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")?;
     for (table, column) in COLUMNS {
         let mut position = connection.column_exists(None, table, column)?.then_some(i64::MIN);

@@ -17,12 +17,8 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use super::keys::{Keys, Role};
-use crate::data_dir::DataDir;
+use crate::data_dir::{DataDir, EDGE_KEY, HUB_CA, JOINED};
 
-const KEY: &str = "edge.key";
-/// The edge has joined for as long as this file exists.
-const CA: &str = "ca.crt";
-const JOINED: &str = "joined.json";
 const MAX_TOKEN_FILE: u64 = 4096;
 
 /// Where the join token comes from.
@@ -75,11 +71,11 @@ impl Enrolment {
         let Ok(data) = DataDir::open(directory) else { return Self::default() };
         let read = |name| data.read_secret(name).ok().flatten();
         Self {
-            key: read(KEY).and_then(|pem| Keys::parse(&pem).ok()).map(|keys| keys.current),
+            key: read(EDGE_KEY).and_then(|pem| Keys::parse(&pem).ok()).map(|keys| keys.current),
             node_name: read(JOINED)
                 .and_then(|json| serde_json::from_slice::<Joined>(&json).ok())
                 .map(|it| it.node_name),
-            ca_hash: read(CA).and_then(|pem| CertificateDer::from_pem_slice(&pem).ok()).map(|ca| sha256(&ca)),
+            ca_hash: read(HUB_CA).and_then(|pem| CertificateDer::from_pem_slice(&pem).ok()).map(|ca| sha256(&ca)),
         }
     }
 }
@@ -114,9 +110,9 @@ impl Membership {
             format!("{} is damaged: delete the data directory and join with a new token", data.path(name).display())
         };
         let joined: Joined = data.read(JOINED)?.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();
-        let standing = match (data.read(CA)?, &token) {
+        let standing = match (data.read(HUB_CA)?, &token) {
             (Some(pem), _) => Standing::Member {
-                ca_hash: sha256(&CertificateDer::from_pem_slice(&pem).with_context(|| damaged(CA))?),
+                ca_hash: sha256(&CertificateDer::from_pem_slice(&pem).with_context(|| damaged(HUB_CA))?),
             },
             (None, Some(token)) => Standing::Joining(token.read().map_err(|error| BadSettings(format!("{error:#}")))?),
             (None, None) => {
@@ -131,12 +127,12 @@ impl Membership {
             "this data directory belongs to the edge {:?}, not to {node_name:?} (--node-name)",
             joined.node_name
         );
-        let keys = match data.read_secret(KEY)? {
-            Some(pem) => Keys::parse(&pem).with_context(|| damaged(KEY))?,
-            None if is_member => bail!(damaged(KEY)),
+        let keys = match data.read_secret(EDGE_KEY)? {
+            Some(pem) => Keys::parse(&pem).with_context(|| damaged(EDGE_KEY))?,
+            None if is_member => bail!(damaged(EDGE_KEY)),
             None => {
                 let keys = Keys::from(generate_key()?);
-                data.write_secret(KEY, keys.to_pem().as_bytes())?;
+                data.write_secret(EDGE_KEY, keys.to_pem().as_bytes())?;
                 keys
             }
         };
@@ -145,7 +141,7 @@ impl Membership {
 
     /// Whether the edge has been a member, and is none now.
     pub fn was_revoked(data: &DataDir) -> bool {
-        data.path(JOINED).exists() && matches!(data.path(CA).try_exists(), Ok(false))
+        data.path(JOINED).exists() && matches!(data.path(HUB_CA).try_exists(), Ok(false))
     }
 
     /// Gives the key for the next connection.
@@ -183,7 +179,7 @@ impl Membership {
 
     async fn keep(&mut self, keys: Keys) -> anyhow::Result<()> {
         let (data, pem) = (self.data.clone(), keys.to_pem());
-        blocking(move || data.write_secret(KEY, pem.as_bytes())).await?;
+        blocking(move || data.write_secret(EDGE_KEY, pem.as_bytes())).await?;
         self.keys = keys;
         Ok(())
     }
@@ -210,7 +206,7 @@ impl Membership {
         let joined = Joined { node_name: self.node_name.clone(), token_sha256: sha256_hex(&token.secret) };
         let (data, json) = (self.data.clone(), serde_json::to_vec(&joined)?);
         let pem = as_pem(ca);
-        spawn_blocking(move || data.write(JOINED, &json).and_then(|()| data.write(CA, pem.as_bytes()))).await??;
+        spawn_blocking(move || data.write(JOINED, &json).and_then(|()| data.write(HUB_CA, pem.as_bytes()))).await??;
         (self.standing, self.used_token) = (Standing::Member { ca_hash: sha256(ca) }, joined.token_sha256);
         Ok(())
     }
@@ -223,7 +219,7 @@ impl Membership {
             && ca_hash != current
         {
             let (data, pem) = (self.data.clone(), as_pem(ca));
-            if let Err(error) = blocking(move || data.write(CA, pem.as_bytes())).await {
+            if let Err(error) = blocking(move || data.write(HUB_CA, pem.as_bytes())).await {
                 tracing::warn!(error = format!("{error:#}"), "cannot keep the hub's new CA");
                 return CaId::of(ca_hash);
             }
@@ -237,6 +233,6 @@ impl Membership {
     pub async fn revoke(&mut self) -> anyhow::Result<()> {
         self.standing = Standing::Revoked;
         let data = self.data.clone();
-        spawn_blocking(move || data.remove(CA)).await?
+        spawn_blocking(move || data.remove(HUB_CA)).await?
     }
 }

@@ -17,14 +17,10 @@ use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::TlsConnector;
 
-use crate::data_dir::DataDir;
+use crate::data_dir::{DataDir, KUBELET_PEM, LOCAL_CA_KEY};
 
-/// The CA's key and its certificate. They share a file, so that a power cut cannot part them.
-const AUTHORITY: &str = "local-ca.key";
 /// The file in the data directory that has the CA's certificate.
 pub const CA: &str = "local-ca.crt";
-/// The kubelet's key and its certificate.
-const KUBELET: &str = "kubelet.pem";
 const HOSTS: [&str; 5] =
     ["localhost", "kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"];
 
@@ -94,9 +90,9 @@ impl Certificates {
         roots.add(ca.certificate.clone())?;
         let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider());
         let clients = clients.allow_unauthenticated().build()?;
-        if data.read(KUBELET)?.is_none_or(|pem| check_client(&pem, &*clients).is_err()) {
+        if data.read(KUBELET_PEM)?.is_none_or(|pem| check_client(&pem, &*clients).is_err()) {
             let (key, certificate) = issue(&ca, "kubelet", &[], ExtendedKeyUsagePurpose::ClientAuth)?;
-            data.write_volatile(KUBELET, (key.serialize_pem() + &certificate.pem()).as_bytes())?;
+            data.write_volatile(KUBELET_PEM, (key.serialize_pem() + &certificate.pem()).as_bytes())?;
         }
 
         let certificate = Arc::new(ServerCertificate::new(ca.clone(), address, cluster_domain)?);
@@ -131,16 +127,16 @@ impl Client {
 }
 
 fn authority(data: &DataDir) -> anyhow::Result<Authority> {
-    if let Some(pem) = data.read_secret(AUTHORITY)? {
+    if let Some(pem) = data.read_secret(LOCAL_CA_KEY)? {
         let pem = String::from_utf8_lossy(&pem);
         let (key, certificate) = pem.split_at(pem.find("-----BEGIN CERTIFICATE").unwrap_or_default());
         if let Ok(ca) = Authority::from_pem(certificate, key) {
             return Ok(ca);
         }
-        tracing::warn!("{AUTHORITY} is damaged and is made anew; restart the kubelet if it runs");
+        tracing::warn!("{LOCAL_CA_KEY} is damaged and is made anew; restart the kubelet if it runs");
     }
     let ca = Authority::generate("holdfast local CA")?;
-    data.write_secret(AUTHORITY, (ca.issuer.key().serialize_pem() + &ca.certificate_pem).as_bytes())?;
+    data.write_secret(LOCAL_CA_KEY, (ca.issuer.key().serialize_pem() + &ca.certificate_pem).as_bytes())?;
     Ok(ca)
 }
 
@@ -170,7 +166,7 @@ fn check_client(pem: &[u8], clients: &dyn ClientCertVerifier) -> anyhow::Result<
 pub fn as_kubelet(data_dir: &Path) -> anyhow::Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(data_dir.join(CA))?)?;
-    let pem = std::fs::read(data_dir.join(KUBELET))?;
+    let pem = std::fs::read(data_dir.join(KUBELET_PEM))?;
     let config = ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
     let (certificate, key) = (CertificateDer::from_pem_slice(&pem)?, PrivateKeyDer::from_pem_slice(&pem)?);
     Ok(config.with_root_certificates(roots).with_client_auth_cert(vec![certificate], key)?)
@@ -180,7 +176,8 @@ pub fn as_kubelet(data_dir: &Path) -> anyhow::Result<ClientConfig> {
 /// are repaired.
 pub fn kubeconfig(data_dir: &Path, address: SocketAddr) -> anyhow::Result<String> {
     let directory = std::path::absolute(data_dir)?;
-    let (ca, kubelet) = (serde_json::to_string(&directory.join(CA))?, serde_json::to_string(&directory.join(KUBELET))?);
+    let (ca, kubelet) =
+        (serde_json::to_string(&directory.join(CA))?, serde_json::to_string(&directory.join(KUBELET_PEM))?);
     Ok(format!(
         "apiVersion: v1
 kind: Config

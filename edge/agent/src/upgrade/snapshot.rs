@@ -5,23 +5,18 @@
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::Context;
 use holdfast_replica::store::{self, Error};
-use rusqlite::config::DbConfig;
-use rusqlite::{Connection, OpenFlags};
-use sd_notify::NotifyState;
 
-use crate::data_dir::DataDir;
+use crate::data_dir::{DataDir, EDGE_KEY, HUB_CA, JOINED};
 use crate::link::Enrolment;
+use crate::maintenance::{extend_start, open_database};
 
 const DIRECTORY: &str = "before-trial";
 /// It has the path of the slot on trial, and is written last.
 const MARKER: &str = "slot";
-/// systemd's default.
-const START_TIMEOUT: Duration = Duration::from_secs(90);
-const KEYS: [&str; 3] = ["edge.key", "ca.crt", "joined.json"];
+const KEYS: [&str; 3] = [EDGE_KEY, HUB_CA, JOINED];
 
 fn is_database(path: &Path) -> bool {
     // A ledger's salvage has two extensions. If it came back, it would undo later writes.
@@ -39,16 +34,8 @@ pub fn size(data_dir: &Path) -> u64 {
     files_in(data_dir).iter().map(|path| store::size(path)).sum()
 }
 
-/// Opens a database that no agent has open. It needs no room on the disk.
-pub(crate) fn open(path: &Path) -> rusqlite::Result<Connection> {
-    let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
-    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-    connection.pragma_update(None, "locking_mode", "EXCLUSIVE")?;
-    Ok(connection)
-}
-
 fn format_of(path: &Path) -> store::Result<i64> {
-    Ok(open(path)?.pragma_query_value(None, "user_version", |row| row.get(0))?)
+    Ok(open_database(path)?.pragma_query_value(None, "user_version", |row| row.get(0))?)
 }
 
 /// A database becomes one file, so that one rename puts it back.
@@ -57,7 +44,7 @@ fn copy(from: &Path, to: &Path) -> anyhow::Result<()> {
     let (log, its_copy) = (from.with_extension("db-wal"), to.with_extension("db-wal"));
     if is_database(from) && log.exists() {
         fs::copy(log, &its_copy)?;
-        open(to)?.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
+        open_database(to)?.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
         fs::remove_file(its_copy)?;
     }
     Ok(File::open(to)?.sync_all()?)
@@ -77,7 +64,7 @@ fn take(data: &DataDir, slot: &Path) -> anyhow::Result<()> {
 fn is_spoiled(live: &Path, saved: &Path) -> bool {
     let check = || -> store::Result<bool> {
         let format = format_of(live)?;
-        let verdict: String = open(live)?.pragma_query_value(None, "quick_check", |row| row.get(0))?;
+        let verdict: String = open_database(live)?.pragma_query_value(None, "quick_check", |row| row.get(0))?;
         Ok(verdict != "ok" || format_of(saved).is_ok_and(|before| before != format))
     };
     check().unwrap_or_else(|why| matches!(why, Error::Corrupt(_)))
@@ -103,13 +90,6 @@ fn restore(data: &DataDir) -> anyhow::Result<()> {
         fs::rename(&saved, &live)?;
     }
     Ok(File::open(data.path(""))?.sync_all()?)
-}
-
-/// Has systemd wait for the agent's start for as long again as it may take to write these bytes.
-pub(crate) fn extend_start(bytes: u64) {
-    // A slow card writes a byte in a microsecond.
-    let microseconds = START_TIMEOUT.as_micros() + u128::from(bytes);
-    let _ = sd_notify::notify(&[NotifyState::ExtendTimeoutUsec(microseconds.try_into().unwrap_or(u32::MAX))]);
 }
 
 /// Whether the directory has a snapshot, whole or not.
@@ -143,6 +123,9 @@ pub fn prepare(data_dir: &Path, trial: Option<&Path>, current: Option<&Path>) ->
 
 #[cfg(test)]
 mod tests {
+    use rusqlite::Connection;
+    use rusqlite::config::DbConfig;
+
     use super::*;
 
     /// As a kill leaves it, with all in its log.
@@ -166,8 +149,9 @@ mod tests {
             prepare(directory.path(), slot, None).unwrap();
 
             prepare(directory.path(), None, current).unwrap();
-            let read =
-                |path: PathBuf| open(&path).and_then(|it| it.query_one("SELECT n FROM t", [], |row| row.get(0))).ok();
+            let read = |path: PathBuf| {
+                open_database(&path).and_then(|it| it.query_one("SELECT n FROM t", [], |row| row.get(0))).ok()
+            };
             assert_eq!(files.map(read), expected);
             assert!(!directory.path().join(DIRECTORY).exists());
         }
