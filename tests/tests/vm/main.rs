@@ -79,6 +79,7 @@ fn no_release_from_the_cloud_closes_the_shop() {
         let publisher = upgrades::join(shop).await;
         upgrades::a_good_release_is_kept(shop, &publisher).await;
         upgrades::bad_releases_are_refused_or_rolled_back(shop, &publisher).await;
+        upgrades::the_disk_fills_during_a_trial(shop, &publisher).await;
     });
 }
 

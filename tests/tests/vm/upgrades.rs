@@ -104,6 +104,22 @@ pub async fn bad_releases_are_refused_or_rolled_back(shop: &mut Shop, publisher:
     }
 }
 
+pub async fn the_disk_fills_during_a_trial(shop: &mut Shop, publisher: &Publisher) {
+    let migrates = "/srv/trial_migration /var/lib/holdfast/edge.db; : >/var/lib/holdfast/migrated";
+    let script =
+        format!("[ $1 = run ] || exit 1; {migrates}; until [ -e /filler ]; do sleep 1; done; sleep 10; exit 8");
+    publisher.publish("1.0.7", &publisher.script("bad", &script).await).await;
+    let stored: usize = shop.run(STORED).await.trim().parse().unwrap();
+    upgrade_to(&shop.site.cluster, "1.0.7 --no-wait").await;
+    shop.vm.until("it has migrated the store", "test -e /var/lib/holdfast/migrated").await;
+    shop.fill_disk(100).await;
+    until_state(&shop.site.admin, "shop", "1.0.7", "RolledBack", "status 8").await;
+    is_connected_with(shop, GOOD).await;
+    assert!(shop.run(STORED).await.trim().parse::<usize>().unwrap() >= stored);
+    shop.run("test ! -e /run/shop/lost").await;
+    shop.sells().await;
+}
+
 pub async fn the_power_fails_at_each_step(shop: &mut Shop, publisher: &Publisher) {
     publisher.publish(AFTER_CUTS, &publisher.variant_of(&optimized_agent(), AFTER_CUTS)).await;
     upgrade_to(&shop.site.cluster, &format!("{AFTER_CUTS} --no-wait")).await;
