@@ -72,7 +72,7 @@ impl Tpm {
     /// Encrypts a key so that only this TPM can decrypt it. It fails unless the primary key is persistent.
     pub fn seal(&mut self, key: &DataKey) -> anyhow::Result<Vec<u8>> {
         self.persist()?;
-        Ok(self.cipher(PERSISTENT)?.encrypt(key)?.into())
+        Ok(self.cipher(PERSISTENT)?.encrypt_key(key)?)
     }
 
     /// Gives the key in what `seal` has made.

@@ -5,6 +5,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use holdfast_proto::sync::digest::sha256;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::rand::SystemRandom;
 
@@ -44,8 +45,17 @@ impl Cipher {
 
     /// Gives what is stored for a value.
     pub fn encrypt<'a>(&self, value: &'a [u8]) -> Result<Cow<'a, [u8]>> {
-        let Some(key) = &self.0 else { return Ok(value.into()) };
-        let nonce = random()?;
+        if self.has_key() { self.encrypt_with(random()?, value) } else { Ok(value.into()) }
+    }
+
+    /// Encrypts a data key. The nonce comes from its hash, so the same key always gives the same bytes.
+    pub fn encrypt_key(&self, key: &DataKey) -> Result<Vec<u8>> {
+        let hash = sha256(key);
+        Ok(self.encrypt_with(std::array::from_fn(|place| hash[place]), key)?.into())
+    }
+
+    fn encrypt_with<'a>(&self, nonce: [u8; NONCE_LEN], value: &[u8]) -> Result<Cow<'a, [u8]>> {
+        let key = self.0.as_ref().ok_or_else(|| Error::Failed("there is no key to encrypt with".into()))?;
         let mut stored = [MAGIC, &nonce[..], value].concat();
         let content = &mut stored[MAGIC.len() + NONCE_LEN..];
         let tag = key.seal_in_place_separate_tag(Nonce::assume_unique_for_key(nonce), Aad::empty(), content);
@@ -79,8 +89,10 @@ mod tests {
     #[test]
     fn a_data_key_comes_only_from_the_cipher_that_has_encrypted_it() {
         let cipher = Cipher::new(&[1; 32]);
-        assert_eq!(cipher.decrypt_key(&cipher.encrypt(&[7; 32]).unwrap()), Some([7; 32]));
-        assert_eq!(cipher.decrypt_key(&Cipher::new(&[2; 32]).encrypt(&[7; 32]).unwrap()), None);
+        let stored = cipher.encrypt_key(&[7; 32]).unwrap();
+        assert_eq!(stored, cipher.encrypt_key(&[7; 32]).unwrap());
+        assert_eq!(cipher.decrypt_key(&stored), Some([7; 32]));
+        assert_eq!(Cipher::new(&[2; 32]).decrypt_key(&stored), None);
         assert_eq!(cipher.decrypt_key(&[7; 32]), None);
     }
 
