@@ -95,7 +95,7 @@ enum Command {
         data: Data,
         /// The hub, as wss://HOST:PORT. It is asked for the key if the TPM does not give it
         #[arg(long, env = "HOLDFAST_CLOUD", value_name = "URL")]
-        cloud: Option<Address>,
+        cloud: Option<String>,
     },
     /// Show the link, the subscriptions and recent rejections. Exits with 0 if connected, 1 if serving offline, 2 if not running
     Status {
@@ -229,7 +229,7 @@ pub fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
             runtime.block_on(Upgrader { data_dir: &data.data_dir, listen: listen.listen, trial_time }.run())?;
         }
         Command::Unseal { data, cloud } => {
-            let unsealed = runtime.block_on(holdfast_host::unseal(&data.data_dir, cloud.as_ref()));
+            let unsealed = runtime.block_on(holdfast_host::unseal(&data.data_dir, cloud.as_deref()));
             runtime.shutdown_background();
             unsealed?;
         }

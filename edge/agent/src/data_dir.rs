@@ -76,7 +76,7 @@ impl DataDir {
     }
 
     /// Gives the key of a sealed directory's cipher.
-    pub(crate) fn data_key(&self) -> anyhow::Result<DataKey> {
+    pub fn data_key(&self) -> anyhow::Result<DataKey> {
         key_of(&self.root)
     }
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use holdfast_agent::data_dir::{DATA_KEY, DataDir, UNSEALED, is_sealed};
 use holdfast_agent::link::{Address, recovery};
 use holdfast_agent::sealing::CLEAR_KEY;
@@ -52,25 +52,34 @@ fn clear_key(data: &DataDir) -> Option<DataKey> {
     checksum().decrypt_key(&data.read(CLEAR_KEY).ok()??)
 }
 
-/// Keeps a key for the next boot, which may be offline. So it lies in the clear while no TPM can seal it.
-fn keep(data: &DataDir, key: &DataKey) {
-    let keep = || {
-        let Err(error) = write_sealed(data, key) else { return data.overwrite(CLEAR_KEY, || data.remove(CLEAR_KEY)) };
-        say(format_args!("Warning: this device is not sealed: {error:#}"));
-        // A second write would leave a copy that is never overwritten.
-        if clear_key(data).is_some() { Ok(()) } else { data.write(CLEAR_KEY, &checksum().encrypt(key)?) }
-    };
-    if let Err(error) = keep() {
-        say(format_args!("Warning: {error:#}"));
+fn seal_again(data: &DataDir, key: &DataKey) -> anyhow::Result<()> {
+    write_sealed(data, key)?;
+    data.overwrite(CLEAR_KEY, || data.remove(CLEAR_KEY))
+}
+
+/// Keeps a recovered key for the next boot, which may be offline. So it lies in the clear if no TPM can seal it.
+fn keep_recovered(data: &DataDir, key: &DataKey) {
+    if seal_again(data, key).is_err()
+        && let Err(error) = checksum().encrypt_key(key).map_err(Into::into).and_then(|it| data.write(CLEAR_KEY, &it))
+    {
+        say(format_args!("Warning: the next boot needs another recovery: {error:#}"));
     }
 }
 
-fn key_on_device(data: &DataDir) -> anyhow::Result<DataKey> {
-    if let Some(key) = clear_key(data) {
-        keep(data, &key);
-        return Ok(key);
-    }
+fn key_of_tpm(data: &DataDir) -> anyhow::Result<DataKey> {
     Tpm::open()?.unseal(&data.read(SEALED_KEY)?.with_context(|| format!("{SEALED_KEY} is missing"))?)
+}
+
+fn key_on_device(data: &DataDir) -> anyhow::Result<DataKey> {
+    clear_key(data).map_or_else(|| key_of_tpm(data), Ok)
+}
+
+/// Has the TPM seal the key that is in use, unless it would give one at the next boot.
+fn mend(data: &DataDir) -> anyhow::Result<()> {
+    if data.path(CLEAR_KEY).exists() || key_of_tpm(data).is_err() {
+        seal_again(data, &clear_key(data).map_or_else(|| data.data_key(), Ok)?)?;
+    }
+    Ok(())
 }
 
 async fn key_on_device_by(data: &DataDir, deadline: Instant) -> anyhow::Result<DataKey> {
@@ -82,16 +91,18 @@ async fn key_on_device_by(data: &DataDir, deadline: Instant) -> anyhow::Result<D
     }
 }
 
-async fn find_key(data: &DataDir, cloud: Option<&Address>) -> anyhow::Result<DataKey> {
+async fn find_key(data: &DataDir, cloud: Option<&str>) -> anyhow::Result<DataKey> {
     let start = Instant::now();
     let (why, cloud) = match (key_on_device_by(data, start + TPM_PATIENCE).await, cloud) {
         (Err(why), Some(cloud)) => (format!("{why:#}"), cloud),
         (outcome, _) => return outcome,
     };
-    match recovery::request(data, cloud, &why).await {
+    // It is parsed only here. systemd would repeat this for ever over a bad setting, which the agent itself stops at.
+    let cloud: Address = cloud.parse().map_err(|fault| anyhow!("{why}, and --cloud is wrong: {fault}"))?;
+    match recovery::request(data, &cloud, &why).await {
         Ok(key) => {
             say("The hub has given the data key back.");
-            keep(data, &key);
+            keep_recovered(data, &key);
             Ok(key)
         }
         Err(refusal) => {
@@ -103,16 +114,33 @@ async fn find_key(data: &DataDir, cloud: Option<&Address>) -> anyhow::Result<Dat
 
 /// Makes the data key available until the next boot, unless it is already or the directory is not sealed. If the TPM
 /// does not give it, the hub at `cloud` is asked.
-pub async fn unseal(data_dir: &Path, cloud: Option<&Address>) -> anyhow::Result<()> {
+pub(crate) async fn provide_key(data_dir: &Path, cloud: Option<&str>) -> anyhow::Result<()> {
     if !is_sealed(data_dir) {
         return Ok(());
     }
     let data = DataDir::open(data_dir)?;
-    if data.cipher().has_key() {
-        return Ok(());
+    if !data.cipher().has_key() {
+        let advice = || {
+            format!(
+                "cannot unseal the data key; approve its recovery in the EdgeNode, or else run `holdfast-edge reset`, \
+                 delete {} if it is still there, and join again",
+                data.path("").display()
+            )
+        };
+        hand_to_agent(&find_key(&data, cloud).await.with_context(advice)?)?;
     }
-    let advice = "cannot unseal the data key; approve its recovery in the EdgeNode, or run `holdfast-edge reset`";
-    hand_to_agent(&find_key(&data, cloud).await.context(advice)?)
+    Ok(())
+}
+
+/// Provides the data key before a start of the agent, and sees to it that the next boot has it too.
+pub async fn unseal(data_dir: &Path, cloud: Option<&str>) -> anyhow::Result<()> {
+    provide_key(data_dir, cloud).await?;
+    if is_sealed(data_dir)
+        && let Err(error) = mend(&DataDir::open(data_dir)?)
+    {
+        say(format_args!("Warning: the TPM cannot seal the data key: {error:#}"));
+    }
+    Ok(())
 }
 
 /// Takes out of the TPM what `seal` has stored there. With an owner's password it stays, and does no harm.

@@ -44,7 +44,7 @@ pub async fn join(wish: Wish) -> anyhow::Result<ExitCode> {
     let advice = "give --token or --token-file, from `holdfast-cloud token create`";
     let token = wish.token.as_ref().ok_or_else(|| BadSettings(advice.into()))?.read();
     say(format_args!("Checking this device, and the hub at {} ...", wish.cloud));
-    sealing::unseal(DATA_DIR.as_ref(), None).await?;
+    sealing::provide_key(DATA_DIR.as_ref(), None).await?;
     let device = Device::survey().await?;
     let Some((token, checked)) = check(&wish, token, &device).await else { return Ok(ExitCode::FAILURE) };
     let mut plan = Plan::new(&wish.cloud, &wish.name, &checked, &device)?;
