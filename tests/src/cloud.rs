@@ -106,7 +106,9 @@ pub async fn patch_as_in_manual(cluster: &Cluster, line: &str) {
     cluster.run("kubectl", &arguments).await.success();
 }
 
-/// Lets a device have its data key back, as the manual has it.
-pub async fn approve_recovery(cluster: &Cluster, edge: &str) {
-    patch_as_in_manual(cluster, &crate::blocks_in("reference/sealing.md", "sh")[0].replace("shop-17", edge)).await;
+/// Lets a device have its data key back, as the manual has it. `condition` is its `RecoveryRequested`.
+pub async fn approve_recovery(cluster: &Cluster, edge: &str, condition: &serde_json::Value) {
+    let time = condition["message"].as_str().unwrap().rsplit(' ').next().unwrap();
+    let line = crate::blocks_in("reference/sealing.md", "sh").remove(0);
+    patch_as_in_manual(cluster, &line.replace("shop-17", edge).replace("2027-03-01T06:12:40Z", time)).await;
 }

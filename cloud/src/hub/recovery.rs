@@ -24,31 +24,35 @@ impl Hub {
         let recovery = edge.and_then(|it| it.live_spec().recovery).filter(|it| it.key_sha256 == key_hash);
         let unknown = || Refusal::new(Reason::Revoked, format!("the EdgeNode {name} keeps no data key for this disk"));
         let recovery = recovery.ok_or_else(unknown)?;
-        if !status.is_recovery_requested() {
-            let message = format!("a device with this edge's disk asks for its data key: {:.200}", request.cause);
-            self.reporter.recovery_requested(name, Some(&message));
-        }
+        let waits = || Refusal::try_later(format!("an admin must approve it; see `kubectl describe edgenode {name}`"));
+        let Some(requested_at) = status.recovery_requested_at() else {
+            self.reporter.recovery_requested(name, &request.cause);
+            return Err(waits());
+        };
         if status.link == Some(Link::Up) {
             return Err(Refusal::try_later(format!("{name} is connected, so this may be a copy of its disk")));
         }
-        let waits = || Refusal::try_later(format!("set spec.recovery.approved in the EdgeNode {name}"));
-        let approved = recovery.if_approved().ok_or_else(waits)?;
+        let answer = recovery.answer(requested_at).ok_or_else(waits)?;
         tracing::warn!(edge = name, "a device is given its data key");
-        Ok(approved)
+        Ok(answer)
     }
 
-    /// Keeps what a connected edge has `told` in its `EdgeNode`, and takes back requests and approvals.
+    /// Takes the condition back for an edge that is connected. That ends the use of its approval.
+    pub(super) fn forget_recovery_request(&self, name: &str) {
+        if self.members.stored(name).is_some_and(|stored| stored.status.recovery_requested_at().is_some()) {
+            self.reporter.no_recovery_requested(name);
+        }
+    }
+
+    /// Keeps what a connected edge has `told` in its `EdgeNode`.
     pub(super) async fn keep_recovery(&self, seat: &Seat, told: Recovery) -> Infallible {
-        // The cache may be behind, and the write may fail.
+        // The write may fail, or be undone by a restore.
         let mut checks = Backoff::new(FIRST_CHECK, self.recheck_interval.max(FIRST_CHECK)).with_jitter();
         loop {
-            if self.members.recovery(&seat.name).is_none_or(|stored| !stored.stands_for(&told))
+            if self.members.recovery(&seat.name).is_none_or(|stored| !stored.has(&told))
                 && let Err(refusal) = seat.patch_spec(json!({ "recovery": told })).await
             {
                 tracing::debug!(error = refusal.message, "cannot store the encrypted data key");
-            }
-            if self.members.stored(&seat.name).is_some_and(|stored| stored.status.is_recovery_requested()) {
-                self.reporter.recovery_requested(&seat.name, None);
             }
             tokio::time::sleep(checks.pause()).await;
         }

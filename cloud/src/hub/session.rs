@@ -161,6 +161,7 @@ impl Session {
             ..reporter.connected(name, &self.agent_version, &occupant.connection)
         });
         self.hub.arrivals.add(name, status.clone());
+        self.hub.forget_recovery_request(name);
         self.readiness.send_modify(|_| {});
         self.rollouts.send_modify(|_| {});
         self.report.send_modify(|_| {});
@@ -324,6 +325,7 @@ impl Session {
                     self.seat.occupant.sender.gather();
                     self.applicant.recheck.send_replace(());
                     self.hub.forget_duplicate(&self.seat.name);
+                    self.hub.forget_recovery_request(&self.seat.name);
                     if Instant::now() > readiness_due {
                         self.doubt_status();
                     }

@@ -260,9 +260,13 @@ impl Status {
         age(&self.claimed_at)
     }
 
-    /// Whether a device has asked for this edge's data key.
-    pub fn is_recovery_requested(&self) -> bool {
-        self.conditions.iter().any(|it| it.r#type == RECOVERY_REQUESTED && it.status == "True")
+    /// Gives the time since when a device asks for this edge's data key, if one does.
+    pub fn recovery_requested_at(&self) -> Option<&Time> {
+        self.conditions
+            .iter()
+            .find(|it| it.r#type == RECOVERY_REQUESTED && it.status == "True")?
+            .last_update_time
+            .as_ref()
     }
 
     /// Gives the time since the condition `Duplicate` was last written, if it is true.

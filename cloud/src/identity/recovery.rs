@@ -3,6 +3,7 @@
 use base64::prelude::*;
 use holdfast_proto::images::Digest;
 use holdfast_proto::wire;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -19,9 +20,9 @@ pub struct Recovery {
     pub key_sha256: String,
     /// The data key, in base64. Only the recovery key decrypts it.
     pub encrypted_data_key: String,
-    /// Set it to give the data key to whoever has that disk. The hub removes it when the device is connected.
-    // As null it is removed by the patch that stores the rest.
-    pub approved: Option<bool>,
+    /// To give the data key to the device that asks, set it to the time that the condition RecoveryRequested names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approved_request: Option<Time>,
 }
 
 impl Recovery {
@@ -31,19 +32,20 @@ impl Recovery {
         (is_hash && told.encrypted_data_key.len() <= MAX_ENCRYPTED).then(|| Self {
             key_sha256: told.key_sha256.clone(),
             encrypted_data_key: BASE64_STANDARD.encode(&told.encrypted_data_key),
-            approved: None,
+            approved_request: None,
         })
     }
 
-    /// Whether it is as it should be while the edge that has `told` that is connected. The encrypted key differs each
-    /// time, and is not compared.
-    pub fn stands_for(&self, told: &Self) -> bool {
-        self.key_sha256 == told.key_sha256 && self.approved.is_none()
+    /// Whether it has what an edge has `told`.
+    pub fn has(&self, told: &Self) -> bool {
+        self.key_sha256 == told.key_sha256 && self.encrypted_data_key == told.encrypted_data_key
     }
 
-    /// Gives the answer to a request, if that is approved.
-    pub fn if_approved(self) -> Option<wire::Recovery> {
+    /// Gives the answer to the request that began at that time, if it is approved. So an approval that stays in Git or
+    /// comes back from a backup opens nothing.
+    pub fn answer(self, requested_at: &Time) -> Option<wire::Recovery> {
         let encrypted_data_key = BASE64_STANDARD.decode(self.encrypted_data_key).unwrap_or_default().into();
-        (self.approved == Some(true)).then_some(wire::Recovery { key_sha256: self.key_sha256, encrypted_data_key })
+        let is_approved = self.approved_request.as_ref() == Some(requested_at);
+        is_approved.then_some(wire::Recovery { key_sha256: self.key_sha256, encrypted_data_key })
     }
 }

@@ -22,9 +22,7 @@ const OF_EDGES: [Metric; 6] = [
     ("edge_messages_set_aside", "Refused messages, if there are any", |it| {
         Some(it.outbox.as_ref()?.set_aside).filter(|&count| count > 0)
     }),
-    ("edge_recovery_requested", "Set while a device asks for its data key", |it| {
-        it.is_recovery_requested().then_some(1)
-    }),
+    ("edge_recovery_requested", "Set while a device asks for its data key", |it| it.recovery_requested_at().map(|_| 1)),
     ("edge_month_bytes", "Bytes on the edge's link in this month", |it| Some(it.traffic.as_ref()?.bytes)),
 ];
 

@@ -149,19 +149,29 @@ impl Reporter {
     /// more.
     pub fn duplicate(&self, edge: &str, message: Option<&str>) {
         let state = if message.is_some() { ("True", "SameKeyOnTwoDevices") } else { ("False", "OneDevice") };
-        self.set_urgent(edge, DUPLICATE, state, message);
+        self.set_urgent(edge, DUPLICATE, state, message, time_ago(Duration::ZERO));
     }
 
-    /// Reports the condition `RecoveryRequested`. `message` is `None` once the edge is known to be connected.
-    pub fn recovery_requested(&self, edge: &str, message: Option<&str>) {
-        let state = if message.is_some() { ("True", "CannotUnseal") } else { ("False", "Connected") };
-        self.set_urgent(edge, RECOVERY_REQUESTED, state, message);
+    /// Reports the condition `RecoveryRequested`. `cause` is what the device says of its TPM.
+    pub fn recovery_requested(&self, edge: &str, cause: &str) {
+        let time = time_ago(Duration::ZERO);
+        let message = format!(
+            "a device with this edge's disk asks for its data key ({cause:.200}); \
+             to approve that, set spec.recovery.approvedRequest to {}",
+            time.0
+        );
+        self.set_urgent(edge, RECOVERY_REQUESTED, ("True", "CannotUnseal"), Some(&message), time);
+    }
+
+    /// Takes that condition back.
+    pub fn no_recovery_requested(&self, edge: &str) {
+        self.set_urgent(edge, RECOVERY_REQUESTED, ("False", "Connected"), None, time_ago(Duration::ZERO));
     }
 
     /// A condition with a message gets an Event too.
-    fn set_urgent(&self, edge: &str, kind: &'static str, state: (&str, &str), message: Option<&str>) {
+    fn set_urgent(&self, edge: &str, kind: &'static str, state: (&str, &str), message: Option<&str>, time: Time) {
         let mut condition = Condition::new(kind, state, message.unwrap_or_default());
-        condition.last_update_time = now();
+        condition.last_update_time = Some(time);
         self.pending.lock().urgent.insert((edge.into(), kind.into()), condition);
         self.work.notify_one();
         if let Some(message) = message {

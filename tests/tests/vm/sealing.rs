@@ -91,6 +91,9 @@ pub async fn a_device_from_before_is_migrated(shop: &mut Shop) -> Vec<String> {
     assert_eq!(shop.vm.search_disk(&planted), Vec::from_iter(&planted[..5]));
     until_shown_as_sealed(shop, false).await;
 
+    give_the_tpm_passwords(shop).await;
+    assert!(shop.run(&line).await.contains("Warning: the data is not sealed with the TPM"));
+    assert!(tpm_does(shop, CLEAR, LOCKOUT, b"").await);
     assert!(shop.run(&format!("{line} --dry-run")).await.contains("Would have the TPM seal"));
     assert!(shop.run(&line).await.contains("Had the TPM seal"));
     until_shown_as_sealed(shop, true).await;
@@ -136,12 +139,12 @@ async fn recover(shop: &mut Shop, tpm: Tpm, cause: &str) {
     assert_eq!(shop.vm.run("holdfast-edge status").await.code, Some(2));
     shop.run("! test -e /run/holdfast/data.key").await;
     let start = Instant::now();
-    approve_recovery(&shop.site.cluster, "shop").await;
+    let conditions = shop.site.admin.get(&edge_node("shop")).await.ok()["status"]["conditions"].take();
+    let request = conditions.as_array().unwrap().iter().find(|it| it["type"] == "RecoveryRequested").unwrap();
+    approve_recovery(&shop.site.cluster, "shop", request).await;
     shop.sells().await;
     report("A device sells after the approval", start.elapsed());
     shop.until_condition("RecoveryRequested", "False", "").await;
-    let approval = async || shop.site.admin.get(&edge_node("shop")).await.ok()["spec"]["recovery"]["approved"].take();
-    within(PATIENCE, "the approval is gone", async || approval().await.is_null()).await;
 }
 
 async fn boots_offline(shop: &mut Shop, tpm: Tpm, status: &str) {
@@ -154,6 +157,8 @@ async fn boots_offline(shop: &mut Shop, tpm: Tpm, status: &str) {
 pub async fn without_its_tpm_it_needs_only_an_approval(shop: &mut Shop, planted: &[String]) {
     recover(shop, Tpm::Another, "not the TPM that has sealed").await;
     shop.vm.until("a pod has its Secret", &format!("grep -q {} /run/shop/before", planted[5])).await;
+    // As after a release that has spoiled the file, and was rolled back.
+    shop.run("cd /var/lib/holdfast && : >data.key.tpm && sync && systemctl restart holdfast-edge").await;
     boots_offline(shop, Tpm::Another, ", sealed").await;
 
     recover(shop, Tpm::None, "cannot open /dev/tpmrm0").await;

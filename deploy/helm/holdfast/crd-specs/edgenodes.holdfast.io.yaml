@@ -93,11 +93,12 @@ versions:
                 What lets a sealed device get its data key back if its TPM fails. The hub
                 writes it.
               properties:
-                approved:
+                approvedRequest:
                   description: >-
-                    Set it to give the data key to whoever has that disk. The hub removes it when
-                    the device is connected.
-                  type: boolean
+                    To give the data key to the device that asks, set it to the time that the
+                    condition RecoveryRequested names.
+                  format: date-time
+                  type: string
                 encryptedDataKey:
                   description: The data key, in base64. Only the recovery key decrypts it.
                   type: string

@@ -82,7 +82,7 @@ async fn the_shops_in_trouble_show_in_kubectl_in_the_alerts_and_on_the_dashboard
     .await;
     until_shown(world, "b", "/link", json!("Down")).await;
 
-    let asks = json!({ "type": "RecoveryRequested", "status": "True" });
+    let asks = json!({ "type": "RecoveryRequested", "status": "True", "lastUpdateTime": "2020-01-01T00:00:00Z" });
     world.admin.patch(&format!("{EDGE_NODES}/b/status"), &json!({ "status": { "conditions": [asks] } })).await.ok();
 
     // Each of the guide's lists ends with the shop that it is about.

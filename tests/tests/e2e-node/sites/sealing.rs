@@ -7,7 +7,7 @@ use base64::prelude::*;
 use holdfast_agent::data_dir::DataDir;
 use holdfast_agent::link::recovery;
 use holdfast_tests::api::{Answer, Api};
-use holdfast_tests::cloud::approve_recovery;
+use holdfast_tests::cloud::{self, approve_recovery};
 use holdfast_tests::edge::{Edge, Setup};
 use holdfast_tests::objects::{pod_spec, rule};
 use holdfast_tests::office::{Office, message};
@@ -115,11 +115,47 @@ impl Planted {
         self.bench.world.admin.get(&format!("{EDGE_NODES}/a")).await.ok()
     }
 
-    /// Gives the hash of the recovery key, once it is another one than `before`.
-    async fn new_recovery_key(&self, before: &Value) -> Value {
-        let stored = async || self.edge_node().await["spec"]["recovery"]["keySha256"].take();
-        until("the EdgeNode has a recovery key", async || ![&Value::Null, before].contains(&&stored().await)).await;
+    /// Gives `spec.recovery`, once it has another key than `before`.
+    async fn new_recovery(&self, before: &Value) -> Value {
+        let stored = async || self.edge_node().await["spec"]["recovery"].take();
+        until("the EdgeNode has a new recovery key", async || stored().await["keySha256"] != before["keySha256"]).await;
         stored().await
+    }
+
+    async fn set_recovery(&self, recovery: &Value) {
+        self.bench
+            .world
+            .admin
+            .patch(&format!("{EDGE_NODES}/a"), &json!({ "spec": { "recovery": recovery } }))
+            .await
+            .ok();
+    }
+
+    /// Has a disk ask, and gives the condition that shows so.
+    async fn ask_in_vain(&self, disk: &DataDir) -> Value {
+        assert!(self.recover(disk).await.unwrap_err().contains("must approve"));
+        self.until_requested("True").await;
+        self.recovery_condition().await
+    }
+
+    async fn until_requested(&self, status: &str) {
+        until("the condition shows it", async || self.recovery_condition().await["status"] == status).await;
+    }
+
+    /// Ends the agent, as a boot without its TPM does.
+    async fn go_down(&mut self) {
+        self.shop.edge.process.kill();
+        self.shop.edge.link.set(Mode::Up);
+        until("it is down", async || self.edge_node().await["status"]["link"] == "Down").await;
+    }
+
+    async fn start_sealed() -> Self {
+        let mut planted = Self::start().await;
+        boot_sealed(&mut planted.shop.edge);
+        planted.shop.edge.restart_offline().await;
+        planted.serves_and_delivers_all().await;
+        planted.until_shown_as_sealed(true).await;
+        planted
     }
 
     async fn recovery_condition(&self) -> Value {
@@ -214,55 +250,70 @@ async fn a_full_disk_and_power_cuts_in_the_migration_lose_nothing() {
 }
 
 #[tokio::test]
-async fn the_data_key_is_given_back_only_to_the_devices_own_disk_after_an_approval() {
-    let mut planted = Planted::start().await;
+async fn the_data_key_is_given_back_after_an_approval_of_that_request() {
+    let mut planted = Planted::start_sealed().await;
+    let kept = planted.new_recovery(&Value::Null).await;
+    let encrypted = BASE64_STANDARD.decode(kept["encryptedDataKey"].as_str().unwrap()).unwrap();
+    assert!(!encrypted.windows(32).any(|part| part == DATA_KEY));
+    planted.set_recovery(&json!({ "encryptedDataKey": "redacted" })).await;
+    until("the hub has mended it", async || planted.edge_node().await["spec"]["recovery"] == kept).await;
+
+    planted.plant("second").await;
+    planted.go_down().await;
+    cloud::execute(&planted.bench.world.cluster, "ca rotate").await.success();
+    cloud::execute(&planted.bench.world.cluster, "ca retire --force").await.success();
+    let disk = planted.copy_disk("own");
+    let request = planted.ask_in_vain(&disk).await;
+    assert!(request["message"].as_str().unwrap().contains("is gone"));
+    let hub = &planted.bench.world.cloud.admin;
+    until("it is counted", async || hub.metric("holdfast_cloud_edge_recovery_requested", &[]).await == 1.0).await;
+    assert_eq!(planted.ask_in_vain(&disk).await, request);
+
+    approve_recovery(&planted.bench.world.cluster, "a", &request).await;
+    // The first answer may be lost.
+    assert_eq!([planted.recover(&disk).await, planted.recover(&disk).await], [Ok(DATA_KEY), Ok(DATA_KEY)]);
     boot_sealed(&mut planted.shop.edge);
     planted.shop.edge.restart_offline().await;
     planted.serves_and_delivers_all().await;
-    let first = planted.new_recovery_key(&Value::Null).await;
-    planted.until_shown_as_sealed(true).await;
-    let (admin, edge_node) = (planted.bench.world.admin.clone(), format!("{EDGE_NODES}/a"));
+    planted.until_requested("False").await;
 
-    // A copy of the disk shows itself, gets nothing while the device is connected, and loses its use with the device's key.
-    let stolen = planted.copy_disk("stolen");
-    let setup = Setup { token: None, ..Setup::new("a", "", planted.bench.world.cluster.path("impostor")) };
+    let now = || format!("{:.0}", k8s_openapi::jiff::Timestamp::now());
+    until("its time has passed", async || request["lastUpdateTime"] != now()).await;
+    planted.go_down().await;
+    planted.ask_in_vain(&disk).await;
+    planted.ask_in_vain(&disk).await;
+
+    // A spare without a TPM takes its place.
+    let token = cloud::join_token(&planted.bench.world.cluster, "a", &[]).await;
+    let _spare = planted.bench.world.connect(Setup::new("a", &token, planted.bench.world.cluster.path("spare"))).await;
+    planted.until_requested("False").await;
+    assert!(planted.recover(&disk).await.unwrap_err().contains("keeps no data key for this disk"));
+}
+
+#[tokio::test]
+async fn a_copy_of_the_disk_shows_itself_and_loses_its_use_with_the_devices_key() {
+    let mut planted = Planted::start_sealed().await;
+    let (first, stolen) = (planted.new_recovery(&Value::Null).await, planted.copy_disk("stolen"));
+    let (admin, cluster) = (&planted.bench.world.admin, &planted.bench.world.cluster);
+    let setup = Setup { token: None, ..Setup::new("a", "", cluster.path("impostor")) };
     fs::create_dir(&setup.data).unwrap();
     for (from, to) in [("recovery.key", "edge.key"), ("ca.crt", "ca.crt")] {
         fs::copy(stolen.path(from), setup.data.join(to)).unwrap();
     }
     let impostor = setup.spawn(planted.shop.edge.link.address);
     until("its key does not connect", async || impostor.log().contains("no longer has this device's key")).await;
-    approve_recovery(&planted.bench.world.cluster, "a").await;
+
+    approve_recovery(cluster, "a", &planted.ask_in_vain(&stolen).await).await;
     assert!(planted.recover(&stolen).await.unwrap_err().contains("a is connected"));
-    until("it is shown", async || !planted.recovery_condition().await.is_null()).await;
-    admin.patch(&edge_node, &json!({ "spec": { "key": { "replace": true } } })).await.ok();
-    let second = planted.new_recovery_key(&first).await;
-    assert!(planted.edge_node().await["spec"]["recovery"]["approved"].is_null());
-    until("it is taken back", async || planted.recovery_condition().await["status"] == "False").await;
-
-    planted.shop.edge.online().await;
-    planted.plant("second").await;
-    planted.shop.edge.process.kill();
-    planted.shop.edge.link.set(Mode::Up);
-    until("it is down", async || planted.edge_node().await["status"]["link"] == "Down").await;
-    let own = planted.copy_disk("own");
-    assert!(planted.recover(&own).await.unwrap_err().contains("spec.recovery.approved"));
-    until("it is shown", async || planted.recovery_condition().await["status"] == "True").await;
-    assert!(planted.recovery_condition().await["message"].as_str().unwrap().ends_with("is gone"));
-    let hub = &planted.bench.world.cloud.admin;
-    until("it is counted", async || hub.metric("holdfast_cloud_edge_recovery_requested", &[]).await == 1.0).await;
-
-    approve_recovery(&planted.bench.world.cluster, "a").await;
+    admin.patch(&format!("{EDGE_NODES}/a"), &json!({ "spec": { "key": { "replace": true } } })).await.ok();
+    planted.new_recovery(&first).await;
+    planted.until_requested("False").await;
+    planted.go_down().await;
     assert!(planted.recover(&stolen).await.unwrap_err().contains("keeps no data key for this disk"));
-    // The first answer may be lost.
-    assert_eq!([planted.recover(&own).await, planted.recover(&own).await], [Ok(DATA_KEY), Ok(DATA_KEY)]);
-    let kept = planted.edge_node().await["spec"]["recovery"]["encryptedDataKey"].take();
-    assert!(!BASE64_STANDARD.decode(kept.as_str().unwrap()).unwrap().windows(32).any(|part| part == DATA_KEY));
 
-    boot_sealed(&mut planted.shop.edge);
-    planted.shop.edge.restart_offline().await;
-    planted.serves_and_delivers_all().await;
-    until("the approval is gone", async || planted.edge_node().await["spec"]["recovery"]["approved"].is_null()).await;
-    until("it is taken back", async || planted.recovery_condition().await["status"] == "False").await;
-    assert_eq!(planted.edge_node().await["spec"]["recovery"]["keySha256"], second);
+    // The device itself can still use a backup from before the replacement.
+    planted.set_recovery(&first).await;
+    let own = planted.copy_disk("own");
+    approve_recovery(&planted.bench.world.cluster, "a", &planted.ask_in_vain(&own).await).await;
+    assert_eq!(planted.recover(&own).await, Ok(DATA_KEY));
 }
