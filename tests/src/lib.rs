@@ -76,3 +76,8 @@ pub async fn at_most<T>(seconds: u64, work: impl Future<Output = T>) -> T {
     assert!(start.elapsed() < Duration::from_secs(seconds), "took {:?}, over {seconds} s", start.elapsed());
     result
 }
+
+/// Prints a line that shows although the test passes, unlike one of `eprintln!`.
+pub fn show(line: &str) {
+    std::io::Write::write_all(&mut std::io::stderr(), format!("{line}\n").as_bytes()).unwrap();
+}

@@ -1,7 +1,6 @@
 //! What the owner of a device does with it.
 
 use std::collections::BTreeSet;
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -36,9 +35,8 @@ pub struct Owner<'a> {
     pub dist: PathBuf,
 }
 
-/// Unlike `eprintln!`, this shows although the test passes.
 fn report(what: &str, time: Duration) {
-    writeln!(std::io::stderr(), "{what}: {time:.1?}").unwrap();
+    holdfast_tests::show(&format!("{what}: {time:.1?}"));
 }
 
 fn binary() -> String {

@@ -1,6 +1,5 @@
 //! A shop in a virtual machine: a till, a database, scales on the host's network, and a scanner with a device plugin.
 
-use std::io::Write;
 use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::process::Command;
@@ -27,9 +26,8 @@ const DIAGNOSIS: &str = "date; holdfast-edge status | head -16; ip -brief addres
     journalctl -b -n 25 -u holdfast-edge -u holdfast-host -u holdfast-upgrader; journalctl -b -n 5 -u containerd
     journalctl -b -u kubelet | grep -v -e 'Unable to register' -e 'register node' -e 'link to the cloud is down' | tail -30";
 
-/// Unlike `eprintln!`, this shows although the test passes.
 pub fn report(what: &str, time: Duration) {
-    writeln!(std::io::stderr(), "{what}: {time:.0?}").unwrap();
+    holdfast_tests::show(&format!("{what}: {time:.0?}"));
 }
 
 pub struct Shop {

@@ -1,6 +1,5 @@
 //! Releases from the cloud, good and bad, while the shop sells.
 
-use std::io::Write;
 use std::time::{Duration, Instant};
 
 use holdfast_tests::process::optimized_agent;
@@ -167,6 +166,6 @@ pub async fn a_release_brings_a_kubelet(shop: &mut Shop, publisher: &Publisher) 
         // A kubelet that starts takes each pod with a readiness probe for not ready.
         let lost = sales_lost_to(shop, version, outcome, runs).await;
         shop.vm.until("its kubelet runs", &format!("{kubelet} | grep ^{from}")).await;
-        writeln!(std::io::stderr(), "{lost} sales lost, and {} bytes on the link", shop.link.bytes() - before).unwrap();
+        holdfast_tests::show(&format!("{lost} sales lost, and {} bytes on the link", shop.link.bytes() - before));
     }
 }
