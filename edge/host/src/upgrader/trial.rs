@@ -15,6 +15,8 @@ use crate::places::{EDGE_UNIT, KUBELET_UNIT};
 use crate::system;
 
 const LOOK_AGAIN: Duration = Duration::from_secs(2);
+/// An agent that is told to stop has ended by then.
+const STOP_TIME: Duration = Duration::from_secs(3);
 /// A release must be healthy without a break for this part of its time.
 const STEADY_PART: u32 = 5;
 
@@ -125,6 +127,11 @@ impl Trial<'_> {
                     return Ok(());
                 }
                 None => {}
+                Some(Problem::Silent) if start.elapsed() >= self.time => {
+                    // systemd may be ending it just now, and then knows the cause.
+                    sleep(STOP_TIME).await;
+                    return Err(Failure { problem: end_of(EDGE_UNIT).unwrap_or(Problem::Silent), has_lost_link });
+                }
                 Some(problem) if matches!(problem, Problem::Ended(_)) || start.elapsed() >= self.time => {
                     return Err(Failure { problem, has_lost_link });
                 }
