@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use holdfast_tests::objects::rule;
 use holdfast_tests::process::optimized_agent;
 use holdfast_tests::tools::tool;
 use holdfast_tests::upgrades::{KEYS, Publisher, edge_node, until_state, upgrade_to};
@@ -68,13 +69,25 @@ async fn sales_lost_to(shop: &mut Shop, version: &str, (state, part): (&str, &st
     shop.run("cat /run/shop/lost 2>/dev/null | wc -l").await.trim().parse().unwrap()
 }
 
+/// As a pod does, with its token.
+async fn ask_for_hold(shop: &mut Shop, token: &str, method: &str, query: &str) {
+    let path = "/apis/holdfast.io/v1alpha1/namespaces/default/holds/sale";
+    let head = format!(r"{method} {path}{query} HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {token}\r\n\r\n");
+    let script = format!(r#"bash -c 'exec 3<>/dev/tcp/127.0.0.1/10550; printf "{head}" >&3; head -1 <&3'"#);
+    assert!(shop.run(&script).await.contains(" 200 "));
+}
+
 pub async fn a_good_release_is_kept(shop: &mut Shop, publisher: &Publisher) {
     publisher.publish(GOOD, &publisher.variant_of(&optimized_agent(), GOOD)).await;
     let pods = "ctr -n k8s.io tasks list | grep RUNNING | sort";
     let before = shop.run(pods).await;
     shop.fill_disk(100).await;
     try_release(shop, GOOD, ("Waiting", "the disk cannot take it"), OF_PACKAGE).await;
+    let till = shop.site.cluster.account("till", &[rule("holdfast.io", "holds", "update delete")]).await;
+    ask_for_hold(shop, &till, "PUT", "?for=1h").await;
     shop.run("rm /filler").await;
+    try_release(shop, GOOD, ("Waiting", "default/sale holds this device"), OF_PACKAGE).await;
+    ask_for_hold(shop, &till, "DELETE", "").await;
     try_release(shop, GOOD, ("Upgraded", ""), GOOD).await;
     assert_eq!(shop.run(pods).await, before);
 }
@@ -112,7 +125,7 @@ pub async fn the_disk_fills_during_a_trial(shop: &mut Shop, publisher: &Publishe
     upgrade_to(&shop.site.cluster, "1.0.7 --no-wait").await;
     shop.vm.until("it has migrated the store", "test -e /var/lib/holdfast/migrated").await;
     shop.fill_disk(100).await;
-    until_state(&shop.site.admin, "shop", "1.0.7", "RolledBack", "status 8").await;
+    until_state(&shop.site.admin, "shop", "1.0.7", "Postponed", "the disk has filled up").await;
     is_connected_with(shop, GOOD).await;
     assert!(shop.run(STORED).await.trim().parse::<usize>().unwrap() >= stored);
     shop.run("test ! -e /run/shop/lost").await;
