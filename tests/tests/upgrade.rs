@@ -1,6 +1,7 @@
 //! Upgrades from the cloud, on a device with systemd that is no node. It needs root: `cargo test --test upgrade`.
 
 use std::panic::AssertUnwindSafe;
+use std::time::Duration;
 
 use futures::FutureExt;
 use holdfast_tests::kiosk::{Kiosk, NAME, PACKAGE};
@@ -60,6 +61,29 @@ async fn rolls_back(kiosk: &Kiosk) {
     kiosk.runs("1.0.1").await;
 }
 
+async fn resumes_a_download_after_cuts_and_a_kill(kiosk: &Kiosk) {
+    const SIZE: u64 = 4_000_000;
+    let (program, mut random) = (kiosk.publisher.script("large", "exit 3").await, fastrand::Rng::with_seed(1));
+    let padding = std::iter::repeat_with(|| random.u8(..)).take(SIZE as usize).collect();
+    std::fs::write(&program, [std::fs::read(&program).unwrap(), padding].concat()).unwrap();
+    kiosk.publisher.publish("1.0.5", &program).await;
+    let (bytes, connections) = (kiosk.link.bytes(), kiosk.link.connections());
+    kiosk.link.set(Mode::Slow { bits_per_second: 1_000_000, round_trip: Duration::from_millis(20) });
+    kiosk.run("holdfast-edge hold").await;
+    upgrade_to(&kiosk.site.cluster, "1.0.5 --no-wait").await;
+    until("a half has crossed", async || kiosk.link.bytes() - bytes > SIZE / 2).await;
+    kiosk.run("systemctl kill --signal=KILL holdfast-edge.service").await;
+    kiosk.link.set(Mode::Flapping(SIZE / 8));
+    kiosk.until("1.0.5", "Waiting", "root holds this device").await;
+    kiosk.link.set(Mode::Up);
+    let (bytes, connections) = (kiosk.link.bytes() - bytes, kiosk.link.connections() - connections);
+    holdfast_tests::show(&format!("A release of {SIZE} bytes crosses in {bytes}, on {connections} connections"));
+    assert!(connections >= 3 && bytes < SIZE * 5 / 4);
+    kiosk.run("holdfast-edge release").await;
+    kiosk.until("1.0.5", "RolledBack", "status 3").await;
+    kiosk.runs("1.0.1").await;
+}
+
 async fn tries_again_after_an_outage_and_a_kill(kiosk: &Kiosk) {
     kiosk.publisher.sign(KEYS[0], "REPLACES_UP_TO=1.0.1", "1.0.0", &[&kiosk.agent]).await;
     upgrade_to(&kiosk.site.cluster, "1.0.0 --no-wait").await;
@@ -87,6 +111,7 @@ fn a_device_takes_signed_releases_and_keeps_only_those_that_work() {
             waits_for_a_hold_and_the_window_and_is_upgraded(&kiosk).await;
             takes_only_what_is_signed(&kiosk).await;
             rolls_back(&kiosk).await;
+            resumes_a_download_after_cuts_and_a_kill(&kiosk).await;
             tries_again_after_an_outage_and_a_kill(&kiosk).await;
             kiosk.run("holdfast-edge reset && ! ls /var/lib/holdfast-releases && ! ls /etc/holdfast/release.pub").await;
         };
