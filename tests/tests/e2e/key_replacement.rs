@@ -149,3 +149,35 @@ async fn a_write_that_is_late_or_whose_reply_is_lost_and_a_restore_lose_nothing(
     until("it has gone back to that key", async || key_file(&edge) != before).await;
     assert_has_its_store(&mut edge).await;
 }
+
+#[tokio::test]
+async fn a_revoked_edge_returns_with_a_new_key_and_never_by_an_earlier_token() {
+    let world = World::start().await;
+    let of_image = cloud::execute(&world.cluster, "token create --prefix shop- --uses 1").await.success();
+    let mut edge = joined(&world, Setup::new("shop-17", of_image.trim(), world.cluster.path("a"))).await;
+    let stolen = key(&world).await;
+    let revoke = async |edge: &Edge| {
+        world.admin.delete(EDGE_NODE).await.ok();
+        until("it knows", async || !edge.setup.data.join("ca.crt").exists()).await;
+    };
+    revoke(&edge).await;
+    edge.setup.token = Some(cloud::join_token(&world.cluster, "shop-17", &[]).await);
+    edge.restart().await;
+    edge.online().await;
+    let new = key(&world).await;
+    assert_ne!(new["sha256"], stolen["sha256"]);
+    assert!(!key_file(&edge).contains("PREVIOUS"));
+
+    // As if the hub's reply had been lost.
+    edge.process.kill();
+    std::fs::remove_file(edge.setup.data.join("ca.crt")).unwrap();
+    edge.restart().await;
+    edge.online().await;
+    assert_eq!(key(&world).await, new);
+
+    revoke(&edge).await;
+    edge.process.kill();
+    edge.setup.token = Some(of_image.trim().into());
+    let refused = run(edge.setup.command(world.cloud.address)).await;
+    assert!(refused.code == Some(2) && refused.stderr.contains("was revoked"), "{refused:?}");
+}

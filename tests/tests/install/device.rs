@@ -137,10 +137,12 @@ impl Owner<'_> {
         let told = self.run(&self.cloud.join_command("--prefix sh --uses 1").await).await;
         assert!(told.contains("goes on as it has joined") && !told.contains("kubectl delete"), "{told}");
 
+        let key = self.run("sha256sum /var/lib/holdfast/edge.key").await;
         self.cloud.kubectl("delete edgenode shop").await;
         until("it knows", async || self.machine.run("holdfast-edge status").await.stdout.contains("revoked")).await;
         assert_eq!(self.machine.run(first).await.code, Some(1));
         self.run(&self.cloud.join_command("--node shop --kubelet").await).await;
+        assert_ne!(self.run("sha256sum /var/lib/holdfast/edge.key").await, key);
         Self::sells(pods).await;
         assert_eq!(pods.till.starts(), starts);
     }

@@ -165,7 +165,11 @@ impl Dialer {
     async fn attempt(&mut self, connected_at: &mut Option<Instant>) -> Result<std::convert::Infallible, End> {
         let (ca_hash, token) = match self.membership.standing() {
             Standing::Member { ca_hash } => (ca_hash, None),
-            Standing::Joining(token) => (token.ca_hash, Some(token)),
+            Standing::Joining(token) => match self.membership.prepare_to_join(&token).await {
+                Ok(()) => (token.ca_hash, Some(token)),
+                Err(error) if error.is::<BadSettings>() => return Err(End::Fatal(error)),
+                Err(error) => return Err(End::Lost(error)),
+            },
             Standing::Revoked => return Err(End::Revoked("it has no new token".into())),
         };
         let (tls, meter) = (tls::edge_config(self.membership.key(), ca_hash)?, &self.link.0.meter);

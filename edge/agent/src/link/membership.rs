@@ -20,6 +20,7 @@ use super::keys::{Keys, Role};
 use crate::data_dir::{DataDir, EDGE_KEY, HUB_CA, JOINED};
 
 const MAX_TOKEN_FILE: u64 = 4096;
+const MAX_EARLIER_TOKENS: usize = 16;
 
 /// Where the join token comes from.
 pub enum TokenSource {
@@ -49,11 +50,23 @@ impl TokenSource {
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Joined {
     node_name: String,
+    /// Of the token that the key has joined with, or was made for.
     token_sha256: String,
+    /// The hashes of the tokens of its earlier keys, newest first. A fleet's token knows a revoked device only by its
+    /// key, so one that has stayed in the settings would let it in again.
+    #[serde(default)]
+    earlier_tokens: Vec<String>,
+}
+
+impl Joined {
+    fn has_used(&self, token: &JoinToken) -> bool {
+        let hash = sha256_hex(&token.secret);
+        self.token_sha256 == hash || self.earlier_tokens.contains(&hash)
+    }
 }
 
 /// What a data directory shows of a join, whole or not.
@@ -100,7 +113,7 @@ pub struct Membership {
     pub(super) in_use: Role,
     token: Option<TokenSource>,
     standing: Standing,
-    used_token: String,
+    joined: Joined,
 }
 
 impl Membership {
@@ -136,7 +149,7 @@ impl Membership {
                 keys
             }
         };
-        Ok(Self { data, node_name, keys, in_use: Role::Current, token, standing, used_token: joined.token_sha256 })
+        Ok(Self { data, node_name, keys, in_use: Role::Current, token, standing, joined })
     }
 
     /// Whether the edge has been a member, and is none now.
@@ -194,20 +207,42 @@ impl Membership {
     pub fn standing(&mut self) -> Standing {
         if matches!(self.standing, Standing::Revoked)
             && let Some(token) = self.token.as_ref().and_then(|source| source.read().ok())
-            && sha256_hex(&token.secret) != self.used_token
+            && !self.joined.has_used(&token)
         {
             self.standing = Standing::Joining(token);
         }
         self.standing.clone()
     }
 
+    /// Gives an edge that was revoked a new key for a new token, since its key may have been stolen. It does that once
+    /// for each token, so that a join can be repeated after a lost reply.
+    pub async fn prepare_to_join(&mut self, token: &JoinToken) -> anyhow::Result<()> {
+        let last = self.joined.token_sha256.clone();
+        if last.is_empty() || last == sha256_hex(&token.secret) {
+            return Ok(());
+        }
+        let refusal = || BadSettings("this device was revoked after it had used that token; give it a new one".into());
+        ensure!(!self.joined.has_used(token), refusal());
+        self.keep(generate_key()?.into()).await?;
+        let earlier = [last].into_iter().chain(self.joined.earlier_tokens.clone()).take(MAX_EARLIER_TOKENS);
+        self.record(token, earlier.collect()).await
+    }
+
+    async fn record(&mut self, token: &JoinToken, earlier_tokens: Vec<String>) -> anyhow::Result<()> {
+        let joined =
+            Joined { node_name: self.node_name.clone(), token_sha256: sha256_hex(&token.secret), earlier_tokens };
+        let (data, json) = (self.data.clone(), serde_json::to_vec(&joined)?);
+        blocking(move || data.write(JOINED, &json)).await?;
+        self.joined = joined;
+        Ok(())
+    }
+
     /// Records on disk that the hub has accepted the token, with the hub's CA.
     pub async fn join(&mut self, token: &JoinToken, ca: &CertificateDer<'_>) -> anyhow::Result<()> {
-        let joined = Joined { node_name: self.node_name.clone(), token_sha256: sha256_hex(&token.secret) };
-        let (data, json) = (self.data.clone(), serde_json::to_vec(&joined)?);
-        let pem = as_pem(ca);
-        spawn_blocking(move || data.write(JOINED, &json).and_then(|()| data.write(HUB_CA, pem.as_bytes()))).await??;
-        (self.standing, self.used_token) = (Standing::Member { ca_hash: sha256(ca) }, joined.token_sha256);
+        self.record(token, self.joined.earlier_tokens.clone()).await?;
+        let (data, pem) = (self.data.clone(), as_pem(ca));
+        blocking(move || data.write(HUB_CA, pem.as_bytes())).await?;
+        self.standing = Standing::Member { ca_hash: sha256(ca) };
         Ok(())
     }
 

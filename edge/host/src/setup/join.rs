@@ -246,6 +246,9 @@ async fn enrol(
         std::os::unix::fs::chown(DATA_DIR, Some(0), Some(0)).with_context(|| format!("cannot take over {DATA_DIR}"))?;
     }
     let mut membership = Membership::load(data, wish.name.clone(), Some(TokenSource::Text(token.reveal())))?;
+    if !is_member {
+        membership.prepare_to_join(token).await?;
+    }
     // For a member too, whose new token may give it more.
     let client = PreflightClient { cloud: &wish.cloud, node_name: &wish.name, token, key: membership.key(), pinned };
     let ca = client.bind().await?;
