@@ -20,6 +20,8 @@ pub struct Join {
     /// The version of the `EdgeNode`, if there is one. With it only one of two keys can win.
     version: Option<String>,
     is_bound: bool,
+    /// The name has this key already, perhaps by another token.
+    is_same_device: bool,
     fleet: Option<FleetToken>,
 }
 
@@ -88,8 +90,9 @@ impl Join {
             }
         };
         let is_bound = spec.key.as_ref() == Some(&key);
+        let is_same_device = spec.key.as_ref().is_some_and(|bound| bound.sha256 == key.sha256);
         let node_labels = fleet.as_ref().map_or(spec.node_labels, |it| it.spec.node_labels.clone());
-        Ok(Self { name: name.into(), key, node_labels, version, is_bound, fleet })
+        Ok(Self { name: name.into(), key, node_labels, version, is_bound, is_same_device, fleet })
     }
 
     /// Binds the key to the name, and notes that in the fleet's token if there is one. It can be repeated after a
@@ -118,7 +121,9 @@ impl Join {
                 let mut spec = json!(spec);
                 spec["nodeLabels"] = json!(self.node_labels);
                 spec["key"]["replace"] = Value::Null;
-                spec["recovery"] = Value::Null;
+                if !self.is_same_device {
+                    spec["recovery"] = Value::Null;
+                }
                 let patch = Patch::Merge(json!({ "metadata": { "resourceVersion": version }, "spec": spec }));
                 edges.patch(&self.name, &PatchParams::default(), &patch).await
             }

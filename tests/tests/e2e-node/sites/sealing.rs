@@ -5,7 +5,7 @@ use std::path::Path;
 
 use base64::prelude::*;
 use holdfast_agent::data_dir::DataDir;
-use holdfast_agent::link::recovery;
+use holdfast_agent::link::{Enrolment, PreflightClient, recovery};
 use holdfast_tests::api::{Answer, Api};
 use holdfast_tests::cloud::{self, approve_recovery};
 use holdfast_tests::edge::{Edge, Setup};
@@ -316,4 +316,16 @@ async fn a_copy_of_the_disk_shows_itself_and_loses_its_use_with_the_devices_key(
     let own = planted.copy_disk("own");
     approve_recovery(&planted.bench.world.cluster, "a", &planted.ask_in_vain(&own).await).await;
     assert_eq!(planted.recover(&own).await, Ok(DATA_KEY));
+}
+
+#[tokio::test]
+async fn a_new_line_of_join_leaves_the_recovery_of_the_same_device() {
+    let mut planted = Planted::start_sealed().await;
+    let kept = planted.new_recovery(&Value::Null).await;
+    planted.go_down().await;
+    let token = cloud::join_token(&planted.bench.world.cluster, "a", &[]).await.parse().unwrap();
+    let Enrolment { key, ca_hash: pinned, .. } = Enrolment::read(&planted.shop.edge.setup.data);
+    let hub = format!("wss://{}", planted.shop.edge.link.address).parse().unwrap();
+    PreflightClient { cloud: &hub, node_name: "a", token: &token, key: &key.unwrap(), pinned }.bind().await.unwrap();
+    assert_eq!(planted.edge_node().await["spec"]["recovery"], kept);
 }
