@@ -15,7 +15,7 @@ use kube::api::{Patch, PatchParams, PostParams};
 use kube::{Api, Client, CustomResource};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::recovery::{RECOVERY_REQUESTED, Recovery};
 use super::reported::{Outbox, Pods, Traffic};
@@ -245,8 +245,8 @@ pub fn time_ago(ago: Duration) -> Time {
 }
 
 /// A time in the future has no age.
-fn age(time: &Option<Time>) -> Option<Duration> {
-    Some(Timestamp::now().duration_since(time.as_ref()?.0).try_into().unwrap_or_default())
+fn age(time: Option<&Time>) -> Option<Duration> {
+    Some(Timestamp::now().duration_since(time?.0).try_into().unwrap_or_default())
 }
 
 impl Status {
@@ -257,21 +257,22 @@ impl Status {
 
     /// Gives the time since the connection claimed the link, if it has.
     pub fn claim_age(&self) -> Option<Duration> {
-        age(&self.claimed_at)
+        age(self.claimed_at.as_ref())
     }
 
     /// Gives the time since when a device asks for this edge's data key, if one does.
     pub fn recovery_requested_at(&self) -> Option<&Time> {
-        self.conditions
-            .iter()
-            .find(|it| it.r#type == RECOVERY_REQUESTED && it.status == "True")?
-            .last_update_time
-            .as_ref()
+        self.true_since(RECOVERY_REQUESTED)
     }
 
     /// Gives the time since the condition `Duplicate` was last written, if it is true.
     pub fn duplicate_age(&self) -> Option<Duration> {
-        age(&self.conditions.iter().find(|it| it.r#type == DUPLICATE && it.status == "True")?.last_update_time)
+        age(self.true_since(DUPLICATE))
+    }
+
+    /// Gives the time when a condition was last written, if it is true.
+    fn true_since(&self, kind: &str) -> Option<&Time> {
+        self.conditions.iter().find(|it| it.r#type == kind && it.status == "True")?.last_update_time.as_ref()
     }
 }
 
@@ -357,6 +358,17 @@ impl Spec {
             _ => Err("it was made for another name, or has been replaced or revoked".into()),
         }
     }
+}
+
+/// Merges `spec` into that of an `EdgeNode`. It fails with 409 unless that still has this `resourceVersion`.
+pub(crate) async fn patch_spec(
+    edges: &Api<EdgeNode>,
+    name: &str,
+    version: Option<&str>,
+    spec: Value,
+) -> kube::Result<EdgeNode> {
+    let patch = Patch::Merge(json!({ "metadata": { "resourceVersion": version }, "spec": spec }));
+    edges.patch(name, &PatchParams::default(), &patch).await
 }
 
 /// Makes a join token for one name. A key that has joined stays valid until the new token is used.

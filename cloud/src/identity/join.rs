@@ -5,7 +5,7 @@ use holdfast_proto::sync::digest::sha256_hex;
 use holdfast_proto::wire::{Reason, Refusal};
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{Patch, PatchParams, PostParams};
+use kube::api::PostParams;
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
@@ -124,8 +124,7 @@ impl Join {
                 if !self.is_same_device {
                     spec["recovery"] = Value::Null;
                 }
-                let patch = Patch::Merge(json!({ "metadata": { "resourceVersion": version }, "spec": spec }));
-                edges.patch(&self.name, &PatchParams::default(), &patch).await
+                edge_node::patch_spec(&edges, &self.name, Some(version), spec).await
             }
         };
         bound.map_err(unwritable)?;

@@ -3,13 +3,11 @@
 use std::time::Duration;
 
 use holdfast_common::backoff::Backoff;
-use holdfast_proto::images::Digest;
-use kube::api::{Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
-use super::edge_node::{EdgeNode, Key};
-use super::fleet;
+use super::edge_node::{EdgeNode, Key, patch_spec};
+use super::{fleet, is_key_hash};
 use crate::apiserver::TIMEOUT;
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
@@ -25,15 +23,14 @@ async fn attempt(client: &Client, name: &str, old: &Key, next: &str) -> kube::Re
         noted => noted?,
     }
     let key = json!({ "sha256": next, "replace": null });
-    let patch = json!({ "metadata": { "resourceVersion": edge.resource_version() }, "spec": { "key": key } });
-    edges.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+    patch_spec(&edges, name, edge.resource_version().as_deref(), json!({ "key": key })).await?;
     tracing::info!(edge = name, "an edge has replaced its key");
     Ok(())
 }
 
 /// Tries until the `EdgeNode` no longer has `old`. It does nothing unless that is to be replaced, and `next` is a hash.
 pub async fn replace(client: &Client, name: &str, old: &Key, next: &str) {
-    if !old.is_to_be_replaced() || Digest::from_hex(next).is_none_or(|hash| hash.hex() != next) {
+    if !old.is_to_be_replaced() || !is_key_hash(next) {
         return;
     }
     let mut backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY).with_jitter();

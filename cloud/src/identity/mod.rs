@@ -14,3 +14,10 @@ pub(crate) mod reported;
 pub(crate) mod tokens;
 pub(crate) mod upgrade;
 pub(crate) mod watch;
+
+use holdfast_proto::images::Digest;
+
+/// Whether an edge's text is the hash of a key, in the form that an `EdgeNode` stores.
+fn is_key_hash(text: &str) -> bool {
+    Digest::from_hex(text).is_some_and(|hash| hash.hex() == text)
+}

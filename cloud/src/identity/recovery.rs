@@ -1,11 +1,12 @@
 //! What an `EdgeNode` keeps so that a sealed device can get its data key back, and who is given it.
 
 use base64::prelude::*;
-use holdfast_proto::images::Digest;
 use holdfast_proto::wire;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::is_key_hash;
 
 /// The type of the condition that says whether a device asks for its data key.
 pub const RECOVERY_REQUESTED: &str = "RecoveryRequested";
@@ -28,8 +29,7 @@ pub struct Recovery {
 impl Recovery {
     /// Takes what an edge has sent, unless that is malformed.
     pub fn of(told: &wire::Recovery) -> Option<Self> {
-        let is_hash = Digest::from_hex(&told.key_sha256).is_some_and(|hash| hash.hex() == told.key_sha256);
-        (is_hash && told.encrypted_data_key.len() <= MAX_ENCRYPTED).then(|| Self {
+        (is_key_hash(&told.key_sha256) && told.encrypted_data_key.len() <= MAX_ENCRYPTED).then(|| Self {
             key_sha256: told.key_sha256.clone(),
             encrypted_data_key: BASE64_STANDARD.encode(&told.encrypted_data_key),
             approved_request: None,

@@ -4,20 +4,20 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::TryFutureExt;
 use holdfast_common::connection::Sender;
 use holdfast_proto::api::labels::check_subdomain;
 use holdfast_proto::wire::{Hello, Preflight, PreflightResult, Reason, Refusal};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::sync::{Semaphore, watch};
 
 use super::seats::{self, News, Occupant, Seats};
 use crate::apiserver::TIMEOUT;
-use crate::identity::edge_node::{EdgeNode, Key, Status};
+use crate::identity::edge_node::{EdgeNode, Key, Status, patch_spec};
 use crate::identity::join::Join;
 use crate::identity::recovery::Recovery;
 use crate::identity::watch::Observer;
@@ -339,9 +339,8 @@ impl Seat {
         let Self { members, name, occupant, .. } = self;
         let edge = members.look_up(name).await?.filter(|edge| edge.live_key() == Some(&occupant.key));
         let Some(edge) = edge else { return Ok(()) };
-        let patch = Patch::Merge(json!({ "metadata": { "resourceVersion": edge.resource_version() }, "spec": spec }));
-        let write =
-            async { members.nodes.patch(name, &PatchParams::default(), &patch).await.map_err(Refusal::try_later) };
+        let version = edge.resource_version();
+        let write = patch_spec(&members.nodes, name, version.as_deref(), spec).map_err(Refusal::try_later);
         members.in_turn(write).await.map(drop)
     }
 
